@@ -1,0 +1,97 @@
+"""The `Evaluator` base class, and `@evaluator` for plain functions."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from oloproof.model.case import NotApplicable, Subject, Verdict
+from oloproof.model.errors import SetupError
+
+if TYPE_CHECKING:
+    from oloproof.providers import Models
+
+Value = bool | float | str | Verdict | NotApplicable
+
+
+class Evaluator:
+    """Turns one case's evidence into a verdict. It is shared by threads, so keep no state.
+
+    A subclass takes keyword arguments, which become part of its fingerprint, and sets
+    `type_name` to be usable from `oloproof.yaml`.
+    """
+
+    type_name: ClassVar[str]
+
+    criterion: str
+    scope: str = "case"
+    score_range: tuple[float, float] | None = None
+    labels: tuple[str, ...] = ()
+    """Where set, `evaluate` returns one of these and each is a metric, `criterion.label`."""
+    passing: tuple[str, ...] = ()
+    """The labels that count as a pass."""
+    needs_conversation: bool = False
+    is_judge: bool = False
+    """A judge's rules decide nothing until it has been validated against people."""
+    rubric: str = ""
+    """Shown to the people who label a judge's transcripts."""
+
+    _arguments: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        arguments = {f"argument {n}": value for n, value in enumerate(args, 1)} | kwargs
+        object.__setattr__(instance, "_arguments", arguments)
+        return instance
+
+    def __init__(
+        self,
+        *,
+        criterion: str | None = None,
+        scope: str | None = None,
+        score_range: tuple[float, float] | None = None,
+    ) -> None:
+        if criterion is not None:
+            self.criterion = criterion
+        if scope is not None:
+            self.scope = scope
+        if score_range is not None:
+            self.score_range = score_range
+
+    def evaluate(self, subject: Subject) -> Value | Awaitable[Value]:
+        """Return a bool, a score, a label, a `Verdict` or `NOT_APPLICABLE`. May be async."""
+        raise NotImplementedError
+
+    def _bind(self, models: Models) -> Evaluator:
+        """This evaluator as one run uses it. Judges return a copy that has a model to call."""
+        return self
+
+    def _identity(self) -> dict[str, Any]:
+        """The named things whose change makes this another evaluator. Callables count by source."""
+        return self._arguments
+
+
+class FunctionEvaluator(Evaluator):
+    """What `@evaluator` makes. Calling it calls the function, which keeps that testable."""
+
+    type_name = "function"
+
+    def __init__(self, *, function: Callable[[Subject], Any], **settings: Any) -> None:
+        super().__init__(**settings)
+        self.function = function
+
+    def evaluate(self, subject: Subject) -> Any:
+        return self.function(subject)
+
+    __call__ = evaluate
+
+
+def evaluator(
+    criterion: str, scope: str = "case", score_range: tuple[float, float] | None = None
+) -> Callable[[Callable[[Subject], Any]], FunctionEvaluator]:
+    """Make an evaluator of a function, sync or async, that takes the subject."""
+    if not isinstance(criterion, str):
+        raise SetupError('@evaluator needs the name of its metric: @evaluator(criterion="polite")')
+    return lambda function: FunctionEvaluator(
+        function=function, criterion=criterion, scope=scope, score_range=score_range
+    )

@@ -1,0 +1,154 @@
+"""A case, what the application did with it, and what evaluators made of that."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from oloproof.model.codec import digest
+from oloproof.model.conversation import Conversation, Turn
+
+
+@attrs.frozen(kw_only=True)
+class Recording:
+    """What the application did with one case."""
+
+    output: Any = None
+    """What an `@system` returned. A session's output is its last reply: see `final_output`."""
+    conversation: Conversation | None = None
+    artifacts: dict[str, Any] = attrs.Factory(dict)
+    error: str | None = None
+    """Set where the case is missing. `conversation` then has the turns before the error."""
+    traceback: str | None = None
+    seconds: float | None = None
+    version: str | None = None
+    """The `@system`'s version."""
+
+    @property
+    def final_output(self) -> Any:
+        """What evaluators and the `output` fixture get."""
+        if self.output is not None or self.conversation is None:
+            return self.output
+        return self.conversation.turns[-1].reply if self.conversation.turns else {"answer": None}
+
+
+@attrs.frozen(kw_only=True)
+class Case:
+    """One dataset row. Rows with one `id` and different `repeat` are trials of one case."""
+
+    id: str
+    input: Any
+    expected: Any = None
+    metadata: dict[str, Any] = attrs.Factory(dict)
+    group_id: str | None = None
+    repeat: int = 0
+    recording: Recording | None = attrs.field(default=None, repr=False)
+    """The answers that came with the row, which `recorded=True` scores."""
+
+    @property
+    def script(self) -> list[str] | None:
+        """The user's scripted turns, where the input has them."""
+        turns = self.input.get("turns") if isinstance(self.input, dict) else None
+        return turns if isinstance(turns, list) else None
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.id, self.repeat
+
+    @property
+    def content_digest(self) -> str:
+        """Covers what is asked and expected, and not who answered what."""
+        return digest([self.input, self.expected, self.metadata, self.group_id])
+
+
+@attrs.frozen(kw_only=True)
+class Subject:
+    """What an evaluator sees. In turn scope, `output` is that turn's reply."""
+
+    input: Any
+    expected: Any = None
+    metadata: Mapping[str, Any] = attrs.Factory(dict)
+    output: Any = None
+    conversation: Conversation | None = None
+    turn: Turn | None = None
+
+    @property
+    def reference(self) -> Any:
+        """`expected`, or in turn scope this turn's entry of `expected["turns"]` if it has any."""
+        entries = self.expected.get("turns") if isinstance(self.expected, dict) else None
+        if self.turn is None or not isinstance(entries, list):
+            return self.expected
+        return entries[self.turn.index - 1] if self.turn.index <= len(entries) else None
+
+
+class NotApplicable(enum.Enum):
+    NOT_APPLICABLE = "NOT_APPLICABLE"
+
+
+NOT_APPLICABLE = NotApplicable.NOT_APPLICABLE
+
+
+@attrs.frozen
+class Verdict:
+    """An evaluator's answer (a bool, a score or a label), with its reasons."""
+
+    value: bool | float | str | NotApplicable
+    rationale: str = attrs.field(default="", kw_only=True)
+    metadata: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen(kw_only=True)
+class Judgment:
+    """A verdict as stored: checked, and tied to its criterion and turn. Or why there is none."""
+
+    criterion: str
+    turn: int | None = None
+    passed: bool | None = None
+    score: float | None = None
+    label: str | None = None
+    excluded: bool = False
+    error: str | None = None
+    """Set where the value is missing."""
+    rationale: str = ""
+    metadata: dict[str, Any] = attrs.Factory(dict)
+
+    @property
+    def word(self) -> str:
+        """`pass`, `fail`, the label, the score, `not applicable` or `missing`."""
+        if self.error is not None:
+            return "missing"
+        if self.excluded:
+            return "not applicable"
+        if self.passed is None:
+            return self.label if self.label is not None else f"{self.score:g}"
+        state = "pass" if self.passed else "fail"
+        return state if self.label is None else f"{state} ({self.label})"
+
+
+@attrs.frozen(kw_only=True)
+class Trial:
+    """One system's attempt at one case."""
+
+    suite: str
+    system: str
+    case_id: str
+    repeat: int = 0
+    recording: Recording
+    judgments: tuple[Judgment, ...] = ()
+    node_id: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str, str, int]:
+        return self.suite, self.system, self.case_id, self.repeat
+
+    @property
+    def failed(self) -> bool:
+        return any(judgment.passed is False for judgment in self.judgments)
+
+    @property
+    def missing(self) -> bool:
+        """Whether the application or any evaluator left a value missing."""
+        return self.recording.error is not None or any(j.error is not None for j in self.judgments)

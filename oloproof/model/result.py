@@ -1,0 +1,183 @@
+"""What a run measured and what the gate decided. Reports render these and compute nothing."""
+
+from __future__ import annotations
+
+import enum
+
+import attrs
+
+from oloproof.model.run import Arm, RunInfo
+
+
+class State(enum.StrEnum):
+    PASS = "PASS"
+    FAIL = "FAIL"
+    INSUFFICIENT_EVIDENCE = "INSUFFICIENT_EVIDENCE"
+    MANUAL_REVIEW = "MANUAL_REVIEW"
+
+
+class Action(enum.StrEnum):
+    ALLOW = "ALLOW"
+    WARN = "WARN"
+    BLOCK = "BLOCK"
+
+
+@attrs.frozen
+class Interval:
+    lower: float
+    upper: float
+
+
+@attrs.frozen(kw_only=True)
+class TurnCount:
+    """A turn-scope metric at one turn number."""
+
+    turn: int
+    estimate: float | None
+    n_observed: int
+    n_missing: int
+
+
+@attrs.frozen(kw_only=True)
+class Metric:
+    """A mean with its interval. Where `baseline` is set, of candidate minus baseline."""
+
+    suite: str
+    system: str
+    metric: str
+    estimate: float | None
+    """The mean of the observed values; None if there are none."""
+    interval: Interval
+    method: str
+    n_observed: int
+    n_missing: int
+    n_excluded: int
+    n_clusters: int
+    value_range: tuple[float, float]
+    baseline: str | None = None
+    slice: str | None = None
+    """Such as `language=de`."""
+    by_turn: tuple[TurnCount, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Decision:
+    """One rule applied to one system, on one slice where the rule has `by`."""
+
+    rule_id: str
+    state: State
+    reasons: tuple[str, ...]
+    blocks: bool
+    measured: Metric
+    requirement: str
+    """The rule in words: `at least 0.75`."""
+    limits: tuple[float | None, float | None]
+    """The interval passes between these; None is no limit, as on both sides of `max_failures`."""
+    explanation: str
+    advice: str = ""
+    """What would settle an undecided rule."""
+    more_cases: int | None = None
+    """About how many more cases would settle it, where more cases can."""
+
+    @property
+    def metric(self) -> str:
+        return self.measured.metric
+
+    @property
+    def system(self) -> str:
+        return self.measured.system
+
+
+@attrs.frozen(kw_only=True)
+class Gate:
+    release_action: Action
+    exit_code: int
+    decisions: tuple[Decision, ...]
+    blockers: tuple[str, ...] = ()
+    """What blocks besides the rules: ordinary failures, or a run that stopped."""
+
+
+@attrs.frozen(kw_only=True)
+class Comparison:
+    """How a candidate's cases line up with the baseline's."""
+
+    suite: str
+    system: str
+    baseline_suite: str
+    baseline: str
+    worse: dict[str, tuple[str, ...]]
+    """Case ids, each with the metrics on which it got worse."""
+    better: dict[str, tuple[str, ...]]
+    new_cases: tuple[str, ...]
+    absent_cases: tuple[str, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Stability:
+    """Which repeated cases fail a criterion sometimes, and which every time."""
+
+    suite: str
+    system: str
+    criterion: str
+    flaky: tuple[str, ...]
+    always_failing: tuple[str, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Cost:
+    """Seconds a turn (a case, for an `@system`), and the tokens that the application reported."""
+
+    suite: str
+    system: str
+    latency_median: float | None
+    latency_p95: float | None
+    input_tokens: int | None
+    output_tokens: int | None
+    total_tokens: int | None
+
+
+@attrs.frozen(kw_only=True)
+class Rate:
+    """A proportion measured against people's labels."""
+
+    estimate: float | None
+    interval: Interval
+
+
+@attrs.frozen(kw_only=True)
+class Trust:
+    """How far a judge can be trusted on one metric."""
+
+    metric: str
+    fingerprint: str
+    valid: bool
+    problems: tuple[str, ...] = ()
+    """Why it is not valid, in words: never validated, what changed, or the checks that failed."""
+    n_labels: int = 0
+    agreement: Rate | None = None
+    pass_rate: Rate | None = None
+    """The judge's passes among people's passes."""
+    fail_rate: Rate | None = None
+    """The judge's fails among people's fails."""
+    bias: Rate | None = None
+    kappa: float | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Result:
+    run: RunInfo
+    arms: tuple[Arm, ...] = attrs.field(repr=False)
+    """The evidence, a baseline from another run included."""
+    confidence_level: float
+    metrics: tuple[Metric, ...]
+    differences: tuple[Metric, ...] = ()
+    gate: Gate | None = None
+    comparisons: tuple[Comparison, ...] = ()
+    stability: tuple[Stability, ...] = ()
+    costs: tuple[Cost, ...] = ()
+    judges: tuple[Trust, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def decisions(self) -> tuple[Decision, ...]:
+        return self.gate.decisions if self.gate else ()
