@@ -1,0 +1,71 @@
+"""The cases that were read, and what a person should know before trusting them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import overload
+
+import attrs
+
+from oloproof.model.case import Case
+from oloproof.model.codec import digest
+from oloproof.model.errors import count, some
+
+
+@attrs.frozen(kw_only=True)
+class LeftOut:
+    """A well-formed row, trace or file that gives no case."""
+
+    where: str
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.where} ({self.why})"
+
+
+@attrs.frozen(kw_only=True)
+class Dataset(Sequence[Case]):
+    """A sequence of cases, each with its own `Case.key`."""
+
+    cases: tuple[Case, ...] = attrs.field(repr=lambda cases: count(len(cases), "case"))
+    formats: tuple[str, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
+
+    @overload
+    def __getitem__(self, index: int) -> Case: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Case]: ...
+    def __getitem__(self, index: int | slice) -> Case | Sequence[Case]:
+        return self.cases[index]
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __iter__(self) -> Iterator[Case]:
+        return iter(self.cases)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What to print beside the gate."""
+        found = []
+        # A case with several trials is known by its first, whatever the order of the rows.
+        firsts = {case.id: case for case in sorted(self.cases, key=lambda case: -case.repeat)}
+        seen: dict[str, Case] = {}
+        copies = []
+        for case_id in sorted(firsts):
+            case = firsts[case_id]
+            original = seen.setdefault(digest(case.input), case)
+            if original is not case and (
+                case.group_id is None or case.group_id != original.group_id
+            ):
+                copies.append(f"{case.id} repeats {original.id}")
+        if copies:
+            found.append(
+                f"{count(len(firsts), 'case')} have only {count(len(seen), 'distinct input')} "
+                f"({some(copies, 3)}). Copies overstate the evidence: remove them, or give "
+                "identical inputs one group_id."
+            )
+        if self.left_out:
+            rows = count(len(self.left_out), "row")
+            found.append(f"{rows} left out of the dataset: {some(map(str, self.left_out), 3)}.")
+        return tuple(found)

@@ -1,0 +1,199 @@
+"""Native rows, and the fields that rows of every other shape share with them."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from oloproof.model.case import Case, Recording
+from oloproof.model.conversation import Conversation, read_conversation, write_conversation
+from oloproof.model.errors import DatasetError, SystemContractError
+from oloproof.model.text import normal_name
+
+# Absent, these would change a result with no other sign, so a misspelling must not pass.
+_GUARDED = ("input", "expected", "metadata", "group_id", "repeat")
+_KNOWN = {
+    name.replace("_", ""): name
+    for name in (
+        *_GUARDED,
+        *("id", "question_id", "turns", "messages", "conversations"),
+        *("conversation", "output", "error", "recording"),
+    )
+}
+_DETAILS = {"artifacts": dict, "traceback": str, "seconds": (int, float), "version": str}
+
+
+def read_case(row: Mapping[str, Any], where: str) -> Case:
+    """One native row of JSON data. `where` begins each error's message."""
+    try:
+        return with_id(native_case(known_keys(row)))
+    except ValueError as error:
+        raise DatasetError(f"{where}: {error}") from None
+
+
+def write_row(case: Case) -> dict[str, Any]:
+    """The native row that reads back as this case."""
+    row = {"id": case.id, "input": case.input}
+    if case.expected is not None:
+        row["expected"] = case.expected
+    optional = {"metadata": case.metadata, "group_id": case.group_id, "repeat": case.repeat}
+    row.update((key, value) for key, value in optional.items() if value)
+    if (recording := case.recording) is None:
+        return row
+    if recording.conversation is not None:
+        row["conversation"] = write_conversation(recording.conversation)
+    if recording.output is not None or recording.conversation is None:
+        row["output"] = recording.output
+    if recording.error is not None:
+        row["error"] = recording.error
+    if details := {k: v for k in _DETAILS if (v := getattr(recording, k)) not in (None, {})}:
+        row["recording"] = details
+    return row
+
+
+def with_id(case: Case) -> Case:
+    """The case, named after its content if its row had no id."""
+    return case if case.id else attrs.evolve(case, id=case.content_digest[:12])
+
+
+@functools.lru_cache(maxsize=4096)
+def _spelling(key: str) -> str:
+    return _KNOWN.get(normal_name(key).replace("_", ""), key)
+
+
+@functools.lru_cache(maxsize=4096)
+def near_miss(key: str, known: tuple[str, ...]) -> str | None:
+    """The known key that `key` looks like a misspelling of."""
+    return next(iter(difflib.get_close_matches(normal_name(key), known, n=1, cutoff=0.8)), None)
+
+
+def known_keys(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the row in which our keys have our spelling: `groupId` becomes `group_id`."""
+    fields = {_spelling(key): value for key, value in row.items()}
+    if len(fields) < len(row):
+        names = [_spelling(key) for key in row]
+        twice = [key for key in row if names.count(_spelling(key)) > 1]
+        raise ValueError(f'"{twice[0]}" and "{twice[1]}" are the same key; keep one')
+    return fields
+
+
+def native_case(fields: dict[str, Any]) -> Case:
+    """The case for a row with `known_keys`, which this consumes. Raises ValueError."""
+    if "input" in fields:
+        given = fields.pop("input")
+        if isinstance(fields.get("turns"), list):
+            raise ValueError('the row has both "input" and "turns"; move "turns" into "input"')
+    elif "turns" in fields:
+        given = {"turns": fields.pop("turns")}
+    else:
+        raise ValueError(f'a row needs "input" or "turns"; found keys {list(fields)}')
+    script = None
+    if isinstance(given, dict):
+        if "turns" not in given:
+            given = {"turns" if _spelling(k) == "turns" else k: v for k, v in given.items()}
+        if "turns" in given:
+            script = _script(given["turns"])
+    return make_case(fields, given, _recording(fields, given, script))
+
+
+def make_case(fields: dict[str, Any], given: Any, recording: Recording | None) -> Case:
+    """A case from what is left of its row. Its id is empty if the row has none."""
+    case_id = read_id(fields.pop("id", None), "id") or read_id(
+        fields.pop("question_id", None), "question_id"
+    )
+    group_id = read_id(fields.pop("group_id", None), "group_id")
+    repeat, expected = fields.pop("repeat", None), fields.pop("expected", None)
+    metadata = fields.pop("metadata", None)
+    if not isinstance(metadata, dict | None):
+        raise ValueError(f'"metadata" must be an object; found {metadata!r:.80}')
+    metadata = dict(metadata or ())
+    for key, value in fields.items():
+        if meant := near_miss(key, _GUARDED):
+            raise ValueError(
+                f'unknown key "{key}"; did you mean "{meant}"? If not, move it into "metadata"'
+            )
+        if metadata.setdefault(key, value) != value:
+            raise ValueError(f'"{key}" has one value in the row and another in its "metadata"')
+    return Case(
+        id=case_id or "",
+        input=given,
+        expected=expected,
+        metadata=metadata,
+        group_id=group_id,
+        repeat=0 if repeat is None else read_number(repeat, "repeat"),
+        recording=recording,
+    )
+
+
+def read_id(value: Any, key: str) -> str | None:
+    """An id as text, or None where it is blank."""
+    if value is None:
+        return None
+    if isinstance(value, str):
+        value.encode()  # Half of a surrogate pair could be neither stored nor printed.
+        return value.strip() or None
+    if type(value) in (int, float):
+        return str(int(value) if value == int(value) else value)  # pandas writes 81 as 81.0
+    raise ValueError(f'"{key}" must be a string or a number; found {value!r:.80}')
+
+
+def read_number(value: Any, key: str) -> int:
+    """A whole number from 0, which a spreadsheet may have written as `2.0` or `2,00`."""
+    whole, _, fraction = str(value).strip().replace(",", ".").partition(".")
+    if not whole.isdecimal() or fraction not in ("", "0", "00"):
+        raise ValueError(f'"{key}" must be a whole number, 0 or more; found {value!r:.80}')
+    return int(whole)
+
+
+def _script(turns: Any) -> list[str]:
+    if isinstance(turns, list) and turns and all(isinstance(turn, str) for turn in turns):
+        return turns
+    raise ValueError(
+        f'"turns" must be a non-empty list of strings, one for each user message; found '
+        f'{turns!r:.120}. A log of both sides goes under "messages"'
+    )
+
+
+def _recording(fields: dict[str, Any], given: Any, script: list[str] | None) -> Recording | None:
+    """Take the recorded answers out of a row. The same words in other shapes stay as metadata."""
+    payload = fields.get("conversation")
+    conversation = None
+    if isinstance(payload, dict) and ("turns" in payload or "declared_turns" in payload):
+        conversation = _conversation(fields.pop("conversation"), given, script)
+    elif "output" not in fields:
+        return None
+    details = fields.get("recording")
+    ours = isinstance(details, dict) and all(
+        isinstance(value, _DETAILS.get(key, ()))
+        for key, value in details.items()  # type: ignore[arg-type]
+    )
+    return Recording(
+        output=fields.pop("output", None),
+        conversation=conversation,
+        error=read_error(fields),
+        **(fields.pop("recording") if ours else {}),
+    )
+
+
+def read_error(fields: dict[str, Any]) -> str | None:
+    """Take out the `error` that stands beside recorded answers."""
+    error = fields.pop("error", None) or None
+    if isinstance(error, str | None):
+        return error
+    raise ValueError(
+        f'beside recorded answers, "error" is the text of what went wrong; found {error!r:.80}. '
+        'If it means something else, move it into "metadata"'
+    )
+
+
+def _conversation(payload: Any, given: Any, script: list[str] | None) -> Conversation:
+    # A simulated user goes on after the scripted opening, so the script sets no length.
+    simulated = script is not None and "goal" in given
+    try:
+        return read_conversation(payload, None if simulated else script)
+    except SystemContractError as breach:
+        raise ValueError(str(breach)) from None
