@@ -10,7 +10,7 @@ from oloproof.stats.bounds import dirichlet
 from oloproof.stats.sample import Sample, sides
 
 _RESAMPLES = 9_999
-_BATCHES = 9  # Keeps memory small.
+_BATCH = 1_111  # Resamples held in memory at once.
 _FEWEST_CLUSTERS = 20
 _MOST_KINDS = 2_000  # Time grows with the distinct (total, size) pairs, not with the clusters.
 _TINY = 1e-12
@@ -39,12 +39,8 @@ def approximate(sample: Sample, level: float) -> tuple[float, float] | None:
     # A resample is the number of times that each kind of cluster is drawn.
     random, chances = np.random.default_rng(0), counts / counts.sum()
     columns = np.array([sizes, residuals, residuals**2, residuals * sizes, sizes**2]).T
-    n, r, rr, rn, nn = np.concatenate(
-        [
-            random.multinomial(clusters, chances, _RESAMPLES // _BATCHES) @ columns
-            for _ in range(_BATCHES)
-        ]
-    ).T
+    batches = (random.multinomial(clusters, chances, _BATCH) for _ in range(0, _RESAMPLES, _BATCH))
+    n, r, rr, rn, nn = np.concatenate([batch @ columns for batch in batches]).T
     shift = r / n
     errors = np.sqrt(correction * np.maximum(rr - 2 * shift * rn + shift**2 * nn, 0)) / n
     t = np.sort(shift / np.maximum(errors, _TINY))
@@ -52,7 +48,5 @@ def approximate(sample: Sample, level: float) -> tuple[float, float] | None:
     if rank == 0:  # Too few resamples to see that far into the tail.
         return lower, upper
     a, b = sample.value_range
-    low, high = (
-        float(a + (b - a) * (mean - q * error)) for q in (max(t[-rank], 0), min(t[rank - 1], 0))
-    )
-    return max(lower, low), min(upper, high)
+    low, high = mean - error * max(t[-rank], 0), mean - error * min(t[rank - 1], 0)
+    return max(lower, float(a + (b - a) * low)), min(upper, float(a + (b - a) * high))

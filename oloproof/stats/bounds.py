@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from oloproof.stats.imhof import chance_positive
+from oloproof.stats.imhof import ACCURACY, chance_positive
 from oloproof.stats.sample import Sample, Side, sides
 
 _probit = NormalDist().inv_cdf
@@ -26,8 +26,12 @@ def dirichlet(sample: Sample, level: float) -> tuple[float, float]:
 
     def bound(side: Side, tail: float) -> float:
         side, z = _with_worst_unit(side, sample.largest), _probit(tail)
-        # The probit only makes the function nearly straight, so that few steps find its root.
-        return _root(lambda gap: _probit(_chance_below(side, gap, ends=1e-16)) - z, side, z)
+
+        def excess(gap: float) -> float:
+            # On the probit scale this is nearly straight, so a few steps find its root.
+            return _probit(min(max(_chance_below(side, gap), ACCURACY), 1 - ACCURACY)) - z
+
+        return _root(excess, side, z)
 
     return _interval(sample, level, bound)
 
@@ -87,18 +91,19 @@ def _with_worst_unit(side: Side, largest: int) -> Side:
     return Side(np.append(side.gaps, 0), np.append(side.sizes, size), np.append(side.counts, 1))
 
 
-def _chance_below(side: Side, gap: float, ends: float = 0.0) -> float:
+def _chance_below(side: Side, gap: float) -> float:
     """The chance that the mean gap, with units weighted at random, is at most `gap`."""
     weights = gap * side.sizes - side.gaps
     if weights.min() >= 0:
-        return 1 - ends
-    return chance_positive(weights, side.counts) if weights.max() > 0 else ends
+        return 1.0
+    return chance_positive(weights, side.counts) if weights.max() > 0 else 0.0
 
 
 def _root(rising: Callable[[float], float], side: Side, z: float) -> float:
     """Where `rising` crosses zero in (0, 1), which is expected `z` standard errors from the mean.
 
-    Secant steps, with bisection wherever one leaves the bracket or they stop shrinking.
+    Secant steps, with bisection wherever one leaves the bracket or, after the first few, they stop
+    shrinking. If rounding noise hides the root, the answer is the side that widens the interval.
     """
     gaps, sizes, counts = side
     total = (counts * sizes).sum()

@@ -23,9 +23,9 @@ def chance_positive(weights: Floats, counts: Floats) -> float:
     """
     weights = weights / np.abs(weights).max()  # First, so that squares cannot underflow.
     weights /= math.sqrt((counts * weights**2).sum())
-    mean = float((counts * weights).sum())
+    mean, squares = float((counts * weights).sum()), weights**2
     start, end = 1e-4 / max(1, abs(mean)), 8.0
-    while end < 1e12 and (counts * np.log1p((weights * end) ** 2)).sum() < 2 * _DECAY:
+    while end < 1e12 and (counts * np.log1p(squares * end**2)).sum() < 2 * _DECAY:
         end *= 2
 
     # Where w u is small, -log(1 - i w u) is a short power series in u. Summing its coefficients
@@ -44,9 +44,8 @@ def chance_positive(weights: Floats, counts: Floats) -> float:
     def log_phi(step: float) -> tuple[Floats, Floats]:
         u = np.exp(np.arange(math.log(start), math.log(end), step))
         products, rest = np.outer(u, weights), np.polyval(series[::-1], u / end)
-        return rest.real - np.log1p(products**2) @ counts / 2, rest.imag + np.arctan(
-            products
-        ) @ counts
+        log_size = rest.real - np.log1p(products**2) @ counts / 2
+        return log_size, rest.imag + np.arctan(products) @ counts
 
     step = _STEP
     log_size, phase = log_phi(step)

@@ -53,8 +53,14 @@ def sides(sample: Sample) -> tuple[Side, Side]:
         if not (np.abs(gaps / sizes - 0.5) < 0.5 + 1e-6).all():  # NaN fails this too
             raise ValueError(f"every value must be within {sample.value_range}")
         gaps[gaps < 1e-12 * sizes] = 0  # Ten values of 0.1 sum to just under 10 * 0.1.
-        rows, row_of = np.unique(gaps + 1j * sizes, return_inverse=True)
-        return Side(rows.real.copy(), rows.imag.copy(), np.bincount(row_of, counts).astype(float))
+        # Sorting by gap first is several times faster than one sort on both keys.
+        order = gaps.argsort()
+        order = order[sizes[order].argsort(kind="stable")]
+        gaps, ordered = gaps[order], sizes[order]
+        firsts = np.flatnonzero(
+            (np.diff(gaps, prepend=-1) != 0) | (np.diff(ordered, prepend=0) != 0)
+        )
+        return Side(gaps[firsts], ordered[firsts], np.add.reduceat(counts[order], firsts))
 
     return side(lowest - a * sizes), side(b * sizes - highest)
 
