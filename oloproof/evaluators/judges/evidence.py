@@ -1,0 +1,64 @@
+"""A subject as a judge reads it: named blocks of JSON values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from oloproof.model.case import Subject
+from oloproof.model.conversation import Turn
+from oloproof.model.errors import Unavailable
+
+Blocks = dict[str, list[Any]]
+
+
+def conversation(subject: Subject) -> Blocks:
+    """Every turn, then how it ended unless the script simply ran out."""
+    recorded = subject.conversation
+    if recorded is None:
+        raise Unavailable("no conversation was recorded, so there is none to judge")
+    blocks = {"conversation": _messages(recorded.turns)}
+    ending: dict[str, Any] = {"reason": recorded.ended} if recorded.ended else {}
+    if recorded.truncated:
+        taken = len(recorded.turns)
+        ending["truncated"] = f"stopped after {taken} of {recorded.declared_turns} turns"
+        script = subject.input.get("turns") if isinstance(subject.input, Mapping) else None
+        if isinstance(script, list) and script[taken:]:
+            ending["user_messages_never_answered"] = script[taken:]
+    return blocks | ({"ending": [ending]} if ending else {})
+
+
+def exchange(subject: Subject) -> Blocks:
+    """One input and its output: a turn after those before it, or else the whole case."""
+    turn, output = subject.turn, subject.output
+    if turn is None:
+        if isinstance(output, Mapping):  # Token counts are no evidence, and would defeat the cache.
+            output = {key: value for key, value in output.items() if key != "usage"}
+        context = conversation(subject) if subject.conversation else {}
+        return context | {"inputs": [subject.input], "outputs": [output]}
+    earlier = _messages(
+        subject.conversation.turns[: turn.index - 1] if subject.conversation else ()
+    )
+    asked, answered = _messages([turn])
+    return ({"earlier_turns": earlier} if earlier else {}) | {
+        "inputs": [asked],
+        "outputs": [answered],
+    }
+
+
+def reference(subject: Subject) -> Blocks:
+    """What the dataset expects, where it expects anything. 0 and false are expectations."""
+    return {} if subject.reference in (None, "", [], {}) else {"expectations": [subject.reference]}
+
+
+def _messages(turns: Iterable[Turn]) -> list[Any]:
+    messages: list[Any] = []
+    for turn in turns:
+        # A call's id is new on every run, which would defeat the cache.
+        calls = [{k: v for k, v in call.items() if k != "id"} for call in turn.tool_calls]
+        tools = {"tool_calls": calls} if calls else {}
+        messages += [
+            {"turn": turn.index, "role": "user", "content": turn.asked},
+            {"turn": turn.index, "role": "assistant", **tools, "content": turn.answer},
+        ]
+    return messages
