@@ -20,7 +20,7 @@ _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _OTHER_DATA = (".gz", ".zip", ".zst", ".parquet", ".xlsx", ".xls", ".ods")
 _EXPORTS = ("resourceSpans", "resource_spans", "batches", "traces")
 """Keys of one object that holds many conversations, which the limit on a row would not fit."""
-_TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit"
+TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit"
 _gap = re.compile(r"[\s,\ufeff]*").match
 
 
@@ -91,7 +91,7 @@ def json_rows(text: str, name: str) -> Iterator[tuple[str, Any]]:
                 f"column {error.colno}, near {text[max(start, error.pos - 20) : error.pos + 20]!r}"
             ) from None
         except RecursionError:
-            raise DatasetError(f"{where}: {_TOO_DEEP}") from None
+            raise DatasetError(f"{where}: {TOO_DEEP}") from None
         except ValueError as error:
             raise DatasetError(f"{where}: {error}") from None
         yield where, row
@@ -119,4 +119,20 @@ def check_depth(value: Any) -> None:
         ]
         if not level:
             return
-    raise ValueError(_TOO_DEEP)
+    raise ValueError(TOO_DEEP)
+
+
+_decode_leniently = json.JSONDecoder(parse_constant=lambda _: None).decode
+
+
+def embedded_json(value: Any) -> Any:
+    """The data in a string of JSON, which logs use for nested values. Anything else, as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        data = _decode_leniently(value)
+    except ValueError:
+        return value
+    if value.count("{") + value.count("[") > MAX_DEPTH:
+        check_depth(data)
+    return data

@@ -24,7 +24,12 @@ _KNOWN = {
         *("conversation", "output", "error", "recording"),
     )
 }
-_DETAILS = {"artifacts": dict, "traceback": str, "seconds": (int, float), "version": str}
+_DETAILS: dict[str, Any] = {
+    "artifacts": dict,
+    "traceback": str,
+    "seconds": int | float,
+    "version": str,
+}
 
 
 def read_case(row: Mapping[str, Any], where: str) -> Case:
@@ -168,8 +173,7 @@ def _recording(fields: dict[str, Any], given: Any, script: list[str] | None) -> 
         return None
     details = fields.get("recording")
     ours = isinstance(details, dict) and all(
-        isinstance(value, _DETAILS.get(key, ()))
-        for key, value in details.items()  # type: ignore[arg-type]
+        isinstance(value, _DETAILS.get(key, ())) for key, value in details.items()
     )
     return Recording(
         output=fields.pop("output", None),

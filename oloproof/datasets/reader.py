@@ -9,11 +9,13 @@ from typing import Any
 
 import attrs
 
-from oloproof.datasets import files, native
+from oloproof.datasets import files, messages, mlflow, native, otel
 from oloproof.datasets.dataset import Dataset, LeftOut
+from oloproof.datasets.table import table_cases
+from oloproof.datasets.traces import Span, Traces
 from oloproof.model.case import Case
 from oloproof.model.codec import snapshot
-from oloproof.model.errors import DatasetError, some, suggest
+from oloproof.model.errors import DatasetError, describe, some, suggest
 from oloproof.model.text import read_text
 
 _SHAPES = (
@@ -55,6 +57,7 @@ class _Reader:
         self.found: list[tuple[str, Case]] = []
         self.formats: dict[str, None] = {}
         self.left_out: list[LeftOut] = []
+        self.traces = Traces()
 
     def read(self, source: Any) -> Dataset:
         if isinstance(source, str | os.PathLike | Mapping):
@@ -74,6 +77,11 @@ class _Reader:
                 self.add_path(self.base / item)
             else:
                 self.add_object(f"row {number}", item)
+        for entry in self.traces.cases():
+            if isinstance(entry, LeftOut):
+                self.left_out.append(entry)
+            else:
+                self.found.append(entry)
         if not self.found:
             names = some(map(str, self.paths.values()))
             why = f"; left out: {some(map(str, self.left_out), 3)}" if self.left_out else ""
@@ -96,8 +104,12 @@ class _Reader:
                     self.add_path(entry)
             return
         text = read_text(path, DatasetError, files.MAX_FILE_BYTES)
-        for where, row in files.json_rows(text, str(path)):
-            self.add_row(where, row)
+        if files.is_json(text):
+            for where, row in files.json_rows(text, str(path)):
+                self.add_row(where, row)
+        elif text.strip():
+            self.found += table_cases(text, str(path))
+            self.formats["table"] = None
 
     def add_object(self, where: str, item: Any) -> None:
         """A row from Python: copied, and held to the rules for a row from a file."""
@@ -117,23 +129,52 @@ class _Reader:
 
     def add_row(self, where: str, row: Any) -> None:
         try:
-            self.formats[self.recognise(where, row)] = None
+            self.recognise(where, row)
         except ValueError as error:
             raise DatasetError(f"{where}: {error}") from None
+        except RecursionError:
+            raise DatasetError(f"{where}: {files.TOO_DEEP}") from None
 
-    def recognise(self, where: str, row: Any) -> str:
-        """Take in a row, and name its format."""
+    def recognise(self, where: str, row: Any) -> None:
         if not isinstance(row, dict):
             raise ValueError(f"a row must be an object; found {row!r:.80}")
         fields = native.known_keys(row)
-        if "input" in fields or "turns" in fields:
+        chat = next((key for key in messages.KEYS if isinstance(fields.get(key), list)), None)
+        if "input" in fields or ("turns" in fields and chat is None):
+            self.formats["native"] = None
             self.found.append((where, native.native_case(fields)))
-            return "native"
-        raise ValueError(_unknown_shape(row))
+        elif chat is not None:
+            self.formats["sharegpt" if chat == "conversations" else "messages"] = None
+            if case := messages.chat_case(fields, chat):
+                self.found.append((where, case))
+            else:
+                self.left_out.append(LeftOut(where=where, why="no user message"))
+        elif mlflow.is_trace(row):
+            self.add_spans("mlflow", mlflow.read_spans(row, where))
+        elif otel.is_export(row):
+            self.add_spans("opentelemetry", otel.read_spans(row, where))
+        elif isinstance(row.get("traces"), list):  # What `mlflow traces search` prints.
+            for number, trace in enumerate(row["traces"], 1):
+                self.add_row(f"{where} (trace {number})", trace)
+        else:
+            raise ValueError(_unknown_shape(row))
+
+    def add_spans(self, name: str, spans: Iterable[Span]) -> None:
+        self.formats[name] = None
+        try:
+            for span in spans:
+                self.traces.add(span)
+        except (AttributeError, KeyError, TypeError) as error:
+            # Programs write these files, so one message serves for every way to damage them.
+            raise ValueError(
+                f"not a whole {name} trace ({describe(error)}); export it again"
+            ) from None
 
 
 def _unknown_shape(row: dict[str, Any]) -> str:
     telling = ("input", "turns", "messages", "conversations")
+    if key := next((key for key in telling if key in row), None):
+        return f'"{key}" must be a list; found {row[key]!r:.80}'
     hints = [f'"{meant}" for "{key}"' for key in row if (meant := native.near_miss(key, telling))]
     hint = f" (did you mean {hints[0]}?)" if hints else ""
     keys = some((f'"{key:.40}"' for key in row), 12) or "none"

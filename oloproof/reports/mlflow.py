@@ -1,0 +1,124 @@
+"""Write a result's verdicts onto the MLflow traces that they are about."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from oloproof.model.case import Judgment, Trial
+from oloproof.model.errors import SetupError, StoreError, count, some
+from oloproof.model.result import Result
+from oloproof.model.run import EvaluatorSpec
+
+_SOURCE = "oloproof"
+_SESSION = "mlflow.trace.session"
+_RUN = "oloproof.run_id"
+
+
+@attrs.frozen
+class _Entry:
+    evaluator: EvaluatorSpec
+    judgment: Judgment
+    identity: dict[str, str]
+    """With the criterion, what makes an earlier assessment on the trace the same verdict."""
+
+
+def log_to_mlflow(result: Result) -> int:
+    """Log a conversation's verdicts on its first trace, and a turn's on its own.
+
+    Uses MLflow's current tracking store. A verdict replaces the one that an earlier call logged
+    for the same suite, system and criterion. Returns how many assessments were written.
+    """
+    try:
+        import mlflow
+    except ImportError:
+        raise SetupError(
+            "log_to_mlflow needs MLflow: install pytest-oloproof with its mlflow extra, or run "
+            'pip install "mlflow>=3.4"'
+        ) from None
+
+    entries: dict[str, list[_Entry]] = {}
+    for arm in result.arms:
+        for trial in arm.trials.values():
+            for trace_id, entry in _entries(trial, arm.suite.evaluators):
+                entries.setdefault(trace_id, []).append(entry)
+    if not entries:
+        raise SetupError(
+            f"no conversation in {result.run.id} has a trace id; score MLflow traces as recorded "
+            '(system=None), or have the adapter reply with a "trace_id"'
+        )
+    try:
+        infos = {key: getattr(mlflow.get_trace(key, silent=True), "info", None) for key in entries}
+        if absent := [trace_id for trace_id, info in infos.items() if info is None]:
+            raise StoreError(
+                f"MLflow's store lacks {count(len(absent), 'trace')} ({some(absent, 3)}), so "
+                "nothing was logged; call mlflow.set_tracking_uri with the store they came from"
+            )
+        return sum(
+            _log(mlflow, infos[trace_id], entry, result.run.id)
+            for trace_id in entries
+            for entry in entries[trace_id]
+        )
+    except mlflow.MlflowException as error:
+        raise StoreError(f"MLflow refused a verdict: {error}; it is safe to call again") from error
+
+
+def _entries(trial: Trial, evaluators: tuple[EvaluatorSpec, ...]) -> Iterator[tuple[str, _Entry]]:
+    recording = trial.recording
+    traces = dict(enumerate(recording.artifacts.get("trace_ids", ()), 1))
+    for turn in recording.conversation.turns if recording.conversation else ():
+        if isinstance(trace_id := turn.extra.get("trace_id"), str):
+            traces[turn.index] = trace_id
+    judgments = {(judgment.criterion, judgment.turn): judgment for judgment in trial.judgments}
+    for evaluator in evaluators if traces else ():
+        for index in traces if evaluator.scope == "turn" else (None,):
+            judgment = judgments.get((evaluator.criterion, index)) or Judgment(
+                criterion=evaluator.criterion, error=recording.error or "no verdict was reached"
+            )
+            identity = {
+                "oloproof.suite": trial.suite,
+                "oloproof.system": trial.system,
+                "oloproof.repeat": str(trial.repeat),
+                "oloproof.turn": str(index or "all"),
+            }
+            yield traces[index or min(traces)], _Entry(evaluator, judgment, identity)
+
+
+def _log(mlflow: Any, info: Any, entry: _Entry, run_id: str) -> bool:
+    judgment, entities = entry.judgment, mlflow.entities
+    name = judgment.criterion.replace(".", "_")  # MLflow refuses a dot.
+    earlier = [
+        found
+        for found in info.assessments
+        if (found.name, found.source.source_id) == (name, _SOURCE)
+        and entry.identity.items() <= (found.metadata or {}).items()
+    ]
+    is_new = not judgment.excluded and all(found.metadata[_RUN] != run_id for found in earlier)
+    if is_new:
+        metadata = {**entry.identity, _RUN: run_id}
+        if judgment.label is not None:
+            metadata["oloproof.label"] = judgment.label
+        if entry.evaluator.scope != "turn" and _SESSION in info.trace_metadata:
+            metadata[_SESSION] = info.trace_metadata[_SESSION]  # How MLflow marks a session's.
+        values = (judgment.passed, judgment.score, judgment.label)
+        if judgment.error is None:
+            outcome = {"value": next(value for value in values if value is not None)}
+        else:
+            outcome = {"error": entities.AssessmentError("MISSING", judgment.error)}
+        mlflow.log_feedback(
+            trace_id=info.trace_id,
+            name=name,
+            source=entities.AssessmentSource(
+                "LLM_JUDGE" if entry.evaluator.is_judge else "CODE", _SOURCE
+            ),
+            rationale=judgment.rationale or None,
+            metadata=metadata,
+            **outcome,
+        )
+    for found in earlier:
+        # One that a person overrode is no longer valid, and stays as the record of that.
+        if found.metadata[_RUN] != run_id and found.valid is not False:
+            mlflow.delete_assessment(info.trace_id, found.assessment_id)
+    return is_new
