@@ -13,6 +13,7 @@ ACCURACY = 1e-11
 
 _DECAY = 28.0  # The integrand is dropped where it is below exp(-_DECAY).
 _STEP = 0.1
+_FEW = 64  # Up to this many weights, the series below costs more than it saves.
 
 
 def chance_positive(weights: Floats, counts: Floats) -> float:
@@ -23,15 +24,17 @@ def chance_positive(weights: Floats, counts: Floats) -> float:
     """
     weights = weights / np.abs(weights).max()  # First, so that squares cannot underflow.
     weights /= math.sqrt((counts * weights**2).sum())
-    mean, squares = float((counts * weights).sum()), weights**2
+    mean = float((counts * weights).sum())
     start, end = 1e-4 / max(1, abs(mean)), 8.0
-    while end < 1e12 and (counts * np.log1p(squares * end**2)).sum() < 2 * _DECAY:
+    # Single precision is several times faster, and enough to find where the integrand dies out.
+    squares, rough_counts = np.square(weights, dtype=np.float32), counts.astype(np.float32)
+    while end < 1e12 and (rough_counts * np.log1p(squares * np.float32(end**2))).sum() < 2 * _DECAY:
         end *= 2
 
     # Where w u is small, -log(1 - i w u) is a short power series in u. Summing its coefficients
     # over all such weights leaves under a thousand to evaluate at each point, at any sample size.
     series = [0j]
-    if len(weights) > 64:
+    if len(weights) > _FEW:
         small = np.abs(weights) * end < 0.5
         ratios, terms = weights[small] * end, counts[small]
         weights, counts = weights[~small], counts[~small]
