@@ -12,16 +12,16 @@ from typing import Any
 from oloproof.model.errors import ProviderRefusedError, Unavailable
 from oloproof.providers.settings import Endpoint
 
-_OVERFLOW = re.compile(
+_OVERFLOW = (
     "context_length_exceeded|exceed_context_size_error|prompt is too long|Request too large"
     "|maximum context length is|exceeds the maximum number of tokens"
 )
-_SPENT = re.compile(
+_SPENT = (
     "insufficient_quota|credit_balance_exhausted|credit balance is too low"
     "|(organization_usage|organization_spend|project_spend)_limit_exceeded"
     r'|(enforced|contract)_spend_limit_reached|"quotaId":\s*"[^"]{0,200}(PerDay|Daily)'
 )
-_BAD_KEY = re.compile("API_KEY_INVALID|API key not valid|valid API key")  # Gemini's come as 400.
+_BAD_KEY = "API_KEY_INVALID|API key not valid|valid API key"  # Gemini's come as 400.
 
 
 class Transient(Unavailable):
@@ -46,13 +46,13 @@ def failure(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: s
     message = " ".join(endpoint.redact(str(error.get("message") or body)).split())
     said = f"{endpoint} answered HTTP {status}: {message!r:.400}"
     override = headers.get("x-should-retry")
-    if status == 402 or (status in (400, 403, 429) and _SPENT.search(body)):
+    if status == 402 or (status in (400, 403, 429) and re.search(_SPENT, body)):
         return ProviderRefusedError(f"{said}. The quota or credit is spent; raise it and run again")
-    if status == 413 or _OVERFLOW.search(body):
+    if status == 413 or re.search(_OVERFLOW, body):
         return Unavailable(f"the prompt overflowed the model's context or size limit: {said}")
     if override == "true" or (override != "false" and (status in (408, 409, 429) or status >= 500)):
         return Transient(said, _delay(headers, body))
-    if status in (401, 403) or (status == 400 and _BAD_KEY.search(body)):
+    if status in (401, 403) or (status == 400 and re.search(_BAD_KEY, body)):
         fix = "Check the key in" if endpoint.key else "No key was sent; put one in"
         return ProviderRefusedError(f"{said}. {fix} {endpoint.key_source}")
     if status == 404:

@@ -19,7 +19,7 @@ _STOPS = {
     "refusal": "the model refused",
     "model_context_window_exceeded": "the reply overflowed the model's context",
 }
-_CJK = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
+_CJK = "[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
 
 
 @attrs.frozen(kw_only=True)
@@ -150,7 +150,7 @@ def check_prompt_was_read(endpoint: Endpoint, prompt: str, completion: Completio
     if endpoint.provider != COMPATIBLE or not completion.input_tokens:
         return
     # A floor on the prompt's tokens: tokenizers do not merge across words.
-    rest, ideographs = _CJK.subn(" ", prompt)
+    rest, ideographs = re.subn(_CJK, " ", prompt)
     floor = len(re.findall(r"[^\w\s]?\w+|[^\w\s]+", rest)) + int(0.7 * ideographs)
     if floor > 1500 and completion.input_tokens < 0.75 * floor:  # Less fits any context.
         raise Unavailable(

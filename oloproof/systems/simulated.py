@@ -88,7 +88,7 @@ class SimulatedUser:
         return {
             "prompt": [_SYSTEM, _OPEN, _CONTINUE],
             "max_turns": self.max_turns,
-            **(self._client or self._connect(Models(check_keys=False))).identity,
+            **(self._client.identity if self._client else {}),  # Only a run knows the model.
         }
 
 

@@ -136,5 +136,5 @@ class Judge(Evaluator):
             "rubric": self._rubric,
             "prompt": [self._messages("", specimen), self._scale.schema],
             "passing": list(self.passing) or self._scale.minimum,
-            **(self._client or self._connect(Models(check_keys=False))).identity,
+            **(self._client.identity if self._client else {}),  # Only a run knows the model.
         }
