@@ -196,6 +196,8 @@ class _HttpClient(Client):
         """Send `body`, less any optional field that the server turns out to refuse."""
         endpoint, settings = self._link.endpoint, self._settings
         optional = [name for name in body if name in _OPTIONAL and name not in settings.parameters]
+        if endpoint.provider == "anthropic":
+            optional.remove("max_tokens")  # It has no stand-in there.
         refused = self._models._refused_fields.get(endpoint, frozenset()).intersection(optional)
         while True:
             sent = {name: value for name, value in body.items() if name not in refused}

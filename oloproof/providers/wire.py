@@ -20,6 +20,7 @@ _STOPS = {
     "model_context_window_exceeded": "the reply overflowed the model's context",
 }
 _CJK = "[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
+_PUNCTUATION = r"!-/:-@\[-^`{-~"  # ASCII only, as \w would split Hindi words at each vowel sign.
 
 
 @attrs.frozen(kw_only=True)
@@ -151,7 +152,8 @@ def check_prompt_was_read(endpoint: Endpoint, prompt: str, completion: Completio
         return
     # A floor on the prompt's tokens: tokenizers do not merge across words.
     rest, ideographs = re.subn(_CJK, " ", prompt)
-    floor = len(re.findall(r"[^\w\s]?\w+|[^\w\s]+", rest)) + int(0.7 * ideographs)
+    words = re.findall(rf"[{_PUNCTUATION}]?[^\s{_PUNCTUATION}]+|[{_PUNCTUATION}]+", rest)
+    floor = len(words) + int(0.6 * ideographs)
     if floor > 1500 and completion.input_tokens < 0.75 * floor:  # Less fits any context.
         raise Unavailable(
             f"the prompt overflowed the context: {endpoint} read {completion.input_tokens:,} "

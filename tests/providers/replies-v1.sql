@@ -1,0 +1,4 @@
+BEGIN TRANSACTION;
+CREATE TABLE replies (key TEXT PRIMARY KEY, reply TEXT, checksum TEXT);
+INSERT INTO "replies" VALUES('a key','"{\"pass\": true}"','166005497484a166b030986c53b7330c');
+COMMIT;
