@@ -21,7 +21,9 @@ _OTHER_DATA = (".gz", ".zip", ".zst", ".parquet", ".xlsx", ".xls", ".ods")
 _EXPORTS = ("resourceSpans", "resource_spans", "batches", "traces")
 """Keys of one object that holds many conversations, which the limit on a row would not fit."""
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit"
-_gap = re.compile(r"[\s,\ufeff]*").match
+_GAP = r"(?:[\s,\ufeff]+|(?:#|//|```)[^\r\n]*)*+"
+"""What may stand between rows: commas, comments, and the BOM of a file that was appended."""
+_gap = re.compile(_GAP).match
 
 
 def list_folder(folder: Path) -> Iterator[Path | LeftOut]:
@@ -38,7 +40,7 @@ def list_folder(folder: Path) -> Iterator[Path | LeftOut]:
 
 def is_json(text: str) -> bool:
     """Whether to read the text as JSON. A table's title may begin `[Draft]`."""
-    return re.match(r"\s*(\{|\[(?![^\W\d]))", text) is not None
+    return re.match(_GAP + r"(\{|\[(?![^\W\d]))", text) is not None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -122,7 +124,7 @@ def check_depth(value: Any) -> None:
     raise ValueError(TOO_DEEP)
 
 
-_decode_leniently = json.JSONDecoder(parse_constant=lambda _: None).decode
+_decode_leniently = json.JSONDecoder(parse_float=_finite, parse_constant=lambda _: None).decode
 
 
 def embedded_json(value: Any) -> Any:

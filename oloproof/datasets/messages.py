@@ -188,7 +188,7 @@ def _part_text(part: Any) -> str:
 def _call(item: Any) -> tuple[Any, dict[str, Any]]:
     call = read_tool_call(item)
     # Decoded again, because arguments that came as text have not been through the row's checks.
-    arguments = embedded_json(as_text(call["arguments"]))
+    arguments = embedded_json(as_text(call.get("arguments", call.get("input", call.get("args")))))
     known = {"result": call["result"]} if "result" in call else {}
     return _id(call, "call_id", "id"), {"name": call["name"], "arguments": arguments, **known}
 

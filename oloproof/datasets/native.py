@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import functools
 from collections.abc import Mapping
@@ -147,11 +148,11 @@ def read_id(value: Any, key: str) -> str | None:
 
 
 def read_number(value: Any, key: str) -> int:
-    """A whole number from 0, which a spreadsheet may have written as `2.0` or `2,00`."""
-    whole, _, fraction = str(value).strip().replace(",", ".").partition(".")
-    if not whole.isdecimal() or fraction not in ("", "0", "00"):
-        raise ValueError(f'"{key}" must be a whole number, 0 or more; found {value!r:.80}')
-    return int(whole)
+    """A whole number from 0, which a spreadsheet may have written as `2,00` or `2E+00`."""
+    with contextlib.suppress(ValueError):
+        if (number := float(str(value).replace(",", "."))).is_integer() and 0 <= number < 2**53:
+            return int(number)
+    raise ValueError(f'"{key}" must be a whole number, 0 or more; found {value!r:.80}')
 
 
 def _script(turns: Any) -> list[str]:
@@ -194,10 +195,19 @@ def read_error(fields: dict[str, Any]) -> str | None:
     )
 
 
+def _outruns(payload: dict[str, Any], given: dict[str, Any]) -> bool:
+    """Whether a simulated user went on after the script, or was going to: it sets no length."""
+    declared, turns = payload.get("declared_turns"), payload.get("turns")
+    if not (isinstance(declared, int) and isinstance(turns, list)) or declared <= len(
+        given["turns"]
+    ):
+        return False
+    simulated = any(isinstance(t, dict) and t.get("asked_by") == "simulator" for t in turns)
+    return simulated or payload.get("truncated") is True
+
+
 def _conversation(payload: Any, given: Any, script: list[str] | None) -> Conversation:
-    # A simulated user goes on after the scripted opening, so the script sets no length.
-    simulated = script is not None and "goal" in given
     try:
-        return read_conversation(payload, None if simulated else script)
+        return read_conversation(payload, None if script and _outruns(payload, given) else script)
     except SystemContractError as breach:
         raise ValueError(str(breach)) from None

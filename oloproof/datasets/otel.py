@@ -40,7 +40,10 @@ def read_spans(row: dict[str, Any], where: str) -> Iterator[Span]:
 
 
 def _first(data: dict[str, Any], *keys: str) -> Any:
-    return next((data[key] for key in keys if data.get(key) not in (None, "")), None)
+    for key in keys:
+        if (value := data.get(key)) is not None and value != "":
+            return value
+    return None
 
 
 def _span(span: dict[str, Any], resource: dict[str, Any], where: str) -> Span:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -86,8 +87,10 @@ def _case(case_id: str, repeat: int, rows: _Rows, name: str) -> Case:
         )
     metadata: dict[str, Any] = {}
     for column, cells in columns.items():
-        if column not in _REQUIRED + _OPTIONAL and (values := {*cells} - {None}):
-            metadata[column] = values.pop() if len(values) == 1 else cells
+        if column not in _REQUIRED + _OPTIONAL and (values := [*filter(None, cells)]):
+            # `EN` on one row and `en` on the next is one value, typed twice.
+            distinct = {unicodedata.normalize("NFKC", value).casefold() for value in values}
+            metadata[column] = values[0] if len(distinct) == 1 else cells
     return Case(
         id=case_id,
         input=given,

@@ -49,6 +49,8 @@ class _Turn:
 def nanoseconds(time: Any) -> int:
     """A time written as nanoseconds since 1970, or in ISO 8601."""
     if isinstance(time, int | float) or str(time).isdecimal():
+        if not 0 <= int(time) < 2**64:
+            raise ValueError(f"{time!s:.40} is not a time in nanoseconds")
         return int(time)
     moment = datetime.datetime.fromisoformat(str(time))
     moment = moment.replace(tzinfo=moment.tzinfo or datetime.UTC)
@@ -188,7 +190,7 @@ def _add_tools(turns: list[_Turn], tools: list[Span], calls: dict[str, dict[str,
             span = tools.pop()
             call: dict[str, Any] = {"name": span.tool, "arguments": {}}
             call.update(calls.get(span.call_id, {}) if span.call_id else {})
-            logged = {"arguments": span.inputs, "result": span.outputs, "error": span.error}
+            logged = {"arguments": span.inputs or None, "result": span.outputs, "error": span.error}
             ran.append(call | {key: value for key, value in logged.items() if value is not None})
         names = {call["name"] for call in ran}
         others = [call for call in turn.exchange.tool_calls if call["name"] not in names]

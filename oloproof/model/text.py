@@ -6,6 +6,7 @@ import csv
 import io
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,9 +19,10 @@ _HEADER_WITHIN = 50  # lines
 def read_text(path: str | Path, error: type[OloproofError], limit: int | None = None) -> str:
     """A file's text. Raises `error` if it cannot be read or has more than `limit` bytes."""
     try:
-        if limit is not None and (size := Path(path).stat().st_size) > limit:
-            raise error(f"{path}: the file has {size:,} bytes and the limit is {limit:,}")
-        data = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            if limit is not None and (size := os.fstat(file.fileno()).st_size) > limit:
+                raise error(f"{path}: the file has {size:,} bytes and the limit is {limit:,}")
+            data = file.read()
         return data.decode(json.detect_encoding(data))
     except FileNotFoundError:
         raise error(f"{path}: no such file") from None

@@ -88,11 +88,10 @@ def _entries(trial: Trial, evaluators: tuple[EvaluatorSpec, ...]) -> Iterator[tu
 
 def _log(mlflow: Any, info: Any, entry: _Entry, run_id: str) -> bool:
     judgment, entities = entry.judgment, mlflow.entities
-    name = judgment.criterion.replace(".", "_")  # MLflow refuses a dot.
     earlier = [
         found
         for found in info.assessments
-        if (found.name, found.source.source_id) == (name, _SOURCE)
+        if (found.name, found.source.source_id) == (judgment.criterion, _SOURCE)
         and entry.identity.items() <= (found.metadata or {}).items()
     ]
     is_new = not judgment.excluded and all(found.metadata[_RUN] != run_id for found in earlier)
@@ -109,7 +108,7 @@ def _log(mlflow: Any, info: Any, entry: _Entry, run_id: str) -> bool:
             outcome = {"error": entities.AssessmentError("MISSING", judgment.error)}
         mlflow.log_feedback(
             trace_id=info.trace_id,
-            name=name,
+            name=judgment.criterion,
             source=entities.AssessmentSource(
                 "LLM_JUDGE" if entry.evaluator.is_judge else "CODE", _SOURCE
             ),

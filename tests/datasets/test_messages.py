@@ -1,0 +1,158 @@
+import pytest
+
+from oloproof.datasets import read_dataset
+from oloproof.model.errors import DatasetError
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def call(call_id, city):
+    function = {"name": "weather", "arguments": f'{{"city": "{city}"}}'}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+OPENAI = [
+    {"role": "developer", "content": "Be brief."},
+    user([text("Weather?")]),
+    assistant("Looking.", tool_calls=[call("c1", "Oslo")]),
+    {"role": "tool", "tool_call_id": "c1", "content": "rain"},
+    assistant("Rain."),
+    user("Thanks"),
+    assistant(None, refusal="No."),
+]
+RESPONSES = [
+    *OPENAI[:2],
+    {"type": "reasoning", "summary": []},
+    assistant([{"type": "output_text", "text": "Looking."}], type="message"),
+    {"type": "function_call", "id": "f", "call_id": "c1", **call("", "Oslo")["function"]},
+    {"type": "function_call_output", "call_id": "c1", "output": "rain"},
+    *OPENAI[4:],
+]
+USE = {"type": "tool_use", "id": "c1", "name": "weather", "input": {"city": "Oslo"}}
+ANTHROPIC = [
+    user("Weather?"),
+    assistant([{"type": "thinking", "thinking": "Hm"}, text("Looking."), USE]),
+    user([{"type": "tool_result", "tool_use_id": "c1", "content": [text("rain")]}]),
+    assistant([text("Rain.")]),
+    user([text("Thanks")]),
+    assistant("No."),
+]
+SHAREGPT = [
+    {"from": sender, "value": value}
+    for sender, value in [
+        ("system", "Be brief."),
+        ("human", "Weather?"),
+        ("gpt", "Looking."),
+        ("function_call", '{"name": "weather", "arguments": {"city": "Oslo"}}'),
+        ("observation", "rain"),
+        ("gpt", "Rain."),
+        ("Human", "Thanks"),
+        ("GPT", "No."),
+    ]
+]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": OPENAI},
+        {"Messages": RESPONSES},
+        {"conversation": OPENAI},
+        {"system": "Be brief.", "messages": ANTHROPIC},
+        {"conversations": SHAREGPT},
+    ],
+)
+def test_every_dialect_gives_the_same_conversation(row):
+    (case,) = read_dataset([row])
+    assert (case.input, case.metadata) == (
+        {"turns": ["Weather?", "Thanks"]},
+        {"system": "Be brief."},
+    )
+    said = case.recording.conversation
+    assert [turn.answer for turn in said.turns] == ["Looking.\n\nRain.", "No."]
+    assert [turn.tool_calls for turn in said.turns] == [
+        [{"name": "weather", "arguments": {"city": "Oslo"}, "result": "rain"}],
+        [],
+    ]
+    assert not said.truncated
+
+
+def conversation(*messages):
+    return read_dataset([{"messages": messages}])[0].recording.conversation
+
+
+@pytest.mark.parametrize(("ids", "results"), [("ab", ["2nd", "1st"]), ("aa", ["1st", "2nd"])])
+def test_results_find_their_calls(ids, results):
+    said = conversation(
+        user("Both?"),
+        assistant("", tool_calls=[call(ids[0], "Oslo"), call(ids[1], "Rome")]),
+        {"role": "tool", "tool_call_id": ids[1], "content": "1st"},
+        {"role": "tool", "tool_call_id": ids[0], "content": "2nd"},
+    )
+    assert [found["result"] for found in said.turns[0].tool_calls] == results
+    assert (said.turns[0].answer, said.truncated) == (None, False)
+
+
+@pytest.mark.parametrize("gap", [[], [assistant(None)]])
+def test_an_unanswered_turn_truncates_and_the_script_stays_whole(gap):
+    messages = [user("a"), assistant(""), user("b"), *gap, user("c"), assistant("C")]
+    (case,) = read_dataset([{"messages": messages}])
+    said = case.recording.conversation
+    assert case.script == ["a", "b", "c"]
+    assert ([turn.answer for turn in said.turns], said.declared_turns) == ([""], 3)
+    assert (said.truncated, said.ended) == (True, "turn 2 was not answered")
+
+
+def test_malformed_arguments_are_kept_for_evaluators_to_see():
+    said = conversation(user("a"), assistant([{**USE, "input": '{"city": '}]))
+    assert said.turns[0].tool_calls == [{"name": "weather", "arguments": '{"city": '}]
+
+
+def test_native_fields_a_greeting_and_an_image():
+    messages = [assistant("Welcome"), user([text("See"), {"type": "image_url"}]), assistant("Yes")]
+    row = {
+        "id": 3,
+        "group_id": 4,
+        "repeat": 1,
+        "expected": 5,
+        "error": "lost",
+        "messages": messages,
+    }
+    (case,) = read_dataset([row])
+    assert (case.key, case.group_id, case.expected) == (("3", 1), "4", 5)
+    assert (case.script, case.metadata) == (["See\n[image_url]"], {"greeting": "Welcome"})
+    assert case.recording.error == "lost"
+
+
+def test_a_row_with_no_user_is_left_out_visibly():
+    rows = [{"messages": [user("a")]}, {"messages": [assistant("b")]}]
+    assert read_dataset(rows).warnings == (
+        "1 row left out of the dataset: row 2 (no user message).",
+    )
+    with pytest.raises(DatasetError, match=r"empty; left out: row 1 \(no user message"):
+        read_dataset(rows[1:])
+
+
+@pytest.mark.parametrize(
+    ("message", "problem"),
+    [
+        ({"role": "asistant", "content": "a"}, 'did you mean "assistant"'),
+        ({"role": "assistant", "contnet": "a"}, 'needs "content"'),
+        ({"content": "a"}, 'needs a "role"'),
+        ("Hello", "is an object"),
+        (assistant(None, tool_calls=[{"id": 1}]), 'needs a "name"'),
+    ],
+)
+def test_a_bad_message_is_refused(message, problem):
+    with pytest.raises(DatasetError, match=f"row 1: message 2: .*{problem}"):
+        conversation(user("a"), message)
