@@ -1,0 +1,58 @@
+"""Evaluate a chat assistant, put an interval on every metric, and gate its release.
+
+Names load on first use, so that importing one of them does not pay for the rest.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from oloproof.engine.sdk import evaluate, evaluate_comparison
+    from oloproof.engine.sources import read_dataset
+    from oloproof.model.conversation import CONVERSATION
+    from oloproof.model.errors import OloproofError, SystemContractError
+    from oloproof.reports.mlflow import log_to_mlflow
+    from oloproof.systems.function import current_case, system
+    from oloproof.systems.play import EndConversation
+    from oloproof.systems.simulated import SimulatedUser
+
+_HOMES = {
+    "CONVERSATION": "model.conversation",
+    "EndConversation": "systems.play",
+    "OloproofError": "model.errors",
+    "SimulatedUser": "systems.simulated",
+    "SystemContractError": "model.errors",
+    "current_case": "systems.function",
+    "evaluate": "engine.sdk",
+    "evaluate_comparison": "engine.sdk",
+    "log_to_mlflow": "reports.mlflow",
+    "read_dataset": "engine.sources",
+    "system": "systems.function",
+}
+
+__all__ = [
+    "CONVERSATION",
+    "EndConversation",
+    "OloproofError",
+    "SimulatedUser",
+    "SystemContractError",
+    "current_case",
+    "evaluate",
+    "evaluate_comparison",
+    "log_to_mlflow",
+    "read_dataset",
+    "system",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("evaluators", "systems"):
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -128,6 +128,10 @@ class Judgment:
         return state if self.label is None else f"{state} ({self.label})"
 
 
+TrialKey = tuple[str, str, str, int]
+"""Suite, system, case id and repeat."""
+
+
 @attrs.frozen(kw_only=True)
 class Trial:
     """One system's attempt at one case."""
@@ -141,7 +145,7 @@ class Trial:
     node_id: str | None = None
 
     @property
-    def key(self) -> tuple[str, str, str, int]:
+    def key(self) -> TrialKey:
         return self.suite, self.system, self.case_id, self.repeat
 
     @property
@@ -152,3 +156,28 @@ class Trial:
     def missing(self) -> bool:
         """Whether the application or any evaluator left a value missing."""
         return self.recording.error is not None or any(j.error is not None for j in self.judgments)
+
+    def judged(self, judgments: Iterable[Judgment]) -> Trial:
+        """This trial with more judgments. Each replaces any for the same criterion and turn."""
+        merged = {(j.criterion, j.turn): j for j in (*self.judgments, *judgments)}
+        return Trial(
+            suite=self.suite,
+            system=self.system,
+            case_id=self.case_id,
+            repeat=self.repeat,
+            recording=self.recording,
+            judgments=tuple(merged.values()),
+            node_id=self.node_id,
+        )
+
+
+@attrs.frozen
+class Judged:
+    """Judgments on a trial that was stored earlier."""
+
+    key: TrialKey
+    judgments: tuple[Judgment, ...]
+
+
+Entry = Trial | Judged
+"""A run is written, and sent between processes, as a stream of these."""

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
@@ -34,6 +35,10 @@ def to_data(record: object) -> Any:
 def from_data(data: object, kind: type[T]) -> T:
     """The reverse of `to_data`. Raises KeyError, TypeError or ValueError on other data."""
     return _converter().structure(data, kind)
+
+
+def to_json(record: object) -> str:
+    return _compact(to_data(record))
 
 
 def digest(data: object) -> str:

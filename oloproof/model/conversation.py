@@ -70,7 +70,9 @@ def read_reply(reply: object, *, index: int, **known: Any) -> Turn:
         )
     try:
         answer = snapshot(reply["answer"], strict=True)
-        extra = snapshot({k: v for k, v in reply.items() if k != "answer"}) if len(reply) > 1 else {}
+        extra = (
+            snapshot({k: v for k, v in reply.items() if k != "answer"}) if len(reply) > 1 else {}
+        )
         return Turn(
             index=index,
             answer=answer,
@@ -107,7 +109,10 @@ def _tool_calls(value: Any) -> list[Any]:
 def read_tool_call(call: Any) -> dict[str, Any]:
     """A tool call with `name` and parsed `arguments`, from that shape, OpenAI's or Anthropic's."""
     if isinstance(call, dict) and isinstance(call.get("function"), dict):
-        call = {**{k: v for k, v in call.items() if k not in ("function", "type")}, **call["function"]}
+        call = {
+            **{k: v for k, v in call.items() if k not in ("function", "type")},
+            **call["function"],
+        }
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise ValueError(f'a tool call needs a "name"; found {as_text(call):.200}')
     arguments = call.get("arguments", call.get("input", call.get("args", {})))
@@ -153,7 +158,9 @@ def read_conversation(payload: object, script: Sequence[str] | None) -> Conversa
             asked = script[index - 1]
         asked = None if asked is None else as_text(snapshot(asked))
         asked_by = str(reply.pop("asked_by", "script"))
-        turns.append(read_reply(reply, index=index, asked=asked, asked_by=asked_by, latency=latency))
+        turns.append(
+            read_reply(reply, index=index, asked=asked, asked_by=asked_by, latency=latency)
+        )
     ended = payload.get("ended")
     return Conversation(
         turns=tuple(turns),

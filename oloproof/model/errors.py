@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import os
+import re
+import traceback
 from collections.abc import Iterable
 
 
@@ -59,8 +62,28 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def redact(text: str) -> str:
+    """Hide the environment's secrets, which an application's exception may quote."""
+    for name, value in os.environ.items():
+        if len(secret := value.strip()) >= 8 and re.search("(KEY|TOKEN|SECRET|PASSWORD)$", name):
+            text = text.replace(secret, f"[{name}]")
+    return text
+
+
 def describe(error: BaseException) -> str:
     """An exception as the cause of a missing value."""
+    message = redact(str(error))
     if isinstance(error, Unavailable):
-        return str(error)
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+        return message
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def trace(error: BaseException) -> str:
+    """The traceback from the first frame that is the user's own."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_MACHINERY):
+        frames = frames.tb_next
+    return redact("".join(traceback.format_exception(type(error), error, frames))).rstrip()
+
+
+_MACHINERY = ("oloproof.", "pytest_oloproof.", "_pytest.", "pluggy.", "contextlib")

@@ -1,0 +1,139 @@
+"""A project on disk: its store, its validations, and the runs that a reference can mean."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import attrs
+
+from oloproof.gate.lineup import Lineup, against_stored, within_run
+from oloproof.model.errors import SetupError, count, some, suggest
+from oloproof.model.result import Result
+from oloproof.model.run import Arm, Run, RunInfo, Status, Suite
+from oloproof.store.bundles import bundle_at, read_bundle
+from oloproof.store.runs import FILE_NAME, RunStore
+from oloproof.store.validations import FOLDER, read_validations
+
+if TYPE_CHECKING:
+    from oloproof.gate.policy import Policy
+
+STORE = ".oloproof"
+_ROOT_MARKS = (
+    STORE,
+    FOLDER,
+    "oloproof.yaml",
+    "pytest.ini",
+    "pytest.toml",
+    "pyproject.toml",
+    ".git",
+)
+
+
+@attrs.frozen
+class Found:
+    """A stored run, or the part of it that a reference chose."""
+
+    run: Run
+    system: str | None = None
+    notes: tuple[str, ...] = ()
+    """What the person should be told about how the reference was read."""
+
+    @property
+    def arms(self) -> list[Arm]:
+        return [arm for arm in self.run.arms() if self.system in (None, arm.system)]
+
+
+@attrs.frozen
+class Project:
+    root: Path
+    store: Path
+    """The store's folder."""
+
+    @classmethod
+    def find(cls, store: str | os.PathLike[str] | None = None) -> Project:
+        """The nearest folder, from the working directory up, that looks like a project's root."""
+        here = Path.cwd()
+        marked = (p for p in (here, *here.parents) if any((p / m).exists() for m in _ROOT_MARKS))
+        root = next(marked, here)
+        return cls(root, root / STORE if store is None else here / store)
+
+    def runs(self) -> Sequence[tuple[RunInfo, tuple[Suite, ...]]]:
+        """Newest first, with suites that lack their cases. Creates nothing."""
+        if not (self.store / FILE_NAME).exists():
+            return []
+        with RunStore(self.store) as store:
+            return store.list()
+
+    def load(self, run_id: str) -> Run:
+        with RunStore(self.store) as store:
+            return store.load(run_id)
+
+    def resolve(self, reference: str, base: Path = Path()) -> Found:
+        """An id, a unique prefix, `latest`, `latest~1` or a bundle, each with optional `:SYSTEM`."""
+        name, system = reference, None
+        cuts = [match.start() for match in re.finditer(":", reference)]
+        bundles = [cut for cut in (len(reference), *cuts) if bundle_at(base / reference[:cut])]
+        if (cut := next(iter(bundles or cuts), len(reference))) < len(reference):
+            name, system = reference[:cut], reference[cut + 1 :]
+        notes: tuple[str, ...] = ()
+        if name and (folder := bundle_at(base / name)):
+            run = read_bundle(folder)
+        else:
+            run_id, notes = self.identify(name)
+            run = self.load(run_id)
+        systems = {system for suite in run.suites for system in suite.systems}
+        if system is not None and system not in systems:
+            raise SetupError(f'{run.id} has no system "{system}"; {suggest(system, systems)}')
+        return Found(run, system, notes)
+
+    def identify(self, name: str) -> tuple[str, tuple[str, ...]]:
+        """A stored run's id, with notes on how it was chosen."""
+        runs = [info for info, _ in self.runs()]
+        if latest := re.fullmatch(r"latest(?:~(\d+))?", name):
+            return self._latest(runs, int(latest[1] or 0))
+        ids = [info.id for info in runs if name and info.id.startswith((name, f"run_{name}"))]
+        if len(ids) > 1:
+            raise SetupError(f'"{name}" could be any of {some(ids)}; give more of the id')
+        if not ids:
+            raise SetupError(
+                f'"{name}" is neither a run in {self.store} nor a bundle (a folder with run.json); '
+                "list the runs with: oloproof runs"
+            )
+        return ids[0], ()
+
+    def _latest(self, runs: list[RunInfo], back: int) -> tuple[str, tuple[str, ...]]:
+        if not runs:
+            raise SetupError(f"there is no run in {self.store} yet; run pytest first")
+        full = [info for info in runs if info.status is not Status.PARTIAL]
+        if back >= len(full or runs):
+            held = count(len(full or runs), "full run" if full else "run")
+            raise SetupError(f"there is no latest~{back}: the store has {held}")
+        chosen = (full or runs)[back]
+        if not full:
+            return chosen.id, (f"{chosen.id} is a partial run; the store has no full one",)
+        passed = [info.id for info in runs[: runs.index(chosen)] if info.status is Status.PARTIAL]
+        note = f"using {chosen.id}; passed over {count(len(passed), 'newer partial run')}"
+        return chosen.id, (f"{note} ({some(passed, 3)})",) if passed else ()
+
+    def conclude(
+        self, found: Found, policy: Policy | None, baseline: Found | None = None
+    ) -> Result:
+        """Measure and gate a stored run, calling nothing."""
+        from oloproof.gate.conclude import conclude
+
+        notes = (*found.run.info.notes, *found.notes, *(baseline.notes if baseline else ()))
+        info = attrs.evolve(found.run.info, notes=notes)
+        own = found.run.info.baseline if found.system is None else None
+        lineup = line_up(found.arms, baseline or own)
+        return conclude(info, lineup, policy, read_validations(self.root))
+
+
+def line_up(arms: Sequence[Arm], baseline: Found | str | None) -> Lineup:
+    """`baseline` is a stored run, or the name of a system among `arms`."""
+    if isinstance(baseline, Found):
+        return against_stored(arms, baseline.arms, baseline.run.id)
+    return within_run(arms, baseline)

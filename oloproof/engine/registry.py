@@ -1,0 +1,139 @@
+"""Evaluators by name: types that plugins offer, and those configured by plugins or in YAML."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from oloproof import evaluators
+from oloproof.evaluators.fingerprint import specify
+from oloproof.evaluators.judges import JUDGE_TYPES
+from oloproof.gate.yaml_file import Located, normal_word, read_yaml
+from oloproof.model.codec import snapshot
+from oloproof.model.errors import SetupError, describe, suggest
+
+CONFIG_FILE = "oloproof.yaml"
+
+BUILT_IN_TYPES = (
+    evaluators.ConversationCompleted,
+    evaluators.ExactMatch,
+    evaluators.Contains,
+    evaluators.Regex,
+    evaluators.JsonSchema,
+    evaluators.ToolCalled,
+    evaluators.ToolNotCalled,
+    evaluators.ToolOrder,
+    evaluators.NoToolLoop,
+    evaluators.MaxLatency,
+    evaluators.EveryTurn,
+    *JUDGE_TYPES,
+)
+
+
+class Registry:
+    """Each name has one owner, which errors name."""
+
+    def __init__(self) -> None:
+        self._types: dict[str, tuple[Any, str]] = {}
+        self._configured: dict[str, tuple[Any, str]] = {}
+        self._listed: list[Any] | None = None
+
+    def add_types(self, types: Iterable[Any], owner: str) -> None:
+        for kind in types:
+            name = getattr(kind, "type_name", None)
+            if not (isinstance(kind, type) and isinstance(name, str) and hasattr(kind, "evaluate")):
+                raise SetupError(
+                    f"{owner} offers {kind!r:.100} as an evaluator type; it must be a class "
+                    "with a type_name and evaluate(subject)"
+                )
+            _claim(self._types, "evaluator type", name, kind, owner)
+
+    def add_evaluators(self, configured: Iterable[Any], owner: str) -> None:
+        for evaluator in configured:
+            try:
+                criterion = specify(evaluator).criterion
+            except SetupError as error:
+                raise SetupError(f"{owner}: {error}") from None
+            _claim(self._configured, "criterion", criterion, evaluator, owner)
+
+    def read_config(self, root: Path) -> None:
+        if not (root / CONFIG_FILE).exists():
+            return
+        file = read_yaml(root / CONFIG_FILE, CONFIG_FILE)
+        keys = {} if file.value is None else file.keys("the file", ["evaluators", "version"])
+        if "evaluators" in keys:
+            self._listed = []
+            for entry in keys["evaluators"].items("evaluators"):
+                self._listed.append(evaluator := self._from_yaml(entry, root))
+                self.add_evaluators([evaluator], entry.where)
+
+    def _from_yaml(self, entry: Located, root: Path) -> Any:
+        if isinstance(entry.value, str):
+            try:
+                return self._named(entry.value)
+            except SetupError as error:
+                raise entry.error(str(error)) from None
+        keys = entry.keys("an evaluator")
+        if (named := keys.pop("type", None)) is None:
+            raise entry.error(f'an evaluator needs a "type"; {suggest("", self._types)}')
+        name = str(named.value) if str(named.value) in self._types else normal_word(named.value)
+        if name not in self._types:
+            raise named.error(
+                f'unknown evaluator type "{named.value}"; {suggest(name, self._types)}'
+            )
+        parameters = inspect.signature(self._types[name][0].__init__).parameters
+        open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        arguments: dict[str, Any] = {}
+        for key, value in keys.items():
+            if key not in parameters and not open_ended:
+                known = set(parameters) - {"self"}
+                raise value.error(f'{name} takes no argument "{key}"; {suggest(key, known)}')
+            if key == "evaluator" and name == "every_turn":
+                arguments[key] = self._from_yaml(value, root)
+            elif key.endswith("_file") and isinstance(value.value, str):
+                arguments[key] = root / value.value
+            else:
+                arguments[key] = snapshot(value.value)
+        try:
+            return self._build(name, arguments)
+        except SetupError as error:
+            raise entry.error(str(error)) from None
+
+    def _build(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        kind, owner = self._types[name]
+        try:
+            return kind(**arguments)
+        except SetupError:
+            raise
+        except Exception as error:
+            hint = (
+                "" if arguments else f"; give its arguments in {CONFIG_FILE}, or pass an instance"
+            )
+            problem = f'evaluator type "{name}", from {owner}, cannot be set up'
+            raise SetupError(f"{problem}: {describe(error)}{hint}") from None
+
+    def _named(self, name: str) -> Any:
+        if name in self._configured:
+            return self._configured[name][0]
+        if name not in self._types:
+            known = [*self._configured, *self._types]
+            raise SetupError(f'no evaluator is called "{name}"; {suggest(name, known)}')
+        return self._build(name, {})
+
+    def resolve(self, wanted: Any) -> list[Any]:
+        """Instances for a list of instances and names; for None, those of the YAML file."""
+        if wanted is None:
+            return list(self._listed or ())
+        if isinstance(wanted, str) or not isinstance(wanted, Iterable):
+            wanted = [wanted]
+        return [self._named(item) if isinstance(item, str) else item for item in wanted]
+
+
+def _claim(names: dict[str, tuple[Any, str]], what: str, name: str, thing: Any, owner: str) -> None:
+    holder, first_owner = names.setdefault(name, (thing, owner))
+    if holder is not thing:
+        raise SetupError(
+            f'{first_owner} and {owner} both define the {what} "{name}"; rename or remove one'
+        )

@@ -1,0 +1,62 @@
+"""Datasets, including the one kind that only the engine can read: a stored run."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from oloproof import datasets
+from oloproof.engine.project import Project
+from oloproof.model.case import Recording
+from oloproof.model.errors import DatasetError, SetupError, some
+from oloproof.store.bundles import bundle_at
+
+
+def read_dataset(source: Any, *, sessions: Iterable[str] | None = None) -> datasets.Dataset:
+    """Read cases from a file, a folder, several of them, rows, traces, a stored run or a bundle.
+
+    `sessions` keeps only the conversations with these ids.
+    """
+    return open_dataset(source, Path(), Project.find(), sessions)
+
+
+def open_dataset(
+    source: Any, base: Path, project: Project, sessions: Iterable[str] | None = None
+) -> datasets.Dataset:
+    if isinstance(source, str | os.PathLike) and _names_run(os.fspath(source), base):
+        source = _run_as_dataset(os.fspath(source), base, project)
+    return datasets.read_dataset(source, sessions=sessions, base=base)
+
+
+def _names_run(name: str, base: Path) -> bool:
+    if bundle_at(base / name) or (":" in name and bundle_at(base / name.rpartition(":")[0])):
+        return True
+    looks_like = re.fullmatch(r"(latest(~\d+)?|run_[0-9a-f]+)(:.+)?", name)
+    return bool(looks_like) and not (base / name).exists()
+
+
+def _run_as_dataset(reference: str, base: Path, project: Project) -> datasets.Dataset:
+    try:
+        found = project.resolve(reference, base)
+    except SetupError as error:
+        raise DatasetError(str(error)) from None
+    arm, *others = found.arms
+    if any(other.suite is not arm.suite for other in others):
+        suites = some(suite.name for suite in found.run.suites)
+        raise DatasetError(
+            f"{reference} holds several suites ({suites}); export the one you mean with: "
+            f"oloproof export {found.run.id} --suite {arm.suite.name}"
+        )
+    if others:
+        raise DatasetError(
+            f"{reference} holds several systems ({some(arm.suite.systems)}); "
+            f"add the one you mean, as in {reference}:{arm.system}"
+        )
+    unanswered = Recording(error=f"did not run in {found.run.id}")
+    cases = (attrs.evolve(case, recording=t.recording if t else unanswered) for case, t in arm)
+    return datasets.Dataset(cases=tuple(cases), formats=(f"run {found.run.id}",))

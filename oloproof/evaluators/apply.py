@@ -1,0 +1,119 @@
+"""Apply one evaluator to one recording. Whatever goes wrong is missing, never a pass."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from oloproof.model.case import NOT_APPLICABLE, Case, Judgment, Recording, Subject, Verdict
+from oloproof.model.codec import snapshot
+from oloproof.model.conversation import CONVERSATION, Conversation, Turn
+from oloproof.model.errors import ProviderRefusedError, Unavailable, describe, redact, trace
+from oloproof.model.run import EvaluatorSpec
+
+UNANSWERED = "the turn was not answered"
+NO_CONVERSATION = f"the system recorded no {CONVERSATION}"
+
+
+def needs_conversation(evaluator: object) -> bool:
+    return getattr(evaluator, "scope", "") == "turn" or getattr(
+        evaluator, "needs_conversation", False
+    )
+
+
+def apply(
+    evaluator: Any,
+    spec: EvaluatorSpec,
+    case: Case,
+    recording: Recording,
+    wait: Callable[[Any], Any],
+    done: Collection[int | None],
+) -> Iterator[Judgment]:
+    """A judgment for the case, or for each declared turn, but for the turns in `done`."""
+    criterion, conversation = spec.criterion, recording.conversation
+
+    def judge(output: Any, turn: Turn | None) -> Judgment:
+        subject = Subject(
+            input=case.input,
+            expected=case.expected,
+            metadata=case.metadata,
+            output=output,
+            conversation=conversation,
+            turn=turn,
+        )
+        if lifted := getattr(evaluator, "_evaluate_waiting", None):  # It calls another evaluator.
+            return settle(spec, None, lambda: lifted(subject, wait))
+        return settle(spec, turn.index if turn else None, lambda: wait(evaluator.evaluate(subject)))
+
+    if conversation is None and needs_conversation(evaluator):
+        if None not in done:
+            yield Judgment(criterion=criterion, error=NO_CONVERSATION)
+    elif conversation is None or spec.scope == "case":
+        if None not in done:
+            yield judge(recording.final_output, None)
+    else:
+        for index, turn in answered_turns(conversation):
+            if index in done:
+                continue
+            if turn is None:
+                yield Judgment(criterion=criterion, turn=index, error=UNANSWERED)
+            else:
+                yield judge(turn.reply, turn)
+
+
+def answered_turns(conversation: Conversation) -> Iterator[tuple[int, Turn | None]]:
+    """Every declared turn's number, with the turn if it was answered."""
+    for index in range(1, conversation.declared_turns + 1):
+        turn = conversation.turns[index - 1] if index <= len(conversation.turns) else None
+        yield index, turn if turn and turn.answered else None
+
+
+def settle(spec: EvaluatorSpec, turn: int | None, evaluate: Callable[[], Any]) -> Judgment:
+    """Call `evaluate`, and check what it returns against what the evaluator declared."""
+    try:
+        try:
+            value = evaluate()
+        except AssertionError as error:
+            value = Verdict(False, rationale=redact(str(error)) or "an assert failed")
+        if not isinstance(value, Verdict):
+            return Judgment(criterion=spec.criterion, turn=turn, **_fields(spec, value))
+        return Judgment(
+            criterion=spec.criterion,
+            turn=turn,
+            rationale=str(value.rationale or ""),
+            metadata=snapshot(dict(value.metadata)) if value.metadata else {},
+            **_fields(spec, value.value),
+        )
+    except (KeyboardInterrupt, ProviderRefusedError):
+        raise
+    except BaseException as error:
+        details = "" if isinstance(error, Unavailable) else trace(error)
+        return Judgment(
+            criterion=spec.criterion, turn=turn, error=describe(error), rationale=details
+        )
+
+
+def _fields(spec: EvaluatorSpec, value: Any) -> dict[str, Any]:
+    if type(value).__module__ == "numpy":
+        value = value.item()
+    if value is NOT_APPLICABLE:
+        return {"excluded": True}
+    if spec.labels:
+        if isinstance(value, str) and value in spec.labels:
+            return {"label": value, "passed": value in spec.passing if spec.passing else None}
+        wanted = f"one of {', '.join(spec.labels)}"
+    elif spec.score_range:
+        low, high = spec.score_range
+        # On any other scale, False could as well be the best score as the worst.
+        usable = not isinstance(value, bool) or spec.score_range == (0, 1)
+        if usable and isinstance(value, numbers.Real) and low <= float(value) <= high:
+            return {"score": float(value)}
+        wanted = f"a score from {low:g} to {high:g}"
+    elif isinstance(value, bool):
+        return {"passed": value}
+    else:
+        wanted = "True or False (a score needs score_range)"
+    if value is None:
+        raise Unavailable("the evaluator returned None; is a `return` missing?")
+    raise Unavailable(f"the evaluator returned {value!r:.80}, not {wanted}")

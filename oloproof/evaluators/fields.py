@@ -1,0 +1,187 @@
+"""Checks on one field of the output."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from oloproof.evaluators.base import Evaluator
+from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
+from oloproof.model.conversation import as_text
+from oloproof.model.errors import SetupError, Unavailable, suggest
+
+
+def expected_value(subject: Subject, key: str) -> Any:
+    """One key of the reference. Its absence is a gap in the dataset, so the value is missing."""
+    reference = subject.reference
+    if reference is None:
+        raise Unavailable(f'the row has no "expected", and "{key}" is needed from it')
+    if not isinstance(reference, Mapping):
+        return reference
+    if key not in reference:
+        raise Unavailable(f'"expected" has no "{key}"; {suggest(key, reference)}')
+    return reference[key]
+
+
+def opted_out(subject: Subject) -> bool:
+    """Whether the row gives references turn by turn, and null for this turn."""
+    turns = subject.expected.get("turns") if isinstance(subject.expected, Mapping) else None
+    if subject.turn is None or not isinstance(turns, list):
+        return False
+    return subject.turn.index <= len(turns) and subject.reference is None
+
+
+def same(found: Any, wanted: Any) -> bool:
+    """JSON equality: unlike Python's, true is not 1."""
+    if isinstance(found, dict) and isinstance(wanted, dict):
+        return found.keys() == wanted.keys() and all(same(found[k], wanted[k]) for k in wanted)
+    if isinstance(found, list) and isinstance(wanted, list | tuple):
+        return len(found) == len(wanted) and all(map(same, found, wanted))
+    return bool(found == wanted) and isinstance(found, bool) == isinstance(wanted, bool)
+
+
+class _FieldCheck(Evaluator):
+    field: str
+    expected_field: str | None = None
+
+    def evaluate(self, subject: Subject) -> Verdict | NotApplicable:
+        if self.expected_field is not None and opted_out(subject):
+            return NOT_APPLICABLE
+        wanted = expected_value(subject, self.expected_field) if self.expected_field else None
+        output = (
+            subject.output if isinstance(subject.output, Mapping) else {"answer": subject.output}
+        )
+        if self.field not in output:
+            # Not a fail: a misspelt field would then satisfy a `max` rule.
+            raise Unavailable(f'the output has no "{self.field}"; {suggest(self.field, output)}')
+        problem = self._problem(output[self.field], wanted)
+        return Verdict(problem is None, rationale=problem or "")
+
+    def _problem(self, found: Any, wanted: Any) -> str | None:
+        raise NotImplementedError
+
+
+class ExactMatch(_FieldCheck):
+    """Passes when the output's `field` equals the same key, or `expected_field`, of `expected`."""
+
+    type_name = "exact_match"
+
+    def __init__(
+        self,
+        *,
+        criterion: str,
+        field: str = "answer",
+        expected_field: str | None = None,
+        casefold: bool = False,
+        scope: str = "case",
+    ) -> None:
+        super().__init__(criterion=criterion, scope=scope)
+        self.field, self.expected_field, self.casefold = field, expected_field or field, casefold
+
+    def _problem(self, found: Any, wanted: Any) -> str | None:
+        fold = self.casefold and isinstance(found, str) and isinstance(wanted, str)
+        if found.casefold() == wanted.casefold() if fold else same(found, wanted):
+            return None
+        return f"{self.field} is {found!r:.200}, expected {wanted!r:.200}"
+
+
+class Contains(_FieldCheck):
+    """Passes when `field` contains `text`, or the `expected_field` of `expected`; all, if a list."""
+
+    type_name = "contains"
+
+    def __init__(
+        self,
+        *,
+        criterion: str,
+        field: str = "answer",
+        text: str | list[str] | None = None,
+        expected_field: str | None = None,
+        casefold: bool = False,
+        scope: str = "case",
+    ) -> None:
+        super().__init__(criterion=criterion, scope=scope)
+        if text is not None and (expected_field is not None or text in ("", [])):
+            raise SetupError(f'Contains "{criterion}": give a non-empty text, or expected_field')
+        self.field, self.text, self.casefold = field, text, casefold
+        self.expected_field = (expected_field or field) if text is None else None
+
+    def _problem(self, found: Any, wanted: Any) -> str | None:
+        wanted = wanted if self.text is None else self.text
+        needles = wanted if isinstance(wanted, list | tuple) else [wanted]
+        if not needles or any(needle in (None, "") for needle in needles):
+            raise Unavailable(f'expected "{self.expected_field}" is empty, which any text contains')
+        fold = str.casefold if self.casefold else str
+        haystack = "" if found is None else fold(as_text(found))
+        absent = [repr(text) for text in map(as_text, needles) if fold(text) not in haystack]
+        return f"{self.field} does not contain {', '.join(absent)}" if absent else None
+
+
+class Regex(_FieldCheck):
+    """Passes when `pattern` is found anywhere in `field`."""
+
+    type_name = "regex"
+
+    def __init__(
+        self,
+        *,
+        criterion: str,
+        pattern: str | re.Pattern[str],
+        field: str = "answer",
+        scope: str = "case",
+    ) -> None:
+        super().__init__(criterion=criterion, scope=scope)
+        self.field = field
+        try:
+            self.pattern = re.compile(pattern)
+        except (re.error, TypeError) as error:
+            raise SetupError(f'Regex "{criterion}": bad pattern {pattern!r}: {error}') from None
+
+    def _problem(self, found: Any, wanted: Any) -> str | None:
+        if found is not None and self.pattern.search(as_text(found)):
+            return None
+        return f"{self.field} does not match {self.pattern.pattern!r}"
+
+
+class JsonSchema(_FieldCheck):
+    """Passes when `field`, or the JSON that its text holds, is valid under `schema`."""
+
+    type_name = "json_schema"
+
+    def __init__(
+        self,
+        *,
+        criterion: str,
+        schema: Mapping[str, Any],
+        field: str = "answer",
+        scope: str = "case",
+    ) -> None:
+        import jsonschema
+        import referencing
+
+        super().__init__(criterion=criterion, scope=scope)
+        self.field = field
+        try:
+            validator = jsonschema.validators.validator_for(schema)
+            validator.check_schema(dict(schema))
+        except (jsonschema.SchemaError, TypeError, ValueError) as error:
+            problem = getattr(error, "message", error)
+            raise SetupError(f'JsonSchema "{criterion}": bad schema: {problem}') from None
+        # An empty registry, so that a remote $ref is an error and never a download.
+        self._validator = validator(schema, registry=referencing.Registry())
+        self._wants_text = schema.get("type") == "string"
+
+    def _problem(self, found: Any, wanted: Any) -> str | None:
+        import jsonschema
+
+        if isinstance(found, str) and not self._wants_text:
+            try:
+                found = json.loads(found)
+            except ValueError as error:
+                # A schema with only `required` or `properties` would accept any prose.
+                if not self._validator.is_valid(found) or self._validator.is_valid(0.5):
+                    return f"{self.field} is not JSON: {error}"
+        problem = jsonschema.exceptions.best_match(self._validator.iter_errors(found))
+        return None if problem is None else f"{problem.json_path}: {problem.message:.300}"

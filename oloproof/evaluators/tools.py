@@ -1,0 +1,162 @@
+"""Checks on the tools that an agent called: in the whole conversation, or turn by turn."""
+
+from __future__ import annotations
+
+import collections
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from oloproof.evaluators.fields import expected_value, opted_out, same
+from oloproof.evaluators.flow import ConversationCheck
+from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
+from oloproof.model.codec import digest
+from oloproof.model.conversation import as_text
+from oloproof.model.errors import SetupError, Unavailable, some
+
+
+class _ToolCheck(ConversationCheck):
+    def _calls(self, subject: Subject) -> list[dict[str, Any]]:
+        turns = self._turns(subject)
+        for turn in turns:
+            # Calls under a misspelt key would make "never called" true of everything.
+            keys = [key.casefold() for key in turn.extra]
+            if not turn.tool_calls and (
+                near := difflib.get_close_matches("tool_calls", keys, 1, 0.85)
+            ):
+                raise Unavailable(f'the reply has "{near[0]}"; did you mean "tool_calls"?')
+        return [call for turn in turns for call in turn.tool_calls]
+
+
+def _matches(found: Any, wanted: Any) -> bool:
+    """Mappings match on the wanted keys alone, and a callable is a test of the value."""
+    if callable(wanted):
+        return bool(wanted(found))
+    if isinstance(wanted, Mapping):
+        return isinstance(found, Mapping) and all(
+            key in found and _matches(found[key], value) for key, value in wanted.items()
+        )
+    return same(found, wanted)
+
+
+def _show(call: Mapping[str, Any]) -> str:
+    return f"{call['name']}({as_text(call['arguments']):.200})"
+
+
+class _CallSearch(_ToolCheck):
+    _wanted: bool
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        expected_name: str | None = None,
+        expected_arguments: str | Mapping[str, str] | None = None,
+        criterion: str | None = None,
+        scope: str = "case",
+    ) -> None:
+        if (name is None) == (expected_name is None):
+            raise SetupError(f"{type(self).__name__}: give either name or expected_name")
+        super().__init__(criterion=criterion or self.type_name, scope=scope)
+        self.name, self.arguments = name, dict(arguments or {})
+        self.expected_name, self.expected_arguments = expected_name, expected_arguments
+
+    def evaluate(self, subject: Subject) -> Verdict | NotApplicable:
+        if (self.expected_name or self.expected_arguments) and opted_out(subject):
+            return NOT_APPLICABLE
+        name = expected_value(subject, self.expected_name) if self.expected_name else self.name
+        if not isinstance(name, str):
+            raise Unavailable(f'expected "{self.expected_name}" is {name!r:.80}, not a tool name')
+        arguments = self.arguments | self._from_expected(subject)
+        calls = self._calls(subject)
+        named = [call for call in calls if call["name"] == name]
+        found = [call for call in named if not arguments or _matches(call["arguments"], arguments)]
+        if found:
+            return Verdict(self._wanted, rationale=f"called {_show(found[0])}")
+        if named:
+            return Verdict(not self._wanted, rationale=f"only called {some(map(_show, named), 3)}")
+        others = some(dict.fromkeys(call["name"] for call in calls)) or "no tool"
+        return Verdict(not self._wanted, rationale=f"{name} was not called; called {others}")
+
+    def _from_expected(self, subject: Subject) -> dict[str, Any]:
+        source = self.expected_arguments or {}
+        if not isinstance(source, str):
+            return {argument: expected_value(subject, key) for argument, key in source.items()}
+        if not isinstance(arguments := expected_value(subject, source), dict):
+            raise Unavailable(
+                f'expected "{source}" is {arguments!r:.80}, not an object of arguments'
+            )
+        return arguments
+
+
+class ToolCalled(_CallSearch):
+    """Passes when the tool was called, with at least the given arguments.
+
+    `expected_name` is the key of `expected` that names the tool. `expected_arguments` is the key
+    that holds its arguments, or maps each argument to a key.
+    """
+
+    type_name = "tool_called"
+    _wanted = True
+
+
+class ToolNotCalled(_CallSearch):
+    """Passes when there was no call that `ToolCalled` would accept."""
+
+    type_name = "tool_not_called"
+    _wanted = False
+
+
+class ToolOrder(_ToolCheck):
+    """Passes when no tool in `order` is called before the one listed ahead of it.
+
+    With `require_all`, each of them must also have been called.
+    """
+
+    type_name = "tool_order"
+
+    def __init__(
+        self,
+        *,
+        order: Sequence[str],
+        require_all: bool = False,
+        criterion: str = "tool_order",
+        scope: str = "case",
+    ) -> None:
+        super().__init__(criterion=criterion, scope=scope)
+        if isinstance(order, str) or len(order) < 2 or len(set(order)) < len(order):
+            raise SetupError(f'ToolOrder "{criterion}": order lists two or more different tools')
+        self.order, self.require_all = list(order), require_all
+
+    def evaluate(self, subject: Subject) -> Verdict:
+        reached = 0
+        for call in self._calls(subject):
+            if call["name"] in self.order[reached + 1 :]:
+                return Verdict(False, rationale=f"{_show(call)} came before {self.order[reached]}")
+            reached += call["name"] in self.order[reached : reached + 1]
+        if self.require_all and reached < len(self.order):
+            return Verdict(False, rationale=f"{self.order[reached]} was not called")
+        return Verdict(True)
+
+
+class NoToolLoop(_ToolCheck):
+    """Passes when no tool is called with the same arguments more than `max_repeats` times."""
+
+    type_name = "no_tool_loop"
+
+    def __init__(
+        self, *, max_repeats: int = 2, criterion: str = "no_tool_loop", scope: str = "case"
+    ) -> None:
+        super().__init__(criterion=criterion, scope=scope)
+        if type(max_repeats) is not int or max_repeats < 1:
+            raise SetupError(f'NoToolLoop "{criterion}": max_repeats must be 1 or more')
+        self.max_repeats = max_repeats
+
+    def evaluate(self, subject: Subject) -> Verdict:
+        seen: collections.Counter[str] = collections.Counter()
+        for call in self._calls(subject):
+            seen[key := digest([call["name"], call["arguments"]])] += 1
+            if seen[key] > self.max_repeats:
+                return Verdict(False, rationale=f"{_show(call)} was called {seen[key]} times")
+        return Verdict(True)

@@ -1,0 +1,1 @@
+"""The policy file, and the way from results to metrics to decisions. Import from the modules."""

@@ -1,0 +1,213 @@
+"""The policy: what a release must show. Anything doubtful in it is refused."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from oloproof.gate.yaml_file import Located, normal_word, read_yaml
+from oloproof.model.errors import suggest
+from oloproof.model.result import State
+
+COMPARISONS = ("superiority", "non_inferiority", "equivalence")
+_THRESHOLDS = ("min", "max", "max_failures")
+_BLOCKABLE = frozenset(State) - {State.PASS}
+
+
+@attrs.frozen(kw_only=True)
+class Rule:
+    id: str
+    metric: str
+    kind: str
+    """A comparison, a threshold's key, or `review` for a rule that only asks for one."""
+    limit: float = 0.0
+    """The threshold, the number of failures or the margin."""
+    lower_is_better: bool = False
+    suite: str | None = None
+    where: Mapping[str, tuple[Any, ...]] = attrs.Factory(dict)
+    by: str | None = None
+    requires_manual_review: bool = False
+    max_missing_fraction: float | None = None
+    places: Mapping[str, str] = attrs.Factory(dict)
+    """The `file:line` of each key."""
+
+    @property
+    def compares(self) -> bool:
+        return self.kind in COMPARISONS
+
+
+@attrs.frozen(kw_only=True)
+class Policy:
+    rules: tuple[Rule, ...] = ()
+    confidence_level: float = 0.95
+    block_on: frozenset[State] = _BLOCKABLE
+    require_validated_evaluators: bool = True
+    minimum_evaluator_agreement: float = 0.70
+    maximum_evaluator_bias: float = 0.35
+    allow_approximate_methods: bool = False
+    difference_method: str = "dirichlet"
+    max_missing_fraction: float | None = None
+
+
+def load_policy(source: str | Path | Mapping[str, Any], name: str | None = None) -> Policy:
+    """Read a policy from a file, or from the mapping that the file would hold."""
+    if isinstance(source, Mapping):
+        root = Located(source, "policy")
+    else:
+        root = read_yaml(Path(source), name or str(source))
+    if root.value is None:
+        raise root.error("the policy is empty; it needs rules")
+    keys = root.keys("the policy", [*_SETTINGS, "version", "rules", "block_on", "warn_on"])
+    if "version" in keys and _number("version", keys["version"]) != 1:
+        raise keys["version"].error("this release reads policy version 1; upgrade pytest-oloproof")
+    if "rules" not in keys or not keys["rules"].value:
+        raise keys.get("rules", root).error("the policy has no rules, so it could never block")
+    rules: dict[str, Rule] = {}
+    for entry in keys["rules"].items("rules"):
+        rule = _rule(entry)
+        if rule.id in rules:
+            first = rules[rule.id].places["metric"]
+            raise entry.error(f'rule id "{rule.id}" is already used at {first}; give each its own')
+        rules[rule.id] = rule
+    settings = {key: read(key, keys[key]) for key, read in _SETTINGS.items() if key in keys}
+    return Policy(rules=tuple(rules.values()), block_on=_block_on(keys), **settings)
+
+
+def _block_on(keys: Mapping[str, Located]) -> frozenset[State]:
+    def states(key: str) -> frozenset[State]:
+        names = [state.value for state in _BLOCKABLE]
+        return frozenset(State(_choice(key, entry, names)) for entry in _listed(key, keys[key]))
+
+    warn_on = states("warn_on") if "warn_on" in keys else frozenset()
+    if "block_on" not in keys:
+        return _BLOCKABLE - warn_on
+    if keys["block_on"].value is None:
+        raise keys["block_on"].error("block_on has no value; list states, or write [] for none")
+    if both := states("block_on") & warn_on:
+        raise keys["warn_on"].error(f"{min(both)} is in both block_on and warn_on; keep one")
+    return states("block_on")
+
+
+def _rule(entry: Located) -> Rule:
+    known = ["id", "metric", "kind", "margin", "direction", "where", *_THRESHOLDS, *_RULE_SETTINGS]
+    keys = entry.keys("a rule", known)
+    if "metric" not in keys:
+        raise entry.error('a rule needs a "metric"')
+    metric = _name("metric", keys["metric"])
+    rule_id = _name("id", keys["id"]) if "id" in keys else metric
+    settings = {key: read(key, keys[key]) for key, read in _RULE_SETTINGS.items() if key in keys}
+    tests = [key for key in (*_THRESHOLDS, "kind") if key in keys]
+    if len(tests) > 1 or not (tests or settings.get("requires_manual_review")):
+        found = f"has {' and '.join(tests)}" if tests else "tests nothing"
+        raise entry.error(f'rule "{rule_id}" {found}; give one of min, max, max_failures or kind')
+    kind = tests[0] if tests else "review"
+    if kind == "kind":
+        kind = _choice("kind", keys["kind"], COMPARISONS)
+    limit_key = "margin" if kind in ("non_inferiority", "equivalence") else kind
+    if limit_key == "margin" and "margin" not in keys:
+        raise entry.error(f'rule "{rule_id}" needs a margin: the largest change you would accept')
+    for key, allowed in ("margin", limit_key == "margin"), ("direction", kind in COMPARISONS):
+        if key in keys and not allowed:
+            raise keys[key].error(f'rule "{rule_id}": a {kind} rule takes no {key}; remove it')
+    limit = _number(limit_key, keys[limit_key]) if limit_key in keys else 0.0
+    if kind == "max_failures" and (
+        limit < 0 or not limit.is_integer() or "%" in str(keys[kind].value)
+    ):
+        raise keys[kind].error(f'rule "{rule_id}": max_failures is a count, 0 or more')
+    direction = keys.get("direction") and _choice(
+        "direction", keys["direction"], ["higher", "lower"]
+    )
+    return Rule(
+        id=rule_id,
+        metric=metric,
+        kind=kind,
+        limit=limit,
+        lower_is_better=direction == "lower" or kind == "max",
+        where=_where(keys["where"]) if "where" in keys else {},
+        places={key: value.where for key, value in keys.items()},
+        **settings,
+    )
+
+
+def _where(entry: Located) -> dict[str, tuple[Any, ...]]:
+    if not isinstance(entry.value, Mapping) or not entry.value:
+        raise entry.error("where must map metadata keys to values, as in {language: de}")
+    return {
+        str(key): tuple(value) if isinstance(value, list) else (value,)
+        for key, value in entry.value.items()
+    }
+
+
+def _listed(key: str, entry: Located) -> list[Located]:
+    if entry.value is None:
+        return []
+    return [entry] if isinstance(entry.value, str) else list(entry.items(key))
+
+
+def _name(key: str, entry: Located) -> str:
+    if not isinstance(entry.value, str | int) or not str(entry.value).strip():
+        raise entry.error(f"{key} must be a name; found {entry.value!r:.80}")
+    return str(entry.value).strip()
+
+
+def _choice(key: str, entry: Located, choices: Collection[str]) -> str:
+    for choice in choices:
+        if normal_word(choice) == normal_word(entry.value):
+            return choice
+    raise entry.error(f'{key} cannot be "{entry.value}"; {suggest(str(entry.value), choices)}')
+
+
+def _flag(key: str, entry: Located) -> bool:
+    word = normal_word(entry.value)
+    if word not in ("true", "yes", "on", "false", "no", "off"):
+        raise entry.error(f"{key} must be true or false; found {entry.value!r:.80}")
+    return word in ("true", "yes", "on")
+
+
+def _number(key: str, entry: Located) -> float:
+    text = str(entry.value).strip()
+    try:
+        number = float(f"{text[:-1].strip()}e-2" if text.endswith("%") else text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise entry.error(f'{key} must be a number such as 0.8 or "80%"; found {text!r:.80}')
+    return number
+
+
+def _fraction(key: str, entry: Located) -> float:
+    if not 0 <= (number := _number(key, entry)) <= 1:
+        raise entry.error(f"{key} must be from 0 to 1; found {number:g}{percent_hint(number)}")
+    return number
+
+
+def _level(key: str, entry: Located) -> float:
+    if not 0.5 <= (level := _fraction(key, entry)) <= 0.9999:
+        raise entry.error(f"{key} must be from 0.5 to 0.9999, and is usually 0.95; found {level:g}")
+    return level
+
+
+def percent_hint(number: float) -> str:
+    return f'; did you mean {number / 100:g} or "{number:g}%"?' if 1 < number <= 100 else ""
+
+
+_Reader = Callable[[str, Located], Any]
+_SETTINGS: dict[str, _Reader] = {
+    "confidence_level": _level,
+    "require_validated_evaluators": _flag,
+    "minimum_evaluator_agreement": _fraction,
+    "maximum_evaluator_bias": _fraction,
+    "allow_approximate_methods": _flag,
+    "difference_method": lambda key, entry: _choice(key, entry, ["dirichlet", "betting"]),
+    "max_missing_fraction": _fraction,
+}
+_RULE_SETTINGS: dict[str, _Reader] = {
+    "suite": _name,
+    "by": _name,
+    "requires_manual_review": _flag,
+    "max_missing_fraction": _fraction,
+}

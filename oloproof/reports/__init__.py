@@ -1,0 +1,1 @@
+"""One result to terminal text, JSON, Markdown or HTML. Import from the modules."""

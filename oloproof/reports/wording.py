@@ -1,0 +1,122 @@
+"""Numbers and findings in words, the same in every report."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from oloproof.model.case import Case, Judgment, Trial
+from oloproof.model.errors import count
+from oloproof.model.result import Action, Cost, Decision, Gate, Metric, Result, State
+from oloproof.model.run import Arm, Usage
+
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def printable(text: str) -> str:
+    """Text that cannot move a terminal's cursor, recolour it or reorder what follows."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, limit: int = 120) -> str:
+    text = " ".join(text[: 4 * limit].split())
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def estimate(metric: Metric) -> str:
+    """`0.900 [0.763, 0.972]`, with signs for a difference."""
+    style = "+z.3f" if metric.baseline else "z.3f"
+    value = "none" if metric.estimate is None else format(metric.estimate, style)
+    return f"{value} [{metric.interval.lower:{style}}, {metric.interval.upper:{style}}]"
+
+
+def counts(metric: Metric) -> str:
+    seen = (
+        count(metric.n_observed, "pair") if metric.baseline else f"{metric.n_observed:,} observed"
+    )
+    text = f"{seen}, {metric.n_missing:,} missing, {metric.n_excluded:,} excluded"
+    if metric.n_clusters != metric.n_observed + metric.n_missing:
+        text += f", {count(metric.n_clusters, 'cluster')}"
+    return text + {"dirichlet_bootstrap_t": ", approximate", "betting": ", betting"}.get(
+        metric.method, ""
+    )
+
+
+def rule_name(decision: Decision, result: Result) -> str:
+    """The rule's id, with the system and slice where it was decided more than once."""
+    systems = {other.system for other in result.decisions if other.rule_id == decision.rule_id}
+    parts = [decision.system] * (len(systems) > 1) + [decision.measured.slice or ""]
+    detail = ", ".join(filter(None, parts))
+    return f"{decision.rule_id} [{detail}]" if detail else decision.rule_id
+
+
+def gate_reason(gate: Gate) -> str:
+    """What made the gate do as it did."""
+    if gate.release_action is Action.ALLOW:
+        return f"{count(len({d.rule_id for d in gate.decisions}), 'rule')} passed"
+    telling = [
+        decision
+        for decision in gate.decisions
+        if decision.blocks or (gate.release_action is Action.WARN and decision.state != State.PASS)
+    ]
+    by_state = {
+        state: list(dict.fromkeys(d.rule_id for d in telling if d.state is state))
+        for state in (State.FAIL, State.MANUAL_REVIEW, State.INSUFFICIENT_EVIDENCE)
+    }
+    named = [f"{state} on {', '.join(ids)}" for state, ids in by_state.items() if ids]
+    return "; ".join([*named, *gate.blockers])
+
+
+def seconds(value: float) -> str:
+    return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.3g} ms"
+
+
+def spending(cost: Cost) -> str:
+    parts = []
+    if cost.latency_median is not None and cost.latency_p95 is not None:
+        parts.append(
+            f"latency median {seconds(cost.latency_median)}, p95 {seconds(cost.latency_p95)}"
+        )
+    if cost.total_tokens is not None:
+        split = f" ({cost.input_tokens or 0:,} in, {cost.output_tokens or 0:,} out)"
+        parts.append(count(cost.total_tokens, "token") + split * (cost.input_tokens is not None))
+    return "; ".join(parts)
+
+
+def model_usage(usage: Usage) -> str:
+    """Empty where no judge or simulated user was asked anything."""
+    if not usage.calls + usage.cache_hits:
+        return ""
+    tokens = f"{usage.input_tokens:,} input and {usage.output_tokens:,} output tokens"
+    return f"{count(usage.calls, 'call')}, {count(usage.cache_hits, 'cache hit')}, {tokens}"
+
+
+def judged_what(judgment: Judgment) -> str:
+    turn = "" if judgment.turn is None else f" on turn {judgment.turn}"
+    return judgment.criterion + turn
+
+
+def trouble(trial: Trial) -> str:
+    """What went wrong in a trial, in a line."""
+    if trial.recording.error is not None:
+        return f"missing: {one_line(trial.recording.error)}"
+    failed = [judged_what(j) for j in trial.judgments if j.passed is False]
+    lacking = [j for j in trial.judgments if j.error is not None]
+    parts = [f"failed {', '.join(failed)}"] if failed else []
+    if lacking:
+        parts.append(f"missing {judged_what(lacking[0])}: {one_line(lacking[0].error or '')}")
+    return "; ".join(parts)
+
+
+def troubled(result: Result) -> Iterator[tuple[Arm, Case, Trial]]:
+    """The candidates' trials that failed or left a value missing, in the dataset's order."""
+    for arm in result.arms:
+        for case, trial in () if arm.is_baseline else arm:
+            if trial and (trial.failed or trial.missing):
+                yield arm, case, trial
+
+
+def trial_name(case: Case) -> str:
+    return f"{case.id} (repeat {case.repeat})" if case.repeat else case.id

@@ -1,0 +1,1 @@
+"""Runs, bundles, labels and validations on disk. Import from the modules."""

@@ -1,0 +1,126 @@
+"""The run store. A run's entries are only ever appended, as its cases finish."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+
+from oloproof.model.case import Case, Entry, Judged, Trial, TrialKey
+from oloproof.model.codec import from_data, to_json
+from oloproof.model.errors import SetupError
+from oloproof.model.run import Run, RunInfo, Suite
+from oloproof.store.database import Database
+
+FILE_NAME = "runs.sqlite"
+
+_MIGRATIONS = [
+    [
+        "CREATE TABLE runs (seq INTEGER PRIMARY KEY, id TEXT UNIQUE, info TEXT, suites TEXT)",
+        "CREATE TABLE cases (run INTEGER, suite INTEGER, data TEXT)",
+        "CREATE TABLE entries (run INTEGER, data TEXT)",
+        "CREATE INDEX cases_by_run ON cases (run)",
+        "CREATE INDEX entries_by_run ON entries (run)",
+    ]
+]
+
+
+def read_entry(text: str) -> Entry:
+    data = json.loads(text)
+    return from_data(data, Judged) if "key" in data else from_data(data, Trial)
+
+
+class RunStore(Database):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder / FILE_NAME, _MIGRATIONS)
+        self._seq = 0
+        self._claim: tuple[sqlite3.Connection, Path] | None = None
+
+    def list(self) -> Sequence[tuple[RunInfo, tuple[Suite, ...]]]:
+        """Newest first. The suites come without their cases."""
+        with self.explaining():
+            rows = self.read("SELECT info, suites FROM runs ORDER BY seq DESC")
+            return [
+                (
+                    from_data(json.loads(info), RunInfo),
+                    from_data(json.loads(suites), tuple[Suite, ...]),
+                )
+                for info, suites in rows
+            ]
+
+    def progress(self, run_id: str) -> tuple[int, int]:
+        """How many trials have an answer, of how many were planned."""
+        ((seq, suites),) = self.read("SELECT seq, suites FROM runs WHERE id = ?", run_id)
+        sizes = self.read("SELECT suite, count(*) FROM cases WHERE run = ? GROUP BY suite", seq)
+        ((done,),) = self.read(
+            """SELECT count(*) FROM entries WHERE run = ? AND data NOT LIKE '{"key"%'""", seq
+        )
+        return done, sum(size * len(json.loads(suites)[n]["systems"]) for n, size in sizes)
+
+    def load(self, run_id: str) -> Run:
+        with self.explaining():
+            ((seq, info, heads),) = self.read(
+                "SELECT seq, info, suites FROM runs WHERE id = ?", run_id
+            )
+            suites = []
+            for n, head in enumerate(from_data(json.loads(heads), tuple[Suite, ...])):
+                query = "SELECT data FROM cases WHERE run = ? AND suite = ? ORDER BY rowid"
+                cases = (from_data(json.loads(data), Case) for (data,) in self.read(query, seq, n))
+                suites.append(attrs.evolve(head, cases=tuple(cases)))
+            trials: dict[TrialKey, Trial] = {}
+            for (data,) in self.read("SELECT data FROM entries WHERE run = ? ORDER BY rowid", seq):
+                entry = read_entry(data)
+                is_new = isinstance(entry, Trial)
+                trials[entry.key] = entry if is_new else trials[entry.key].judged(entry.judgments)  # type: ignore[assignment]
+            info = from_data(json.loads(info), RunInfo)
+            return Run(info=info, suites=tuple(suites), trials=tuple(trials.values()))
+
+    def create(self, run: Run) -> None:
+        """Store a run, whole or not at all, and make it the one that this object appends to."""
+        heads = to_json([attrs.evolve(suite, cases=()) for suite in run.suites])
+        with self.transaction() as connection:
+            seq = connection.execute(
+                "INSERT INTO runs (id, info, suites) VALUES (?, ?, ?)",
+                (run.id, to_json(run.info), heads),
+            ).lastrowid
+            connection.executemany(
+                "INSERT INTO cases VALUES (?, ?, ?)",
+                ((seq, n, to_json(c)) for n, suite in enumerate(run.suites) for c in suite.cases),
+            )
+            connection.executemany(
+                "INSERT INTO entries VALUES (?, ?)", ((seq, to_json(t)) for t in run.trials)
+            )
+        self.claim(run.id)
+
+    def claim(self, run_id: str) -> None:
+        """Become the run's one writer, with a lock that ends with the process, however it ends."""
+        ((self._seq,),) = self.read("SELECT seq FROM runs WHERE id = ?", run_id)
+        path = self.path.with_name(f"{run_id}.lock")
+        with self.explaining():
+            lock = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+            try:
+                lock.execute("PRAGMA journal_mode = OFF")
+                lock.execute("BEGIN EXCLUSIVE")
+            except sqlite3.OperationalError as error:
+                lock.close()
+                if error.sqlite_errorname != "SQLITE_BUSY":
+                    raise
+                raise SetupError(f"{run_id} is still running in another process") from None
+        self._claim = lock, path
+
+    def append(self, entry: Entry) -> None:
+        self.write("INSERT INTO entries VALUES (?, ?)", self._seq, to_json(entry))
+
+    def update(self, info: RunInfo) -> None:
+        self.write("UPDATE runs SET info = ? WHERE seq = ?", to_json(info), self._seq)
+
+    def close(self) -> None:
+        super().close()
+        if self._claim is not None:
+            self._claim[0].close()
+            with contextlib.suppress(OSError):
+                self._claim[1].unlink()

@@ -1,0 +1,54 @@
+"""Validation records: small JSON files that are committed, so that CI trusts the same judges."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+
+from oloproof.model.codec import from_data, to_data
+from oloproof.model.errors import SetupError, StoreError, describe
+from oloproof.model.text import read_text
+from oloproof.model.validation import Validation
+
+FOLDER = "oloproof-validations"
+SCHEMA = "oloproof.validation/v1"
+
+
+def read_validations(root: Path) -> list[Validation]:
+    return [_read(path) for path in sorted((root / FOLDER).glob("*.json"))]
+
+
+def _read(path: Path) -> Validation:
+    try:
+        data = json.loads(read_text(path, SetupError, 10_000_000))
+        if data.get("schema") != SCHEMA:
+            raise SetupError(
+                f"{path}: its schema is {data.get('schema')!r} and this release reads {SCHEMA}; "
+                "upgrade pytest-oloproof, or move the file away"
+            )
+        record = from_data(data, Validation)
+        for pattern in (pattern for patterns in record.metrics.values() for pattern in patterns):
+            values = [value for pair in pattern.pairs for value in pair]
+            if pattern.count < 1 or not values or not all(0 <= value <= 1 for value in values):
+                raise ValueError("a count or a value is out of range")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise SetupError(
+            f"{path}: the validation record is damaged ({describe(error)}); restore it, or "
+            "delete it and validate the judge again"
+        ) from None
+    return record
+
+
+def write_validation(root: Path, record: Validation) -> Path:
+    """One file for each version of a judge, replaced when that version is validated again."""
+    name = re.sub(r"[^\w-]", "_", record.criterion)[:80]
+    path = root / FOLDER / f"{name}-{record.fingerprint[:12]}.json"
+    try:
+        path.parent.mkdir(exist_ok=True)
+        draft = path.with_suffix(".part")
+        text = json.dumps({"schema": SCHEMA, **to_data(record)}, indent=1) + "\n"
+        draft.write_text(text, encoding="utf-8")
+        return draft.replace(path)
+    except OSError as error:
+        raise StoreError(f"{path}: cannot be written: {error.strerror}") from None

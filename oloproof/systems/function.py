@@ -1,0 +1,81 @@
+"""`@system`: an application that takes a whole case and records its own conversation."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from oloproof.model.case import Case
+from oloproof.model.codec import snapshot
+from oloproof.model.conversation import CONVERSATION, Conversation, read_conversation
+from oloproof.model.errors import SetupError, SystemContractError
+
+
+class System:
+    """What `@system` makes. Calling it calls the function."""
+
+    def __init__(
+        self, function: Callable[[Any], Any], name: str, version: str | None, records: Iterable[str]
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.name = name
+        self.version = version
+        self.records = (records,) if isinstance(records, str) else tuple(records)
+
+    def __call__(self, input: Any) -> Any:
+        return self.function(input)
+
+
+def system(
+    *, name: str | None = None, version: object = None, records: Iterable[str] = ()
+) -> Callable[[Callable[[Any], Any]], System]:
+    """Mark a function, sync or async, that takes a row's `input` and returns the output.
+
+    `records` lists the artifacts it promises, such as `CONVERSATION`. A run is only resumed
+    with the same `version`.
+    """
+    return lambda function: System(
+        function,
+        name or getattr(function, "__name__", "default"),
+        None if version is None else str(version),
+        records,
+    )
+
+
+class CurrentCase:
+    """The case that an `@system` is working on. It never shows the reference."""
+
+    def __init__(self, case: Case) -> None:
+        self.id = case.id
+        self.repeat = case.repeat
+        self._script = case.script
+        self._conversations: list[Conversation] = []
+        self._artifacts: dict[str, Any] = {}
+        self._breach: SystemContractError | None = None
+
+    def artifact(self, kind: str, payload: Any) -> None:
+        """Keep evidence with the case. A `CONVERSATION` is checked against its contract now."""
+        if kind != CONVERSATION:
+            self._artifacts[str(kind)] = snapshot(payload)
+            return
+        try:
+            self._conversations.append(read_conversation(payload, self._script))
+        except SystemContractError as error:
+            self._breach = error  # Kept, so that the application's `except` cannot hide it.
+            raise
+
+
+CURRENT: contextvars.ContextVar[CurrentCase] = contextvars.ContextVar("oloproof_case")
+
+
+def current_case() -> CurrentCase:
+    """The case being run. Only for use inside an `@system` function."""
+    if (case := CURRENT.get(None)) is None:
+        raise SetupError(
+            "current_case() only works inside an @system function that oloproof is running; "
+            "call it before starting a thread, and pass the result along"
+        )
+    return case
