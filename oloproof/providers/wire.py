@@ -19,8 +19,9 @@ _STOPS = {
     "refusal": "the model refused",
     "model_context_window_exceeded": "the reply overflowed the model's context",
 }
-_CJK = "[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
-_PUNCTUATION = r"!-/:-@\[-^`{-~"  # ASCII only, as \w would split Hindi words at each vowel sign.
+_IDEOGRAPH = "[\u3400-\u9fff\uac00-\ud7af]"  # With Hangul, but not kana, which merge freely.
+_MARK = r"!-/:-@\[-`{-~"  # ASCII only, as \w would split Hindi words at each vowel sign.
+_PIECE = rf"[{_MARK}]?[^\s\d{_MARK}]+|\d{{1,3}}|[{_MARK}]+"
 
 
 @attrs.frozen(kw_only=True)
@@ -151,9 +152,8 @@ def check_prompt_was_read(endpoint: Endpoint, prompt: str, completion: Completio
     if endpoint.provider != COMPATIBLE or not completion.input_tokens:
         return
     # A floor on the prompt's tokens: tokenizers do not merge across words.
-    rest, ideographs = re.subn(_CJK, " ", prompt)
-    words = re.findall(rf"[{_PUNCTUATION}]?[^\s{_PUNCTUATION}]+|[{_PUNCTUATION}]+", rest)
-    floor = len(words) + int(0.6 * ideographs)
+    rest, ideographs = re.subn(_IDEOGRAPH, " ", prompt)
+    floor = len(re.findall(_PIECE, rest)) + int(0.6 * ideographs)
     if floor > 1500 and completion.input_tokens < 0.75 * floor:  # Less fits any context.
         raise Unavailable(
             f"the prompt overflowed the context: {endpoint} read {completion.input_tokens:,} "

@@ -24,6 +24,7 @@ from oloproof.evaluators.judges import (
 )
 from oloproof.evaluators.judges.template import TemplateJudge
 from oloproof.model.case import Subject, Verdict
+from oloproof.model.codec import digest
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Models
@@ -404,3 +405,9 @@ def test_goal_reached_needs_a_goal():
     assert shown(GoalReached, SUBJECT)["goal"] == ["a refund"]
     with pytest.raises(Unavailable, match='no "goal"'):
         GoalReached(provider=pytest.fail).evaluate(attrs.evolve(SUBJECT, input={"turns": []}))
+
+
+def test_prompts_change_only_on_purpose():
+    """A new digest voids users' validations and cached replies: say so in the changelog."""
+    built_in = [kind()._identity() for kind in judges.JUDGE_TYPES[3:]]
+    assert digest(built_in) == "3c2547abbbb3029324eee06bd16142ea"

@@ -124,7 +124,7 @@ def test_a_silently_truncated_prompt_is_missing(server, ask, text):
     assert ask(text).value and ask(text).value
 
 
-@pytest.mark.parametrize("word", ["=" * 80 + " " * 80, "किताबें "])
+@pytest.mark.parametrize("word", ["=" * 80 + " " * 80, "किताबें ", "キャンセル "])
 def test_text_with_few_tokens_for_its_length_is_not_taken_for_truncated(server, ask, word):
     server.script(chat(PASS, usage={"prompt_tokens": 2400}))
     assert ask(word * 2000).value is True
