@@ -1,0 +1,134 @@
+"""What every pytest run loads: options, the marker and fixtures. The rest waits to be needed."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_oloproof import hooks
+
+if TYPE_CHECKING:
+    from oloproof.model.case import Case, Recording
+    from oloproof.model.conversation import Conversation
+    from pytest_oloproof.runner import Runner
+
+_RUNNER = pytest.StashKey["Runner"]()
+
+_OPTIONS = {
+    "policy": ("PATH", "decide the run by this policy, and exit on its gate"),
+    "baseline": ("X", "compare with this system, stored run or bundle"),
+    "json": ("PATH", "write the result as JSON"),
+    "html": ("PATH", "write a one-file HTML report"),
+    "markdown": ("PATH", "write a summary for a pull request"),
+    "concurrency": ("N", "play N conversations at once (default: 1)"),
+    "judge-concurrency": ("N", "judge N conversations at once (default: the concurrency)"),
+    "timeout": ("SECONDS", "a conversation that takes longer is missing"),
+    "repeats": ("N", "play every case N times"),
+    "shard": ("I/N", "play part I of N and decide nothing; see `oloproof merge`"),
+    "resume": ("RUN", "play only what this run, or `latest`, has no result for"),
+    "judge": ("PROVIDER:/MODEL", "the model for judges that name none"),
+    "store": ("DIR", "where runs are kept (default: .oloproof in the root directory)"),
+}
+_INI_TWINS = ("concurrency", "judge-concurrency", "timeout", "judge", "store")
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hooks)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("oloproof", "evaluation of chat assistants")
+    for name, (metavar, text) in _OPTIONS.items():
+        group.addoption(f"--oloproof-{name}", metavar=metavar, help=text)
+        if name in _INI_TWINS:
+            parser.addini(f"oloproof_{name.replace('-', '_')}", text)
+    group.addoption(
+        "--oloproof-no-cache",
+        action="store_true",
+        default=None,
+        help="ask judges again, and keep none of their replies",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "oloproof(dataset, *, evaluators=None, name=None, stops_on=(), recorded=False, "
+        "repeats=1, user=None): play each conversation of the dataset against the `adapter` "
+        "fixture, as one test item, and evaluate it",
+    )
+    options = vars(config.option).items()
+    if any(name.startswith("oloproof_") and value is not None for name, value in options):
+        activate(config)
+
+
+def activate(config: pytest.Config) -> Runner:
+    if _RUNNER not in config.stash:
+        from pytest_oloproof.assembly import assemble
+
+        config.stash[_RUNNER] = assemble(config)
+    return config.stash[_RUNNER]
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_pycollect_makeitem(
+    collector: pytest.Module | pytest.Class, name: str, obj: object
+) -> Generator[None, Any, Any]:
+    function = obj.__func__ if isinstance(obj, staticmethod | classmethod) else obj
+    if type(function) is FunctionType and collector.istestfunction(obj, name):
+        marks = getattr(function, "pytestmark", [])
+        own = (
+            mark
+            for mark in (marks if isinstance(marks, list) else [marks])
+            if mark.name == "oloproof"
+        )
+        if mark := next(own, None) or collector.get_closest_marker("oloproof"):
+            suites = activate(collector.config).suites
+            return (yield from suites.collect(collector, name, function, mark))
+    return (yield)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    from pytest_oloproof.lines import Lines
+
+    Lines.of(node.config, activate).connect(node)
+
+
+def pytest_oloproof_evaluator_types() -> list[Any]:
+    from oloproof.engine.registry import BUILT_IN_TYPES
+
+    return list(BUILT_IN_TYPES)
+
+
+def _unmarked(request: pytest.FixtureRequest) -> BaseException:
+    problem = f'the "{request.fixturename}" fixture needs a test marked @pytest.mark.oloproof(...)'
+    return pytest.fail.Exception(problem, pytrace=False)
+
+
+def _recording(request: pytest.FixtureRequest) -> Recording:
+    runner = request.config.stash.get(_RUNNER, None)
+    if runner is None or (recording := runner.play(request.node, request.getfixturevalue)) is None:
+        raise _unmarked(request)
+    return recording
+
+
+@pytest.fixture
+def case(request: pytest.FixtureRequest) -> Case:
+    """The dataset row of a test marked `oloproof`: id, input, expected, metadata, group_id."""
+    raise _unmarked(request)  # In a marked test, parametrization takes this fixture's place.
+
+
+@pytest.fixture
+def conversation(request: pytest.FixtureRequest) -> Conversation | None:
+    """What was said in a test marked `oloproof`: turns, declared_turns, truncated."""
+    return _recording(request).conversation
+
+
+@pytest.fixture
+def output(request: pytest.FixtureRequest) -> Any:
+    """The session's last reply as a mapping, or what the `@system` returned."""
+    return _recording(request).final_output

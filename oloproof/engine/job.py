@@ -32,6 +32,9 @@ class Job:
     """The system's versions in the run being resumed."""
     play: Play | None = None
     done: bool = False
+    """Set by the pool."""
+    reported: bool = False
+    """Set by a front end that may come back to a job, and must not run it again."""
 
     @property
     def key(self) -> TrialKey:
@@ -89,6 +92,11 @@ class Job:
                 found.append(judgment)
         finally:  # Verdicts already paid for are kept, even if the run stops here.
             self.add(found)
+
+    def discard(self, cause: str) -> None:
+        """Make every value missing, whatever was measured."""
+        found = self.trial.judgments if self.trial else ()
+        self.add([Judgment(criterion=j.criterion, turn=j.turn, error=cause) for j in found])
 
     def add(self, judgments: list[Judgment]) -> None:
         if judgments and self.trial is not None:

@@ -133,7 +133,7 @@ class Pool:
     def _watch(self, timeout: float) -> None:
         while not self._closed.wait(min(timeout / 20, 0.1)):
             for job, started in self._playing.copy().items():
-                if time.monotonic() - started > timeout and self._playing.pop(job, None):
+                if time.monotonic() - started > timeout and self._playing.pop(job, 0):
                     self._time_out(job, timeout)
 
     def _time_out(self, job: Job, timeout: float) -> None:

@@ -73,7 +73,7 @@ class Project:
             return store.load(run_id)
 
     def resolve(self, reference: str, base: Path = Path()) -> Found:
-        """An id, a unique prefix, `latest`, `latest~1` or a bundle, each with optional `:SYSTEM`."""
+        """An id, a unique prefix, `latest`, `latest~1` or a bundle, perhaps with `:SYSTEM`."""
         name, system = reference, None
         cuts = [match.start() for match in re.finditer(":", reference)]
         bundles = [cut for cut in (len(reference), *cuts) if bundle_at(base / reference[:cut])]
@@ -120,16 +120,25 @@ class Project:
         return chosen.id, (f"{note} ({some(passed, 3)})",) if passed else ()
 
     def conclude(
-        self, found: Found, policy: Policy | None, baseline: Found | None = None
+        self,
+        found: Found,
+        policy: Policy | None,
+        baseline: Found | str | None = None,
+        *,
+        stopped: str | None = None,
     ) -> Result:
-        """Measure and gate a stored run, calling nothing."""
-        from oloproof.gate.conclude import conclude
+        """Measure and gate a run, calling nothing. `stopped` says what has just cut it short."""
+        from oloproof.gate.conclude import conclude  # With numpy, which only this step needs.
 
-        notes = (*found.run.info.notes, *found.notes, *(baseline.notes if baseline else ()))
-        info = attrs.evolve(found.run.info, notes=notes)
-        own = found.run.info.baseline if found.system is None else None
-        lineup = line_up(found.arms, baseline or own)
-        return conclude(info, lineup, policy, read_validations(self.root))
+        info = found.run.info
+        notes = [*info.notes, *found.notes]
+        if isinstance(baseline, Found):
+            notes += baseline.notes
+            if (baseline.run.id, baseline.system) == (info.id, found.system):
+                notes.append(f"{info.id} is compared with itself, which shows nothing")
+        lineup = line_up(found.arms, baseline or (None if found.system else info.baseline))
+        info = attrs.evolve(info, notes=tuple(notes))
+        return conclude(info, lineup, policy, read_validations(self.root), stopped=stopped)
 
 
 def line_up(arms: Sequence[Arm], baseline: Found | str | None) -> Lineup:

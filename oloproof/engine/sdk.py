@@ -106,13 +106,16 @@ class _Call:
     def __init__(
         self, dataset: Any, evaluators: Any, policy: Any, concurrency: int, options: _Options
     ) -> None:
-        limits = {"concurrency": concurrency, "judge_concurrency": options.judge_concurrency}
-        for name, limit in {**limits, "timeout": options.timeout}.items():
-            kinds = (int,) if name in limits else (int, float)
-            if (limit is not None or name == "concurrency") and not (
-                type(limit) in kinds and limit > 0
-            ):  # type: ignore[operator]
-                raise SetupError(f"{name} must be a number above 0; found {limit!r}")
+        for name, limit in (
+            ("concurrency", concurrency),
+            ("judge_concurrency", options.judge_concurrency or 1),
+        ):
+            if type(limit) is not int or limit < 1:
+                raise SetupError(f"{name} must be a whole number, 1 or more; found {limit!r}")
+        if options.timeout is not None and not options.timeout > 0:
+            raise SetupError(
+                f"timeout must be a number of seconds above 0; found {options.timeout!r}"
+            )
         self.concurrency, self.options = concurrency, options
         self.project = Project.find(options.store)
         self.policy: Policy | None = None if policy is None else load_policy(policy)

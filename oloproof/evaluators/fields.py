@@ -88,7 +88,7 @@ class ExactMatch(_FieldCheck):
 
 
 class Contains(_FieldCheck):
-    """Passes when `field` contains `text`, or the `expected_field` of `expected`; all, if a list."""
+    """Passes when `field` contains `text`, or `expected_field` of `expected`; if a list, all."""
 
     type_name = "contains"
 

@@ -23,6 +23,11 @@ def fingerprint(thing: object) -> str:
     return digest(_essence(thing, _DEPTH))
 
 
+def fingerprint_of_body(function: object) -> str:
+    """Without its decorators, which for a test name the dataset and the systems."""
+    return digest(re.split(r"(?m)^(?:async )?def \w+", _source(function), maxsplit=1)[-1])
+
+
 def _parts(thing: Any) -> dict[str, Any]:
     """What identifies an evaluator or user: its arguments and, unless it is ours, its code."""
     kind = type(thing)
@@ -82,7 +87,7 @@ def _constants(function: Any) -> dict[str, Any]:
         return {}
     code = function.__code__
     state = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
-    found: dict[str, Any] = {**dict(enumerate(function.__defaults__ or ()))}  # type: ignore[dict-item]
+    found = {str(n): value for n, value in enumerate(function.__defaults__ or ())}
     found |= function.__kwdefaults__ or {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:

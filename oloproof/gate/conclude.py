@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from oloproof.gate import findings
 from oloproof.gate.decide import Judge, decide
 from oloproof.gate.lineup import Lineup
 from oloproof.gate.measure import Measurement, measure
 from oloproof.gate.policy import Policy
-from oloproof.gate.targets import Target, find_targets, slices, unpairable
+from oloproof.gate.targets import Target, find_targets, slices, strict_bodies, unpairable
 from oloproof.gate.trust import evidence_for
 from oloproof.gate.values import Row, Series, paired, rows_of, series_of
 from oloproof.model.errors import count
@@ -75,12 +75,11 @@ def conclude(
     policy: Policy | None,
     validations: Sequence[Validation] = (),
     *,
-    idle: Collection[str] = (),
     stopped: str | None = None,
 ) -> Result:
     """`stopped` says why, where the run being concluded has just been cut short."""
     settings = policy or Policy()
-    targets = find_targets(settings, lineup, idle)
+    targets = find_targets(settings, lineup)
     measurer = _Measurer(settings, validations)
     series = {id(arm): series_of(arm.suite) for arm in lineup.arms}
     metrics = [
@@ -130,16 +129,6 @@ def conclude(
         judges=tuple(judge.trust for judge in measurer.judges.values()),
         warnings=tuple(dict.fromkeys(warnings)),
     )
-
-
-def strict_bodies(lineup: Lineup, targets: Iterable[Target]) -> set[tuple[str, str]]:
-    """The suites and systems whose failed asserts are ordinary failures: no rule measures them."""
-    measured = {t.arm.suite.name for t in targets if t.series.spec.type_name == BODY}
-    return {
-        (arm.suite.name, arm.system)
-        for arm, _ in lineup.candidates
-        if arm.suite.name not in measured
-    }
 
 
 def _failed_bodies(lineup: Lineup, targets: Iterable[Target]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import attrs
@@ -14,7 +14,7 @@ from oloproof.gate.values import Row, Series, series_of
 from oloproof.model.case import Case
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, some, suggest
-from oloproof.model.run import Arm, changed_parts
+from oloproof.model.run import BODY, Arm, changed_parts
 
 
 @attrs.frozen
@@ -45,6 +45,16 @@ def find_targets(policy: Policy, lineup: Lineup, idle: Collection[str] = ()) -> 
             _check_slices(rule, (base or arm).suite.cases, refuse)
             targets.append(Target(rule, series, arm, base))
     return targets
+
+
+def strict_bodies(lineup: Lineup, targets: Iterable[Target]) -> set[tuple[str, str]]:
+    """The suites and systems whose failed asserts are ordinary failures: no rule measures them."""
+    measured = {t.arm.suite.name for t in targets if t.series.spec.type_name == BODY}
+    return {
+        (arm.suite.name, arm.system)
+        for arm, _ in lineup.candidates
+        if arm.suite.name not in measured
+    }
 
 
 _Refuse = Callable[[str, str], SetupError]

@@ -66,7 +66,8 @@ def normal_word(word: object) -> str:
 
 def read_yaml(path: Path, name: str) -> Located:
     """`name` is what messages call the file."""
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     text = read_text(path, SetupError, MAX_BYTES)
     try:

@@ -50,7 +50,7 @@ def summary_text(result: Result) -> str:
 
 
 def _table(result: Result, metrics: Iterable[Metric]) -> Iterator[Line]:
-    """Of `pass^1` to `pass^k`, the first is the pass rate itself, and only a few are of interest."""
+    """Of `pass^1` to `pass^k`, the first is the pass rate itself, and few are of interest."""
     named = {decision.metric for decision in result.decisions}
     listed = list(metrics)
     names = {metric.metric for metric in listed}
@@ -58,7 +58,8 @@ def _table(result: Result, metrics: Iterable[Metric]) -> Iterator[Line]:
     for metric in listed:
         criterion, _, j = metric.metric.rpartition(".pass^")
         last = criterion and f"{criterion}.pass^{int(j) + 1}" not in names
-        if not criterion or last or metric.metric in named or 1 < int(j) <= 4:
+        telling = criterion and metric.estimate != 1 and (last or 1 < int(j) <= 4)
+        if not criterion or telling or metric.metric in named:
             shown.append(metric)
     width = max((len(metric.metric) for metric in shown), default=0)
     for metric in shown:
@@ -127,6 +128,9 @@ def _troubles(result: Result, rerun: Rerun | None) -> Iterator[Line]:
     for arm, case, trial in itertools.islice(troubled, _SHOWN):
         where = f" [{arm.suite.name}, {arm.system}]".replace(", default]", "]") if several else ""
         yield f"  {wording.trial_name(case)}{where}  {wording.trouble(trial)}", None
+    if crashed := next((trial for _, _, trial in troubled if trial.recording.traceback), None):
+        yield f"  the traceback of {crashed.case_id} ends:", None
+        yield from ((f"    {x:.200}", None) for x in (crashed.recording.traceback or "").splitlines()[-4:])
     trial = troubled[0][2]
     command = rerun or (lambda trial: shlex.join(["pytest", trial.node_id or ""]))
     if trial.node_id:
@@ -148,7 +152,7 @@ def decision_lines(decision: Decision, result: Result) -> Iterator[Line]:
     yield f"  {decision.state}  {name}{waived}", _COLOURS.get(decision.state, "yellow")
     sliced = f" ({wording.counts(measured)})" if measured.slice else ""
     wanted = f"wanted {decision.requirement}"
-    yield f"    {measured.metric} {wording.estimate(measured)}{sliced}, {wanted}", None
+    yield f"    {measured.metric} {wording.estimate(measured, decision.limits)}{sliced}, {wanted}", None
     yield f"    {decision.explanation} ({', '.join(decision.reasons)})", None
     for position, line in enumerate(decision.advice.splitlines()):
         yield f"    {'' if position else 'next: '}{line}", None

@@ -25,9 +25,17 @@ def one_line(text: str, limit: int = 120) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def estimate(metric: Metric) -> str:
-    """`0.900 [0.763, 0.972]`, with signs for a difference."""
-    style = "+z.3f" if metric.baseline else "z.3f"
+def estimate(metric: Metric, limits: tuple[float | None, ...] = ()) -> str:
+    """`0.900 [0.763, 0.972]`: signed for a difference, longer where a bound rounds onto a limit."""
+    bounds, digits = (metric.interval.lower, metric.interval.upper), 3
+    while digits < 6 and any(
+        bound != limit and round(bound, digits) == round(limit, digits)
+        for bound in bounds
+        for limit in limits
+        if limit is not None
+    ):
+        digits += 1
+    style = f"{'+' if metric.baseline else ''}z.{digits}f"
     value = "none" if metric.estimate is None else format(metric.estimate, style)
     return f"{value} [{metric.interval.lower:{style}}, {metric.interval.upper:{style}}]"
 
@@ -90,7 +98,8 @@ def model_usage(usage: Usage) -> str:
     if not usage.calls + usage.cache_hits:
         return ""
     tokens = f"{usage.input_tokens:,} input and {usage.output_tokens:,} output tokens"
-    return f"{count(usage.calls, 'call')}, {count(usage.cache_hits, 'cache hit')}, {tokens}"
+    calls = f"{count(usage.calls, 'call')}, {count(usage.cache_hits, 'cache hit')}"
+    return f"{calls}, {tokens}" if usage.input_tokens or usage.output_tokens else calls
 
 
 def judged_what(judgment: Judgment) -> str:

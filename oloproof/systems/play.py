@@ -49,7 +49,7 @@ class Play:
         """Set as soon as the last turn is in, which is before any teardown."""
         self.exception: BaseException | None = None
         self.teardown_error: BaseException | None = None
-        self._stops_on = (EndConversation, *stops_on)
+        self._stops_on: tuple[type[BaseException], ...] = (EndConversation, *stops_on)
         self._user = user
         self._script = [case.input] if isinstance(case.input, str) else case.script or []
         self._planned = max(len(self._script), max_turns(user) if user else 0)

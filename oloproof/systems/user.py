@@ -27,7 +27,7 @@ class UserView:
     repeat: int = 0
 
 
-User = Callable[[UserView], str | None | Awaitable[str | None]]
+User = Callable[[UserView], str | Awaitable[str | None] | None]
 """Returns the next message, or None to end the conversation. May have `max_turns`."""
 
 

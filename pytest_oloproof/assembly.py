@@ -1,0 +1,84 @@
+"""Put the parts together, for a plain run, an xdist controller or an xdist worker."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+
+import pytest
+
+from oloproof.model.errors import OloproofError, SetupError
+from oloproof.providers import Models
+from pytest_oloproof.controller import Controller
+from pytest_oloproof.options import read_options
+from pytest_oloproof.runner import Runner
+from pytest_oloproof.suites import Suites
+
+CONTROLLER = pytest.StashKey[Controller]()
+
+
+def assemble(config: pytest.Config) -> Runner:
+    try:
+        options = read_options(config)
+        cache = options.project.store if options.cache else None
+        models = Models(options.judge, cache, check_keys=not options.dry)
+        if hasattr(config, "workerinput"):
+            from pytest_oloproof.worker import Worker
+
+            worker = Worker(config)
+            runner = Runner(
+                options, models, Suites(config, options, models, worker.add, worker.earlier)
+            )
+            worker.attach(runner)
+            session: object = worker
+        else:
+            controller = config.stash[CONTROLLER] = Controller(config, options)
+            earlier = {t.key: t for t in controller.earlier.trials} if controller.earlier else {}
+            runner = Runner(
+                options, models, Suites(config, options, models, controller.add, earlier)
+            )
+            session = _Session(controller, runner)
+    except OloproofError as error:
+        if isinstance(error, SetupError):
+            raise pytest.UsageError(str(error)) from None
+        pytest.exit(f"oloproof: {error}", error.exit_code)
+    for plugin in (
+        runner.suites,
+        runner,
+        runner.outcomes,
+        config.stash.get(CONTROLLER, None),
+        session,
+    ):
+        if plugin is not None:
+            config.pluginmanager.register(
+                plugin, f"oloproof-{type(plugin).__name__.strip('_').lower()}"
+            )
+    return runner
+
+
+class _Session:
+    """The start and the end of the session, in the process that decides."""
+
+    def __init__(self, controller: Controller, runner: Runner) -> None:
+        self._controller, self._runner = controller, runner
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        if not session.config.pluginmanager.has_plugin("dsession"):
+            self._controller.start(self._runner.suites.manifest(session))
+            self._runner.outcomes.strict = self._controller.strict
+            self._runner.expect(session.items)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        """Outermost, so the result is there for every other plugin, and our line is the last."""
+        controller = self._controller
+        controller.tallies.append(self._runner.close())
+        controller.problem = controller.problem or self._runner.problem
+        if lines := session.config.pluginmanager.get_plugin("oloproof-lines"):
+            lines.receive()
+        controller.finish(session)
+        try:
+            return (yield)
+        finally:
+            controller.last_line(session)

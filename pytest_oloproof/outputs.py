@@ -1,0 +1,58 @@
+"""The files that a run writes besides the store: reports, and rules as JUnit test cases."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from oloproof.model.errors import SetupError
+from oloproof.model.result import Result, State
+from oloproof.reports.files import write_report
+from oloproof.reports.terminal import decision_lines
+from oloproof.reports.wording import printable
+from pytest_oloproof import internals
+
+
+def clear(reports: Mapping[str, Path]) -> None:
+    """So that a run which stops early cannot leave the last one's green report in place."""
+    for name, path in reports.items():
+        if path.is_dir() or path.suffix in (".py", ".jsonl", ".yaml", ".yml", ".csv", ".ini"):
+            raise SetupError(
+                f"--oloproof-{name} would overwrite {path}; name a file for the report"
+            )
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_symlink() and path.is_file():
+                path.write_text("")
+            elif path.is_file():
+                path.unlink()
+        except OSError as error:
+            raise SetupError(f"--oloproof-{name}: cannot write {path}: {error.strerror}") from None
+
+
+def write(config: pytest.Config, reports: Mapping[str, Path], result: Result) -> None:
+    if log := internals.junit_logger(config):
+        for name, outcome, text in _rule_cases(result):
+            node_id, place = f"oloproof.rules::{printable(name).replace('::', ':')}", ("", 0, name)
+            details: Any = {"failed": text, "skipped": ("policy", 0, text)}.get(outcome)
+            log(pytest.TestReport(node_id, place, {}, outcome, details, "call"))
+            log(pytest.TestReport(node_id, place, {}, "passed", None, "teardown"))
+    for kind, path in reports.items():
+        write_report(result, kind, path)
+
+
+def _rule_cases(result: Result) -> Iterator[tuple[str, Any, str]]:
+    """One for each rule, whatever its systems and slices."""
+    for rule_id in dict.fromkeys(decision.rule_id for decision in result.decisions):
+        unmet = [d for d in result.decisions if d.rule_id == rule_id and d.state is not State.PASS]
+        outcome = "failed" if any(d.blocks for d in unmet) else "skipped" if unmet else "passed"
+        yield (
+            rule_id,
+            outcome,
+            "\n".join(t.strip() for d in unmet for t, _ in decision_lines(d, result)),
+        )
+    if result.gate and result.gate.blockers:
+        yield "gate", "failed", "; ".join(result.gate.blockers)
