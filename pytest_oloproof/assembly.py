@@ -8,6 +8,7 @@ import pytest
 
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.providers import Models
+from pytest_oloproof.closing import Closing
 from pytest_oloproof.controller import Controller
 from pytest_oloproof.options import read_options
 from pytest_oloproof.runner import Runner
@@ -36,7 +37,7 @@ def assemble(config: pytest.Config) -> Runner:
             runner = Runner(
                 options, models, Suites(config, options, models, controller.add, earlier)
             )
-            session = _Session(controller, runner)
+            session = _Session(controller, runner, Closing(config, options, controller))
     except OloproofError as error:
         if isinstance(error, SetupError):
             raise pytest.UsageError(str(error)) from None
@@ -58,8 +59,9 @@ def assemble(config: pytest.Config) -> Runner:
 class _Session:
     """The start and the end of the session, in the process that decides."""
 
-    def __init__(self, controller: Controller, runner: Runner) -> None:
-        self._controller, self._runner = controller, runner
+    def __init__(self, controller: Controller, runner: Runner, closing: Closing) -> None:
+        self._controller, self._runner, self._closing = controller, runner, closing
+        self._session: pytest.Session | None = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -71,14 +73,25 @@ class _Session:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
-        """Outermost, so the result is there for every other plugin, and our line is the last."""
+        """Outermost, so that the result is there for every other plugin."""
         controller = self._controller
         controller.tallies.append(self._runner.close())
         controller.problem = controller.problem or self._runner.problem
         if lines := session.config.pluginmanager.get_plugin("oloproof-lines"):
             lines.receive()
-        controller.finish(session)
+        self._closing.decide(session)
         try:
             return (yield)
         finally:
-            controller.last_line(session)
+            self._closing.settle(session)  # Again, in case another plugin changed the status.
+            self._session = session
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_unconfigure(self) -> None:
+        if self._session is not None:
+            self._closing.last_line(self._session)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self) -> Generator[None]:
+        yield  # After pytest's list of failures, so that the summary is what stays on the screen.
+        self._closing.summary()

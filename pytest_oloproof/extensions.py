@@ -20,7 +20,9 @@ def plugin_name(config: pytest.Config, implementation: pluggy.HookImpl) -> str:
     return f'plugin "{name}"'
 
 
-def call(config: pytest.Config, hook: str, implementation: pluggy.HookImpl, **given: Any) -> Any:
+def call_hook(
+    config: pytest.Config, hook: str, implementation: pluggy.HookImpl, **given: Any
+) -> Any:
     given["config"] = config
     try:
         if implementation.wrapper or implementation.hookwrapper:
@@ -57,7 +59,7 @@ class Registries:
     ) -> Iterator[tuple[Any, str]]:
         for implementation in implementations:
             owner = plugin_name(self._config, implementation)
-            found = call(self._config, hook, implementation)
+            found = call_hook(self._config, hook, implementation)
             if not isinstance(found, list | tuple | None):
                 raise SetupError(f"{owner}: {hook} must return a list; found {found!r:.100}")
             yield found or (), owner

@@ -16,7 +16,7 @@ from oloproof.reports.wording import printable
 from pytest_oloproof import internals
 
 
-def clear(reports: Mapping[str, Path]) -> None:
+def clear_reports(reports: Mapping[str, Path]) -> None:
     """So that a run which stops early cannot leave the last one's green report in place."""
     for name, path in reports.items():
         if path.is_dir() or path.suffix in (".py", ".jsonl", ".yaml", ".yml", ".csv", ".ini"):
@@ -33,7 +33,7 @@ def clear(reports: Mapping[str, Path]) -> None:
             raise SetupError(f"--oloproof-{name}: cannot write {path}: {error.strerror}") from None
 
 
-def write(config: pytest.Config, reports: Mapping[str, Path], result: Result) -> None:
+def write_outputs(config: pytest.Config, reports: Mapping[str, Path], result: Result) -> None:
     if log := internals.junit_logger(config):
         for name, outcome, text in _rule_cases(result):
             node_id, place = f"oloproof.rules::{printable(name).replace('::', ':')}", ("", 0, name)

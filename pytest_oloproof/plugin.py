@@ -91,6 +91,15 @@ def pytest_pycollect_makeitem(
     return (yield)
 
 
+def pytest_exception_interact(node: pytest.Item | pytest.Collector, call: Any, report: Any) -> None:
+    """An evaluator that refuses its arguments does so while its test file is imported."""
+    if call.when == "collect" and call.excinfo.type.__module__ == "oloproof.model.errors":
+        frames = [frame for frame in call.excinfo.traceback if frame.path == node.path]
+        where = f"{node.nodeid}:{frames[-1].lineno + 1}" if frames else node.nodeid
+        activate(node.config).suites.refuse(where, call.excinfo.value)
+        report.longrepr = f"{where}: {call.excinfo.value}"
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
     from pytest_oloproof.lines import Lines

@@ -13,7 +13,8 @@ from oloproof.model.case import Recording
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.providers import Models
 from oloproof.systems.function import System
-from pytest_oloproof import ahead, internals
+from pytest_oloproof import internals
+from pytest_oloproof.ahead import Ahead, adapter_is_used, obstacle, per_item
 from pytest_oloproof.manifest import Problem, Tally
 from pytest_oloproof.options import Options
 from pytest_oloproof.outcomes import Outcomes
@@ -34,9 +35,9 @@ class Runner:
         self.problem: Problem | None = None
         self.worker: Worker | None = None
         self._options, self._models = options, models
-        self._ahead: ahead.Ahead | None = None
+        self._ahead: Ahead | None = None
         if options.concurrency > 1 or options.timeout is not None:
-            self._ahead = ahead.Ahead(options, self._runs_ahead, self._waiting)
+            self._ahead = Ahead(options, self._runs_ahead, self._waiting)
         self._obstacles: dict[str, str | None] = {}
         self._notes: dict[str, None] = {}
         self._item: pytest.Function | None = None
@@ -71,7 +72,7 @@ class Runner:
         if self._ahead is None:
             return False
         if (suite := item.stash[JOB].plan.suite.name) not in self._obstacles:
-            reason = self._obstacles[suite] = ahead.obstacle(item)
+            reason = self._obstacles[suite] = obstacle(item)
             if reason and self._options.concurrency > 1:
                 self._notes[f'suite "{suite}" ran serially, because {reason}'] = None
         return self._obstacles[suite] is None
@@ -104,12 +105,12 @@ class Runner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> object:
         item = self._item
-        if fixturedef.argname != "adapter" or item is None or not ahead.per_item(fixturedef, item):
+        if fixturedef.argname != "adapter" or item is None or not per_item(fixturedef, item):
             return None
         job = item.stash[JOB]
         if job.plan.recordings is not None or (job.versions - {None} and job.trial):
             return None
-        if self._runs_ahead(item) or (job.trial and not ahead.adapter_is_used(item)):
+        if self._runs_ahead(item) or (job.trial and not adapter_is_used(item)):
             internals.give_fixture_value(fixturedef, request, _STAND_IN)
             return _STAND_IN
         return None
@@ -165,7 +166,7 @@ class Runner:
         if isinstance(adapter, System):
             return
         definition = internals.fixture_definitions(item)["adapter"][-1]
-        if not ahead.per_item(definition, item):
+        if not per_item(definition, item):
             raise SetupError(
                 f'the "adapter" fixture has {definition.scope} scope, so one session would carry '
                 "history from each conversation into the next; give it function scope (and put "

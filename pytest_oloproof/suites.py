@@ -71,7 +71,7 @@ class Suites:
             needs = ["case", *["adapter"] * (plan.recordings is None)]
             pytest.mark.usefixtures(*needs)(function)
         except OloproofError as error:
-            self._refuse(where, error)
+            self.refuse(where, error)
             plan = None
         self._parametrizing = plan
         try:
@@ -83,11 +83,11 @@ class Suites:
         try:
             self._plans[where] = self._with_systems(plan, items)
         except OloproofError as error:
-            self._refuse(where, error)
+            self.refuse(where, error)
             return []
         return items
 
-    def _refuse(self, where: str, error: OloproofError) -> None:
+    def refuse(self, where: str, error: OloproofError) -> None:
         if self.problem is None or error.exit_code > self.problem.exit_code:
             self.problem = Problem(f"{where}: {error}", error.exit_code)
 

@@ -7,7 +7,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from oloproof import evaluators
+from oloproof.evaluators import (
+    Contains,
+    ConversationCompleted,
+    EveryTurn,
+    ExactMatch,
+    JsonSchema,
+    MaxLatency,
+    NoToolLoop,
+    Regex,
+    ToolCalled,
+    ToolNotCalled,
+    ToolOrder,
+)
 from oloproof.evaluators.fingerprint import specify
 from oloproof.evaluators.judges import JUDGE_TYPES
 from oloproof.gate.yaml_file import Located, normal_word, read_yaml
@@ -17,17 +29,17 @@ from oloproof.model.errors import SetupError, describe, suggest
 CONFIG_FILE = "oloproof.yaml"
 
 BUILT_IN_TYPES = (
-    evaluators.ConversationCompleted,
-    evaluators.ExactMatch,
-    evaluators.Contains,
-    evaluators.Regex,
-    evaluators.JsonSchema,
-    evaluators.ToolCalled,
-    evaluators.ToolNotCalled,
-    evaluators.ToolOrder,
-    evaluators.NoToolLoop,
-    evaluators.MaxLatency,
-    evaluators.EveryTurn,
+    ConversationCompleted,
+    ExactMatch,
+    Contains,
+    Regex,
+    JsonSchema,
+    ToolCalled,
+    ToolNotCalled,
+    ToolOrder,
+    NoToolLoop,
+    MaxLatency,
+    EveryTurn,
     *JUDGE_TYPES,
 )
 

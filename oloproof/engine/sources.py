@@ -10,14 +10,15 @@ from typing import Any
 
 import attrs
 
-from oloproof import datasets
+from oloproof.datasets import Dataset
+from oloproof.datasets import read_dataset as read_rows
 from oloproof.engine.project import Project
 from oloproof.model.case import Recording
 from oloproof.model.errors import DatasetError, SetupError, some
 from oloproof.store.bundles import bundle_at
 
 
-def read_dataset(source: Any, *, sessions: Iterable[str] | None = None) -> datasets.Dataset:
+def read_dataset(source: Any, *, sessions: Iterable[str] | None = None) -> Dataset:
     """Read cases from a file, a folder, several of them, rows, traces, a stored run or a bundle.
 
     `sessions` keeps only the conversations with these ids.
@@ -27,10 +28,10 @@ def read_dataset(source: Any, *, sessions: Iterable[str] | None = None) -> datas
 
 def open_dataset(
     source: Any, base: Path, project: Project, sessions: Iterable[str] | None = None
-) -> datasets.Dataset:
+) -> Dataset:
     if isinstance(source, str | os.PathLike) and _names_run(os.fspath(source), base):
         source = _run_as_dataset(os.fspath(source), base, project)
-    return datasets.read_dataset(source, sessions=sessions, base=base)
+    return read_rows(source, sessions=sessions, base=base)
 
 
 def _names_run(name: str, base: Path) -> bool:
@@ -40,7 +41,7 @@ def _names_run(name: str, base: Path) -> bool:
     return bool(looks_like) and not (base / name).exists()
 
 
-def _run_as_dataset(reference: str, base: Path, project: Project) -> datasets.Dataset:
+def _run_as_dataset(reference: str, base: Path, project: Project) -> Dataset:
     try:
         found = project.resolve(reference, base)
     except SetupError as error:
@@ -59,4 +60,4 @@ def _run_as_dataset(reference: str, base: Path, project: Project) -> datasets.Da
         )
     unanswered = Recording(error=f"did not run in {found.run.id}")
     cases = (attrs.evolve(case, recording=t.recording if t else unanswered) for case, t in arm)
-    return datasets.Dataset(cases=tuple(cases), formats=(f"run {found.run.id}",))
+    return Dataset(cases=tuple(cases), formats=(f"run {found.run.id}",))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -68,7 +69,13 @@ class Evaluator:
 
     def _identity(self) -> dict[str, Any]:
         """The named things whose change makes this another evaluator. Callables count by source."""
-        return self._arguments
+        # An argument at its default is left out, so that a later release can add arguments.
+        parameters = inspect.signature(type(self).__init__).parameters
+        return {
+            name: value
+            for name, value in self._arguments.items()
+            if name not in parameters or repr(value) != repr(parameters[name].default)
+        }
 
 
 class FunctionEvaluator(Evaluator):

@@ -22,6 +22,8 @@ def expected_value(subject: Subject, key: str) -> Any:
         return reference
     if key not in reference:
         raise Unavailable(f'"expected" has no "{key}"; {suggest(key, reference)}')
+    if reference[key] is None:
+        raise Unavailable(f'expected "{key}" is null; give it a value')
     return reference[key]
 
 
@@ -176,6 +178,8 @@ class JsonSchema(_FieldCheck):
     def _problem(self, found: Any, wanted: Any) -> str | None:
         import jsonschema
 
+        if found is None:
+            return f"{self.field} is null"
         if isinstance(found, str) and not self._wants_text:
             try:
                 found = json.loads(found)

@@ -13,18 +13,11 @@ from oloproof.gate.targets import Target, find_targets, slices, strict_bodies, u
 from oloproof.gate.trust import evidence_for
 from oloproof.gate.values import Row, Series, paired, rows_of, series_of
 from oloproof.model.errors import count
-from oloproof.model.result import Action, Decision, Gate, Result, State
+from oloproof.model.result import Action, Decision, Gate, Result, State, worst_exit
 from oloproof.model.run import BODY, Arm, RunInfo, Status
 from oloproof.model.validation import Validation
 
 _EXIT_CODES = {State.FAIL: 1, State.MANUAL_REVIEW: 10, State.INSUFFICIENT_EVIDENCE: 3}
-_PRECEDENCE = (4, 2, 1, 10, 3)
-
-
-def worst_exit(codes: Iterable[int]) -> int:
-    """The code to exit with where several hold."""
-    held = set(codes)
-    return next((code for code in _PRECEDENCE if code in held), max(held, default=0))
 
 
 class _Measurer:

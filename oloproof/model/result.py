@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 
 import attrs
 
@@ -20,6 +21,15 @@ class Action(enum.StrEnum):
     ALLOW = "ALLOW"
     WARN = "WARN"
     BLOCK = "BLOCK"
+
+
+_PRECEDENCE = (4, 2, 1, 10, 3)
+
+
+def worst_exit(codes: Iterable[int]) -> int:
+    """The code to exit with where several hold."""
+    held = set(codes)
+    return next((code for code in _PRECEDENCE if code in held), max(held, default=0))
 
 
 @attrs.frozen

@@ -130,7 +130,9 @@ def _troubles(result: Result, rerun: Rerun | None) -> Iterator[Line]:
         yield f"  {wording.trial_name(case)}{where}  {wording.trouble(trial)}", None
     if crashed := next((trial for _, _, trial in troubled if trial.recording.traceback), None):
         yield f"  the traceback of {crashed.case_id} ends:", None
-        yield from ((f"    {x:.200}", None) for x in (crashed.recording.traceback or "").splitlines()[-4:])
+        yield from (
+            (f"    {x:.200}", None) for x in (crashed.recording.traceback or "").splitlines()[-4:]
+        )
     trial = troubled[0][2]
     command = rerun or (lambda trial: shlex.join(["pytest", trial.node_id or ""]))
     if trial.node_id:
@@ -152,7 +154,10 @@ def decision_lines(decision: Decision, result: Result) -> Iterator[Line]:
     yield f"  {decision.state}  {name}{waived}", _COLOURS.get(decision.state, "yellow")
     sliced = f" ({wording.counts(measured)})" if measured.slice else ""
     wanted = f"wanted {decision.requirement}"
-    yield f"    {measured.metric} {wording.estimate(measured, decision.limits)}{sliced}, {wanted}", None
+    yield (
+        f"    {measured.metric} {wording.estimate(measured, decision.limits)}{sliced}, {wanted}",
+        None,
+    )
     yield f"    {decision.explanation} ({', '.join(decision.reasons)})", None
     for position, line in enumerate(decision.advice.splitlines()):
         yield f"    {'' if position else 'next: '}{line}", None

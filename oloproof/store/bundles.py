@@ -94,13 +94,14 @@ def read_bundle(folder: Path) -> Run:
         for number, text in enumerate(read_text(folder / CASES, StoreError).split("\n"), 1):
             if not text.strip():
                 continue
-            where, line = f"{folder / CASES}:{number}", json.loads(text)
+            where = f"{folder / CASES}:{number}"
+            line = json.loads(text)
             case, arm = from_data(line, Case), cases[line["suite"], line["system"]]
             if case.key in arm or line["system"] not in suites[line["suite"]].systems:
                 raise ValueError(f'case "{case.id}" does not belong here')
             arm[case.key] = case
             if line["ran"]:
-                trials.append(_trial(case, line))
+                trials.append(_trial(case, line, suites[line["suite"]]))
         where = str(folder / CASES)
         for data in head["suites"]:
             suite = suites[data["name"]]
@@ -116,7 +117,17 @@ def read_bundle(folder: Path) -> Run:
     return Run(info=info, suites=tuple(suites.values()), trials=tuple(trials))
 
 
-def _trial(case: Case, line: dict[str, Any]) -> Trial:
+def _trial(case: Case, line: dict[str, Any], suite: Suite) -> Trial:
+    specs = {spec.criterion: spec for spec in suite.evaluators}
+    for judgment in line["judgments"]:
+        spec = specs[judgment["criterion"]]
+        low, high = spec.score_range or (0, 1)
+        if (
+            not isinstance(judgment.get("passed"), bool | None)
+            or not low <= judgment.get("score", low) <= high
+            or ("turn" in judgment and spec.scope != "turn")
+        ):
+            raise ValueError(f'"{spec.criterion}" cannot have given {judgment!r:.200}')
     payload = line["artifacts"].pop(CONVERSATION, None)
     conversation = None if payload is None else read_conversation(payload, None)
     return Trial(

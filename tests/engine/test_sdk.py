@@ -1,0 +1,416 @@
+import asyncio
+import collections
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+from datasets.generators import conture, tau_bench
+
+from oloproof import (
+    CONVERSATION,
+    EndConversation,
+    OloproofError,
+    SystemContractError,
+    current_case,
+    evaluate,
+    evaluate_comparison,
+    read_dataset,
+    system,
+)
+from oloproof.engine.project import Project
+from oloproof.evaluators import (
+    Contains,
+    ConversationCompleted,
+    NoToolLoop,
+    ToolCalled,
+    ToolNotCalled,
+    ToolOrder,
+    evaluator,
+)
+
+ROWS = [{"id": f"c{n}", "turns": [f"a{n}", f"b{n}"]} for n in range(6)]
+ECHOED = Contains(criterion="echoed", text="b")
+
+
+class Echo:
+    def ask(self, text):
+        return text
+
+
+def run(system, evaluators=(ECHOED,), dataset=ROWS, **options):
+    return evaluate(system=system, dataset=dataset, evaluators=evaluators, **options)
+
+
+def recording(*payloads, records=(CONVERSATION,)):
+    @system(name="recorder", version="1", records=records)
+    def recorder(input):
+        for payload in payloads:
+            try:
+                current_case().artifact(CONVERSATION, payload)
+            except Exception:  # An application that swallows errors cannot hide a breach.
+                return {"answer": "b"}
+        return {"answer": "b"}
+
+    return recorder
+
+
+def turns(*indexes, declared=2, **more):
+    return {
+        "turns": [{"index": n, "answer": "x"} for n in indexes],
+        "declared_turns": declared,
+        **more,
+    }
+
+
+def test_the_results_public_shape():
+    policy = {"rules": [{"id": "floor", "metric": "conversation_completed", "min": 0.9}]}
+    result = run(
+        recording(turns(1, truncated=True)), [ECHOED, ConversationCompleted()], policy=policy
+    )
+    first = result.metrics[0]
+    assert (first.metric, first.estimate, first.n_observed, first.n_missing) == (
+        "conversation_completed",
+        0,
+        6,
+        0,
+    )
+    assert (first.interval.lower, round(first.interval.upper, 3)) == (0, 0.459)
+    assert (result.gate.release_action.value, result.gate.exit_code) == ("BLOCK", 1)
+    assert [(d.rule_id, d.state.value) for d in result.decisions] == [("floor", "FAIL")]
+    failure = result.failures()[0]
+    outcome = failure.judgments["conversation_completed"].outcome
+    assert (failure.scenario.id, outcome.passed) == ("c0", False)
+    assert outcome.metadata == {"turns_recorded": 1, "turns_declared": 2, "truncated": True}
+    assert failure.conversation.turns[0].asked == "a0"
+    assert Project.find().resolve("latest").run.id == result.run.id
+    assert "oloproof gate: BLOCK" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("payload", "message"),
+    [
+        (turns(0, 1), "indexes must run"),
+        (turns(2, 1), "indexes must run"),
+        (turns(1, 2, 3), "3 turns were recorded"),
+        (turns(1), '"truncated" must be true'),
+        (turns(1, declared=1), "the script has 2"),
+        (turns(1, truncated="yes"), "true or false"),
+        ({"turn": []}, "found keys"),
+        ({"turns": [{"index": 1, "text": "x"}], "declared_turns": 2, "truncated": True}, "answer"),
+    ],
+)
+def test_a_breach_of_the_conversation_contract_stops_the_run(payload, message):
+    with pytest.raises(SystemContractError, match=message):
+        run(recording(payload))
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        3,
+        ["a"],
+        {"text": "a"},
+        {"answer": object()},
+        {"answer": float("nan")},
+        {"answer": "a", "retrieval": ["doc"]},
+        {"answer": "a", "tool_calls": [{"args": {}}]},
+    ],
+)
+def test_a_reply_of_another_shape_stops_the_run(reply):
+    with pytest.raises(SystemContractError, match="turn 1"):
+        run(lambda: lambda text: reply)
+
+
+@pytest.mark.parametrize(
+    ("payloads", "cause"), [((), "no conversation/v1"), ((turns(1, 2),) * 2, "2 conversations")]
+)
+def test_recording_no_conversation_or_two_is_missing(payloads, cause):
+    result = run(recording(*payloads), [ConversationCompleted()])
+    assert result.metrics[0].n_missing == 6
+    assert cause in result.cases()[0].judgments["conversation_completed"].outcome.error
+
+
+def test_a_system_that_promises_no_conversation_is_refused_before_it_runs():
+    with pytest.raises(OloproofError, match="records="):
+        run(recording(records=()), [ConversationCompleted()])
+    assert not os.path.exists(".oloproof")
+
+
+def test_async_systems_each_see_their_own_case_inside_a_running_loop():
+    everyone = asyncio.Barrier(6)
+
+    @system()
+    async def slow(input):
+        await asyncio.wait_for(everyone.wait(), 30)
+        input["turns"].clear()
+        return current_case().id
+
+    @evaluator("own")
+    async def own(subject):
+        return subject.input["turns"][0] == subject.output.replace("c", "a")
+
+    async def main():
+        return run(slow, [own])
+
+    assert asyncio.run(main()).metric("own").estimate == 1
+    with pytest.raises(OloproofError, match="only works inside"):
+        current_case()
+
+
+def test_sessions_come_fresh_from_classes_functions_and_generators():
+    closed = []
+
+    def generator():
+        yield Echo()
+        closed.append(True)
+
+    for factory in (Echo, lambda: Echo().ask, generator):
+        assert run(factory).metric("echoed").estimate == 1
+    assert len(closed) == 6
+    for shared in (Echo(), Echo().ask):
+        with pytest.raises(OloproofError, match="fresh session"):
+            run(shared)
+
+
+def test_ending_early_is_a_result_and_a_null_answer_is_no_answer():
+    def ending(text):
+        raise EndConversation("goodbye")
+
+    each = Contains(criterion="each", text="goodbye", scope="turn")
+    result = run(lambda: ending, [ConversationCompleted(), each])
+    assert result.cases()[0].conversation.truncated
+    assert [(m.estimate, m.n_observed, m.n_missing) for m in result.metrics] == [
+        (0, 6, 0),
+        (1, 6, 6),
+    ]
+    silent = run(lambda: lambda text: None, [ConversationCompleted(), each])
+    assert [(m.estimate, m.n_missing) for m in silent.metrics] == [(0, 0), (None, 12)]
+
+
+def test_a_reply_is_kept_as_it_was_when_given():
+    class Reusing:
+        def __init__(self):
+            self.calls = []
+
+        def ask(self, text):
+            self.calls.append({"function": {"name": text, "arguments": '{"n": 1}'}})
+            return {"answer": text, "tool_calls": self.calls}
+
+    first, second = run(Reusing).cases()[0].conversation.turns
+    assert (first.tool_calls, len(second.tool_calls)) == (
+        [{"name": "a0", "arguments": {"n": 1}}],
+        2,
+    )
+
+
+def test_timeouts_and_resuming():
+    asked, broken = collections.Counter(), {"b3"}
+
+    def ask(text):
+        asked[text] += 1
+        if text == "a0":
+            threading.Event().wait(20)
+        return {"reply": text} if text in broken else text
+
+    with pytest.raises(SystemContractError) as caught:
+        run(lambda: ask, concurrency=1, timeout=0.5)
+    assert "resume=" in caught.value.__notes__[0]
+    broken.clear()
+    result = run(lambda: ask, resume="latest")
+    assert result.cases()[0].error == "timed out after 0.5 s"
+    assert {text for text, times in asked.items() if times > 1} == {"a3", "b3"}
+    assert (result.metrics[0].n_observed, result.run.resumed) == (5, 1)
+
+
+def test_comparing_stores_two_runs_and_checks_the_policy_first():
+    options = {
+        "candidate_system": Echo,
+        "baseline_system": lambda: lambda text: "no",
+        "dataset": ROWS,
+        "evaluators": [ECHOED],
+    }
+    with pytest.raises(OloproofError, match="did you mean"):
+        evaluate_comparison(
+            **options, policy={"rules": [{"metric": "echod", "kind": "superiority"}]}
+        )
+    assert Project.find().runs() == []
+    compared = evaluate_comparison(
+        **options, policy={"rules": [{"metric": "echoed", "kind": "superiority"}]}
+    )
+    assert (compared.candidate.metrics[0].estimate, compared.baseline.metrics[0].estimate) == (1, 0)
+    assert (compared.comparison.differences[0].estimate, compared.comparison.gate.exit_code) == (
+        1,
+        0,
+    )
+    assert compared.comparison.metric("echoed").estimate == 1
+    assert [info.id for info, _ in Project.find().runs()] == [
+        compared.candidate.run.id,
+        compared.baseline.run.id,
+    ]
+
+
+def test_pairing_with_a_stored_run():
+    old = run(Echo).run.id
+    result = run(Echo, dataset=[*ROWS[2:], {"id": "new", "turns": ["b"]}], baseline=old)
+    (difference,), (comparison,) = result.differences, result.comparisons
+    assert (difference.n_observed, difference.n_missing) == (4, 2)
+    assert (comparison.new_cases, comparison.absent_cases) == (("new",), ("c0", "c1"))
+    assert result.metric("echoed").n_observed == 5
+
+    other = [Contains(criterion="echoed", text="a")]
+    assert "not compared" in run(Echo, other, baseline=old).warnings[0]
+    with pytest.raises(OloproofError, match=r'evaluator of "echoed" differs.*\(text\)'):
+        run(
+            Echo,
+            other,
+            baseline=old,
+            policy={"rules": [{"metric": "echoed", "kind": "superiority"}]},
+        )
+    with pytest.raises(OloproofError, match="simulated user differs"):
+        run(Echo, baseline=old, user=lambda view: None)
+
+
+def test_a_stored_run_is_a_dataset():
+    old = run(lambda: lambda text: 1 / (text != "b0") and text).run.id
+    again = run(None, [Contains(criterion="new", text="b1")], dataset=old)
+    assert (again.metrics[0].estimate, again.metrics[0].n_missing) == (0.2, 1)
+    assert [case.id for case in read_dataset(old, sessions=["c2"])] == ["c2"]
+    with pytest.raises(OloproofError, match="recorded answers"):
+        run(None)
+
+
+def test_repeats_name_flaky_and_failing_cases_and_bound_lost_trials():
+    @system()
+    def moody(input):
+        case = current_case()
+        assert (case.id, case.repeat) != ("c2", 0)
+        return "a" if case.id == "c0" or (case.id, case.repeat) == ("c1", 1) else "b"
+
+    result = run(moody, repeats=2)
+    (found,) = result.stability
+    assert (found.flaky, found.always_failing) == (("c1",), ("c0",))
+    both = result.metric("echoed.pass^2")
+    assert (both.estimate, both.n_observed, both.n_missing) == (0.6, 5, 1)
+    assert (both.interval.lower, both.interval.upper) == pytest.approx((0.1181, 0.9567), abs=1e-4)
+
+
+def test_latency_and_tokens_are_reported():
+    def turn(n):
+        usage = {"prompt_tokens": 2, "completion_tokens": 3}
+        return {"index": n, "answer": "b", "latency": n * 1.0, "usage": usage}
+
+    (cost,) = run(recording({"turns": [turn(1), turn(2)], "declared_turns": 2})).costs
+    assert (cost.latency_median, cost.latency_p95) == (1.5, 2)
+    assert (cost.input_tokens, cost.output_tokens, cost.total_tokens) == (24, 36, 60)
+
+
+GOALS = [
+    {"id": n, "input": {"goal": f"g{n}", "turns": ["hi"]}, "expected": "secret"} for n in range(4)
+]
+
+
+def test_a_user_follows_the_script_sees_only_the_dialogue_and_says_why_it_ended():
+    views = []
+
+    def user(view):
+        views.append(view)
+        return None if view.goal == "g0" else "more"
+
+    user.max_turns = 3
+    each = evaluator("each", scope="turn")(lambda subject: True)
+    reply = {"answer": "ok", "tool_calls": [{"name": "secret"}]}
+    result = run(lambda: lambda text: reply, [ConversationCompleted(), each], GOALS, user=user)
+    short, long = (case.conversation for case in result.cases()[:2])
+    assert (short.ended, len(short.turns), short.truncated) == ("user_ended", 1, False)
+    assert (long.ended, [t.asked_by for t in long.turns]) == (
+        "max_turns",
+        ["script", "simulator", "simulator"],
+    )
+    assert "secret" not in repr(views)
+    assert [(m.estimate, m.n_observed, m.n_missing) for m in result.metrics] == [
+        (1, 4, 0),
+        (1, 10, 0),
+    ]
+
+
+@pytest.mark.parametrize("user", [lambda view: 1 / 0, lambda view: "", lambda view: sys.exit()])
+def test_a_users_failure_is_missing_for_every_turn_it_was_allowed(user):
+    each = evaluator("each", scope="turn")(lambda subject: True)
+    result = run(
+        Echo, [ConversationCompleted(), each], GOALS, user=user, stops_on=ZeroDivisionError
+    )
+    assert [(m.n_observed, m.n_missing) for m in result.metrics] == [(0, 4), (0, 40)]
+    assert "the simulated user" in result.cases()[0].error
+
+
+def test_progress_shows_on_a_terminal_only():
+    pty = pytest.importorskip("pty")
+    code = (
+        "import oloproof as o; o.evaluate(system=lambda: str.upper, "
+        "dataset=[{'turns': ['a']}], evaluators=['conversation_completed'])"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
+    )
+    reader, terminal = pty.openpty()
+    subprocess.run(
+        [sys.executable, "-c", code],
+        stderr=terminal,
+        check=True,
+        env={**os.environ, "TERM": "xterm"},
+    )
+    assert b"1/1" in os.read(reader, 65536)
+    os.close(reader)
+    os.close(terminal)
+
+
+def test_tau_bench_gives_its_published_pass_powers_and_its_tool_counts(shared_data):
+    path = shared_data / "taubench/gpt-4o-airline.json"
+    checks = [
+        evaluator("solved")(lambda subject: subject.metadata["reward"] == 1),
+        ToolCalled(criterion="booked", name="book_reservation"),
+        ToolCalled(
+            criterion="business", name="update_reservation_flights", arguments={"cabin": "business"}
+        ),
+        ToolNotCalled(criterion="kept", name="transfer_to_human_agents"),
+        ToolOrder(criterion="looked", order=["get_reservation_details", "cancel_reservation"]),
+        NoToolLoop(criterion="once", max_repeats=1),
+    ]
+    result = run(None, checks, tau_bench(path))
+    powers = [result.metric(f"solved.pass^{j}") for j in range(1, 5)]
+    assert [round(metric.estimate, 3) for metric in powers] == [0.420, 0.273, 0.220, 0.200]
+    assert [(m.interval.lower, m.interval.upper) for m in powers[::3]] == [
+        pytest.approx((0.3152, 0.5345), abs=6e-5),
+        pytest.approx((0.1003, 0.3372), abs=6e-5),
+    ]
+
+    counted = collections.Counter()
+    for row in json.loads(path.read_text()):
+        calls = [c["function"] for message in row["traj"] for c in message.get("tool_calls") or ()]
+        names = [call["name"] for call in calls]
+        parsed = [(call["name"], json.loads(call["arguments"])) for call in calls]
+        before = (
+            names[: names.index("cancel_reservation")] if "cancel_reservation" in names else None
+        )
+        counted.update(
+            booked="book_reservation" in names,
+            business=any(
+                n == "update_reservation_flights" and a["cabin"] == "business" for n, a in parsed
+            ),
+            kept="transfer_to_human_agents" not in names,
+            looked=before is None or "get_reservation_details" in before,
+            once=all(parsed.count(call) == 1 for call in parsed),
+        )
+    assert all(0 < total < 200 for total in counted.values())
+    assert {name: round(result.metric(name).estimate * 200) for name in counted} == counted
+
+
+def test_conture_gives_its_clustered_interval(shared_data):
+    rated = evaluator("rated_2", scope="turn")(lambda subject: subject.reference["rating"] == 2)
+    (metric,) = run(None, [rated], conture(shared_data / "conture/data.json")).metrics
+    found = (metric.estimate, metric.interval.lower, metric.interval.upper)
+    assert found == pytest.approx((0.4700, 0.4170, 0.5238), abs=6e-5)
+    assert (metric.n_observed, metric.n_clusters) == (1066, 119)

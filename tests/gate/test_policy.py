@@ -1,0 +1,124 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oloproof.gate.policy import load_policy
+from oloproof.model.errors import SetupError
+from oloproof.model.result import State
+
+CLEAN = """\
+version: 1
+warn_on: [MANUAL_REVIEW]
+allow_approximate_methods: true
+rules:
+  - {id: floor, metric: good, min: 0.8}
+  - id: no-worse
+    kind: non_inferiority
+    metric: good
+    margin: 0.05
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "p.yaml").write_bytes(text.encode(encoding))
+        return load_policy(tmp_path / "p.yaml", "p.yaml")
+
+    return load
+
+
+def test_defaults(load):
+    policy = load("rules: [{metric: good, min: 0.5}]")
+    assert policy.block_on == {State.FAIL, State.INSUFFICIENT_EVIDENCE, State.MANUAL_REVIEW}
+    assert (policy.confidence_level, policy.require_validated_evaluators) == (0.95, True)
+    assert load(CLEAN).block_on == {State.FAIL, State.INSUFFICIENT_EVIDENCE}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (CLEAN, "utf-8-sig"),
+        (CLEAN.replace("\n", "\r\n"), "utf-16"),
+        (CLEAN.replace("0.8", '"80%"').replace("0.05", "5 %"), "utf-8"),
+        (CLEAN.replace("rules", "Rules").replace("min:", "MIN:"), "utf-8"),
+        (CLEAN.replace("non_inferiority", "Non-Inferiority").replace("true", "yes"), "utf-8"),
+        (CLEAN.replace("[MANUAL_REVIEW]", "manual review"), "utf-8"),
+    ],
+)
+def test_a_policy_as_people_type_it_means_the_same(load, text, encoding):
+    assert load(text, encoding) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("min:", "mni:", 'p.yaml:5: a rule has unknown key "mni"'),
+        (
+            "warn_on",
+            "warn_no",
+            'p.yaml:2: the policy has unknown key "warn_no"; did you mean "warn_on"?',
+        ),
+        (
+            "    margin: 0.05",
+            "    margin: 0.05\n    margin: 0.5",
+            'p.yaml:10: duplicate key "margin"',
+        ),
+        (
+            "    margin: 0.05",
+            "    margin: 0.05\n    Margin: 0.5",
+            "p.yaml:10: a rule has duplicate key",
+        ),
+        ("    margin: 0.05", "", "needs a margin"),
+        ("    margin: 0.05", "    margin: 0,05", "p.yaml:9: margin must be a number"),
+        ("min: 0.8", "min: 0,8", 'unknown key "8"'),
+        ("min: 0.8", "min: .nan", "must be a number"),
+        ("min: 0.8", "min: true", "must be a number"),
+        ("min: 0.8", "min: 0.8, max: 0.9", "has min and max"),
+        (", min: 0.8", "", "tests nothing"),
+        ("min: 0.8", "min: 0.8, margin: 0.1", "takes no margin"),
+        ("min: 0.8", "min: 0.8, direction: lower", "takes no direction"),
+        ("min: 0.8", "max_failures: 1.5", "is a count"),
+        ("min: 0.8", "max_failures: 100%", "is a count"),
+        ("no-worse", "floor", "already used at p.yaml:5"),
+        ("non_inferiority", "non_inferior", 'did you mean "non_inferiority"?'),
+        ("MANUAL_REVIEW", "PASS", "warn_on cannot be"),
+        ("version: 1", "version: 2", "upgrade"),
+        ("version: 1", "confidence_level: 95", "did you mean 0.95"),
+        ("version: 1", "block_on: [MANUAL_REVIEW]", "in both"),
+        ("version: 1", "block_on:", "has no value"),
+        ("true", "maybe", "true or false"),
+        ("    kind", "\tkind", "p.yaml:7"),
+        (CLEAN, "", "empty"),
+        (CLEAN, "rules: []", "no rules"),
+        (CLEAN, "- a", "must be a mapping"),
+        (CLEAN, CLEAN + "---\n" + CLEAN, "not valid YAML"),
+        pytest.param(CLEAN, "rules: " + "[" * 100_000, "nested deeper", id="deep"),
+        pytest.param(CLEAN, "#" * 1_000_001, "the limit is", id="large"),
+        (CLEAN, "rules: &a [*a]", "aliases"),
+    ],
+)
+def test_refusals_name_the_line_and_the_fix(load, old, new, message):
+    with pytest.raises(SetupError) as caught:
+        load(CLEAN.replace(old, new))
+    assert message in str(caught.value)
+
+
+def test_aliases_work_and_alias_bombs_are_refused(load):
+    policy = load("rules:\n- &a {id: a, metric: good, min: 0.5}\n- {<<: *a, id: b}")
+    assert [(rule.id, rule.limit) for rule in policy.rules] == [("a", 0.5), ("b", 0.5)]
+    levels = [f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(12)]
+    with pytest.raises(SetupError, match="aliases"):
+        load("\n".join(["a0: &a0 [x]", *levels]))
+
+
+@given(
+    st.integers(0, len(CLEAN)), st.integers(0, 9), st.text("-:[]{}&*!?,#|>%'\" \n\tx0", max_size=5)
+)
+def test_any_damage_gives_a_policy_with_rules_or_our_error(tmp_path_factory, at, cut, extra):
+    path = tmp_path_factory.getbasetemp() / "damaged.yaml"
+    path.write_text(CLEAN[:at] + extra + CLEAN[at + cut :])
+    try:
+        assert load_policy(path).rules
+    except SetupError as error:
+        assert "damaged.yaml" in str(error)

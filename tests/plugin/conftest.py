@@ -1,0 +1,1 @@
+from workshop import shop  # noqa: F401

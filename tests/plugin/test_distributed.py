@@ -1,0 +1,179 @@
+import collections
+import contextlib
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from oloproof.engine.merge import merge
+from oloproof.engine.project import Found
+from oloproof.gate.policy import load_policy
+from oloproof.model.errors import SetupError
+from oloproof.reports.json import result_data
+
+SYSTEMS = """
+@pytest.fixture(params=["baseline", "candidate"])
+def adapter():
+    return Bot()
+"""
+
+
+@pytest.fixture
+def mixed(shop):
+    words = ["fine", "bad", "fine", "raise"] * 5
+    shop.rows({"id": n, "turns": [f"{w} {n}"], "group_id": n // 3} for n, w in enumerate(words))
+    shop.suite(adapter=SYSTEMS)
+    return shop
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--oloproof-concurrency=3"], ["--oloproof-concurrency=3", "--dist=loadfile"]]
+)
+def test_xdist_gives_the_serial_result_and_runs_nothing_twice(mixed, options):
+    code, numbers = mixed.run().ret, mixed.numbers
+    (mixed.path / "calls.log").unlink()
+    run = mixed.run("-n2", "-x", *options, apart=True)
+    assert (run.ret, mixed.numbers) == (code, numbers)
+    assert set(collections.Counter(mixed.calls()).values()) == {2}
+    assert run.outlines[-1].startswith("oloproof gate")
+    assert ("ran serially" in run.text) == ("--dist=loadfile" in options)
+
+
+def test_workers_and_concurrency_multiply(shop):
+    shop.suite(
+        adapter="""
+        def ask(text):
+            log("waiting", text)
+            deadline = time.monotonic() + 30
+            while open("calls.log").read().count("hello") < 12 and time.monotonic() < deadline:
+                time.sleep(0.02)
+            return "right" if time.monotonic() < deadline else "wrong"
+
+        @pytest.fixture
+        def adapter():
+            return ask
+        """
+    )
+    shop.run("-n2", "--oloproof-concurrency=6", apart=True).assert_outcomes(passed=12)
+
+
+def test_with_no_option_the_controller_still_learns_of_the_suite(shop):
+    shop.write("sub/conftest.py", "def pytest_oloproof_result(): pass")
+    run = shop.pytester.runpytest_subprocess("-n2", "-pno:hypothesispytest")
+    run.stdout.fnmatch_lines(
+        ["  good*1.000*12 observed*", '*not called in plugin "sub/conftest.py"*']
+    )
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_dead_worker_is_both_missing_and_a_failure(shop, width):
+    shop.cases("fine", "fine", "crash", *["fine"] * 40)
+    run = shop.run("-n2", f"--oloproof-concurrency={width}", apart=True)
+    assert run.ret == 1
+    assert shop.counts()[1] >= 1
+    assert set(collections.Counter(shop.calls()).values()) == {1}
+    assert shop.result["gate"]["blockers"][0] == "1 ordinary test failure"
+
+
+def test_selection_under_xdist_leaves_the_rest_missing(shop):
+    assert shop.run("-n2", "-k", "c00 or c01", apart=True).ret == 3
+    assert shop.counts() == (2, 10)
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"), [("dataset", 2), ("import", 2), ("policy", 4), ("contract", 2)]
+)
+def test_errors_keep_their_exit_codes_under_xdist(shop, fault, code):
+    if fault == "dataset":
+        shop.write("cases.jsonl", "{")
+    elif fault == "import":
+        shop.write("test_chat.py", "import nothing_like_this")
+    elif fault == "policy":
+        shop.policy({"metric": "god", "min": 0.5})
+    else:
+        shop.cases("contract", *["sleep 0.2"] * 60)
+    run = shop.run("-n2", apart=True)
+    assert run.ret == code
+    assert "INTERNALERROR" not in run.text
+    assert len(shop.calls()) <= (20 if fault == "contract" else 0)
+
+
+SERVER = """
+from execnet.gateway_base import get_execmodel
+from execnet.script import socketserver
+socketserver.execmodel = model = get_execmodel("main_thread_only")
+listening = socketserver.bind_and_listen("127.0.0.1:0", model)
+print("port", listening.getsockname()[1], flush=True)
+socketserver.startserver(listening, loop=False)
+"""
+
+
+@contextlib.contextmanager
+def socket_worker(folder):
+    process = subprocess.Popen(
+        [sys.executable, "-c", SERVER], cwd=folder, stdout=subprocess.PIPE, text=True
+    )
+    try:
+        port = next(line for line in process.stdout if line.startswith("port")).split()[1]
+        yield f"--tx=socket=127.0.0.1:{port}//chdir={folder}"
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def test_socket_workers_need_no_shared_folder(mixed, tmp_path):
+    code, numbers = mixed.run().ret, mixed.numbers
+    (mixed.path / "calls.log").unlink()
+    folders = [tmp_path / "one", tmp_path / "two"]
+    for folder in folders:
+        shutil.copytree(
+            mixed.path,
+            folder,
+            ignore=shutil.ignore_patterns(".*", "__*", "release.yaml", "result.json"),
+        )
+    with socket_worker(folders[0]) as first, socket_worker(folders[1]) as second:
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "--dist=load",
+            first,
+            second,
+            "--oloproof-concurrency=3",
+        ]
+        run = mixed.pytester.run(*command, *mixed.arguments([], True, ()), timeout=120)
+    assert (run.ret, mixed.numbers) == (code, numbers)
+    assert mixed.calls() == []
+    assert [len((folder / "calls.log").read_text().splitlines()) for folder in folders] == [20, 20]
+    assert not any((folder / ".oloproof").exists() for folder in folders)
+
+
+def test_shards_keep_clusters_and_pairs_whole_and_merge_to_the_whole_run(mixed):
+    mixed.run()
+    whole, shards = mixed.result, []
+    for index in (1, 2, 3):
+        run = mixed.run(f"--oloproof-shard={index}/3", gate=index > 1)
+        assert (run.ret, mixed.result["gate"]) == (0, None)
+        shards.append((f"shard{index}", mixed.project.resolve("latest").run))
+    groups = [{int(trial.case_id) // 3 for trial in run.trials} for _, run in shards]
+    assert sum(map(len, groups)) == 7
+
+    def gated(parts):
+        policy = load_policy(mixed.path / "release.yaml")
+        return mixed.project.conclude(Found(merge(parts)), policy)
+
+    merged = result_data(gated(shards))
+    for key in ("metrics", "differences"):
+        assert [(m["lower"], m["upper"], m["n_missing"]) for m in merged[key]] == [
+            (m["lower"], m["upper"], m["n_missing"]) for m in whole[key]
+        ]
+    short = gated(shards[1:])
+    assert short.metrics[0].n_missing > whole["metrics"][0]["n_missing"]
+    assert "shard 1/3 is absent" in short.warnings[0]
+    with pytest.raises(SetupError, match="shard 2/3 is repeated"):
+        merge([*shards, shards[1]])
+    mixed.cases("other", "other", "other")
+    mixed.run("--oloproof-shard=1/3")
+    with pytest.raises(SetupError, match="dataset"):
+        merge([("new", mixed.project.resolve("latest").run), *shards[1:]])

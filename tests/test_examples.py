@@ -1,0 +1,146 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from model_server import chat, error, server, verdict  # noqa: F401
+from workshop import OTHER_PLUGINS
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+OPEN = "INSUFFICIENT_EVIDENCE"
+
+
+@pytest.fixture
+def example(tmp_path):
+    shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=shutil.ignore_patterns(".*", "__*"))
+
+    def run(name, command, **environment):
+        quiet = " ".join(f"-pno:{plugin}" for plugin in OTHER_PLUGINS)
+        environment = {**os.environ, "PYTEST_ADDOPTS": quiet, **environment}
+        arguments = [sys.executable, *command.split()]
+        folder = tmp_path / "examples" / name
+        done = subprocess.run(
+            arguments, cwd=folder, env=environment, capture_output=True, text=True
+        )
+        done.folder = folder
+        return done
+
+    return run
+
+
+def gate(example, name, arguments, **environment):
+    done = example(name, f"-m pytest --oloproof-json=r.json {arguments}", **environment)
+    result = json.loads((done.folder / "r.json").read_text())
+    assert result["gate"]["exit_code"] == done.returncode
+    return done.returncode, decisions(result)
+
+
+def decisions(result):
+    return [
+        (
+            d["metric"],
+            *(round(d[key], 3) for key in ("estimate", "lower", "upper")),
+            d["state"],
+            *d["reasons"],
+        )
+        for d in result["gate"]["decisions"]
+    ]
+
+
+def test_quickstart_allows(example):
+    assert gate(example, "quickstart", "--oloproof-policy release.yaml")[0] == 0
+
+
+@pytest.mark.parametrize("workers", ["", "-n2"])
+def test_the_baseline(example, workers):
+    assert gate(example, "conversation", f"--oloproof-policy release.yaml {workers}") == (
+        3,
+        [
+            ("conversation_completed", 0.9, 0.763, 0.972, "PASS", "lower_bound_meets_minimum"),
+            ("plan_coherent", 0.4, 0.249, 0.567, OPEN, "evaluator_not_validated"),
+        ],
+    )
+
+
+def test_turns_as_cases(example):
+    assert gate(example, "conversation", "test_turns.py --oloproof-policy=turns.yaml") == (
+        1,
+        [("turn_right_plan", 0.667, 0.588, 0.749, "FAIL", "upper_bound_below_minimum")],
+    )
+
+
+def test_pytest_the_sdk_and_the_cli_agree_on_the_comparison(example):
+    def expected(same, better):
+        return [
+            ("conversation_completed", 0, -same, same, OPEN, "interval_overlaps_margin"),
+            ("plan_coherent", 0.6, *better, OPEN, "evaluator_not_validated"),
+        ]
+
+    default = expected(0.088, (0.389, 0.751))
+    arguments = "test_comparison.py --oloproof-policy=comparison.yaml"
+    assert gate(example, "conversation", arguments) == (3, default)
+
+    script = example("conversation", "evaluate.py")
+    assert script.returncode == 0
+    for text in (
+        "0.900 [0.763, 0.972]",
+        "+0.000 [-0.088, +0.088]",
+        "+0.600 [+0.389, +0.751]",
+        "0.667 [0.588, 0.749]",
+    ):
+        assert text in script.stdout
+    assert "warning" not in script.stdout
+
+    policy = (script.folder / "comparison.yaml").read_text()
+    (script.folder / "betting.yaml").write_text(policy + "difference_method: betting\n")
+    for runs, name, wanted in [
+        ("latest~1 latest~2", "comparison", default),
+        ("latest~1 latest~4:baseline", "betting", expected(0.127, (0.337, 0.817))),
+    ]:
+        done = example(
+            "conversation", f"-m oloproof.cli compare {runs} --policy {name}.yaml --json"
+        )
+        assert (done.returncode, decisions(json.loads(done.stdout))) == (3, wanted)
+
+
+def test_the_agents_bug_passes_the_rate_and_fails_pass_k(example):
+    code, found = gate(example, "agent", "--oloproof-policy=release.yaml")
+    assert (code, [(d[0], d[4]) for d in found[:2]]) == (
+        1,
+        [("checks_first", "PASS"), ("checks_first.pass^4", "FAIL")],
+    )
+    assert gate(example, "agent", "--oloproof-policy=release.yaml", AGENT="fixed")[0] == 0
+
+
+def test_the_script_can_use_a_real_judge(example, server):  # noqa: F811
+    server.script(chat(verdict()))
+    done = example("conversation", f"evaluate.py --live --base-url {server.url} --model m")
+    assert done.returncode == 0
+    assert "models: 40 calls, 0 cache hits" in done.stdout
+    assert len(server.requests) == 64  # Of 120 judgments, the rest repeat an earlier request.
+
+
+def test_pytest_takes_a_default_judge_caches_its_replies_and_stops_when_refused(example, server):  # noqa: F811
+    folder = example("quickstart", "-V").folder
+    source = (folder / "test_assistant.py").read_text()
+    judged = source.replace(
+        "ConversationCompleted(),", 'ConversationCompleted(), "knowledge_retention",'
+    )
+    (folder / "test_assistant.py").write_text(judged)
+
+    def run(options):
+        command = (
+            f"-m pytest --oloproof-judge=openai_compatible:/m --oloproof-concurrency=4 {options}"
+        )
+        return example("quickstart", command, OLOPROOF_JUDGE_BASE_URL=server.url)
+
+    server.script(chat(json.dumps({"rationale": "It kept the number.", "value": "yes"})))
+    assert "models: 24 calls, 0 cache hits" in run("-n2").stdout
+    assert "models: 0 calls, 24 cache hits" in run("").stdout
+    server.script(error(401, "That key has expired."))
+    refused = run("--oloproof-no-cache")
+    assert (refused.returncode, refused.stdout.count("That key has expired.")) == (2, 1)
+    assert 24 < len(server.requests) <= 28
