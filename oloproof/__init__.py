@@ -7,8 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from oloproof.engine.labelling import add_labels, sample_to_label
     from oloproof.engine.sdk import evaluate, evaluate_comparison
     from oloproof.engine.sources import read_dataset
+    from oloproof.engine.validating import validate_judge
     from oloproof.model.conversation import CONVERSATION
     from oloproof.model.errors import OloproofError, SystemContractError
     from oloproof.reports.mlflow import log_to_mlflow
@@ -22,12 +24,15 @@ _HOMES = {
     "OloproofError": "model.errors",
     "SimulatedUser": "systems.simulated",
     "SystemContractError": "model.errors",
+    "add_labels": "engine.labelling",
     "current_case": "systems.function",
     "evaluate": "engine.sdk",
     "evaluate_comparison": "engine.sdk",
     "log_to_mlflow": "reports.mlflow",
     "read_dataset": "engine.sources",
+    "sample_to_label": "engine.labelling",
     "system": "systems.function",
+    "validate_judge": "engine.validating",
 }
 
 __all__ = [
@@ -36,12 +41,15 @@ __all__ = [
     "OloproofError",
     "SimulatedUser",
     "SystemContractError",
+    "add_labels",
     "current_case",
     "evaluate",
     "evaluate_comparison",
     "log_to_mlflow",
     "read_dataset",
+    "sample_to_label",
     "system",
+    "validate_judge",
 ]
 
 

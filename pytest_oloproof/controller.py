@@ -14,20 +14,21 @@ from oloproof.gate.targets import find_targets, strict_bodies
 from oloproof.model.case import Entry, Recording, Trial
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.run import Run, Status, Usage
+from oloproof.reports.files import clear_report
 from oloproof.reports.wording import printable
 from oloproof.store.validations import read_validations
 from pytest_oloproof import internals
 from pytest_oloproof.manifest import Manifest, Problem, Tally
 from pytest_oloproof.options import Options, check_root
 from pytest_oloproof.outcomes import FAILING, MISSING, kind_of
-from pytest_oloproof.outputs import clear_reports
 
 
 class Controller:
     def __init__(self, config: pytest.Config, options: Options) -> None:
         self._config, self._options, self._project = config, options, options.project
         if not options.dry:
-            clear_reports(options.reports)
+            for kind, path in options.reports.items():
+                clear_report(path, f"--oloproof-{kind}")
         check_root(config)
         self.policy: Policy | None = None
         if options.policy is not None:

@@ -8,29 +8,11 @@ from typing import Any
 
 import pytest
 
-from oloproof.model.errors import SetupError
 from oloproof.model.result import Result, State
 from oloproof.reports.files import write_report
 from oloproof.reports.terminal import decision_lines
 from oloproof.reports.wording import printable
 from pytest_oloproof import internals
-
-
-def clear_reports(reports: Mapping[str, Path]) -> None:
-    """So that a run which stops early cannot leave the last one's green report in place."""
-    for name, path in reports.items():
-        if path.is_dir() or path.suffix in (".py", ".jsonl", ".yaml", ".yml", ".csv", ".ini"):
-            raise SetupError(
-                f"--oloproof-{name} would overwrite {path}; name a file for the report"
-            )
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_symlink() and path.is_file():
-                path.write_text("")
-            elif path.is_file():
-                path.unlink()
-        except OSError as error:
-            raise SetupError(f"--oloproof-{name}: cannot write {path}: {error.strerror}") from None
 
 
 def write_outputs(config: pytest.Config, reports: Mapping[str, Path], result: Result) -> None:

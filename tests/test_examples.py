@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import shutil
@@ -63,6 +64,31 @@ def test_the_baseline(example, workers):
             ("plan_coherent", 0.4, 0.249, 0.567, OPEN, "evaluator_not_validated"),
         ],
     )
+
+
+def test_twenty_labels_let_the_judge_fail_the_baseline_in_any_checkout(example):
+    folder = example("conversation", "-m pytest").folder
+    cli = "-m oloproof.cli"
+    example("conversation", f"{cli} labels export latest --criterion plan_coherent --out l.csv")
+    with (folder / "l.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    labels = ["label_id,label"]
+    for row in rows:
+        plan = json.loads(row["transcript"].rpartition("expected")[2])["plan"]
+        answers = [line for line in row["transcript"].splitlines() if " assistant " in line]
+        labels.append(f"{row['label_id']},{all(plan in answer for answer in answers)}")
+    (folder / "l.csv").write_text("\n".join(labels))
+    assert "20 new labels" in example("conversation", f"{cli} labels import l.csv --by m").stdout
+    assert (
+        example("conversation", f"{cli} evaluators validate plan_coherent --by m").returncode == 0
+    )
+
+    failed = ("plan_coherent", 0.4, 0.249, 0.567, "FAIL", "upper_bound_below_minimum")
+    stored = example("conversation", f"{cli} gate latest --policy release.yaml --json")
+    assert (stored.returncode, decisions(json.loads(stored.stdout))[1]) == (1, failed)
+    shutil.rmtree(folder / ".oloproof")
+    code, found = gate(example, "conversation", "--oloproof-policy=release.yaml")
+    assert (code, found[1]) == (1, failed)
 
 
 def test_turns_as_cases(example):

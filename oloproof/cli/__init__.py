@@ -1,1 +1,51 @@
-def main() -> None: ...
+"""The `oloproof` command, a front end over the store that pytest and the SDK write."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Sequence
+
+import click
+
+from oloproof.cli import datasets, gates, judges, runs, start
+from oloproof.model.errors import OloproofError, SetupError
+from oloproof.reports.wording import printable
+
+__all__ = ["main"]
+
+
+@click.group(
+    "oloproof",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    commands=[
+        start.init,
+        datasets.dataset,
+        *(runs.runs, runs.inspect, runs.export, runs.merge),
+        *(gates.gate, gates.compare, gates.plan, gates.report),
+        *(judges.review, judges.labels, judges.evaluators),
+    ],
+)
+@click.version_option(package_name="pytest-oloproof")
+def _oloproof() -> None:
+    """Read, compare and gate the runs that pytest and the SDK stored, and validate judges.
+
+    RUN is a run's id, the start of one, latest, latest~1 or an exported bundle. Add :SYSTEM to
+    choose one system of a run. No command calls your application or a model.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code, from the same table as pytest's."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return int(_oloproof.main(arguments, "oloproof", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return SetupError.exit_code
+    except click.Abort:
+        return OloproofError.exit_code
+    except OloproofError as error:
+        click.echo(f"error: {printable(str(error))}", err=True)
+        return error.exit_code

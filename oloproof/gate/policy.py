@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,9 @@ class Policy:
     max_missing_fraction: float | None = None
 
 
-def load_policy(source: str | Path | Mapping[str, Any], name: str | None = None) -> Policy:
+def load_policy(
+    source: str | os.PathLike[str] | Mapping[str, Any], name: str | None = None
+) -> Policy:
     """Read a policy from a file, or from the mapping that the file would hold."""
     if isinstance(source, Mapping):
         root = Located(source, "policy")

@@ -38,6 +38,11 @@ class EvaluatorSpec:
         own = {self.criterion: None} if self.is_pass_rate or self.score_range else {}
         return {**own, **{f"{self.criterion}.{label}": label for label in self.labels}}
 
+    @property
+    def deciding(self) -> tuple[str, ...]:
+        """The metrics that a judge is valid by: its own, or where it has only labels, each."""
+        return (self.criterion,) if self.criterion in self.metrics else tuple(self.metrics)
+
     def value(self, judgment: Judgment, label: str | None = None) -> float | None:
         """What an observed judgment adds to one of the metrics; None if it was not observed."""
         if label is not None:

@@ -4,6 +4,24 @@ from __future__ import annotations
 
 import attrs
 
+from oloproof.model.result import Trust
+from oloproof.model.run import EvaluatorSpec
+
+
+@attrs.frozen(kw_only=True)
+class Label:
+    """A person's answer beside the judge's. Each is `pass`, `fail`, a label or a number."""
+
+    item: str
+    """A digest of what was judged, the same in every run that produced it."""
+    conversation: str
+    """A digest of the conversation, by which turns are clustered."""
+    by: str
+    judge: str
+    people: str
+    where: str = attrs.field(default="", eq=False)
+    """The run, case and turn. It stays in the store."""
+
 
 @attrs.frozen(kw_only=True)
 class LabelPattern:
@@ -27,3 +45,30 @@ class Validation:
     metrics: dict[str, tuple[LabelPattern, ...]]
     kappa: dict[str, float | None] = attrs.Factory(dict)
     """By metric. It decides nothing, and keeping it spares every gate the statsmodels import."""
+    labels: tuple[Label, ...] = ()
+    """What `metrics` counts, so that labels given in another checkout add up with these."""
+
+
+@attrs.frozen(kw_only=True)
+class Agreement:
+    """What validating a judge found."""
+
+    judge: EvaluatorSpec
+    valid: bool
+    """Of the judge's pass rate or score. Where it has only labels, of all of them."""
+    metrics: tuple[Trust, ...]
+    classes: tuple[str, ...]
+    table: tuple[tuple[int, ...], ...]
+    """Counts by [people's class][judge's class]."""
+    kappa: float | None
+    disagreements: tuple[Label, ...]
+    conflicts: int
+    """Items that were given different answers, each counted at its worst for the judge."""
+    more_labels: int | None
+    """About how many more would validate it; None where more like these would not."""
+    record: str = ""
+    """The file to commit."""
+
+    @property
+    def n_labels(self) -> int:
+        return sum(map(sum, self.table))

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.errors import count
-from oloproof.model.result import Action, Cost, Decision, Gate, Metric, Result, State
-from oloproof.model.run import Arm, Usage
+from oloproof.model.result import Action, Cost, Decision, Gate, Metric, Rate, Result, State
+from oloproof.model.run import Arm, EvaluatorSpec, Usage
 
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -38,6 +38,17 @@ def estimate(metric: Metric, limits: tuple[float | None, ...] = ()) -> str:
     style = f"{'+' if metric.baseline else ''}z.{digits}f"
     value = "none" if metric.estimate is None else format(metric.estimate, style)
     return f"{value} [{metric.interval.lower:{style}}, {metric.interval.upper:{style}}]"
+
+
+def rate(found: Rate | None, sign: str = "") -> str:
+    if found is None or found.estimate is None:
+        return "none"
+    numbers = found.estimate, found.interval.lower, found.interval.upper
+    return "{} [{}, {}]".format(*(format(number, f"{sign}z.3f") for number in numbers))
+
+
+def judge_id(spec: EvaluatorSpec) -> str:
+    return spec.fingerprint[:12]
 
 
 def counts(metric: Metric) -> str:

@@ -13,7 +13,7 @@ from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import from_data, to_data
 from oloproof.model.conversation import CONVERSATION, read_conversation, write_conversation
 from oloproof.model.errors import OloproofError, StoreError, SystemContractError, describe
-from oloproof.model.run import Run, RunInfo, Suite
+from oloproof.model.run import Arm, Run, RunInfo, Suite
 from oloproof.model.text import read_text
 
 SCHEMA = "oloproof.bundle/v1"
@@ -52,8 +52,7 @@ def write_bundle(run: Run, folder: Path, summary: dict[str, Any]) -> None:
         with drafts[CASES].open("w", encoding="utf-8", errors="backslashreplace") as file:
             for arm in run.arms():
                 for case, trial in arm:
-                    line = {"suite": arm.suite.name, "system": arm.system, **_line(case, trial)}
-                    file.write(json.dumps(line, ensure_ascii=False) + "\n")
+                    file.write(json.dumps(case_line(arm, case, trial), ensure_ascii=False) + "\n")
         drafts[HEAD].write_text(json.dumps(head, indent=2) + "\n", encoding="utf-8")
         for name, draft in drafts.items():
             draft.replace(folder / name)
@@ -61,8 +60,8 @@ def write_bundle(run: Run, folder: Path, summary: dict[str, Any]) -> None:
         raise StoreError(f"{folder}: cannot write the bundle: {error.strerror}") from None
 
 
-def _line(case: Case, trial: Trial | None) -> dict[str, Any]:
-    line = {**to_data(case), "ran": trial is not None}
+def case_line(arm: Arm, case: Case, trial: Trial | None) -> dict[str, Any]:
+    line = {"suite": arm.suite.name, "system": arm.system, **to_data(case), "ran": bool(trial)}
     if trial is None:
         return line
     recording = trial.recording

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from oloproof.model.codec import from_data, to_data
 from oloproof.model.errors import SetupError, StoreError, describe
@@ -47,8 +48,14 @@ def write_validation(root: Path, record: Validation) -> Path:
     try:
         path.parent.mkdir(exist_ok=True)
         draft = path.with_suffix(".part")
-        text = json.dumps({"schema": SCHEMA, **to_data(record)}, indent=1) + "\n"
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(_text({"schema": SCHEMA, **to_data(record)}), encoding="utf-8")
         return draft.replace(path)
     except OSError as error:
         raise StoreError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def _text(data: dict[str, Any]) -> str:
+    """JSON with a line for each key and each label, so that a review shows what was added."""
+    labels = ",".join(f"\n  {json.dumps(label)}" for label in data.pop("labels", ()))
+    lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in data.items()]
+    return "\n".join(["{", *lines, f' "labels": [{labels}', " ]", "}", ""])

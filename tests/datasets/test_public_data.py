@@ -1,5 +1,5 @@
 import pytest
-from datasets.generators import conture, tau_bench
+from generators import conture, tau_bench
 
 from oloproof.datasets import read_dataset, write_row
 

@@ -7,7 +7,7 @@ import sys
 import threading
 
 import pytest
-from datasets.generators import conture, tau_bench
+from generators import conture, tau_bench
 
 from oloproof import (
     CONVERSATION,

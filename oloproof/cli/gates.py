@@ -1,0 +1,129 @@
+"""The commands that measure stored runs against a policy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from oloproof.cli import console
+from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
+from oloproof.engine.project import Project
+from oloproof.gate.policy import load_policy
+from oloproof.model.errors import SetupError, count
+from oloproof.model.result import Result, State
+from oloproof.reports.files import clear_report, write_report
+from oloproof.reports.json import decision_data, result_data
+from oloproof.reports.terminal import decision_lines, gate_line, summary
+
+_KINDS = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"}
+
+_policy_option = click.option("--policy", type=PATH, required=True, help="The policy's YAML file.")
+_baseline_option = click.option(
+    "--baseline", metavar="X", help="A system of this run, another run, or a bundle."
+)
+
+
+def _gate_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    html = click.option("--html", type=PATH, help="Also write the HTML report.")
+    markdown = click.option("--markdown", type=PATH, help="Also write the Markdown report.")
+    return _policy_option(html(markdown(json_option(store_option(command)))))
+
+
+def _conclude(
+    project: Project, reference: str, baseline: str | None, policy: Path | None
+) -> Result:
+    rules = None if policy is None else load_policy(policy)
+    found = project.resolve(reference)
+    if baseline is None or any(arm.system == baseline for arm in found.arms):
+        return project.conclude(found, rules, baseline)
+    if any(baseline in suite.systems for suite in found.run.suites):
+        baseline = f"{reference.removesuffix(f':{found.system}')}:{baseline}"
+    return project.conclude(found, rules, project.resolve(baseline))
+
+
+def _decide(
+    reference: str,
+    baseline: str | None,
+    policy: Path,
+    as_json: bool,
+    project: Project,
+    **reports: Path | None,
+) -> int:
+    wanted = {kind: path for kind, path in reports.items() if path is not None}
+    for kind, path in wanted.items():
+        clear_report(path, f"--{kind}")
+    result = _conclude(project, reference, baseline, policy)
+    assert result.gate is not None
+    for kind, path in wanted.items():
+        write_report(result, kind, path)
+    if baseline is not None and not any(d.measured.baseline for d in result.decisions):
+        console.warn(f"{policy} has no comparison rule, so the baseline decides nothing")
+    if as_json:
+        say_json(result_data(result))
+    else:
+        console.say_lines([*summary(result), ("", None), gate_line(result.gate)])
+    return result.gate.exit_code
+
+
+@click.command()
+@run_argument
+@_baseline_option
+@_gate_options
+def gate(**arguments: Any) -> int:
+    """Apply a policy to a stored run, and exit on the gate."""
+    return _decide(**arguments)
+
+
+@click.command()
+@click.argument("reference", metavar="CANDIDATE")
+@click.argument("baseline")
+@_gate_options
+def compare(**arguments: Any) -> int:
+    """Compare two runs case by case, and exit on the gate."""
+    return _decide(**arguments)
+
+
+@click.command()
+@run_argument
+@_policy_option
+@_baseline_option
+@json_option
+@store_option
+def plan(
+    reference: str, policy: Path, baseline: str | None, as_json: bool, project: Project
+) -> None:
+    """Say what would settle each undecided rule, such as how many more cases."""
+    result = _conclude(project, reference, baseline, policy)
+    undecided = [d for d in result.decisions if d.state is State.INSUFFICIENT_EVIDENCE]
+    for warning in result.warnings:
+        console.warn(warning)
+    if as_json:
+        say_json({"run_id": result.run.id, "undecided": list(map(decision_data, undecided))})
+        return
+    console.say_lines(line for decision in undecided for line in decision_lines(decision, result))
+    decisions = count(len(result.decisions), "decision")
+    say(f"{result.run.id}: {len(undecided) or 'none'} of {decisions} left open")
+
+
+@click.command()
+@run_argument
+@click.option("--output", type=PATH, required=True, help="A .html, .md or .json file.")
+@click.option("--policy", type=PATH, help="Show this policy's gate.")
+@_baseline_option
+@store_option
+def report(
+    reference: str, output: Path, policy: Path | None, baseline: str | None, project: Project
+) -> None:
+    """Write a run's report. Exits 0 whatever the gate says."""
+    if (kind := _KINDS.get(output.suffix.lower())) is None:
+        raise SetupError(f"--output {output}: end the name in .html, .md or .json")
+    clear_report(output, "--output")
+    result = _conclude(project, reference, baseline, policy)
+    write_report(result, kind, output)
+    for warning in result.warnings:
+        console.warn(warning)
+    ungated = "; add --policy to show its gate" * (policy is None)
+    say(f"wrote the report of {result.run.id} to {output}{ungated}")

@@ -1,0 +1,213 @@
+"""The commands that gather people's labels and validate judges with them."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+
+from oloproof.cli import console
+from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
+from oloproof.engine import labelling, validating
+from oloproof.engine.labelling import Sample, ToLabel
+from oloproof.engine.project import Project
+from oloproof.gate.policy import Policy, load_policy
+from oloproof.model.answers import read_answer
+from oloproof.model.errors import DatasetError, count
+from oloproof.model.run import EvaluatorSpec
+from oloproof.model.text import read_table, read_text
+from oloproof.reports.agreement import agreement_lines
+from oloproof.reports.files import write_new
+from oloproof.reports.sheet import sheet
+from oloproof.reports.wording import judge_id, printable
+
+_LARGEST_SHEET = 200_000_000  # bytes
+_MOVES = ("skip", "back", "rubric", "quit")
+
+_by_option = click.option("--by", required=True, metavar="NAME", help="Who is doing this.")
+_policy_option = click.option("--policy", type=PATH, help="Use this policy's levels.")
+
+
+def _sample_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    criterion = click.option("--criterion", required=True, help="The judge's criterion, or id.")
+    size = click.option(
+        "--sample", default=20, show_default=True, metavar="N", help="More extends the same sample."
+    )
+    seed = click.option("--seed", default=0, show_default=True, metavar="N")
+    return run_argument(criterion(size(seed(store_option(command)))))
+
+
+def _draw(project: Project, reference: str, criterion: str, sample: int, seed: int) -> Sample:
+    drawn = labelling.draw(project, console.find(project, reference), criterion, sample, seed)
+    if len(drawn.items) < sample:
+        console.warn(f"the run has only {count(len(drawn.items), 'distinct transcript')} to label")
+    return drawn
+
+
+def _next_validate(project: Project, judge: EvaluatorSpec, by: str) -> None:
+    newest = labelling.choose_judge(validating.known_evaluators(project), judge.criterion, "")[0]
+    name = judge.criterion if newest == judge else judge_id(judge)
+    say(f"next: {shlex.join(['oloproof', 'evaluators', 'validate', name, '--by', by])}", "bold")
+
+
+@click.command()
+@_by_option
+@_sample_options
+def review(by: str, project: Project, **sampling: Any) -> None:
+    """Label a random sample in the terminal, blind to the judge's verdicts."""
+    by, drawn = labelling.person(by), _draw(project, **sampling)
+
+    def unlabelled() -> list[ToLabel]:
+        done = {x.item for x in validating.labels_of(project, drawn.judge) if x.by == by}
+        return [entry for item, entry in drawn.items.items() if item not in done]
+
+    queue, position = unlabelled(), 0
+    if queue:
+        _show_rubric(drawn.judge)
+    while position < len(queue):
+        item = queue[position]
+        number = len(drawn.items) - len(queue) + position + 1
+        console.say_lines(
+            [("", None), (f"=== {number} of {len(drawn.items)}: {item.case.id}", "bold")]
+        )
+        say(item.transcript)
+        answer, move = _ask(drawn.judge, item)
+        if answer is not None:
+            labelling.give(project, [("review", item.label_id, answer)], by, replace=True)
+        if move == "quit":
+            break
+        position = max(0, position - 1) if move == "back" else position + 1
+    left = len(unlabelled())
+    rest = f"; the same command goes on with the other {left:,}" * bool(left)
+    say(f"\n{by} has labelled {len(drawn.items) - left:,} of {len(drawn.items):,}{rest}")
+    _next_validate(project, drawn.judge, by)
+
+
+def _show_rubric(judge: EvaluatorSpec) -> None:
+    say(f"The rubric of {judge.criterion}", "bold")
+    say(judge.rubric)
+
+
+def _ask(judge: EvaluatorSpec, item: ToLabel) -> tuple[str | None, str | None]:
+    """An answer, or else a move. Where a label is also a move's name, `/quit` is the move."""
+    what = "Your label" + f" for turn {item.turn}" * (item.turn is not None)
+    prompt = printable(f"\n{what}: {item.choices} (or {', '.join(_MOVES)})")
+    while True:
+        try:
+            typed = click.prompt(prompt).strip()
+        except click.Abort:
+            return None, "quit"
+        if not typed.startswith("/") and (answer := read_answer(judge, typed)) is not None:
+            return answer, None
+        move = next((m for m in _MOVES if typed.lower().lstrip("/") in (m, m[0])), None)
+        if move == "rubric":
+            _show_rubric(judge)
+        elif move is not None:
+            return None, move
+        else:
+            say(f"That is no label; type {item.choices}.", "yellow")
+
+
+@click.group()
+def labels() -> None:
+    """Label a random sample in a spreadsheet."""
+
+
+@labels.command("export")
+@click.option("--out", "--output", type=PATH, required=True, help="The new CSV file.")
+@_sample_options
+def export_labels(out: Path, project: Project, **sampling: Any) -> None:
+    """Write a random sample as CSV, with no verdicts and an empty label column."""
+    items = _draw(project, **sampling).items.values()
+    rows = [
+        {
+            "label_id": item.label_id,
+            "case_id": item.case.id,
+            **({"turn": str(item.turn)} if item.turn else {}),
+            "rubric": item.rubric,
+            "transcript": item.transcript,
+            "choices": item.choices,
+            "label": "",
+        }
+        for item in items
+    ]
+    write_new(out, sheet(rows))
+    say(f"wrote {count(len(rows), 'row')} to {out}; fill in the label column: {rows[0]['choices']}")
+    say(f"next: oloproof labels import {shlex.quote(str(out))} --by NAME", "bold")
+
+
+@labels.command("import")
+@click.argument("path", metavar="FILE", type=PATH)
+@_by_option
+@click.option("--replace", is_flag=True, help="Withdraw this person's earlier, different labels.")
+@store_option
+def import_labels(path: Path, by: str, replace: bool, project: Project) -> None:
+    """Store the labels in an exported file, all or none. Blank ones are passed over."""
+    text = read_text(path, DatasetError, _LARGEST_SHEET)
+    table = list(read_table(text, str(path), ("label_id", "label")))
+    rows = [(f"{path}:{n}", row["label_id"], row["label"]) for n, row in table if row["label"]]
+    if not rows:
+        raise DatasetError(f"{path}: its label column is empty; fill it in and save the file")
+    given = labelling.give(project, rows, by, replace=replace)
+    known = len({label_id.casefold() for _, label_id, _ in rows}) - given.new
+    say(
+        f"{count(given.new, 'new label')}, {known:,} already stored, {len(table) - len(rows)} blank"
+    )
+    if given.changed and not replace:
+        console.warn(
+            f"{by} labelled {given.changed:,} of these differently before. Conflicts count against "
+            "the judge; if the earlier labels were slips, import again with --replace"
+        )
+    for judge in given.judges:
+        _next_validate(project, judge, by)
+
+
+@click.group()
+def evaluators() -> None:
+    """List evaluators, and validate judges against people's labels."""
+
+
+@evaluators.command("list")
+@_policy_option
+@json_option
+@store_option
+def list_evaluators(policy: Path | None, as_json: bool, project: Project) -> None:
+    """List every version of the stored runs' evaluators, newest first."""
+    levels = Policy() if policy is None else load_policy(policy)
+    rows = [
+        {
+            "id": judge_id(spec),
+            "criterion": spec.criterion,
+            "type": spec.type_name,
+            "scope": spec.scope,
+            "labels": len({label.item for label in validating.labels_of(project, spec)}),
+            "status": validating.standing(project, spec, levels),
+        }
+        for spec in validating.known_evaluators(project)
+    ]
+    if as_json:
+        say_json(rows)
+    elif rows:
+        console.say_table(list(rows[0]), (list(map(str, row.values())) for row in rows))
+    else:
+        say(f"there is no run in {project.store} yet; run pytest first")
+
+
+@evaluators.command()
+@click.argument("judge", metavar="ID_OR_CRITERION")
+@_by_option
+@_policy_option
+@json_option
+@store_option
+def validate(judge: str, by: str, policy: Path | None, as_json: bool, project: Project) -> int:
+    """Measure a judge against the labels, and write the record to commit. Exits 0 if valid."""
+    found = validating.validate_judge(judge, by=by, policy=policy, store=project.store)
+    if as_json:
+        say_json({**attrs.asdict(found), "n_labels": found.n_labels})
+    else:
+        console.say_lines(agreement_lines(found))
+    return 0 if found.valid else validating.NoLabels.exit_code

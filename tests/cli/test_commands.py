@@ -1,0 +1,178 @@
+import json
+from pathlib import Path
+
+import pytest
+
+TWO_SYSTEMS = """
+@pytest.fixture(params=["baseline", "candidate"])
+def adapter(request):
+    return Bot() if request.param == "baseline" else lambda text: "right"
+"""
+
+
+def test_the_gate_on_a_stored_run_is_pytests_and_calls_nothing(shop, cli):
+    shop.cases(*["fine"] * 9, "bad", "raise", "handoff")
+    ran, calls = shop.run(), shop.calls()
+    done = cli("gate latest --policy release.yaml --json")
+    assert (done.code, done.data) == (ran.ret, shop.result)
+    assert done.code == 3
+    last = cli("gate latest --policy release.yaml").out.splitlines()[-1]
+    assert last == ran.outlines[-1]
+    assert shop.calls() == calls
+
+
+def test_an_ordinary_failure_blocks_the_stored_run_and_its_bundle_too(shop, cli):
+    shop.write("test_other.py", "def test_other(): assert False")
+    assert shop.run().ret == 1
+    assert cli("export latest --output bundle --suite test_chat").code == 0
+    for reference in "latest", "bundle", "bundle/run.json":
+        assert cli(f"gate {reference} --policy release.yaml").code == 1
+
+
+def test_latest_passes_over_a_partial_run_and_says_so(shop, cli):
+    shop.run()
+    full = shop.result["run_id"]
+    shop.run("-k", "c01", gate=False)
+    listed = cli("runs --json").data
+    assert [(run["status"], run["answered"], run["planned"]) for run in listed] == [
+        ("partial", 1, 12),
+        ("complete", 12, 12),
+    ]
+    assert full in cli("runs").out
+    assert "and 1 older" in cli("runs --limit 1").out
+    done = cli("inspect latest --json")
+    assert (done.data["run_id"], "passed over 1 newer partial run" in done.err) == (full, True)
+    assert "passed over" in cli("gate latest --policy release.yaml").out
+    assert cli(f"gate {listed[0]['id'][:10]} --policy release.yaml").code == 3
+    assert "11 did not run" in cli(f"inspect {listed[0]['id']} --failures").out
+
+
+def test_inspect_shows_whole_transcripts_as_text(shop, cli):
+    shop.cases("fine", "bad \x1b[2J", "raise")
+    shop.run()
+    failures = cli("inspect latest --failures").out
+    assert "c00" not in failures
+    for text in "hello 1", "bad \\x1b[2J 1", "wrong", "FAIL", "the backend is down", "2 of 3":
+        assert text in failures
+    assert "fine 0" in cli("inspect latest --case c00").out
+    assert "1 missing" in cli("inspect latest").out
+    (line,) = cli("inspect latest --case c01 --json").data["cases"]
+    assert [t["answer"] for t in line["artifacts"]["conversation/v1"]["turns"]] == [
+        "right",
+        "wrong",
+    ]
+    unknown = cli("inspect latest --case c1")
+    assert (unknown.code, 'did you mean "c01"' in unknown.err) == (4, True)
+
+
+def test_systems_of_one_run_are_compared_exported_and_used_as_baselines(shop, cli):
+    shop.cases(*["bad"] * 12)
+    shop.suite(adapter=TWO_SYSTEMS)
+    shop.policy({"metric": "good", "kind": "superiority"})
+    assert shop.run().ret == 0
+    assert cli("export latest:baseline --output old").code == 0
+    lines = [json.loads(line) for line in Path("old/cases.jsonl").read_text().splitlines()]
+    assert [line["system"] for line in lines] == ["baseline"] * 12
+    for command, code in {
+        "gate latest": 0,
+        "gate latest --baseline candidate": 1,
+        "gate latest:candidate --baseline baseline": 0,
+        "compare latest:candidate old": 0,
+        "compare old latest:candidate": 1,
+        "gate old": 4,
+    }.items():
+        assert cli(f"{command} --policy release.yaml").code == code, command
+    assert (
+        "got worse (12): c00 (good)"
+        in cli("compare old latest:candidate --policy release.yaml").out
+    )
+
+
+def test_a_comparison_with_no_comparison_rule_says_so(shop, cli):
+    shop.run()
+    shop.run()
+    assert "no comparison rule" in cli("compare latest latest~1 --policy release.yaml").err
+
+
+def test_plan_gives_the_cases_that_would_settle_a_rule(shop, cli):
+    shop.policy({"id": "high", "metric": "good", "min": 0.9}, {"metric": "good", "min": 0.5})
+    shop.run()
+    (undecided,) = cli("plan latest --policy release.yaml --json").data["undecided"]
+    assert (undecided["rule_id"], undecided["more_cases"]) == ("high", 24)  # 0.025^(1/36) > 0.9
+    done = cli("plan latest --policy release.yaml")
+    assert (done.code, "about 24 more cases" in done.out) == (0, True)
+
+
+def test_shards_merge_into_the_whole_run(shop, cli):
+    shop.run()
+    whole = shop.result["metrics"]
+    for n in 1, 2, 3:
+        shop.run(f"--oloproof-shard={n}/3", gate=False)
+        cli(f"export {shop.result['run_id']} --output s{n}")
+    assert cli("merge s3 s1 s2 --output all").code == 0
+    for reference in "latest", "all":
+        done = cli(f"gate {reference} --policy release.yaml --json")
+        assert (done.code, done.data["metrics"]) == (0, whole)
+    assert "shard 3/3 is absent" in cli("merge s1 s2").err
+    assert cli("gate latest --policy release.yaml").code == 3
+    assert cli("gate s1 --policy release.yaml").code == 3
+    repeated = cli("merge s1 s2 s1")
+    assert (repeated.code, "repeated" in repeated.err) == (4, True)
+
+
+def test_a_gate_that_cannot_decide_leaves_no_old_report(shop, cli):
+    shop.run()
+    reports = "--html r.html --markdown r.md"
+    assert cli(f"gate latest --policy release.yaml {reports}").code == 0
+    assert "ALLOW" in Path("r.md").read_text()
+    assert cli(f"gate latest --policy absent.yaml {reports}").code == 4
+    assert not list(Path().glob("r.*"))
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "Usage"),
+        ("gait", "No such command"),
+        ("gate latest", "--policy"),
+        ("gate latest --policy release.yaml", "run pytest first"),
+        ("inspect run_f00", "oloproof runs"),
+        ("report latest --output cases.jsonl", ".html"),
+        ("init --example other", "conversation"),
+        ("evaluators validate polite --by me", 'no judge "polite"'),
+    ],
+)
+def test_a_bad_command_exits_4_and_creates_no_store(shop, cli, command, message):
+    done = cli(command)
+    assert (done.code, message in done.err, done.out) == (4, True, "")
+    assert not Path(".oloproof").exists()
+
+
+def test_init_writes_a_project_that_passes_and_never_overwrites(shop, cli):
+    assert cli("init fresh").code == 0
+    done = shop.run("fresh", "--oloproof-policy=fresh/release.yaml", gate=False, apart=True)
+    assert done.outlines[-1].startswith("oloproof gate: ALLOW")
+    before = sorted(Path().iterdir())
+    refused = cli("init")
+    assert (refused.code, "release.yaml" in refused.err) == (4, True)
+    assert sorted(Path().iterdir()) == before
+
+
+def test_init_leaves_a_projects_own_pytest_settings_in_charge(shop, cli):
+    shop.write("app/pyproject.toml", "")
+    cli("init app")
+    assert not Path("app/pytest.ini").exists()
+
+
+def test_dataset_says_what_it_found_and_converts_it(shop, cli):
+    rows = "a,hi,hello\na,more,\nb,hi,hey\nc,hi,yo\n"
+    shop.write("log.csv", f"conversation_id,user,assistant\n{rows}")
+    found = cli("dataset log.csv --json --output out.jsonl").data
+    wanted = {"conversations": 3, "turns": 4, "clusters": 3, "duplicates": 1, "incomplete": 1}
+    assert {key: found[key] for key in wanted} == wanted
+    assert {**cli("dataset out.jsonl --json").data, "formats": found["formats"]} == found
+    assert "3 conversations, 4 turns, 3 clusters, 1 duplicate" in cli("dataset log.csv").out
+    assert cli("dataset log.csv --session b --json").data["conversations"] == 1
+    assert cli("dataset log.csv --output cases.jsonl").code == 4
+    shop.write("odd.jsonl", '{"foo": 1}')
+    assert cli("dataset odd.jsonl").code == 2

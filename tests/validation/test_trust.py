@@ -1,0 +1,202 @@
+import collections
+import json
+import random
+import shutil
+from pathlib import Path
+from typing import Literal
+
+import pytest
+from generators import conture
+from judged import AGREEING, judge, label, row, run
+
+import oloproof
+from oloproof.evaluators import make_judge
+
+FLOOR = {"rules": [{"metric": "good", "min": 0.2}]}
+FORMATS = Path(__file__).parents[1] / "store" / "formats"
+
+
+def validate():
+    return oloproof.validate_judge("good", by="model")
+
+
+def outcome(result):
+    (decision,) = result.decisions
+    return decision.state.value, *decision.reasons
+
+
+def test_a_judge_that_always_passes_never_validates(cli):
+    run([(True, True)] * 40)
+    label()
+    done = cli("evaluators validate good --by model")
+    assert (done.code, "a weaker system" in done.out) == (3, True)
+    assert outcome(run([(True, True)] * 40, policy=FLOOR))[1] == "evaluator_not_validated"
+    run([(True, False)] * 5, prefix="weak")
+    label()
+    found = validate()
+    assert (found.valid, found.table, found.more_labels) == (False, ((40, 0), (5, 0)), None)
+
+
+def test_a_changed_rubric_voids_the_validation_and_the_gate_says_so(cli):
+    run(AGREEING)
+    label()
+    assert validate().valid
+    assert outcome(run([(True, True)] * 24, policy=FLOOR))[0] == "PASS"
+    changed = run(AGREEING, judge("Is {{ conversation }} kind?"), policy=FLOOR)
+    assert "its rubric changed after it was validated" in changed.decisions[0].explanation
+    done = cli("evaluators validate good --by model")
+    assert (done.code, "no labels since its rubric changed" in done.err) == (3, True)
+    new, old = cli("evaluators list --json").data
+    assert (new["labels"], old["labels"], old["status"]) == (0, 24, "valid")
+    assert cli(f"evaluators validate {old['id']} --by model").code == 0
+
+
+def test_a_transcript_counts_once_over_runs_people_and_copies():
+    copies = [{**row("same", (True, True)), "id": f"copy{n}"} for n in range(30)]
+    for by in "one", "two":
+        run([], rows=[*copies, row("other", (False, False))])
+        assert label(by=by) == 2
+    assert validate().table == ((1, 0), (0, 1))
+
+
+def test_a_conflict_counts_against_the_judge_in_either_order():
+    run(AGREEING)
+    label(3, by="early", answer=lambda item: not item.case.metadata["truth"][0])
+    label()
+    label(5, by="late", answer=lambda item: not item.case.metadata["truth"][0])
+    found = validate()
+    assert (found.n_labels, found.conflicts, len(found.disagreements)) == (24, 5, 5)
+    assert not found.valid
+
+
+def test_the_labels_asked_for_are_about_enough():
+    pairs = ([(True, True)] * 9 + [(False, False)] * 9 + [(True, False), (False, True)]) * 10
+    run(pairs[:20])
+    label()
+    more = validate().more_labels
+    assert more == 3  # The lower bound of 90% agreement passes 0.70 at 23 labels.
+    run(pairs[:20], prefix="more")
+    label()
+    assert validate().valid
+
+
+def test_a_fresh_checkout_adds_to_the_committed_labels_and_bad_news_replaces_good(cli):
+    run(AGREEING)
+    label()
+    record = Path(validate().record)
+    text = record.read_text()
+    assert not any(word in text for word in ("SECRET", "#c1", "run_"))
+    validate()
+    assert record.read_text() == text
+    shutil.rmtree(".oloproof")
+    run([(True, False)] * 12, prefix="later")
+    label()
+    assert "12 labels not yet counted" in cli("evaluators list").out
+    found = validate()
+    assert (found.valid, found.table) == (False, ((12, 0), (12, 12)))
+    assert outcome(run(AGREEING, policy=FLOOR))[1] == "evaluator_not_validated"
+
+
+def test_each_label_of_a_judge_is_trusted_on_its_own():
+    graded = judge(feedback_value_type=Literal["great", "fine", "poor"], passing=["great", "fine"])
+    pairs = [("great", "great")] * 20 + [("great", "fine")] * 6 + [("poor", "poor")] * 20
+    run(pairs, graded)
+    label()
+    found = validate()
+    assert (found.valid, found.table) == (True, ((20, 0, 0), (6, 0, 0), (0, 0, 20)))
+    assert {trust.metric: trust.valid for trust in found.metrics} == {
+        "good": True,
+        "good.great": True,
+        "good.fine": False,
+        "good.poor": True,
+    }
+    rare = {"rules": [{"metric": "good.fine", "max": 0.5}]}
+    assert outcome(run(pairs, graded, policy=rare))[1] == "evaluator_not_validated"
+
+
+def test_a_score_judge_is_validated_on_its_scale():
+    scored = judge(feedback_value_type=int, score_range=(1, 5))
+    run([(5, 5)] * 20 + [(5, "4,0")] * 10 + [(1, 1)] * 30, scored)
+    label()
+    found = validate()
+    assert (found.valid, found.classes) == (True, ("1", "4", "5"))
+    assert found.metrics[0].bias.estimate == pytest.approx(10 * 0.25 / 60)
+
+
+def test_turn_labels_are_clustered_by_conversation():
+    turns = judge("Does {{ outputs }} answer {{ inputs }}?")
+    run([], turns, rows=[row(f"c{n}", *[(True, True), (False, False)] * 6) for n in range(4)])
+    assert label() == 48
+    found = validate()
+    assert not found.valid
+    assert found.metrics[0].agreement.interval.lower == pytest.approx(0.025 ** (1 / 4), abs=1e-3)
+
+
+def test_a_lenient_judge_that_validates_cannot_pass_a_system_below_the_floor():
+    """The system is right 80% of the time, and the judge misses half of its failures."""
+    rng = random.Random(4)
+
+    def draw(n):
+        return [(ok or rng.random() < 0.5, ok) for ok in (rng.random() < 0.8 for _ in range(n))]
+
+    rule = {"rules": [{"metric": "good", "min": 0.85}]}
+    states = collections.Counter()
+    for _ in range(12):
+        shutil.rmtree("oloproof-validations", ignore_errors=True)
+        shutil.rmtree(".oloproof", ignore_errors=True)
+        pairs = draw(500)
+        naive = run(pairs, policy={**rule, "require_validated_evaluators": False})
+        label(150)
+        if validate().valid:
+            states[outcome(naive)[0], *outcome(run(pairs, policy=rule))] += 1
+    assert states["PASS", "INSUFFICIENT_EVIDENCE", "judge_error_could_change_outcome"] >= 8
+    assert all(state != "PASS" for _, state, *_ in states)
+
+
+def test_conture_ratings_give_the_kappa_worked_out_by_hand(shared_data):
+    """People's ratings are the Mechanical Turk workers' of alexa/conture (CC-BY-4.0)."""
+
+    def by_length(answer):
+        return "2" if len(answer) > 60 else "1" if len(answer) > 25 else "0"
+
+    def provider(request):
+        return json.dumps({"rationale": "", "value": by_length(request.subject.turn.answer or "")})
+
+    lengthy = make_judge(
+        name="good",
+        instructions="Rate {{ outputs }} as a reply to {{ inputs }}.",
+        feedback_value_type=["0", "1", "2"],
+        provider=provider,
+    )
+    rows = list(conture(shared_data / "conture" / "data.json"))
+    run([], lengthy, rows=rows)
+    items = oloproof.sample_to_label("latest", criterion="good", sample=300)
+    ratings = {x.label_id: x.case.expected["turns"][x.turn - 1]["rating"] for x in items}
+    assert oloproof.add_labels(ratings, by="ConTurE's raters") == 300
+    answers = {str(r["id"]): [m["content"] for m in r["messages"][1::2]] for r in rows}
+    pairs = [(str(ratings[x.label_id]), by_length(answers[x.case.id][x.turn - 1])) for x in items]
+    agreed = sum(people == machine for people, machine in pairs) / 300
+    people, machine = map(collections.Counter, zip(*pairs, strict=True))
+    chance = sum(people[c] * machine[c] for c in "012") / 300**2
+    found = validate()
+    assert found.kappa == pytest.approx((agreed - chance) / (1 - chance))
+    assert not found.valid
+
+
+def test_version_1_of_the_labels_and_of_the_record_opens_whole(cli):
+    Path(".oloproof").mkdir()
+    shutil.copy(FORMATS / "labels-v1.sqlite", ".oloproof/labels.sqlite")
+    from_store = validate()
+    assert (from_store.valid, from_store.table) == (True, ((12, 0), (0, 12)))
+    written = json.loads(Path(from_store.record).read_text())
+    kept = json.loads((FORMATS / "validation-v1.json").read_text())
+    assert {**written, "validated_at": ""} == {**kept, "validated_at": ""}
+    shutil.copy(FORMATS / "validation-v1.json", from_store.record)
+    assert cli("evaluators list --json").data[0]["status"] == "valid"
+
+
+def test_transcripts_are_recognised_as_in_version_1():
+    run(AGREEING)
+    label()
+    written = json.loads(Path(validate().record).read_text())
+    assert written["labels"] == json.loads((FORMATS / "validation-v1.json").read_text())["labels"]
