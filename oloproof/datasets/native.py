@@ -140,7 +140,8 @@ def read_id(value: Any, key: str) -> str | None:
     if value is None:
         return None
     if isinstance(value, str):
-        value.encode()  # Half of a surrogate pair could be neither stored nor printed.
+        if not value.isascii() and any("\ud800" <= c <= "\udfff" for c in value):
+            raise ValueError(f'"{key}" holds half of a surrogate pair, which is no text; remove it')
         return value.strip() or None
     if type(value) in (int, float):
         return str(int(value) if value == int(value) else value)  # pandas writes 81 as 81.0

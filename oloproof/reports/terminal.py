@@ -50,17 +50,7 @@ def summary_text(result: Result) -> str:
 
 
 def _table(result: Result, metrics: Iterable[Metric]) -> Iterator[Line]:
-    """Of `pass^1` to `pass^k`, the first is the pass rate itself, and few are of interest."""
-    named = {decision.metric for decision in result.decisions}
-    listed = list(metrics)
-    names = {metric.metric for metric in listed}
-    shown = []
-    for metric in listed:
-        criterion, _, j = metric.metric.rpartition(".pass^")
-        last = criterion and f"{criterion}.pass^{int(j) + 1}" not in names
-        telling = criterion and metric.estimate != 1 and (last or 1 < int(j) <= 4)
-        if not criterion or telling or metric.metric in named:
-            shown.append(metric)
+    shown = list(wording.telling(result, metrics))
     width = max((len(metric.metric) for metric in shown), default=0)
     for metric in shown:
         yield (
@@ -77,22 +67,13 @@ def _table(result: Result, metrics: Iterable[Metric]) -> Iterator[Line]:
 
 
 def _arm(result: Result, arm: Arm) -> Iterator[Line]:
-    def own(record: object) -> bool:
-        return (record.suite, record.system) == (arm.suite.name, arm.system)  # type: ignore[attr-defined]
-
-    names = [name for name in (arm.suite.name, arm.system) if name != "default"]
-    role = " (the baseline)" if arm.is_baseline and arm.system != "baseline" else ""
-    size = count(len({case.id for case in arm.suite.cases}), "case")
-    level = f"{result.confidence_level * 100:g}% intervals"
-    yield f"{', '.join(names) or 'metrics'}{role}: {size}, {level}", "bold"
-    yield from _table(result, filter(own, result.metrics))
-    for cost in filter(own, result.costs):
-        if spent := wording.spending(cost):
-            yield f"  {spent}", None
-    for found in filter(own, result.stability):
-        for what, ids in ("flaky", found.flaky), ("always failing", found.always_failing):
-            if ids:
-                yield f"  {what} on {found.criterion} ({len(ids)}): {some(ids, 8)}", None
+    key = arm.suite.name, arm.system
+    yield f"{wording.arm_name(arm)}: {wording.size(arm)}, {wording.level(result)}s", "bold"
+    yield from _table(result, wording.own(result.metrics, *key))
+    for spent in filter(None, map(wording.spending, wording.own(result.costs, *key))):
+        yield f"  {spent}", None
+    for what, ids in wording.instability(result, arm):
+        yield f"  {what} ({len(ids)}): {some(ids, 8)}", None
 
 
 def _differences(result: Result) -> Iterator[Line]:
@@ -101,28 +82,17 @@ def _differences(result: Result) -> Iterator[Line]:
             yield "", None
         suite = f"{pair.suite}, " if pair.suite != "default" else ""
         yield f"{suite}{pair.system} minus {pair.baseline}", "bold"
-        own = (m for m in result.differences if (m.suite, m.system) == (pair.suite, pair.system))
-        yield from _table(result, own)
-        worse = [f"{case} ({', '.join(metrics)})" for case, metrics in pair.worse.items()]
-        yield f"  got worse ({len(worse)}): {some(worse, 8) or 'none'}", "red" if worse else None
-        if pair.new_cases:
-            new = f"({len(pair.new_cases)}): {some(pair.new_cases, 8)}"
-            yield f"  new, so counted in thresholds only {new}", None
-        if pair.absent_cases:
-            absent = f"({len(pair.absent_cases)}): {some(pair.absent_cases, 8)}"
-            yield f"  not in the candidate, so missing pairs {absent}", None
+        yield from _table(result, wording.own(result.differences, pair.suite, pair.system))
+        for what, ids in wording.pairing(pair).items():
+            alarm = "red" if ids and what == "got worse" else None
+            yield f"  {what} ({len(ids)}): {some(ids, 8) or 'none'}", alarm
 
 
 def _troubles(result: Result, rerun: Rerun | None) -> Iterator[Line]:
-    troubled = list(wording.troubled(result))
+    troubled = wording.troubled(result)
     if not troubled:
         return
     several = sum(not arm.is_baseline for arm in result.arms) > 1
-    # Those that fail what blocks the release come first.
-    blocking = {d.metric.partition(".pass^")[0] for d in result.decisions if d.blocks}
-    troubled.sort(
-        key=lambda t: all(j.passed or j.criterion not in blocking for j in t[2].judgments)
-    )
     first = f", first {_SHOWN}" if len(troubled) > _SHOWN else ""
     yield f"failing or missing: {count(len(troubled), 'conversation')}{first}", "bold"
     for arm, case, trial in itertools.islice(troubled, _SHOWN):
@@ -169,7 +139,4 @@ def _notes(result: Result) -> Iterator[Line]:
         yield f"warning: {warning}", "yellow"
     if usage := wording.model_usage(run.usage):
         yield f"models: {usage}", None
-    facts = [run.status.value, *["resumed"] * bool(run.resumed)]
-    if run.shard:
-        facts.append("shard {}/{}".format(*run.shard))
-    yield f"run: {run.id} ({', '.join(facts)})", None
+    yield f"run: {run.id} ({wording.run_facts(run)})", None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Turn, as_text
 from oloproof.model.run import Suite
-from oloproof.reports.wording import judged_what, printable
+from oloproof.reports.wording import judged_what, printable, tool_call
 
 _MARGIN = 15
 
@@ -24,8 +24,7 @@ def _turn(turn: Turn) -> Iterator[str]:
     for found in turn.retrieval["candidates"] if turn.retrieval else ():
         yield _entry("  retrieved", f"{found['doc_id']}: {found.get('text') or ''}")
     for call in turn.tool_calls:
-        result = f" -> {as_text(call['result'])}" if "result" in call else ""
-        yield _entry("  tool", f"{call['name']}({as_text(call['arguments'])}){result}")
+        yield _entry("  tool", tool_call(call))
     yield _entry("  assistant", "(no answer)" if turn.answer is None else turn.answer)
 
 

@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from oloproof.model.case import Case, Judgment, Trial
+from oloproof.model.conversation import as_text
 from oloproof.model.errors import count
-from oloproof.model.result import Action, Cost, Decision, Gate, Metric, Rate, Result, State
-from oloproof.model.run import Arm, EvaluatorSpec, Usage
+from oloproof.model.result import (
+    Action,
+    Comparison,
+    Cost,
+    Decision,
+    Gate,
+    Metric,
+    Rate,
+    Result,
+    Stability,
+    State,
+)
+from oloproof.model.run import Arm, EvaluatorSpec, RunInfo, Usage
+
+_Record = TypeVar("_Record", Metric, Cost, Stability)
 
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -64,11 +79,20 @@ def counts(metric: Metric) -> str:
 
 
 def rule_name(decision: Decision, result: Result) -> str:
-    """The rule's id, with the system and slice where it was decided more than once."""
+    detail = rule_detail(decision, result)
+    return f"{decision.rule_id} [{detail}]" if detail else decision.rule_id
+
+
+def rule_detail(decision: Decision, result: Result) -> str:
+    """The system and slice, where the rule was decided more than once."""
     systems = {other.system for other in result.decisions if other.rule_id == decision.rule_id}
     parts = [decision.system] * (len(systems) > 1) + [decision.measured.slice or ""]
-    detail = ", ".join(filter(None, parts))
-    return f"{decision.rule_id} [{detail}]" if detail else decision.rule_id
+    return ", ".join(filter(None, parts))
+
+
+def urgency(decision: Decision) -> tuple[bool, bool, bool]:
+    """Sorts what blocks first, and within that what failed."""
+    return not decision.blocks, decision.state is State.PASS, decision.state is not State.FAIL
 
 
 def gate_reason(gate: Gate) -> str:
@@ -113,6 +137,11 @@ def model_usage(usage: Usage) -> str:
     return f"{calls}, {tokens}" if usage.input_tokens or usage.output_tokens else calls
 
 
+def tool_call(call: Mapping[str, Any]) -> str:
+    result = f" -> {as_text(call['result'])}" if "result" in call else ""
+    return f"{call['name']}({as_text(call['arguments'])}){result}"
+
+
 def judged_what(judgment: Judgment) -> str:
     turn = "" if judgment.turn is None else f" on turn {judgment.turn}"
     return judgment.criterion + turn
@@ -130,13 +159,75 @@ def trouble(trial: Trial) -> str:
     return "; ".join(parts)
 
 
-def troubled(result: Result) -> Iterator[tuple[Arm, Case, Trial]]:
-    """The candidates' trials that failed or left a value missing, in the dataset's order."""
-    for arm in result.arms:
-        for case, trial in () if arm.is_baseline else arm:
-            if trial and (trial.failed or trial.missing):
-                yield arm, case, trial
+def troubled(result: Result) -> list[tuple[Arm, Case, Trial]]:
+    """The candidates' trials that failed or left a value missing; first, those that block."""
+    blocking = {d.metric.partition(".pass^")[0] for d in result.decisions if d.blocks}
+    found = (
+        (arm, case, trial)
+        for arm in result.arms
+        for case, trial in (() if arm.is_baseline else arm)
+        if trial and (trial.failed or trial.missing)
+    )
+    return sorted(
+        found, key=lambda t: all(j.passed or j.criterion not in blocking for j in t[2].judgments)
+    )
 
 
 def trial_name(case: Case) -> str:
     return f"{case.id} (repeat {case.repeat})" if case.repeat else case.id
+
+
+def own(records: Iterable[_Record], suite: str, system: str) -> list[_Record]:
+    return [record for record in records if (record.suite, record.system) == (suite, system)]
+
+
+def telling(result: Result, metrics: Iterable[Metric]) -> Iterator[Metric]:
+    """Of `pass^1` to `pass^k`, the first is the pass rate itself, and few are of interest."""
+    named = {decision.metric for decision in result.decisions}
+    listed = list(metrics)
+    names = {metric.metric for metric in listed}
+    for metric in listed:
+        criterion, _, j = metric.metric.rpartition(".pass^")
+        last = criterion and f"{criterion}.pass^{int(j) + 1}" not in names
+        tells = criterion and metric.estimate != 1 and (last or 1 < int(j) <= 4)
+        if not criterion or tells or metric.metric in named:
+            yield metric
+
+
+def arm_name(arm: Arm) -> str:
+    names = [name for name in (arm.suite.name, arm.system) if name != "default"]
+    return (", ".join(names) or "metrics") + role(arm)
+
+
+def role(arm: Arm) -> str:
+    return " (the baseline)" * (arm.is_baseline and arm.system != "baseline")
+
+
+def size(arm: Arm) -> str:
+    return count(len({case.id for case in arm.suite.cases}), "case")
+
+
+def level(result: Result) -> str:
+    return f"{result.confidence_level * 100:g}% interval"
+
+
+def instability(result: Result, arm: Arm) -> Iterator[tuple[str, tuple[str, ...]]]:
+    for found in own(result.stability, arm.suite.name, arm.system):
+        for what, ids in ("flaky", found.flaky), ("always failing", found.always_failing):
+            if ids:
+                yield f"{what} on {found.criterion}", ids
+
+
+def pairing(pair: Comparison) -> dict[str, Sequence[str]]:
+    """The cases worth naming in a comparison. Those that got worse are there even if none did."""
+    odd = {
+        "new, so counted in thresholds only": pair.new_cases,
+        "not in the candidate, so missing pairs": pair.absent_cases,
+    }
+    worse = [f"{case} ({', '.join(metrics)})" for case, metrics in pair.worse.items()]
+    return {"got worse": worse, **{what: ids for what, ids in odd.items() if ids}}
+
+
+def run_facts(run: RunInfo) -> str:
+    shard = ["shard {}/{}".format(*run.shard)] if run.shard else []
+    return ", ".join([run.status.value, *["resumed"] * bool(run.resumed), *shard])

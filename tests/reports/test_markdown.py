@@ -1,0 +1,55 @@
+import collections
+import html.parser
+import re
+
+import attrs
+from markdown_it import MarkdownIt
+
+from oloproof.reports.markdown import result_markdown
+
+
+class Rendered(html.parser.HTMLParser):
+    def __init__(self, markdown):
+        super().__init__()
+        self.tags, self.in_code, self.prose, self.code = collections.Counter(), False, "", ""
+        self.feed(MarkdownIt().enable("table").render(markdown))
+
+    def handle_starttag(self, tag, _):
+        self.tags[tag] += 1
+        self.in_code = tag == "code"
+
+    def handle_endtag(self, tag):
+        self.in_code = False
+
+    def handle_data(self, data):
+        self.code += data * self.in_code
+        self.prose += data * (not self.in_code)
+
+
+def test_the_gate_is_first_and_what_blocks_leads(compared):
+    lines = result_markdown(compared).splitlines()
+    assert lines[0] == "## ❌ oloproof gate: BLOCK (exit 1)"
+    states = [re.search("[A-Z]{4}", line)[0] for line in lines[6:11]]
+    assert states == ["FAIL", "FAIL", "INSU", "PASS", "PASS"]
+
+
+def test_users_text_makes_no_markup_link_or_mention(compared, hostile):
+    found = Rendered(result_markdown(attrs.evolve(compared, warnings=(hostile,))))
+    assert not {"script", "img", "a", "b", "i", "u", "strong", "h1"} & set(found.tags)
+    assert found.tags["details"] == 10
+    assert "<i>echo</i>|`" in found.code
+    assert "<script>" in found.prose
+    assert not re.search(r"@someone|#1|http://", found.prose)
+
+
+def test_it_fits_a_pull_request_comment_however_large_the_result(compared):
+    huge = attrs.evolve(
+        compared,
+        arms=compared.arms * 200,
+        gate=attrs.evolve(compared.gate, decisions=compared.decisions * 100),
+        warnings=("好" * 100_000,) * 100,
+    )
+    text = result_markdown(huge)
+    assert 50_000 < len(text.encode()) <= 65_536
+    for part in "BLOCK", "And 460 more.", "left out for size", compared.run.id:
+        assert part in text
