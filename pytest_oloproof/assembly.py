@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Generator
 
 import pytest
@@ -15,6 +16,7 @@ from pytest_oloproof.runner import Runner
 from pytest_oloproof.suites import Suites
 
 CONTROLLER = pytest.StashKey[Controller]()
+_MANY = 1_000
 
 
 def assemble(config: pytest.Config) -> Runner:
@@ -69,6 +71,9 @@ class _Session:
             self._controller.start(self._runner.suites.manifest(session))
             self._runner.outcomes.strict = self._controller.strict
             self._runner.expect(session.items)
+            # Once in a process, so that the sessions of repeated `pytest.main` cannot pile up.
+            if len(session.items) >= _MANY and not gc.get_freeze_count():
+                session.config.pluginmanager.register(_Sparing(), "oloproof-sparing")
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -95,3 +100,20 @@ class _Session:
     def pytest_terminal_summary(self) -> Generator[None]:
         yield  # After pytest's list of failures, so that the summary is what stays on the screen.
         self._closing.summary()
+
+
+class _Sparing:
+    """Keeps the garbage collector from searching items and results again and again.
+
+    They last as long as the session, and in a large one the searches take a sixth of the time.
+    """
+
+    def __init__(self) -> None:
+        self._finished = 0
+        gc.freeze()
+
+    def pytest_runtest_logfinish(self) -> None:
+        self._finished += 1
+        if self._finished % _MANY == 0:
+            gc.collect()
+            gc.freeze()

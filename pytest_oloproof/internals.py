@@ -12,6 +12,12 @@ import pytest
 from _pytest import fixtures, skipping
 
 
+def spare_our_modules(config: pytest.Config) -> None:
+    """pytest rewrites a plugin's asserts, so it would compile all of ours again on a cold start."""
+    marked: set[str] = getattr(config.pluginmanager.rewrite_hook, "_must_rewrite", set())
+    marked -= {name for name in marked if name.partition(".")[0] in ("oloproof", "pytest_oloproof")}
+
+
 def fixture_definitions(item: pytest.Function) -> Mapping[str, Sequence[Any]]:
     """For each fixture that the item needs, its definitions. The last overrides the others."""
     return item._fixtureinfo.name2fixturedefs

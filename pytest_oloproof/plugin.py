@@ -11,7 +11,7 @@ import pytest
 from pytest_oloproof import hooks
 
 if TYPE_CHECKING:
-    from oloproof.model.case import Case, Recording
+    from oloproof.model.case import Case
     from oloproof.model.conversation import Conversation
     from pytest_oloproof.runner import Runner
 
@@ -67,6 +67,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def activate(config: pytest.Config) -> Runner:
     if _RUNNER not in config.stash:
+        from pytest_oloproof.internals import spare_our_modules
+
+        spare_our_modules(config)
         from pytest_oloproof.assembly import assemble
 
         config.stash[_RUNNER] = assemble(config)
@@ -113,31 +116,27 @@ def pytest_oloproof_evaluator_types() -> list[Any]:
     return list(BUILT_IN_TYPES)
 
 
-def _unmarked(request: pytest.FixtureRequest) -> BaseException:
-    problem = f'the "{request.fixturename}" fixture needs a test marked @pytest.mark.oloproof(...)'
+# In a marked test, parametrization gives `case` and the runner gives the other two.
+
+
+def _unmarked(name: str) -> BaseException:
+    problem = f'the "{name}" fixture needs a test marked @pytest.mark.oloproof(...)'
     return pytest.fail.Exception(problem, pytrace=False)
 
 
-def _recording(request: pytest.FixtureRequest) -> Recording:
-    runner = request.config.stash.get(_RUNNER, None)
-    if runner is None or (recording := runner.play(request.node, request.getfixturevalue)) is None:
-        raise _unmarked(request)
-    return recording
-
-
 @pytest.fixture
-def case(request: pytest.FixtureRequest) -> Case:
+def case() -> Case:
     """The dataset row of a test marked `oloproof`: id, input, expected, metadata, group_id."""
-    raise _unmarked(request)  # In a marked test, parametrization takes this fixture's place.
+    raise _unmarked("case")
 
 
 @pytest.fixture
-def conversation(request: pytest.FixtureRequest) -> Conversation | None:
+def conversation() -> Conversation | None:
     """What was said in a test marked `oloproof`: turns, declared_turns, truncated."""
-    return _recording(request).conversation
+    raise _unmarked("conversation")
 
 
 @pytest.fixture
-def output(request: pytest.FixtureRequest) -> Any:
+def output() -> Any:
     """The session's last reply as a mapping, or what the `@system` returned."""
-    return _recording(request).final_output
+    raise _unmarked("output")

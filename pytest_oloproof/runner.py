@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _STAND_IN = object()
 """The `adapter` fixture's value where the real one is opened elsewhere, or not needed."""
 _STOPPED = "oloproof stopped the run"
+_PARTS = {"conversation": "conversation", "output": "final_output"}
 
 
 class Runner:
@@ -104,6 +105,11 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> object:
+        if part := _part_given_by(fixturedef):
+            if (recording := self.play(request.node, request.getfixturevalue)) is None:
+                return None
+            internals.give_fixture_value(fixturedef, request, getattr(recording, part))
+            return recording
         item = self._item
         if fixturedef.argname != "adapter" or item is None or not per_item(fixturedef, item):
             return None
@@ -124,6 +130,7 @@ class Runner:
         except BaseException as error:
             if fixturedef.argname == "adapter":
                 self._adapter_error = error
+            if fixturedef.argname == "adapter" or _part_given_by(fixturedef):
                 internals.settle_failed_fixture(fixturedef, request, error)
             raise
 
@@ -217,6 +224,12 @@ class Runner:
         elif JOB in item.stash:
             item.stash[JOB].play = None
         self._waiting()
+
+
+def _part_given_by(fixturedef: Any) -> str | None:
+    """For our own fixtures, which ask for no `request`: pytest is slow to make one."""
+    part = _PARTS.get(fixturedef.argname)
+    return part if part and fixturedef.func.__module__ == "pytest_oloproof.plugin" else None
 
 
 def _throw(error: BaseException) -> NoReturn:

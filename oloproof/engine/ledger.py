@@ -15,6 +15,7 @@ from oloproof.model.case import Entry, Trial, TrialKey
 from oloproof.model.errors import SetupError, some
 from oloproof.model.run import Run, RunInfo, Status, Suite, Usage, changed_parts
 from oloproof.store.runs import RunStore
+from oloproof.store.writer import Writer
 
 
 def new_info(**fields: object) -> RunInfo:
@@ -26,7 +27,8 @@ class Ledger:
     """Safe to share between threads. A trial's first answer is the only one that counts."""
 
     def __init__(self, project: Project, run: Run, *, resumed: bool = False) -> None:
-        self._lock = threading.Lock()
+        # By trial. Threads that all share one lock fall into taking turns, which is slow.
+        self._locks = [threading.Lock() for _ in range(251)]
         self._open = True
         self._store = RunStore(project.store)
         try:
@@ -43,26 +45,33 @@ class Ledger:
             self._store.close()
             raise
         self.info, self.suites = run.info, run.suites
+        self._writer = Writer(self._store, run.suites)
         self.trials: dict[TrialKey, Trial] = {trial.key: trial for trial in run.trials}
 
     def add(self, entry: Entry) -> None:
-        with self._lock:
-            known = self.trials.get(entry.key)
+        key = entry.key
+        with self._locks[hash(key) % len(self._locks)]:
+            known = self.trials.get(key)
             if isinstance(entry, Trial):
                 trial = entry if known is None else None
             else:
                 trial = (
                     known.judged(entry.judgments) if known and not known.recording.error else None
                 )
-            if trial is not None and self._open:
-                self._store.append(entry)
-                self.trials[entry.key] = trial
+            if trial is None or not self._open:
+                return
+            self.trials[key] = trial
+            self._writer.add(entry)
+        self._writer.commit(entry)
 
     def finish(
         self, status: Status, usage: Usage, notes: Iterable[str] = (), ordinary_failures: int = 0
     ) -> None:
-        with self._lock, self._store:
-            self._open = False
+        for lock in self._locks:
+            with lock:
+                self._open = False
+        with self._store:
+            self._writer.flush()
             info = attrs.evolve(
                 self.info,
                 status=status,

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -198,7 +199,8 @@ def _through(pool: Pool, jobs: Iterator[Job], opener: Opener, window: int) -> It
             out += 1
         if not out:
             break
-        if finished := pool.next_finished():
+        time.sleep(0.005)  # To wake for every job would take the interpreter from the workers.
+        while finished := pool.next_finished(0):
             out -= 1
             yield finished
     if pool.error is not None:

@@ -118,7 +118,7 @@ def read_tool_call(call: Any) -> dict[str, Any]:
     arguments = call.get("arguments", call.get("input", call.get("args", {})))
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments or "{}")
+            arguments = snapshot(json.loads(arguments or "{}"), strict=True)  # 1e999 is no JSON.
         except ValueError:
             return call  # Malformed arguments are the assistant's doing: evaluators must see them.
     return {**{k: v for k, v in call.items() if k not in ("input", "args")}, "arguments": arguments}

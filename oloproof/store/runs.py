@@ -22,11 +22,12 @@ _MIGRATIONS = [
     [
         "CREATE TABLE runs (seq INTEGER PRIMARY KEY, id TEXT UNIQUE, info TEXT, suites TEXT)",
         "CREATE TABLE cases (run INTEGER, suite INTEGER, data TEXT)",
-        "CREATE TABLE entries (run INTEGER, data TEXT)",
+        # An entry's id is its run's seq and then its position, which spares each write an index.
+        "CREATE TABLE entries (id INTEGER PRIMARY KEY, data TEXT)",
         "CREATE INDEX cases_by_run ON cases (run)",
-        "CREATE INDEX entries_by_run ON entries (run)",
     ]
 ]
+_OF_RUN = "FROM entries WHERE id >= ?1 << 32 AND id < (?1 + 1) << 32"
 
 
 def read_entry(text: str) -> Entry:
@@ -37,7 +38,7 @@ def read_entry(text: str) -> Entry:
 class RunStore(Database):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder / FILE_NAME, _MIGRATIONS)
-        self._seq = 0
+        self._seq = self._next = 0
         self._claim: tuple[sqlite3.Connection, Path] | None = None
 
     def list(self) -> Sequence[tuple[RunInfo, tuple[Suite, ...]]]:
@@ -56,9 +57,7 @@ class RunStore(Database):
         """How many trials have an answer, of how many were planned."""
         ((seq, suites),) = self.read("SELECT seq, suites FROM runs WHERE id = ?", run_id)
         sizes = self.read("SELECT suite, count(*) FROM cases WHERE run = ? GROUP BY suite", seq)
-        ((done,),) = self.read(
-            """SELECT count(*) FROM entries WHERE run = ? AND data NOT LIKE '{"key"%'""", seq
-        )
+        ((done,),) = self.read(f"""SELECT count(*) {_OF_RUN} AND data NOT LIKE '{{"key"%'""", seq)
         return done, sum(size * len(json.loads(suites)[n]["systems"]) for n, size in sizes)
 
     def load(self, run_id: str) -> Run:
@@ -72,7 +71,7 @@ class RunStore(Database):
                 cases = (from_data(json.loads(data), Case) for (data,) in self.read(query, seq, n))
                 suites.append(attrs.evolve(head, cases=tuple(cases)))
             trials: dict[TrialKey, Trial] = {}
-            for (data,) in self.read("SELECT data FROM entries WHERE run = ? ORDER BY rowid", seq):
+            for (data,) in self.read(f"SELECT data {_OF_RUN} ORDER BY id", seq):
                 entry = read_entry(data)
                 is_new = isinstance(entry, Trial)
                 trials[entry.key] = entry if is_new else trials[entry.key].judged(entry.judgments)  # type: ignore[assignment]
@@ -92,7 +91,8 @@ class RunStore(Database):
                 ((seq, n, to_json(c)) for n, suite in enumerate(run.suites) for c in suite.cases),
             )
             connection.executemany(
-                "INSERT INTO entries VALUES (?, ?)", ((seq, to_json(t)) for t in run.trials)
+                "INSERT INTO entries VALUES ((? << 32) + ?, ?)",
+                ((seq, n, to_json(trial)) for n, trial in enumerate(run.trials)),
             )
         self.claim(run.id)
 
@@ -111,9 +111,13 @@ class RunStore(Database):
                     raise
                 raise SetupError(f"{run_id} is still running in another process") from None
         self._claim = lock, path
+        ((self._next,),) = self.read(f"SELECT ifnull(max(id) + 1, ?1 << 32) {_OF_RUN}", self._seq)
 
-    def append(self, entry: Entry) -> None:
-        self.write("INSERT INTO entries VALUES (?, ?)", self._seq, to_json(entry))
+    def append(self, *entries: Entry) -> None:
+        """In one commit. Only one thread at a time may call this."""
+        values = [x for n, entry in enumerate(entries, self._next) for x in (n, to_json(entry))]
+        self.write("INSERT INTO entries VALUES " + ",".join(["(?, ?)"] * len(entries)), *values)
+        self._next += len(entries)
 
     def update(self, info: RunInfo) -> None:
         self.write("UPDATE runs SET info = ? WHERE seq = ?", to_json(info), self._seq)

@@ -312,3 +312,10 @@ def test_secrets_in_exceptions_reach_neither_the_output_nor_the_store(shop, monk
     assert "[SHOP_API_KEY]" in text
     stored = b"".join(path.read_bytes() for path in (shop.path / ".oloproof").iterdir())
     assert b"sk-very-secret-1" not in stored + text.encode()
+
+
+def test_a_large_suite_gives_the_same_result_while_the_collector_is_spared(shop):
+    shop.cases(*["fine"] * 1_000, "bad")
+    shop.suite(prelude="import gc", body="assert gc.get_freeze_count()")
+    assert shop.run(apart=True).ret == 0
+    assert (shop.counts(), shop.metric()["estimate"]) == ((1_001, 0), 1_000 / 1_001)

@@ -1,3 +1,4 @@
+import concurrent.futures
 import json
 import shutil
 import sqlite3
@@ -8,6 +9,7 @@ from pathlib import Path
 import attrs
 import pytest
 
+from oloproof.engine.ledger import Ledger
 from oloproof.engine.project import Project
 from oloproof.model.case import Case, Judged, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
@@ -15,6 +17,7 @@ from oloproof.model.errors import SetupError, StoreError
 from oloproof.model.run import EvaluatorSpec, Run, RunInfo, Status, Suite, Usage
 from oloproof.store.bundles import read_bundle, write_bundle
 from oloproof.store.runs import RunStore
+from oloproof.store.writer import Writer
 
 FIXTURES = Path(__file__).with_name("formats")
 TEXT = "'); DROP TABLE runs; -- 你好 \u2028 \ud800 \0"
@@ -217,3 +220,51 @@ def test_references(tmp_path):
     ]:
         with pytest.raises(SetupError, match=message):
             project.resolve(name)
+
+
+def test_what_was_paid_for_or_went_wrong_is_committed_at_once(tmp_path):
+    suite = attrs.evolve(
+        RUN.suites[0],
+        evaluators=tuple(
+            EvaluatorSpec(criterion=name, type_name="t", fingerprint=name, is_judge=name == "judge")
+            for name in ("code", "judge")
+        ),
+    )
+    answer = attrs.evolve(RUN.trials[0], judgments=())
+    with RunStore(tmp_path) as store, RunStore(tmp_path) as reader:
+        store.create(attrs.evolve(RUN, suites=(suite,), trials=()))
+        writer = Writer(store, [suite])
+
+        def stored_after(entry):
+            writer.add(entry)
+            writer.commit(entry)
+            (trial,) = reader.load(RUN.id).trials
+            return [judgment.word for judgment in trial.judgments]
+
+        def verdict(criterion, **fields):
+            return Judged(answer.key, (Judgment(criterion=criterion, **fields),))
+
+        assert stored_after(answer) == []
+        assert stored_after(verdict("code", passed=True)) == []
+        assert stored_after(verdict("judge", passed=True)) == ["pass", "pass"]
+        assert stored_after(verdict("code", error="skipped")) == ["missing", "pass"]
+        assert stored_after(verdict("code", passed=False)) == ["fail", "pass"]
+
+
+def test_many_threads_lose_and_double_nothing(tmp_path):
+    ledger = Ledger(Project(tmp_path, tmp_path), attrs.evolve(RUN, trials=()))
+
+    def work(_):
+        for n in range(300):
+            trial = attrs.evolve(
+                RUN.trials[0], case_id=f"c{n}", recording=Recording(), judgments=()
+            )
+            ledger.add(trial)
+            ledger.add(Judged(trial.key, (Judgment(criterion="code", passed=True),)))
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    ledger.finish(Status.COMPLETE, Usage())
+    with RunStore(tmp_path) as store:
+        assert store.progress(RUN.id)[0] == 300
+        assert {t.key: t for t in store.load(RUN.id).trials} == ledger.trials
