@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator, Sequence
 
 from oloproof.gate import findings
 from oloproof.gate.decide import Judge, decide
@@ -62,6 +64,19 @@ class _Measurer:
         return decide(rule, measured, self.policy, self.judge(series) if checked else None, run_id)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Measuring makes no cycles, and searching a large run for them would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def conclude(
     info: RunInfo,
     lineup: Lineup,
