@@ -170,3 +170,12 @@ def test_pytest_takes_a_default_judge_caches_its_replies_and_stops_when_refused(
     refused = run("--oloproof-no-cache")
     assert (refused.returncode, refused.stdout.count("That key has expired.")) == (2, 1)
     assert 24 < len(server.requests) <= 28
+
+
+def test_the_plugin_example_installs_and_passes_its_own_tests(example, tmp_path):
+    site = tmp_path / "site"
+    install = f"-m pip install --no-index --no-deps --no-build-isolation --target {site} ."
+    assert example("plugin", install).returncode == 0
+    (tmp_path / "examples/plugin/oloproof_brevity.py").unlink()
+    done = example("plugin", "-m pytest", PYTHONPATH=str(site))
+    assert (done.returncode, "2 passed" in done.stdout) == (0, True), done.stdout
