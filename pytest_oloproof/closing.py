@@ -40,7 +40,8 @@ class Closing:
         if controller.earlier:  # Items that had their result already were deselected.
             if session.exitstatus == 5 and run.info.status is Status.COMPLETE:
                 session.exitstatus = 0
-            if not self._options.measuring and any(t.failed or t.missing for t in run.trials):
+            troubled = any(trial.failed or trial.missing for trial in run.trials)
+            if run.info.ordinary_failures or (troubled and not self._options.measuring):
                 session.exitstatus = session.exitstatus or 1
         policy = None if self._options.shard else controller.policy
         try:

@@ -11,7 +11,7 @@ from oloproof.engine.ledger import Ledger, check_resumable, find_resumable, new_
 from oloproof.engine.project import Found, line_up
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.gate.targets import find_targets, strict_bodies
-from oloproof.model.case import Entry, Recording, Trial
+from oloproof.model.case import Event, Fault, Recording, Trial
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.run import Run, Status, Usage
 from oloproof.reports.files import clear_report
@@ -100,7 +100,7 @@ class Controller:
             raise SetupError(f"baseline {name} is the run being resumed; give the baseline's id")
         return found
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Event) -> None:
         if self._ledger is not None:
             self._ledger.add(entry)
 
@@ -115,21 +115,32 @@ class Controller:
         elif report.failed:
             self._failures += 1
             self._ordinary_failures += kind is None
-        if report.when not in ("setup", "call", "teardown") and self.manifest:
-            self._crashed = True
-            if key := self.manifest.selected.get(report.nodeid):
-                suite, system, case_id, repeat = key
-                lost = Recording(error="its xdist worker crashed")
-                self.add(
-                    Trial(
-                        suite=suite,
-                        system=system,
-                        case_id=case_id,
-                        repeat=repeat,
-                        recording=lost,
-                        node_id=report.nodeid,
-                    )
+        crashed = report.when not in ("setup", "call", "teardown")
+        self._crashed |= crashed
+        if crashed or (report.failed and report.when == "teardown"):
+            try:
+                self._keep_fault(report.nodeid, crashed)
+            except OloproofError as error:
+                self.stop(error)
+
+    def _keep_fault(self, node_id: str, crashed: bool) -> None:
+        if not (key := self.manifest and self.manifest.selected.get(node_id)):
+            return  # An ordinary test, which a resumed run runs again.
+        self.add(
+            Fault(f"{node_id} {'crashed its worker' if crashed else 'failed in its teardown'}")
+        )
+        if crashed:
+            suite, system, case_id, repeat = key
+            self.add(
+                Trial(
+                    suite=suite,
+                    system=system,
+                    case_id=case_id,
+                    repeat=repeat,
+                    recording=Recording(error="its xdist worker crashed"),
+                    node_id=node_id,
                 )
+            )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:

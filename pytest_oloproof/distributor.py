@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from oloproof.engine.ledger import difference
+from oloproof.model.case import Fault
 from oloproof.model.codec import from_data, to_json
 from oloproof.model.errors import OloproofError, some
 from oloproof.model.run import Usage
@@ -45,8 +46,8 @@ class Distributor:
             controller.problem = controller.problem or from_data(json.loads(data), Problem)
         else:
             try:
-                for text in data:
-                    controller.add(read_entry(text))
+                for event in map(json.loads, data):
+                    controller.add(Fault(**event) if "fault" in event else read_entry(event))
             except OloproofError as error:
                 controller.stop(error)
         if controller.problem:

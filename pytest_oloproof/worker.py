@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from oloproof.model.case import Entry, Trial
+from oloproof.model.case import Event, Trial
 from oloproof.model.codec import from_data, to_json
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Worker:
         self._channel = given["oloproof"]
         trials = from_data(json.loads(given.get("oloproof_earlier", "[]")), tuple[Trial, ...])
         self.earlier = {trial.key: trial for trial in trials}
-        self._outbox: collections.deque[Entry] = collections.deque()
+        self._outbox: collections.deque[Event] = collections.deque()
         self._items: list[pytest.Item] = []
         self._reported_problem = False
 
@@ -30,7 +30,7 @@ class Worker:
         self._runner, runner.worker = runner, self
         runner.expect(self._items)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Event) -> None:
         """For any thread. Only the main one may write to a socket gateway."""
         self._outbox.append(entry)
 

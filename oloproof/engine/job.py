@@ -9,14 +9,14 @@ from typing import Any
 import attrs
 
 from oloproof.engine.plan import Plan
-from oloproof.model.case import Case, Entry, Judged, Judgment, Recording, Trial, TrialKey
+from oloproof.model.case import Case, Event, Fault, Judged, Judgment, Recording, Trial, TrialKey
 from oloproof.model.errors import OloproofError, SetupError, some
 from oloproof.systems.play import Play, version_of
 
 Opener = Callable[[contextlib.ExitStack], Any]
 """Sets an adapter up and gives it, leaving its teardown on the stack."""
 
-Sink = Callable[[Entry], None]
+Sink = Callable[[Event], None]
 
 
 @attrs.define(eq=False)
@@ -79,6 +79,8 @@ class Job:
             recording=recording,
             node_id=self.node_id,
         )
+        if self.play and self.play.teardown_error:
+            self.sink(Fault(f"{self.node_id or self.case.id} failed in its teardown"))
         self.sink(self.trial)
 
     def evaluate(self) -> None:

@@ -11,7 +11,7 @@ import attrs
 
 from oloproof.engine.plan import is_finished
 from oloproof.engine.project import Project
-from oloproof.model.case import Entry, Trial, TrialKey
+from oloproof.model.case import Event, Fault, Trial, TrialKey
 from oloproof.model.errors import SetupError, some
 from oloproof.model.run import Run, RunInfo, Status, Suite, Usage, changed_parts
 from oloproof.store.runs import RunStore
@@ -45,10 +45,14 @@ class Ledger:
             self._store.close()
             raise
         self.info, self.suites = run.info, run.suites
+        self._inherited = run.info.fault
         self._writer = Writer(self._store, run.suites)
         self.trials: dict[TrialKey, Trial] = {trial.key: trial for trial in run.trials}
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Event) -> None:
+        if isinstance(entry, Fault):
+            self._keep(entry)
+            return
         key = entry.key
         with self._locks[hash(key) % len(self._locks)]:
             known = self.trials.get(key)
@@ -64,12 +68,21 @@ class Ledger:
             self._writer.add(entry)
         self._writer.commit(entry)
 
+    def _keep(self, fault: Fault) -> None:
+        with self._locks[0]:
+            if self._open and self.info.fault is None:
+                self.info = attrs.evolve(self.info, fault=fault.fault)
+                self._store.update(self.info)
+
     def finish(
         self, status: Status, usage: Usage, notes: Iterable[str] = (), ordinary_failures: int = 0
     ) -> None:
         for lock in self._locks:
             with lock:
                 self._open = False
+        if self._inherited:
+            notes = [*notes, f"{self._inherited}, and resuming does not undo that"]
+            ordinary_failures += 1
         with self._store:
             self._writer.flush()
             info = attrs.evolve(

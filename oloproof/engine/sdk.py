@@ -23,7 +23,7 @@ from oloproof.engine.sources import open_dataset
 from oloproof.engine.views import ComparedEvaluation, Evaluation, evaluation
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.gate.targets import find_targets
-from oloproof.model.errors import SetupError, describe
+from oloproof.model.errors import SetupError, describe, suggest
 from oloproof.model.run import Arm, Run, Status
 from oloproof.providers import Models
 from oloproof.store.validations import read_validations
@@ -44,6 +44,13 @@ class _Options:
     cache: bool = True
     store: _Path | None = None
 
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> _Options:
+        known = attrs.fields_dict(cls)
+        for name in given.keys() - known.keys():
+            raise SetupError(f'there is no argument "{name}"; {suggest(name, known)}')
+        return cls(**given)
+
 
 def evaluate(
     *,
@@ -63,7 +70,7 @@ def evaluate(
     or a bundle. The options are `name` (the suite's), `stops_on`, `repeats`, `user`, `judge`,
     `judge_concurrency`, `timeout`, `cache` and `store`, as in pytest.
     """
-    call = _Call(dataset, evaluators, policy, concurrency, _Options(**options))
+    call = _Call(dataset, evaluators, policy, concurrency, _Options.read(options))
     plan = call.plan(system, _name(system, "default"))
     before = None if baseline is None else call.project.resolve(os.fspath(baseline))
     call.check_policy(plan, before)
@@ -85,7 +92,7 @@ def evaluate_comparison(
 
     Takes the systems and options that `evaluate` does.
     """
-    call = _Call(dataset, evaluators, policy, concurrency, _Options(**options))
+    call = _Call(dataset, evaluators, policy, concurrency, _Options.read(options))
     new = call.plan(candidate_system, _name(candidate_system, "candidate"))
     old = call.plan(baseline_system, _name(baseline_system, "baseline"))
     call.check_policy(new, Found(Run(info=new_info(), suites=(old.suite,))))

@@ -179,5 +179,15 @@ class Judged:
     judgments: tuple[Judgment, ...]
 
 
+@attrs.frozen
+class Fault:
+    """An ordinary failure beside a trial's result, which a resumed run would not meet again."""
+
+    fault: str
+
+
 Entry = Trial | Judged
-"""A run is written, and sent between processes, as a stream of these."""
+"""A run's trials are stored as a stream of these."""
+
+Event = Entry | Fault
+"""What a job tells the process that keeps the run."""

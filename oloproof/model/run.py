@@ -121,6 +121,8 @@ class RunInfo:
     resumed: int = 0
     ordinary_failures: int = 0
     """Failed tests, teardowns and crashes that no metric accounts for."""
+    fault: str | None = None
+    """The first of those that came with a result, and so outlasts a resume."""
     usage: Usage = Usage()
     notes: tuple[str, ...] = ()
 

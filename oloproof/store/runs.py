@@ -7,6 +7,7 @@ import json
 import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -30,8 +31,7 @@ _MIGRATIONS = [
 _OF_RUN = "FROM entries WHERE id >= ?1 << 32 AND id < (?1 + 1) << 32"
 
 
-def read_entry(text: str) -> Entry:
-    data = json.loads(text)
+def read_entry(data: dict[str, Any]) -> Entry:
     return from_data(data, Judged) if "key" in data else from_data(data, Trial)
 
 
@@ -72,7 +72,7 @@ class RunStore(Database):
                 suites.append(attrs.evolve(head, cases=tuple(cases)))
             trials: dict[TrialKey, Trial] = {}
             for (data,) in self.read(f"SELECT data {_OF_RUN} ORDER BY id", seq):
-                entry = read_entry(data)
+                entry = read_entry(json.loads(data))
                 is_new = isinstance(entry, Trial)
                 trials[entry.key] = entry if is_new else trials[entry.key].judged(entry.judgments)  # type: ignore[assignment]
             info = from_data(json.loads(info), RunInfo)

@@ -225,6 +225,22 @@ def test_timeouts_and_resuming():
     assert (result.metrics[0].n_observed, result.run.resumed) == (5, 1)
 
 
+def test_resuming_keeps_a_failed_teardown():
+    def leaky():
+        yield Echo()
+        raise OSError("left open")
+
+    policy = {"rules": [{"metric": "echoed", "max_failures": 0}]}
+    first = run(leaky, policy=policy)
+    assert first.gate.exit_code == 1
+    assert run(Echo, policy=policy, resume=first.run.id).gate.exit_code == 1
+
+
+def test_a_misspelt_option_is_named():
+    with pytest.raises(OloproofError, match='no argument "repeat"; did you mean "repeats"'):
+        run(Echo, repeat=2)
+
+
 def test_comparing_stores_two_runs_and_checks_the_policy_first():
     options = {
         "candidate_system": Echo,

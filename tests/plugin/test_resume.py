@@ -118,6 +118,50 @@ def test_resuming_cannot_retry_a_failure_away(shop):
     assert shop.run(f"--oloproof-resume={shop.result['run_id']}", gate=False).ret == 1
 
 
+LEAKY = """
+@pytest.fixture
+def adapter(case):
+    if case.id == "c09" and not os.path.exists("go"):
+        os._exit(9)
+    yield Bot()
+    assert case.id != "c03"
+"""
+
+
+@pytest.mark.parametrize(("width", "gate"), [(1, True), (1, False), (2, True)])
+def test_resuming_keeps_a_failed_teardown_even_after_a_kill(shop, width, gate):
+    shop.suite(adapter=LEAKY)
+    # The first conversation holds the items up, so a concurrent run never reports the teardown.
+    shop.cases(f"sleep {width - 1}", *["sleep 0.01"] * 11)
+    assert shop.run(f"--oloproof-concurrency={width}", apart=True).ret == 9
+    shop.write("go", "")
+    run = shop.run("--oloproof-resume=latest", gate=gate)
+    assert (run.ret, shop.counts()) == (1, (12, 0))
+    assert "test_chat[c03] failed in its teardown, and resuming does not undo that" in run.text
+    assert shop.run(f"--oloproof-resume={shop.result['run_id']}").ret == 1
+
+
+def test_resuming_keeps_a_workers_crash(shop):
+    shop.cases("crash", *["fine"] * 29)
+    assert shop.run("-n1", "--max-worker-restart=0", apart=True).ret == 1
+    run = shop.run("--oloproof-resume=latest")
+    assert (run.ret, shop.counts(), shop.decisions[0][0]) == (1, (29, 1), "PASS")
+
+
+def test_a_workers_failed_teardown_reaches_the_store(shop):
+    shop.suite(adapter=LEAKY)
+    shop.write("go", "")
+    assert shop.run("-n1", "--oloproof-concurrency=2", apart=True).ret == 1
+    assert shop.run(f"--oloproof-resume={shop.result['run_id']}").ret == 1
+
+
+def test_resuming_runs_ordinary_tests_again(shop):
+    shop.write("test_a.py", "import os\ndef test_a():\n    assert os.path.exists('go')")
+    assert shop.run("-x").ret == 1
+    shop.write("go", "")
+    assert shop.run("--oloproof-resume=latest").ret == 0
+
+
 VERSIONED = """
 @pytest.fixture
 def adapter():
