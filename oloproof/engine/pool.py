@@ -51,7 +51,6 @@ class Pool:
         """The first error that stops the run."""
         self._players = _Crew(concurrency, "oloproof-conversation")
         self._judges = _Crew(judges or concurrency, "oloproof-judge")
-        self._timeout = timeout
         self._playing: dict[Job, float] = {}
         self._finished: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._halted = False
