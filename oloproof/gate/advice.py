@@ -9,12 +9,13 @@ from oloproof import stats
 from oloproof.gate.limits import survives_judge_error, verdict
 from oloproof.gate.measure import Measurement
 from oloproof.gate.policy import Policy, Rule
-from oloproof.gate.trust import Evidence
+from oloproof.gate.trust import MIN_PER_CLASS, Evidence
 from oloproof.gate.values import NOT_RUN
 from oloproof.model.errors import count
 from oloproof.model.result import State, Trust
 
 _MOST_CASES = 1_000_000
+_FIRST_SAMPLE = 20
 
 
 def fix_missing(measured: Measurement, run_id: str) -> str:
@@ -63,9 +64,24 @@ def _labelling(measured: Measurement, sample: int, run_id: str) -> str:
     )
 
 
+def _first_labels(measured: Measurement, run_id: str) -> str:
+    """A sample that should hold enough of the rarer verdict, since fewer cannot validate."""
+    metric, sample, caveat = measured.metric, _FIRST_SAMPLE, ""
+    if measured.series.is_pass_rate and not (metric.baseline or metric.slice):
+        failed, passed = measured.failures, metric.n_observed - measured.failures
+        if (rarer := min(failed, passed)) >= MIN_PER_CLASS:
+            sample = max(sample, math.ceil(MIN_PER_CLASS * metric.n_observed / rarer))
+        else:
+            caveat = (
+                f" (it passed {passed:,} and failed {failed:,}; {MIN_PER_CLASS} of each are "
+                f"needed, so label a {'weaker' if failed <= passed else 'better'} system's run too)"
+            )
+    return f"validate the judge against people{caveat}:{_labelling(measured, sample, run_id)}"
+
+
 def validate(measured: Measurement, evidence: Evidence, policy: Policy, run_id: str) -> str:
     if not evidence.patterns:
-        return f"validate the judge against people:{_labelling(measured, 20, run_id)}"
+        return _first_labels(measured, run_id)
     more = evidence.more_labels(policy, lambda trust: trust.valid)
     if more is None:
         return (

@@ -37,6 +37,20 @@ def test_a_judge_that_always_passes_never_validates(cli):
     assert (found.valid, found.table, found.more_labels) == (False, ((40, 0), (5, 0)), None)
 
 
+@pytest.mark.parametrize(
+    ("passes", "fails", "wanted"),
+    [
+        (16, 24, "--sample 20\n"),
+        (90, 10, "--sample 50\n"),
+        (38, 2, "failed 2; 5 of each are needed, so label a weaker system's run too"),
+        (0, 40, "label a better system's run too"),
+    ],
+)
+def test_the_first_sample_advised_could_validate_the_judge(passes, fails, wanted):
+    result = run([(True, True)] * passes + [(False, False)] * fails, policy=FLOOR)
+    assert wanted in result.decisions[0].advice
+
+
 def test_a_changed_rubric_voids_the_validation_and_the_gate_says_so(cli):
     run(AGREEING)
     label()
