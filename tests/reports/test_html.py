@@ -99,9 +99,11 @@ def test_the_list_is_searched_filtered_and_paged_by_keyboard(page):
     WebDriverWait(driver, 10).until(lambda _: find(driver, "details:nth-child(51) .chat"))
 
 
-def test_a_phone_needs_no_sideways_scrolling(page):
-    driver = page(width=360)
-    assert driver.execute_script("return document.documentElement.scrollWidth") <= 360
+@pytest.mark.parametrize(("width", "font"), [(360, ""), (320, ""), (320, "20px monospace")])
+def test_a_phone_needs_no_sideways_scrolling_whatever_its_font(page, width, font):
+    driver = page(width=width)
+    driver.execute_script("document.body.style.font = arguments[0]", font)
+    assert driver.execute_script("return document.documentElement.scrollWidth") <= width
     old, new = find(driver, ".chat")
     assert old.rect["y"] < new.rect["y"]
 
