@@ -74,6 +74,11 @@ class Suite:
     max_turns: int | None = None
     warnings: tuple[str, ...] = ()
 
+    @property
+    def judges(self) -> set[str]:
+        """The criteria of the evaluators that ask a model."""
+        return {spec.criterion for spec in self.evaluators if spec.is_judge}
+
     def planned_turns(self, case: Case) -> int | None:
         """How many turns a lost conversation would have had, where that is known."""
         if self.max_turns is not None:

@@ -28,7 +28,8 @@ def write_report(result: Result, kind: str, path: Path) -> None:
     text = getattr(import_module(f"oloproof.reports.{kind}"), f"result_{kind}")(result)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        # Lone surrogates have no UTF-8.
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise OloproofError(f"{path}: cannot write the report: {error.strerror}") from None
 

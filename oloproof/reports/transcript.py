@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Turn, as_text
 from oloproof.model.run import Suite
-from oloproof.reports.wording import judged_what, printable, tool_call
+from oloproof.reports.wording import judged_what, printable, steps
 
 _MARGIN = 15
 
@@ -21,10 +21,8 @@ def _entry(label: str, value: object) -> str:
 def _turn(turn: Turn) -> Iterator[str]:
     user = "user" if turn.asked_by == "script" else "user (sim)"
     yield _entry(f"{turn.index} {user}", "(not recorded)" if turn.asked is None else turn.asked)
-    for found in turn.retrieval["candidates"] if turn.retrieval else ():
-        yield _entry("  retrieved", f"{found['doc_id']}: {found.get('text') or ''}")
-    for call in turn.tool_calls:
-        yield _entry("  tool", tool_call(call))
+    for label, text in steps(turn):
+        yield _entry(f"  {label}", text)
     yield _entry("  assistant", "(no answer)" if turn.answer is None else turn.answer)
 
 
@@ -65,8 +63,7 @@ def _verdict(judgment: Judgment, by_judge: bool) -> str:
 
 
 def transcript(suite: Suite, case: Case, trial: Trial) -> str:
-    judges = {spec.criterion for spec in suite.evaluators if spec.is_judge}
-    recording = trial.recording
+    judges, recording = suite.judges, trial.recording
     verdicts = [_verdict(judgment, judgment.criterion in judges) for judgment in trial.judgments]
     if recording.error is not None:
         verdicts.append(_entry("missing", recording.error))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from oloproof.model.case import Case, Judgment, Trial
-from oloproof.model.conversation import as_text
+from oloproof.model.conversation import Turn, as_text
 from oloproof.model.errors import count
 from oloproof.model.result import (
     Action,
@@ -137,9 +137,13 @@ def model_usage(usage: Usage) -> str:
     return f"{calls}, {tokens}" if usage.input_tokens or usage.output_tokens else calls
 
 
-def tool_call(call: Mapping[str, Any]) -> str:
-    result = f" -> {as_text(call['result'])}" if "result" in call else ""
-    return f"{call['name']}({as_text(call['arguments'])}){result}"
+def steps(turn: Turn) -> Iterator[tuple[str, str]]:
+    """What the assistant did before it answered, each with its label."""
+    for found in turn.retrieval["candidates"] if turn.retrieval else ():
+        yield "retrieved", f"{found['doc_id']}: {found.get('text') or ''}"
+    for call in turn.tool_calls:
+        result = f" -> {as_text(call['result'])}" if "result" in call else ""
+        yield "tool", f"{call['name']}({as_text(call['arguments'])}){result}"
 
 
 def judged_what(judgment: Judgment) -> str:

@@ -18,7 +18,7 @@ _BATCH = 500
 class Writer:
     def __init__(self, store: RunStore, suites: Iterable[Suite]) -> None:
         self._store = store
-        self._judges = {x.criterion for suite in suites for x in suite.evaluators if x.is_judge}
+        self._judges = {criterion for suite in suites for criterion in suite.judges}
         self._unwritten: collections.deque[Entry] = collections.deque()
         self._writing = threading.Lock()
 

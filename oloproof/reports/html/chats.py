@@ -26,9 +26,7 @@ def chats(result: Result) -> dict[str, Any]:
         pair = pairs.get(key)
         sides = [arms[pair.baseline_suite, pair.baseline], arm] if pair else [arm]
         cases += ({"group": len(groups), **case} for case in _cases(sides, pair))
-        judges = {
-            spec.criterion for side in sides for spec in side.suite.evaluators if spec.is_judge
-        }
+        judges = {criterion for side in sides for criterion in side.suite.judges}
         names = [side.system + wording.role(side) for side in sides]
         groups.append({"name": wording.arm_name(arm), "sides": names, "judges": sorted(judges)})
     cases.sort(key=lambda case: min(map(_ORDER.index, case["tags"])))
@@ -82,12 +80,9 @@ def _side(case: Case, trial: Trial) -> dict[str, Any]:
 
 
 def _turn(turn: Turn) -> dict[str, Any]:
-    found = turn.retrieval["candidates"] if turn.retrieval else ()
-    steps = [["retrieved", f"{one['doc_id']}: {one.get('text') or ''}"] for one in found]
-    steps += [["tool", wording.tool_call(call)] for call in turn.tool_calls]
     answer = {} if turn.answer is None else {"answer": as_text(turn.answer)}
     simulated = turn.asked_by != "script" or None
-    return _filled(asked=turn.asked, simulated=simulated, steps=steps) | answer
+    return _filled(asked=turn.asked, simulated=simulated, steps=list(wording.steps(turn))) | answer
 
 
 def _verdict(judgment: Judgment) -> list[Any]:

@@ -40,7 +40,7 @@ def result_html(result: Result) -> str:
     environment.globals.update(w=wording, axis=axis, figures=figures, count=count, some=some)
     script = _asset("report.js")
     data = json.dumps(chats(result), ensure_ascii=False, separators=(",", ":"))
-    page = environment.get_template("report.html").render(
+    return environment.get_template("report.html").render(
         result=result,
         rules=_rules(result),
         style=_asset("report.css"),
@@ -49,4 +49,3 @@ def result_html(result: Result) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=data.replace("<", "\\u003c"),
     )
-    return page.encode(errors="backslashreplace").decode()  # Lone surrogates have no UTF-8.
