@@ -3,8 +3,9 @@ BIN := $(CURDIR)/.venv/bin
 
 .PHONY: demo test lint
 
+# pytest-asyncio is there for the tests, and would open the demo with a warning of its own.
 demo: .venv/installed
-	cd examples/quickstart && "$(BIN)/pytest" --oloproof-policy release.yaml
+	cd examples/quickstart && "$(BIN)/pytest" -p no:asyncio --oloproof-policy release.yaml
 
 test: .venv/installed
 	"$(BIN)/pytest" -n 2
