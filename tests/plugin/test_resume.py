@@ -197,9 +197,19 @@ def test_a_damaged_store_stops_the_run_before_anything_is_paid_for(shop):
     assert (shop.path / ".oloproof/runs.sqlite").read_text() == "not a database " * 100
 
 
+WORDY = """
+@pytest.fixture
+def adapter():
+    return lambda text: Bot().ask(text) + "!" * 5000
+"""
+
+
 @pytest.mark.parametrize("width", [1, 4])
 def test_a_full_disk_stops_the_run_and_keeps_what_was_stored(shop, width):
-    shop.cases(*["fine"] * 100)
+    # The first answers are slow enough to be committed at once. All together take 1 MB, which
+    # overflows the limit however few commits they are batched into.
+    shop.cases(*["sleep 0.002"] * 4, *["fine"] * 96)
+    shop.suite(adapter=WORDY)
     shop.write(
         "conftest.py",
         """
