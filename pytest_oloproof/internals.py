@@ -2,20 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
-from _pytest import fixtures, skipping
+from _pytest import fixtures, runner, skipping
 
 
 def spare_our_modules(config: pytest.Config) -> None:
     """pytest rewrites a plugin's asserts, so it would compile all of ours again on a cold start."""
     marked: set[str] = getattr(config.pluginmanager.rewrite_hook, "_must_rewrite", set())
     marked -= {name for name in marked if name.partition(".")[0] in ("oloproof", "pytest_oloproof")}
+
+
+@contextlib.contextmanager
+def steady_environment() -> Iterator[None]:
+    """Keep `PYTEST_CURRENT_TEST` set between items, where pytest removes it.
+
+    Another thread that is walking `os.environ` at that moment gets a KeyError, and requests and
+    httpx both walk it to find proxies.
+    """
+    update = runner._update_current_test_var
+
+    def set_only(item: pytest.Item, when: Any) -> None:
+        if when:
+            update(item, when)
+
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(runner, "_update_current_test_var", set_only)
+            yield
+    finally:
+        os.environ.pop("PYTEST_CURRENT_TEST", None)
 
 
 def fixture_definitions(item: pytest.Function) -> Mapping[str, Sequence[Any]]:

@@ -78,6 +78,13 @@ class Runner:
                 self._notes[f'suite "{suite}" ran serially, because {reason}'] = None
         return self._obstacles[suite] is None
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        if self._ahead is None:
+            return (yield)
+        with internals.steady_environment():
+            return (yield)
+
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Function) -> Generator[None]:
         if JOB not in item.stash or self._options.dry:

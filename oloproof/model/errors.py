@@ -64,8 +64,9 @@ def count(number: int, noun: str) -> str:
 
 def redact(text: str) -> str:
     """Hide the environment's secrets, which an application's exception may quote."""
-    for name, value in os.environ.items():
-        if len(secret := value.strip()) >= 8 and re.search("(KEY|TOKEN|SECRET|PASSWORD)$", name):
+    for name in os.environ:
+        secret = os.environ.get(name, "").strip()  # Another thread may have removed it by now.
+        if len(secret) >= 8 and re.search("(KEY|TOKEN|SECRET|PASSWORD)$", name):
             text = text.replace(secret, f"[{name}]")
     return text
 

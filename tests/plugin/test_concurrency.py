@@ -1,5 +1,7 @@
 """Concurrency is shown with barriers and events, which would hang without it, not with clocks."""
 
+import os
+
 import pytest
 
 MIXED = ["fine", "bad", "fine", "raise", "handoff"] * 4
@@ -199,6 +201,43 @@ def test_a_slow_serial_run_ends_with_a_hint(shop, monkeypatch):
     monkeypatch.setattr("pytest_oloproof.closing.SLOW", 0)
     assert "--oloproof-concurrency=16" in shop.run().text
     assert "hint:" not in shop.run("--oloproof-concurrency=2").text
+
+
+def test_a_session_may_read_the_environment_while_pytest_is_between_items(shop):
+    """requests and httpx walk `os.environ` to find proxies, and pytest changes it for each item."""
+    shop.rows({"id": word, "turns": [word]} for word in ("first", "second"))
+    shop.write(
+        "conftest.py",
+        """
+        import threading
+        begun, between, read = (threading.Event() for _ in range(3))
+        def pytest_runtest_logfinish():
+            between.set()
+            read.wait(30)
+        """,
+    )
+    shop.suite(
+        prelude="from conftest import begun, between, read",
+        adapter="""
+        @pytest.fixture
+        def adapter():
+            def ask(text):
+                if "first" in text:
+                    return "right" if begun.wait(30) else "wrong"
+                variables = iter(os.environ.items())
+                seen = dict([next(variables)])
+                begun.set()
+                assert between.wait(30)
+                try:
+                    seen.update(variables)
+                finally:
+                    read.set()
+                return "right" if "PYTEST_CURRENT_TEST" in seen else "wrong"
+            return ask
+        """,
+    )
+    shop.run("--oloproof-concurrency=2", gate=False).assert_outcomes(passed=2)
+    assert "PYTEST_CURRENT_TEST" not in os.environ
 
 
 def test_other_plugins_keep_working(shop):

@@ -5,6 +5,8 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
+from oloproof.model.errors import redact
+
 
 def test_a_passing_gate_exits_0_and_its_line_is_last_even_when_quiet(shop):
     run = shop.run("-q")
@@ -301,6 +303,19 @@ def test_users_text_cannot_drive_the_terminal(shop):
     assert run.ret == 1
     assert "\x1b" not in run.text
     assert not any(line.startswith("oloproof gate") for line in run.outlines)
+
+
+def test_secrets_are_hidden_while_a_variable_is_being_removed(monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "sk-very-secret-1")
+    monkeypatch.setenv("SHOP_REGION", "north")
+
+    class Interrupted(str):
+        def replace(self, old, new):
+            if new == "[SHOP_API_KEY]":
+                monkeypatch.delenv("SHOP_REGION")
+            return Interrupted(super().replace(old, new))
+
+    assert redact(Interrupted("refused sk-very-secret-1")) == "refused [SHOP_API_KEY]"
 
 
 def test_secrets_in_exceptions_reach_neither_the_output_nor_the_store(shop, monkeypatch):
