@@ -7,16 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oloproof.engine.labelling import add_labels, sample_to_label
     from oloproof.engine.sdk import evaluate, evaluate_comparison
     from oloproof.engine.sources import read_dataset
-    from oloproof.engine.validating import validate_judge
     from oloproof.model.conversation import CONVERSATION
     from oloproof.model.errors import OloproofError, SystemContractError
     from oloproof.reports.mlflow import log_to_mlflow
     from oloproof.systems.function import current_case, system
     from oloproof.systems.play import EndConversation
     from oloproof.systems.simulated import SimulatedUser
+    from oloproof.validation.labelling import add_labels, sample_to_label
+    from oloproof.validation.validating import validate_judge
 
 _HOMES = {
     "CONVERSATION": "model.conversation",
@@ -24,15 +24,15 @@ _HOMES = {
     "OloproofError": "model.errors",
     "SimulatedUser": "systems.simulated",
     "SystemContractError": "model.errors",
-    "add_labels": "engine.labelling",
+    "add_labels": "validation.labelling",
     "current_case": "systems.function",
     "evaluate": "engine.sdk",
     "evaluate_comparison": "engine.sdk",
     "log_to_mlflow": "reports.mlflow",
     "read_dataset": "engine.sources",
-    "sample_to_label": "engine.labelling",
+    "sample_to_label": "validation.labelling",
     "system": "systems.function",
-    "validate_judge": "engine.validating",
+    "validate_judge": "validation.validating",
 }
 
 __all__ = [

@@ -10,13 +10,15 @@ import attrs
 import pytest
 
 from oloproof.engine.ledger import unfinished
-from oloproof.engine.project import Found
+from oloproof.engine.results import result_of
 from oloproof.model.case import Trial
-from oloproof.model.errors import OloproofError, count
+from oloproof.model.errors import OloproofError
 from oloproof.model.result import Action, Result, worst_exit
 from oloproof.model.run import Run, Status
+from oloproof.model.words import count
 from oloproof.reports import terminal
 from oloproof.reports.wording import printable
+from oloproof.store.project import StoredRun
 from pytest_oloproof.controller import Controller
 from pytest_oloproof.extensions import call_hook
 from pytest_oloproof.options import Options, resume_command
@@ -45,8 +47,12 @@ class Closing:
                 session.exitstatus = session.exitstatus or 1
         policy = None if self._options.shard else controller.policy
         try:
-            self._result = self._options.project.conclude(
-                Found(run), policy, controller.baseline, stopped=controller.stopped
+            self._result = result_of(
+                self._options.project,
+                StoredRun(run),
+                policy,
+                controller.baseline,
+                stopped=controller.stopped,
             )
             for hook in reversed(config.hook.pytest_oloproof_result.get_hookimpls()):
                 call_hook(config, "pytest_oloproof_result", hook, result=self.settle(session))
@@ -126,7 +132,7 @@ class Closing:
 
     def _next_steps(self, run: Run) -> Iterator[terminal.Line]:
         options, baseline, pinned = self._options, self._controller.baseline, None
-        if isinstance(baseline, Found) and (options.baseline or "").startswith("latest"):
+        if isinstance(baseline, StoredRun) and (options.baseline or "").startswith("latest"):
             pinned = ":".join(filter(None, [baseline.run.id, baseline.system]))
         command = printable(resume_command(self._config, run.id, pinned))
         if run.info.status is Status.INCOMPLETE:

@@ -8,14 +8,16 @@ from typing import Any
 import pytest
 
 from oloproof.engine.ledger import Ledger, check_resumable, find_resumable, new_info
-from oloproof.engine.project import Found, line_up
+from oloproof.engine.results import pair_up
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.gate.targets import find_targets, strict_bodies
 from oloproof.model.case import Event, Fault, Recording, Trial
 from oloproof.model.errors import OloproofError, SetupError
-from oloproof.model.run import Run, Status, Usage
+from oloproof.model.run import Run, Status
+from oloproof.model.usage import Usage
 from oloproof.reports.files import clear_report
 from oloproof.reports.wording import printable
+from oloproof.store.project import StoredRun
 from oloproof.store.validations import read_validations
 from pytest_oloproof import internals
 from pytest_oloproof.manifest import Manifest, Problem, Tally
@@ -40,7 +42,7 @@ class Controller:
         self.tallies: list[Tally] = []
         self.strict: set[tuple[str, str]] = set()
         self._ledger: Ledger | None = None
-        self.baseline: Found | str | None = None
+        self.baseline: StoredRun | str | None = None
         self._measured: list[pytest.TestReport] = []
         self._failures = self._ordinary_failures = 0
         self._interrupted = self._crashed = self._partial = False
@@ -71,9 +73,9 @@ class Controller:
             )
         planned = Run(info=new_info(), suites=manifest.suites)
         self.baseline = self._find_baseline(planned)
-        lineup = line_up(planned.arms(), self.baseline)
-        targets = find_targets(self.policy or Policy(), lineup, manifest.idle)
-        self.strict = strict_bodies(lineup, targets) if self.policy else set()
+        pairing = pair_up(planned.arms(), self.baseline)
+        targets = find_targets(self.policy or Policy(), pairing, manifest.idle)
+        self.strict = strict_bodies(pairing, targets) if self.policy else set()
         read_validations(self._project.root)
         named = {target.arm.suite.name for target in targets}
         suites = tuple(s for s in manifest.suites if s.name in named or s.name not in manifest.idle)
@@ -85,7 +87,7 @@ class Controller:
             run = Run(info=new_info(baseline=baseline, shard=options.shard), suites=suites)
             self._ledger = Ledger(self._project, self.earlier or run, resumed=bool(self.earlier))
 
-    def _find_baseline(self, planned: Run) -> Found | str | None:
+    def _find_baseline(self, planned: Run) -> StoredRun | str | None:
         name = self._options.baseline
         if name is None or any(name in suite.systems for suite in planned.suites):
             return name

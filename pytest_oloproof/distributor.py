@@ -12,8 +12,9 @@ import pytest
 from oloproof.engine.ledger import difference
 from oloproof.model.case import Fault
 from oloproof.model.codec import from_data, to_json
-from oloproof.model.errors import OloproofError, some
-from oloproof.model.run import Usage
+from oloproof.model.errors import OloproofError
+from oloproof.model.usage import Usage
+from oloproof.model.words import some
 from oloproof.store.runs import read_entry
 from pytest_oloproof.assembly import CONTROLLER
 from pytest_oloproof.extensions import plugin_name

@@ -5,7 +5,8 @@ from __future__ import annotations
 import attrs
 
 from oloproof.model.case import TrialKey
-from oloproof.model.run import Suite, Usage
+from oloproof.model.run import Suite
+from oloproof.model.usage import Usage
 
 
 @attrs.frozen

@@ -11,8 +11,8 @@ from pathlib import Path
 import attrs
 import pytest
 
-from oloproof.engine.project import STORE, Project
 from oloproof.model.errors import SetupError
+from oloproof.store.project import STORE, Project
 from pytest_oloproof import internals
 
 _REPORTS = ("json", "html", "markdown")

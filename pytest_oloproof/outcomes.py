@@ -9,7 +9,8 @@ import pytest
 
 from oloproof.engine.job import Job
 from oloproof.model.case import Judgment
-from oloproof.model.errors import describe, redact
+from oloproof.model.errors import describe
+from oloproof.model.secrets import mask_keys
 from oloproof.reports.transcript import transcript
 from oloproof.reports.wording import printable, trouble
 from pytest_oloproof import internals
@@ -102,6 +103,6 @@ def _body_verdict(item: pytest.Item, name: str, error: BaseException | None) -> 
     metadata = {"outcome": "xfailed" if expected else "failed"}
     if isinstance(error, AssertionError | pytest.fail.Exception):
         return Judgment(
-            criterion=name, passed=False, rationale=redact(str(error)), metadata=metadata
+            criterion=name, passed=False, rationale=mask_keys(str(error)), metadata=metadata
         )
     return Judgment(criterion=name, error=describe(error), metadata=metadata)

@@ -111,7 +111,7 @@ def pytest_configure_node(node: Any) -> None:
 
 
 def pytest_oloproof_evaluator_types() -> list[Any]:
-    from oloproof.engine.registry import BUILT_IN_TYPES
+    from oloproof.evaluators.catalog import BUILT_IN_TYPES
 
     return list(BUILT_IN_TYPES)
 

@@ -16,8 +16,9 @@ from oloproof.engine.plan import Plan, is_finished, make_plan, shard_of
 from oloproof.engine.sources import open_dataset
 from oloproof.evaluators.fingerprint import fingerprint_of_body
 from oloproof.model.case import Trial, TrialKey
-from oloproof.model.errors import OloproofError, SetupError, describe, suggest
-from oloproof.model.run import BODY, EvaluatorSpec
+from oloproof.model.errors import OloproofError, SetupError, describe
+from oloproof.model.spec import BODY, EvaluatorSpec
+from oloproof.model.words import suggest
 from oloproof.providers import Models
 from pytest_oloproof import internals
 from pytest_oloproof.extensions import Registries, plugin_name

@@ -7,14 +7,16 @@ import textwrap
 
 import pytest
 
-from oloproof.engine.project import Project
+from oloproof.store.project import Project
 
 # pytester forgets modules imported during a run, and numpy cannot be imported twice.
 for module in ("oloproof.gate.conclude", "pytest_oloproof.assembly"):
     importlib.import_module(module)
 
 OTHER_PLUGINS = (
+    "anyio",
     "asyncio",
+    "django",
     "randomly",
     "hypothesispytest",
     "pytest_cov",

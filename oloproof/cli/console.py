@@ -8,9 +8,9 @@ from pathlib import Path
 
 import click
 
-from oloproof.engine.project import Found, Project
 from oloproof.reports.terminal import Line
 from oloproof.reports.wording import printable
+from oloproof.store.project import Project, StoredRun
 
 PATH = click.Path(path_type=Path)
 
@@ -25,7 +25,7 @@ store_option = click.option(
 )
 
 
-def find(project: Project, reference: str) -> Found:
+def find(project: Project, reference: str) -> StoredRun:
     """The run, with a word on standard error where `latest` passed over another."""
     found = project.resolve(reference)
     for note in found.notes:

@@ -10,11 +10,11 @@ import attrs
 import click
 
 from oloproof.cli.console import PATH, json_option, say, say_json, say_lines, store_option, warn
-from oloproof.engine.project import Project
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
-from oloproof.model.errors import count
+from oloproof.model.words import count
 from oloproof.reports.files import write_new
+from oloproof.store.project import Project
 
 if TYPE_CHECKING:
     from oloproof.datasets import Dataset

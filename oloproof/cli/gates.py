@@ -10,13 +10,15 @@ import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
-from oloproof.engine.project import Project
+from oloproof.engine.results import result_of
 from oloproof.gate.policy import load_policy
-from oloproof.model.errors import SetupError, count
+from oloproof.model.errors import SetupError
 from oloproof.model.result import Result, State
+from oloproof.model.words import count
 from oloproof.reports.files import clear_report, write_report
 from oloproof.reports.json import decision_data, result_data
 from oloproof.reports.terminal import decision_lines, gate_line, summary
+from oloproof.store.project import Project
 
 _KINDS = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"}
 
@@ -38,10 +40,10 @@ def _conclude(
     rules = None if policy is None else load_policy(policy)
     found = project.resolve(reference)
     if baseline is None or any(arm.system == baseline for arm in found.arms):
-        return project.conclude(found, rules, baseline)
+        return result_of(project, found, rules, baseline)
     if any(baseline in suite.systems for suite in found.run.suites):
         baseline = f"{reference.removesuffix(f':{found.system}')}:{baseline}"
-    return project.conclude(found, rules, project.resolve(baseline))
+    return result_of(project, found, rules, project.resolve(baseline))
 
 
 def _decide(

@@ -12,18 +12,19 @@ import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
-from oloproof.engine import labelling, validating
-from oloproof.engine.labelling import Sample, ToLabel
-from oloproof.engine.project import Project
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.model.answers import read_answer
-from oloproof.model.errors import DatasetError, count
-from oloproof.model.run import EvaluatorSpec
-from oloproof.model.text import read_table, read_text
+from oloproof.model.errors import DatasetError
+from oloproof.model.files import read_table, read_text
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.words import count
 from oloproof.reports.agreement import agreement_lines
 from oloproof.reports.files import write_new
 from oloproof.reports.sheet import sheet
 from oloproof.reports.wording import judge_id, printable
+from oloproof.store.project import Project
+from oloproof.validation import labelling, validating
+from oloproof.validation.labelling import Sample, ToLabel
 
 _LARGEST_SHEET = 200_000_000  # bytes
 _MOVES = ("skip", "back", "rubric", "quit")

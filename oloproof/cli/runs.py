@@ -11,16 +11,18 @@ import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
-from oloproof.engine.project import Found, Project
+from oloproof.engine.results import result_of
 from oloproof.model.case import Case, Trial
 from oloproof.model.codec import to_data
-from oloproof.model.errors import SetupError, count, some, suggest
+from oloproof.model.errors import SetupError
 from oloproof.model.run import Arm, Run, Status
+from oloproof.model.words import count, some, suggest
 from oloproof.reports import wording
 from oloproof.reports.json import result_data
 from oloproof.reports.terminal import summary
 from oloproof.reports.transcript import transcript
 from oloproof.store.bundles import case_line, write_bundle
+from oloproof.store.project import Project, StoredRun
 from oloproof.store.runs import RunStore
 
 
@@ -97,7 +99,7 @@ def inspect(
         console.say_lines([(f"{len(absent):,} did not run: {some(absent)}", "yellow")])
     if not failures and not case_ids:
         say()
-        console.say_lines(summary(project.conclude(attrs.evolve(found, notes=()), None)))
+        console.say_lines(summary(result_of(project, attrs.evolve(found, notes=()), None)))
 
 
 def _show(arm: Arm, case: Case, trial: Trial | None) -> None:
@@ -110,7 +112,7 @@ def _show(arm: Arm, case: Case, trial: Trial | None) -> None:
     say()
 
 
-def _part(found: Found, suite_name: str | None) -> Run:
+def _part(found: StoredRun, suite_name: str | None) -> Run:
     """The run, cut down to one system or suite. Its ordinary failures stay with it."""
     run, names = found.run, {arm.suite.name for arm in found.arms}
     if suite_name is not None and suite_name not in names:
@@ -129,7 +131,7 @@ def _part(found: Found, suite_name: str | None) -> Run:
 
 
 def _write(project: Project, run: Run, folder: Path) -> None:
-    data = result_data(project.conclude(Found(run), None))
+    data = result_data(result_of(project, StoredRun(run), None))
     write_bundle(run, folder, {key: data[key] for key in ("run_id", "metrics", "differences")})
     say(f"wrote {run.id} ({count(len(run.trials), 'conversation')}) to {folder}")
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import click
 
 from oloproof.cli.console import PATH, say
-from oloproof.model.errors import OloproofError, SetupError, some
+from oloproof.model.errors import OloproofError, SetupError
+from oloproof.model.words import some
 
 _EXAMPLES = ("quickstart", "conversation", "agent", "plugin")
 _PYTEST_SETTINGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")

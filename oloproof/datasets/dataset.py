@@ -9,7 +9,7 @@ import attrs
 
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
-from oloproof.model.errors import count, some
+from oloproof.model.words import count, some
 
 
 @attrs.frozen(kw_only=True)

@@ -12,7 +12,7 @@ from oloproof.datasets.native import make_case, read_error
 from oloproof.datasets.transcript import Exchange, transcribe
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import as_text, read_tool_call
-from oloproof.model.errors import suggest
+from oloproof.model.words import suggest
 
 KEYS = ("messages", "conversations", "conversation")
 """Where a row keeps its messages."""

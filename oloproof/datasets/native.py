@@ -13,7 +13,7 @@ import attrs
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import Conversation, read_conversation, write_conversation
 from oloproof.model.errors import DatasetError, SystemContractError
-from oloproof.model.text import normal_name
+from oloproof.model.files import normal_name
 
 # Absent, these would change a result with no other sign, so a misspelling must not pass.
 _GUARDED = ("input", "expected", "metadata", "group_id", "repeat")

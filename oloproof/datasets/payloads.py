@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from oloproof.datasets.messages import Message, is_message, read_messages
-from oloproof.model.errors import some
-from oloproof.model.text import normal_name
+from oloproof.model.files import normal_name
+from oloproof.model.words import some
 
 _QUESTIONS = (
     *("user_message", "user_input", "user_query", "user_prompt", "new_message", "question"),

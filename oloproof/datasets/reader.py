@@ -15,8 +15,9 @@ from oloproof.datasets.table import table_cases
 from oloproof.datasets.traces import Span, Traces
 from oloproof.model.case import Case
 from oloproof.model.codec import snapshot
-from oloproof.model.errors import DatasetError, describe, some, suggest
-from oloproof.model.text import read_text
+from oloproof.model.errors import DatasetError, describe
+from oloproof.model.files import read_text
+from oloproof.model.words import some, suggest
 
 _SHAPES = (
     'native rows ("input" or "turns"), OpenAI or Anthropic "messages", ShareGPT "conversations", '

@@ -11,7 +11,7 @@ from oloproof.datasets.native import near_miss, read_number
 from oloproof.datasets.transcript import Exchange, transcribe
 from oloproof.model.case import Case, Recording
 from oloproof.model.errors import DatasetError
-from oloproof.model.text import read_table
+from oloproof.model.files import read_table
 
 _REQUIRED = ("conversation_id", "user")
 _OPTIONAL = ("assistant", "turn", "expected", "group_id", "repeat")

@@ -10,7 +10,8 @@ import attrs
 
 from oloproof.engine.plan import Plan
 from oloproof.model.case import Case, Event, Fault, Judged, Judgment, Recording, Trial, TrialKey
-from oloproof.model.errors import OloproofError, SetupError, some
+from oloproof.model.errors import OloproofError, SetupError
+from oloproof.model.words import some
 from oloproof.systems.play import Play, version_of
 
 Opener = Callable[[contextlib.ExitStack], Any]

@@ -10,10 +10,13 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from oloproof.engine.plan import is_finished
-from oloproof.engine.project import Project
 from oloproof.model.case import Event, Fault, Trial, TrialKey
-from oloproof.model.errors import SetupError, some
-from oloproof.model.run import Run, RunInfo, Status, Suite, Usage, changed_parts
+from oloproof.model.errors import SetupError
+from oloproof.model.run import Run, RunInfo, Status, Suite
+from oloproof.model.spec import changed_parts
+from oloproof.model.usage import Usage
+from oloproof.model.words import some
+from oloproof.store.project import Project
 from oloproof.store.runs import RunStore
 from oloproof.store.writer import Writer
 

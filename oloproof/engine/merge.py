@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from oloproof.engine.ledger import difference, new_info, versions
-from oloproof.model.errors import SetupError, some
-from oloproof.model.run import Run, Status, Usage
+from oloproof.model.errors import SetupError
+from oloproof.model.run import Run, Status
+from oloproof.model.usage import Usage
+from oloproof.model.words import some
 
 
 def merge(shards: Sequence[tuple[str, Run]]) -> Run:

@@ -15,8 +15,10 @@ from oloproof.evaluators.flow import ConversationCompleted
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import digest, to_data
 from oloproof.model.conversation import CONVERSATION
-from oloproof.model.errors import DatasetError, SetupError, count, some
-from oloproof.model.run import EvaluatorSpec, Suite
+from oloproof.model.errors import DatasetError, SetupError
+from oloproof.model.run import Suite
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.words import count, some
 from oloproof.providers import Models
 from oloproof.systems.function import System
 from oloproof.systems.play import Play

@@ -7,41 +7,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from oloproof.evaluators import (
-    Contains,
-    ConversationCompleted,
-    EveryTurn,
-    ExactMatch,
-    JsonSchema,
-    MaxLatency,
-    NoToolLoop,
-    Regex,
-    ToolCalled,
-    ToolNotCalled,
-    ToolOrder,
-)
 from oloproof.evaluators.fingerprint import specify
-from oloproof.evaluators.judges import JUDGE_TYPES
-from oloproof.gate.yaml_file import Located, normal_word, read_yaml
 from oloproof.model.codec import snapshot
-from oloproof.model.errors import SetupError, describe, suggest
+from oloproof.model.errors import SetupError, describe
+from oloproof.model.words import suggest
+from oloproof.model.yaml_file import Located, normal_word, read_yaml
 
 CONFIG_FILE = "oloproof.yaml"
-
-BUILT_IN_TYPES = (
-    ConversationCompleted,
-    ExactMatch,
-    Contains,
-    Regex,
-    JsonSchema,
-    ToolCalled,
-    ToolNotCalled,
-    ToolOrder,
-    NoToolLoop,
-    MaxLatency,
-    EveryTurn,
-    *JUDGE_TYPES,
-)
 
 
 class Registry:

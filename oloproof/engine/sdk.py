@@ -17,15 +17,18 @@ from oloproof.engine.job import Job, Opener, check_version
 from oloproof.engine.ledger import Ledger, check_resumable, find_resumable, new_info, versions
 from oloproof.engine.plan import Plan, is_finished, make_plan
 from oloproof.engine.pool import Pool
-from oloproof.engine.project import Found, Project, line_up
-from oloproof.engine.registry import BUILT_IN_TYPES, Registry
+from oloproof.engine.registry import Registry
+from oloproof.engine.results import pair_up, result_of
 from oloproof.engine.sources import open_dataset
 from oloproof.engine.views import ComparedEvaluation, Evaluation, evaluation
+from oloproof.evaluators.catalog import BUILT_IN_TYPES
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.gate.targets import find_targets
-from oloproof.model.errors import SetupError, describe, suggest
+from oloproof.model.errors import SetupError, describe
 from oloproof.model.run import Arm, Run, Status
+from oloproof.model.words import suggest
 from oloproof.providers import Models
+from oloproof.store.project import Project, StoredRun
 from oloproof.store.validations import read_validations
 from oloproof.systems.function import System
 
@@ -75,7 +78,7 @@ def evaluate(
     before = None if baseline is None else call.project.resolve(os.fspath(baseline))
     call.check_policy(plan, before)
     run = call.run(plan, system, find_resumable(call.project, resume) if resume else None)
-    return evaluation(call.project.conclude(run, call.policy, before))
+    return evaluation(result_of(call.project, run, call.policy, before))
 
 
 def evaluate_comparison(
@@ -95,12 +98,12 @@ def evaluate_comparison(
     call = _Call(dataset, evaluators, policy, concurrency, _Options.read(options))
     new = call.plan(candidate_system, _name(candidate_system, "candidate"))
     old = call.plan(baseline_system, _name(baseline_system, "baseline"))
-    call.check_policy(new, Found(Run(info=new_info(), suites=(old.suite,))))
+    call.check_policy(new, StoredRun(Run(info=new_info(), suites=(old.suite,))))
     baseline, candidate = call.run(old, baseline_system), call.run(new, candidate_system)
     return ComparedEvaluation(
-        candidate=evaluation(call.project.conclude(candidate, None)),
-        baseline=evaluation(call.project.conclude(baseline, None)),
-        comparison=evaluation(call.project.conclude(candidate, call.policy, baseline)),
+        candidate=evaluation(result_of(call.project, candidate, None)),
+        baseline=evaluation(result_of(call.project, baseline, None)),
+        comparison=evaluation(result_of(call.project, candidate, call.policy, baseline)),
     )
 
 
@@ -152,12 +155,12 @@ class _Call:
         plan.check(system)
         return plan
 
-    def check_policy(self, plan: Plan, baseline: Found | None) -> None:
+    def check_policy(self, plan: Plan, baseline: StoredRun | None) -> None:
         arm = Arm(suite=plan.suite, system=plan.suite.systems[0], trials={})
-        find_targets(self.policy or Policy(), line_up([arm], baseline))
+        find_targets(self.policy or Policy(), pair_up([arm], baseline))
         read_validations(self.project.root)
 
-    def run(self, plan: Plan, system: Any, earlier: Run | None = None) -> Found:
+    def run(self, plan: Plan, system: Any, earlier: Run | None = None) -> StoredRun:
         suite, models = plan.suite, plan.models
         name, opener = suite.systems[0], _opener(system)
         if earlier is not None:
@@ -194,7 +197,7 @@ class _Call:
             models.close()
             notes = [*models.notes, *(f"a session's teardown raised {t}" for t in teardowns[:1])]
             ledger.finish(status, models.usage, notes, len(teardowns))
-        return Found(ledger.run)
+        return StoredRun(ledger.run)
 
 
 def _through(pool: Pool, jobs: Iterator[Job], opener: Opener, window: int) -> Iterator[Job]:

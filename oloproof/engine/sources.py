@@ -12,10 +12,11 @@ import attrs
 
 from oloproof.datasets import Dataset
 from oloproof.datasets import read_dataset as read_rows
-from oloproof.engine.project import Project
 from oloproof.model.case import Recording
-from oloproof.model.errors import DatasetError, SetupError, some
+from oloproof.model.errors import DatasetError, SetupError
+from oloproof.model.words import some
 from oloproof.store.bundles import bundle_at
+from oloproof.store.project import Project
 
 
 def read_dataset(source: Any, *, sessions: Iterable[str] | None = None) -> Dataset:

@@ -9,8 +9,8 @@ import attrs
 
 from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.conversation import Conversation
-from oloproof.model.errors import suggest
 from oloproof.model.result import Metric, Result
+from oloproof.model.words import suggest
 
 
 @attrs.frozen

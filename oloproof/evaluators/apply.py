@@ -9,8 +9,9 @@ from typing import Any
 from oloproof.model.case import NOT_APPLICABLE, Case, Judgment, Recording, Subject, Verdict
 from oloproof.model.codec import snapshot
 from oloproof.model.conversation import CONVERSATION, Conversation, Turn
-from oloproof.model.errors import ProviderRefusedError, Unavailable, describe, redact, trace
-from oloproof.model.run import EvaluatorSpec
+from oloproof.model.errors import ProviderRefusedError, Unavailable, describe, trace
+from oloproof.model.secrets import mask_keys
+from oloproof.model.spec import EvaluatorSpec
 
 UNANSWERED = "the turn was not answered"
 NO_CONVERSATION = f"the system recorded no {CONVERSATION}"
@@ -75,7 +76,7 @@ def settle(spec: EvaluatorSpec, turn: int | None, evaluate: Callable[[], Any]) -
         try:
             value = evaluate()
         except AssertionError as error:
-            value = Verdict(False, rationale=redact(str(error)) or "an assert failed")
+            value = Verdict(False, rationale=mask_keys(str(error)) or "an assert failed")
         if not isinstance(value, Verdict):
             return Judgment(criterion=spec.criterion, turn=turn, **_fields(spec, value))
         return Judgment(

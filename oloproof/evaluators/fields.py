@@ -10,7 +10,8 @@ from typing import Any
 from oloproof.evaluators.base import Evaluator
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import as_text
-from oloproof.model.errors import SetupError, Unavailable, suggest
+from oloproof.model.errors import SetupError, Unavailable
+from oloproof.model.words import suggest
 
 
 def expected_value(subject: Subject, key: str) -> Any:

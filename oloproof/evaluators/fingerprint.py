@@ -14,7 +14,7 @@ from typing import Any
 
 from oloproof.model.codec import digest
 from oloproof.model.errors import SetupError
-from oloproof.model.run import EvaluatorSpec
+from oloproof.model.spec import EvaluatorSpec
 
 _DEPTH = 12
 

@@ -12,7 +12,8 @@ from oloproof.evaluators.flow import ConversationCheck
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.codec import digest
 from oloproof.model.conversation import as_text
-from oloproof.model.errors import SetupError, Unavailable, some
+from oloproof.model.errors import SetupError, Unavailable
+from oloproof.model.words import some
 
 
 class _ToolCheck(ConversationCheck):

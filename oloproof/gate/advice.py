@@ -11,8 +11,9 @@ from oloproof.gate.measure import Measurement
 from oloproof.gate.policy import Policy, Rule
 from oloproof.gate.trust import MIN_PER_CLASS, Evidence
 from oloproof.gate.values import NOT_RUN
-from oloproof.model.errors import count
-from oloproof.model.result import State, Trust
+from oloproof.model.result import State
+from oloproof.model.validation import Trust
+from oloproof.model.words import count
 
 _MOST_CASES = 1_000_000
 _FIRST_SAMPLE = 20

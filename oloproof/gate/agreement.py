@@ -12,7 +12,7 @@ from oloproof import stats
 from oloproof.gate.policy import Policy
 from oloproof.gate.trust import Evidence
 from oloproof.model.answers import share
-from oloproof.model.run import EvaluatorSpec
+from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Agreement, Label, LabelPattern
 
 _MOST_CLASSES = 7

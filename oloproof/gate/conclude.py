@@ -8,16 +8,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from oloproof.gate import findings
 from oloproof.gate.decide import Judge, decide
-from oloproof.gate.lineup import Lineup
 from oloproof.gate.measure import Measurement, measure
+from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
 from oloproof.gate.targets import Target, find_targets, slices, strict_bodies, unpairable
 from oloproof.gate.trust import evidence_for
 from oloproof.gate.values import Row, Series, paired, rows_of, series_of
-from oloproof.model.errors import count
 from oloproof.model.result import Action, Decision, Gate, Result, State, worst_exit
-from oloproof.model.run import BODY, Arm, RunInfo, Status
+from oloproof.model.run import Arm, RunInfo, Status
+from oloproof.model.spec import BODY
 from oloproof.model.validation import Validation
+from oloproof.model.words import count
 
 _EXIT_CODES = {State.FAIL: 1, State.MANUAL_REVIEW: 10, State.INSUFFICIENT_EVIDENCE: 3}
 
@@ -79,7 +80,7 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def conclude(
     info: RunInfo,
-    lineup: Lineup,
+    pairing: Pairing,
     policy: Policy | None,
     validations: Sequence[Validation] = (),
     *,
@@ -87,16 +88,19 @@ def conclude(
 ) -> Result:
     """`stopped` says why, where the run being concluded has just been cut short."""
     settings = policy or Policy()
-    targets = find_targets(settings, lineup)
+    targets = find_targets(settings, pairing)
     measurer = _Measurer(settings, validations)
-    series = {id(arm): series_of(arm.suite) for arm in lineup.arms}
+    series = {id(arm): series_of(arm.suite) for arm in pairing.arms}
     metrics = [
-        measurer.whole(s, arm).metric for arm in lineup.arms for s in series[id(arm)].values()
+        measurer.whole(s, arm).metric for arm in pairing.arms for s in series[id(arm)].values()
     ]
-    warnings = [*info.notes, *(text for arm, _ in lineup.candidates for text in arm.suite.warnings)]
+    warnings = [
+        *info.notes,
+        *(text for arm, _ in pairing.candidates for text in arm.suite.warnings),
+    ]
     falling = {rule.metric for rule in settings.rules if rule.lower_is_better}
     differences, comparisons = [], []
-    for arm, baseline in lineup.candidates:
+    for arm, baseline in pairing.candidates:
         gains = {}
         for one in series[id(arm)].values():
             if one.spec.is_judge:
@@ -117,11 +121,11 @@ def conclude(
     gate = None
     if policy is not None:
         decisions = [d for target in targets for d in measurer.decide(target, info.id)]
-        failures = info.ordinary_failures + _failed_bodies(lineup, targets)
+        failures = info.ordinary_failures + _failed_bodies(pairing, targets)
         gate = _gate(decisions, failures, info.status, stopped)
     return Result(
         run=info,
-        arms=lineup.arms,
+        arms=pairing.arms,
         confidence_level=settings.confidence_level,
         metrics=tuple(metrics),
         differences=tuple(differences),
@@ -129,21 +133,21 @@ def conclude(
         comparisons=tuple(comparisons),
         stability=tuple(
             findings.stability(arm, one.name, measurer.rows(one, arm))
-            for arm in lineup.arms
+            for arm in pairing.arms
             for one in series[id(arm)].values()
             if f"{one.name}.pass^2" in series[id(arm)]
         ),
-        costs=tuple(map(findings.cost, lineup.arms)),
+        costs=tuple(map(findings.cost, pairing.arms)),
         judges=tuple(judge.trust for judge in measurer.judges.values()),
         warnings=tuple(dict.fromkeys(warnings)),
     )
 
 
-def _failed_bodies(lineup: Lineup, targets: Iterable[Target]) -> int:
-    strict = strict_bodies(lineup, targets)
+def _failed_bodies(pairing: Pairing, targets: Iterable[Target]) -> int:
+    strict = strict_bodies(pairing, targets)
     return sum(
         judgment.metadata.get("outcome") == "failed"
-        for arm, _ in lineup.candidates
+        for arm, _ in pairing.candidates
         for spec in arm.suite.evaluators
         if spec.type_name == BODY and (arm.suite.name, arm.system) in strict
         for trial in arm.trials.values()

@@ -10,8 +10,9 @@ from oloproof.gate.limits import requirement, survives_judge_error, verdict, win
 from oloproof.gate.measure import Measurement
 from oloproof.gate.policy import Policy, Rule
 from oloproof.gate.trust import Evidence
-from oloproof.model.errors import count
-from oloproof.model.result import Decision, State, Trust
+from oloproof.model.result import Decision, State
+from oloproof.model.validation import Trust
+from oloproof.model.words import count
 
 MISSING_MATTERS = "missing_could_change_outcome"
 WITHHELD = "family_correction_withheld"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from oloproof.gate.policy import Rule
 from oloproof.gate.values import Series
-from oloproof.model.errors import count
-from oloproof.model.result import State, Trust
+from oloproof.model.result import State
+from oloproof.model.validation import Trust
+from oloproof.model.words import count
 
 Bounds = tuple[float, float]
 

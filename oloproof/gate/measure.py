@@ -12,7 +12,8 @@ import attrs
 from oloproof import stats
 from oloproof.gate.policy import Policy
 from oloproof.gate.values import Absent, Cell, Row, Series, Unknown, mean
-from oloproof.model.result import Interval, Metric, TurnCount
+from oloproof.model.interval import Interval
+from oloproof.model.result import Metric, TurnCount
 from oloproof.model.run import Arm
 
 Method = Callable[[stats.Sample], tuple[float, float]]
@@ -24,6 +25,9 @@ class Measurement:
 
     metric: Metric
     series: Series
+    arm: Arm
+    baseline: Arm | None
+    rows: list[Row]
     sample: stats.Sample
     observed: stats.Sample
     """Without the missing values."""
@@ -112,6 +116,9 @@ def measure(
             by_turn=_by_turn(rows) if series.spec.scope == "turn" else (),
         ),
         series=series,
+        arm=arm,
+        baseline=baseline,
+        rows=rows,
         sample=sample,
         observed=attrs.evolve(sample, units=seen),
         method=lambda sample: approximate(sample) or exact(sample),

@@ -10,9 +10,9 @@ from typing import Any
 
 import attrs
 
-from oloproof.gate.yaml_file import Located, normal_word, read_yaml
-from oloproof.model.errors import suggest
 from oloproof.model.result import State
+from oloproof.model.words import suggest
+from oloproof.model.yaml_file import Located, normal_word, read_yaml
 
 COMPARISONS = ("superiority", "non_inferiority", "equivalence")
 _THRESHOLDS = ("min", "max", "max_failures")
@@ -33,6 +33,8 @@ class Rule:
     by: str | None = None
     requires_manual_review: bool = False
     max_missing_fraction: float | None = None
+    judge_errors: str | None = None
+    """None leaves it to the policy."""
     places: Mapping[str, str] = attrs.Factory(dict)
     """The `file:line` of each key."""
 
@@ -51,6 +53,7 @@ class Policy:
     maximum_evaluator_bias: float = 0.35
     allow_approximate_methods: bool = False
     difference_method: str = "dirichlet"
+    judge_errors: str = "bounded"
     max_missing_fraction: float | None = None
 
 
@@ -194,6 +197,10 @@ def _level(key: str, entry: Located) -> float:
     return level
 
 
+def _judge_errors(key: str, entry: Located) -> str:
+    return _choice(key, entry, ["bounded", "corrected", "audited"])
+
+
 def percent_hint(number: float) -> str:
     return f'; did you mean {number / 100:g} or "{number:g}%"?' if 1 < number <= 100 else ""
 
@@ -205,12 +212,14 @@ _SETTINGS: dict[str, _Reader] = {
     "minimum_evaluator_agreement": _fraction,
     "maximum_evaluator_bias": _fraction,
     "allow_approximate_methods": _flag,
+    "judge_errors": _judge_errors,
     "difference_method": lambda key, entry: _choice(key, entry, ["dirichlet", "betting"]),
     "max_missing_fraction": _fraction,
 }
 _RULE_SETTINGS: dict[str, _Reader] = {
     "suite": _name,
     "by": _name,
+    "judge_errors": _judge_errors,
     "requires_manual_review": _flag,
     "max_missing_fraction": _fraction,
 }

@@ -8,13 +8,15 @@ from typing import Any
 
 import attrs
 
-from oloproof.gate.lineup import Lineup
+from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy, Rule, percent_hint
 from oloproof.gate.values import Row, Series, series_of
 from oloproof.model.case import Case
 from oloproof.model.conversation import as_text
-from oloproof.model.errors import SetupError, some, suggest
-from oloproof.model.run import BODY, Arm, changed_parts
+from oloproof.model.errors import SetupError
+from oloproof.model.run import Arm
+from oloproof.model.spec import BODY, changed_parts
+from oloproof.model.words import some, suggest
 
 
 @attrs.frozen
@@ -26,9 +28,9 @@ class Target:
     """Only for a comparison rule."""
 
 
-def find_targets(policy: Policy, lineup: Lineup, idle: Collection[str] = ()) -> list[Target]:
+def find_targets(policy: Policy, pairing: Pairing, idle: Collection[str] = ()) -> list[Target]:
     """An `idle` suite has no test selected: a rule only means it if no other has the metric."""
-    suites = {arm.suite.name: arm.suite for arm, _ in lineup.candidates}
+    suites = {arm.suite.name: arm.suite for arm, _ in pairing.candidates}
     metrics = {name: series_of(suite) for name, suite in suites.items()}
     targets = []
     for rule in policy.rules:
@@ -36,7 +38,7 @@ def find_targets(policy: Policy, lineup: Lineup, idle: Collection[str] = ()) -> 
         name = _suite_for(rule, metrics, idle, refuse)
         series = metrics[name][rule.metric]
         _check_limit(rule, series, refuse)
-        for arm, baseline in lineup.candidates:
+        for arm, baseline in pairing.candidates:
             if arm.suite.name != name:
                 continue
             if rule.compares:
@@ -47,12 +49,12 @@ def find_targets(policy: Policy, lineup: Lineup, idle: Collection[str] = ()) -> 
     return targets
 
 
-def strict_bodies(lineup: Lineup, targets: Iterable[Target]) -> set[tuple[str, str]]:
+def strict_bodies(pairing: Pairing, targets: Iterable[Target]) -> set[tuple[str, str]]:
     """The suites and systems whose failed asserts are ordinary failures: no rule measures them."""
     measured = {t.arm.suite.name for t in targets if t.series.spec.type_name == BODY}
     return {
         (arm.suite.name, arm.system)
-        for arm, _ in lineup.candidates
+        for arm, _ in pairing.candidates
         if arm.suite.name not in measured
     }
 

@@ -11,10 +11,10 @@ import attrs
 
 from oloproof import stats
 from oloproof.gate.policy import Policy
-from oloproof.model.errors import some
-from oloproof.model.result import Interval, Rate, Trust
-from oloproof.model.run import EvaluatorSpec, changed_parts
-from oloproof.model.validation import LabelPattern, Validation
+from oloproof.model.interval import Interval
+from oloproof.model.spec import EvaluatorSpec, changed_parts
+from oloproof.model.validation import LabelPattern, Rate, Trust, Validation
+from oloproof.model.words import some
 
 MIN_PER_CLASS = 5
 _MOST_LABELS = 20_000

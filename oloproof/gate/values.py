@@ -10,7 +10,8 @@ import math
 import attrs
 
 from oloproof.model.case import Case, Trial
-from oloproof.model.run import Arm, EvaluatorSpec, Suite
+from oloproof.model.run import Arm, Suite
+from oloproof.model.spec import EvaluatorSpec
 
 NOT_RUN = "did not run"
 

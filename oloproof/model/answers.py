@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from oloproof.model.case import Judgment
-from oloproof.model.run import EvaluatorSpec
+from oloproof.model.spec import EvaluatorSpec
 
 # Spreadsheets write TRUE and FALSE in their own language.
 _YES = "pass passed p yes y true t 1 1.0 1,0 wahr vrai verdadero verdadeiro vero waar"

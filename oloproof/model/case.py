@@ -25,7 +25,13 @@ class Recording:
     traceback: str | None = None
     seconds: float | None = None
     version: str | None = None
-    """The `@system`'s version."""
+    """The system's version."""
+    state: Any = None
+    """The end state of an `@system` that recorded no conversation to hold it."""
+    timed_out: bool = False
+    """Whether the timeout ended it. `seconds` then says how long it was waited for."""
+    masked: bool = False
+    """Whether any text was replaced, so that this is no longer what the application said."""
 
     @property
     def final_output(self) -> Any:
@@ -74,6 +80,14 @@ class Subject:
     output: Any = None
     conversation: Conversation | None = None
     turn: Turn | None = None
+    _state: Any = None
+
+    @property
+    def state(self) -> Any:
+        """The application's end state. If reading that failed, the evaluator's value is missing."""
+        if self._state is None and self.conversation is not None:
+            return self.conversation.state
+        return self._state
 
     @property
     def reference(self) -> Any:
@@ -114,6 +128,8 @@ class Judgment:
     """Set where the value is missing."""
     rationale: str = ""
     metadata: dict[str, Any] = attrs.Factory(dict)
+    asserted: bool = False
+    """Whether this is the value of a failed `assert`, which must never help a rule."""
 
     @property
     def word(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from oloproof.model.codec import snapshot
-from oloproof.model.errors import SystemContractError
+from oloproof.model.errors import SystemContractError, Unavailable
 
 CONVERSATION = "conversation/v1"
 
@@ -30,6 +30,8 @@ class Turn:
     """`script` or `simulator`."""
     latency: float | None = None
     """Seconds that the assistant took."""
+    first_token: float | None = None
+    """Seconds to the first chunk of a streamed reply."""
 
     @property
     def answered(self) -> bool:
@@ -52,6 +54,22 @@ class Conversation:
     truncated: bool = False
     ended: str | None = None
     """Why it ended, unless a script simply ran out: `user_ended`, `max_turns` or what cut it."""
+    history: tuple[dict[str, Any], ...] = ()
+    """What was said before the first turn, an opening message from the assistant included.
+
+    Each message has `role` and `content`, and an assistant's may have `tool_calls`.
+    """
+    cut_off: bool = False
+    """Whether the last message was sent and got no reply, so that what it caused is unseen."""
+    end_state: Any = None
+    state_error: str | None = None
+
+    @property
+    def state(self) -> Any:
+        """What the session's `end_state()` gave. If that failed, reading this fails too."""
+        if self.state_error is not None:
+            raise Unavailable(self.state_error)
+        return self.end_state
 
 
 def as_text(value: Any) -> str:

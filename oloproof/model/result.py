@@ -7,7 +7,10 @@ from collections.abc import Iterable
 
 import attrs
 
+from oloproof.model.failures import FailureGroup
+from oloproof.model.interval import Interval
 from oloproof.model.run import Arm, RunInfo
+from oloproof.model.validation import Adjusted, Trust
 
 
 class State(enum.StrEnum):
@@ -32,12 +35,6 @@ def worst_exit(codes: Iterable[int]) -> int:
     return next((code for code in _PRECEDENCE if code in held), max(held, default=0))
 
 
-@attrs.frozen
-class Interval:
-    lower: float
-    upper: float
-
-
 @attrs.frozen(kw_only=True)
 class TurnCount:
     """A turn-scope metric at one turn number."""
@@ -46,6 +43,17 @@ class TurnCount:
     estimate: float | None
     n_observed: int
     n_missing: int
+
+
+@attrs.frozen(kw_only=True)
+class Preferences:
+    """How a pairwise judge found the candidate against the baseline."""
+
+    wins: int
+    ties: int
+    losses: int
+    order_mattered: int
+    """The ties in which the judge's choice changed with the order of the two."""
 
 
 @attrs.frozen(kw_only=True)
@@ -68,6 +76,20 @@ class Metric:
     slice: str | None = None
     """Such as `language=de`."""
     by_turn: tuple[TurnCount, ...] = ()
+    power: int | None = None
+    """The j of `pass^j`."""
+    preferences: Preferences | None = None
+    """Set for a pairwise judge."""
+
+
+@attrs.frozen(kw_only=True)
+class Regressions:
+    """The ids of the cases that always passed on the baseline, and did not on the candidate."""
+
+    broke: tuple[str, ...] = ()
+    flaky: tuple[str, ...] = ()
+    """These passed when they were played again, and do not count."""
+    unknown: tuple[str, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
@@ -88,6 +110,13 @@ class Decision:
     """What would settle an undecided rule."""
     more_cases: int | None = None
     """About how many more cases would settle it, where more cases can."""
+    adjusted: Adjusted | None = None
+    """For a judge's metric: what people would have said, on which the rule was decided."""
+    population: str = "traffic"
+    """`dataset` where the decision claims only "on these cases"."""
+    regressions: Regressions | None = None
+    notes: tuple[str, ...] = ()
+    """Whole sentences that every report prints under the decision."""
 
     @property
     def metric(self) -> str:
@@ -120,6 +149,8 @@ class Comparison:
     better: dict[str, tuple[str, ...]]
     new_cases: tuple[str, ...]
     absent_cases: tuple[str, ...]
+    changed_cases: tuple[str, ...] = ()
+    """Edited or removed since the baseline, and left out as `max_changed_fraction` allows."""
 
 
 @attrs.frozen(kw_only=True)
@@ -144,33 +175,8 @@ class Cost:
     input_tokens: int | None
     output_tokens: int | None
     total_tokens: int | None
-
-
-@attrs.frozen(kw_only=True)
-class Rate:
-    """A proportion measured against people's labels."""
-
-    estimate: float | None
-    interval: Interval
-
-
-@attrs.frozen(kw_only=True)
-class Trust:
-    """How far a judge can be trusted on one metric."""
-
-    metric: str
-    fingerprint: str
-    valid: bool
-    problems: tuple[str, ...] = ()
-    """Why it is not valid, in words: never validated, what changed, or the checks that failed."""
-    n_labels: int = 0
-    agreement: Rate | None = None
-    pass_rate: Rate | None = None
-    """The judge's passes among people's passes."""
-    fail_rate: Rate | None = None
-    """The judge's fails among people's fails."""
-    bias: Rate | None = None
-    kappa: float | None = None
+    cost: float | None = None
+    """In the currency of the prices; None unless every reply's cost is known."""
 
 
 @attrs.frozen(kw_only=True)
@@ -187,6 +193,9 @@ class Result:
     costs: tuple[Cost, ...] = ()
     judges: tuple[Trust, ...] = ()
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Whole sentences about the run that are no warning, such as what stopping early saved."""
+    failure_groups: tuple[FailureGroup, ...] = ()
 
     @property
     def decisions(self) -> tuple[Decision, ...]:

@@ -3,60 +3,16 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
 
 import attrs
 
-from oloproof.model.case import Case, Judgment, Trial
-
-
-@attrs.frozen(kw_only=True)
-class EvaluatorSpec:
-    """An evaluator as data, so that a stored run can be gated with no plugin loaded."""
-
-    criterion: str
-    type_name: str
-    scope: str = "case"
-    score_range: tuple[float, float] | None = None
-    labels: tuple[str, ...] = ()
-    passing: tuple[str, ...] = ()
-    """The labels that count as a pass."""
-    is_judge: bool = False
-    rubric: str = ""
-    """What a person who labels the same transcripts must be told."""
-    fingerprint: str
-    parts: dict[str, str] = attrs.Factory(dict)
-    """A digest of each part of the fingerprint (`rubric`, `model`), to name what changed."""
-
-    @property
-    def is_pass_rate(self) -> bool:
-        return self.score_range is None and (not self.labels or bool(self.passing))
-
-    @property
-    def metrics(self) -> dict[str, str | None]:
-        """Each metric's name, with the label that it counts (None for a pass rate or score)."""
-        own = {self.criterion: None} if self.is_pass_rate or self.score_range else {}
-        return {**own, **{f"{self.criterion}.{label}": label for label in self.labels}}
-
-    @property
-    def deciding(self) -> tuple[str, ...]:
-        """The metrics that a judge is valid by: its own, or where it has only labels, each."""
-        return (self.criterion,) if self.criterion in self.metrics else tuple(self.metrics)
-
-    def value(self, judgment: Judgment, label: str | None = None) -> float | None:
-        """What an observed judgment adds to one of the metrics; None if it was not observed."""
-        if label is not None:
-            return None if judgment.label is None else float(judgment.label == label)
-        return judgment.score if judgment.passed is None else float(judgment.passed)
-
-
-def changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """The names of the fingerprint parts that differ."""
-    return sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
-
-
-BODY = "test_body"
-"""The `type_name` of the evaluator that stands for a marked test's own asserts."""
+from oloproof.model.case import Case, Trial
+from oloproof.model.followups import Preference, Reevaluation, Replay, Shrunk
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.usage import Price, Usage
+from oloproof.model.validation import Validation
 
 
 @attrs.frozen(kw_only=True)
@@ -73,6 +29,10 @@ class Suite:
     """The simulated user's fingerprint."""
     max_turns: int | None = None
     warnings: tuple[str, ...] = ()
+    pairwise: tuple[EvaluatorSpec, ...] = ()
+    """The pairwise judges, whose verdicts are `Preference` records and not in any trial."""
+    has_asserts: bool = True
+    """False where the marked test has no body that could fail."""
 
     @property
     def judges(self) -> set[str]:
@@ -86,30 +46,34 @@ class Suite:
         return None if case.script is None else len(case.script)
 
 
-@attrs.frozen(kw_only=True)
-class Usage:
-    """Requests to judges and simulated users."""
-
-    calls: int = 0
-    cache_hits: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-
-    def __add__(self, other: Usage) -> Usage:
-        return Usage(
-            calls=self.calls + other.calls,
-            cache_hits=self.cache_hits + other.cache_hits,
-            input_tokens=self.input_tokens + other.input_tokens,
-            output_tokens=self.output_tokens + other.output_tokens,
-        )
-
-
 class Status(enum.StrEnum):
     COMPLETE = "complete"
     INCOMPLETE = "incomplete"
     """Still running, stopped or killed."""
     PARTIAL = "partial"
     """Finished, but only some cases were selected."""
+    STOPPED_EARLY = "stopped_early"
+    """Finished, since the cases that were played settled the gate."""
+
+
+@attrs.frozen(kw_only=True)
+class Stopping:
+    """How a run under `stop_early` ordered its cases, and how far it got."""
+
+    seed: int
+    by_round: tuple[str, ...] = ()
+    """The suites that were played a round of trials at a time, for `population: dataset`."""
+    reached: dict[str, int] = attrs.Factory(dict)
+    """For each suite that was not played to its end, how many units of its order count."""
+
+
+@attrs.frozen(kw_only=True)
+class Revision:
+    """The state of the git checkout in which a run was made."""
+
+    commit: str
+    branch: str | None
+    clean: bool
 
 
 @attrs.frozen(kw_only=True)
@@ -128,8 +92,17 @@ class RunInfo:
     """Failed tests, teardowns and crashes that no metric accounts for."""
     fault: str | None = None
     """The first of those that came with a result, and so outlasts a resume."""
-    usage: Usage = Usage()
+    usage: Usage = attrs.Factory(Usage)
     notes: tuple[str, ...] = ()
+    stopping: Stopping | None = None
+    capped: str | None = None
+    """The budget that left cases unplayed, in words. The run is then incomplete."""
+    prices: dict[str, Price] = attrs.Factory(dict)
+    redact: tuple[str, ...] = ()
+    """What is masked outside the store: `email`, `phone`, `card` or regular expressions."""
+    revision: Revision | None = None
+    baseline_run: str | None = None
+    """The run that `evaluate_comparison` played beside this one."""
 
 
 @attrs.frozen(kw_only=True)
@@ -141,6 +114,10 @@ class Arm:
     trials: Mapping[tuple[str, int], Trial]
     """By `Case.key`. A planned trial that is absent did not run."""
     is_baseline: bool = False
+    replays: tuple[Replay, ...] = ()
+    preferences: tuple[Preference, ...] = ()
+    reevaluations: tuple[Reevaluation, ...] = ()
+    shrunk: tuple[Shrunk, ...] = ()
 
     def __iter__(self) -> Iterator[tuple[Case, Trial | None]]:
         return ((case, self.trials.get(case.key)) for case in self.suite.cases)
@@ -151,6 +128,12 @@ class Run:
     info: RunInfo
     suites: tuple[Suite, ...]
     trials: tuple[Trial, ...] = ()
+    replays: tuple[Replay, ...] = ()
+    preferences: tuple[Preference, ...] = ()
+    reevaluations: tuple[Reevaluation, ...] = ()
+    shrunk: tuple[Shrunk, ...] = ()
+    validations: tuple[Validation, ...] = ()
+    """This run's measurements of its judges on the kept labels."""
 
     @property
     def id(self) -> str:
@@ -163,7 +146,22 @@ class Run:
         for trial in self.trials:
             found[trial.suite, trial.system][trial.case_id, trial.repeat] = trial
         return [
-            Arm(suite=suite, system=system, trials=found[suite.name, system])
+            Arm(
+                suite=suite,
+                system=system,
+                trials=found[suite.name, system],
+                replays=_own(self.replays, suite, system),
+                preferences=_own(self.preferences, suite, system),
+                reevaluations=_own(self.reevaluations, suite, system),
+                shrunk=_own(self.shrunk, suite, system),
+            )
             for suite in self.suites
             for system in suite.systems
         ]
+
+
+_FollowUp = TypeVar("_FollowUp", Replay, Preference, Reevaluation, Shrunk)
+
+
+def _own(records: Iterable[_FollowUp], suite: Suite, system: str) -> tuple[_FollowUp, ...]:
+    return tuple(record for record in records if record.key[:2] == (suite.name, system))

@@ -4,8 +4,47 @@ from __future__ import annotations
 
 import attrs
 
-from oloproof.model.result import Trust
-from oloproof.model.run import EvaluatorSpec
+from oloproof.model.interval import Interval
+from oloproof.model.spec import EvaluatorSpec
+
+
+@attrs.frozen(kw_only=True)
+class Rate:
+    """A proportion measured against people's labels."""
+
+    estimate: float | None
+    interval: Interval
+
+
+@attrs.frozen(kw_only=True)
+class Trust:
+    """How far a judge can be trusted on one metric."""
+
+    metric: str
+    fingerprint: str
+    valid: bool
+    problems: tuple[str, ...] = ()
+    """Why it is not valid, in words: never validated, what changed, or the checks that failed."""
+    n_labels: int = 0
+    agreement: Rate | None = None
+    pass_rate: Rate | None = None
+    """The judge's passes among people's passes."""
+    fail_rate: Rate | None = None
+    """The judge's fails among people's fails."""
+    bias: Rate | None = None
+    kappa: float | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Adjusted:
+    """What people would have said, where a judge gave the values."""
+
+    basis: str
+    """`audited`, `bounded` or `corrected`."""
+    estimate: float | None
+    lower: float
+    upper: float
+    n_labels: int
 
 
 @attrs.frozen(kw_only=True)

@@ -7,7 +7,8 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from oloproof.model.errors import Unavailable, count, describe
+from oloproof.model.errors import Unavailable, describe
+from oloproof.model.words import count
 from oloproof.providers import wire
 from oloproof.providers.failures import Transient, failure
 from oloproof.providers.settings import Endpoint

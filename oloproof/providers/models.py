@@ -15,7 +15,7 @@ import attrs
 
 from oloproof.model.codec import digest
 from oloproof.model.errors import ProviderRefusedError, Unavailable, describe
-from oloproof.model.run import Usage
+from oloproof.model.usage import Usage
 from oloproof.providers import wire
 from oloproof.providers.cache import ReplyCache
 from oloproof.providers.failures import Rejected
@@ -82,7 +82,7 @@ class Models:
         for link in list(self._links.values()):
             link.close()
 
-    def _add(self, **counts: int) -> None:
+    def _add(self, **counts: Any) -> None:
         with self._lock:
             self.usage += Usage(**counts)
 

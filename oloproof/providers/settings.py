@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 import attrs
 
 from oloproof.model.codec import snapshot
-from oloproof.model.errors import SetupError, suggest
+from oloproof.model.errors import SetupError
+from oloproof.model.words import suggest
 
 COMPATIBLE = "openai_compatible"
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
-from oloproof.model.errors import count
-from oloproof.model.result import Trust
-from oloproof.model.validation import Agreement
+from oloproof.model.validation import Agreement, Trust
+from oloproof.model.words import count
 from oloproof.reports import wording
 from oloproof.reports.terminal import Line
 

@@ -7,8 +7,8 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from oloproof.model.errors import count, some
 from oloproof.model.result import Action, Decision, Metric, Result, State
+from oloproof.model.words import count, some
 from oloproof.reports import wording
 from oloproof.reports.transcript import transcript
 

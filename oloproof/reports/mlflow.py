@@ -8,9 +8,10 @@ from typing import Any
 import attrs
 
 from oloproof.model.case import Judgment, Trial
-from oloproof.model.errors import SetupError, StoreError, count, some
+from oloproof.model.errors import SetupError, StoreError
 from oloproof.model.result import Result
-from oloproof.model.run import EvaluatorSpec
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.words import count, some
 
 _SOURCE = "oloproof"
 _SESSION = "mlflow.trace.session"

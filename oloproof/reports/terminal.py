@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 
 from oloproof.model.case import Trial
-from oloproof.model.errors import count, some
 from oloproof.model.result import Action, Decision, Gate, Metric, Result, State
 from oloproof.model.run import Arm
+from oloproof.model.words import count, some
 from oloproof.reports import wording
 
 Line = tuple[str, str | None]

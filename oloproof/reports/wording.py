@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.conversation import Turn, as_text
-from oloproof.model.errors import count
 from oloproof.model.result import (
     Action,
     Comparison,
@@ -16,12 +15,15 @@ from oloproof.model.result import (
     Decision,
     Gate,
     Metric,
-    Rate,
     Result,
     Stability,
     State,
 )
-from oloproof.model.run import Arm, EvaluatorSpec, RunInfo, Usage
+from oloproof.model.run import Arm, RunInfo
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.usage import Usage
+from oloproof.model.validation import Rate
+from oloproof.model.words import count
 
 _Record = TypeVar("_Record", Metric, Cost, Stability)
 

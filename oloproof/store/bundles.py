@@ -13,8 +13,8 @@ from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import from_data, to_data
 from oloproof.model.conversation import CONVERSATION, read_conversation, write_conversation
 from oloproof.model.errors import OloproofError, StoreError, SystemContractError, describe
+from oloproof.model.files import read_text
 from oloproof.model.run import Arm, Run, RunInfo, Suite
-from oloproof.model.text import read_text
 
 SCHEMA = "oloproof.bundle/v1"
 HEAD, CASES = "run.json", "cases.jsonl"

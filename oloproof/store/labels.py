@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 
 from oloproof.model.codec import from_data, to_json
-from oloproof.model.run import EvaluatorSpec
+from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Label
 from oloproof.store.database import Database
 

@@ -20,7 +20,6 @@ from oloproof import (
     read_dataset,
     system,
 )
-from oloproof.engine.project import Project
 from oloproof.evaluators import (
     Contains,
     ConversationCompleted,
@@ -30,6 +29,7 @@ from oloproof.evaluators import (
     ToolOrder,
     evaluator,
 )
+from oloproof.store.project import Project
 
 ROWS = [{"id": f"c{n}", "turns": [f"a{n}", f"b{n}"]} for n in range(6)]
 ECHOED = Contains(criterion="echoed", text="b")

@@ -1,10 +1,11 @@
 import pytest
 
 from oloproof.gate.conclude import conclude
-from oloproof.gate.lineup import within_run
+from oloproof.gate.pairing import within_run
 from oloproof.gate.policy import load_policy
 from oloproof.model.case import Case, Judgment, Recording, Trial
-from oloproof.model.run import EvaluatorSpec, Run, RunInfo, Status, Suite
+from oloproof.model.run import Run, RunInfo, Status, Suite
+from oloproof.model.spec import EvaluatorSpec
 
 
 def decide(values, *rules, baseline=None, groups=None, tags=None, score_range=None, **settings):

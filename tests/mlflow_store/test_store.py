@@ -7,7 +7,8 @@ from oloproof.datasets import read_dataset
 from oloproof.model.case import Judgment, Recording, Trial
 from oloproof.model.errors import DatasetError, SetupError, StoreError
 from oloproof.model.result import Result
-from oloproof.model.run import EvaluatorSpec, Run, RunInfo, Suite
+from oloproof.model.run import Run, RunInfo, Suite
+from oloproof.model.spec import EvaluatorSpec
 from oloproof.reports.mlflow import log_to_mlflow
 
 EVALUATORS = (

@@ -7,10 +7,11 @@ import sys
 import pytest
 
 from oloproof.engine.merge import merge
-from oloproof.engine.project import Found
+from oloproof.engine.results import result_of
 from oloproof.gate.policy import load_policy
 from oloproof.model.errors import SetupError
 from oloproof.reports.json import result_data
+from oloproof.store.project import StoredRun
 
 SYSTEMS = """
 @pytest.fixture(params=["baseline", "candidate"])
@@ -161,7 +162,7 @@ def test_shards_keep_clusters_and_pairs_whole_and_merge_to_the_whole_run(mixed):
 
     def gated(parts):
         policy = load_policy(mixed.path / "release.yaml")
-        return mixed.project.conclude(Found(merge(parts)), policy)
+        return result_of(mixed.project, StoredRun(merge(parts)), policy)
 
     merged = result_data(gated(shards))
     for key in ("metrics", "differences"):

@@ -5,7 +5,7 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
-from oloproof.model.errors import redact
+from oloproof.model.secrets import mask_keys
 
 
 def test_a_passing_gate_exits_0_and_its_line_is_last_even_when_quiet(shop):
@@ -315,7 +315,7 @@ def test_secrets_are_hidden_while_a_variable_is_being_removed(monkeypatch):
                 monkeypatch.delenv("SHOP_REGION")
             return Interrupted(super().replace(old, new))
 
-    assert redact(Interrupted("refused sk-very-secret-1")) == "refused [SHOP_API_KEY]"
+    assert mask_keys(Interrupted("refused sk-very-secret-1")) == "refused [SHOP_API_KEY]"
 
 
 def test_secrets_in_exceptions_reach_neither_the_output_nor_the_store(shop, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from model_server import ModelServer, chat, error, verdict
 
 from oloproof.model.errors import Unavailable
-from oloproof.model.run import Usage
+from oloproof.model.usage import Usage
 from oloproof.providers import Models
 from oloproof.providers.cache import ReplyCache
 

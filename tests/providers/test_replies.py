@@ -9,7 +9,7 @@ import pytest
 from model_server import Reply, chat, claude, error, verdict
 
 from oloproof.model.errors import ProviderRefusedError, Unavailable
-from oloproof.model.run import Usage
+from oloproof.model.usage import Usage
 from oloproof.providers.link import Link
 
 PASS = verdict()

@@ -10,12 +10,14 @@ import attrs
 import pytest
 
 from oloproof.engine.ledger import Ledger
-from oloproof.engine.project import Project
 from oloproof.model.case import Case, Judged, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.errors import SetupError, StoreError
-from oloproof.model.run import EvaluatorSpec, Run, RunInfo, Status, Suite, Usage
+from oloproof.model.run import Run, RunInfo, Status, Suite
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.usage import Usage
 from oloproof.store.bundles import read_bundle, write_bundle
+from oloproof.store.project import Project
 from oloproof.store.runs import RunStore
 from oloproof.store.writer import Writer
 

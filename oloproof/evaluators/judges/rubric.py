@@ -10,7 +10,7 @@ from typing import Any
 from oloproof.evaluators.judges.base import Judge
 from oloproof.evaluators.judges.scale import PASS_OR_FAIL
 from oloproof.model.errors import SetupError
-from oloproof.model.text import read_text
+from oloproof.model.files import read_text
 
 
 class RubricJudge(Judge):

@@ -10,7 +10,8 @@ from typing import Any
 import attrs
 
 from oloproof.model.case import Verdict
-from oloproof.model.errors import SetupError, Unavailable, suggest
+from oloproof.model.errors import SetupError, Unavailable
+from oloproof.model.words import suggest
 from oloproof.providers.text import object_schema, read_object
 
 

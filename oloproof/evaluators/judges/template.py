@@ -9,7 +9,8 @@ from oloproof.evaluators.judges import evidence
 from oloproof.evaluators.judges.base import Judge
 from oloproof.evaluators.judges.scale import read_scale
 from oloproof.model.case import Subject
-from oloproof.model.errors import SetupError, Unavailable, suggest
+from oloproof.model.errors import SetupError, Unavailable
+from oloproof.model.words import suggest
 
 _VARIABLE = re.compile(r"\{\{([^{}\"]*)\}\}")
 _KNOWN = ("conversation", "inputs", "outputs", "expectations")

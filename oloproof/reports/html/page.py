@@ -9,8 +9,8 @@ from importlib import resources
 
 import jinja2
 
-from oloproof.model.errors import count, some
 from oloproof.model.result import Decision, Result
+from oloproof.model.words import count, some
 from oloproof.reports import wording
 from oloproof.reports.agreement import figures
 from oloproof.reports.html import axis

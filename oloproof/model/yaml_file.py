@@ -9,8 +9,9 @@ from typing import Any
 
 import attrs
 
-from oloproof.model.errors import SetupError, suggest
-from oloproof.model.text import read_text
+from oloproof.model.errors import SetupError
+from oloproof.model.files import read_text
+from oloproof.model.words import suggest
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 50

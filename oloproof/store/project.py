@@ -6,20 +6,15 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import attrs
 
-from oloproof.gate.lineup import Lineup, against_stored, within_run
-from oloproof.model.errors import SetupError, count, some, suggest
-from oloproof.model.result import Result
+from oloproof.model.errors import SetupError
 from oloproof.model.run import Arm, Run, RunInfo, Status, Suite
+from oloproof.model.words import count, some, suggest
 from oloproof.store.bundles import bundle_at, read_bundle
 from oloproof.store.runs import FILE_NAME, RunStore
-from oloproof.store.validations import FOLDER, read_validations
-
-if TYPE_CHECKING:
-    from oloproof.gate.policy import Policy
+from oloproof.store.validations import FOLDER
 
 STORE = ".oloproof"
 _ROOT_MARKS = (
@@ -34,13 +29,15 @@ _ROOT_MARKS = (
 
 
 @attrs.frozen
-class Found:
+class StoredRun:
     """A stored run, or the part of it that a reference chose."""
 
     run: Run
     system: str | None = None
     notes: tuple[str, ...] = ()
     """What the person should be told about how the reference was read."""
+    passed_over: tuple[str, ...] = ()
+    """The newer, partial runs that `latest` reached past."""
 
     @property
     def arms(self) -> list[Arm]:
@@ -72,7 +69,7 @@ class Project:
         with RunStore(self.store) as store:
             return store.load(run_id)
 
-    def resolve(self, reference: str, base: Path = Path()) -> Found:
+    def resolve(self, reference: str, base: Path = Path()) -> StoredRun:
         """An id, a unique prefix, `latest`, `latest~1` or a bundle, perhaps with `:SYSTEM`."""
         name, system = reference, None
         cuts = [match.start() for match in re.finditer(":", reference)]
@@ -88,7 +85,12 @@ class Project:
         systems = {system for suite in run.suites for system in suite.systems}
         if system is not None and system not in systems:
             raise SetupError(f'{run.id} has no system "{system}"; {suggest(system, systems)}')
-        return Found(run, system, notes)
+        passed_over = self._newer_than(run.id) if notes and name == "latest" else ()
+        return StoredRun(run, system, notes, passed_over)
+
+    def _newer_than(self, run_id: str) -> tuple[str, ...]:
+        ids = [info.id for info, _ in self.runs()]
+        return tuple(ids[: ids.index(run_id)])
 
     def identify(self, name: str) -> tuple[str, tuple[str, ...]]:
         """A stored run's id, with notes on how it was chosen."""
@@ -118,31 +120,3 @@ class Project:
         passed = [info.id for info in runs[: runs.index(chosen)] if info.status is Status.PARTIAL]
         note = f"using {chosen.id}; passed over {count(len(passed), 'newer partial run')}"
         return chosen.id, (f"{note} ({some(passed, 3)})",) if passed else ()
-
-    def conclude(
-        self,
-        found: Found,
-        policy: Policy | None,
-        baseline: Found | str | None = None,
-        *,
-        stopped: str | None = None,
-    ) -> Result:
-        """Measure and gate a run, calling nothing. `stopped` says what has just cut it short."""
-        from oloproof.gate.conclude import conclude  # With numpy, which only this step needs.
-
-        info = found.run.info
-        notes = [*info.notes, *found.notes]
-        if isinstance(baseline, Found):
-            notes += baseline.notes
-            if (baseline.run.id, baseline.system) == (info.id, found.system):
-                notes.append(f"{info.id} is compared with itself, which shows nothing")
-        lineup = line_up(found.arms, baseline or (None if found.system else info.baseline))
-        info = attrs.evolve(info, notes=tuple(notes))
-        return conclude(info, lineup, policy, read_validations(self.root), stopped=stopped)
-
-
-def line_up(arms: Sequence[Arm], baseline: Found | str | None) -> Lineup:
-    """`baseline` is a stored run, or the name of a system among `arms`."""
-    if isinstance(baseline, Found):
-        return against_stored(arms, baseline.arms, baseline.run.id)
-    return within_run(arms, baseline)

@@ -6,19 +6,21 @@ from collections.abc import Sequence
 
 import attrs
 
-from oloproof.model.errors import SetupError, count, some, suggest
+from oloproof.gate.policy import Policy
+from oloproof.model.errors import SetupError
 from oloproof.model.run import Arm
+from oloproof.model.words import count, some, suggest
 
 
 @attrs.frozen
-class Lineup:
+class Pairing:
     arms: tuple[Arm, ...]
     """The baselines included."""
     candidates: tuple[tuple[Arm, Arm | None], ...]
     """Every system that the gate decides on, with its baseline."""
 
 
-def within_run(arms: Sequence[Arm], name: str | None) -> Lineup:
+def within_run(arms: Sequence[Arm], name: str | None) -> Pairing:
     """The baseline is the system called `name`, by default `baseline`, unless it is alone."""
     baselines = {
         arm.suite.name: attrs.evolve(arm, is_baseline=True)
@@ -35,10 +37,12 @@ def within_run(arms: Sequence[Arm], name: str | None) -> Lineup:
         for arm in arms
     ]
     pairs = [(arm, baselines.get(arm.suite.name)) for arm in lined if not arm.is_baseline]
-    return Lineup(tuple(lined), tuple(pairs))
+    return Pairing(tuple(lined), tuple(pairs))
 
 
-def against_stored(arms: Sequence[Arm], stored: Sequence[Arm], run_id: str) -> Lineup:
+def against_stored(
+    arms: Sequence[Arm], stored: Sequence[Arm], run_id: str, policy: Policy
+) -> Pairing:
     """Pair suites by name, or the only two; then systems by name, or with the only one."""
     lone_suites = len({a.suite.name for a in arms}) == len({a.suite.name for a in stored}) == 1
     baselines: dict[tuple[str, str], Arm] = {}
@@ -63,7 +67,7 @@ def against_stored(arms: Sequence[Arm], stored: Sequence[Arm], run_id: str) -> L
             f"baseline {run_id} has none of this run's suites: it has "
             f"{some({a.suite.name for a in stored})}, not {some({a.suite.name for a in arms})}"
         )
-    return Lineup((*baselines.values(), *arms), tuple(pairs))
+    return Pairing((*baselines.values(), *arms), tuple(pairs))
 
 
 def _check_pairable(arm: Arm, old: Arm, run_id: str) -> None:

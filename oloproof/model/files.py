@@ -11,7 +11,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from oloproof.model.errors import DatasetError, OloproofError, some
+from oloproof.model.errors import DatasetError, OloproofError
+from oloproof.model.words import some
 
 _HEADER_WITHIN = 50  # lines
 

@@ -8,16 +8,17 @@ from typing import Any
 
 import attrs
 
-from oloproof.engine.project import Found, Project
 from oloproof.model.answers import answer_of, choices, read_answer
 from oloproof.model.case import Case, Recording, Subject
 from oloproof.model.codec import digest
 from oloproof.model.conversation import Turn
-from oloproof.model.errors import DatasetError, SetupError, count, some, suggest
-from oloproof.model.run import EvaluatorSpec
+from oloproof.model.errors import DatasetError, SetupError
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.words import count, some, suggest
 from oloproof.reports.transcript import evidence
 from oloproof.reports.wording import judge_id, printable, trial_name
 from oloproof.store.labels import LabelStore, Question
+from oloproof.store.project import Project, StoredRun
 
 
 @attrs.frozen(kw_only=True)
@@ -92,7 +93,7 @@ def choose_judge(specs: Iterable[EvaluatorSpec], name: str, where: str) -> list[
     raise SetupError(f'there is no judge "{name}" in {where}; {suggest(name, criteria)}')
 
 
-def draw(project: Project, found: Found, criterion: str, size: int, seed: int) -> Sample:
+def draw(project: Project, found: StoredRun, criterion: str, size: int, seed: int) -> Sample:
     if size < 1:
         raise SetupError(f"the sample must be 1 or more; found {size}")
     specs = (spec for arm in found.arms for spec in arm.suite.evaluators)
@@ -122,7 +123,7 @@ def draw(project: Project, found: Found, criterion: str, size: int, seed: int) -
 
 
 def _judged(
-    found: Found, judge: EvaluatorSpec
+    found: StoredRun, judge: EvaluatorSpec
 ) -> Iterator[tuple[Question, Case, Recording, int | None]]:
     for arm in (arm for arm in found.arms if judge in arm.suite.evaluators):
         for case, trial in ((case, trial) for case, trial in arm if trial):

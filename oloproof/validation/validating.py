@@ -10,15 +10,16 @@ from typing import Any
 
 import attrs
 
-from oloproof.engine.labelling import choose_judge, person
-from oloproof.engine.project import Project
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.model.answers import read_answer
-from oloproof.model.errors import OloproofError, SetupError, count, some
-from oloproof.model.run import EvaluatorSpec, changed_parts
+from oloproof.model.errors import OloproofError, SetupError
+from oloproof.model.spec import EvaluatorSpec, changed_parts
 from oloproof.model.validation import Agreement, Label, Validation
+from oloproof.model.words import count, some
 from oloproof.store.labels import FILE_NAME, LabelStore
+from oloproof.store.project import Project
 from oloproof.store.validations import FOLDER, read_validations, write_validation
+from oloproof.validation.labelling import choose_judge, person
 
 
 class NoLabels(OloproofError):

@@ -1,0 +1,1 @@
+"""From a red gate to its cause. Import from the modules."""

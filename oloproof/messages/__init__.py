@@ -1,0 +1,1 @@
+"""Any vendor's message to ours, for logs, traces and live replies alike."""

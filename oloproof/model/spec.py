@@ -1,0 +1,60 @@
+"""An evaluator as data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import attrs
+
+from oloproof.model.case import Judgment
+
+
+@attrs.frozen(kw_only=True)
+class EvaluatorSpec:
+    """An evaluator as data, so that a stored run can be gated with no plugin loaded."""
+
+    criterion: str
+    type_name: str
+    scope: str = "case"
+    score_range: tuple[float, float] | None = None
+    labels: tuple[str, ...] = ()
+    passing: tuple[str, ...] = ()
+    """The labels that count as a pass."""
+    is_judge: bool = False
+    rubric: str = ""
+    """What a person who labels the same transcripts must be told."""
+    fingerprint: str
+    parts: dict[str, str] = attrs.Factory(dict)
+    """A digest of each part of the fingerprint (`rubric`, `model`), to name what changed."""
+    transcript_only: bool = attrs.field(default=False, eq=False)
+    """Whether it reads only what is stored, so that it can run after the session has closed."""
+
+    @property
+    def is_pass_rate(self) -> bool:
+        return self.score_range is None and (not self.labels or bool(self.passing))
+
+    @property
+    def metrics(self) -> dict[str, str | None]:
+        """Each metric's name, with the label that it counts (None for a pass rate or score)."""
+        own = {self.criterion: None} if self.is_pass_rate or self.score_range else {}
+        return {**own, **{f"{self.criterion}.{label}": label for label in self.labels}}
+
+    @property
+    def deciding(self) -> tuple[str, ...]:
+        """The metrics that a judge is valid by: its own, or where it has only labels, each."""
+        return (self.criterion,) if self.criterion in self.metrics else tuple(self.metrics)
+
+    def value(self, judgment: Judgment, label: str | None = None) -> float | None:
+        """What an observed judgment adds to one of the metrics; None if it was not observed."""
+        if label is not None:
+            return None if judgment.label is None else float(judgment.label == label)
+        return judgment.score if judgment.passed is None else float(judgment.passed)
+
+
+def changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """The names of the fingerprint parts that differ."""
+    return sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
+
+
+BODY = "test_body"
+"""The `type_name` of the evaluator that stands for a marked test's own asserts."""

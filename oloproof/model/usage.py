@@ -1,0 +1,92 @@
+"""Tokens, and what they cost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from oloproof.model.case import Recording
+from oloproof.model.errors import Unavailable
+
+_TOKENS = {
+    "prompt_tokens": "input",
+    "input_tokens": "input",
+    "completion_tokens": "output",
+    "output_tokens": "output",
+    "total_tokens": "total",
+}
+
+
+@attrs.frozen(kw_only=True)
+class Price:
+    """For a million tokens."""
+
+    input: float
+    output: float
+
+    def of(self, input_tokens: int, output_tokens: int) -> float:
+        return (input_tokens * self.input + output_tokens * self.output) / 1_000_000
+
+
+@attrs.frozen(kw_only=True)
+class Usage:
+    """Requests to judges and simulated users."""
+
+    calls: int = 0
+    cache_hits: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+    unpriced: tuple[str, ...] = ()
+    """The models whose calls are not in `cost`, since their price or their tokens are unknown."""
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            calls=self.calls + other.calls,
+            cache_hits=self.cache_hits + other.cache_hits,
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cost=self.cost + other.cost,
+            unpriced=tuple(sorted({*self.unpriced, *other.unpriced})),
+        )
+
+
+def tokens_in(usage: Any) -> dict[str, int]:
+    """Those of `input`, `output` and `total` that a reply's usage gives, under any usual name."""
+    if not isinstance(usage, dict):
+        return {}
+    found = {name: usage[key] for key, name in _TOKENS.items() if type(usage.get(key)) is int}
+    return {"total": sum(found.values()), **found} if found else {}
+
+
+def replies_in(recording: Recording) -> Iterator[Any]:
+    """The replies that report the usage: each turn's, or the output where no turn does."""
+    turns = recording.conversation.turns if recording.conversation else ()
+    if recording.output is None or any(turn.usage for turn in turns):
+        yield from (turn.reply for turn in turns)
+    else:
+        yield recording.output
+
+
+def cost_of(reply: Any, prices: Mapping[str, Price], system: str = "") -> float:
+    """What one reply cost. Raises `Unavailable`, with what to add, where that is unknown.
+
+    The model is named by `usage["model"]` or the reply's `model`, or else by the system's name.
+    """
+    usage = reply.get("usage") if isinstance(reply, dict) else None
+    if not isinstance(usage, dict):
+        raise Unavailable('a reply has no "usage"; give it tokens, or a "cost"')
+    if type(usage.get("cost")) in (int, float) and usage["cost"] >= 0:
+        return float(usage["cost"])
+    tokens = tokens_in(usage)
+    if "input" not in tokens or "output" not in tokens:
+        raise Unavailable('a reply\'s "usage" has neither a "cost" nor input and output tokens')
+    named = usage.get("model") or reply.get("model")
+    price = prices.get(str(named or system))
+    if price is None and named:
+        raise Unavailable(f'model "{named}" has no price; add it to prices: in oloproof.yaml')
+    if price is None:
+        raise Unavailable('a reply names no model to price; add "model" or "cost" to its "usage"')
+    return price.of(tokens["input"], tokens["output"])
