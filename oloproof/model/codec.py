@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 import functools
 import hashlib
 import json
+import os
+import sys
+import types
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import attrs
 
 if TYPE_CHECKING:
     import cattrs
@@ -46,12 +53,41 @@ def digest(data: object) -> str:
     return hashlib.sha256(_canonical(data).encode()).hexdigest()[:32]
 
 
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The public fields of a dataclass, an attrs record or a namespace; None for anything else."""
+    if dataclasses.is_dataclass(type(value)):
+        names = [field.name for field in dataclasses.fields(value)]
+    elif attrs.has(type(value)):
+        names = [field.name for field in attrs.fields(type(value))]
+    elif isinstance(value, types.SimpleNamespace):
+        names = list(vars(value))
+    else:
+        return None
+    return {name: getattr(value, name) for name in names if not name.startswith("_")}
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    """`isinstance`, without loading a module that nobody has used."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
 def _convert(value: Any) -> Any:
+    """One step towards JSON, for a value whose data is plain to see."""
     if isinstance(value, Mapping):
         return dict(value)
     for method in ("model_dump", "tolist", "isoformat"):  # pydantic, numpy, dates
-        if hasattr(value, method):
+        if hasattr(type(value), method):
             return getattr(value, method)()
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=_encode_leniently)  # A set's own order changes with each process.
+    if _is_a(value, "decimal", "Decimal"):
+        return float(value)
+    if isinstance(value, os.PathLike) or _is_a(value, "uuid", "UUID"):
+        return str(value)
+    if (fields := fields_of(value)) is not None:
+        return fields
     raise TypeError(f"{type(value).__name__} is not a JSON value")
 
 
@@ -62,17 +98,29 @@ def _convert_or_repr(value: Any) -> Any:
         return repr(value)
 
 
-_encode = json.JSONEncoder(default=_convert_or_repr).encode
+_encode = json.JSONEncoder(default=_convert).encode
+_encode_leniently = json.JSONEncoder(default=_convert_or_repr).encode
 _encode_strictly = json.JSONEncoder(default=_convert, allow_nan=False).encode
 _decode = json.JSONDecoder(parse_constant=lambda _: None).decode
+
+
+def as_data(value: Any) -> Any:
+    """A copy of `value` as JSON data, for what evaluators score: an output, a usage, a state.
+
+    NaN becomes null. Anything else that JSON cannot hold raises TypeError or ValueError, since a
+    check would take its repr for what the application said.
+    """
+    if value is None or type(value) is str:
+        return value
+    return _decode(_encode(value))
 
 
 def snapshot(value: Any, *, strict: bool = False) -> Any:
     """A copy of `value` as JSON data, which later changes to the original cannot reach.
 
-    What JSON cannot hold becomes its repr (NaN becomes null), or with `strict` raises TypeError
-    or ValueError.
+    What JSON cannot hold becomes its repr (NaN becomes null), which suits only what is kept for
+    people to read. With `strict` it raises TypeError or ValueError.
     """
     if value is None or type(value) is str:
         return value
-    return _decode((_encode_strictly if strict else _encode)(value))
+    return _decode((_encode_strictly if strict else _encode_leniently)(value))

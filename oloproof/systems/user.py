@@ -25,6 +25,10 @@ class UserView:
     turns: tuple[Exchange, ...] = ()
     case_id: str = ""
     repeat: int = 0
+    history: tuple[dict[str, Any], ...] = ()
+    """What was said before the first turn, such as a greeting. Each has `role` and `content`."""
+    recorded: tuple[Exchange, ...] = ()
+    """The turns of the log that the case came from, for a user who re-enacts it."""
 
 
 User = Callable[[UserView], str | Awaitable[str | None] | None]
