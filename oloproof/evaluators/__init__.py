@@ -14,6 +14,7 @@ from oloproof.evaluators.judges import (
     UserFrustration,
     make_judge,
 )
+from oloproof.evaluators.state import EndState
 from oloproof.evaluators.tools import NoToolLoop, ToolCalled, ToolNotCalled, ToolOrder
 from oloproof.model.case import NOT_APPLICABLE, Subject, Verdict
 
@@ -23,6 +24,7 @@ __all__ = [
     "ConversationCompleted",
     "ConversationCompleteness",
     "ConversationJudge",
+    "EndState",
     "Evaluator",
     "EveryTurn",
     "ExactMatch",

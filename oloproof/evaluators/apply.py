@@ -15,6 +15,11 @@ from oloproof.model.spec import EvaluatorSpec
 
 UNANSWERED = "the turn was not answered"
 NO_CONVERSATION = f"the system recorded no {CONVERSATION}"
+MASKED = "parts of this recording were redacted, so it is not what the application said"
+
+
+class Asserted(Verdict):
+    """A failed `assert`. It may mean that the evaluator broke, so it must never help a rule."""
 
 
 def needs_conversation(evaluator: object) -> bool:
@@ -32,9 +37,13 @@ def apply(
     done: Collection[int | None],
 ) -> Iterator[Judgment]:
     """A judgment for the case, or for each declared turn, but for the turns in `done`."""
-    criterion, conversation = spec.criterion, recording.conversation
+    criterion = spec.criterion
+    conversation = recording.conversation
 
     def judge(output: Any, turn: Turn | None) -> Judgment:
+        index = turn.index if turn else None
+        if recording.masked:
+            return Judgment(criterion=criterion, turn=index, error=MASKED)
         subject = Subject(
             input=case.input,
             expected=case.expected,
@@ -42,10 +51,11 @@ def apply(
             output=output,
             conversation=conversation,
             turn=turn,
+            state=recording.state,
         )
         if lifted := getattr(evaluator, "_evaluate_waiting", None):  # It calls another evaluator.
             return settle(spec, None, lambda: lifted(subject, wait))
-        return settle(spec, turn.index if turn else None, lambda: wait(evaluator.evaluate(subject)))
+        return settle(spec, index, lambda: wait(evaluator.evaluate(subject)))
 
     if conversation is None and needs_conversation(evaluator):
         if None not in done:
@@ -76,7 +86,7 @@ def settle(spec: EvaluatorSpec, turn: int | None, evaluate: Callable[[], Any]) -
         try:
             value = evaluate()
         except AssertionError as error:
-            value = Verdict(False, rationale=mask_keys(str(error)) or "an assert failed")
+            value = Asserted(False, rationale=mask_keys(str(error)) or "an assert failed")
         if not isinstance(value, Verdict):
             return Judgment(criterion=spec.criterion, turn=turn, **_fields(spec, value))
         return Judgment(
@@ -84,6 +94,7 @@ def settle(spec: EvaluatorSpec, turn: int | None, evaluate: Callable[[], Any]) -
             turn=turn,
             rationale=str(value.rationale or ""),
             metadata=snapshot(dict(value.metadata)) if value.metadata else {},
+            asserted=isinstance(value, Asserted),
             **_fields(spec, value.value),
         )
     except (KeyboardInterrupt, ProviderRefusedError):

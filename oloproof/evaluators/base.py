@@ -36,6 +36,11 @@ class Evaluator:
     """A judge's rules decide nothing until it has been validated against people."""
     rubric: str = ""
     """Shown to the people who label a judge's transcripts."""
+    transcript_only: bool = False
+    """A promise to read only the subject, and never the live application.
+
+    Such an evaluator may run after the session has closed, and on a stored baseline.
+    """
 
     _arguments: dict[str, Any]
 
@@ -51,7 +56,10 @@ class Evaluator:
         criterion: str | None = None,
         scope: str | None = None,
         score_range: tuple[float, float] | None = None,
+        transcript_only: bool | None = None,
     ) -> None:
+        if transcript_only is not None:
+            self.transcript_only = transcript_only
         if criterion is not None:
             self.criterion = criterion
         if scope is not None:
@@ -74,8 +82,37 @@ class Evaluator:
         return {
             name: value
             for name, value in self._arguments.items()
-            if name not in parameters or repr(value) != repr(parameters[name].default)
+            if name != "transcript_only"
+            and (name not in parameters or repr(value) != repr(parameters[name].default))
         }
+
+
+def bind(thing: Any, models: Models) -> Any:
+    """An evaluator or a simulated user as one run uses it. Anything else is returned as it is."""
+    if isinstance(thing, type) or not hasattr(thing, "_bind"):
+        return thing
+    return thing._bind(models)
+
+
+def is_ours(kind: type) -> bool:
+    """Whether a class is this package's or the language's, so that its code is not the user's."""
+    return kind.__module__.partition(".")[0] in ("oloproof", "builtins", "abc", "typing")
+
+
+def reads_only_transcript(evaluator: object) -> bool:
+    """Whether the evaluator promises so. Our promise does not cover methods that a user adds."""
+    if getattr(evaluator, "transcript_only", False) is not True:
+        return False
+    if "transcript_only" in getattr(evaluator, "__dict__", {}):
+        return True
+    extended = False
+    for kind in type(evaluator).__mro__:
+        if "transcript_only" in vars(kind):
+            return not (extended and is_ours(kind))
+        if not is_ours(kind):
+            members = [member for name, member in vars(kind).items() if not name.startswith("__")]
+            extended = extended or any(hasattr(member, "__get__") for member in members)
+    return True
 
 
 class FunctionEvaluator(Evaluator):
@@ -94,11 +131,19 @@ class FunctionEvaluator(Evaluator):
 
 
 def evaluator(
-    criterion: str, scope: str = "case", score_range: tuple[float, float] | None = None
+    criterion: str,
+    scope: str = "case",
+    score_range: tuple[float, float] | None = None,
+    *,
+    transcript_only: bool = False,
 ) -> Callable[[Callable[[Subject], Any]], FunctionEvaluator]:
     """Make an evaluator of a function, sync or async, that takes the subject."""
     if not isinstance(criterion, str):
         raise SetupError('@evaluator needs the name of its metric: @evaluator(criterion="polite")')
     return lambda function: FunctionEvaluator(
-        function=function, criterion=criterion, scope=scope, score_range=score_range
+        function=function,
+        criterion=criterion,
+        scope=scope,
+        score_range=score_range,
+        transcript_only=transcript_only,
     )

@@ -3,6 +3,7 @@
 from oloproof.evaluators import (
     Contains,
     ConversationCompleted,
+    EndState,
     EveryTurn,
     ExactMatch,
     JsonSchema,
@@ -25,6 +26,7 @@ BUILT_IN_TYPES = (
     ToolNotCalled,
     ToolOrder,
     NoToolLoop,
+    EndState,
     MaxLatency,
     EveryTurn,
     *JUDGE_TYPES,

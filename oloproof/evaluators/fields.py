@@ -8,44 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from oloproof.evaluators.base import Evaluator
+from oloproof.evaluators.matching import expected_value, opted_out, same
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.words import suggest
 
 
-def expected_value(subject: Subject, key: str) -> Any:
-    """One key of the reference. Its absence is a gap in the dataset, so the value is missing."""
-    reference = subject.reference
-    if reference is None:
-        raise Unavailable(f'the row has no "expected", and "{key}" is needed from it')
-    if not isinstance(reference, Mapping):
-        return reference
-    if key not in reference:
-        raise Unavailable(f'"expected" has no "{key}"; {suggest(key, reference)}')
-    if reference[key] is None:
-        raise Unavailable(f'expected "{key}" is null; give it a value')
-    return reference[key]
-
-
-def opted_out(subject: Subject) -> bool:
-    """Whether the row gives references turn by turn, and null for this turn."""
-    turns = subject.expected.get("turns") if isinstance(subject.expected, Mapping) else None
-    if subject.turn is None or not isinstance(turns, list):
-        return False
-    return subject.turn.index <= len(turns) and subject.reference is None
-
-
-def same(found: Any, wanted: Any) -> bool:
-    """JSON equality: unlike Python's, true is not 1."""
-    if isinstance(found, dict) and isinstance(wanted, dict):
-        return found.keys() == wanted.keys() and all(same(found[k], wanted[k]) for k in wanted)
-    if isinstance(found, list) and isinstance(wanted, list | tuple):
-        return len(found) == len(wanted) and all(map(same, found, wanted))
-    return bool(found == wanted) and isinstance(found, bool) == isinstance(wanted, bool)
-
-
 class _FieldCheck(Evaluator):
+    transcript_only = True
     field: str
     expected_field: str | None = None
 

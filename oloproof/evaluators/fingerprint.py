@@ -12,6 +12,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from oloproof.evaluators.base import reads_only_transcript
 from oloproof.model.codec import digest
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import EvaluatorSpec
@@ -145,4 +146,5 @@ def specify(evaluator: Any) -> EvaluatorSpec:
         rubric=getattr(evaluator, "rubric", ""),
         fingerprint=digest(parts),
         parts=parts,
+        transcript_only=reads_only_transcript(evaluator),
     )

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from oloproof.evaluators.apply import UNANSWERED, answered_turns, settle
-from oloproof.evaluators.base import Evaluator
+from oloproof.evaluators.apply import UNANSWERED, Asserted, answered_turns, settle
+from oloproof.evaluators.base import Evaluator, bind
 from oloproof.evaluators.fingerprint import specify
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import Conversation, Turn
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class ConversationCheck(Evaluator):
     needs_conversation = True
+    transcript_only = True
 
     @staticmethod
     def _conversation(subject: Subject) -> Conversation:
@@ -99,6 +100,8 @@ class EveryTurn(ConversationCheck):
         super().__init__(criterion=criterion or f"{self._spec.criterion}_every_turn")
         self.evaluator = evaluator
         self.is_judge = self._spec.is_judge
+        if not self._spec.transcript_only:
+            self.transcript_only = False
         if self._spec.rubric:
             self.rubric = f"Pass only if every turn passes this:\n\n{self._spec.rubric}"
 
@@ -108,7 +111,7 @@ class EveryTurn(ConversationCheck):
     def _bind(self, models: Models) -> Evaluator:
         if not hasattr(self.evaluator, "_bind"):
             return self
-        return EveryTurn(self.evaluator._bind(models), criterion=self.criterion)
+        return EveryTurn(bind(self.evaluator, models), criterion=self.criterion)
 
     def evaluate(self, subject: Subject) -> Verdict | NotApplicable:
         return self._evaluate_waiting(subject, lambda value: value)
@@ -116,7 +119,9 @@ class EveryTurn(ConversationCheck):
     def _evaluate_waiting(
         self, subject: Subject, wait: Callable[[Any], Any]
     ) -> Verdict | NotApplicable:
-        gap, applicable = None, False
+        gap = None
+        asserted = None
+        applicable = False
         for index, turn in answered_turns(self._conversation(subject)):
             if turn is None:
                 gap = gap or f"turn {index}: {UNANSWERED}"
@@ -124,10 +129,16 @@ class EveryTurn(ConversationCheck):
             one = attrs.evolve(subject, turn=turn, output=turn.reply)
             judgment = settle(self._spec, index, lambda: wait(self.evaluator.evaluate(one)))  # noqa: B023
             if judgment.passed is False:
-                return Verdict(False, rationale=f"turn {index}: {judgment.rationale or 'failed'}")
+                rationale = f"turn {index}: {judgment.rationale or 'failed'}"
+                if not judgment.asserted:
+                    return Verdict(False, rationale=rationale)
+                # A plain failure in a later turn would count under every rule, so look on.
+                asserted = asserted or Asserted(False, rationale=rationale)
             if judgment.error is not None:
                 gap = gap or f"turn {index}: {judgment.error}"
             applicable = applicable or not judgment.excluded
+        if asserted:
+            return asserted
         if gap:
             raise Unavailable(gap)
         return Verdict(True) if applicable else NOT_APPLICABLE

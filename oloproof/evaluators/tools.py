@@ -7,8 +7,8 @@ import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oloproof.evaluators.fields import expected_value, opted_out, same
 from oloproof.evaluators.flow import ConversationCheck
+from oloproof.evaluators.matching import expected_value, opted_out, same
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.codec import digest
 from oloproof.model.conversation import as_text

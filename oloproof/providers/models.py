@@ -6,7 +6,7 @@ import inspect
 import json
 import re
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ import attrs
 
 from oloproof.model.codec import digest
 from oloproof.model.errors import ProviderRefusedError, Unavailable, describe
-from oloproof.model.usage import Usage
+from oloproof.model.usage import Price, Usage
 from oloproof.providers import wire
 from oloproof.providers.cache import ReplyCache
 from oloproof.providers.failures import Rejected
@@ -53,11 +53,20 @@ class Models:
     """One run's cache, back-off and counts. Safe to share between threads."""
 
     def __init__(
-        self, default: str | None = None, cache_dir: Path | None = None, *, check_keys: bool = True
+        self,
+        default: str | None = None,
+        cache_dir: Path | None = None,
+        *,
+        check_keys: bool = True,
+        prices: Mapping[str, Price] | None = None,
+        on_usage: Callable[[Usage], None] | None = None,
     ) -> None:
+        """`on_usage` hears of each call and each cache hit, on the thread that asked."""
         Settings.read("--oloproof-judge", {"model": default or None})
         self.usage = Usage()
         self.notes: tuple[str, ...] = ()
+        self.prices = dict(prices or {})
+        self._on_usage = on_usage
         self._default = default
         self._check_keys = check_keys
         self._cache = None if cache_dir is None else ReplyCache(Path(cache_dir), self._note)
@@ -82,9 +91,22 @@ class Models:
         for link in list(self._links.values()):
             link.close()
 
-    def _add(self, **counts: Any) -> None:
+    def unpriced(self) -> list[str]:
+        """The models that judges and simulated users will call, and that have no price."""
         with self._lock:
-            self.usage += Usage(**counts)
+            endpoints = list(self._links)
+        return sorted({one.model for one in endpoints if self.price(one) is None})
+
+    def price(self, endpoint: Endpoint) -> Price | None:
+        named = self.prices.get(f"{endpoint.provider}:/{endpoint.model}")
+        return named or self.prices.get(endpoint.model)
+
+    def _add(self, **counts: Any) -> None:
+        usage = Usage(**counts)
+        with self._lock:
+            self.usage += usage
+        if self._on_usage is not None:
+            self._on_usage(usage)
 
     def _note(self, note: str) -> None:
         with self._lock:
@@ -137,7 +159,7 @@ class _CallableClient(Client):
             return finish(text)
 
         with self._calling():
-            self._models._add(calls=1)
+            self._models._add(calls=1, unpriced=("a callable provider",))
             reply = self._provider(request)
         return later() if inspect.isawaitable(reply) else finish(reply)
 
@@ -182,9 +204,19 @@ class _HttpClient(Client):
                     value = read(kept)
                     self._models._add(cache_hits=1)
                     return value
-            self._models._add(calls=1)
-            reply = self._complete(body)
-        self._models._add(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens)
+            try:
+                reply = self._complete(body)
+            except Exception:
+                self._models._add(calls=1)
+                raise
+        price = self._models.price(endpoint) if reply.input_tokens else None
+        self._models._add(
+            calls=1,
+            input_tokens=reply.input_tokens,
+            output_tokens=reply.output_tokens,
+            cost=price.of(reply.input_tokens, reply.output_tokens) if price else 0.0,
+            unpriced=() if price else (endpoint.model,),
+        )
         prompt = "\n".join(message["content"] for message in request.messages)
         wire.check_prompt_was_read(endpoint, prompt, reply)
         value = read(text := reply.whole_text())

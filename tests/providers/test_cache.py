@@ -87,7 +87,7 @@ def test_only_valid_verdicts_are_kept(server, ask, bad):
 def test_callables_are_never_cached(ask, models):
     replies = iter([verdict(True), verdict(False)])
     assert [ask(provider=lambda _: next(replies)).value for _ in "12"] == [True, False]
-    assert models.usage == Usage(calls=2)
+    assert (models.usage.calls, models.usage.cache_hits) == (2, 0)
 
 
 @pytest.mark.parametrize("damage", ["replace(reply, 'false', 'true')", "x'00ff'", "NULL"])

@@ -139,7 +139,7 @@ def test_usage(server, ask, models):
         chat(PASS, usage=[]),
     )
     assert ask(provider="anthropic").value and ask().value and ask().value and ask().value
-    assert models.usage == Usage(calls=4, input_tokens=321, output_tokens=42)
+    assert models.usage == Usage(calls=4, input_tokens=321, output_tokens=42, unpriced=("m",))
 
 
 def gemini(**detail):
@@ -282,4 +282,4 @@ def test_sixteen_threads_keep_their_replies_and_connections(server, ask, models)
         for output, found in zip(outputs, pool.map(ask, outputs), strict=True):
             assert output in found.rationale
     assert len({sent.client_port for sent in server.requests}) == 16
-    assert models.usage == Usage(calls=48, input_tokens=4800, output_tokens=480)
+    assert models.usage == Usage(calls=48, input_tokens=4800, output_tokens=480, unpriced=("m",))

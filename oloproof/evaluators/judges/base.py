@@ -40,6 +40,7 @@ Reply with one JSON object and nothing else. It has two keys:
 
 _LEGEND = {
     "conversation": "every message of the conversation, in order.",
+    "history": "what was said before the first turn. It is context, and is not being assessed.",
     "ending": "how it ended. Give no credit for turns that did not take place.",
     "earlier_turns": "what was said before. It is context, and is not being assessed.",
     "inputs": "what the assistant was given.",
@@ -71,6 +72,7 @@ class Judge(Evaluator):
     """A subclass calls `_configure`, and may choose other `_evidence`."""
 
     is_judge = True
+    transcript_only = True
     _client: Client | None = None
 
     def _configure(
