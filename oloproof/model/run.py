@@ -92,6 +92,8 @@ class RunInfo:
     """Failed tests, teardowns and crashes that no metric accounts for."""
     fault: str | None = None
     """The first of those that came with a result, and so outlasts a resume."""
+    failed_tests: tuple[str, ...] = ()
+    """The first few of the ordinary failures: each a test's id, or a sentence."""
     usage: Usage = attrs.Factory(Usage)
     notes: tuple[str, ...] = ()
     stopping: Stopping | None = None
