@@ -1,0 +1,139 @@
+"""What went wrong in a trial, in a form that is the same for failures with one cause."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import PureWindowsPath
+
+import attrs
+
+from oloproof.model.case import Case, Trial
+from oloproof.model.failures import FailureKind
+
+BLANK = "…"
+"""What stands for a value that was taken out."""
+
+_LONGEST = 600
+_MANY_VALUES = 6
+
+_FRAME = re.compile(r'^[ |]+File "(.+)", line (\d+), in (\S+)$', re.MULTILINE)
+_LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\][Ll]ib[/\\]python[\d.]+[/\\]|^<")
+
+# A check may have cut a long value short, so a quote or a bracket can run to the end.
+_QUOTED = re.compile(r"""(?<!\w)b?(?:'(?:\\.|[^'\\]|'(?=\w))*+'?|"(?:\\.|[^"\\])*+"?|`[^`]*+`)""")
+_BRACKETED = re.compile(r"\{[^{}]*\}|\[[^\[\]]*\]|(?<=\w)\([^()]*\)|<[^<>\s][^<>]*>")
+_UNCLOSED = re.compile(r"[{\[].*")
+_WORD = re.compile(r"[^\s,;:()…]+")
+_VALUE_WORD = re.compile(r"\d|.@|^//|^(?:None|null|True|False|true|false)$")
+_BLANKS = re.compile(r"…(?:[ ,:]*…)+")
+_TOOL_LIST = re.compile(r"; called .*|(?<=…), \S+….*")
+
+
+@attrs.frozen(kw_only=True)
+class Failure:
+    """One thing that went wrong in one trial."""
+
+    kind: FailureKind
+    criterion: str | None
+    turn: int | None
+    cause: str
+    reason: str
+
+
+def failures_in(case: Case, trial: Trial, judges: Collection[str] = ()) -> Iterator[Failure]:
+    """`judges` are the criteria whose reasons are a model's prose, which no two failures share."""
+    recording = trial.recording
+    if recording.error is not None:
+        yield Failure(
+            kind=FailureKind.CRASHED,
+            criterion=None,
+            turn=_crashed_turn(case, trial),
+            cause=_error_cause(recording.error, recording.traceback),
+            reason=recording.error,
+        )
+        return
+    for judgment in trial.judgments:
+        if judgment.error is not None:
+            yield Failure(
+                kind=FailureKind.MISSING,
+                criterion=judgment.criterion,
+                turn=judgment.turn,
+                cause=_error_cause(judgment.error, judgment.rationale),
+                reason=judgment.error,
+            )
+        elif judgment.passed is False:
+            if judgment.label is not None:
+                cause = f"labelled {judgment.label}"
+            elif judgment.criterion in judges:
+                cause = ""
+            else:
+                cause = without_values(judgment.rationale)
+            yield Failure(
+                kind=FailureKind.FAILED,
+                criterion=judgment.criterion,
+                turn=judgment.turn,
+                cause=cause,
+                reason=judgment.rationale,
+            )
+
+
+def _crashed_turn(case: Case, trial: Trial) -> int | None:
+    """The turn that got no reply. None where the crash was not within a turn, or may not be."""
+    conversation = trial.recording.conversation
+    if conversation is None:
+        # With no turn recorded, only the traceback shows that a session was being asked.
+        was_asked = ", in ask\n" in (trial.recording.traceback or "")
+        return 1 if case.script and was_asked else None
+    answered = len(conversation.turns)
+    return answered + 1 if answered < conversation.declared_turns else None
+
+
+def _error_cause(error: str, traceback: str | None) -> str:
+    """The exception's type, and the last place in the user's own code that it passed."""
+    last_raised = (traceback or "").rpartition("Traceback (most recent call last):\n")[2]
+    frames = _FRAME.findall(last_raised)
+    if not frames:
+        return without_values(error)
+    own = [frame for frame in frames if not _LIBRARY.search(frame[0])]
+    path, line, function = (own or frames)[-1]
+    name = PureWindowsPath(path).name  # It splits at either slash: a bundle may be from anywhere.
+    return f"{error.partition(':')[0]} at {name}:{line} in {function}"
+
+
+@functools.lru_cache(maxsize=1024)
+def without_values(reason: str) -> str:
+    """The reason's first line, less what is quoted or bracketed, numbers, ids and addresses."""
+    text = reason.strip().partition("\n")[0]
+    if len(text) > _LONGEST:
+        text = text[:_LONGEST].rpartition(" ")[0]
+    text = _QUOTED.sub(BLANK, text)
+    replaced = 1
+    while replaced:  # From the innermost brackets outwards.
+        text, replaced = _BRACKETED.subn(BLANK, text)
+    text = _UNCLOSED.sub(BLANK, text)
+    text = _WORD.sub(lambda word: BLANK if _VALUE_WORD.search(word[0]) else word[0], text)
+    # Which other tools were called, and how often, varies within one cause.
+    text = _TOOL_LIST.sub("", text)
+    return " ".join(_BLANKS.sub(BLANK, text).split())
+
+
+def generalised(causes: Iterable[str]) -> dict[str, str]:
+    """The causes that hold a value with no quotes around it, each with that value taken out.
+
+    `no flight to Oslo` and `no flight to Lima` could be two causes. Where many differ in just
+    one word, that word is a value.
+    """
+    variants: dict[str, list[str]] = collections.defaultdict(list)
+    for cause in sorted(set(causes)):
+        words = cause.split()
+        if not 2 < len(words) < 40:
+            continue
+        for position in range(len(words)):
+            variants[" ".join([*words[:position], BLANK, *words[position + 1 :]])].append(cause)
+    common = [shape for shape, alike in variants.items() if len(alike) >= _MANY_VALUES]
+    # The shape that covers most is written last, and so wins.
+    common.sort(key=lambda shape: len(variants[shape]))
+    return {cause: shape for shape in common for cause in variants[shape]}

@@ -1,0 +1,135 @@
+"""Find personal data in text, and put a placeholder in its place."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from oloproof.model.errors import SetupError
+from oloproof.model.words import suggest
+
+Mask = Callable[[str], str]
+_Span = tuple[int, int]
+_Finder = Callable[[str], Iterable[_Span]]
+
+PLACEHOLDER = re.compile(r"\[(?:email|phone|card|redacted)\](?:-[0-9a-f]{10})?")
+"""What stands for masked text. In an id it ends in a digest, which keeps two ids apart."""
+
+# Sparing placeholders makes a second masking change nothing. A run's id is needed in commands.
+_SPARED = re.compile(rf"{PLACEHOLDER.pattern}|\brun_[0-9a-f]{{12}}\b")
+
+# The lookbehind lets a match start only where a word does, which keeps the search linear.
+_EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]+(?:'[\w.+-]+)?(?:@|%40)(?:[\w-]+\.)+[^\W\d_]{2,}")
+
+_GAP = "[ \u00a0\u2009\u202f\u2010-\u2013.-]"
+_DIGITS = re.compile(r"\d+")
+_LONG_NUMBER = re.compile(rf"\d(?:(?:{_GAP}| - |\s{{1,2}})?\d){{12,}}")
+_ISSUER = re.compile(r"[3-6]|2[2-7]")
+_CARD_LAYOUTS = ([4, 4, 4, 4], [4, 6, 5])
+
+_PHONE = re.compile(
+    rf"""
+    \+[1-9](?:{_GAP}?\(?\d\)?){{7,14}}(?!\d)                  # +44 (0)20 7946 0958
+    | (?:(?<![\w-])(?<!\d[.,])|(?<=\\[nrt]))                  # Not inside an id or a number.
+      (?:
+        (?:1{_GAP}?)?(?:\(\d{{3}}\)|[2-9]\d\d){_GAP}?\d{{3}}{_GAP}?\d{{4}}    # (415) 555-0132
+        | (?!\d\d[./-]\d\d[./-]\d{{4}}(?![./-]?\d))           # Not a date.
+          \(?0\d(?:\)?(?:{_GAP}|/)?\d){{7,12}}                # 020 7946 0958
+        | [2-9]\d\d-\d{{4}}                                   # 555-0132
+      )
+      (?!\d|-\d|[a-f]+\d)
+    """,
+    re.VERBOSE,
+)
+
+
+def _matches(pattern: re.Pattern[str], text: str) -> Iterator[_Span]:
+    return (match.span() for match in pattern.finditer(text) if match[0])
+
+
+def _emails(text: str) -> Iterable[_Span]:
+    return _matches(_EMAIL, text) if "@" in text or "%40" in text else ()
+
+
+def _passes_luhn(digits: str) -> bool:
+    plain = sum(map(int, digits[-1::-2]))
+    doubled = sum(sum(divmod(2 * int(digit), 10)) for digit in digits[-2::-2])
+    return (plain + doubled) % 10 == 0
+
+
+def _is_card(groups: list[str]) -> bool:
+    """A number that is laid out as a card counts without its check digit: it may be mistyped."""
+    layout = [len(group) for group in groups]
+    if layout in _CARD_LAYOUTS:
+        return True
+    digits = "".join(str(int(digit)) for group in groups for digit in group)
+    return bool(_ISSUER.match(digits)) and (layout == [16] or _passes_luhn(digits))
+
+
+def _cards(text: str) -> Iterator[_Span]:
+    """A card may stand among other numbers, such as its expiry date, so each stretch is tried."""
+    for number in _LONG_NUMBER.finditer(text):
+        if re.fullmatch(r"\d{1,4}\.\d+", number[0]):  # A fraction, such as 0.4111111111111111.
+            continue
+        groups = list(_DIGITS.finditer(text, *number.span()))
+        for position, first in enumerate(groups):
+            stretch: list[str] = []
+            length = 0
+            for last in groups[position : position + 19]:
+                stretch.append(last[0])
+                length += len(last[0])
+                if length > 19:
+                    break
+                if length >= 13 and _is_card(stretch):
+                    yield first.start(), last.end()
+
+
+KINDS: dict[str, _Finder] = {
+    "card": _cards,
+    "email": _emails,
+    "phone": functools.partial(_matches, _PHONE),
+}
+
+
+def _finder(pattern: object) -> tuple[str, _Finder]:
+    """The placeholder's word, and what finds the text to mask."""
+    if not isinstance(pattern, str) or not pattern.strip():
+        raise SetupError(
+            f"redact takes email, phone, card and regular expressions; found {pattern!r:.80}"
+        )
+    if pattern in KINDS:
+        return pattern, KINDS[pattern]
+    # Read as a regular expression, `emails` or `ssn` would mask that word and nothing else.
+    if re.fullmatch(r"[a-z_ ,-]+", pattern) or pattern.lower().removesuffix("s") in KINDS:
+        raise SetupError(
+            f'redact has no kind "{pattern}"; {suggest(pattern, KINDS)}. '
+            f"To mask these very words, write ({pattern})"
+        )
+    try:
+        return "redacted", functools.partial(_matches, re.compile(pattern))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise SetupError(f"redact: {pattern!r:.80} is not a regular expression: {error}") from None
+
+
+def redactor(patterns: Iterable[str]) -> Mask:
+    """What masks text by these kinds and regular expressions. Raises SetupError for a bad one."""
+    finders = [_finder(pattern) for pattern in patterns]
+
+    def mask(text: str) -> str:
+        # Every pattern reads the original, so that one cannot hide half a match from another.
+        found = [(start, end, word) for word, find in finders for start, end in find(text)]
+        if not found:
+            return text
+        spared = {place for span in _matches(_SPARED, text) for place in range(*span)}
+        pieces = []
+        done = 0
+        for start, end, word in sorted(found, key=lambda span: (span[0], -span[1], span[2])):
+            if spared.issuperset(range(start, end)):
+                continue
+            if start >= done:
+                pieces += [text[done:start], f"[{word}]"]
+            done = max(done, end)
+        return "".join(pieces) + text[done:]
+
+    return mask

@@ -1,0 +1,158 @@
+"""Failure groups and shrunk scripts in words, the same in every report.
+
+The phrases hold the user's text as it is. Each report escapes them in its own way.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import attrs
+
+from oloproof.model.case import Case, Trial, TrialKey
+from oloproof.model.failures import FailureGroup, FailureKind
+from oloproof.model.followups import Shrunk
+from oloproof.model.result import Result
+from oloproof.model.run import Arm
+from oloproof.model.words import count, some
+from oloproof.reports.wording import one_line
+
+_EXCERPT = 60
+_LEAD_IN = 20
+
+
+@attrs.frozen
+class Cause:
+    """The groups that differ only in their turn, which a report shows as one entry."""
+
+    groups: tuple[FailureGroup, ...]
+    """The largest first. It gives the example."""
+
+    @property
+    def first(self) -> FailureGroup:
+        return self.groups[0]
+
+    @property
+    def trials(self) -> list[TrialKey]:
+        return list(dict.fromkeys(key for group in self.groups for key in group.trials))
+
+
+def causes(groups: Iterable[FailureGroup]) -> list[Cause]:
+    """Largest first."""
+    alike: dict[object, list[FailureGroup]] = {}
+    for group in groups:
+        key = group.suite, group.system, group.kind, group.criterion, group.cause
+        alike.setdefault(key, []).append(group)
+    found = [Cause(tuple(own)) for own in alike.values()]
+    return sorted(found, key=lambda cause: -len(cause.trials))
+
+
+def leading(result: Result, limit: int) -> list[Cause]:
+    """The largest causes. One that a blocking rule measures is never crowded out by others."""
+    blocking = {d.metric.partition(".")[0] for d in result.decisions if d.blocks}
+
+    def is_aside(cause: Cause) -> bool:
+        criterion = cause.first.criterion
+        return criterion is not None and criterion.partition(".")[0] not in blocking
+
+    chosen = sorted(causes(result.failure_groups), key=is_aside)[:limit]
+    return sorted(chosen, key=lambda cause: -len(cause.trials))
+
+
+def headline(result: Result) -> str:
+    """`41 conversations, 3 causes`."""
+    trials = {key for group in result.failure_groups for key in group.trials}
+    found = causes(result.failure_groups)
+    return f"{count(len(trials), 'conversation')}, {count(len(found), 'cause')}"
+
+
+def title(cause: Cause) -> str:
+    """`failed polite on turns 2, 3: answer does not contain …`."""
+    group = cause.first
+    turns = sorted(own.turn for own in cause.groups if own.turn is not None)
+    text = "crashed" if group.criterion is None else f"{group.kind} {group.criterion}"
+    if group.kind is FailureKind.OUTSIDE:
+        text = str(group.criterion)
+    if turns:
+        text += f" on {'turn' if len(turns) == 1 else 'turns'} {some(map(str, turns))}"
+    return f"{text}: {one_line(group.cause)}" if group.cause else text
+
+
+def place(cause: Cause, result: Result) -> str:
+    """The suite and the system, where the run has several to tell apart."""
+    if sum(not arm.is_baseline for arm in result.arms) < 2:
+        return ""
+    return ", ".join(name for name in (cause.first.suite, cause.first.system) if name != "default")
+
+
+def concentration(cause: Cause) -> str:
+    """Empty where the failures are spread as chance would spread them."""
+    found = next((group.concentration for group in cause.groups if group.concentration), None)
+    if found is None:
+        return ""
+    return (
+        f"concentrated in {one_line(found.key, _EXCERPT)}={one_line(found.value, _EXCERPT)}: "
+        f"{found.failing:,} of its {count(found.total, 'case')}, "
+        f"against {found.failing_elsewhere:,} of the other {found.total_elsewhere:,}"
+    )
+
+
+def example(cause: Cause) -> str:
+    """The example's name, with its own reason where that says more than the cause."""
+    group = cause.first
+    _, _, case_id, repeat = group.example
+    name = f"{case_id} (repeat {repeat})" if repeat else case_id
+    if group.reason in ("", group.cause):
+        return f"example {name}"
+    return f"example {name}: {one_line(group.reason)}"
+
+
+def divergence(cause: Cause) -> str:
+    """Where the example parts from the baseline's conversation. Empty without a baseline."""
+    found = cause.first.divergence
+    if found is None:
+        return ""
+    where = f"the {found.part}" if found.turn is None else f"turn {found.turn}'s {found.part}"
+    # Two long texts that begin alike are shown from shortly before they part.
+    pairs = zip(found.candidate, found.baseline, strict=False)
+    start = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)) - _LEAD_IN
+
+    def excerpt(text: str) -> str:
+        if not text:
+            return "nothing"
+        shown = "..." + text[start:] if start > _LEAD_IN else text
+        return f'"{one_line(shown, _EXCERPT)}"'
+
+    return (
+        f"first differs in {where}: {excerpt(found.candidate)}, "
+        f"where the baseline has {excerpt(found.baseline)}"
+    )
+
+
+def details(cause: Cause) -> list[str]:
+    """The phrases that stand under a cause's title."""
+    return [text for text in (concentration(cause), example(cause), divergence(cause)) if text]
+
+
+def find_trial(result: Result, key: TrialKey) -> tuple[Arm, Case, Trial]:
+    arm = next(arm for arm in result.arms if (arm.suite.name, arm.system) == key[:2])
+    case = next(case for case in arm.suite.cases if case.key == key[2:])
+    return arm, case, arm.trials[case.key]
+
+
+def shrunk_scripts(result: Result) -> list[Shrunk]:
+    return [shrunk for arm in result.arms if not arm.is_baseline for shrunk in arm.shrunk]
+
+
+def shrunk_title(shrunk: Shrunk) -> str:
+    """`c12 still fails polite with 2 turns (found in 21 plays)`."""
+    what = "crashes" if shrunk.criterion is None else f"fails {shrunk.criterion}"
+    turns = count(len(shrunk.turn_numbers), "turn")
+    return f"{shrunk.key[2]} still {what} with {turns} (found in {count(shrunk.plays, 'play')})"
+
+
+def shrunk_turns(shrunk: Shrunk) -> Iterator[str]:
+    """The messages that are left, each with its number in the original script."""
+    for number, message in zip(shrunk.turn_numbers, shrunk.case.script or (), strict=True):
+        yield f"turn {number}: {one_line(message)}"
