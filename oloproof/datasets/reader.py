@@ -27,7 +27,11 @@ _SHAPES = (
 
 
 def read_dataset(
-    source: Any, *, sessions: Iterable[str] | None = None, base: Path | None = None
+    source: Any,
+    *,
+    sessions: Iterable[str] | None = None,
+    base: Path | None = None,
+    on_unknown: str = "refuse",
 ) -> Dataset:
     """Read a file, a folder, or an iterable of paths, rows, cases or MLflow traces.
 

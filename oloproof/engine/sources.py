@@ -19,20 +19,27 @@ from oloproof.store.bundles import bundle_at
 from oloproof.store.project import Project
 
 
-def read_dataset(source: Any, *, sessions: Iterable[str] | None = None) -> Dataset:
+def read_dataset(
+    source: Any, *, sessions: Iterable[str] | None = None, on_unknown: str = "refuse"
+) -> Dataset:
     """Read cases from a file, a folder, several of them, rows, traces, a stored run or a bundle.
 
-    `sessions` keeps only the conversations with these ids.
+    `sessions` keeps only the conversations with these ids. A row with a role, part or key of
+    unknown meaning is refused, or with `on_unknown="skip"` left out, with a warning.
     """
-    return open_dataset(source, Path(), Project.find(), sessions)
+    return open_dataset(source, Path(), Project.find(), sessions, on_unknown)
 
 
 def open_dataset(
-    source: Any, base: Path, project: Project, sessions: Iterable[str] | None = None
+    source: Any,
+    base: Path,
+    project: Project,
+    sessions: Iterable[str] | None = None,
+    on_unknown: str = "refuse",
 ) -> Dataset:
     if isinstance(source, str | os.PathLike) and _names_run(os.fspath(source), base):
         source = _run_as_dataset(os.fspath(source), base, project)
-    return read_rows(source, sessions=sessions, base=base)
+    return read_rows(source, sessions=sessions, base=base, on_unknown=on_unknown)
 
 
 def _names_run(name: str, base: Path) -> bool:

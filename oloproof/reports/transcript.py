@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from oloproof.model.case import Case, Judgment, Recording, Trial
-from oloproof.model.conversation import Turn, as_text
+from oloproof.model.conversation import Conversation, Turn, as_text
 from oloproof.model.run import Suite
-from oloproof.reports.wording import judged_what, printable, steps
+from oloproof.reports.wording import judged_what, one_line, printable, steps
 
 _MARGIN = 15
 
@@ -21,32 +21,65 @@ def _entry(label: str, value: object) -> str:
 def _turn(turn: Turn) -> Iterator[str]:
     user = "user" if turn.asked_by == "script" else "user (sim)"
     yield _entry(f"{turn.index} {user}", "(not recorded)" if turn.asked is None else turn.asked)
-    for label, text in steps(turn):
-        yield _entry(f"  {label}", text)
-    yield _entry("  assistant", "(no answer)" if turn.answer is None else turn.answer)
+    retrieval = turn.retrieval
+    for calls, text in turn.in_order():
+        yield from _steps(Turn(index=turn.index, retrieval=retrieval, tool_calls=calls))
+        retrieval = None
+        if text is not None:
+            yield _entry("  assistant", text)
+    if turn.answer is None:
+        yield _entry("  assistant", "(no answer)")
+
+
+def _steps(turn: Turn) -> Iterator[str]:
+    return (_entry(f"  {label}", text) for label, text in steps(turn))
+
+
+def _history(conversation: Conversation) -> Iterator[str]:
+    """What was said before the first turn, which is therefore numbered 0."""
+    for message in conversation.history:
+        if message["content"] is not None:
+            yield _entry(f"0 {one_line(message['role'])}", message["content"])
+        yield from _steps(Turn(index=0, tool_calls=message.get("tool_calls") or []))
+
+
+def _conversation(conversation: Conversation, script: list[str]) -> Iterator[str]:
+    yield from _history(conversation)
+    for turn in conversation.turns:
+        yield from _turn(turn)
+    played = len(conversation.turns)
+    if conversation.truncated:
+        why = f": {conversation.ended}" if conversation.ended else ""
+        yield _entry("truncated", f"after {played} of {conversation.declared_turns} turns{why}")
+        yield from (_entry("  unanswered", text) for text in script[played:])
+    elif conversation.ended:
+        yield _entry("ended", conversation.ended)
+    if conversation.state_error is not None:
+        yield _entry("end state", f"(not read: {conversation.state_error})")
+    elif conversation.end_state is not None:
+        yield _entry("end state", conversation.end_state)
+
+
+def _input(case: Case, conversation: Conversation | None) -> Iterator[str]:
+    """The input, but for the messages that the conversation shows."""
+    if conversation is None or not isinstance(case.input, dict):
+        yield _entry("input", case.input)
+        return
+    shown = ("turns", "history") if conversation.history else ("turns",)
+    rest = {key: value for key, value in case.input.items() if key not in shown}
+    if rest or case.script is None:
+        yield _entry("input", rest)
 
 
 def evidence(case: Case, recording: Recording) -> str:
     """What was asked, answered and expected, with no verdict."""
-    conversation, lines = recording.conversation, []
-    if conversation is None or case.script is None or len(case.input) > 1:
-        brief = case.input
-        if conversation is not None and isinstance(brief, dict):
-            brief = {key: value for key, value in brief.items() if key != "turns"}
-        lines.append(_entry("input", brief))
-    if conversation is not None:
-        lines += [line for turn in conversation.turns for line in _turn(turn)]
-        played = len(conversation.turns)
-        if conversation.truncated:
-            why = f": {conversation.ended}" if conversation.ended else ""
-            lines.append(
-                _entry("truncated", f"after {played} of {conversation.declared_turns} turns{why}")
-            )
-            lines += [_entry("  unanswered", text) for text in (case.script or [])[played:]]
-        elif conversation.ended:
-            lines.append(_entry("ended", conversation.ended))
+    lines = list(_input(case, recording.conversation))
+    if recording.conversation is not None:
+        lines += _conversation(recording.conversation, case.script or [])
     if recording.output is not None:
         lines.append(_entry("output", recording.output))
+    if recording.state is not None:
+        lines.append(_entry("end state", recording.state))
     if case.expected is not None:
         lines.append(_entry("expected", case.expected))
     return "\n".join(lines)
@@ -55,15 +88,19 @@ def evidence(case: Case, recording: Recording) -> str:
 def _verdict(judgment: Judgment, by_judge: bool) -> str:
     text = judged_what(judgment)
     if judgment.error is not None:
-        text += f": {judgment.error}" + f"\n{judgment.rationale}" * bool(judgment.rationale)
+        text += f": {judgment.error}"
+        if judgment.rationale:
+            text += f"\n{judgment.rationale}"
     elif judgment.rationale:
         text += f": {judgment.rationale}"
-        text += " (the judge's words, not verified)" * by_judge
+        if by_judge:
+            text += " (the judge's words, not verified)"
     return _entry(judgment.word.upper() if judgment.passed is not None else judgment.word, text)
 
 
 def transcript(suite: Suite, case: Case, trial: Trial) -> str:
-    judges, recording = suite.judges, trial.recording
+    judges = suite.judges
+    recording = trial.recording
     verdicts = [_verdict(judgment, judgment.criterion in judges) for judgment in trial.judgments]
     if recording.error is not None:
         verdicts.append(_entry("missing", recording.error))

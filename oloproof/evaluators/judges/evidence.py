@@ -17,7 +17,7 @@ def conversation(subject: Subject) -> Blocks:
     recorded = subject.conversation
     if recorded is None:
         raise Unavailable("no conversation was recorded, so there is none to judge")
-    blocks = {"conversation": _messages(recorded.turns)}
+    blocks = _history(subject) | {"conversation": _messages(recorded.turns)}
     ending: dict[str, Any] = {"reason": recorded.ended} if recorded.ended else {}
     if recorded.truncated:
         taken = len(recorded.turns)
@@ -30,7 +30,8 @@ def conversation(subject: Subject) -> Blocks:
 
 def exchange(subject: Subject) -> Blocks:
     """One input and its output: a turn after those before it, or else the whole case."""
-    turn, output = subject.turn, subject.output
+    turn = subject.turn
+    output = subject.output
     if turn is None:
         if isinstance(output, Mapping):  # Token counts are no evidence, and would defeat the cache.
             output = {key: value for key, value in output.items() if key != "usage"}
@@ -39,11 +40,11 @@ def exchange(subject: Subject) -> Blocks:
     earlier = _messages(
         subject.conversation.turns[: turn.index - 1] if subject.conversation else ()
     )
-    asked, answered = _messages([turn])
-    return ({"earlier_turns": earlier} if earlier else {}) | {
-        "inputs": [asked],
-        "outputs": [answered],
-    }
+    asked, *answered = _messages([turn])
+    blocks = _history(subject)
+    if earlier:
+        blocks["earlier_turns"] = earlier
+    return blocks | {"inputs": [asked], "outputs": answered}
 
 
 def reference(subject: Subject) -> Blocks:
@@ -51,14 +52,29 @@ def reference(subject: Subject) -> Blocks:
     return {} if subject.reference in (None, "", [], {}) else {"expectations": [subject.reference]}
 
 
+def _history(subject: Subject) -> Blocks:
+    """What was said before the first turn, which is therefore numbered 0."""
+    history = subject.conversation.history if subject.conversation else ()
+    messages = [
+        _message(0, message["role"], message.get("tool_calls") or [], message["content"])
+        for message in history
+    ]
+    return {"history": messages} if messages else {}
+
+
 def _messages(turns: Iterable[Turn]) -> list[Any]:
     messages: list[Any] = []
     for turn in turns:
-        # A call's id is new on every run, which would defeat the cache.
-        calls = [{k: v for k, v in call.items() if k != "id"} for call in turn.tool_calls]
-        tools = {"tool_calls": calls} if calls else {}
-        messages += [
-            {"turn": turn.index, "role": "user", "content": turn.asked},
-            {"turn": turn.index, "role": "assistant", **tools, "content": turn.answer},
-        ]
+        messages.append(_message(turn.index, "user", [], turn.asked))
+        for calls, text in turn.in_order():
+            messages.append(_message(turn.index, "assistant", calls, text))
     return messages
+
+
+def _message(turn: int, role: str, calls: list[Any], content: Any) -> dict[str, Any]:
+    message: dict[str, Any] = {"turn": turn, "role": role}
+    if calls:
+        # A call's id is new on every run, which would defeat the cache.
+        message["tool_calls"] = [{k: v for k, v in call.items() if k != "id"} for call in calls]
+    message["content"] = content
+    return message

@@ -1,0 +1,107 @@
+"""The check that no key of a message, a part or a call is passed over while it holds anything."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from oloproof.messages.records import UnknownShape
+from oloproof.model.conversation import ARGUMENT_KEYS
+from oloproof.model.files import normal_name
+
+# Vendors' own keys that hold neither what was said nor what was called.
+_BOOKKEEPING = frozenset(
+    """
+    id type role name index status model provider object created phase namespace caller channel
+    finish_reason stop_reason stop_sequence stop_details container context_management diagnostics
+    annotations citations logprobs cache_control signature thought_signature encrypted_content
+    reasoning reasoning_content reasoning_details thinking thinking_blocks thought
+    response_metadata example chunk_position artifact parsed parsed_output parsed_arguments
+    server_label server_name video_metadata media_resolution will_continue scheduling
+    prompt_cache_breakpoint created_by
+    """.split()  # noqa: SIM905
+)
+# Keys that applications and public datasets add. They may hold anything but a call.
+_REMARKS = frozenset(
+    """
+    metadata meta additional_metadata extras extra_content provider_data provider_metadata
+    provider_options provider_specific_fields part_metadata description title tags labels label
+    timestamp time date datetime author sender speaker username language lang locale country state
+    header source rating score feedback comment comments weight markdown intent sentiment category
+    """.split()  # noqa: SIM905
+)
+_TELLING = re.compile(
+    "tool|func|call|action|invo[ck]|command|step|arg|param"
+    "|text|content|answer|reply|response|output|result|message|body"
+)
+_CALL_KEYS = frozenset(("tool_calls", "tool_call", "tools_called", "function_call", "tool_use"))
+_NAME_KEYS = frozenset(("name", "tool", "tool_name", "function", "function_name", "action"))
+_ARGUMENT_KEYS = frozenset((*ARGUMENT_KEYS, "tool_input", "action_input", "kwargs"))
+
+spelling = functools.lru_cache(maxsize=4096)(normal_name)
+
+
+def fields_of(item: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that have a value, with `toolUseId` and `Tool-Use-ID` spelt `tool_use_id`."""
+    fields: dict[str, Any] = {}
+    for key, value in item.items():
+        if value is not None and fields.setdefault(spelling(key), value) is not value:
+            raise ValueError(f'"{key}" is given twice, in different spellings; keep one')
+    return fields
+
+
+def take(fields: dict[str, Any], *keys: str) -> Any:
+    """Remove and return the first of these keys that is there."""
+    for key in keys:
+        if key in fields:
+            return fields.pop(key)
+    return None
+
+
+def take_id(fields: dict[str, Any], *keys: str) -> str | None:
+    found = take(fields, *keys)
+    return None if found in (None, "") else str(found)
+
+
+def check_rest(
+    fields: Mapping[str, Any], owner: str, known: Collection[str] = ()
+) -> dict[str, Any]:
+    """Refuse the unread keys that could hold text or a call, and return the unknown others."""
+    labels = {}
+    for key, value in fields.items():
+        if key in _BOOKKEEPING or key in known or value in ("", [], {}):
+            continue
+        if key in _REMARKS or key.endswith(("_id", "_ids", "_at", "_time", "_timestamp")):
+            if not holds_call(value):
+                continue
+        elif _is_numbers(value) or (_is_word(value) and not _TELLING.search(key)):
+            labels[key] = value
+            continue
+        what = "holds a tool call" if holds_call({key: value}) else "could hold text or a tool call"
+        raise UnknownShape(f'{owner} has the unknown key "{key:.60}", which {what}')
+    return labels
+
+
+def _is_word(value: Any) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"[\w.:/@+-]{1,64}", value, re.ASCII) is not None
+
+
+def _is_numbers(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, int | float | None) for item in items)
+
+
+def holds_call(value: Any) -> bool:
+    """Whether anything in some data of unknown shape looks like a tool call."""
+    if isinstance(value, list):
+        return any(map(holds_call, value))
+    if not isinstance(value, dict):
+        return False
+    keys = {spelling(key) for key, item in value.items() if item not in (None, "", [])}
+    if keys & _CALL_KEYS or (keys & _NAME_KEYS and keys & _ARGUMENT_KEYS):
+        return True
+    return any(map(holds_call, value.values()))

@@ -1,0 +1,296 @@
+"""The table of the parts that a message's content may have, and of tool calls."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+
+from oloproof.messages.keys import check_rest, fields_of, spelling, take, take_id
+from oloproof.messages.records import Part, ToolCall, ToolResult, UnknownShape
+from oloproof.model.codec import snapshot
+from oloproof.model.conversation import ARGUMENT_KEYS, as_text
+
+_Fields = dict[str, Any]
+_CALL_IDS = ("call_id", "tool_use_id", "tool_call_id", "id")
+_RESULT_KEYS = ("content", "response", "result", "output")
+
+
+@attrs.frozen
+class _Attachment:
+    """An image or a file. That there was one is all that text can hold."""
+
+    kind: str
+
+
+_Piece = Part | _Attachment | None
+
+
+def read_arguments(arguments: Any) -> Any:
+    """Arguments as data. Malformed ones are the assistant's doing, and stay for evaluators."""
+    if arguments is None or arguments == "":
+        return {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            if arguments.count("[") + arguments.count("{") < 100 or _is_shallow(arguments):
+                return snapshot(json.loads(arguments), strict=True)
+    return arguments
+
+
+def _is_shallow(text: str) -> bool:
+    """Whether JSON text nests less than 100 deep, so that whatever stores it can recurse."""
+    level = [json.loads(text)]
+    for _ in range(100):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        level = [v for item in nested for v in (item.values() if isinstance(item, dict) else item)]
+    return not level
+
+
+def read_call(item: Any) -> ToolCall:
+    """An entry of a message's list of tool calls."""
+    if not isinstance(item, dict):
+        raise ValueError(f'a tool call needs a "name"; found {as_text(item):.200}')
+    return _call(fields_of(item))
+
+
+def _call(fields: _Fields) -> ToolCall:
+    for wrapper in ("function", "custom"):
+        if isinstance(fields.get(wrapper), dict):
+            fields |= fields_of(fields.pop(wrapper))
+    name = take(fields, "name", "tool_name", "function", "tool")
+    if not isinstance(name, str):
+        raise ValueError(f'a tool call needs a "name"; found {as_text(fields):.200}')
+    given = [fields.pop(key) for key in (*ARGUMENT_KEYS, "tool_input", "kwargs") if key in fields]
+    arguments = [found for found in map(read_arguments, given) if found != {}] or [{}]
+    if any(other != arguments[0] for other in arguments):
+        raise UnknownShape(f'the call of "{name:.60}" has two different sets of arguments')
+    # A hosted MCP call that was approved is the call that approval was asked for.
+    call_id = take_id(fields, "approval_request_id", *_CALL_IDS)
+    outcome = {}
+    if any(key in fields for key in ("result", "output", "response")):
+        outcome["result"] = take(fields, "result", "output", "response")
+    if error := take(fields, "error", "parse_error"):
+        outcome["error"] = error
+    labels = check_rest(fields, f'the call of "{name:.60}"', ("view",))
+    if labels and not given:
+        raise UnknownShape(
+            f'the call of "{name:.60}" has no "arguments", but the unknown key "{min(labels):.60}"'
+        )
+    return ToolCall(name, arguments[0], call_id, outcome)
+
+
+def read_result(content: Any) -> Any:
+    """What a tool returned: its text where it is made of text parts, and otherwise as it is."""
+    parts = [content] if isinstance(content, dict) and "type" in content else content
+    if not isinstance(parts, list) or not parts or not all(isinstance(p, dict) for p in parts):
+        return content
+    if len(parts) == 1 and parts[0].keys() == {"json"}:
+        return parts[0]["json"]
+    texts = [_result_text(part) for part in parts]
+    return content if None in texts else "\n".join(map(str, texts))
+
+
+def _result_text(part: _Fields) -> str | None:
+    if part.get("type") in ("text", "input_text", "output_text") or part.keys() == {"text"}:
+        text = part.get("text", part.get("content"))
+        return text if isinstance(text, str) else None
+    return None
+
+
+def _result(fields: _Fields) -> ToolResult:
+    outcome = {"result": read_result(take(fields, *_RESULT_KEYS, "tools"))}
+    if take(fields, "is_error") or fields.get("status") == "error":
+        outcome["error"] = True
+    result = ToolResult(outcome, take_id(fields, *_CALL_IDS), take_id(fields, "name", "tool_name"))
+    check_rest(fields, "a tool's result", ("acknowledged_safety_checks", "parts", "execution"))
+    return result
+
+
+def _hosted_call(fields: _Fields) -> ToolCall:
+    """A tool that the Responses API has built in, which is named by the item's type."""
+    name = spelling(fields.pop("type")).removesuffix("_call")
+    call_id = take_id(fields, *_CALL_IDS)
+    result = take(fields, "results", "outputs", "output", "result")
+    if name == "image_generation" and result is not None:
+        result = "[image]"
+    fields.pop("status", None)
+    # Whatever else the item has says what was asked of the tool, so all of it is kept.
+    action = take(fields, "action", "operation", "arguments")
+    if isinstance(action, dict):
+        fields |= {key: value for key, value in action.items() if value is not None}
+    elif action is not None:
+        fields["action"] = action
+    return ToolCall(name, fields, call_id, {} if result is None else {"result": result})
+
+
+def _text(fields: _Fields) -> str:
+    text = take(fields, "text", "content", "refusal")
+    if isinstance(text, dict) and text.keys() <= {"value", "annotations"}:
+        text = text.get("value")  # The Assistants API.
+    if isinstance(text, dict | list):
+        raise UnknownShape(f"a text part holds a structure: {as_text(text):.80}")
+    if check_rest(fields, "a text part") and text is None:
+        raise UnknownShape(f'a text part needs "text"; found keys {list(fields)}')
+    return "" if text is None else as_text(text)
+
+
+def _attachment(fields: _Fields) -> _Attachment:
+    return _Attachment(str(fields["type"]).lower())
+
+
+def _unsaid(fields: _Fields) -> None:
+    return None
+
+
+def _rows(
+    reader: Callable[[_Fields], _Piece], types: str
+) -> dict[str, Callable[[_Fields], _Piece]]:
+    return dict.fromkeys(types.split(), reader)
+
+
+# Items that the Responses API lists beside messages, with no role of their own.
+_ITEMS = {
+    **_rows(_call, "function_call custom_tool_call mcp_call mcp_approval_request"),
+    **_rows(_call, "tool_use server_tool_use mcp_tool_use"),  # Anthropic.
+    **_rows(_call, "tool_call server_tool_call invalid_tool_call"),  # LangChain, OpenTelemetry.
+    **_rows(
+        _hosted_call,
+        """web_search_call file_search_call code_interpreter_call image_generation_call
+        computer_call local_shell_call shell_call apply_patch_call tool_search_call""",
+    ),
+    **_rows(
+        _result,
+        """function_call_output custom_tool_call_output computer_call_output
+        local_shell_call_output shell_call_output apply_patch_call_output tool_search_output
+        tool_result mcp_tool_result web_search_tool_result web_fetch_tool_result
+        code_execution_tool_result bash_code_execution_tool_result advisor_tool_result
+        text_editor_code_execution_tool_result tool_search_tool_result
+        tool_call_response server_tool_call_response server_tool_result""",
+    ),
+    **_rows(
+        _unsaid,
+        """thinking redacted_thinking reasoning reasoning_content compaction
+        mcp_list_tools mcp_approval_response""",
+    ),
+}
+_BY_TYPE = {
+    **_ITEMS,
+    **_rows(_text, "text input_text output_text refusal"),
+    **_rows(
+        _attachment,
+        """image image_url image_file input_image audio audio_url input_audio output_audio video
+        video_url file input_file document text_plain search_result container_upload media blob
+        uri""",
+    ),
+}
+
+
+def _inner(reader: Callable[[_Fields], _Piece]) -> Callable[[Any], _Piece]:
+    def read(value: Any) -> _Piece:
+        if not isinstance(value, dict):
+            raise ValueError(f"a part must hold an object; found {value!r:.80}")
+        return reader(fields_of(value))
+
+    return read
+
+
+def _cited_text(fields: _Fields) -> str:
+    return "".join(text for text in read_parts(fields.get("content", [])) if isinstance(text, str))
+
+
+def _guarded_text(fields: _Fields) -> str | _Attachment:
+    return _Attachment("image") if "image" in fields else _text(fields_of(fields.get("text", {})))
+
+
+# Gemini's and Bedrock's parts have no type. The one key that they set says what they are.
+_BY_KEY: dict[str, Callable[[Any], _Piece]] = {
+    "text": lambda text: _text({"text": text}),
+    "function_call": _inner(_call),
+    "function_response": _inner(_result),
+    "executable_code": _inner(lambda code: ToolCall("code_execution", code)),
+    "code_execution_result": _inner(
+        lambda found: ToolResult({"result": found}, name="code_execution")
+    ),
+    "inline_data": lambda _: _Attachment("inline_data"),
+    "file_data": lambda _: _Attachment("file_data"),
+    "tool_use": _inner(_call),
+    "tool_result": _inner(_result),
+    "citations_content": _inner(_cited_text),
+    "guard_content": _inner(_guarded_text),
+    "image": lambda _: _Attachment("image"),
+    "document": lambda _: _Attachment("document"),
+    "video": lambda _: _Attachment("video"),
+    "audio": lambda _: _Attachment("audio"),
+    "search_result": lambda _: _Attachment("search_result"),
+    "reasoning_content": lambda _: None,
+    "cache_point": lambda _: None,
+}
+
+
+def is_item(kind: Any) -> bool:
+    """Whether a part of this type may stand by itself in a list of messages."""
+    return isinstance(kind, str) and spelling(kind) in _ITEMS
+
+
+def is_part(value: Any) -> bool:
+    """Whether a value of unknown shape is one of the parts that name their type."""
+    kind = value.get("type") if isinstance(value, dict) else None
+    return isinstance(kind, str) and spelling(kind) in _BY_TYPE
+
+
+def _pieces(part: Any) -> list[_Piece]:
+    if isinstance(part, str):
+        return [part]
+    if not isinstance(part, dict):
+        raise UnknownShape(f"a part is text or an object; found {part!r:.80}")
+    fields = fields_of(part)
+    if "type" in fields:
+        reader = _BY_TYPE.get(spelling(str(fields["type"])))
+        if reader is None:
+            raise UnknownShape(f'unknown type of part "{fields["type"]!s:.60}"')
+        return [reader(fields)]
+    if fields.get("thought") is True:
+        fields.pop("text", None)
+    pieces = [_BY_KEY[key](fields.pop(key)) for key in list(fields) if key in _BY_KEY]
+    labels = check_rest(fields, "a part")
+    if not pieces and (labels or fields.keys() - {"thought", "thought_signature"}):
+        raise UnknownShape(f"unknown kind of part, with the keys {list(fields)}")
+    return pieces
+
+
+def read_parts(content: Iterable[Any], *, flowing: bool = False) -> list[Part]:
+    """A message's parts, with neighbouring texts joined.
+
+    Each text has a line to itself, unless the content is `flowing`, as a model's is. A model's
+    text is split around its citations and between its words, in the middle of a sentence.
+    """
+    content = list(content)
+    cited = flowing and any(
+        isinstance(part, dict) and (part.get("citations") or "citationsContent" in part)
+        for part in content
+    )
+    found: list[Part] = []
+    run: list[str] = []
+    for part in content:
+        for piece in _pieces(part):
+            if isinstance(piece, _Attachment):
+                piece = f"[{piece.kind}]"
+            if isinstance(piece, str):
+                if run and not (cited or (flowing and _is_spaced(run[-1], piece))):
+                    run.append("\n")
+                run.append(piece)
+            elif piece is not None:
+                if run:
+                    found.append("".join(run))
+                    run = []
+                found.append(piece)
+    if run:
+        found.append("".join(run))
+    return found
+
+
+def _is_spaced(left: str, right: str) -> bool:
+    return not left or not right or left[-1].isspace() or right[0].isspace()

@@ -1,0 +1,301 @@
+"""The table of roles, and of the wrappers and responses that messages come in."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Any
+
+import attrs
+
+from oloproof.messages.keys import check_rest, fields_of, spelling, take, take_id
+from oloproof.messages.parts import (
+    is_item,
+    is_part,
+    read_arguments,
+    read_call,
+    read_parts,
+    read_result,
+)
+from oloproof.messages.records import Message, Part, ToolCall, ToolResult, UnknownShape
+from oloproof.messages.usage import read_usage
+from oloproof.model.codec import digest
+from oloproof.model.conversation import as_text
+from oloproof.model.words import suggest
+
+_ROLES = {
+    **dict.fromkeys(("user", "human", "customer"), "user"),
+    **dict.fromkeys(("assistant", "ai", "bot", "model", "agent", "chatbot"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),  # ShareGPT's message that is a call.
+}
+_CONTENT = ("content", "parts", "value", "text", "refusal")
+_CALL_LISTS = ("tool_calls", "function_call", "tools_called", "invalid_tool_calls")
+_TAGGED_CALL = re.compile(r"<tool_call>((?:(?!</?tool_call>).)*+)</tool_call>", re.DOTALL)
+
+
+def role_of(name: Any) -> str | None:
+    """Our role for a vendor's, or for a LangChain class such as `AIMessageChunk`."""
+    if not isinstance(name, str):
+        return None
+    folded = name.strip().lower()
+    return _ROLES.get(folded) or _ROLES.get(folded.removesuffix("chunk").removesuffix("message"))
+
+
+def is_message(item: Any) -> bool:
+    """Whether a value of unknown shape is meant as a chat message. It may still be refused."""
+    if isinstance(item, list | tuple):
+        return len(item) == 2 and role_of(item[0]) is not None
+    if not isinstance(item, dict):
+        return False
+    if "role" in item:
+        # An application's own arguments may have a role too, such as the user's in a company.
+        return role_of(item["role"]) is not None or "content" in item or "parts" in item
+    kind = item.get("type")
+    if kind == "constructor":
+        return role_of(_class_of(item)) is not None or _class_of(item) == "ChatMessage"
+    if "value" in item and role_of(item.get("from")):
+        return True
+    return is_item(kind) or (role_of(kind) is not None and ("content" in item or "data" in item))
+
+
+def _class_of(item: dict[str, Any]) -> Any:
+    path = item.get("id")
+    return path[-1] if isinstance(path, list) and path else None
+
+
+def read_messages(items: Any) -> list[Message]:
+    """Raises UnknownShape for what is in no table, and ValueError for what is malformed."""
+    if not isinstance(items, list | tuple):
+        raise ValueError(f"the messages must be a list; found {items!r:.80}")
+    messages = []
+    for number, item in enumerate(items, 1):
+        try:
+            messages.append(read_message(item))
+        except ValueError as error:
+            kind = UnknownShape if isinstance(error, UnknownShape) else ValueError
+            raise kind(f"message {number}: {error}") from None
+    return messages
+
+
+def read_message(item: Any) -> Message:
+    """One message of any vendor, as JSON data."""
+    if type(item) is dict and len(item) == 2 and type(text := item.get("content")) is str:
+        role = item.get("role")
+        if role in ("user", "assistant", "system"):  # Most messages are no more than this.
+            return Message(role, [text])
+    fields = _unwrapped(item)
+    name = take(fields, "role", "from")
+    if name is None and is_item(fields.get("type")):
+        parts = read_parts([fields])
+        return Message("tool" if _only_results(parts) else "assistant", parts)
+    name = name or take(fields, "type", "speaker", "sender", "author")
+    if name is None:
+        raise UnknownShape(f'a message needs a "role" or "from"; found keys {list(item)}')
+    role = role_of(name)
+    if role is None:
+        raise UnknownShape(f'unknown role "{name!s:.40}"; {suggest(str(name), _ROLES)}')
+    if role == "tool":
+        message = _tool_message(fields)
+    elif role == "call":
+        calls = read_arguments(take(fields, *_CONTENT))
+        message = Message("assistant", [read_call(call) for call in _listed(calls)])
+    else:
+        message = _spoken(role, fields, tagged="value" in fields)
+    message.labels = check_rest(fields, "the message", ("tool_call_chunks",)) or None
+    if message.labels and not message.parts and not any(spelling(k) in _CONTENT for k in item):
+        raise UnknownShape(f'a message needs "content"; found keys {list(item)}')
+    return message
+
+
+def _unwrapped(item: Any) -> dict[str, Any]:
+    """A message's keys, out of whichever of LangChain's forms it is in."""
+    if isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str):
+        return fields_of({"role": item[0], "content": item[1]})
+    if not isinstance(item, dict):
+        raise ValueError(f'a message is an object with "role" and "content"; found {item!r:.80}')
+    fields = fields_of(item)
+    if fields.get("type") == "constructor" and isinstance(fields.get("kwargs"), dict):
+        inner = {"type": _class_of(fields), **fields_of(fields.pop("kwargs"))}
+    elif "type" in fields and isinstance(fields.get("data"), dict) and not is_item(fields["type"]):
+        inner = {"type": fields["type"], **fields_of(fields.pop("data"))}
+    else:
+        return fields
+    check_rest(fields, "the message")
+    return inner
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _only_results(parts: list[Part]) -> bool:
+    return bool(parts) and all(isinstance(part, ToolResult) for part in parts)
+
+
+def _tool_message(fields: dict[str, Any]) -> Message:
+    has_parts = "parts" in fields
+    content = take(fields, *_CONTENT, "output", "result")
+    if content and isinstance(content, list) and (has_parts or all(map(_is_result, content))):
+        parts = read_parts(content)
+        if not all(isinstance(part, str) for part in parts):
+            return Message("tool", parts)
+        content = "\n".join(map(str, parts))
+    outcome = {"result": read_result(content)}
+    if error := take(fields, "error", "is_error") or fields.get("status") == "error":
+        outcome["error"] = error
+    check_rest(_more_fields(fields), "the message")
+    call_id = take_id(fields, "tool_call_id", "call_id", "tool_use_id")
+    name = take_id(fields, "name", "tool_name", "function")
+    return Message("tool", [ToolResult(outcome, call_id, name)])
+
+
+def _is_result(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    if is_item(part.get("type")):
+        return str(part["type"]).endswith(("result", "response", "output"))
+    return any(spelling(key) in ("function_response", "tool_result") for key in part)
+
+
+def _more_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Take out what LangChain kept of the vendor's own message, but for its private notes."""
+    more = fields.pop("additional_kwargs", {})
+    if not isinstance(more, dict):
+        raise ValueError(f'"additional_kwargs" must be an object; found {more!r:.80}')
+    return fields_of({key: value for key, value in more.items() if not key.startswith("__")})
+
+
+def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
+    """A message from the user, the assistant or the system."""
+    more = _more_fields(fields)
+    parts = _content(role, fields, more)
+    if tagged and role == "assistant":
+        parts = [piece for part in parts for piece in _split_tags(part)]
+    # LangChain has each call up to three times: in the content, parsed, and as the vendor sent it.
+    for source in (fields, more):
+        listed = [call for key in _CALL_LISTS for call in _listed(source.pop(key, None) or [])]
+        _add_calls(parts, [read_call(call) for call in listed])
+    parts += read_parts(_listed(more.pop("tool_outputs", [])))
+    if fields.get("tool_call_chunks") and not any(isinstance(p, ToolCall) for p in parts):
+        raise UnknownShape('the message has "tool_call_chunks", but no whole call')
+    check_rest(more, '"additional_kwargs"')
+    if role != "assistant" and any(isinstance(part, ToolCall) for part in parts):
+        raise UnknownShape(f"a {role} message holds a tool call, which only the assistant can make")
+    details = fields.get("response_metadata")
+    details = details if isinstance(details, dict) else {}
+    usage = read_usage(
+        take(fields, "usage_metadata", "usage") or details.get("token_usage"),
+        fields.get("model") or details.get("model_name") or details.get("model"),
+    )
+    passages = fields.pop("retrieval_context", None)
+    if role == "user" and _only_results(parts):
+        role = "tool"  # Anthropic, Bedrock and Gemini send tools' results in the user's name.
+    return Message(role, parts, usage, None if passages is None else _listed(passages))
+
+
+def _content(role: str, fields: dict[str, Any], more: dict[str, Any]) -> list[Part]:
+    found = [fields.pop(key) for key in _CONTENT if key in fields]
+    if "refusal" in more:
+        found.append(more.pop("refusal"))
+    if isinstance(audio := fields.pop("audio", None) or more.pop("audio", None), dict):
+        found.append(audio.get("transcript") or "[audio]")
+    parts: list[Part] = []
+    for content in found:
+        if isinstance(content, dict) and not is_part(content) and content.keys() != {"text"}:
+            raise UnknownShape(f"the content is a structure, not text: {as_text(content):.80}")
+        if isinstance(content, dict | list):
+            read = read_parts(_listed(content), flowing=role == "assistant")
+        else:
+            read = [as_text(content)]
+        # Some logs have the same text under two keys.
+        parts += [part for part in read if not isinstance(part, str) or part not in parts]
+    return parts
+
+
+def _split_tags(part: Part) -> list[Part]:
+    """ShareGPT files for open models write calls into the text, between `<tool_call>` tags."""
+    if not isinstance(part, str) or "<tool_call>" not in part:
+        return [part]
+    found: list[Part] = []
+    for number, piece in enumerate(_TAGGED_CALL.split(part)):
+        if number % 2:
+            found.append(read_call(read_arguments(piece.strip())))
+        elif "<tool_call>" in piece:
+            raise UnknownShape("a <tool_call> tag is never closed")
+        elif piece.strip():
+            found.append(piece.strip())
+    return found
+
+
+def _add_calls(parts: list[Part], calls: list[ToolCall]) -> None:
+    """Add a list of calls, but for those that the message has already in another form."""
+    if not calls:
+        return
+    by_id: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
+    by_content: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for place, part in enumerate(parts):
+        if isinstance(part, ToolCall):
+            by_id[part.id, part.name].append(place)
+            by_content[digest([part.name, part.arguments])].append(place)
+    for call in calls:
+        places = by_id.get((call.id, call.name)) if call.id else None
+        if by_content and not call.id:
+            places = by_content.get(digest([call.name, call.arguments]))
+        if not places:
+            parts.append(call)
+            continue
+        place = places.popleft()
+        known = parts[place]
+        # A block that was streamed has empty input, and the parsed call has the arguments.
+        if isinstance(known, ToolCall) and known.arguments == {}:
+            parts[place] = attrs.evolve(known, arguments=call.arguments)
+
+
+def read_response(response: Any) -> Message | None:
+    """The assistant's message in a vendor's whole response, or None for any other shape.
+
+    It knows OpenAI's Chat Completions and Responses, Anthropic, Gemini and Bedrock Converse.
+    """
+    if not isinstance(response, dict):
+        return None
+    if is_message(response):
+        return read_message(response)
+    fields = fields_of(response)
+    items = _response_items(fields)
+    if items is None:
+        return None
+    messages = read_messages(items)
+    if any(message.role == "user" for message in messages):
+        return None
+    usage = read_usage(
+        take(fields, "usage", "usage_metadata"), take(fields, "model", "model_version")
+    )
+    return Message("assistant", [part for message in messages for part in message.parts], usage)
+
+
+def _response_items(fields: dict[str, Any]) -> list[Any] | None:
+    output = fields.get("output")
+    if isinstance(output, list) and (
+        fields.get("object") == "response" or any(map(is_message, output))
+    ):
+        return output
+    if isinstance(output, dict) and is_message(output.get("message")):
+        return [output["message"]]
+    for key, inner in (("choices", "message"), ("candidates", "content")):
+        options = fields.get(key)
+        if isinstance(options, list) and options and isinstance(options[0], dict):
+            message = options[0].get(inner)
+            if isinstance(message, dict):
+                earlier = fields.get("automatic_function_calling_history") or []
+                return [*_after_last_question(earlier), {**message, "role": "assistant"}]
+    return None
+
+
+def _after_last_question(items: Any) -> list[Any]:
+    """Gemini's client runs tools itself, and lists those steps with the history that it sent."""
+    roles = [message.role for message in read_messages(items)]
+    start = len(roles) - roles[::-1].index("user") if "user" in roles else 0
+    return list(items[start:])
