@@ -137,6 +137,6 @@ def server(monkeypatch):
         ours = name.startswith(("OPENAI_", "ANTHROPIC_", "OLOPROOF_JUDGE_"))
         if ours or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
-    monkeypatch.setattr("oloproof.providers.link.FIRST_DELAY", 0.002)
+    monkeypatch.setattr("oloproof.providers.connection.FIRST_DELAY", 0.002)
     with ModelServer() as running:
         yield running

@@ -20,7 +20,11 @@ _SPENT = (
     "insufficient_quota|credit_balance_exhausted|credit balance is too low"
     "|(organization_usage|organization_spend|project_spend)_limit_exceeded"
     r'|(enforced|contract)_spend_limit_reached|"quotaId":\s*"[^"]{0,200}(PerDay|Daily)'
+    "|reached your specified (workspace )?API usage limits|budget_exceeded"
 )
+# LiteLLM and OpenRouter answer 400 where others answer 404.
+_UNKNOWN_MODEL = "Invalid model name passed in|is not a valid model ID"
+_MODERATED = "flagged_input|requires moderation|was flagged|content_policy_violation"
 _BAD_KEY = "API_KEY_INVALID|API key not valid|valid API key"  # Gemini's come as 400.
 
 
@@ -30,6 +34,18 @@ class Transient(Unavailable):
     def __init__(self, message: str, delay: float | None = None) -> None:
         super().__init__(message)
         self.delay = delay
+
+
+class RateLimited(Transient):
+    """HTTP 429 with no word on how long to wait."""
+
+
+class KeyRefused(ProviderRefusedError):
+    """A refusal that a fresh token may cure."""
+
+
+class EmptyReply(Unavailable):
+    """The model finished, and had written nothing."""
 
 
 class Rejected(Unavailable):
@@ -43,19 +59,25 @@ class Rejected(Unavailable):
 def failure(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: str) -> Exception:
     """The exception for any status but 200. Envelopes vary, so codes are sought in the body."""
     error = _envelope(body)
-    message = " ".join(endpoint.redact(str(error.get("message") or body)).split())
+    message = " ".join(endpoint.credentials.redact(str(error.get("message") or body)).split())
     said = f"{endpoint} answered HTTP {status}: {message!r:.400}"
     override = headers.get("x-should-retry")
+    delay = _delay(headers, body)
+    # This comes first because its body quotes the prompt, in which any other code could stand.
+    if status == 403 and re.search(_MODERATED, body):
+        return Unavailable(f"the provider's moderation refused this prompt: {said}")
+    if status == 402 and delay is not None:  # OpenRouter holds credit for requests in flight.
+        return Transient(said, delay)
     if status == 402 or (status in (400, 403, 429) and re.search(_SPENT, body)):
         return ProviderRefusedError(f"{said}. The quota or credit is spent; raise it and run again")
     if status == 413 or re.search(_OVERFLOW, body):
         return Unavailable(f"the prompt overflowed the model's context or size limit: {said}")
     if override == "true" or (override != "false" and (status in (408, 409, 429) or status >= 500)):
-        return Transient(said, _delay(headers, body))
+        return RateLimited(said) if status == 429 and delay is None else Transient(said, delay)
     if status in (401, 403) or (status == 400 and re.search(_BAD_KEY, body)):
-        fix = "Check the key in" if endpoint.key else "No key was sent; put one in"
-        return ProviderRefusedError(f"{said}. {fix} {endpoint.key_source}")
-    if status == 404:
+        expired = status == 401 or "expired" in body.lower()
+        return (KeyRefused if expired else ProviderRefusedError)(f"{said}. {_key_advice(endpoint)}")
+    if status == 404 or (status == 400 and re.search(_UNKNOWN_MODEL, body)):
         return ProviderRefusedError(
             f"{said}. Check the model's name, and the base URL, which usually ends in /v1"
         )
@@ -66,6 +88,32 @@ def failure(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: s
     if status in (400, 422):
         return Rejected(said, str(error.get("param") or message))
     return Unavailable(said)
+
+
+def failure_within(endpoint: Endpoint, headers: Mapping[str, str], body: str) -> Exception | None:
+    """The exception for an error inside HTTP 200, which a gateway sends before the model works."""
+    if '"error"' not in body:
+        return None
+    try:
+        data = json.loads(body)
+        error = data.get("error") or data["choices"][0]["error"]
+        code = str(error.get("code")) if isinstance(error, dict) else ""
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        return None
+    if not error:
+        return None
+    status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else 200
+    return failure(endpoint, status, headers, json.dumps({"error": error}, ensure_ascii=False))
+
+
+def _key_advice(endpoint: Endpoint) -> str:
+    credentials = endpoint.credentials
+    if credentials.key or credentials.ask_for_key:
+        return f"Check the key in {credentials.source}"
+    if credentials.has_key:
+        return "Check the key in the headers"
+    source = credentials.source or "the variable that api_key_env names"
+    return f"No key was sent; put one in {source}"
 
 
 def _envelope(body: str) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import ipaddress
 import os
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -13,7 +13,9 @@ import attrs
 
 from oloproof.model.codec import snapshot
 from oloproof.model.errors import SetupError
+from oloproof.model.secrets import keep_secret
 from oloproof.model.words import suggest
+from oloproof.providers.credentials import Credentials, is_sendable, provider_headers, read_headers
 
 COMPATIBLE = "openai_compatible"
 
@@ -23,6 +25,9 @@ _PROVIDERS = {
     "anthropic": ("https://api.anthropic.com", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"),
     COMPATIBLE: ("", "OLOPROOF_JUDGE_BASE_URL", "OLOPROOF_JUDGE_API_KEY"),
 }
+_ANTHROPIC_TOKEN = "ANTHROPIC_AUTH_TOKEN"
+_NAME_A_VARIABLE = "name its variable with api_key_env="
+_NEVER_SHOWN = ("api_key_env", "api_key", "headers")
 
 
 def _is_text(value: object) -> bool:
@@ -37,6 +42,11 @@ _REQUIRED: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "the name of an environment variable (never the key itself), or False",
         lambda v: v is False or (isinstance(v, str) and v.isidentifier()),
     ),
+    "api_key": (
+        "a function, not async, that returns the key; for a fixed key, use api_key_env",
+        lambda v: callable(v) and not inspect.iscoroutinefunction(v),
+    ),
+    "headers": ("a mapping of header names to their values", lambda v: isinstance(v, Mapping)),
     "temperature": ("a number from 0 to 2", lambda v: type(v) in (int, float) and 0 <= v <= 2),
     "max_tokens": ("a positive integer", lambda v: type(v) is int and v > 0),
     "parameters": ("a mapping of request fields", lambda v: isinstance(v, Mapping)),
@@ -52,9 +62,7 @@ class Endpoint:
     provider: str
     model: str
     url: str = attrs.field(repr=False)
-    key: str = attrs.field(default="", repr=False)
-    key_source: str = attrs.field(default="", repr=False, eq=False)
-    """Where the key comes from, in words that are safe to print."""
+    credentials: Credentials = attrs.field(factory=Credentials, repr=False)
 
     @property
     def host(self) -> str:
@@ -69,14 +77,6 @@ class Endpoint:
     def __str__(self) -> str:
         return f"{self.model} at {self.url.partition('?')[0]}"
 
-    def redact(self, text: str) -> str:
-        """`text` without the key, which servers echo, sometimes with JSON's optional escapes."""
-        if not self.key:
-            return text
-        pattern = re.escape(self.key).replace("/", r"\\?/")
-        # A placeholder such as "x" is also a part of ordinary words.
-        return re.sub(pattern if len(self.key) >= 8 else rf"\b{pattern}\b", "[key]", text)
-
 
 @attrs.frozen(kw_only=True)
 class Settings:
@@ -86,6 +86,8 @@ class Settings:
     model: str | None = None
     base_url: str | None = None
     api_key_env: str | Literal[False] | None = None
+    api_key: Callable[[], str] | None = attrs.field(default=None, repr=False)
+    headers: dict[str, str] = attrs.field(factory=dict, repr=False)
     temperature: float | None = None
     max_tokens: int | None = None
     parameters: dict[str, Any] = attrs.Factory(dict)
@@ -101,7 +103,7 @@ class Settings:
                 raise SetupError(f'{owner} has no argument "{name}"; {hint}')
             required, holds = _REQUIRED[name]
             if value is not None and not holds(value):
-                found = "" if name == "api_key_env" else f"; found {value!r:.80}"
+                found = "" if name in _NEVER_SHOWN else f"; found {value!r:.80}"
                 raise SetupError(f"{owner}: {name} must be {required}{found}")
         values = {name: value for name, value in given.items() if value is not None}
         try:
@@ -112,6 +114,9 @@ class Settings:
             raise SetupError(f'{owner}: parameters cannot set "{min(taken)}"; remove it')
         if values["parameters"].keys() & {"max_tokens", "max_completion_tokens"}:
             raise SetupError(f"{owner}: give the token limit as max_tokens=, not in parameters")
+        if "api_key" in values and values.get("api_key_env"):
+            raise SetupError(f"{owner}: give api_key or api_key_env, and not both")
+        values["headers"] = read_headers(owner, values.get("headers", {}))
         settings = cls(**values)
         if not callable(settings.provider):
             _split(owner, settings.provider, settings.model)
@@ -139,26 +144,53 @@ class Settings:
         if not base_url:
             raise SetupError(f"{owner}: {COMPATIBLE} needs base_url=, or {url_variable} set")
         endpoint = Endpoint(provider=provider, model=model, url=_url(owner, provider, base_url))
-        if self.api_key_env is not None:
-            key_variable = self.api_key_env or ""
-        elif provider == COMPATIBLE and self.base_url:
-            key_variable = ""  # That variable's key is for the URL in its twin, and no other.
-        # Some keys look like identifiers, so a name is printed only if it looks like no key.
-        source = key_variable if key_variable.isupper() else "the variable that api_key_env names"
-        key = os.environ.get(key_variable, "").strip()
+        credentials = self._credentials(endpoint, key_variable)
         needed = self.api_key_env is not False and endpoint.host != "localhost"
-        if check_key and needed and not key:
-            fix = f"set {source}" if key_variable else "name its variable with api_key_env="
+        if check_key and needed and not credentials.has_key:
+            fix = f"set {credentials.source}" if credentials.source else _NAME_A_VARIABLE
             raise SetupError(
                 f"{owner} has no API key for {endpoint}; {fix} "
                 "(or give api_key_env=False if the server takes none)"
             )
-        if check_key and not re.fullmatch(r"[!-~]*", key):
+        if check_key and not is_sendable(credentials.key):
             raise SetupError(
-                f"{owner}: the key in {source} has a space, a line break or a character that is "
-                "not ASCII; copy it again"
+                f"{owner}: the key in {credentials.source} has a space, a line break or a "
+                "character that is not ASCII; copy it again"
             )
-        return attrs.evolve(endpoint, key=key, key_source=source)
+        return attrs.evolve(endpoint, credentials=credentials)
+
+    def _credentials(self, endpoint: Endpoint, variable: str) -> Credentials:
+        """`variable` is the one that holds this provider's key by default."""
+        headers = (*provider_headers(endpoint.provider).items(), *self.headers.items())
+        key_header = "x-api-key" if endpoint.provider == "anthropic" else "Authorization"
+        if self.api_key is not None:
+            return Credentials(
+                ask_for_key=self.api_key,
+                key_header=key_header,
+                headers=headers,
+                source="the api_key function",
+            )
+        if self.api_key_env is not None:
+            variable = self.api_key_env or ""
+        elif endpoint.provider == COMPATIBLE and self.base_url:
+            variable = ""  # That variable's key is for the URL in its twin, and no other.
+        elif endpoint.provider == "anthropic" and not _read(variable) and _read(_ANTHROPIC_TOKEN):
+            variable = _ANTHROPIC_TOKEN
+        key = _read(variable)
+        if variable == _ANTHROPIC_TOKEN:
+            key_header = "Authorization"
+        # Azure's dated URLs take only an Entra token, which is a JWT, as a bearer.
+        if "/openai/deployments/" in endpoint.url and not key.startswith("eyJ"):
+            key_header = "api-key"
+        keep_secret(key, "key")
+        # Some keys look like identifiers, so a name is printed only if it looks like no key.
+        printable = variable.isupper() or not variable
+        source = variable if printable else "the variable that api_key_env names"
+        return Credentials(key=key, key_header=key_header, headers=headers, source=source)
+
+
+def _read(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
 
 
 def _split(owner: str, provider: str | None, model: str | None) -> tuple[str | None, str | None]:
@@ -167,7 +199,8 @@ def _split(owner: str, provider: str | None, model: str | None) -> tuple[str | N
         prefix, _, name = model.strip().partition(":/")
         if provider not in (None, prefix):
             raise SetupError(f'{owner}: provider "{provider}" contradicts model "{model}"')
-        provider, model = prefix, name.lstrip("/")
+        provider = prefix
+        model = name.lstrip("/")
         if not model:
             raise SetupError(f'{owner}: the model\'s name is missing; write "{prefix}:/NAME"')
     if provider is not None and provider not in _PROVIDERS:

@@ -35,6 +35,13 @@ def object_schema(**properties: Any) -> dict[str, Any]:
     }
 
 
+def unfenced(text: str) -> str:
+    """What is inside a code fence, if the text is one, and otherwise the text."""
+    text = text.strip().removeprefix("\ufeff")
+    fenced = _FENCE.fullmatch(text)
+    return fenced[1] if fenced else text
+
+
 def read_object(reply: str) -> dict[str, Any]:
     """The JSON object that is the whole reply, but for a leading think block and a fence.
 
@@ -44,10 +51,8 @@ def read_object(reply: str) -> dict[str, Any]:
     # The whole reply comes first, because the object may itself quote the closing tag.
     starts = [0, *(found.end() for found in re.finditer("</think(?:ing)?>", reply))]
     for start in starts[:20]:
-        rest = reply[start:].strip().removeprefix("\ufeff")
-        fenced = _FENCE.fullmatch(rest)
         try:
-            value = json.loads(fenced[1] if fenced else rest, object_pairs_hook=_once, strict=False)
+            value = json.loads(unfenced(reply[start:]), object_pairs_hook=_once, strict=False)
         except (ValueError, RecursionError):
             continue
         if isinstance(value, dict):

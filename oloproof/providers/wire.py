@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from typing import Any
 
 import attrs
 
 from oloproof.model.errors import Unavailable
+from oloproof.providers.failures import EmptyReply
 from oloproof.providers.settings import COMPATIBLE, Endpoint
 
 _CUT_OFF = "the reply was cut off at the token limit; raise max_tokens, which reasoning also uses"
@@ -17,6 +19,7 @@ _STOPS = {
     "max_tokens": _CUT_OFF,
     "content_filter": "the provider's content filter withheld the reply",
     "refusal": "the model refused",
+    "error": "the provider failed in the middle of the reply",
     "model_context_window_exceeded": "the reply overflowed the model's context",
 }
 _IDEOGRAPH = "[\u3400-\u9fff\uac00-\ud7af]"  # With Hangul, but not kana, which merge freely.
@@ -35,6 +38,8 @@ class Completion:
     tool_calls: list[Any] = attrs.Factory(list)
     input_tokens: int = 0
     output_tokens: int = 0
+    cost: float | None = None
+    """What a gateway says that it charged."""
 
     def whole_text(self) -> str:
         """The text, provided that the model finished it."""
@@ -44,15 +49,16 @@ class Completion:
             cause = _STOPS.get(self.stop.partition(":")[0], "the model did not finish")
             raise Unavailable(f"{cause} (stop reason {self.stop!r:.80})")
         if not self.text or self.text.isspace():
-            raise Unavailable("the reply has no text")
+            raise EmptyReply("the reply has no text")
         return self.text
 
 
-def headers(endpoint: Endpoint) -> dict[str, str]:
+def headers(endpoint: Endpoint, key: str) -> dict[str, str]:
+    """A request's headers. Of two names that differ only by case, `requests` sends the later."""
+    own = {"Content-Type": "application/json"}
     if endpoint.provider == "anthropic":
-        key = {"x-api-key": endpoint.key} if endpoint.key else {}
-        return {"anthropic-version": "2023-06-01", **key}
-    return {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
+        own["anthropic-version"] = "2023-06-01"
+    return own | dict(endpoint.credentials.headers_with(key))
 
 
 def request_body(
@@ -95,24 +101,24 @@ def with_parameters(body: dict[str, Any], parameters: dict[str, Any]) -> dict[st
 
 def read_completion(endpoint: Endpoint, content: str) -> Completion:
     """Read the body of an HTTP 200."""
-    if len(endpoint.key) >= 8:  # A shorter one is a placeholder, and may be a word of the reply.
-        content = endpoint.redact(content)
+    # A header's value may be an ordinary word, and an application's answer must stay as it is.
+    content = endpoint.credentials.redact(content, headers=False, short=False)
     read = _read_anthropic if endpoint.provider == "anthropic" else _read_openai
     try:
         return read(json.loads(content))
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-        found = endpoint.redact(content)
+        found = endpoint.credentials.redact(content)
         raise Unavailable(f"{endpoint} sent no chat completion: {found!r:.200}") from None
 
 
 def _read_openai(data: Any) -> Completion:
     choice = data["choices"][0]
-    message, usage = choice.get("message") or {}, data.get("usage")
-    text, refusal, stop = (
-        message.get("content"),
-        message.get("refusal"),
-        choice.get("finish_reason"),
-    )
+    message = choice.get("message") or {}
+    text = message.get("content")
+    refusal = message.get("refusal")
+    stop = choice.get("finish_reason")
+    usage = data.get("usage")
+    cost = usage.get("cost") if isinstance(usage, dict) else None
     input_tokens = _tokens(usage, "prompt_tokens")
     # Gemini counts its thinking in the total only.
     beyond_input = _tokens(usage, "total_tokens") - input_tokens
@@ -123,11 +129,13 @@ def _read_openai(data: Any) -> Completion:
         tool_calls=list(message.get("tool_calls") or ()),
         input_tokens=input_tokens,
         output_tokens=max(_tokens(usage, "completion_tokens"), beyond_input),
+        cost=cost if isinstance(cost, int | float) and 0 <= cost < math.inf else None,
     )
 
 
 def _read_anthropic(data: Any) -> Completion:
-    stop, usage = data.get("stop_reason"), data.get("usage")
+    stop = data.get("stop_reason")
+    usage = data.get("usage")
     category = (data.get("stop_details") or {}).get("category")
     cached = ("cache_creation_input_tokens", "cache_read_input_tokens")
     return Completion(

@@ -10,7 +10,7 @@ from model_server import Reply, chat, claude, error, verdict
 
 from oloproof.model.errors import ProviderRefusedError, Unavailable
 from oloproof.model.usage import Usage
-from oloproof.providers.link import Link
+from oloproof.providers.connection import Connection
 
 PASS = verdict()
 THINKING = {"type": "thinking", "thinking": PASS}
@@ -20,8 +20,8 @@ THINKING = {"type": "thinking", "thinking": PASS}
 def waits(monkeypatch):
     """The back-offs that were asked for, none of them slept."""
     asked = []
-    monkeypatch.setattr(Link, "_hold", lambda self, seconds: asked.append(seconds))
-    monkeypatch.setattr("oloproof.providers.link.FIRST_DELAY", 0.5)
+    monkeypatch.setattr(Connection, "_hold", lambda self, seconds: asked.append(seconds))
+    monkeypatch.setattr("oloproof.providers.connection.FIRST_DELAY", 0.5)
     return asked
 
 
@@ -180,10 +180,7 @@ def test_retries_are_bounded_and_double(server, ask, waits):
         ({"retry-after-ms": "1500", "Retry-After": "9"}, 1.5, 1.5),
         ({"Retry-After": "2.5"}, 2.5, 2.5),
         ({"retry-after-ms": "soon", "Retry-After": "7"}, 7, 7),
-        *(
-            ({"Retry-After": bad}, 0.375, 0.5)
-            for bad in ("-1", "nan", "inf", "soon", formatdate(0))
-        ),
+        *(({"Retry-After": bad}, 1, 1) for bad in ("-1", "nan", "inf", "soon", formatdate(0))),
     ],
 )
 def test_retry_after(server, ask, waits, headers, least, most):
