@@ -40,29 +40,19 @@ def apply(
     criterion = spec.criterion
     conversation = recording.conversation
 
-    def judge(output: Any, turn: Turn | None) -> Judgment:
+    def judge(turn: Turn | None) -> Judgment:
         index = turn.index if turn else None
         if recording.masked:
             return Judgment(criterion=criterion, turn=index, error=MASKED)
-        subject = Subject(
-            input=case.input,
-            expected=case.expected,
-            metadata=case.metadata,
-            output=output,
-            conversation=conversation,
-            turn=turn,
-            state=recording.state,
-        )
-        if lifted := getattr(evaluator, "_evaluate_waiting", None):  # It calls another evaluator.
-            return settle(spec, None, lambda: lifted(subject, wait))
-        return settle(spec, index, lambda: wait(evaluator.evaluate(subject)))
+        subject = subject_of(case, recording, turn)
+        return settle(spec, index, lambda: value_of(evaluator, subject, wait))
 
     if conversation is None and needs_conversation(evaluator):
         if None not in done:
             yield Judgment(criterion=criterion, error=NO_CONVERSATION)
     elif conversation is None or spec.scope == "case":
         if None not in done:
-            yield judge(recording.final_output, None)
+            yield judge(None)
     else:
         for index, turn in answered_turns(conversation):
             if index in done:
@@ -70,7 +60,26 @@ def apply(
             if turn is None:
                 yield Judgment(criterion=criterion, turn=index, error=UNANSWERED)
             else:
-                yield judge(turn.reply, turn)
+                yield judge(turn)
+
+
+def subject_of(case: Case, recording: Recording, turn: Turn | None = None) -> Subject:
+    return Subject(
+        input=case.input,
+        expected=case.expected,
+        metadata=case.metadata,
+        output=recording.final_output if turn is None else turn.reply,
+        conversation=recording.conversation,
+        turn=turn,
+        state=recording.state,
+    )
+
+
+def value_of(evaluator: Any, subject: Subject, wait: Callable[[Any], Any]) -> Any:
+    """What the evaluator gives, awaited. One that calls another evaluator needs `wait` itself."""
+    if hasattr(evaluator, "evaluate_waiting"):
+        return evaluator.evaluate_waiting(subject, wait)
+    return wait(evaluator.evaluate(subject))
 
 
 def answered_turns(conversation: Conversation) -> Iterator[tuple[int, Turn | None]]:

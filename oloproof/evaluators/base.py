@@ -87,6 +87,16 @@ class Evaluator:
         }
 
 
+def flag(evaluator: Evaluator, name: str, value: object) -> bool:
+    """Check a true-or-false argument. From YAML it may come as the text "false", which is true."""
+    if not isinstance(value, bool):
+        raise SetupError(
+            f'{type(evaluator).__name__} "{evaluator.criterion}": {name} is true or false; '
+            f"found {value!r:.80}"
+        )
+    return value
+
+
 def bind(thing: Any, models: Models) -> Any:
     """An evaluator or a simulated user as one run uses it. Anything else is returned as it is."""
     if isinstance(thing, type) or not hasattr(thing, "_bind"):

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
-from oloproof.evaluators.base import Evaluator
-from oloproof.evaluators.matching import expected_value, opted_out, same
+from oloproof.evaluators.base import Evaluator, flag
+from oloproof.evaluators.matching import differences, expected_value, opted_out, same
+from oloproof.evaluators.prose import has_word, json_in, numbers_in, read_number
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, Unavailable
-from oloproof.model.words import suggest
+from oloproof.model.words import some, suggest
 
 
 class _FieldCheck(Evaluator):
@@ -52,7 +55,9 @@ class ExactMatch(_FieldCheck):
         scope: str = "case",
     ) -> None:
         super().__init__(criterion=criterion, scope=scope)
-        self.field, self.expected_field, self.casefold = field, expected_field or field, casefold
+        self.field = field
+        self.expected_field = expected_field or field
+        self.casefold = casefold
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
         fold = self.casefold and isinstance(found, str) and isinstance(wanted, str)
@@ -74,12 +79,16 @@ class Contains(_FieldCheck):
         text: str | list[str] | None = None,
         expected_field: str | None = None,
         casefold: bool = False,
+        whole_word: bool = False,
         scope: str = "case",
     ) -> None:
         super().__init__(criterion=criterion, scope=scope)
         if text is not None and (expected_field is not None or text in ("", [])):
             raise SetupError(f'Contains "{criterion}": give a non-empty text, or expected_field')
-        self.field, self.text, self.casefold = field, text, casefold
+        self.field = field
+        self.text = text
+        self.casefold = casefold
+        self.whole_word = flag(self, "whole_word", whole_word)
         self.expected_field = (expected_field or field) if text is None else None
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
@@ -89,7 +98,8 @@ class Contains(_FieldCheck):
             raise Unavailable(f'expected "{self.expected_field}" is empty, which any text contains')
         fold = str.casefold if self.casefold else str
         haystack = "" if found is None else fold(as_text(found))
-        absent = [repr(text) for text in map(as_text, needles) if fold(text) not in haystack]
+        holds = has_word if self.whole_word else str.__contains__
+        absent = [repr(text) for text in map(as_text, needles) if not holds(haystack, fold(text))]
         return f"{self.field} does not contain {', '.join(absent)}" if absent else None
 
 
@@ -117,6 +127,85 @@ class Regex(_FieldCheck):
         if found is not None and self.pattern.search(as_text(found)):
             return None
         return f"{self.field} does not match {self.pattern.pattern!r}"
+
+
+class NumberMatch(_FieldCheck):
+    """Passes when the number in `field` is within `tolerance` of the expected one.
+
+    Of several numbers in a text, `pick` takes the `last`, the `first`, or `any` that matches.
+    """
+
+    type_name = "number_match"
+
+    def __init__(
+        self,
+        *,
+        criterion: str = "number_match",
+        field: str = "answer",
+        expected_field: str | None = None,
+        tolerance: float = 0,
+        pick: str = "last",
+        scope: str = "case",
+    ) -> None:
+        super().__init__(criterion=criterion, scope=scope)
+        owner = f'NumberMatch "{criterion}"'
+        if type(tolerance) not in (int, float) or not 0 <= tolerance < math.inf:
+            raise SetupError(f"{owner}: tolerance is a number, 0 or more; found {tolerance!r:.80}")
+        if pick not in ("last", "first", "any"):
+            raise SetupError(f'{owner}: pick is "last", "first" or "any"; found {pick!r:.80}')
+        self.field = field
+        self.expected_field = expected_field or field
+        self.tolerance = tolerance
+        self.pick = pick
+
+    def _problem(self, found: Any, wanted: Any) -> str | None:
+        target = read_number(wanted)
+        if target is None:
+            raise Unavailable(f'expected "{self.expected_field}" is {wanted!r:.80}, not a number')
+        numbers = numbers_in(found)
+        if not numbers:
+            return f"{self.field} has no number, expected {target}"
+        picked = {"last": numbers[-1:], "first": numbers[:1], "any": numbers}[self.pick]
+        # Decimals, since in floating point 1.1 is further than 0.1 from 1.
+        if any(abs(number - target) <= Decimal(str(self.tolerance)) for number in picked):
+            return None
+        which = f" as its {self.pick} number" if len(picked) < len(numbers) else ""
+        within = f" within {self.tolerance:g}" if self.tolerance else ""
+        return f"{self.field} gives {some(map(str, picked))}{which}, expected {target}{within}"
+
+
+class JsonMatch(_FieldCheck):
+    """Passes when `field`, or the JSON that its text holds, equals the expected data.
+
+    The order of keys plays no part. With `subset`, its mappings may have more keys.
+    """
+
+    type_name = "json_match"
+
+    def __init__(
+        self,
+        *,
+        criterion: str = "json_match",
+        field: str = "answer",
+        expected_field: str | None = None,
+        subset: bool = False,
+        scope: str = "case",
+    ) -> None:
+        super().__init__(criterion=criterion, scope=scope)
+        self.field = field
+        self.expected_field = expected_field or field
+        self.subset = flag(self, "subset", subset)
+
+    def _problem(self, found: Any, wanted: Any) -> str | None:
+        try:
+            wanted = json_in(wanted)  # A table's cell holds it as text.
+        except ValueError as error:
+            raise Unavailable(f'expected "{self.expected_field}" is not JSON: {error}') from None
+        try:
+            found = json_in(found)
+        except ValueError as error:
+            return f"{self.field} is not JSON: {error}"
+        return some(differences(found, wanted, self.field, subset=self.subset)) or None
 
 
 class JsonSchema(_FieldCheck):

@@ -1,4 +1,8 @@
-"""Say whether two evaluators are the same, across processes, machines and releases."""
+"""Say whether two evaluators are the same, across processes, machines and releases.
+
+Fingerprints are stored with runs and validations. So whatever a later release adds to one is added
+only where there is something new to cover, and every other fingerprint stays as it was.
+"""
 
 from __future__ import annotations
 
@@ -8,100 +12,150 @@ import functools
 import inspect
 import os
 import re
-import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from oloproof.evaluators.base import reads_only_transcript
+from oloproof.evaluators.base import Evaluator, is_ours, reads_only_transcript
+from oloproof.evaluators.held import Holdings
+from oloproof.evaluators.source import literals_in, source_of, steady
 from oloproof.model.codec import digest
 from oloproof.model.errors import SetupError
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import PAIR, EvaluatorSpec
 
 _DEPTH = 12
+# Making this promise changes no verdict, so it must not cost a validation or a baseline.
+_PROMISE = re.compile(r"(?m)^ *transcript_only ?= ?True,?\n|, transcript_only=True")
 
 
 def fingerprint(thing: object) -> str:
-    return digest(_essence(thing, _DEPTH))
+    return digest(_Describer().describe(thing, _DEPTH))
+
+
+def fingerprint_of_user(user: object, max_turns: int) -> str:
+    """A simulated user, with the most turns that it may take."""
+    return digest(_Describer(user).describe([user, max_turns], _DEPTH))
 
 
 def fingerprint_of_body(function: object) -> str:
     """Without its decorators, which for a test name the dataset and the systems."""
-    return digest(re.split(r"(?m)^(?:async )?def \w+", _source(function), maxsplit=1)[-1])
+    return digest(re.split(r"(?m)^(?:async )?def \w+", source_of(function), maxsplit=1)[-1])
+
+
+def _source(code: Any) -> str:
+    return _PROMISE.sub("", source_of(code))
 
 
 def _parts(thing: Any) -> dict[str, Any]:
     """What identifies an evaluator or user: its arguments and, unless it is ours, its code."""
     kind = type(thing)
     named = thing._identity() if hasattr(thing, "_identity") else getattr(thing, "__dict__", {})
-    foreign = [
-        _source(base)
-        for base in kind.__mro__
-        if base.__module__.partition(".")[0] not in ("oloproof", "builtins", "abc", "typing")
-    ]
     parts = {**named, "type": getattr(kind, "type_name", kind.__name__)}
-    return {**parts, "source": foreign} if foreign else parts
+    sources = [_source(base) for base in kind.__mro__ if not is_ours(base)]
+    if sources:
+        parts["source"] = sources
+    if _rubric_is_uncovered(thing, named, sources):
+        parts["rubric text" if "rubric" in parts else "rubric"] = " ".join(thing.rubric.split())
+    return parts
 
 
-def _essence(value: Any, depth: int) -> Any:
-    """JSON data that changes when `value` means something else, and holds no memory address."""
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if depth == 0:
-        return type(value).__name__
-    inner = functools.partial(_essence, depth=depth - 1)
-    if isinstance(value, Mapping):
-        return {str(key): inner(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [inner(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(digest(inner(item)) for item in value)
-    if isinstance(value, re.Pattern):
-        return [str(value.pattern), value.flags]
-    if isinstance(value, functools.partial):
-        return inner([value.func, value.args, value.keywords])
-    if isinstance(value, enum.Enum):
-        return str(value)
-    if isinstance(value, os.PathLike):
-        return os.path.basename(value)  # The folder differs from one checkout to the next.
-    if hasattr(value, "_identity") and not isinstance(value, type):
-        return inner(_parts(value))
-    if inspect.isroutine(value) or isinstance(value, type):
-        return [_source(value), inner(_constants(value))]
-    if callable(value):
-        return _source(getattr(value, "__wrapped__", type(value)))
-    return re.sub(r" at 0x\w+", "", repr(value))
+def _rubric_is_uncovered(thing: Any, arguments: Mapping[str, Any], sources: list[str]) -> bool:
+    """Whether a user's own judge has its rubric from elsewhere than its arguments or its source."""
+    rubric = getattr(thing, "rubric", "")
+    if not (getattr(thing, "is_judge", False) and rubric and isinstance(rubric, str)):
+        return False
+    if getattr(type(thing), "_identity", Evaluator._identity) is not Evaluator._identity:
+        return False  # Our judges put their rubrics among their parts themselves.
+    spelt_out = (literals_in(source, arguments).get("rubric") for source in sources)
+    covered = [*arguments.values(), next(filter(None, spelt_out), None)]
+    return not any(isinstance(text, str) and text.split() == rubric.split() for text in covered)
 
 
-def _source(code: Any) -> str:
-    try:
-        return textwrap.dedent(inspect.getsource(code))
-    except (OSError, TypeError):  # Typed at a prompt, or built in.
-        if compiled := getattr(code, "__code__", None):
-            constants = [c for c in compiled.co_consts if not inspect.iscode(c)]
-            return repr([compiled.co_code, compiled.co_names, constants])
-        return str(getattr(code, "__qualname__", type(code).__name__))
+class _Describer:
+    """Makes JSON data that changes when a value means something else, and holds no address."""
+
+    def __init__(self, user: object = None) -> None:
+        self._user = user
+        self._holdings = Holdings(lambda value: self.describe(value, _DEPTH))
+
+    def describe(self, value: Any, depth: int) -> Any:
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if depth == 0:
+            return type(value).__name__
+        inner = functools.partial(self.describe, depth=depth - 1)
+        if isinstance(value, Mapping):
+            return {_key(key): inner(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [inner(item) for item in value]
+        if isinstance(value, set | frozenset):
+            return sorted(digest(inner(item)) for item in value)
+        if isinstance(value, re.Pattern):
+            return [str(value.pattern), value.flags]
+        if isinstance(value, functools.partial):
+            return inner([value.func, value.args, value.keywords])
+        if isinstance(value, enum.Enum):
+            return str(value)
+        if isinstance(value, os.PathLike):
+            return os.path.basename(value)  # The folder differs from one checkout to the next.
+        if hasattr(value, "_identity") and not isinstance(value, type):
+            return inner(_parts(value))
+        if inspect.isroutine(value) or isinstance(value, type):
+            return self._routine(value, depth - 1)
+        if callable(value):
+            return self._callable_object(value)
+        return steady(repr(value), value)
+
+    def _routine(self, routine: Any, depth: int) -> list[Any]:
+        constants: dict[str, Any] = {}
+        held: dict[str, Any] = {}
+        if inspect.isfunction(routine):
+            constants, others = _closed_over(routine)
+            held = self._holdings.of_function(routine, others)
+        elif inspect.ismethod(routine):
+            held = self._holdings.of_object(routine.__self__, routine.__name__)
+        described = [_source(routine), self.describe(constants, depth)]
+        return [*described, held] if held else described
+
+    def _callable_object(self, thing: Any) -> Any:
+        source = _source(getattr(thing, "__wrapped__", type(thing)))
+        held = self._holdings.of_object(thing, but=["max_turns"] if thing is self._user else [])
+        if inspect.isfunction(wrapped := getattr(thing, "__wrapped__", None)):  # functools.cache
+            constants, others = _closed_over(wrapped)
+            held |= self._holdings.of_function(wrapped, constants | others)
+        return [source, held] if held else source
 
 
-def _constants(function: Any) -> dict[str, Any]:
-    """The plain values and functions that a function closes over: `limit` in `at_most(limit)`."""
-    if not inspect.isfunction(function):
-        return {}
+def _key(key: object) -> str:
+    return str(key) if isinstance(key, str) else steady(str(key), key)
+
+
+def _closed_over(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A function's defaults and closure, such as `limit` in `at_most(limit)`.
+
+    First come the constants and functions, and then everything else.
+    """
     code = function.__code__
-    state = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
-    found = {str(n): value for n, value in enumerate(function.__defaults__ or ())}
-    found |= function.__kwdefaults__ or {}
+    defaults = function.__defaults__ or ()
+    defaulted = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+    found = dict(zip(defaulted, defaults, strict=False)) | (function.__kwdefaults__ or {})
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             found[name] = cell.cell_contents
-        except ValueError:  # Not assigned yet.
+        except ValueError:  # It has not been assigned yet.
             continue
-    return {
-        name: value
-        for name, value in found.items()
-        if name not in state
-        and value is not function
-        and (isinstance(value, int | float | str | tuple | re.Pattern) or inspect.isfunction(value))
-    }
+    assigned = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+    constants = {}
+    others = {}
+    for name, value in found.items():
+        # Stored fingerprints know a positional default by its number.
+        key = str(defaulted.index(name)) if name in defaulted else name
+        if key in assigned or value is function:
+            continue
+        if isinstance(value, int | float | str | tuple | re.Pattern) or inspect.isfunction(value):
+            constants[key] = value
+        else:
+            others[name] = value
+    return constants, others
 
 
 def specify(evaluator: Any) -> EvaluatorSpec:
@@ -118,7 +172,7 @@ def specify(evaluator: Any) -> EvaluatorSpec:
     if not isinstance(criterion, str) or not criterion.strip() or "^" in criterion:
         raise SetupError(f'{name}: criterion must be a name without "^"; found {criterion!r}')
     scope = getattr(evaluator, "scope", "case")
-    if scope not in ("case", "turn"):
+    if scope not in ("case", "turn") and not (scope == PAIR and hasattr(evaluator, "prefer")):
         raise SetupError(f'evaluator "{criterion}": scope is "case" or "turn"; found {scope!r}')
     match span := getattr(evaluator, "score_range", None):
         case None:

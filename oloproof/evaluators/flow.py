@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from oloproof.evaluators.apply import UNANSWERED, Asserted, answered_turns, settle
-from oloproof.evaluators.base import Evaluator, bind
+from oloproof.evaluators.apply import UNANSWERED, Asserted, answered_turns, settle, value_of
+from oloproof.evaluators.base import Evaluator, bind, flag
 from oloproof.evaluators.fingerprint import specify
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import Conversation, Turn
@@ -18,46 +19,74 @@ if TYPE_CHECKING:
     from oloproof.providers import Models
 
 
+CUT_OFF = (
+    "a turn was cut off with no reply, so what it did was not seen; "
+    "to hand off, raise EndConversation(reply) with that turn's tool calls and usage"
+)
+
+
+def require_whole(subject: Subject) -> None:
+    """Refuse to say that something never happened, where a part of what happened is unseen."""
+    conversation = subject.conversation
+    if conversation is None or subject.turn is not None:
+        return
+    # A log, an @system or an older run says only that it stopped short, and not how.
+    untold = conversation.cut_off is None and conversation.ended not in ("user_ended", "max_turns")
+    if conversation.cut_off or (conversation.truncated and untold):
+        raise Unavailable(CUT_OFF)
+
+
 class ConversationCheck(Evaluator):
+    """A check that reads the recorded turns."""
+
     needs_conversation = True
     transcript_only = True
 
-    @staticmethod
-    def _conversation(subject: Subject) -> Conversation:
-        if subject.conversation is None:
-            raise Unavailable("there is no conversation to evaluate")
-        return subject.conversation
 
-    def _turns(self, subject: Subject) -> tuple[Turn, ...]:
-        return (subject.turn,) if subject.turn else self._conversation(subject).turns
+def conversation_of(subject: Subject) -> Conversation:
+    if subject.conversation is None:
+        raise Unavailable("there is no conversation to evaluate")
+    return subject.conversation
+
+
+def turns_of(subject: Subject) -> tuple[Turn, ...]:
+    """The turns in the evaluator's scope: one, or all."""
+    return (subject.turn,) if subject.turn else conversation_of(subject).turns
 
 
 class ConversationCompleted(ConversationCheck):
-    """Passes when every declared turn got an answer."""
+    """Passes when every declared turn got an answer, which may be blank if `allow_blank`."""
 
     type_name = "conversation_completed"
 
-    def __init__(self, *, criterion: str = "conversation_completed") -> None:
+    def __init__(
+        self, *, criterion: str = "conversation_completed", allow_blank: bool = True
+    ) -> None:
         super().__init__(criterion=criterion)
+        self.allow_blank = flag(self, "allow_blank", allow_blank)
 
     def _identity(self) -> dict[str, Any]:
-        return {}
+        return {} if self.allow_blank else {"allow_blank": False}
 
     def evaluate(self, subject: Subject) -> Verdict:
-        conversation = self._conversation(subject)
-        answered = sum(turn.answer is not None for turn in conversation.turns)
-        passed = answered == conversation.declared_turns and not conversation.truncated
-        return Verdict(
-            passed,
-            rationale=""
-            if passed
-            else f"{answered} of {conversation.declared_turns} turns answered",
-            metadata={
-                "turns_recorded": len(conversation.turns),
-                "turns_declared": conversation.declared_turns,
-                "truncated": conversation.truncated,
-            },
-        )
+        conversation = conversation_of(subject)
+        turns = conversation.turns
+        answered = sum(turn.answer is not None for turn in turns)
+        blank = [t.index for t in turns if isinstance(t.answer, str) and not t.answer.strip()]
+        metadata: dict[str, Any] = {
+            "turns_recorded": len(turns),
+            "turns_declared": conversation.declared_turns,
+            "truncated": conversation.truncated,
+        }
+        if answered != conversation.declared_turns or conversation.truncated:
+            rationale = f"{answered} of {conversation.declared_turns} turns answered"
+            return Verdict(False, rationale=rationale, metadata=metadata)
+        if blank and not self.allow_blank:
+            rationale = f"turn {blank[0]}: the answer is blank"
+            return Verdict(False, rationale=rationale, metadata=metadata)
+        if blank:
+            metadata["blank_turns"] = blank  # The gate warns of these.
+        return Verdict(True, metadata=metadata)
 
 
 class MaxLatency(ConversationCheck):
@@ -76,7 +105,7 @@ class MaxLatency(ConversationCheck):
         self.seconds = seconds
 
     def evaluate(self, subject: Subject) -> Verdict:
-        turns = self._turns(subject)
+        turns = turns_of(subject)
         for turn in turns:
             if turn.latency is not None and turn.latency > self.seconds:
                 took = f"turn {turn.index} took {turn.latency:.3g} s, over {self.seconds:g} s"
@@ -114,20 +143,20 @@ class EveryTurn(ConversationCheck):
         return EveryTurn(bind(self.evaluator, models), criterion=self.criterion)
 
     def evaluate(self, subject: Subject) -> Verdict | NotApplicable:
-        return self._evaluate_waiting(subject, lambda value: value)
+        return self.evaluate_waiting(subject, lambda value: value)
 
-    def _evaluate_waiting(
+    def evaluate_waiting(
         self, subject: Subject, wait: Callable[[Any], Any]
     ) -> Verdict | NotApplicable:
         gap = None
         asserted = None
         applicable = False
-        for index, turn in answered_turns(self._conversation(subject)):
+        for index, turn in answered_turns(conversation_of(subject)):
             if turn is None:
                 gap = gap or f"turn {index}: {UNANSWERED}"
                 continue
             one = attrs.evolve(subject, turn=turn, output=turn.reply)
-            judgment = settle(self._spec, index, lambda: wait(self.evaluator.evaluate(one)))  # noqa: B023
+            judgment = settle(self._spec, index, partial(value_of, self.evaluator, one, wait))
             if judgment.passed is False:
                 rationale = f"turn {index}: {judgment.rationale or 'failed'}"
                 if not judgment.asserted:

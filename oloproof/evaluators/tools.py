@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import collections
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oloproof.evaluators.flow import ConversationCheck
+from oloproof.evaluators.flow import ConversationCheck, require_whole, turns_of
 from oloproof.evaluators.matching import expected_value, opted_out, same
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.codec import digest
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, Unavailable
-from oloproof.model.words import some
+from oloproof.model.words import some, suggest
+
+Call = dict[str, Any]
 
 
-class _ToolCheck(ConversationCheck):
-    def _calls(self, subject: Subject) -> list[dict[str, Any]]:
-        turns = self._turns(subject)
-        for turn in turns:
-            # Calls under a misspelt key would make "never called" true of everything.
-            keys = [key.casefold() for key in turn.extra]
-            if not turn.tool_calls and (
-                near := difflib.get_close_matches("tool_calls", keys, 1, 0.85)
-            ):
-                raise Unavailable(f'the reply has "{near[0]}"; did you mean "tool_calls"?')
-        return [call for turn in turns for call in turn.tool_calls]
+def calls_of(subject: Subject) -> list[Call]:
+    """The tool calls in the evaluator's scope, in order."""
+    turns = turns_of(subject)
+    for turn in turns:
+        # Calls under a misspelt key would make "never called" true of everything.
+        keys = [key.casefold() for key in turn.extra]
+        near = difflib.get_close_matches("tool_calls", keys, 1, 0.85)
+        if near and not turn.tool_calls:
+            raise Unavailable(f'the reply has "{near[0]}"; did you mean "tool_calls"?')
+    return [call for turn in turns for call in turn.tool_calls]
+
+
+def is_call(call: Call, name: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether it is a call of that tool, with at least those arguments."""
+    return call["name"] == name and (not arguments or _matches(call["arguments"], arguments))
 
 
 def _matches(found: Any, wanted: Any) -> bool:
@@ -40,11 +47,39 @@ def _matches(found: Any, wanted: Any) -> bool:
     return same(found, wanted)
 
 
-def _show(call: Mapping[str, Any]) -> str:
+def check_spelling(subject: Subject, name: str, arguments: Mapping[str, Any]) -> None:
+    """Refuse a name that could match no call, since "not called" would then always be true."""
+    turns = subject.conversation.turns if subject.conversation else turns_of(subject)
+    calls = [call for turn in turns for call in turn.tool_calls]
+    given = [call["arguments"] for call in calls if call["name"] == name]
+    if given:
+        _check_keys(name, arguments, given, "")
+        return
+    for call in calls:
+        if _letters(call["name"]) == _letters(name):
+            raise Unavailable(f'no tool is called "{name}"; did you mean "{call["name"]}"?')
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _check_keys(tool: str, wanted: Mapping[str, Any], given: list[Any], path: str) -> None:
+    mappings = [one for one in given if isinstance(one, Mapping)]
+    for key, value in wanted.items():
+        values = [one[key] for one in mappings if key in one]
+        if mappings and not values:
+            hint = suggest(str(key), {known for one in mappings for known in one})
+            raise Unavailable(f'no call of {tool} has the argument "{path}{key}"; {hint}')
+        if isinstance(value, Mapping):
+            _check_keys(tool, value, values, f"{path}{key}.")
+
+
+def show_call(call: Mapping[str, Any]) -> str:
     return f"{call['name']}({as_text(call['arguments']):.200})"
 
 
-class _CallSearch(_ToolCheck):
+class _CallSearch(ConversationCheck):
     _wanted: bool
 
     def __init__(
@@ -60,8 +95,10 @@ class _CallSearch(_ToolCheck):
         if (name is None) == (expected_name is None):
             raise SetupError(f"{type(self).__name__}: give either name or expected_name")
         super().__init__(criterion=criterion or self.type_name, scope=scope)
-        self.name, self.arguments = name, dict(arguments or {})
-        self.expected_name, self.expected_arguments = expected_name, expected_arguments
+        self.name = name
+        self.arguments = dict(arguments or {})
+        self.expected_name = expected_name
+        self.expected_arguments = expected_arguments
 
     def evaluate(self, subject: Subject) -> Verdict | NotApplicable:
         if (self.expected_name or self.expected_arguments) and opted_out(subject):
@@ -70,13 +107,21 @@ class _CallSearch(_ToolCheck):
         if not isinstance(name, str):
             raise Unavailable(f'expected "{self.expected_name}" is {name!r:.80}, not a tool name')
         arguments = self.arguments | self._from_expected(subject)
-        calls = self._calls(subject)
+        calls = calls_of(subject)
         named = [call for call in calls if call["name"] == name]
-        found = [call for call in named if not arguments or _matches(call["arguments"], arguments)]
+        found = [call for call in named if is_call(call, name, arguments)]
         if found:
-            return Verdict(self._wanted, rationale=f"called {_show(found[0])}")
+            return Verdict(self._wanted, rationale=f"called {show_call(found[0])}")
+        check_spelling(subject, name, arguments)
+        if not self._wanted:
+            require_whole(subject)
+            for call in named:
+                if not isinstance(call["arguments"], Mapping):
+                    raise Unavailable(f"the arguments of {show_call(call)} cannot be read")
         if named:
-            return Verdict(not self._wanted, rationale=f"only called {some(map(_show, named), 3)}")
+            return Verdict(
+                not self._wanted, rationale=f"only called {some(map(show_call, named), 3)}"
+            )
         others = some(dict.fromkeys(call["name"] for call in calls)) or "no tool"
         return Verdict(not self._wanted, rationale=f"{name} was not called; called {others}")
 
@@ -109,7 +154,7 @@ class ToolNotCalled(_CallSearch):
     _wanted = False
 
 
-class ToolOrder(_ToolCheck):
+class ToolOrder(ConversationCheck):
     """Passes when no tool in `order` is called before the one listed ahead of it.
 
     With `require_all`, each of them must also have been called.
@@ -128,20 +173,27 @@ class ToolOrder(_ToolCheck):
         super().__init__(criterion=criterion, scope=scope)
         if isinstance(order, str) or len(order) < 2 or len(set(order)) < len(order):
             raise SetupError(f'ToolOrder "{criterion}": order lists two or more different tools')
-        self.order, self.require_all = list(order), require_all
+        self.order = list(order)
+        self.require_all = require_all
 
     def evaluate(self, subject: Subject) -> Verdict:
         reached = 0
-        for call in self._calls(subject):
+        for call in calls_of(subject):
             if call["name"] in self.order[reached + 1 :]:
-                return Verdict(False, rationale=f"{_show(call)} came before {self.order[reached]}")
-            reached += call["name"] in self.order[reached : reached + 1]
+                return Verdict(
+                    False, rationale=f"{show_call(call)} came before {self.order[reached]}"
+                )
+            if call["name"] in self.order[reached : reached + 1]:
+                reached += 1
+        for name in self.order:
+            check_spelling(subject, name, {})
+        require_whole(subject)
         if self.require_all and reached < len(self.order):
             return Verdict(False, rationale=f"{self.order[reached]} was not called")
         return Verdict(True)
 
 
-class NoToolLoop(_ToolCheck):
+class NoToolLoop(ConversationCheck):
     """Passes when no tool is called with the same arguments more than `max_repeats` times."""
 
     type_name = "no_tool_loop"
@@ -156,8 +208,10 @@ class NoToolLoop(_ToolCheck):
 
     def evaluate(self, subject: Subject) -> Verdict:
         seen: collections.Counter[str] = collections.Counter()
-        for call in self._calls(subject):
-            seen[key := digest([call["name"], call["arguments"]])] += 1
+        for call in calls_of(subject):
+            key = digest([call["name"], call["arguments"]])
+            seen[key] += 1
             if seen[key] > self.max_repeats:
-                return Verdict(False, rationale=f"{_show(call)} was called {seen[key]} times")
+                return Verdict(False, rationale=f"{show_call(call)} was called {seen[key]} times")
+        require_whole(subject)
         return Verdict(True)

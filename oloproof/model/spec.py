@@ -58,3 +58,6 @@ def changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
 
 BODY = "test_body"
 """The `type_name` of the evaluator that stands for a marked test's own asserts."""
+
+PAIR = "pair"
+"""The `scope` of a judge that compares two systems' conversations of one case."""

@@ -351,7 +351,7 @@ def test_the_fingerprint_names_what_changed(server):
     )
 
 
-@pytest.mark.parametrize("kind", judges.JUDGE_TYPES[3:])
+@pytest.mark.parametrize("kind", judges.JUDGE_TYPES[4:])
 def test_built_ins_need_no_argument_and_describe_their_labels(kind):
     judge = kind()
     assert (judge.criterion, judge.is_judge, judge.needs_conversation) == (
@@ -409,5 +409,5 @@ def test_goal_reached_needs_a_goal():
 
 def test_prompts_change_only_on_purpose():
     """A new digest voids users' validations and cached replies: say so in the changelog."""
-    built_in = [kind()._identity() for kind in judges.JUDGE_TYPES[3:]]
+    built_in = [kind()._identity() for kind in judges.JUDGE_TYPES[4:]]
     assert digest(built_in) == "3c2547abbbb3029324eee06bd16142ea"

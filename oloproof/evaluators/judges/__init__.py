@@ -8,6 +8,7 @@ from oloproof.evaluators.judges.builtin import (
     RelevanceToQuery,
     UserFrustration,
 )
+from oloproof.evaluators.judges.pairwise import PairwiseJudge
 from oloproof.evaluators.judges.rubric import ConversationJudge, RubricJudge
 from oloproof.evaluators.judges.template import TemplateJudge, make_judge
 
@@ -15,6 +16,7 @@ JUDGE_TYPES = (
     ConversationJudge,
     RubricJudge,
     TemplateJudge,
+    PairwiseJudge,
     ConversationCompleteness,
     KnowledgeRetention,
     UserFrustration,
@@ -30,6 +32,7 @@ __all__ = [
     "GoalReached",
     "Groundedness",
     "KnowledgeRetention",
+    "PairwiseJudge",
     "RelevanceToQuery",
     "RubricJudge",
     "UserFrustration",

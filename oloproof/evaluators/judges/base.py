@@ -38,7 +38,7 @@ Reply with one JSON object and nothing else. It has two keys:
 "rationale": one to three sentences that cite the evidence on which the verdict rests;
 "{key}": {wanted}."""
 
-_LEGEND = {
+LEGEND = {
     "conversation": "every message of the conversation, in order.",
     "history": "what was said before the first turn. It is context, and is not being assessed.",
     "ending": "how it ended. Give no credit for turns that did not take place.",
@@ -58,7 +58,7 @@ _TURN = Turn(
     tool_calls=[{"id": "i", "name": "n", "arguments": {}, "result": "r"}],
     retrieval={"query": "q", "candidates": [{"doc_id": "d", "text": "t"}]},
 )
-_SPECIMEN = Subject(
+SPECIMEN = Subject(
     input={"goal": "g", "turns": ["1", "2", "3"]},
     expected="e",
     output=_TURN.reply,
@@ -80,7 +80,8 @@ class Judge(Evaluator):
     ) -> None:
         if not isinstance(criterion, str) or not criterion.strip():
             raise SetupError(f'{type(self).__name__} needs its metric\'s name: criterion="polite"')
-        self.criterion, self._scale = criterion, scale
+        self.criterion = criterion
+        self._scale = scale
         if scope not in ("case", "turn"):
             raise SetupError(f'{self._owner}: scope must be "case" or "turn"; found {scope!r}')
         self.scope = scope
@@ -90,7 +91,8 @@ class Judge(Evaluator):
             raise SetupError(f"{self._owner}: the rubric is empty; say what passes and what fails")
         if scale.minimum is not None:  # People label pass or fail, where the model gives a score.
             self.rubric += f"\n\nA score ({scale.wanted}) of {scale.minimum:g} or more passes."
-        self.labels, self.passing = scale.labels, scale.passing
+        self.labels = scale.labels
+        self.passing = scale.passing
         self.score_range = scale.bounds if scale.minimum is None else None
         own = tuple(inspect.signature(self.__init__).parameters)[:-1]  # type: ignore[misc]
         self._settings = Settings.read(self._owner, settings, own)
@@ -101,7 +103,9 @@ class Judge(Evaluator):
 
     def evaluate(self, subject: Subject) -> Verdict | Awaitable[Verdict]:
         """Ask the model. Outside a run there is no cache and no default model."""
-        messages = self._messages(self._rubric, subject)
+        return self._ask(self._messages(self._rubric, subject), subject)
+
+    def _ask(self, messages: list[dict[str, str]], subject: Any) -> Verdict | Awaitable[Verdict]:
         request = Request(messages=messages, schema=self._scale.schema, subject=subject)
         return (self._client or self._connect(Models())).ask(request, self._scale.read)
 
@@ -116,7 +120,7 @@ class Judge(Evaluator):
         system = _SYSTEM.format(
             rubric=rubric,
             block_format=BLOCK_FORMAT,
-            legend="\n".join(f"- {name}: {_LEGEND[name]}" for name in blocks),
+            legend="\n".join(f"- {name}: {LEGEND[name]}" for name in blocks),
             key=self._scale.key,
             wanted=self._scale.wanted + met,
         )
@@ -132,11 +136,14 @@ class Judge(Evaluator):
         bound._client = self._connect(models)
         return bound
 
+    def _specimen_prompt(self) -> list[dict[str, str]]:
+        specimen = attrs.evolve(SPECIMEN, turn=_TURN if self.scope == "turn" else None)
+        return self._messages("", specimen)
+
     def _identity(self) -> dict[str, Any]:
-        specimen = attrs.evolve(_SPECIMEN, turn=_TURN if self.scope == "turn" else None)
         return {
             "rubric": self._rubric,
-            "prompt": [self._messages("", specimen), self._scale.schema],
+            "prompt": [self._specimen_prompt(), self._scale.schema],
             "passing": list(self.passing) or self._scale.minimum,
             **(self._client.identity if self._client else {}),  # Only a run knows the model.
         }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import os
+import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -31,17 +32,8 @@ class RubricJudge(Judge):
         scope: str = "case",
         **settings: Any,
     ) -> None:
-        if rubric_text is None and isinstance(rubric_file, str | os.PathLike):
-            frame = inspect.currentframe()
-            caller = frame.f_back.f_globals.get("__file__") if frame and frame.f_back else None
-            rubric_text = read_text(Path(caller or ".").parent / rubric_file, SetupError)
-        elif rubric_file is not None or not isinstance(rubric_text, str):
-            others = f"; it was given {', '.join(self._arguments)}" if self._arguments else ""
-            raise SetupError(
-                f"{type(self).__name__} needs either rubric_text (a string) or rubric_file (a path)"
-                + others
-            )
-        self._configure(criterion, rubric_text, PASS_OR_FAIL, scope, settings)
+        rubric = read_rubric(self, rubric_text, rubric_file, self._arguments)
+        self._configure(criterion, rubric, PASS_OR_FAIL, scope, settings)
 
 
 class ConversationJudge(RubricJudge):
@@ -49,3 +41,17 @@ class ConversationJudge(RubricJudge):
 
     type_name = "conversation_judge"
     needs_conversation = True
+
+
+def read_rubric(judge: Judge, text: object, file: object, given: Collection[str]) -> str:
+    """Call this straight from `__init__`: the file is relative to the module that called that."""
+    if text is None and isinstance(file, str | os.PathLike):
+        caller = sys._getframe(2).f_globals.get("__file__")
+        return read_text(Path(caller or ".").parent / file, SetupError)
+    if file is not None or not isinstance(text, str):
+        others = f"; it was given {', '.join(given)}" if given else ""
+        raise SetupError(
+            f"{type(judge).__name__} needs either rubric_text (a string) or rubric_file (a path)"
+            + others
+        )
+    return text
