@@ -2,82 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+
+import attrs
 
 from oloproof.gate import findings
-from oloproof.gate.decide import Judge, decide
-from oloproof.gate.measure import Measurement, measure
+from oloproof.gate.asserts import failed_asserts, unrun_asserts
+from oloproof.gate.measurer import Measurer
+from oloproof.gate.order import played_together
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
-from oloproof.gate.targets import Target, find_targets, slices, strict_bodies, unpairable
-from oloproof.gate.trust import evidence_for
-from oloproof.gate.values import Row, Series, paired, rows_of, series_of
-from oloproof.model.result import Action, Decision, Gate, Result, State, worst_exit
+from oloproof.gate.stopping import required_trials
+from oloproof.gate.targets import Target, find_targets, unpairable
+from oloproof.gate.values import Series, pairwise_series, series_of, trial_key
+from oloproof.model.case import TrialKey
+from oloproof.model.result import (
+    Action,
+    Comparison,
+    Decision,
+    Gate,
+    Metric,
+    Result,
+    State,
+    worst_exit,
+)
 from oloproof.model.run import Arm, RunInfo, Status
-from oloproof.model.spec import BODY
 from oloproof.model.validation import Validation
 from oloproof.model.words import count
 
 _EXIT_CODES = {State.FAIL: 1, State.MANUAL_REVIEW: 10, State.INSUFFICIENT_EVIDENCE: 3}
 
 
-class _Measurer:
-    """Measures each thing once, however many rules name it."""
-
-    def __init__(self, policy: Policy, validations: Sequence[Validation]) -> None:
-        self.policy, self.validations = policy, validations
-        self.judges: dict[tuple[str, str], Judge] = {}
-        self._rows: dict[tuple[int, int, str], list[Row]] = {}
-        self._measured: dict[tuple[int, int, str], Measurement] = {}
-
-    def rows(self, series: Series, arm: Arm, baseline: Arm | None = None) -> list[Row]:
-        if (key := (id(arm), id(baseline), series.name)) not in self._rows:
-            self._rows[key] = (
-                rows_of(arm, series)
-                if baseline is None
-                else paired(self.rows(series, arm), self.rows(series, baseline), series)
-            )
-        return self._rows[key]
-
-    def whole(self, series: Series, arm: Arm, baseline: Arm | None = None) -> Measurement:
-        if (key := (id(arm), id(baseline), series.name)) not in self._measured:
-            rows = self.rows(series, arm, baseline)
-            self._measured[key] = measure(rows, series, arm, baseline, self.policy)
-        return self._measured[key]
-
-    def judge(self, series: Series) -> Judge:
-        metric = series.spec.criterion if series.power else series.name
-        if (key := (metric, series.spec.fingerprint)) not in self.judges:
-            evidence = evidence_for(series.spec, metric, self.validations)
-            self.judges[key] = Judge(evidence, evidence.trust(self.policy))
-        return self.judges[key]
-
-    def decide(self, target: Target, run_id: str) -> list[Decision]:
-        rule, series, arm, baseline = target.rule, target.series, target.arm, target.baseline
-        if rule.where or rule.by:
-            parts = slices(rule, self.rows(series, arm, baseline)).items()
-            measured = [measure(rows, series, arm, baseline, self.policy, n) for n, rows in parts]
-        else:
-            measured = [self.whole(series, arm, baseline)]
-        checked = series.spec.is_judge and self.policy.require_validated_evaluators
-        return decide(rule, measured, self.policy, self.judge(series) if checked else None, run_id)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Measuring makes no cycles, and searching a large run for them would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def conclude(
     info: RunInfo,
     pairing: Pairing,
@@ -88,41 +43,56 @@ def conclude(
 ) -> Result:
     """`stopped` says why, where the run being concluded has just been cut short."""
     settings = policy or Policy()
+    if not pairing.arms:
+        return _without_suites(info, settings, gated=policy is not None)
     targets = find_targets(settings, pairing)
-    measurer = _Measurer(settings, validations)
-    series = {id(arm): series_of(arm.suite) for arm in pairing.arms}
-    metrics = [
-        measurer.whole(s, arm).metric for arm in pairing.arms for s in series[id(arm)].values()
-    ]
-    warnings = [
-        *info.notes,
-        *(text for arm, _ in pairing.candidates for text in arm.suite.warnings),
-    ]
-    falling = {rule.metric for rule in settings.rules if rule.lower_is_better}
-    differences, comparisons = [], []
+    if info.status is not Status.INCOMPLETE and stopped is None:
+        _refuse_outdated(pairing, targets)
+    measurer = Measurer(info, pairing, settings, validations)
+    series = {id(arm): _series(arm, pairing, targets) for arm in pairing.arms}
+    metrics = [measurer.whole(one, arm).metric for arm in pairing.arms for one in series[id(arm)]]
+    warnings = list(info.notes)
+    differences: list[Metric] = []
+    comparisons: list[Comparison] = []
+    judged: list[Series] = []
     for arm, baseline in pairing.candidates:
-        gains = {}
-        for one in series[id(arm)].values():
-            if one.spec.is_judge:
-                measurer.judge(one)
-            if baseline is None:
-                continue
-            if problem := unpairable(one, series[id(baseline)]):
-                warnings += [f"not compared: {problem}"] if one.power is None else []
-                continue
-            differences.append(measurer.whole(one, arm, baseline).metric)
-            if one.label is None and one.power is None:
-                gains[one.name] = (
-                    measurer.rows(one, arm, baseline),
-                    -1 if one.name in falling else 1,
-                )
-        if baseline is not None:
-            comparisons.append(findings.compare(arm, baseline, gains))
+        warnings += [*arm.suite.warnings, *findings.blank_answers(arm)]
+        judged += [one for one in series[id(arm)] if one.spec.is_judge]
+        if baseline is None:
+            warnings += [
+                f'"{name}" compares two systems, and there is no baseline'
+                for name in pairwise_series(arm.suite)
+            ]
+            continue
+        update = pairing.updates.get((arm.suite.name, arm.system))
+        compared, problems = _comparable(
+            series[id(arm)], baseline, update.outdated if update else {}
+        )
+        pairwise = list(pairwise_series(arm.suite).values())
+        judged += [one for one in pairwise if one.spec.is_judge]
+        compared += pairwise
+        differences += [measurer.whole(one, arm, baseline).metric for one in compared]
+        plain = [one for one in compared if one.label is None and one.power is None]
+        left_out = update.left_out if update else ()
+        comparisons.append(findings.compare(arm, baseline, plain, measurer.table, left_out))
+        warnings += [*problems, *(update.warnings if update else ())]
+
+    costs = []
+    for arm in pairing.arms:
+        cost, problem = findings.cost(arm, info.prices)
+        costs.append(cost)
+        if problem and info.prices and cost.total_tokens is not None:
+            warnings.append(f"the application's cost is unknown: {problem}")
+    if info.capped is not None:
+        warnings.append(_capped(info))
+
     gate = None
     if policy is not None:
-        decisions = [d for target in targets for d in measurer.decide(target, info.id)]
-        failures = info.ordinary_failures + _failed_bodies(pairing, targets)
-        gate = _gate(decisions, failures, info.status, stopped)
+        decisions = [d for target in targets for d in measurer.decide(target)]
+        gate = _gate(info, decisions, _other_blocks(info, pairing, targets, stopped))
+    not_reached = measurer.not_reached
+    if not_reached and policy is not None:
+        not_reached -= required_trials(pairing, targets)
     return Result(
         run=info,
         arms=pairing.arms,
@@ -132,46 +102,132 @@ def conclude(
         gate=gate,
         comparisons=tuple(comparisons),
         stability=tuple(
-            findings.stability(arm, one.name, measurer.rows(one, arm))
+            findings.stability(arm, one.spec.criterion, measurer.trials(one, arm))
             for arm in pairing.arms
-            for one in series[id(arm)].values()
-            if f"{one.name}.pass^2" in series[id(arm)]
+            for one in series[id(arm)]
+            if one.power == 2
         ),
-        costs=tuple(map(findings.cost, pairing.arms)),
-        judges=tuple(judge.trust for judge in measurer.judges.values()),
+        costs=tuple(costs),
+        judges=measurer.trust_in(judged),
         warnings=tuple(dict.fromkeys(warnings)),
+        notes=tuple(_notes(info, pairing, not_reached)),
+        not_reached=not_reached,
     )
 
 
-def _failed_bodies(pairing: Pairing, targets: Iterable[Target]) -> int:
-    strict = strict_bodies(pairing, targets)
-    return sum(
-        judgment.metadata.get("outcome") == "failed"
-        for arm, _ in pairing.candidates
-        for spec in arm.suite.evaluators
-        if spec.type_name == BODY and (arm.suite.name, arm.system) in strict
-        for trial in arm.trials.values()
-        for judgment in trial.judgments
-        if judgment.criterion == spec.criterion
+def _without_suites(info: RunInfo, policy: Policy, gated: bool) -> Result:
+    """A session that died before it had a plan."""
+    cause = f"the run has no suites: {info.fault}" if info.fault else "the run has no suites"
+    gate = Gate(release_action=Action.BLOCK, exit_code=2, decisions=(), blockers=(cause,))
+    return Result(
+        run=info,
+        arms=(),
+        confidence_level=policy.confidence_level,
+        metrics=(),
+        gate=gate if gated else None,
+        warnings=info.notes if gated else (*info.notes, cause),
     )
 
 
-def _gate(decisions: list[Decision], failures: int, status: Status, stopped: str | None) -> Gate:
-    codes = [_EXIT_CODES[decision.state] for decision in decisions if decision.blocks]
-    blockers = []
-    if failures:
-        codes.append(1)
-        blockers.append(count(failures, "ordinary test failure"))
+def _refuse_outdated(pairing: Pairing, targets: Sequence[Target]) -> None:
+    """Only a run can evaluate a baseline again, so two stored runs may not be comparable."""
+    for target in targets:
+        update = pairing.updates.get((target.arm.suite.name, target.arm.system))
+        problem = update.outdated.get(target.series.spec.criterion) if update else None
+        if problem and target.baseline is not None:
+            raise target.rule.error(
+                "metric",
+                f"cannot compare: {problem}; run the candidate with --oloproof-baseline="
+                f"{pairing.baseline_run}, which evaluates the baseline again",
+            )
+
+
+def _series(arm: Arm, pairing: Pairing, targets: Sequence[Target]) -> list[Series]:
+    """A system's metrics. One that a rule wants low is shown as that rule sees it."""
+    sides = [one for one, baseline in pairing.candidates if arm is one or arm is baseline]
+    low = {
+        target.series.name
+        for target in targets
+        if target.series.low_is_good and any(target.arm is one for one in sides)
+    }
+    return [
+        attrs.evolve(one, low_is_good=name in low) for name, one in series_of(arm.suite).items()
+    ]
+
+
+def _comparable(
+    series: Sequence[Series], baseline: Arm, outdated: Mapping[str, str]
+) -> tuple[list[Series], list[str]]:
+    """The metrics that the baseline has too, and a warning for each of the others."""
+    before = series_of(baseline.suite)
+    compared = []
+    warnings = []
+    for one in series:
+        problem = outdated.get(one.spec.criterion) or unpairable(one, before)
+        if problem is None:
+            compared.append(one)
+        elif one.power is None:
+            warnings.append(f"not compared: {problem}")
+    return compared, warnings
+
+
+def _capped(info: RunInfo) -> str:
+    return f"the budget left cases unplayed: {info.capped}"
+
+
+def _other_blocks(
+    info: RunInfo, pairing: Pairing, targets: Sequence[Target], stopped: str | None
+) -> list[tuple[int, str]]:
+    """What blocks whatever the rules say, each with its exit code."""
+    blocks = []
+    if failures := info.ordinary_failures + failed_asserts(pairing, targets):
+        blocks.append((1, count(failures, "ordinary test failure")))
     if stopped is not None:
-        codes.append(2)
-        blockers.append(f"the run stopped: {stopped}")
-    elif status is Status.INCOMPLETE:
+        blocks.append((2, f"the run stopped: {stopped}"))
+    elif info.status is not Status.INCOMPLETE or info.capped is not None:
+        for suite, missing in unrun_asserts(pairing, targets).items():
+            conversations = count(missing, "missing conversation")
+            blocks.append((3, f"the asserts of {suite} never ran on {conversations}"))
+    return blocks
+
+
+def _gate(info: RunInfo, decisions: list[Decision], others: list[tuple[int, str]]) -> Gate:
+    codes = [_EXIT_CODES[decision.state] for decision in decisions if decision.blocks]
+    codes += [code for code, _ in others]
+    blockers = [words for _, words in others]
+    if info.capped is not None:
+        if codes:
+            blockers.append(_capped(info))
+    elif info.status is Status.INCOMPLETE and 2 not in codes:
         codes = codes or [2]
         blockers.append("the run did not finish")
-    clean = all(decision.state is State.PASS for decision in decisions)
+    if codes:
+        action = Action.BLOCK
+    elif all(decision.state is State.PASS for decision in decisions):
+        action = Action.ALLOW
+    else:
+        action = Action.WARN
     return Gate(
-        release_action=Action.BLOCK if codes else Action.ALLOW if clean else Action.WARN,
+        release_action=action,
         exit_code=worst_exit(codes),
         decisions=tuple(decisions),
         blockers=tuple(blockers),
     )
+
+
+def _notes(info: RunInfo, pairing: Pairing, not_reached: frozenset[TrialKey]) -> Iterator[str]:
+    if info.stopping is None or not not_reached:
+        return
+    arms = {id(arm): arm for arm, _ in played_together(info, pairing)}.values()
+    planned = sum(len(arm.suite.cases) for arm in arms)
+    saved = sum(
+        trial is None and trial_key(arm, case) in not_reached for arm in arms for case, trial in arm
+    )
+    counted = f"{planned - len(not_reached):,} of {count(planned, 'conversation')}"
+    if info.capped is not None:
+        yield f"The first {counted} count, in the order of seed {info.stopping.seed}."
+    else:
+        yield (
+            f"Stopped early: the first {counted} decided, in the order of seed "
+            f"{info.stopping.seed}. That saved {saved:,} ({100 * saved // planned}%)."
+        )

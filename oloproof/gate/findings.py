@@ -4,31 +4,40 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from oloproof.gate.values import Cell, Row, mean
+from oloproof.gate.table import Table
+from oloproof.gate.values import NOT_RUN, Absent, Cell, Row, Series, Unknown, mean, unit_of
+from oloproof.model.case import Recording
+from oloproof.model.errors import Unavailable
 from oloproof.model.result import Comparison, Cost, Stability
 from oloproof.model.run import Arm
+from oloproof.model.usage import Price, cost_of, replies_in, tokens_in
+from oloproof.model.words import count
 
 
-def _by_case(rows: list[Row]) -> dict[str, list[Cell]]:
-    cells_of: dict[str, list[Cell]] = collections.defaultdict(list)
+def _cells_by_case(rows: list[Row]) -> dict[str, list[Cell]]:
+    found: dict[str, list[Cell]] = collections.defaultdict(list)
     for case, cells in rows:
-        cells_of[case.id] += cells
-    return dict(sorted(cells_of.items()))
+        found[case.id] += [cell for cell in cells if cell is not Absent.NOT_REACHED]
+    return dict(sorted(found.items()))
 
 
-def compare(arm: Arm, baseline: Arm, gains: Mapping[str, tuple[list[Row], int]]) -> Comparison:
-    """`gains` has each metric's paired rows, with 1 if higher is better and -1 if lower is."""
+def compare(
+    arm: Arm, baseline: Arm, metrics: Iterable[Series], table: Table, left_out: Collection[str]
+) -> Comparison:
     worse: dict[str, tuple[str, ...]] = {}
     better: dict[str, tuple[str, ...]] = {}
-    for metric, (rows, sign) in gains.items():
-        for case_id, cells in _by_case(rows).items():
-            if abs(gain := (mean(cells) or 0) * sign) > 1e-12:
+    for series in metrics:
+        sign = -1 if series.low_is_good else 1
+        lost = set() if series.is_pairwise else set(_lost(series, arm, baseline, table))
+        for case_id, cells in _cells_by_case(table.rows(series, arm, baseline)).items():
+            gain = -1.0 if case_id in lost else (mean(cells) or 0) * sign
+            if abs(gain) > 1e-12:
                 side = better if gain > 0 else worse
-                side[case_id] = (*side.get(case_id, ()), metric)
-    new, old = ({case.id for case in side.suite.cases} for side in (arm, baseline))
+                side[case_id] = (*side.get(case_id, ()), series.name)
+    new = {case.id for case in arm.suite.cases}
+    old = {case.id for case in baseline.suite.cases}
     return Comparison(
         suite=arm.suite.name,
         system=arm.system,
@@ -36,13 +45,37 @@ def compare(arm: Arm, baseline: Arm, gains: Mapping[str, tuple[list[Row], int]])
         baseline=baseline.system,
         worse=dict(sorted(worse.items())),
         better=dict(sorted(better.items())),
-        new_cases=tuple(sorted(new - old)),
+        new_cases=tuple(sorted(new.difference(old, left_out))),
         absent_cases=tuple(sorted(old - new)),
+        changed_cases=tuple(left_out),
     )
 
 
+def _lost(series: Series, arm: Arm, baseline: Arm, table: Table) -> Iterator[str]:
+    """The played cases that are worse than the baseline with their missing values at the worst."""
+    damaged = {
+        case.id
+        for case, cells in table.rows(series, arm)
+        for cell in cells
+        if isinstance(cell, Unknown) and cell.cause != NOT_RUN
+    }
+    if not damaged:
+        return
+    news = _cells_by_case(table.rows(series, arm))
+    olds = _cells_by_case(table.rows(series, baseline))
+    for case_id in damaged.intersection(olds):
+        least, most, size = unit_of(news[case_id])
+        old_least, old_most, old_size = unit_of(olds[case_id])
+        if series.low_is_good:
+            is_worse = most * old_size > old_most * size
+        else:
+            is_worse = least * old_size < old_least * size
+        if is_worse:
+            yield case_id
+
+
 def stability(arm: Arm, criterion: str, rows: list[Row]) -> Stability:
-    repeated = {case: cells for case, cells in _by_case(rows).items() if len(cells) > 1}
+    repeated = {case: cells for case, cells in _cells_by_case(rows).items() if len(cells) > 1}
     return Stability(
         suite=arm.suite.name,
         system=arm.system,
@@ -52,55 +85,71 @@ def stability(arm: Arm, criterion: str, rows: list[Row]) -> Stability:
     )
 
 
-def _spending(arm: Arm) -> Iterator[tuple[float | None, Any]]:
-    """Seconds and usage: of each turn, or of the case where its turns do not say."""
+def blank_answers(arm: Arm) -> Iterator[str]:
+    """A warning for each check that took a blank answer for an answer."""
+    cases: dict[str, set[str]] = collections.defaultdict(set)
     for trial in arm.trials.values():
-        recording = trial.recording
-        turns = recording.conversation.turns if recording.conversation else ()
-        timed = counted = False
-        for turn in turns:
-            timed, counted = timed or turn.latency is not None, counted or bool(turn.usage)
-            yield turn.latency, turn.usage
-        if recording.error is None:
-            usage = recording.output.get("usage") if isinstance(recording.output, dict) else None
-            yield None if timed else recording.seconds, None if counted else usage
+        for judgment in trial.judgments:
+            if judgment.passed and judgment.metadata.get("blank_turns"):
+                cases[judgment.criterion].add(trial.case_id)
+    for criterion, ids in cases.items():
+        yield (
+            f'{count(len(ids), "case")} passed "{criterion}" with a blank answer, such as '
+            f'"{min(ids)}"; ConversationCompleted(allow_blank=False) fails them'
+        )
 
 
-def cost(arm: Arm) -> Cost:
-    latencies = []
+def cost(arm: Arm, prices: Mapping[str, Price]) -> tuple[Cost, str | None]:
+    """What one system took, and why its cost is unknown if it is. Replays are paid for too."""
+    planned = [trial.recording for trial in arm.trials.values()]
+    latencies = sorted(seconds for recording in planned for seconds in _latencies(recording))
     tokens: collections.Counter[str] = collections.Counter()
-    for seconds, usage in _spending(arm):
-        if seconds is not None:
-            latencies.append(seconds)
-        if isinstance(usage, dict):
-            found = {
-                name: usage[key] for key, name in _TOKENS.items() if type(usage.get(key)) is int
-            }
-            tokens.update({"total": sum(found.values()), **found} if found else {})
-    latencies.sort()
-
-    def percentile(share: float) -> float | None:
-        if not latencies:
-            return None
-        part, below = math.modf(share * (len(latencies) - 1))
-        pair = latencies[int(below) : int(below) + 2]
-        return round(pair[0] + part * (pair[-1] - pair[0]), 6)
-
-    return Cost(
+    amounts = []
+    problem = None
+    for recording in [*planned, *(replay.trial.recording for replay in arm.replays)]:
+        for reply in replies_in(recording):
+            if isinstance(reply, dict) and "usage" in reply:
+                tokens.update(tokens_in(reply["usage"]))
+            if problem is None:
+                try:
+                    amounts.append(cost_of(reply, prices, _own_name(arm)))
+                except Unavailable as error:
+                    problem = str(error)
+    spent = Cost(
         suite=arm.suite.name,
         system=arm.system,
-        latency_median=percentile(0.5),
-        latency_p95=percentile(0.95),
+        latency_median=_percentile(latencies, 0.5),
+        latency_p95=_percentile(latencies, 0.95),
         input_tokens=tokens.get("input"),
         output_tokens=tokens.get("output"),
         total_tokens=tokens.get("total"),
+        cost=math.fsum(amounts) if amounts and problem is None else None,
     )
+    return spent, problem
 
 
-_TOKENS = {
-    "prompt_tokens": "input",
-    "input_tokens": "input",
-    "completion_tokens": "output",
-    "output_tokens": "output",
-    "total_tokens": "total",
-}
+def _own_name(arm: Arm) -> str:
+    """The system's name, without the run by which a stored baseline is known."""
+    return next((trial.system for trial in arm.trials.values()), arm.system)
+
+
+def _latencies(recording: Recording) -> list[float]:
+    """The seconds of each turn, or of the case where its turns do not say."""
+    turns = recording.conversation.turns if recording.conversation else ()
+    timed = [turn.latency for turn in turns if turn.latency is not None]
+    if recording.seconds is None:
+        return timed
+    if recording.timed_out:
+        # The turn that never came took at least the rest of the time that was waited.
+        return [*timed, max(recording.seconds - sum(timed), 0.0)]
+    if not timed and recording.error is None:
+        return [recording.seconds]
+    return timed
+
+
+def _percentile(ordered: Sequence[float], share: float) -> float | None:
+    if not ordered:
+        return None
+    part, below = math.modf(share * (len(ordered) - 1))
+    pair = ordered[int(below) : int(below) + 2]
+    return round(pair[0] + part * (pair[-1] - pair[0]), 6)

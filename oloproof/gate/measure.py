@@ -6,17 +6,49 @@ import collections
 import itertools
 import math
 from collections.abc import Callable
+from typing import Literal
 
 import attrs
 
 from oloproof import stats
+from oloproof.gate.differences import preferences
 from oloproof.gate.policy import Policy
-from oloproof.gate.values import Absent, Cell, Row, Series, Unknown, mean
+from oloproof.gate.values import (
+    Absent,
+    Row,
+    Series,
+    Unknown,
+    mean,
+    range_of,
+    unit_of,
+    units_of,
+)
 from oloproof.model.interval import Interval
 from oloproof.model.result import Metric, TurnCount
 from oloproof.model.run import Arm
 
-Method = Callable[[stats.Sample], tuple[float, float]]
+Bounds = tuple[float, float]
+Method = Callable[[stats.Sample], Bounds]
+
+
+@attrs.frozen(kw_only=True)
+class Sampling:
+    """What the values stand for and how they were gathered, which decides the interval."""
+
+    population: str = "traffic"
+    could_stop: bool = False
+    """Whether the run was under `stop_early`, which gives half of the error to the bets."""
+    stopped: bool = False
+    by_round: bool = False
+    """Whether it was played a round of trials at a time, and not a cluster at a time."""
+
+    @property
+    def by_trial(self) -> bool:
+        """Whether the unit is one trial. A stop between clusters leaves the cluster as the unit."""
+        return self.population == "dataset" and (self.by_round or not self.stopped)
+
+
+_PLANNED = Sampling()
 
 
 @attrs.frozen(kw_only=True)
@@ -37,6 +69,14 @@ class Measurement:
     failures: int
     n_cases: int
     causes: collections.Counter[str]
+    level: float | None
+    """The confidence level left for a method that needs a fixed size; None in a stopped run."""
+    early_tail: float
+    """The error that each end spends on the bets; 0 unless the run was under `stop_early`."""
+
+    @property
+    def population(self) -> str:
+        return self.metric.population
 
     def with_missing_at(self, end: int) -> stats.Sample:
         """The sample had every missing value been at its lowest (0) or highest (1)."""
@@ -44,6 +84,24 @@ class Measurement:
         for unit, count in self.sample.units.items():
             units[unit[end], unit[end], unit[2]] += count
         return attrs.evolve(self.sample, units=units)
+
+    def bet(self, tail: float) -> Bounds:
+        """The bounds that hold wherever the run stopped, each missing with the chance given."""
+        return stats.anytime(self.sample, tail)
+
+    def tail_probability(self, limit: float, side: Literal["lower", "upper"]) -> float:
+        """The one-sided p-value: under half the policy's error when that end excludes `limit`."""
+        if not self.early_tail:
+            return stats.tail_probability(self.sample, limit, side)
+        least = stats.anytime_probability(self.sample, limit, side)
+        if self.level is not None:
+            least = min(least, stats.tail_probability(self.sample, limit, side))
+        return min(2 * least, 1.0)
+
+
+def early_tail(policy: Policy) -> float:
+    """Under `stop_early`, half of each end's error goes to the bets."""
+    return (1 - policy.confidence_level) / 4
 
 
 def measure(
@@ -53,51 +111,55 @@ def measure(
     baseline: Arm | None,
     policy: Policy,
     slice_name: str | None = None,
+    sampling: Sampling = _PLANNED,
 ) -> Measurement:
     """With a `baseline`, the rows are differences."""
-    low, high = series.value_range
-    value_range = (low - high, high - low) if baseline else (low, high)
-    clusters: dict[object, list[Cell]] = collections.defaultdict(list)
-    for case, cells in rows:
-        clusters[case.id if case.group_id is None else (case.group_id,)] += cells
+    groups = units_of(rows, sampling.by_trial)
     units: collections.Counter[stats.Unit] = collections.Counter()
     seen: collections.Counter[stats.Unit] = collections.Counter()
     causes: collections.Counter[str] = collections.Counter()
-    excluded = failures = 0
-    for cells, count in collections.Counter(map(tuple, clusters.values())).items():
+    excluded = 0
+    failures = 0
+    for cells, count in collections.Counter(map(tuple, groups)).items():
         values = [cell for cell in cells if isinstance(cell, float)]
-        gaps = [cell for cell in cells if isinstance(cell, Unknown)]
-        least = most = total = math.fsum(values)
-        if gaps:
-            least = math.fsum([total, *(gap.low for gap in gaps)])
-            most = math.fsum([total, *(gap.high for gap in gaps)])
+        observed = unit_of(values)
+        unit = observed if len(values) == len(cells) else unit_of(cells)
         if values:
-            seen[total, total, len(values)] += count
-        if values or gaps:
-            units[least, most, len(values) + len(gaps)] += count
-        for gap in gaps:
-            causes[gap.cause] += count
-        if len(values) + len(gaps) < len(cells):
+            seen[observed] += count
+            failures += count * values.count(0.0)
+        if unit[2]:
+            units[unit] += count
+        if len(values) < len(cells):
             excluded += count * cells.count(Absent.EXCLUDED)
-        failures += count * values.count(0.0)
-    largest = max(map(len, clusters.values()), default=1)
-    sample = stats.Sample(units=units, value_range=value_range, largest=largest)
+            for cell in cells:
+                if isinstance(cell, Unknown):
+                    causes[cell.cause] += count
+    sample = stats.Sample(
+        units=units,
+        value_range=range_of(series, baseline),
+        largest=max(map(len, groups), default=1),
+    )
     n_observed = sum(size * count for (_, _, size), count in seen.items())
     total = math.fsum(total * count for (total, _, _), count in seen.items())
 
-    level = policy.confidence_level
     is_rate = baseline is None and series.spec.score_range is None and series.power is None
-    bets = baseline is not None and largest == 1 and policy.difference_method == "betting"
-    may_approximate = is_rate and largest > 1 and policy.allow_approximate_methods
+    name, exact = _exact_method(policy, sampling, is_rate, baseline is not None, sample.largest)
+    may_approximate = (
+        is_rate
+        and sample.largest > 1
+        and policy.allow_approximate_methods
+        and not sampling.could_stop
+    )
 
-    def exact(sample: stats.Sample) -> tuple[float, float]:
-        return (stats.betting if bets else stats.dirichlet)(sample, level)
+    def approximate(sample: stats.Sample) -> Bounds | None:
+        return stats.approximate(sample, policy.confidence_level) if may_approximate else None
 
-    def approximate(sample: stats.Sample) -> tuple[float, float] | None:
-        return stats.approximate(sample, level) if may_approximate else None
-
-    name = "betting" if bets else "clopper_pearson" if is_rate and largest == 1 else "dirichlet"
     tighter = approximate(sample)
+    tail = early_tail(policy) if sampling.could_stop else 0.0
+    reached = {case.id: None for case, cells in rows if cells[0] is not Absent.NOT_REACHED}
+    judged = None
+    if baseline is not None and series.is_pairwise:
+        judged = preferences(rows, arm, baseline, series)
     return Measurement(
         metric=Metric(
             suite=arm.suite.name,
@@ -110,10 +172,14 @@ def measure(
             n_missing=causes.total(),
             n_excluded=excluded,
             n_clusters=units.total(),
-            value_range=value_range,
+            value_range=sample.value_range,
             baseline=baseline.system if baseline else None,
             slice=slice_name,
             by_turn=_by_turn(rows) if series.spec.scope == "turn" else (),
+            power=series.power,
+            preferences=judged,
+            population=sampling.population,
+            case_ids=None if slice_name is None else tuple(reached),
         ),
         series=series,
         arm=arm,
@@ -124,9 +190,33 @@ def measure(
         method=lambda sample: approximate(sample) or exact(sample),
         planning_method=exact,
         failures=failures,
-        n_cases=len({case.id for case, _ in rows}),
+        n_cases=len(reached),
         causes=causes,
+        level=None if sampling.stopped else policy.confidence_level + 2 * tail,
+        early_tail=tail,
     )
+
+
+def _exact_method(
+    policy: Policy, sampling: Sampling, is_rate: bool, is_difference: bool, largest: int
+) -> tuple[str, Method]:
+    """The method that rests on no approximation, with the name under which it is reported."""
+    level = policy.confidence_level
+    tail = early_tail(policy)
+
+    def tighter_of_both(sample: stats.Sample) -> Bounds:
+        bets = stats.anytime(sample, tail)
+        final = stats.dirichlet(sample, 1 - 2 * tail)
+        return max(bets[0], final[0]), min(bets[1], final[1])
+
+    if sampling.stopped:
+        return "betting", lambda sample: stats.anytime(sample, tail)
+    if sampling.could_stop:
+        return "betting_dirichlet", tighter_of_both
+    if is_difference and largest == 1 and policy.difference_method == "betting":
+        return "betting", lambda sample: stats.betting(sample, level)
+    name = "clopper_pearson" if is_rate and largest == 1 else "dirichlet"
+    return name, lambda sample: stats.dirichlet(sample, level)
 
 
 def _by_turn(rows: list[Row]) -> tuple[TurnCount, ...]:
@@ -134,7 +224,7 @@ def _by_turn(rows: list[Row]) -> tuple[TurnCount, ...]:
     counts = (
         TurnCount(
             turn=turn,
-            estimate=mean(list(cells)),
+            estimate=mean(cells),
             n_observed=sum(isinstance(cell, float) for cell in cells),
             n_missing=sum(isinstance(cell, Unknown) for cell in cells),
         )

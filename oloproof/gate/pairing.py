@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
+from oloproof.gate.baseline import Stale, Updated, bring_up_to_date
 from oloproof.gate.policy import Policy
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Arm
-from oloproof.model.words import count, some, suggest
+from oloproof.model.words import some, suggest
+
+__all__ = ["Pairing", "Stale", "against_stored", "reevaluations_needed", "within_run"]
 
 
 @attrs.frozen
@@ -18,6 +21,10 @@ class Pairing:
     """The baselines included."""
     candidates: tuple[tuple[Arm, Arm | None], ...]
     """Every system that the gate decides on, with its baseline."""
+    baseline_run: str | None = None
+    """Set where the baselines come from another run."""
+    updates: Mapping[tuple[str, str], Updated] = attrs.Factory(dict)
+    """By a candidate's suite and system: what has changed since its stored baseline."""
 
 
 def within_run(arms: Sequence[Arm], name: str | None) -> Pairing:
@@ -28,7 +35,7 @@ def within_run(arms: Sequence[Arm], name: str | None) -> Pairing:
         if arm.system == (name or "baseline")
         and any(other.suite is arm.suite and other is not arm for other in arms)
     }
-    if name is not None and not baselines:
+    if name is not None and arms and not baselines:
         systems = {arm.system for arm in arms}
         why = "it is the only system" if name in systems else suggest(name, systems)
         raise SetupError(f'system "{name}" cannot be the baseline: {why}')
@@ -45,42 +52,41 @@ def against_stored(
 ) -> Pairing:
     """Pair suites by name, or the only two; then systems by name, or with the only one."""
     lone_suites = len({a.suite.name for a in arms}) == len({a.suite.name for a in stored}) == 1
-    baselines: dict[tuple[str, str], Arm] = {}
-    pairs: list[tuple[Arm, Arm | None]] = []
+    chosen: list[Arm | None] = []
     for arm in arms:
         peers = [old for old in stored if lone_suites or old.suite.name == arm.suite.name]
-        if not peers:
-            pairs.append((arm, None))
-            continue
         namesakes = [old for old in peers if old.system == arm.system]
         if len(peers) > 1 and not namesakes:
             raise SetupError(
                 f"baseline {run_id} holds several systems ({some(old.system for old in peers)}); "
                 f"add the one you mean, as in {run_id}:{peers[0].system}"
             )
-        old = (namesakes or peers)[0]
-        _check_pairable(arm, old, run_id)
-        renamed = attrs.evolve(old, system=f"{run_id}:{old.system}", is_baseline=True)
-        pairs.append((arm, baselines.setdefault((old.suite.name, old.system), renamed)))
-    if not baselines:
+        chosen.append(next(iter(namesakes or peers), None))
+    if arms and all(old is None for old in chosen):
         raise SetupError(
             f"baseline {run_id} has none of this run's suites: it has "
             f"{some({a.suite.name for a in stored})}, not {some({a.suite.name for a in arms})}"
         )
-    return Pairing((*baselines.values(), *arms), tuple(pairs))
+    baselines = []
+    updates = {}
+    for old in stored:
+        sharing = [arm for arm, its in zip(arms, chosen, strict=True) if its is old]
+        if sharing:
+            updated = bring_up_to_date(old, sharing, run_id, policy)
+            baselines.append(updated.baseline)
+            updates.update({(arm.suite.name, arm.system): updated for arm in sharing})
+    pairs = []
+    for arm in arms:
+        update = updates.get((arm.suite.name, arm.system))
+        pairs.append((arm, update.baseline if update else None))
+    return Pairing((*baselines, *arms), tuple(pairs), run_id, updates)
 
 
-def _check_pairable(arm: Arm, old: Arm, run_id: str) -> None:
-    where = f'suite "{arm.suite.name}" cannot be paired with baseline {run_id}'
-    if arm.suite.user != old.suite.user:
-        raise SetupError(f"{where}: its simulated user differs; run the baseline with this user")
-    before = {case.key: case for case in old.suite.cases}
-    shared = [(case, before[case.key]) for case in arm.suite.cases if case.key in before]
-    if not shared:
-        raise SetupError(f"{where}: they have no case id in common")
-    changed = {new.id: None for new, was in shared if new.content_digest != was.content_digest}
-    if changed:
-        raise SetupError(
-            f"{where}: the content of {count(len(changed), 'case')} differs: {some(changed)}; "
-            "run the baseline on this dataset, or give each changed case a new id"
-        )
+def reevaluations_needed(pairing: Pairing) -> list[Stale]:
+    """The stored baseline's trials that this run must evaluate again, and has not yet."""
+    return [
+        stale
+        for key, update in pairing.updates.items()
+        for stale in update.stale
+        if stale.key[:2] == key
+    ]

@@ -10,12 +10,16 @@ from typing import Any
 
 import attrs
 
+from oloproof.model.errors import SetupError
 from oloproof.model.result import State
 from oloproof.model.words import suggest
 from oloproof.model.yaml_file import Located, normal_word, read_yaml
 
 COMPARISONS = ("superiority", "non_inferiority", "equivalence")
-_THRESHOLDS = ("min", "max", "max_failures")
+_COUNTS = ("max_failures", "max_regressions")
+_THRESHOLDS = ("min", "max", *_COUNTS)
+NO_VALUE = "(none)"
+"""Stands for a metadata key that a row does not have."""
 _BLOCKABLE = frozenset(State) - {State.PASS}
 
 
@@ -26,21 +30,37 @@ class Rule:
     kind: str
     """A comparison, a threshold's key, or `review` for a rule that only asks for one."""
     limit: float = 0.0
-    """The threshold, the number of failures or the margin."""
+    """The threshold, the number of failures or regressions, or the margin."""
     lower_is_better: bool = False
     suite: str | None = None
-    where: Mapping[str, tuple[Any, ...]] = attrs.Factory(dict)
+    where: Mapping[str, tuple[str, ...]] = attrs.Factory(dict)
     by: str | None = None
     requires_manual_review: bool = False
     max_missing_fraction: float | None = None
     judge_errors: str | None = None
+    """None leaves it to the policy."""
+    population: str | None = None
     """None leaves it to the policy."""
     places: Mapping[str, str] = attrs.Factory(dict)
     """The `file:line` of each key."""
 
     @property
     def compares(self) -> bool:
+        """Whether it tests the interval of a difference."""
         return self.kind in COMPARISONS
+
+    @property
+    def counts(self) -> bool:
+        """Whether it counts cases, and so rests on no interval."""
+        return self.kind in _COUNTS
+
+    @property
+    def needs_baseline(self) -> bool:
+        return self.compares or self.kind == "max_regressions"
+
+    def error(self, key: str, problem: str) -> SetupError:
+        """A complaint about this rule, at the line of one of its keys."""
+        return SetupError(f'{self.places[key]}: rule "{self.id}" {problem}')
 
 
 @attrs.frozen(kw_only=True)
@@ -55,6 +75,17 @@ class Policy:
     difference_method: str = "dirichlet"
     judge_errors: str = "bounded"
     max_missing_fraction: float | None = None
+    population: str = "traffic"
+    stop_early: bool = False
+    max_changed_fraction: float = 0.0
+
+    def population_of(self, rule: Rule) -> str:
+        return rule.population or self.population
+
+    def missing_allowed(self, rule: Rule) -> float | None:
+        if rule.max_missing_fraction is None:
+            return self.max_missing_fraction
+        return rule.max_missing_fraction
 
 
 def load_policy(
@@ -109,29 +140,20 @@ def _rule(entry: Located) -> Rule:
     tests = [key for key in (*_THRESHOLDS, "kind") if key in keys]
     if len(tests) > 1 or not (tests or settings.get("requires_manual_review")):
         found = f"has {' and '.join(tests)}" if tests else "tests nothing"
-        raise entry.error(f'rule "{rule_id}" {found}; give one of min, max, max_failures or kind')
+        raise entry.error(f'rule "{rule_id}" {found}; give one of {", ".join(_THRESHOLDS)} or kind')
     kind = tests[0] if tests else "review"
     if kind == "kind":
         kind = _choice("kind", keys["kind"], COMPARISONS)
-    limit_key = "margin" if kind in ("non_inferiority", "equivalence") else kind
-    if limit_key == "margin" and "margin" not in keys:
-        raise entry.error(f'rule "{rule_id}" needs a margin: the largest change you would accept')
-    for key, allowed in ("margin", limit_key == "margin"), ("direction", kind in COMPARISONS):
-        if key in keys and not allowed:
-            raise keys[key].error(f'rule "{rule_id}": a {kind} rule takes no {key}; remove it')
-    limit = _number(limit_key, keys[limit_key]) if limit_key in keys else 0.0
-    if kind == "max_failures" and (
-        limit < 0 or not limit.is_integer() or "%" in str(keys[kind].value)
-    ):
-        raise keys[kind].error(f'rule "{rule_id}": max_failures is a count, 0 or more')
-    direction = keys.get("direction") and _choice(
-        "direction", keys["direction"], ["higher", "lower"]
-    )
+    direction = "higher"
+    if "direction" in keys:
+        if kind not in COMPARISONS:
+            raise keys["direction"].error(_takes_no("direction", rule_id, kind))
+        direction = _choice("direction", keys["direction"], ["higher", "lower"])
     return Rule(
         id=rule_id,
         metric=metric,
         kind=kind,
-        limit=limit,
+        limit=_limit(entry, keys, rule_id, kind),
         lower_is_better=direction == "lower" or kind == "max",
         where=_where(keys["where"]) if "where" in keys else {},
         places={key: value.where for key, value in keys.items()},
@@ -139,13 +161,46 @@ def _rule(entry: Located) -> Rule:
     )
 
 
-def _where(entry: Located) -> dict[str, tuple[Any, ...]]:
+def _limit(entry: Located, keys: Mapping[str, Located], rule_id: str, kind: str) -> float:
+    if kind in ("non_inferiority", "equivalence"):
+        if "margin" not in keys:
+            raise entry.error(
+                f'rule "{rule_id}" needs a margin: the largest change you would accept'
+            )
+        return _number("margin", keys["margin"])
+    if "margin" in keys:
+        raise keys["margin"].error(_takes_no("margin", rule_id, kind))
+    if kind not in _THRESHOLDS:
+        return 0.0
+    limit = _number(kind, keys[kind])
+    if kind in _COUNTS and (limit < 0 or not limit.is_integer() or "%" in str(keys[kind].value)):
+        raise keys[kind].error(f'rule "{rule_id}": {kind} is a count, 0 or more')
+    return limit
+
+
+def _takes_no(key: str, rule_id: str, kind: str) -> str:
+    return f'rule "{rule_id}": a {kind} rule takes no {key}; remove it'
+
+
+def _where(entry: Located) -> dict[str, tuple[str, ...]]:
     if not isinstance(entry.value, Mapping) or not entry.value:
         raise entry.error("where must map metadata keys to values, as in {language: de}")
-    return {
-        str(key): tuple(value) if isinstance(value, list) else (value,)
-        for key, value in entry.value.items()
-    }
+    where = {}
+    for key, wanted in entry.value.items():
+        values = wanted if isinstance(wanted, list | tuple) else [wanted]
+        where[str(key)] = tuple(map(slice_value, values))
+    return where
+
+
+def slice_value(value: Any) -> str:
+    """A metadata value as text, since a spreadsheet's `3` and a policy's `3` differ in type."""
+    if value is None:
+        return NO_VALUE
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
 
 
 def _listed(key: str, entry: Located) -> list[Located]:
@@ -201,6 +256,10 @@ def _judge_errors(key: str, entry: Located) -> str:
     return _choice(key, entry, ["bounded", "corrected", "audited"])
 
 
+def _population(key: str, entry: Located) -> str:
+    return _choice(key, entry, ["traffic", "dataset"])
+
+
 def percent_hint(number: float) -> str:
     return f'; did you mean {number / 100:g} or "{number:g}%"?' if 1 < number <= 100 else ""
 
@@ -215,10 +274,14 @@ _SETTINGS: dict[str, _Reader] = {
     "judge_errors": _judge_errors,
     "difference_method": lambda key, entry: _choice(key, entry, ["dirichlet", "betting"]),
     "max_missing_fraction": _fraction,
+    "population": _population,
+    "stop_early": _flag,
+    "max_changed_fraction": _fraction,
 }
 _RULE_SETTINGS: dict[str, _Reader] = {
     "suite": _name,
     "by": _name,
+    "population": _population,
     "judge_errors": _judge_errors,
     "requires_manual_review": _flag,
     "max_missing_fraction": _fraction,

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import attrs
 
+from oloproof.model.case import TrialKey
 from oloproof.model.failures import FailureGroup
 from oloproof.model.interval import Interval
 from oloproof.model.run import Arm, RunInfo
@@ -80,6 +81,10 @@ class Metric:
     """The j of `pass^j`."""
     preferences: Preferences | None = None
     """Set for a pairwise judge."""
+    population: str = "traffic"
+    """`dataset` where the interval claims only "on these cases"."""
+    case_ids: tuple[str, ...] | None = attrs.field(default=None, repr=False, eq=False)
+    """The cases of a slice."""
 
 
 @attrs.frozen(kw_only=True)
@@ -196,6 +201,8 @@ class Result:
     notes: tuple[str, ...] = ()
     """Whole sentences about the run that are no warning, such as what stopping early saved."""
     failure_groups: tuple[FailureGroup, ...] = ()
+    not_reached: frozenset[TrialKey] = attrs.field(default=frozenset(), repr=False)
+    """Planned trials that count for nothing, since the run stopped before their turn."""
 
     @property
     def decisions(self) -> tuple[Decision, ...]:

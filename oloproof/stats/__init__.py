@@ -4,10 +4,14 @@ from oloproof.stats.bootstrap import approximate
 from oloproof.stats.bounds import betting, clopper_pearson, dirichlet, tail_probability
 from oloproof.stats.classical import holm, kappa, pass_power
 from oloproof.stats.sample import Sample, Unit, units_needed
+from oloproof.stats.sequential import Bet, anytime, anytime_probability
 
 __all__ = [
+    "Bet",
     "Sample",
     "Unit",
+    "anytime",
+    "anytime_probability",
     "approximate",
     "betting",
     "clopper_pearson",

@@ -13,7 +13,7 @@ from oloproof.stats.imhof import ACCURACY, chance_positive
 from oloproof.stats.sample import Sample, Side, sides
 
 _probit = NormalDist().inv_cdf
-_STAKES = np.arange(1, 21)[:, None] / 21
+STAKES = np.arange(1, 21)[:, None] / 21
 _BETTING_STEPS = 4096
 
 
@@ -31,9 +31,9 @@ def dirichlet(sample: Sample, level: float) -> tuple[float, float]:
             # On the probit scale this is nearly straight, so a few steps find its root.
             return _probit(min(max(_chance_below(side, gap), ACCURACY), 1 - ACCURACY)) - z
 
-        return _root(excess, side, z)
+        return find_root(excess, side, z)
 
-    return _interval(sample, level, bound)
+    return both_ends(sample, level, bound)
 
 
 def tail_probability(sample: Sample, threshold: float, side: Literal["lower", "upper"]) -> float:
@@ -67,15 +67,15 @@ def betting(sample: Sample, level: float) -> tuple[float, float]:
         values, counts = np.flatnonzero(counts) / _BETTING_STEPS, counts[counts != 0]
 
         def shortfall(mean: float) -> float:
-            log_wealth = np.log(1 - _STAKES + _STAKES * values / mean) @ counts
-            return -math.log(tail / len(_STAKES)) - float(np.logaddexp.reduce(log_wealth))
+            log_wealth = np.log(1 - STAKES + STAKES * values / mean) @ counts
+            return -math.log(tail / len(STAKES)) - float(np.logaddexp.reduce(log_wealth))
 
-        return _root(shortfall, side, -math.sqrt(-2 * math.log(tail / len(_STAKES))))
+        return find_root(shortfall, side, -math.sqrt(-2 * math.log(tail / len(STAKES))))
 
-    return _interval(sample, level, bound)
+    return both_ends(sample, level, bound)
 
 
-def _interval(
+def both_ends(
     sample: Sample, level: float, bound: Callable[[Side, float], float]
 ) -> tuple[float, float]:
     """Both ends, from a `bound` that gives the least mean gap, missing with the chance given."""
@@ -99,7 +99,7 @@ def _chance_below(side: Side, gap: float) -> float:
     return chance_positive(weights, side.counts) if weights.max() > 0 else 0.0
 
 
-def _root(rising: Callable[[float], float], side: Side, z: float) -> float:
+def find_root(rising: Callable[[float], float], side: Side, z: float) -> float:
     """Where `rising` crosses zero in (0, 1), which is expected `z` standard errors from the mean.
 
     Secant steps, with bisection wherever one leaves the bracket or, after the first few, they stop

@@ -1,0 +1,244 @@
+"""A stored baseline, brought up to date with the candidate's dataset and evaluators.
+
+The result has the candidate's rows and evaluators wherever they can stand in for the old ones,
+and no verdict that was given for another row or by another evaluator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import attrs
+
+from oloproof.gate.policy import Policy
+from oloproof.gate.values import series_of
+from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
+from oloproof.model.codec import digest
+from oloproof.model.errors import SetupError
+from oloproof.model.run import Arm, Suite
+from oloproof.model.spec import BODY, EvaluatorSpec, changed_parts
+from oloproof.model.words import count, some
+
+
+@attrs.frozen
+class Stale:
+    """A baseline's trial whose verdicts no longer hold, and can be given again."""
+
+    key: TrialKey
+    """The candidate's suite and system, and the baseline's case id and repeat."""
+    case: Case
+    """The row as it is now."""
+    recording: Recording
+    criteria: tuple[str, ...]
+    baseline_run: str
+    baseline_system: str
+
+
+@attrs.frozen(kw_only=True)
+class Updated:
+    baseline: Arm
+    left_out: tuple[str, ...]
+    """The ids of the edited and removed cases, where the policy allows that many."""
+    stale: tuple[Stale, ...]
+    outdated: Mapping[str, str]
+    """Why, for each criterion that needed evaluating again and got none of it."""
+    warnings: tuple[str, ...]
+
+
+@attrs.frozen(kw_only=True)
+class _Edits:
+    """How the candidate's rows differ from the baseline's."""
+
+    restated: set[str]
+    """The cases with the same input and another `expected` or metadata."""
+    rewritten: set[str]
+    """The cases whose input differs, so that the stored conversation answers another question."""
+    removed: set[str]
+
+
+def bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: Policy) -> Updated:
+    """`candidates` are the systems of one suite that have `old` as their baseline."""
+    suite = candidates[0].suite
+    refusal = f'suite "{suite.name}" cannot be paired with baseline {run_id}'
+    if suite.user != old.suite.user:
+        raise SetupError(f"{refusal}: its simulated user differs; run the baseline with this user")
+    edits = _edits(suite, old.suite)
+    before = {spec.criterion: spec for spec in old.suite.evaluators}
+    masked = {trial.case_id for trial in old.trials.values() if trial.recording.masked}
+    replaced = {
+        spec.criterion: spec
+        for spec in suite.evaluators
+        if spec.transcript_only and not masked and not _same(spec, before.get(spec.criterion))
+    }
+    kept = [spec for spec in suite.evaluators if _same(spec, before.get(spec.criterion))]
+    # An empty test body reads nothing, so no edit to a row changes its verdict.
+    kept = [spec for spec in kept if suite.has_asserts or spec.type_name != BODY]
+    left_out = _left_out(edits, old.suite, _compared(kept, suite, policy), masked, policy, refusal)
+
+    cases = [case for case in _as_now(old.suite, suite, edits) if case.id not in left_out]
+    renewed = _renewed(candidates, run_id, old.system)
+    repeatable = {*replaced, *(spec.criterion for spec in kept if spec.transcript_only)}
+    trials = {}
+    stale = []
+    for case in cases:
+        trial = old.trials.get(case.key)
+        if trial is None:
+            continue
+        void = list(replaced)
+        if case.id in edits.restated:
+            void += [spec.criterion for spec in kept]
+        if void and trial.recording.error is None:
+            fresh = [j for j in renewed.get(case.key, ()) if j.criterion in void]
+            lacking = [name for name in void if all(j.criterion != name for j in fresh)]
+            again = tuple(name for name in lacking if name in repeatable)
+            if again and case.id not in masked:
+                for arm in candidates:
+                    key = suite.name, arm.system, case.id, case.repeat
+                    stale.append(Stale(key, case, trial.recording, again, run_id, old.system))
+            trial = _with_verdicts(trial, void, fresh, lacking)
+        trials[case.key] = trial
+
+    evaluators = {**before, **replaced}
+    waiting = set() if renewed else {name for one in stale for name in one.criteria}
+    return Updated(
+        baseline=Arm(
+            suite=attrs.evolve(
+                old.suite, cases=tuple(cases), evaluators=tuple(evaluators.values())
+            ),
+            system=f"{run_id}:{old.system}",
+            trials=trials,
+            is_baseline=True,
+        ),
+        left_out=tuple(sorted(left_out)),
+        stale=tuple(stale),
+        outdated={name: _why(replaced.get(name), before.get(name), edits) for name in waiting},
+        warnings=_warnings(edits, left_out, old.suite, run_id),
+    )
+
+
+def _same(spec: EvaluatorSpec, old: EvaluatorSpec | None) -> bool:
+    return old is not None and old.fingerprint == spec.fingerprint
+
+
+def _edits(suite: Suite, old: Suite) -> _Edits:
+    by_key = {case.key: case for case in suite.cases}
+    by_id = {case.id: case for case in reversed(suite.cases)}
+    sharing = {case.id for case in old.cases if case.key in by_key}
+    edits = _Edits(restated=set(), rewritten=set(), removed=set())
+    for was in old.cases:
+        if was.id not in by_id:
+            edits.removed.add(was.id)
+            continue
+        # The baseline's further trials of a case go by those that both runs have.
+        now = by_key.get(was.key) if was.id in sharing else by_id[was.id]
+        if now is None or now.content_digest == was.content_digest:
+            continue
+        if digest(now.input) != digest(was.input):
+            edits.rewritten.add(was.id)
+        elif digest([now.expected, now.metadata]) != digest([was.expected, was.metadata]):
+            edits.restated.add(was.id)
+    return edits
+
+
+def _as_now(old: Suite, suite: Suite, edits: _Edits) -> Iterator[Case]:
+    """The baseline's trials, with the present `expected` and metadata."""
+    by_key = {case.key: case for case in suite.cases}
+    by_id = {case.id: case for case in reversed(suite.cases)}
+    for case in old.cases:
+        if case.id in edits.restated:
+            now = by_key.get(case.key) or by_id[case.id]
+            case = attrs.evolve(case, expected=now.expected, metadata=now.metadata)
+        yield case
+
+
+def _compared(specs: Sequence[EvaluatorSpec], suite: Suite, policy: Policy) -> list[EvaluatorSpec]:
+    """Those of the evaluators that a rule compares with the baseline."""
+    series = series_of(suite)
+    named = {
+        series[rule.metric].spec.criterion
+        for rule in policy.rules
+        if rule.needs_baseline and rule.suite in (None, suite.name) and rule.metric in series
+    }
+    return [spec for spec in specs if spec.criterion in named]
+
+
+def _left_out(
+    edits: _Edits,
+    old: Suite,
+    compared: Sequence[EvaluatorSpec],
+    masked: set[str],
+    policy: Policy,
+    refusal: str,
+) -> set[str]:
+    """The cases that cannot be compared, if the policy allows so many to be left out."""
+    ids = {case.id for case in old.cases}
+    if edits.removed == ids:
+        raise SetupError(f"{refusal}: they have no case id in common")
+    stuck = [spec.criterion for spec in compared if not spec.transcript_only]
+    edited = set(edits.rewritten)
+    if compared:
+        edited |= edits.restated if stuck else edits.restated & masked
+    changed = edited | edits.removed
+    if changed != ids and len(changed) / len(ids) <= policy.max_changed_fraction:
+        return changed
+    if not edited:
+        return set()  # Removed cases stay in, as missing pairs.
+    ways = ["run the baseline on this dataset"]
+    if changed != ids:
+        ways.append(f"allow it with {_allowance(len(changed), len(ids))}")
+    if stuck and not edits.rewritten:
+        ways.append(
+            f'if "{stuck[0]}" reads only the stored conversation, make it an evaluator with '
+            "transcript_only=True, which is evaluated again"
+        )
+    raise SetupError(
+        f"{refusal}: the content of {count(len(edited), 'case')} differs: "
+        f"{some(sorted(edited))}; {', or '.join(ways)}"
+    )
+
+
+def _allowance(changed: int, cases: int) -> str:
+    """The setting that would leave that many cases out, rounded up to a whole per cent."""
+    return f"max_changed_fraction: {-(-100 * changed // cases) / 100:g}"
+
+
+def _renewed(
+    candidates: Sequence[Arm], run_id: str, system: str
+) -> dict[tuple[str, int], list[Judgment]]:
+    """The verdicts that the candidates' run gave on this baseline's conversations."""
+    found: dict[tuple[str, int], list[Judgment]] = {}
+    for arm in candidates:
+        for one in arm.reevaluations:
+            if (one.baseline_run, one.baseline_system) == (run_id, system):
+                found.setdefault(one.key[2:], []).extend(one.judgments)
+    return found
+
+
+def _with_verdicts(
+    trial: Trial, void: Sequence[str], fresh: Sequence[Judgment], lacking: Sequence[str]
+) -> Trial:
+    cause = "its row or evaluator changed, and it was not evaluated again"
+    holding = tuple(j for j in trial.judgments if j.criterion not in void)
+    missing = [Judgment(criterion=name, error=cause) for name in lacking]
+    return attrs.evolve(trial, judgments=holding).judged([*fresh, *missing])
+
+
+def _why(spec: EvaluatorSpec | None, old: EvaluatorSpec | None, edits: _Edits) -> str:
+    """`spec` is None where the evaluator is the same, and only rows were edited."""
+    if spec is None:
+        edited = sorted(edits.restated)
+        return f"the content of {count(len(edited), 'case')} differs: {some(edited)}"
+    if old is None:
+        return f'the baseline has no metric "{spec.criterion}"'
+    parts = some(changed_parts(old.parts, spec.parts))
+    return f'the evaluator of "{spec.criterion}" differs from the baseline\'s ({parts})'
+
+
+def _warnings(edits: _Edits, left_out: set[str], old: Suite, run_id: str) -> tuple[str, ...]:
+    if left_out or not edits.removed:
+        return ()
+    allowance = _allowance(len(edits.removed), len({case.id for case in old.cases}))
+    return (
+        f"this run lacks {count(len(edits.removed), 'case')} of baseline {run_id}, which count as "
+        f"missing pairs; if they were removed on purpose, allow it with {allowance}",
+    )

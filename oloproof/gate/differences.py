@@ -1,0 +1,158 @@
+"""The values of a comparison: candidate minus baseline, or a pairwise judge's preference."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+from oloproof.gate.values import (
+    NOT_RUN,
+    Absent,
+    Cell,
+    Row,
+    Series,
+    Unknown,
+    by_case,
+    cell_of,
+    trial_key,
+    unit_of,
+)
+from oloproof.model.case import Case, Judgment, Recording, TrialKey
+from oloproof.model.result import Preferences
+from oloproof.model.run import Arm
+
+_LACKING = "the candidate has no such case or trial"
+
+
+def paired(candidate: list[Row], baseline: list[Row], series: Series, by_trial: bool) -> list[Row]:
+    """Candidate minus baseline, for each of the baseline's cases.
+
+    Trial j pairs with trial j. Where the baseline has more trials, each of the candidate's is
+    set against their mean, unless `by_trial` needs every pair to be independent of the others.
+    """
+    low, high = series.value_range
+    width = high - low
+    mine = by_case(candidate)
+    pairs: list[Row] = []
+    for case_id, olds in by_case(baseline).items():
+        news = mine.get(case_id)
+        if news is None:
+            lacking = Unknown(-width, width, _LACKING)
+            pairs += [(case, (lacking,) * len(cells)) for case, cells in olds]
+        elif len(olds) > len(news) and not by_trial:
+            columns = list(_by_turn([cells for _, cells in olds]))
+            pairs += [(case, _less_means(cells, columns, width)) for case, cells in news]
+        else:
+            for (case, new), (_, old) in zip(news, olds, strict=False):
+                both = _by_turn([new, old])
+                pairs.append((case, tuple(_less(one, other, width) for one, other in both)))
+    return pairs
+
+
+def _by_turn(trials: Sequence[Sequence[Cell]]) -> Iterator[tuple[Cell, ...]]:
+    return itertools.zip_longest(*trials, fillvalue=Absent.UNPLAYED)
+
+
+def _less(new: Cell, old: Cell, width: float) -> Cell:
+    if isinstance(new, float) and isinstance(old, float):
+        return new - old
+    if new is Absent.NOT_REACHED:
+        return new
+    if isinstance(new, Absent) and isinstance(old, Absent):
+        return Absent.UNPLAYED if new is old is Absent.UNPLAYED else Absent.EXCLUDED
+    if isinstance(new, Unknown):
+        return Unknown(-width, width, new.cause)
+    if isinstance(old, Unknown):
+        return Unknown(-width, width, f"baseline: {old.cause}")
+    return Unknown(-width, width, "only one side has a value")
+
+
+def _less_means(
+    cells: tuple[Cell, ...], columns: list[tuple[Cell, ...]], width: float
+) -> tuple[Cell, ...]:
+    """One trial less the baseline's mean. `columns` has the baseline's trials for each turn."""
+    differences = []
+    for index in range(max(len(cells), len(columns))):
+        new = cells[index] if index < len(cells) else Absent.UNPLAYED
+        olds = columns[index] if index < len(columns) else (Absent.UNPLAYED,)
+        least, most, size = unit_of(olds)
+        gap = next((old for old in olds if isinstance(old, Unknown)), None)
+        if gap is None:
+            differences.append(_less(new, least / size if size else olds[0], width))
+        elif isinstance(new, float):
+            cause = f"baseline: {gap.cause}"
+            differences.append(Unknown(new - most / size, new - least / size, cause))
+        else:
+            differences.append(_less(new, gap, width))
+    return tuple(differences)
+
+
+def preferred(
+    arm: Arm, baseline: Arm, series: Series, not_reached: Collection[TrialKey] = ()
+) -> list[Row]:
+    """A pairwise judge's value for each trial that both systems were to have."""
+    verdicts = _verdicts(arm, baseline, series)
+    planned = {case.key for case in arm.suite.cases}
+    present = {case.id for case in arm.suite.cases}
+    rows: list[Row] = []
+    for case in baseline.suite.cases:
+        cell: Cell
+        if case.id not in present:
+            cell = Unknown(*series.value_range, _LACKING)
+        elif case.key not in planned:
+            continue
+        elif trial_key(arm, case) in not_reached:
+            cell = Absent.NOT_REACHED
+        elif case.key in verdicts:
+            cell = cell_of(series, verdicts[case.key], "was not evaluated")
+        else:
+            cell = Unknown(*series.value_range, _why_unjudged(arm, baseline, case))
+        rows.append((case, (cell,)))
+    return rows
+
+
+def preferences(rows: list[Row], arm: Arm, baseline: Arm, series: Series) -> Preferences:
+    verdicts = _verdicts(arm, baseline, series)
+    values = [cells[0] for _, cells in rows]
+    ties = [case for case, cells in rows if cells[0] == 0]
+    return Preferences(
+        wins=values.count(1.0),
+        ties=len(ties),
+        losses=values.count(-1.0),
+        order_mattered=sum(
+            bool(verdicts[case.key].metadata.get("order_mattered")) for case in ties
+        ),
+    )
+
+
+def _verdicts(arm: Arm, baseline: Arm, series: Series) -> dict[tuple[str, int], Judgment]:
+    """The judge's verdicts against this baseline. One against any other says nothing about it."""
+    found = {}
+    for preference in arm.preferences:
+        key = preference.key[2:]
+        new = arm.trials.get(key)
+        old = baseline.trials.get(key)
+        if preference.judgment.criterion != series.spec.criterion or new is None or old is None:
+            continue
+        if new.recording.error is None and _said(old.recording) == _said(preference.against):
+            found[key] = preference.judgment
+    return found
+
+
+def _said(recording: Recording) -> object:
+    """A recording without its timings and usage, which no judge reads."""
+    conversation = recording.conversation
+    if conversation is None:
+        return recording.error, recording.output
+    turns = [(t.asked, t.answer, t.tool_calls, t.retrieval) for t in conversation.turns]
+    return recording.error, conversation.history, turns
+
+
+def _why_unjudged(arm: Arm, baseline: Arm, case: Case) -> str:
+    for side, prefix in (arm, ""), (baseline, "baseline: "):
+        trial = side.trials.get(case.key)
+        if trial is None:
+            return prefix + NOT_RUN
+        if trial.recording.error is not None:
+            return prefix + trial.recording.error
+    return "the pair was not judged; run again with this baseline"
