@@ -4,6 +4,15 @@ import json
 
 import oloproof
 from oloproof.evaluators import make_judge
+from oloproof.gate.conclude import conclude
+from oloproof.gate.pairing import within_run
+from oloproof.gate.policy import load_policy
+from oloproof.model.case import Case, Judgment, Recording, Trial
+from oloproof.model.run import Run, RunInfo, Status, Suite
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.validation import Audit, Draw, Label, Validation
+from oloproof.validation.audit import arm_digest, case_digest
+from oloproof.validation.counts import count_patterns
 
 
 def parrot(request):
@@ -42,3 +51,75 @@ def label(sample=1000, by="model", answer=truth, reference="latest"):
 
 
 AGREEING = [(True, True)] * 12 + [(False, False)] * 12
+
+SPEC = EvaluatorSpec(criterion="good", type_name="t", fingerprint="f", is_judge=True)
+
+
+def built(verdicts, baseline=None, tags=None, spec=SPEC, **info):
+    """A run made by hand, from one verdict a case: True, False, a score or None for missing."""
+    cases = tuple(
+        Case(id=f"c{n}", input=n, metadata={"tag": tags[n]} if tags else {})
+        for n in range(len(verdicts))
+    )
+    systems = {"candidate": verdicts} | ({"baseline": baseline} if baseline else {})
+    field = "score" if spec.score_range else "passed"
+    trials = tuple(
+        Trial(
+            suite="s",
+            system=system,
+            case_id=case.id,
+            recording=Recording(),
+            judgments=(Judgment(criterion="good", **{field: verdict}),),
+        )
+        for system, found in systems.items()
+        for case, verdict in zip(cases, found, strict=True)
+        if verdict is not None
+    )
+    suite = Suite(name="s", digest="", cases=cases, systems=tuple(systems), evaluators=(spec,))
+    info = RunInfo(id="run_0", started="", status=Status.COMPLETE, **info)
+    return Run(info=info, suites=(suite,), trials=trials)
+
+
+def counts(both=0, only_people=0, only_judge=0, neither=0):
+    """(judge, people) pairs, by who passed them."""
+    passed = [(True, True)] * both + [(False, True)] * only_people
+    return passed + [(True, False)] * only_judge + [(False, False)] * neither
+
+
+def record(pairs=(), audited=None, answers=(), spec=SPEC):
+    """Labels from other runs, and an audit: people's `answers` by case number, None if skipped."""
+
+    def word(value):
+        return str(value) if spec.score_range else "pass" if value else "fail"
+
+    items = {f"i{n}": pair for n, pair in enumerate(pairs)}
+    audits = ()
+    if audited:
+        arm = audited.arms()[0]
+        verdicts = {n: arm.trials[f"c{n}", 0].judgments[0].passed for n in answers}
+        items |= {f"a{n}": (verdicts[n], x) for n, x in answers.items() if x is not None}
+        draws = (
+            Draw(case=case_digest(f"c{n}"), item=f"a{n}", judge=word(verdicts[n])) for n in answers
+        )
+        key = arm_digest(audited.id, arm)
+        audits = (Audit(arm=key, seed=0, n_verdicts=len(arm.trials), draws=tuple(draws)),)
+    labels = tuple(
+        Label(item=item, conversation=item, by="model", judge=word(said), people=word(people))
+        for item, (said, people) in items.items()
+    )
+    return Validation(
+        criterion="good",
+        fingerprint="f",
+        parts={},
+        validated_by="model",
+        validated_at="",
+        labellers=("model",),
+        metrics={"good": count_patterns(spec, "good", labels)},
+        labels=labels,
+        audits=audits,
+    )
+
+
+def gated(run, records, rule, **settings):
+    policy = load_policy({"rules": [{"metric": "good", **rule}], **settings})
+    return conclude(run.info, within_run(run.arms(), None), policy, records)

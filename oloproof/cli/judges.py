@@ -21,10 +21,10 @@ from oloproof.model.words import count
 from oloproof.reports.agreement import agreement_lines
 from oloproof.reports.files import write_new
 from oloproof.reports.sheet import sheet
-from oloproof.reports.wording import judge_id, printable
+from oloproof.reports.wording import judge_id, printable, rate
 from oloproof.store.project import Project
-from oloproof.validation import labelling, validating
-from oloproof.validation.labelling import Sample, ToLabel
+from oloproof.validation import labelling, sampling, validating
+from oloproof.validation.sampling import ToLabel
 
 _LARGEST_SHEET = 200_000_000  # bytes
 _MOVES = ("skip", "back", "rubric", "quit")
@@ -42,15 +42,19 @@ def _sample_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return run_argument(criterion(size(seed(store_option(command)))))
 
 
-def _draw(project: Project, reference: str, criterion: str, sample: int, seed: int) -> Sample:
-    drawn = labelling.draw(project, console.find(project, reference), criterion, sample, seed)
-    if len(drawn.items) < sample:
-        console.warn(f"the run has only {count(len(drawn.items), 'distinct transcript')} to label")
-    return drawn
+def _draw(
+    project: Project, reference: str, criterion: str, sample: int, seed: int
+) -> tuple[EvaluatorSpec, dict[str, ToLabel]]:
+    found = console.find(project, reference)
+    judge = sampling.judge_in(found, criterion)
+    drawn = sampling.draw(project, found, judge, sample, seed)
+    if len(drawn) < sample:
+        console.warn(f"the run has only {count(len(drawn), 'distinct transcript')} to label")
+    return judge, drawn
 
 
 def _next_validate(project: Project, judge: EvaluatorSpec, by: str) -> None:
-    newest = labelling.choose_judge(validating.known_evaluators(project), judge.criterion, "")[0]
+    newest = sampling.choose_judge(validating.known_evaluators(project), judge.criterion, "")[0]
     name = judge.criterion if newest == judge else judge_id(judge)
     say(f"next: {shlex.join(['oloproof', 'evaluators', 'validate', name, '--by', by])}", "bold")
 
@@ -58,44 +62,44 @@ def _next_validate(project: Project, judge: EvaluatorSpec, by: str) -> None:
 @click.command()
 @_by_option
 @_sample_options
-def review(by: str, project: Project, **sampling: Any) -> None:
+def review(by: str, project: Project, **drawing: Any) -> None:
     """Label a random sample in the terminal, blind to the judge's verdicts."""
-    by, drawn = labelling.person(by), _draw(project, **sampling)
+    by = labelling.person(by)
+    judge, drawn = _draw(project, **drawing)
 
     def unlabelled() -> list[ToLabel]:
-        done = {x.item for x in validating.labels_of(project, drawn.judge) if x.by == by}
-        return [entry for item, entry in drawn.items.items() if item not in done]
+        done = {x.item for x in validating.labels_of(project, judge) if x.by == by}
+        return [entry for item, entry in drawn.items() if item not in done]
 
-    queue, position = unlabelled(), 0
+    queue = unlabelled()
+    position = 0
     if queue:
-        _show_rubric(drawn.judge)
+        _show_rubric(judge, queue[0])
     while position < len(queue):
         item = queue[position]
-        number = len(drawn.items) - len(queue) + position + 1
-        console.say_lines(
-            [("", None), (f"=== {number} of {len(drawn.items)}: {item.case.id}", "bold")]
-        )
+        number = len(drawn) - len(queue) + position + 1
+        console.say_lines([("", None), (f"=== {number} of {len(drawn)}: {item.case.id}", "bold")])
         say(item.transcript)
-        answer, move = _ask(drawn.judge, item)
+        answer, move = _ask(judge, item)
         if answer is not None:
-            labelling.give(project, [("review", item.label_id, answer)], by, replace=True)
+            labelling.store_labels(project, [("review", item.label_id, answer)], by, replace=True)
         if move == "quit":
             break
         position = max(0, position - 1) if move == "back" else position + 1
     left = len(unlabelled())
-    rest = f"; the same command goes on with the other {left:,}" * bool(left)
-    say(f"\n{by} has labelled {len(drawn.items) - left:,} of {len(drawn.items):,}{rest}")
-    _next_validate(project, drawn.judge, by)
+    rest = f"; the same command goes on with the other {left:,}" if left else ""
+    say(f"\n{by} has labelled {len(drawn) - left:,} of {len(drawn):,}{rest}")
+    _next_validate(project, judge, by)
 
 
-def _show_rubric(judge: EvaluatorSpec) -> None:
+def _show_rubric(judge: EvaluatorSpec, item: ToLabel) -> None:
     say(f"The rubric of {judge.criterion}", "bold")
-    say(judge.rubric)
+    say(item.rubric)
 
 
 def _ask(judge: EvaluatorSpec, item: ToLabel) -> tuple[str | None, str | None]:
     """An answer, or else a move. Where a label is also a move's name, `/quit` is the move."""
-    what = "Your label" + f" for turn {item.turn}" * (item.turn is not None)
+    what = "Your label" if item.turn is None else f"Your label for turn {item.turn}"
     prompt = printable(f"\n{what}: {item.choices} (or {', '.join(_MOVES)})")
     while True:
         try:
@@ -106,7 +110,7 @@ def _ask(judge: EvaluatorSpec, item: ToLabel) -> tuple[str | None, str | None]:
             return answer, None
         move = next((m for m in _MOVES if typed.lower().lstrip("/") in (m, m[0])), None)
         if move == "rubric":
-            _show_rubric(judge)
+            _show_rubric(judge, item)
         elif move is not None:
             return None, move
         else:
@@ -121,9 +125,9 @@ def labels() -> None:
 @labels.command("export")
 @click.option("--out", "--output", type=PATH, required=True, help="The new CSV file.")
 @_sample_options
-def export_labels(out: Path, project: Project, **sampling: Any) -> None:
+def export_labels(out: Path, project: Project, **drawing: Any) -> None:
     """Write a random sample as CSV, with no verdicts and an empty label column."""
-    items = _draw(project, **sampling).items.values()
+    _, drawn = _draw(project, **drawing)
     rows = [
         {
             "label_id": item.label_id,
@@ -134,7 +138,7 @@ def export_labels(out: Path, project: Project, **sampling: Any) -> None:
             "choices": item.choices,
             "label": "",
         }
-        for item in items
+        for item in drawn.values()
     ]
     write_new(out, sheet(rows))
     say(f"wrote {count(len(rows), 'row')} to {out}; fill in the label column: {rows[0]['choices']}")
@@ -153,7 +157,7 @@ def import_labels(path: Path, by: str, replace: bool, project: Project) -> None:
     rows = [(f"{path}:{n}", row["label_id"], row["label"]) for n, row in table if row["label"]]
     if not rows:
         raise DatasetError(f"{path}: its label column is empty; fill it in and save the file")
-    given = labelling.give(project, rows, by, replace=replace)
+    given = labelling.store_labels(project, rows, by, replace=replace)
     known = len({label_id.casefold() for _, label_id, _ in rows}) - given.new
     say(
         f"{count(given.new, 'new label')}, {known:,} already stored, {len(table) - len(rows)} blank"
@@ -179,17 +183,23 @@ def evaluators() -> None:
 def list_evaluators(policy: Path | None, as_json: bool, project: Project) -> None:
     """List every version of the stored runs' evaluators, newest first."""
     levels = Policy() if policy is None else load_policy(policy)
-    rows = [
-        {
+    rows = []
+    for spec in validating.known_evaluators(project):
+        standing = validating.standing(project, spec, levels)
+        row: dict[str, Any] = {
             "id": judge_id(spec),
             "criterion": spec.criterion,
             "type": spec.type_name,
             "scope": spec.scope,
-            "labels": len({label.item for label in validating.labels_of(project, spec)}),
-            "status": validating.standing(project, spec, levels),
+            "labels": standing.n_labels,
         }
-        for spec in validating.known_evaluators(project)
-    ]
+        for name in ("agreement", "pass_rate", "fail_rate"):
+            found = getattr(standing.trust, name, None)
+            if as_json:
+                row[name] = attrs.asdict(found) if found else None
+            else:
+                row[name] = rate(found) if found else ""
+        rows.append({**row, "status": standing.status})
     if as_json:
         say_json(rows)
     elif rows:
@@ -201,12 +211,17 @@ def list_evaluators(policy: Path | None, as_json: bool, project: Project) -> Non
 @evaluators.command()
 @click.argument("judge", metavar="ID_OR_CRITERION")
 @_by_option
+@click.option(
+    "--keep", is_flag=True, help="Also write the labelled transcripts, to measure later versions."
+)
 @_policy_option
 @json_option
 @store_option
-def validate(judge: str, by: str, policy: Path | None, as_json: bool, project: Project) -> int:
+def validate(
+    judge: str, by: str, keep: bool, policy: Path | None, as_json: bool, project: Project
+) -> int:
     """Measure a judge against the labels, and write the record to commit. Exits 0 if valid."""
-    found = validating.validate_judge(judge, by=by, policy=policy, store=project.store)
+    found = validating.validate_judge(judge, by=by, keep=keep, policy=policy, store=project.store)
     if as_json:
         say_json({**attrs.asdict(found), "n_labels": found.n_labels})
     else:

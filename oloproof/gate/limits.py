@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from oloproof.gate.policy import Rule
-from oloproof.gate.values import Series
 from oloproof.model.result import State
-from oloproof.model.validation import Trust
 from oloproof.model.words import count
 
 Bounds = tuple[float, float]
@@ -35,9 +33,9 @@ _REASONS = {
 }
 
 
-def window(rule: Rule, margin_factor: float = 1.0) -> tuple[float | None, float | None]:
+def window(rule: Rule) -> tuple[float | None, float | None]:
     """The least and the most that the interval may hold."""
-    margin = rule.limit * margin_factor
+    margin = rule.limit
     match rule.kind:
         case "min":
             return rule.limit, None
@@ -50,31 +48,20 @@ def window(rule: Rule, margin_factor: float = 1.0) -> tuple[float | None, float 
     return None, None
 
 
-def verdict(rule: Rule, bounds: Bounds, margin_factor: float = 1.0) -> tuple[State, str]:
-    (lower, upper), (least, most) = bounds, window(rule, margin_factor)
+def verdict(rule: Rule, bounds: Bounds) -> tuple[State, str]:
+    lower, upper = bounds
+    least, most = window(rule)
     passed, failed, undecided = _REASONS[rule.kind]
     if rule.kind == "superiority":  # A tie is not better.
         lower, upper = (-upper, -lower) if rule.lower_is_better else bounds
-        inside, outside = lower > 0, upper <= 0
+        inside = lower > 0
+        outside = upper <= 0
     else:
         inside = (least is None or lower >= least) and (most is None or upper <= most)
         outside = (least is not None and upper < least) or (most is not None and lower > most)
     if inside:
         return State.PASS, passed
     return (State.FAIL, failed) if outside else (State.INSUFFICIENT_EVIDENCE, undecided)
-
-
-def survives_judge_error(rule: Rule, series: Series, bounds: Bounds, trust: Trust) -> bool:
-    """Whether the rule still passes with the judge as wrong as its validation allows."""
-    if not trust.valid or trust.pass_rate is None or trust.fail_rate is None:
-        return False
-    passes, fails = trust.pass_rate.interval.lower, trust.fail_rate.interval.lower
-    passes **= series.power or 1  # All j passes must be seen; one seen fail is enough.
-    if rule.compares:
-        return verdict(rule, bounds, max(passes + fails - 1, 0))[0] is State.PASS
-    low, high = series.value_range
-    widened = high - (high - bounds[0]) / fails, low + (bounds[1] - low) / passes
-    return verdict(rule, widened)[0] is State.PASS
 
 
 def requirement(rule: Rule) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from oloproof.gate import regressions
-from oloproof.gate.decide import Judge, decide
+from oloproof.gate.decide import decide
 from oloproof.gate.measure import Measurement, Sampling, measure
 from oloproof.gate.order import not_reached, played_together
 from oloproof.gate.pairing import Pairing
@@ -15,11 +15,11 @@ from oloproof.gate.policy import Policy, Rule
 from oloproof.gate.slices import slices
 from oloproof.gate.table import Table
 from oloproof.gate.targets import Target
-from oloproof.gate.trust import evidence_for
 from oloproof.gate.values import Row, Series
 from oloproof.model.result import Decision, State
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.validation import Trust, Validation
+from oloproof.validation.trust import trust_in
 
 
 class Measurer:
@@ -54,7 +54,9 @@ class Measurer:
 
     def trust_in(self, judged: Iterable[Series]) -> tuple[Trust, ...]:
         judges = {(one.name, one.spec.fingerprint): one for one in judged if one.power is None}
-        return tuple(self._judge(one).trust for one in judges.values())
+        return tuple(
+            trust_in(one.spec, one.name, self._validations, self._policy) for one in judges.values()
+        )
 
     def decide(self, target: Target) -> list[Decision]:
         """A decision for each of the rule's slices."""
@@ -116,15 +118,7 @@ class Measurer:
         ]
 
     def _decide(self, rule: Rule, measured: list[Measurement]) -> list[Decision]:
-        series = measured[0].series
-        checked = series.spec.is_judge and self._policy.require_validated_evaluators
-        judge = self._judge(series) if checked else None
-        return decide(rule, measured, self._policy, judge, self._info.id)
-
-    def _judge(self, series: Series) -> Judge:
-        metric = series.spec.criterion if series.power else series.name
-        evidence = evidence_for(series.spec, metric, self._validations)
-        return Judge(evidence, evidence.trust(self._policy))
+        return decide(rule, measured, self._policy, self._validations, self._info.id)
 
     def _cut_short(self, decision: Decision) -> Decision:
         """An undecided rule of a stopped run: the cases that were not reached could fail it."""

@@ -12,35 +12,71 @@ _YES = "pass passed p yes y true t 1 1.0 1,0 wahr vrai verdadero verdadeiro vero
 _NO = "fail failed f no n false 0 0.0 0,0 falsch faux falso onwaar"
 _TRUTH = dict.fromkeys(_YES.split(), True) | dict.fromkeys(_NO.split(), False)
 
+TIE = "tie"
+PREFERENCES = {"candidate": 1.0, "baseline": 0.0, TIE: 0.5}
+"""A pair's answers as they are stored. People see and type A and B, in a random order."""
+_SIDES = {
+    **dict.fromkeys(["a", "first", "conversation a"], "A"),
+    **dict.fromkeys(["b", "second", "conversation b"], "B"),
+    **dict.fromkeys([TIE, "t", "equal", "same", "neither", "="], TIE),
+}
+
 
 def choices(spec: EvaluatorSpec) -> str:
+    """What a person may type, in words."""
+    if spec.scope == "pair":
+        return "A or B or tie"
     if spec.score_range:
         return "a number from {:g} to {:g}".format(*spec.score_range)
     return " or ".join(spec.labels or ("pass", "fail"))
 
 
-def answer_of(judgment: Judgment) -> str | None:
+def can_give(spec: EvaluatorSpec, answer: str) -> bool:
+    """Whether a stored answer is one of this judge's."""
+    if spec.scope == "pair":
+        return answer in PREFERENCES
+    return read_answer(spec, answer) == answer
+
+
+def extremes(spec: EvaluatorSpec) -> tuple[str, ...]:
+    """Answers among which is the furthest from any other, for a verdict that is not known."""
+    if spec.scope == "pair":
+        return "candidate", "baseline"
+    if spec.score_range:
+        return tuple(_number(end) for end in spec.score_range)
+    return spec.labels or ("pass", "fail")
+
+
+def _number(score: float) -> str:
+    return repr(score).removesuffix(".0")
+
+
+def answer_of(spec: EvaluatorSpec, judgment: Judgment) -> str | None:
     """None where the judge gave no verdict."""
     if judgment.error is not None or judgment.excluded:
         return None
     if judgment.label is not None:
         return judgment.label
-    return repr(judgment.score).removesuffix(".0") if judgment.passed is None else judgment.word
+    if judgment.passed is not None or judgment.score is None:
+        return judgment.word
+    if spec.scope == "pair":
+        return {1: "candidate", -1: "baseline", 0: TIE}[round(judgment.score)]
+    return _number(judgment.score)
 
 
 def read_answer(spec: EvaluatorSpec, given: object) -> str | None:
     """What a person typed, as an answer; None if it is none of the judge's."""
     text = str(given).strip().removeprefix("'")
-    truth = _TRUTH.get(text.casefold())
+    if spec.scope == "pair":
+        return _SIDES.get(text.casefold())
     if spec.score_range:
+        low, high = spec.score_range
         with contextlib.suppress(ValueError):
-            if (
-                spec.score_range[0]
-                <= (score := float(text.replace(",", ".")))
-                <= spec.score_range[1]
-            ):
-                return repr(score).removesuffix(".0")
+            score = float(text.replace(",", "."))
+            if low <= score <= high:
+                return _number(score)
         return None
+    truth = _TRUTH.get(text.casefold())
     if not spec.labels:
         return None if truth is None else "pass" if truth else "fail"
     named = (x for x in spec.labels if text.casefold() in _spellings(x))
@@ -65,6 +101,8 @@ def share(spec: EvaluatorSpec, answer: str, label: str | None = None) -> float:
     """What an answer adds to the pass rate, the score or a label's metric, scaled to [0, 1]."""
     if label is not None:
         return float(answer == label)
+    if spec.scope == "pair":
+        return PREFERENCES[answer]
     if spec.score_range:
         low, high = spec.score_range
         return (float(answer) - low) / (high - low)

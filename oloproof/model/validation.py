@@ -1,4 +1,8 @@
-"""What is kept of measuring a judge against people. It holds no transcript."""
+"""What is kept of measuring a judge against people. It holds no transcript.
+
+A `Validation` is the stored record of labels. `Trust` is what a policy concludes from it, on one
+metric. `Agreement` is the report that `validate_judge` returns.
+"""
 
 from __future__ import annotations
 
@@ -57,6 +61,7 @@ class Label:
     """A digest of the conversation, by which turns are clustered."""
     by: str
     judge: str
+    """Empty where the judge gave no verdict on a kept transcript."""
     people: str
     where: str = attrs.field(default="", eq=False)
     """The run, case and turn. It stays in the store."""
@@ -69,6 +74,28 @@ class LabelPattern:
     pairs: tuple[tuple[float, float], ...]
     """(judge, people) for each labelled value of one conversation, scaled to [0, 1]."""
     count: int
+
+
+@attrs.frozen(kw_only=True)
+class Draw:
+    """One of a run's verdicts, drawn at random for people to label."""
+
+    case: str
+    """A digest of the case's id."""
+    item: str
+    judge: str
+
+
+@attrs.frozen(kw_only=True)
+class Audit:
+    """A blind sample drawn evenly from one system's verdicts in one run."""
+
+    arm: str
+    """A digest of the run's id, the suite and the system."""
+    seed: int
+    n_verdicts: int
+    """How many there were to draw from. A resumed run may have more, which had no chance."""
+    draws: tuple[Draw, ...]
 
 
 @attrs.frozen(kw_only=True)
@@ -86,6 +113,24 @@ class Validation:
     """By metric. It decides nothing, and keeping it spares every gate the statsmodels import."""
     labels: tuple[Label, ...] = ()
     """What `metrics` counts, so that labels given in another checkout add up with these."""
+    reading: tuple[Label, ...] = ()
+    """Labels on the kept transcripts that a rubric is tuned on, which `metrics` leaves out."""
+    audits: tuple[Audit, ...] = ()
+    """Each ends at its last labelled item. People's answers are those in the labels above."""
+    left_out: str = ""
+    """Which kept transcripts the judge could not be measured on, as a sentence."""
+
+
+@attrs.frozen(kw_only=True)
+class Keeping:
+    """What became of the labelled transcripts that `--keep` was asked to keep."""
+
+    path: str
+    n_transcripts: int
+    n_new: int
+    n_masked: int
+    n_lost: int
+    """Labelled items whose transcript is no longer stored."""
 
 
 @attrs.frozen(kw_only=True)
@@ -107,6 +152,13 @@ class Agreement:
     """About how many more would validate it; None where more like these would not."""
     record: str = ""
     """The file to commit."""
+    audited: int = 0
+    """The labels in the newest audit, where that is large enough to decide its run."""
+    n_reading: int = 0
+    """The kept transcripts that are for reading, and that this judge is not measured on."""
+    withheld: int = 0
+    """The disagreements on kept transcripts that are not for reading, and so are not listed."""
+    kept: Keeping | None = None
 
     @property
     def n_labels(self) -> int:

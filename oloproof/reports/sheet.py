@@ -20,7 +20,7 @@ def sheet(rows: Sequence[Mapping[str, str]]) -> bytes:
     """A text too long for one cell goes on in columns named `NAME_2`, `NAME_3`."""
     cells = [
         {
-            name + f"_{start // _CELL + 1}" * bool(start): _inert(text[start : start + _CELL])
+            f"{name}_{start // _CELL + 1}" if start else name: _inert(text[start : start + _CELL])
             for name, text in row.items()
             for start in range(0, len(text) or 1, _CELL)
         }

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 
 from oloproof.model.codec import from_data, to_json
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.model.validation import Label
+from oloproof.model.validation import Audit, Label
 from oloproof.store.database import Database
 
 FILE_NAME = "labels.sqlite"
@@ -23,7 +25,12 @@ _MIGRATIONS = [
         "CREATE INDEX questions_by_item ON questions (fingerprint, item)",
         "CREATE TABLE labels (question TEXT, labeller TEXT, answer TEXT,"
         " given_at TEXT DEFAULT CURRENT_TIMESTAMP, PRIMARY KEY (question, labeller, answer))",
-    ]
+    ],
+    [
+        "CREATE TABLE samples (fingerprint TEXT, arm TEXT, seed TEXT, run TEXT, verdicts INTEGER,"
+        " size INTEGER, audit TEXT, PRIMARY KEY (fingerprint, arm, seed))",
+        "CREATE TABLE transcripts (item TEXT, scope TEXT, data TEXT, PRIMARY KEY (item, scope))",
+    ],
 ]
 
 
@@ -43,7 +50,15 @@ class LabelStore(Database):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder / FILE_NAME, _MIGRATIONS)
 
-    def ask(self, judge: EvaluatorSpec, questions: Iterable[Question]) -> None:
+    def ask(
+        self,
+        judge: EvaluatorSpec,
+        run_id: str,
+        questions: Iterable[Question],
+        samples: Iterable[Audit],
+        transcripts: Mapping[str, Any],
+    ) -> None:
+        """Remember what was drawn. A sample replaces only a smaller one of the same run."""
         with self.transaction() as connection:
             connection.execute(
                 "INSERT OR IGNORE INTO judges VALUES (?, ?)", (judge.fingerprint, to_json(judge))
@@ -52,6 +67,42 @@ class LabelStore(Database):
                 "INSERT OR IGNORE INTO questions VALUES (?, ?, ?, ?, ?, ?)",
                 map(attrs.astuple, questions),
             )
+            connection.executemany(
+                "INSERT OR IGNORE INTO transcripts VALUES (?, ?, ?)",
+                ((item, judge.scope, json.dumps(data)) for item, data in transcripts.items()),
+            )
+            for sample in samples:
+                key = judge.fingerprint, sample.arm, str(sample.seed)
+                extent = sample.n_verdicts, len(sample.draws)
+                connection.execute(
+                    "DELETE FROM samples WHERE (fingerprint, arm, seed) = (?, ?, ?)"
+                    " AND (verdicts, size) < (?, ?)",
+                    (*key, *extent),
+                )
+                connection.execute(
+                    "INSERT OR IGNORE INTO samples VALUES (?, ?, ?, ?, ?, ?, ?)",
+                    (*key, run_id, *extent, to_json(sample)),
+                )
+
+    def samples(self, fingerprint: str) -> list[tuple[Audit, set[str]]]:
+        """Each sample, oldest first, with the items that were labelled as part of its run."""
+        labelled = collections.defaultdict(set)
+        for question, item in self.read(
+            "SELECT id, item FROM labels JOIN questions ON id = question WHERE fingerprint = ?",
+            fingerprint,
+        ):
+            labelled[question.rpartition("-")[0]].add(item)
+        rows = self.read(
+            "SELECT audit, run FROM samples WHERE fingerprint = ? ORDER BY rowid", fingerprint
+        )
+        with self.explaining():
+            return [(from_data(json.loads(audit), Audit), labelled[run]) for audit, run in rows]
+
+    def transcripts(self, wanted: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Any]:
+        """Those that were drawn here, by item and scope."""
+        query = "SELECT data FROM transcripts WHERE item = ? AND scope = ?"
+        with self.explaining():
+            return {key: json.loads(data) for key in wanted for (data,) in self.read(query, *key)}
 
     def judges(self) -> list[EvaluatorSpec]:
         """The one most lately sampled comes first."""
@@ -59,10 +110,11 @@ class LabelStore(Database):
             rows = self.read("SELECT spec FROM judges ORDER BY rowid DESC")
             return [from_data(json.loads(spec), EvaluatorSpec) for (spec,) in rows]
 
-    def asked(self) -> dict[str, EvaluatorSpec]:
-        """Each question's id, with its judge."""
+    def asked(self) -> dict[str, tuple[EvaluatorSpec, str]]:
+        """Each question's id, with its judge and its item."""
         judges = {judge.fingerprint: judge for judge in self.judges()}
-        return {id_: judges[f] for id_, f in self.read("SELECT id, fingerprint FROM questions")}
+        rows = self.read("SELECT id, fingerprint, item FROM questions")
+        return {id_: (judges[fingerprint], item) for id_, fingerprint, item in rows}
 
     def add(self, answers: dict[str, str], by: str, *, replace: bool) -> tuple[int, int]:
         """Store all or none. Counts the new ones, and those unlike this person's earlier ones."""
@@ -71,7 +123,8 @@ class LabelStore(Database):
             "questions WHERE (fingerprint, item) = "
             "(SELECT fingerprint, item FROM questions WHERE id = ?1))"
         )
-        new = changed = 0
+        new = 0
+        changed = 0
         with self.transaction() as connection:
             for question, answer in answers.items():
                 row = question, by, answer

@@ -33,6 +33,8 @@ def _read(path: Path) -> Validation:
             values = [value for pair in pattern.pairs for value in pair]
             if pattern.count < 1 or not values or not all(0 <= value <= 1 for value in values):
                 raise ValueError("a count or a value is out of range")
+        if any(record.metrics.values()) and not record.labels:
+            raise ValueError("it has counts and none of the labels behind them")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise SetupError(
             f"{path}: the validation record is damaged ({describe(error)}); restore it, or "
@@ -55,7 +57,12 @@ def write_validation(root: Path, record: Validation) -> Path:
 
 
 def _text(data: dict[str, Any]) -> str:
-    """JSON with a line for each key and each label, so that a review shows what was added."""
-    labels = ",".join(f"\n  {json.dumps(label)}" for label in data.pop("labels", ()))
-    lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in data.items()]
-    return "\n".join(["{", *lines, f' "labels": [{labels}', " ]", "}", ""])
+    """JSON with a line for each key, label and audit, so that a review shows what was added."""
+    data.setdefault("labels", [])
+    entries = []
+    for key, value in data.items():
+        text = json.dumps(value)
+        if key in ("labels", "reading", "audits"):
+            text = "[" + ",".join(f"\n  {json.dumps(entry)}" for entry in value) + "\n ]"
+        entries.append(f" {json.dumps(key)}: {text}")
+    return "{\n" + ",\n".join(entries) + "\n}\n"

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import datetime
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
 
 from oloproof.gate.policy import Policy, load_policy
-from oloproof.model.answers import read_answer
 from oloproof.model.errors import OloproofError, SetupError
-from oloproof.model.spec import EvaluatorSpec, changed_parts
-from oloproof.model.validation import Agreement, Label, Validation
-from oloproof.model.words import count, some
+from oloproof.model.masking import Masker
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.validation import Agreement, Audit, Label, Trust, Validation
+from oloproof.model.words import count
+from oloproof.store.config import read_config
 from oloproof.store.labels import FILE_NAME, LabelStore
 from oloproof.store.project import Project
 from oloproof.store.validations import FOLDER, read_validations, write_validation
-from oloproof.validation.labelling import choose_judge, person
+from oloproof.validation import audit as audits
+from oloproof.validation import kept as keeping
+from oloproof.validation.counts import has_foreign_answer, what_changed
+from oloproof.validation.kept_file import Kept, kept_path, read_kept
+from oloproof.validation.labelling import person
+from oloproof.validation.sampling import choose_judge, evaluators_of
 
 
 class NoLabels(OloproofError):
@@ -30,52 +35,156 @@ def validate_judge(
     judge: str,
     *,
     by: str,
+    keep: bool = False,
     policy: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     store: str | os.PathLike[str] | None = None,
 ) -> Agreement:
     """Validate a judge, named by its id or (for its newest version) its criterion.
 
-    The record is written whatever it shows, so that bad news replaces good.
+    The record is written whatever it shows, so that bad news replaces good. With `keep`, the
+    labelled transcripts are written too, so that later versions can be measured on them.
     """
-    from oloproof.gate.agreement import measure_agreement
+    from oloproof.validation.agreement import make_record, measure_agreement
 
-    project, by = Project.find(store), person(by)
+    project = Project.find(store)
+    by = person(by)
     levels = Policy() if policy is None else load_policy(policy)
-    spec, *older = choose_judge(known_evaluators(project), judge, str(project.store))
-    if not (labels := labels_of(project, spec)):
-        raise NoLabels(_no_labels(spec, [old for old in older if labels_of(project, old)]))
-    agreement, evidence = measure_agreement(spec, labels, levels)
-    record = Validation(
-        criterion=spec.criterion,
-        fingerprint=spec.fingerprint,
-        parts=spec.parts,
-        validated_by=by,
-        validated_at=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        labellers=tuple(sorted({label.by for label in labels})),
-        metrics={one.metric: one.patterns for one in evidence},
-        kappa={one.metric: one.kappa for one in evidence},
-        labels=tuple(attrs.evolve(label, where="") for label in labels),
+    known = known_evaluators(project)
+    spec = choose_judge(known, judge, str(project.store))[0]
+    versions = [other for other in known if other.is_judge and other.criterion == spec.criterion]
+    kept = keeping.keep(project, [(x, _given_for(project, x)) for x in versions]) if keep else None
+    entries = {x.item: x for x in read_kept(project.root, spec) if x.fits(spec)}
+    labels, reading = _counted_and_reading(project, spec, entries)
+    if not (labels or reading or (kept and kept.n_transcripts)):
+        raise NoLabels(_no_labels(project, spec, versions))
+    record = make_record(spec, labels, reading, by=by)
+    record = attrs.evolve(record, audits=_audits(project, spec, record))
+    withheld = {item for item, entry in entries.items() if not entry.for_reading}
+    found = measure_agreement(spec, record, levels, withheld)
+    masker = _masker(project)
+    return attrs.evolve(
+        found,
+        judge=attrs.evolve(spec, rubric=masker.text(spec.rubric)),
+        disagreements=tuple(
+            attrs.evolve(label, where=masker.text(_place(project, spec, label, entries)))
+            for label in found.disagreements
+        ),
+        record=_write(project, spec, record) if labels or reading else "",
+        audited=_newest_audit(record, levels),
+        kept=kept,
+    )
+
+
+def _counted_and_reading(
+    project: Project, spec: EvaluatorSpec, entries: Mapping[str, Kept]
+) -> tuple[list[Label], list[Label]]:
+    """A judge that was measured on kept labels may be tuned to their third that is for reading."""
+    labels = labels_of(project, spec)
+    record = _record(project, spec)
+    tuned_on = {label.item for label in record.reading} if record else set()
+    if measured := keeping.measured_in_a_run(project, spec):
+        given = {(label.item, label.by) for label in labels if label.judge}
+        fresh = [
+            label
+            for label in (*measured.labels, *measured.reading)
+            if (label.item, label.by) not in given
+            and label.item in entries
+            and (label.by, label.people) in entries[label.item].answers
+        ]
+        labels = list(dict.fromkeys([*labels, *fresh]))
+        tuned_on |= {label.item for label in measured.reading}
+    # A call that failed once counts against the judge only until it has given a verdict.
+    judged = {label.item for label in labels if label.judge}
+    labels = [label for label in labels if label.judge or label.item not in judged]
+    return [x for x in labels if x.item not in tuned_on], [x for x in labels if x.item in tuned_on]
+
+
+def _audits(project: Project, spec: EvaluatorSpec, record: Validation) -> tuple[Audit, ...]:
+    """The committed record's audits, and the samples drawn here as far as they were labelled."""
+    earlier = _record(project, spec)
+    found = {(audit.arm, audit.seed): audit for audit in (earlier.audits if earlier else ())}
+    labelled = audits.labelled_items(record)
+    samples = []
+    if (project.store / FILE_NAME).exists():
+        with LabelStore(project.store) as store:
+            samples = store.samples(spec.fingerprint)
+    for sample, labelled_here in samples:
+        audit = _up_to_last_label(sample, labelled_here, labelled)
+        old = found.get((audit.arm, audit.seed))
+        is_larger = old is None or _extent(audit) > _extent(old)
+        if audit.draws and is_larger:
+            found.pop((audit.arm, audit.seed), None)
+            found[audit.arm, audit.seed] = audit
+    return tuple(found.values())
+
+
+def _extent(audit: Audit) -> tuple[int, int]:
+    return audit.n_verdicts, len(audit.draws)
+
+
+def _up_to_last_label(sample: Audit, labelled_here: set[str], labelled: set[str]) -> Audit:
+    """Labels from other runs carry a sample on, but never past an item that nobody has reached."""
+    firsts: dict[str, int] = {}
+    for position, draw in enumerate(sample.draws, 1):
+        firsts.setdefault(draw.item, position)
+    end = max((position for item, position in firsts.items() if item in labelled_here), default=0)
+    while end < len(sample.draws) and sample.draws[end].item in labelled:
+        end += 1
+    return attrs.evolve(sample, draws=sample.draws[:end])
+
+
+def _newest_audit(record: Validation, policy: Policy) -> int:
+    if not record.audits:
+        return 0
+    size = audits.size_of(record.audits[-1], audits.labelled_items(record))
+    needed = audits.labels_to_decide(record, required=policy.judge_errors == "audited")
+    return size if size >= needed else 0
+
+
+def _write(project: Project, spec: EvaluatorSpec, record: Validation) -> str:
+    def without_places(labels: Iterable[Label]) -> tuple[Label, ...]:
+        return tuple(attrs.evolve(label, where="") for label in labels)
+
+    record = attrs.evolve(
+        record, labels=without_places(record.labels), reading=without_places(record.reading)
     )
     earlier = _record(project, spec)
     if earlier and attrs.evolve(earlier, validated_at=record.validated_at) == record:
-        record = earlier  # Nothing new, so nothing to commit.
-    return attrs.evolve(agreement, record=str(write_validation(project.root, record)))
+        record = earlier  # Nothing is new, so there is nothing to commit.
+    return str(write_validation(project.root, record))
 
 
-def _no_labels(spec: EvaluatorSpec, labelled: list[EvaluatorSpec]) -> str:
-    why = ""
-    if labelled:
-        changed = some(changed_parts(labelled[0].parts, spec.parts))
-        why = f" since its {changed} changed"
+def _place(project: Project, spec: EvaluatorSpec, label: Label, entries: Mapping[str, Kept]) -> str:
+    if label.where or label.item not in entries:
+        return label.where
+    kept = entries[label.item]
+    path = kept_path(project.root, spec.criterion).relative_to(project.root)
+    turn = "" if kept.transcript.turn is None else f" turn {kept.transcript.turn}"
+    return f"{path.as_posix()}:{kept.line} {kept.transcript.case.id}{turn}"
+
+
+def _masker(project: Project) -> Masker:
+    """A disagreement may come from any run, so it is masked as any of them asks."""
+    patterns = [pattern for info, _ in project.runs() for pattern in info.redact]
+    return Masker([*read_config(project.root).redact, *patterns])
+
+
+def _no_labels(project: Project, spec: EvaluatorSpec, versions: list[EvaluatorSpec]) -> str:
+    criterion = shlex.quote(spec.criterion)
+    review = f"oloproof review latest --criterion {criterion} --by NAME"
+    labelled = next((old for old in versions if labels_of(project, old)), None)
+    if labelled is None:
+        return f'judge "{spec.criterion}" has no labels; give some with: {review}'
     return (
-        f'judge "{spec.criterion}" has no labels{why}; give some with: oloproof review latest '
-        f"--criterion {shlex.quote(spec.criterion)} --by NAME"
+        f'judge "{spec.criterion}" has no labels since {what_changed(labelled.parts, spec)}; keep '
+        f"the earlier ones with: oloproof evaluators validate {criterion} --by NAME --keep, and "
+        f"run again; or give new ones with: {review}"
     )
 
 
 def known_evaluators(project: Project) -> list[EvaluatorSpec]:
     """Every version in the stored runs, newest first, then those known only from labels."""
-    specs = [spec for _, suites in project.runs() for s in suites for spec in s.evaluators]
+    specs = evaluators_of(suite for _, suites in project.runs() for suite in suites)
     if (project.store / FILE_NAME).exists():
         with LabelStore(project.store) as store:
             specs += store.judges()
@@ -87,32 +196,61 @@ def _record(project: Project, spec: EvaluatorSpec) -> Validation | None:
     return next((record for record in records if record.fingerprint == spec.fingerprint), None)
 
 
+def _stored_labels(project: Project, spec: EvaluatorSpec) -> list[Label]:
+    if not (project.store / FILE_NAME).exists():
+        return []
+    with LabelStore(project.store) as store:
+        return store.labels(spec.fingerprint)
+
+
 def labels_of(project: Project, spec: EvaluatorSpec) -> list[Label]:
     """The store's, with the committed record's from anyone who has not labelled that item here."""
-    here: list[Label] = []
-    if (project.store / FILE_NAME).exists():
-        with LabelStore(project.store) as store:
-            here = store.labels(spec.fingerprint)
-    relabelled, record = {(label.item, label.by) for label in here}, _record(project, spec)
-    committed = [x for x in (record.labels if record else ()) if (x.item, x.by) not in relabelled]
-    if any(read_answer(spec, word) != word for x in committed for word in (x.judge, x.people)):
+    here = _stored_labels(project, spec)
+    record = _record(project, spec)
+    if record is None:
+        return list(dict.fromkeys(here))
+    if has_foreign_answer(spec, record):
         raise SetupError(
             f'the record of "{spec.criterion}" in {project.root / FOLDER} has a label that the '
             "judge cannot give; restore the file, or delete it"
         )
+    relabelled = {(label.item, label.by) for label in here}
+    committed = [x for x in (*record.labels, *record.reading) if (x.item, x.by) not in relabelled]
     return list(dict.fromkeys([*committed, *here]))
 
 
-def standing(project: Project, spec: EvaluatorSpec, policy: Policy) -> str:
-    """Whether a gate would trust an evaluator now, in words."""
-    from oloproof.gate.trust import evidence_for
+def _given_for(project: Project, spec: EvaluatorSpec) -> list[Label]:
+    """The labels to keep. A record's copy of a label never overwrites the kept file's own."""
+    kept = {(x.item, by) for x in read_kept(project.root, spec) for by, _ in x.answers}
+    here = set(_stored_labels(project, spec))
+    return [x for x in labels_of(project, spec) if x in here or (x.item, x.by) not in kept]
+
+
+@attrs.frozen(kw_only=True)
+class Standing:
+    """One version of an evaluator, as `oloproof evaluators list` shows it."""
+
+    n_labels: int
+    status: str
+    """Whether a gate would trust it now, in words."""
+    trust: Trust | None = None
+
+
+def standing(project: Project, spec: EvaluatorSpec, policy: Policy) -> Standing:
+    from oloproof.validation.trust import trust_in
 
     if not spec.is_judge:
-        return "code, needs no validation"
-    records = read_validations(project.root)
-    found = [evidence_for(spec, metric, records).trust(policy) for metric in spec.deciding]
-    problems = [problem for trust in found for problem in trust.problems]
+        return Standing(n_labels=0, status="code, needs no validation")
     record = _record(project, spec)
-    waiting = len({*labels_of(project, spec)} - {*(record.labels if record else ())})
-    newer = f"; {count(waiting, 'label')} not yet counted, so validate it" * bool(waiting)
-    return (f"not valid: {problems[0]}" if problems else "valid") + newer
+    measured = None if record else keeping.measured_in_a_run(project, spec)
+    records = [*read_validations(project.root), *([measured] if measured else [])]
+    found = [trust_in(spec, metric, records, policy) for metric in spec.deciding]
+    problems = [problem for trust in found for problem in trust.problems]
+    status = "valid on the kept labels" if measured else "valid"
+    if problems:
+        status = f"not valid: {problems[0]}"
+    labels = labels_of(project, spec)
+    if waiting := {*labels} - ({*record.labels, *record.reading} if record else set()):
+        status += f"; {count(len(waiting), 'label')} not yet counted, so validate it"
+    items = {label.item for label in (*labels, *(measured.labels if measured else ()))}
+    return Standing(n_labels=len(items), status=status, trust=found[0])

@@ -47,7 +47,8 @@ def test_a_judge_that_always_passes_never_validates(cli):
     ],
 )
 def test_the_first_sample_advised_could_validate_the_judge(passes, fails, wanted):
-    result = run([(True, True)] * passes + [(False, False)] * fails, policy=FLOOR)
+    clear = {"rules": [{"metric": "good", "min": 0.5 if passes > fails else 0.9}]}
+    result = run([(True, True)] * passes + [(False, False)] * fails, policy=clear)
     assert wanted in result.decisions[0].advice
 
 

@@ -1,0 +1,212 @@
+"""A judge's metric as people would have given it, from an audit or from labels of any run."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+
+import attrs
+
+from oloproof import stats
+from oloproof.gate.calibration import Calibration
+from oloproof.gate.limits import Bounds
+from oloproof.gate.measure import Measurement
+from oloproof.model.validation import Adjusted, Audit
+from oloproof.model.words import count
+from oloproof.validation import audit as audits
+from oloproof.validation.audit import AuditedValue
+
+
+@attrs.frozen(kw_only=True)
+class RunAudit:
+    """A system's audit, as it counts for one metric."""
+
+    audit: Audit | None = None
+    values: tuple[AuditedValue, ...] = ()
+    n_needed: int
+    """The labels at which it decides."""
+
+    @property
+    def n_labels(self) -> int:
+        return audits.n_labelled(self.values)
+
+    @property
+    def decides(self) -> bool:
+        return self.n_labels >= self.n_needed
+
+
+def audit_of(measured: Measurement, calibration: Calibration, run_id: str) -> RunAudit:
+    record = calibration.record
+    n_needed = audits.labels_to_decide(record, required=calibration.needs_audit)
+    if record is None or not calibration.auditable:
+        return RunAudit(n_needed=n_needed)
+    series = measured.series
+    audit = audits.find_audit(series.spec, record, run_id, measured.arm)
+    values = audits.audited_values(series.spec, series.name, record, audit) if audit else ()
+    return RunAudit(audit=audit, values=values, n_needed=n_needed)
+
+
+@attrs.frozen(kw_only=True)
+class Adjustment:
+    """One measurement of a judge, with the labels that say what people would have found."""
+
+    measured: Measurement
+    calibration: Calibration
+    values: tuple[AuditedValue, ...] | None
+    """The audit's draws from this slice; None where labels from any run decide."""
+
+    def bounds(self, *, divisor: int = 1, missing_at: int | None = None) -> Bounds:
+        """The interval, with each end's error divided by `divisor`.
+
+        `missing_at` puts every missing value and skipped label at its lowest (0) or highest (1).
+        """
+        measured = self.measured
+        sample = measured.sample if missing_at is None else measured.with_missing_at(missing_at)
+        found = []
+        if measured.level is not None:
+            found.append(self._at_the_end(sample, (1 - measured.level) / 2 / divisor, missing_at))
+        if measured.early_tail and not (found and self.values is not None):
+            found.append(self._at_any_time(sample, measured.early_tail / 2 / divisor, missing_at))
+        lower = max(bounds[0] for bounds in found)
+        upper = min(bounds[1] for bounds in found)
+        if self.values is not None or divisor > 1 or missing_at is not None:
+            return lower, upper
+        own = measured.metric.interval
+        return self.calibration.outward((lower, upper), (own.lower, own.upper))
+
+    def _at_the_end(self, sample: stats.Sample, tail: float, missing_at: int | None) -> Bounds:
+        from oloproof.stats import melding
+
+        if self.values is not None:
+            return melding.audited_rate(sample, *strata(self.values, missing_at), tail)
+        if self.measured.metric.method == "betting":
+            return self.calibration.carry(stats.betting(sample, 1 - 2 * tail), tail, self.decided)
+        return self.calibration.carry_sample(sample, tail, self.decided)
+
+    def _at_any_time(self, sample: stats.Sample, tail: float, missing_at: int | None) -> Bounds:
+        """Under `stop_early`, `tail` goes to the bets and as much again to the judge's errors."""
+        from oloproof.stats import melding
+
+        own = stats.anytime(sample, tail)
+        if self.values is None:
+            return self.calibration.carry(own, tail, self.decided)
+        passed, failed = strata(self.values, missing_at)
+        both = [melding.audited_rate(sample, passed, failed, tail, pass_share=end) for end in own]
+        return min(bounds[0] for bounds in both), max(bounds[1] for bounds in both)
+
+    @property
+    def decided(self) -> float:
+        """The share of a pairwise judge's values that are, or could be, no tie."""
+        metric = self.measured.metric
+        if metric.preferences is None:
+            return 1.0
+        return 1 - metric.preferences.ties / (metric.n_observed + metric.n_missing)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any value is missing, or any drawn item has no clear label."""
+        unclear = any(len(value.people) != 1 for value in self.values or ())
+        return unclear or self.measured.metric.n_missing > 0
+
+    def estimate(self) -> float | None:
+        judged = self.measured.metric.estimate
+        if judged is None:
+            return None
+        if self.values is None:
+            return self.calibration.estimate(judged, self.decided)
+        if not audits.n_labelled(self.values):
+            return None
+        on_passes, on_fails = people_rates(self.values)
+        return judged * on_passes + (1 - judged) * on_fails
+
+    def adjusted(self) -> Adjusted:
+        lower, upper = self.bounds()
+        estimate = self.estimate()
+        audited = self.values is not None
+        return Adjusted(
+            basis="audited" if audited else self.calibration.basis,
+            estimate=None if estimate is None else min(max(estimate, lower), upper),
+            lower=lower,
+            upper=upper,
+            n_labels=audits.n_labelled(self.values or ())
+            if audited
+            else self.calibration.trust.n_labels,
+        )
+
+
+def adjust(measured: Measurement, calibration: Calibration, audit: RunAudit) -> Adjustment | None:
+    """None where neither an audit nor a valid judge can speak for people."""
+    if audit.decides:
+        values = values_within(audit.values, measured)
+        return Adjustment(measured=measured, calibration=calibration, values=values)
+    if calibration.carries:
+        return Adjustment(measured=measured, calibration=calibration, values=None)
+    return None
+
+
+def values_within(
+    values: Iterable[AuditedValue], measured: Measurement
+) -> tuple[AuditedValue, ...]:
+    """The draws from the cases that were measured, each named after the unit that it is in."""
+    units = {
+        audits.case_digest(case.id): f"group {case.group_id}" if case.group_id else case.id
+        for case, _ in measured.rows
+    }
+    return tuple(attrs.evolve(v, case=units[v.case]) for v in values if v.case in units)
+
+
+def strata(
+    values: Iterable[AuditedValue], missing_at: int | None = None
+) -> tuple[stats.Sample, stats.Sample]:
+    """People's passes among the judge's passes, and among its fails, clustered by unit."""
+    unknown = (0.0, 1.0) if missing_at is None else (float(missing_at),)
+    clusters: dict[tuple[float, str], list[Iterable[float]]] = collections.defaultdict(list)
+    for value in values:
+        clusters[value.judge, value.case].append(
+            value.people if len(value.people) == 1 else unknown
+        )
+
+    def sample(verdict: float) -> stats.Sample:
+        units = collections.Counter(
+            (sum(map(min, answers)), sum(map(max, answers)), len(answers))
+            for (judge, _), answers in clusters.items()
+            if judge == verdict
+        )
+        largest = max((size for _, _, size in units), default=1)
+        return stats.Sample(units=units, value_range=(0.0, 1.0), largest=largest)
+
+    return sample(1.0), sample(0.0)
+
+
+def people_rates(values: Iterable[AuditedValue]) -> tuple[float, float]:
+    """People's pass rates on the judge's passes and fails. With no label, it is taken as right."""
+    answers = collections.defaultdict(list)
+    for value in values:
+        if value.people:
+            answers[value.judge].append(sum(value.people) / len(value.people))
+    on_passes, on_fails = (answers[verdict] or [verdict] for verdict in (1.0, 0.0))
+    return sum(on_passes) / len(on_passes), sum(on_fails) / len(on_fails)
+
+
+def describe(adjustment: Adjustment, adjusted: Adjusted) -> str:
+    """The adjusted figure and what it rests on, for a reader who knows no statistics."""
+    sign = "+z" if adjustment.calibration.compares else "z"
+    figure = f"between {adjusted.lower:{sign}.3f} and {adjusted.upper:{sign}.3f}"
+    if adjusted.estimate is not None:
+        figure = f"about {adjusted.estimate:{sign}.3f}, {figure}"
+    judged = adjustment.measured.metric.estimate
+    opening = f"The judge says {judged:{sign}.3f}. People would say {figure}."
+    labels = count(adjusted.n_labels, "label")
+    if adjustment.values is not None:
+        skipped = len(adjustment.values) - adjusted.n_labels
+        gaps = f", and counts the {skipped:,} skipped as unknown" if skipped else ""
+        return f"{opening} That rests on an audit, {labels} drawn at random from this run{gaps}."
+    if adjusted.basis == "corrected":
+        return (
+            f"{opening} That rests on {labels} and corrects for the judge's errors both ways, so "
+            "it holds only if the judge errs here just as it did on those (corrected)."
+        )
+    return (
+        f"{opening} That rests on {labels}, and holds if the judge errs here no more often than "
+        "it did on those (bounded)."
+    )
