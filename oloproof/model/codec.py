@@ -54,11 +54,14 @@ def digest(data: object) -> str:
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """The public fields of a dataclass, an attrs record or a namespace; None for anything else."""
+    """The fields of a dataclass, an attrs record or a namespace; None for anything else.
+
+    Private fields are left out, as are those hidden from its repr, which is how keys are kept.
+    """
     if dataclasses.is_dataclass(type(value)):
-        names = [field.name for field in dataclasses.fields(value)]
+        names = [field.name for field in dataclasses.fields(value) if field.repr]
     elif attrs.has(type(value)):
-        names = [field.name for field in attrs.fields(type(value))]
+        names = [field.name for field in attrs.fields(type(value)) if field.repr]
     elif isinstance(value, types.SimpleNamespace):
         names = list(vars(value))
     else:

@@ -16,7 +16,7 @@ def test_each_session_has_its_own_history(server, monkeypatch):
     server.script(reply)
     for _ in range(2):
         with OpenAIChat(model="m", base_url=server.url, system_prompt="Be brief.") as session:
-            usage = {"input_tokens": 100, "output_tokens": 10}
+            usage = {"input_tokens": 100, "output_tokens": 10, "model": "m"}
             assert session.ask("one") == {"answer": "ok", "usage": usage}
             session.ask("two")
     first = [("system", "Be brief."), ("user", "one")]

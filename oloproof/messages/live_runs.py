@@ -1,0 +1,167 @@
+"""The run results of the OpenAI Agents SDK and of Pydantic AI, known by their attributes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from oloproof.messages.live_reply import LiveReply, dumped, ending, usage_of
+from oloproof.messages.live_vendors import ResponseEvents
+from oloproof.messages.parts import read_arguments
+from oloproof.messages.read import read_message
+from oloproof.messages.records import Message, Part, ToolCall, ToolResult, UnknownShape
+from oloproof.model.codec import as_data
+from oloproof.model.errors import Unavailable
+
+
+def read_run(value: Any) -> LiveReply | None:
+    """The turn in a framework's run result, or None if the value is not one."""
+    if hasattr(value, "new_items") and hasattr(value, "final_output"):
+        return _read_agents_run(value)
+    if hasattr(value, "new_messages") and hasattr(value, "output"):
+        return _read_pydantic_run(value)
+    if hasattr(value, "new_messages") and hasattr(value, "stream_output"):
+        if not value.is_complete:
+            raise Unavailable("the run was still streaming when the session returned it")
+        return _read_pydantic_run(value.result)
+    return None
+
+
+def _final(output: Any, messages: list[Message]) -> Any:
+    """The run's output, unless it is simply the last thing said.
+
+    It differs where it is structured, is a tool's result, or was rewritten by a validator.
+    """
+    last = next((message.text for message in reversed(messages) if message.text), "")
+    if isinstance(output, str) and "".join(output.split()) == "".join(last.split()):
+        return None
+    return output
+
+
+def _returned(value: Any) -> Any:
+    """A tool's own return value, or None if JSON cannot hold it."""
+    try:
+        return as_data(value)
+    except (TypeError, ValueError):
+        return None
+
+
+def _read_agents_run(result: Any) -> LiveReply:
+    if not getattr(result, "is_complete", True):
+        raise Unavailable("the run was still streaming when the session returned it")
+    messages = _read_items(result.new_items)
+    return LiveReply(messages, _agents_usages(result), _final(result.final_output, messages))
+
+
+class RunItems:
+    """The events of an Agents SDK run that was passed on without its result."""
+
+    def __init__(self) -> None:
+        self._items: list[Any] = []
+        self._responses = ResponseEvents()
+
+    def add(self, item: Any) -> bool:
+        if not hasattr(item, "raw_item"):
+            return self._responses.add(dumped(item))
+        self._items.append(item)
+        return False
+
+    def finish(self) -> list[LiveReply]:
+        usages = [usage for reply in self._responses.finish() for usage in reply.usages]
+        return [LiveReply(_read_items(self._items), usages)]
+
+
+def _read_items(items: list[Any]) -> list[Message]:
+    messages = []
+    for item in items:
+        if item.type == "tool_approval_item":
+            continue  # The call that waits for approval is an item of its own.
+        message = read_message(dumped(item.raw_item))
+        # The SDK gives the model `str(value)`, which for a dict is Python and not JSON.
+        if item.type == "tool_call_output_item" and (value := _returned(item.output)) is not None:
+            for part in message.parts:
+                if isinstance(part, ToolResult):
+                    part.outcome["result"] = value
+        messages.append(message)
+    return messages
+
+
+def _agents_usages(result: Any) -> list[dict[str, Any] | None]:
+    # A response does not name its model, but its items are those of the agent that has one.
+    agents = {id(item.raw_item): item.agent for item in result.new_items}
+    usages = []
+    for response in result.raw_responses:
+        made_by = (agents[id(item)] for item in response.output if id(item) in agents)
+        model = next(made_by, result.last_agent).model
+        usages.append(usage_of(response.usage, getattr(model, "model", model)))
+    return usages + _delegated(result.context_wrapper.usage, result.raw_responses)
+
+
+def _delegated(whole: Any, responses: list[Any]) -> list[dict[str, Any] | None]:
+    """The usage of agents that tools ran. Only the run's total has it, with no model's name."""
+    rest = {
+        name: getattr(whole, name) - sum(getattr(response.usage, name) for response in responses)
+        for name in ("input_tokens", "output_tokens")
+    }
+    return [usage_of(rest)] if min(rest.values()) >= 0 and any(rest.values()) else []
+
+
+def _read_pydantic_run(result: Any) -> LiveReply:
+    # A structured output comes as a call of a tool that Pydantic AI made up, which is no action.
+    output_tool = getattr(result, "_output_tool_name", None)
+    steps = result.new_messages()
+    responses = [step for step in steps if step.kind == "response"]
+    messages = []
+    for step in steps:
+        parts = [part for part in step.parts if not _is_of_tool(part, output_tool)]
+        if step.kind == "request":
+            # All else in a request is addressed to the model: prompts, instructions and feedback.
+            returns = [part for part in parts if getattr(part, "tool_name", None)]
+            messages.append(Message("tool", [_pydantic_result(part) for part in returns]))
+        elif step is responses[-1] or any(hasattr(part, "tool_name") for part in parts):
+            # Any other response is an output that a validator sent back, which nobody saw.
+            found = [_pydantic_part(part) for part in parts]
+            messages.append(Message("assistant", [part for part in found if part is not None]))
+    waits = type(result.output).__name__ == "DeferredToolRequests"
+    reason = getattr(responses[-1], "finish_reason", None) if responses else None
+    return LiveReply(
+        messages,
+        _pydantic_usages(result, responses),
+        None if waits else _final(result.output, messages),
+        ending(None if reason == "tool_call" else reason),
+    )
+
+
+def _is_of_tool(part: Any, name: str | None) -> bool:
+    return name is not None and getattr(part, "tool_name", None) == name
+
+
+def _pydantic_usages(result: Any, responses: list[Any]) -> list[dict[str, Any] | None]:
+    usages = [usage_of(response.usage, response.model_name) for response in responses]
+    whole = result.usage
+    if not hasattr(whole, "input_tokens"):
+        whole = whole()  # It was a method in version 1.
+    return usages + _delegated(whole, responses)
+
+
+def _pydantic_part(part: Any) -> Part | None:
+    kind = part.part_kind
+    if kind == "text":
+        return str(part.content)
+    if kind in ("tool-call", "builtin-tool-call"):
+        return ToolCall(part.tool_name, read_arguments(as_data(part.args)), part.tool_call_id)
+    if kind == "builtin-tool-return":
+        return _pydantic_result(part)
+    if kind == "speech":
+        return str(part.transcript or "[audio]")
+    if kind == "file":
+        return "[file]"
+    if kind in ("thinking", "compaction"):
+        return None
+    raise UnknownShape(f'Pydantic AI\'s response has the unknown part "{kind}"')
+
+
+def _pydantic_result(part: Any) -> ToolResult:
+    outcome = {"result": part.content}
+    if part.part_kind == "retry-prompt" or getattr(part, "outcome", "success") != "success":
+        outcome["error"] = True
+    return ToolResult(outcome, part.tool_call_id, part.tool_name)

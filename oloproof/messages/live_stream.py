@@ -1,0 +1,211 @@
+"""A reply that comes in chunks: text, parts of a reply, or any framework's events."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from oloproof.messages.live import (
+    own_fields,
+    plain_usage,
+    read_framework_result,
+    read_live_reply,
+)
+from oloproof.messages.live_langchain import LangChainSteps, is_state
+from oloproof.messages.live_reply import LiveReply, ReplyMapping, dumped, is_model, package_of
+from oloproof.messages.live_runs import RunItems
+from oloproof.messages.live_vendors import (
+    CUT_OFF,
+    VENDOR_STREAMS,
+    raise_reported_error,
+)
+from oloproof.messages.records import Message
+from oloproof.messages.usage import read_usage
+from oloproof.model.errors import Unavailable
+
+MOST_CHUNKS = 250_000
+_PARTS = frozenset(("answer", "tool_calls", "usage", "retrieval"))
+# The SDKs' stream helpers send these beside the API's own events, and say nothing new in them.
+_REPEATS = {
+    "anthropic": ("text", "citation", "thinking", "signature", "input_json", "compaction"),
+    "openai": ("content.", "refusal.", "tool_calls.", "logprobs."),
+}
+
+
+class _Reader(Protocol):
+    def add(self, chunk: Any, /) -> bool: ...
+
+    def finish(self) -> list[LiveReply]: ...
+
+
+class StreamReader:
+    """Takes a stream's chunks as they come. Raises ValueError for one that it does not know."""
+
+    def __init__(self, asked: str | None = None) -> None:
+        self._asked = asked
+        self._count = 0
+        self._first_token_at: float | None = None
+        self._texts: list[str] = []
+        self._parts: dict[str, Any] = {}
+        self._usages: list[Any] = []
+        self._readers: dict[type, _Reader] = {}
+        self._results: list[LiveReply] = []
+        self._awaits_result = False
+
+    def add(self, chunk: Any) -> None:
+        self._count += 1
+        if self._count > MOST_CHUNKS:
+            raise Unavailable(f"the stream had not ended after {MOST_CHUNKS:,} chunks")
+        if self._take(chunk):
+            self.note_first_token()
+
+    def note_first_token(self) -> None:
+        if self._first_token_at is None:
+            self._first_token_at = time.perf_counter()
+
+    def _take(self, chunk: Any) -> bool:
+        """Whether the chunk had any of the reply in it, and not only bookkeeping."""
+        if chunk is None:
+            return False  # What `delta.content` is in a completion's first and last chunks.
+        if isinstance(chunk, str):
+            self._texts.append(chunk)
+            return bool(chunk)
+        package = package_of(chunk)
+        kind = str(getattr(chunk, "type", ""))
+        if kind.startswith(_REPEATS.get(package, ())):
+            return False
+        if package == "openai" and kind == "chunk":
+            return self._take(chunk.chunk)
+        if hasattr(chunk, "event_kind") or kind.endswith(("_stream_event", "raw_response_event")):
+            return self._take_run_event(chunk)
+        if _is_from_graph(chunk):
+            return self._reader(LangChainSteps).add(chunk)
+        data = dumped(chunk) if is_model(chunk) else chunk
+        if isinstance(data, dict) and (shows := self._take_from_vendor(data)) is not None:
+            return shows
+        fields = own_fields(chunk)
+        is_own = fields is not None and "answer" in fields
+        if not is_own and (result := read_framework_result(chunk, self._asked)) is not None:
+            self._results.append(result)
+            self._awaits_result = False
+            return True
+        if fields is not None and fields.keys() & _PARTS:
+            return self._take_part(fields)
+        if isinstance(data, dict):
+            raise_reported_error(data)
+        if LangChainSteps.knows(chunk):
+            return self._reader(LangChainSteps).add(chunk)
+        found = f"keys {list(chunk)}" if isinstance(chunk, Mapping) else type(chunk).__name__
+        raise ValueError(
+            'a chunk of a stream is a string, a mapping with "answer", "tool_calls" or "usage", '
+            f"or a framework's own; found {found}"
+        )
+
+    def _reader(self, kind: type) -> _Reader:
+        if kind not in self._readers:
+            self._readers[kind] = LangChainSteps(self._asked) if kind is LangChainSteps else kind()
+        return self._readers[kind]
+
+    def _take_from_vendor(self, data: dict[str, Any]) -> bool | None:
+        if data == {"type": "ping"}:
+            return False
+        for vendor in VENDOR_STREAMS:
+            if vendor.knows(data):
+                return self._reader(vendor).add(data)
+        return None
+
+    def _take_run_event(self, event: Any) -> bool:
+        """An event of the Agents SDK or of Pydantic AI."""
+        kind = getattr(event, "event_kind", None) or event.type
+        if kind == "agent_run_result":
+            return self._take(event.result)
+        if kind == "run_item_stream_event":
+            return self._reader(RunItems).add(event.item)
+        if kind == "raw_response_event":
+            return self._reader(RunItems).add(event.data)
+        if kind == "agent_updated_stream_event":
+            return False
+        # Pydantic AI's last event has the whole run, so the others only tell the time.
+        self._awaits_result = True
+        return bool(kind == "part_start" and event.part.part_kind != "thinking")
+
+    def _take_part(self, fields: dict[str, Any]) -> bool:
+        """Text is joined, tool calls and usage add up, and of any other key the last counts."""
+        part = dict(read_live_reply({"answer": None, **fields}, self._asked))
+        answer = part.pop("answer")
+        calls = part.pop("tool_calls", None)
+        if isinstance(answer, str):
+            self._texts.append(answer)
+        elif answer is not None:
+            self._parts["answer"] = answer
+        if not isinstance(calls, list | tuple | None):
+            raise ValueError(f'"tool_calls" must be a list; found {type(calls).__name__}')
+        self._parts["tool_calls"] = [*self._parts.get("tool_calls", ()), *(calls or ())]
+        if usage := part.pop("usage", None):
+            self._usages.append(plain_usage(usage))
+        self._parts |= {key: value for key, value in part.items() if value is not None}
+        return bool(answer or calls)
+
+    def finish(self) -> ReplyMapping:
+        """The reply. Raises `Unavailable` if the stream stopped short of its end."""
+        if self._awaits_result:
+            raise Unavailable(CUT_OFF)
+        pieces = [piece for reader in self._readers.values() for piece in reader.finish()]
+        if _repeats(pieces, self._results):
+            pieces = []
+        whole = _joined(pieces + self._results)
+        text = "".join(self._texts)
+        # An application that passes on a model's words may then yield the result that has them.
+        if self._texts and not _says(whole, text):
+            whole.messages.append(Message("assistant", [text]))
+        if len(self._usages) > 1:
+            whole.usages = [read_usage(usage) for usage in self._usages]
+        reply = whole.mapping()
+        calls = [*reply.get("tool_calls", ()), *self._parts.get("tool_calls", ())]
+        reply |= self._parts
+        reply.pop("tool_calls", None)
+        if calls:
+            reply["tool_calls"] = calls
+        if len(self._usages) == 1:
+            reply["usage"] = self._usages[0]
+        reply.first_token_at = self._first_token_at
+        reply.only_text = not (self._parts or self._readers or self._results)
+        return reply
+
+
+def _is_from_graph(chunk: Any) -> bool:
+    """A state, or an update from a node, which may have the name of a reply's part."""
+    if not isinstance(chunk, Mapping):
+        return LangChainSteps.knows(chunk)
+    return is_state(chunk) or any(map(is_state, chunk.values()))
+
+
+def _joined(replies: list[LiveReply]) -> LiveReply:
+    return LiveReply(
+        [message for reply in replies for message in reply.messages],
+        [usage for reply in replies for usage in reply.usages],
+        replies[-1].final if replies else None,
+        replies[-1].extra if replies else {},
+    )
+
+
+def _repeats(pieces: list[LiveReply], results: list[LiveReply]) -> bool:
+    """Whether whole results hold all that the chunks before them said and called."""
+    streamed = _joined(pieces)
+    whole = _joined(results)
+    called = [call for message in whole.messages for call in message.calls]
+    return (
+        bool(results)
+        and _says(whole, _text(streamed))
+        and all(call in called for message in streamed.messages for call in message.calls)
+    )
+
+
+def _text(reply: LiveReply) -> str:
+    return "".join(one.text or "" for one in reply.messages if one.role == "assistant")
+
+
+def _says(reply: LiveReply, text: str) -> bool:
+    said = _text(reply)
+    return bool(reply.messages) and "".join(text.split()) in "".join(said.split())

@@ -1,0 +1,240 @@
+"""The responses of OpenAI's and Anthropic's APIs, whole or streamed, as JSON data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from oloproof.messages.live_reply import LiveReply, ending, usage_of
+from oloproof.messages.read import read_response
+from oloproof.model.conversation import as_text
+from oloproof.model.errors import Unavailable
+
+CUT_OFF = "the stream was cut off before the model finished"
+
+
+def read_vendor_response(data: Any) -> LiveReply | None:
+    """A whole response, or the assistant's message out of one. None for any other shape."""
+    if not isinstance(data, dict) or not _is_response(data):
+        return None
+    raise_reported_error(data)
+    message = read_response(data)
+    if message is None or message.role != "assistant":
+        return None
+    extra = ending(_stop_reason(data))
+    return LiveReply([message], [usage_of(message.usage)], extra=extra)
+
+
+def _is_response(data: dict[str, Any]) -> bool:
+    """An application's own record may have a `role` or `candidates`, so look further."""
+    if data.get("role") == "assistant":
+        return "content" in data or "tool_calls" in data
+    if isinstance(data.get("output"), list):
+        return data.get("object") == "response"
+    if isinstance(data.get("output"), dict):
+        return "stopReason" in data
+    if "candidates" in data:
+        return "usage_metadata" in data or "usageMetadata" in data
+    return isinstance(_first_choice(data).get("message"), dict)
+
+
+def _first_choice(data: dict[str, Any]) -> dict[str, Any]:
+    choices = data.get("choices")
+    if not isinstance(choices, list):
+        return {}
+    return next((one for one in choices if isinstance(one, dict) and not one.get("index")), {})
+
+
+def _stop_reason(data: dict[str, Any]) -> Any:
+    if data.get("object") != "response":
+        return _first_choice(data).get("finish_reason") or data.get("stop_reason")
+    status = data.get("status") or "completed"
+    if status == "incomplete":
+        return (data.get("incomplete_details") or {}).get("reason") or status
+    if status != "completed":
+        raise Unavailable(f'the response is not finished: its status is "{status}"')
+    return None
+
+
+def raise_reported_error(data: dict[str, Any]) -> None:
+    """Once a server has sent HTTP 200, it can report a failure only in the body."""
+    error = data.get("error") or _first_choice(data).get("error")
+    if not error and data.get("type") == "error":
+        error = data
+    if error:
+        said = error.get("message") or error if isinstance(error, dict) else error
+        raise Unavailable(f"the reply reports an error: {as_text(said):.300}")
+
+
+def _whole(response: dict[str, Any]) -> LiveReply:
+    reply = read_vendor_response(response)
+    if reply is None:
+        raise ValueError(f"the stream holds no reply of the assistant's: {as_text(response):.200}")
+    return reply
+
+
+class CompletionChunks:
+    """OpenAI's Chat Completions. A tool loop streams several completions, one after another."""
+
+    def __init__(self) -> None:
+        self._completions: list[_Completion] = []
+
+    @staticmethod
+    def knows(data: dict[str, Any]) -> bool:
+        if data.get("object") == "chat.completion.chunk" or data.get("choices") == []:
+            return True
+        choice = _first_choice(data)
+        return "message" not in choice and ("delta" in choice or "finish_reason" in choice)
+
+    def add(self, data: dict[str, Any]) -> bool:
+        """Take a chunk, and say whether it had any of the reply in it."""
+        raise_reported_error(data)
+        choice = _first_choice(data)
+        delta = choice.get("delta") or {}
+        shows = any(delta.get(key) for key in ("content", "refusal", "tool_calls", "function_call"))
+        if not self._completions or (shows and self._completions[-1].is_over(data.get("id"))):
+            self._completions.append(_Completion())
+        self._completions[-1].add(data, choice)
+        return shows
+
+    def finish(self) -> list[LiveReply]:
+        return [_whole(completion.response()) for completion in self._completions]
+
+    def whole(self) -> dict[str, Any]:
+        """The response that one request would have got had it not been streamed."""
+        if len(self._completions) != 1:
+            raise ValueError(f"the stream has {len(self._completions)} completions")
+        return self._completions[0].response()
+
+
+class _Completion:
+    def __init__(self) -> None:
+        self._id: str | None = None
+        self._texts: dict[str, list[str]] = {}
+        self._calls: list[dict[str, Any]] = []
+        self._open_calls: dict[Any, dict[str, Any]] = {}
+        self._reason: str | None = None
+        self._about: dict[str, Any] = {}
+
+    def is_over(self, next_id: str | None) -> bool:
+        # Some servers give a reason with every chunk, so one alone does not start a new reply.
+        return self._reason is not None and next_id != self._id
+
+    def add(self, data: dict[str, Any], choice: dict[str, Any]) -> None:
+        self._about |= {key: data[key] for key in ("model", "usage") if data.get(key)}
+        if choice.get("finish_reason"):
+            self._reason = choice["finish_reason"]
+            self._id = data.get("id")
+        delta = choice.get("delta") or {}
+        for key in ("content", "refusal"):
+            piece = delta.get(key)
+            if isinstance(piece, list):  # Mistral's models send their reasoning as parts.
+                piece = "".join(part["text"] for part in piece if part["type"] != "thinking")
+            if piece is not None:
+                self._texts.setdefault(key, []).append(piece)
+        for piece in delta.get("tool_calls") or ():
+            self._add_to_call(piece)
+        if delta.get("function_call"):
+            self._add_to_call({"function": delta["function_call"]})
+
+    def _add_to_call(self, piece: dict[str, Any]) -> None:
+        function = piece.get("function") or piece.get("custom") or {}
+        call = self._open_calls.get(piece.get("index"))
+        # Gemini and Ollama give every call the same index, or none, so a new id counts too.
+        is_another = call and function.get("name") and piece.get("id") not in (None, call["id"])
+        if call is None or is_another:
+            call = {"id": piece.get("id"), "name": None, "arguments": ""}
+            self._calls.append(call)
+            self._open_calls[piece.get("index")] = call
+        call["name"] = call["name"] or function.get("name")
+        call["arguments"] += as_text(function.get("arguments") or function.get("input") or "")
+
+    def response(self) -> dict[str, Any]:
+        if self._reason is None:
+            raise Unavailable(CUT_OFF)
+        message = {key: "".join(pieces) for key, pieces in self._texts.items()}
+        choice = {"message": {**message, "tool_calls": self._calls}, "finish_reason": self._reason}
+        return {"choices": [choice], **self._about}
+
+
+class ResponseEvents:
+    """OpenAI's Responses API, whose last event holds the whole response."""
+
+    def __init__(self) -> None:
+        self._replies: list[LiveReply] = []
+        self._open = False
+
+    @staticmethod
+    def knows(data: dict[str, Any]) -> bool:
+        return str(data.get("type")).startswith("response.")
+
+    def add(self, data: dict[str, Any]) -> bool:
+        kind = data["type"]
+        self._open = kind not in ("response.completed", "response.incomplete", "response.failed")
+        if not self._open:
+            self._replies.append(_whole({**data["response"], "object": "response"}))
+        return kind.endswith(".delta") and "reasoning" not in kind
+
+    def finish(self) -> list[LiveReply]:
+        if self._open:
+            raise Unavailable(CUT_OFF)
+        return self._replies
+
+
+class AnthropicEvents:
+    """Anthropic's Messages API."""
+
+    def __init__(self) -> None:
+        self._replies: list[LiveReply] = []
+        self._message: dict[str, Any] | None = None
+        self._blocks: dict[int, dict[str, Any]] = {}
+
+    @staticmethod
+    def knows(data: dict[str, Any]) -> bool:
+        kind = str(data.get("type"))
+        if kind.startswith("content_block_"):
+            return "index" in data
+        return kind in ("message_start", "message_delta", "message_stop")
+
+    def add(self, data: dict[str, Any]) -> bool:
+        kind = data["type"]
+        if (kind == "message_start") != (self._message is None):
+            raise Unavailable(CUT_OFF)
+        if self._message is None:
+            self._message = {**data["message"], "usage": _counted(data["message"])}
+            self._blocks = {}
+        elif kind == "content_block_start":
+            self._blocks[data["index"]] = dict(data["content_block"])
+        elif kind == "content_block_delta":
+            return self._add_to_block(self._blocks[data["index"]], data["delta"])
+        elif kind == "message_delta":
+            self._message["stop_reason"] = data["delta"].get("stop_reason")
+            self._message["usage"] |= _counted(data)  # These are totals so far, not increments.
+        elif kind == "message_stop":
+            content = list(self._blocks.values())
+            self._replies.append(_whole({**self._message, "role": "assistant", "content": content}))
+            self._message = None
+        return False
+
+    def _add_to_block(self, block: dict[str, Any], delta: dict[str, Any]) -> bool:
+        if delta["type"] == "text_delta":
+            block["text"] = block.get("text", "") + delta["text"]
+        elif delta["type"] == "input_json_delta":
+            so_far = block["input"] if isinstance(block.get("input"), str) else ""
+            block["input"] = so_far + delta["partial_json"]
+        elif block["type"] == "text" and delta["type"] != "citations_delta":
+            raise ValueError(f'a text block has the unknown delta "{delta["type"]}"')
+        else:
+            return False
+        return True
+
+    def finish(self) -> list[LiveReply]:
+        if self._message is not None:
+            raise Unavailable(CUT_OFF)
+        return self._replies
+
+
+VENDOR_STREAMS = (CompletionChunks, ResponseEvents, AnthropicEvents)
+
+
+def _counted(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: count for name, count in (data.get("usage") or {}).items() if count is not None}
