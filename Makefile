@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-frameworks lint
 
 # pytest-asyncio is there for the tests, and would open the demo with a warning of its own.
 demo: .venv/installed
@@ -9,6 +9,10 @@ demo: .venv/installed
 
 test: .venv/installed
 	"$(BIN)/pytest" -n 2
+
+# The real agent frameworks are large, and no dependency of ours, so they have their own environment.
+test-frameworks: .venv-frameworks/installed
+	OLOPROOF_TEST_FRAMEWORKS=1 .venv-frameworks/bin/pytest tests/frameworks
 
 lint: .venv/installed
 	"$(BIN)/ruff" check
@@ -19,4 +23,9 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	"$(BIN)/pip" install --quiet -e ".[dev]"
+	touch $@
+
+.venv-frameworks/installed: pyproject.toml tests/frameworks/requirements.txt
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/pip install --quiet --no-compile -e . hypothesis -r tests/frameworks/requirements.txt
 	touch $@
