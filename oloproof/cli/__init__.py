@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import click
 
-from oloproof.cli import datasets, gates, judges, runs, start
+from oloproof.cli import datasets, failures, gates, judges, runs, start
+from oloproof.cli.console import Privacy
 from oloproof.model.errors import OloproofError, SetupError
-from oloproof.reports.wording import printable
 
 __all__ = ["main"]
 
@@ -21,9 +21,19 @@ __all__ = ["main"]
     commands=[
         start.init,
         datasets.dataset,
-        *(runs.runs, runs.inspect, runs.export, runs.merge),
-        *(gates.gate, gates.compare, gates.plan, gates.report),
-        *(judges.review, judges.labels, judges.evaluators),
+        runs.runs,
+        runs.inspect,
+        runs.export,
+        runs.merge,
+        gates.gate,
+        gates.compare,
+        gates.plan,
+        gates.report,
+        failures.failures,
+        failures.pin,
+        judges.review,
+        judges.labels,
+        judges.evaluators,
     ],
 )
 @click.version_option(package_name="pytest-oloproof")
@@ -39,13 +49,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code, from the same table as pytest's."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    privacy = Privacy()
     try:
-        return int(_oloproof.main(arguments, "oloproof", standalone_mode=False) or 0)
+        return int(_oloproof.main(arguments, "oloproof", standalone_mode=False, obj=privacy) or 0)
     except click.ClickException as error:
         error.show()
         return SetupError.exit_code
     except click.Abort:
         return OloproofError.exit_code
     except OloproofError as error:
-        click.echo(f"error: {printable(str(error))}", err=True)
+        click.echo(f"error: {privacy.shown(str(error))}", err=True)
         return error.exit_code

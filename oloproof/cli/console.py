@@ -6,13 +6,45 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import attrs
 import click
 
+from oloproof.engine.config import read_config
+from oloproof.engine.results import with_project_patterns
+from oloproof.model.errors import DatasetError, SetupError
+from oloproof.model.masking import Masker
+from oloproof.model.run import Arm, RunInfo
+from oloproof.model.secrets import mask_keys
+from oloproof.model.words import count, some, suggest
 from oloproof.reports.terminal import Line
-from oloproof.reports.wording import printable
+from oloproof.reports.wording import one_line, printable
 from oloproof.store.project import Project, StoredRun
 
 PATH = click.Path(path_type=Path)
+
+
+class Privacy:
+    """What one command must mask: the project's patterns, and those of each run that it opens."""
+
+    def __init__(self) -> None:
+        self.masker = Masker(())
+
+    def add(self, patterns: Iterable[str]) -> None:
+        self.masker = Masker([*self.masker.patterns, *patterns])
+
+    def shown(self, text: str) -> str:
+        return printable(self.masker.text(mask_keys(text)))
+
+
+def _privacy() -> Privacy:
+    return click.get_current_context().ensure_object(Privacy)
+
+
+def _open_project(_context: object, _option: object, store: str | None) -> Project:
+    project = Project.find(store)
+    _privacy().add(read_config(project.root).redact)
+    return project
+
 
 run_argument = click.argument("reference", metavar="RUN")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
@@ -20,27 +52,88 @@ store_option = click.option(
     "--store",
     "project",
     metavar="DIR",
-    callback=lambda _, __, store: Project.find(store),
+    callback=_open_project,
     help="The store's folder, if not .oloproof in the project's root.",
 )
 
 
+def resolve(project: Project, reference: str) -> StoredRun:
+    """The run, with the project's patterns among its own. What is said from now on obeys both."""
+    found = project.resolve(reference)
+    run = with_project_patterns(project, found.run)
+    _privacy().add(run.info.redact)
+    return attrs.evolve(found, run=run)
+
+
 def find(project: Project, reference: str) -> StoredRun:
     """The run, with a word on standard error where `latest` passed over another."""
-    found = project.resolve(reference)
+    found = resolve(project, reference)
     for note in found.notes:
         warn(note)
     return found
 
 
+def masker(project: Project, source: object) -> Masker:
+    """What masks the cases of a stored run. The user's own files are converted as they are."""
+    from oloproof.engine.sources import _names_run
+
+    if not isinstance(source, str) or not _names_run(source, Path()):
+        return Masker(())
+    try:
+        return Masker(resolve(project, source).run.info.redact)
+    except SetupError as error:
+        raise DatasetError(str(error)) from None
+
+
+def stale_latest(found: StoredRun) -> str | None:
+    """Why `latest` may not stand for the present code, where it passed over a newer run."""
+    if not found.passed_over:
+        return None
+    newer = count(len(found.passed_over), "newer run")
+    return (
+        f"latest passed over {newer} ({some(found.passed_over, 3)}); "
+        f"run every case again, or name the run by its id: {found.run.id}"
+    )
+
+
+def in_suite(found: StoredRun, name: str | None) -> list[Arm]:
+    """The run's arms, or those of the suite that `--suite` named."""
+    arms = found.arms
+    names = {arm.suite.name for arm in arms}
+    if name is not None and name not in names:
+        raise SetupError(f'{found.run.id} has no suite "{name}"; {suggest(name, names)}')
+    return [arm for arm in arms if name in (None, arm.suite.name)]
+
+
+def case_ids(found: StoredRun, arms: Iterable[Arm], typed: Sequence[str]) -> list[str]:
+    """The stored ids of these cases. An id may be typed as it was printed, which is masked."""
+    if not typed:
+        return []
+    masker = Masker(found.run.info.redact)
+    stored = {masker.id(case.id): case.id for arm in arms for case in arm.suite.cases}
+    names = [masker.id(name) for name in typed]
+    for name in names:
+        if name not in stored:
+            raise SetupError(f'{found.run.id} has no case "{name}"; {suggest(name, stored)}')
+    return [stored[name] for name in names]
+
+
+def say_other_failures(run: RunInfo, *, has_cases: bool) -> None:
+    """What went wrong in a run outside its conversations."""
+    if not has_cases:
+        why = f": {one_line(_privacy().shown(run.fault), 300)}" if run.fault else ""
+        say(f"{run.id} ended before it had any case{why}", "red")
+    elif run.ordinary_failures:
+        names = f": {some(run.failed_tests)}" if run.failed_tests else ""
+        say_lines([(count(run.ordinary_failures, "ordinary test failure") + names, "red")])
+
+
 def warn(text: str) -> None:
-    click.secho(f"warning: {printable(text)}", err=True, fg="yellow")
+    click.secho(f"warning: {_privacy().shown(text)}", err=True, fg="yellow")
 
 
 def say(text: str = "", style: str | None = None) -> None:
-    click.secho(
-        printable(text), bold=style == "bold" or None, fg=None if style == "bold" else style
-    )
+    _echo(_privacy().shown(text), style)
 
 
 def say_lines(lines: Iterable[Line]) -> None:
@@ -48,7 +141,21 @@ def say_lines(lines: Iterable[Line]) -> None:
         say(text.replace("\n", "\\n"), style)
 
 
+def say_redacted(lines: Iterable[Line]) -> None:
+    """For the lines of a redacted result, whose figures a pattern must not take for its own."""
+    for text, style in lines:
+        _echo(printable(mask_keys(text)).replace("\n", "\\n"), style)
+
+
+def _echo(text: str, style: str | None) -> None:
+    if style == "bold":
+        click.secho(text, bold=True)
+    else:
+        click.secho(text, fg=style)
+
+
 def say_json(data: object) -> None:
+    """The data must be masked already: only its maker knows which strings are the user's."""
     click.echo(json.dumps(data, indent=2))
 
 
@@ -60,5 +167,5 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(" ".join(printable(cell).split())) for cell in row))
+        table.add_row(*(Text(" ".join(_privacy().shown(cell).split())) for cell in row))
     Console(width=10_000).print(table)

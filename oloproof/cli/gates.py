@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import attrs
 import click
 
 from oloproof.cli import console
@@ -13,17 +14,18 @@ from oloproof.cli.console import PATH, json_option, run_argument, say, say_json,
 from oloproof.engine.results import result_of
 from oloproof.gate.policy import load_policy
 from oloproof.model.errors import SetupError
-from oloproof.model.result import Result, State
+from oloproof.model.masking import redacted
+from oloproof.model.result import Action, Result, State
 from oloproof.model.words import count
 from oloproof.reports.files import clear_report, write_report
 from oloproof.reports.json import decision_data, result_data
 from oloproof.reports.terminal import decision_lines, gate_line, summary
-from oloproof.store.project import Project
+from oloproof.store.project import Project, StoredRun
 
 _KINDS = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"}
 
 _policy_option = click.option("--policy", type=PATH, required=True, help="The policy's YAML file.")
-_baseline_option = click.option(
+baseline_option = click.option(
     "--baseline", metavar="X", help="A system of this run, another run, or a bundle."
 )
 
@@ -34,16 +36,32 @@ def _gate_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return _policy_option(html(markdown(json_option(store_option(command)))))
 
 
-def _conclude(
-    project: Project, reference: str, baseline: str | None, policy: Path | None
-) -> Result:
+def conclude(project: Project, reference: str, baseline: str | None, policy: Path | None) -> Result:
+    """The redacted result of a run. `baseline` is one of its systems, or another run."""
     rules = None if policy is None else load_policy(policy)
-    found = project.resolve(reference)
-    if baseline is None or any(arm.system == baseline for arm in found.arms):
-        return result_of(project, found, rules, baseline)
-    if any(baseline in suite.systems for suite in found.run.suites):
-        baseline = f"{reference.removesuffix(f':{found.system}')}:{baseline}"
-    return result_of(project, found, rules, project.resolve(baseline))
+    found = console.resolve(project, reference)
+    result = result_of(project, found, rules, _baseline(project, reference, found, baseline))
+    if result.gate is not None and (stale := console.stale_latest(found)):
+        gate = attrs.evolve(
+            result.gate,
+            release_action=Action.BLOCK,
+            exit_code=SetupError.exit_code,
+            blockers=(*result.gate.blockers, stale),
+        )
+        result = attrs.evolve(result, gate=gate)
+    return redacted(result)
+
+
+def _baseline(
+    project: Project, reference: str, found: StoredRun, name: str | None
+) -> StoredRun | str | None:
+    if not found.run.suites:
+        return None  # A run that has no cases blocks, whatever it was to be compared with.
+    if name is None or any(arm.system == name for arm in found.arms):
+        return name
+    if any(name in suite.systems for suite in found.run.suites):
+        name = f"{reference.removesuffix(f':{found.system}')}:{name}"
+    return console.resolve(project, name)
 
 
 def _decide(
@@ -57,22 +75,26 @@ def _decide(
     wanted = {kind: path for kind, path in reports.items() if path is not None}
     for kind, path in wanted.items():
         clear_report(path, f"--{kind}")
-    result = _conclude(project, reference, baseline, policy)
+    result = conclude(project, reference, baseline, policy)
     assert result.gate is not None
     for kind, path in wanted.items():
         write_report(result, kind, path)
-    if baseline is not None and not any(d.measured.baseline for d in result.decisions):
+    if (
+        baseline is not None
+        and result.arms
+        and not any(d.measured.baseline for d in result.decisions)
+    ):
         console.warn(f"{policy} has no comparison rule, so the baseline decides nothing")
     if as_json:
         say_json(result_data(result))
     else:
-        console.say_lines([*summary(result), ("", None), gate_line(result.gate)])
+        console.say_redacted([*summary(result), ("", None), gate_line(result.gate)])
     return result.gate.exit_code
 
 
 @click.command()
 @run_argument
-@_baseline_option
+@baseline_option
 @_gate_options
 def gate(**arguments: Any) -> int:
     """Apply a policy to a stored run, and exit on the gate."""
@@ -91,30 +113,32 @@ def compare(**arguments: Any) -> int:
 @click.command()
 @run_argument
 @_policy_option
-@_baseline_option
+@baseline_option
 @json_option
 @store_option
 def plan(
     reference: str, policy: Path, baseline: str | None, as_json: bool, project: Project
 ) -> None:
     """Say what would settle each undecided rule, such as how many more cases."""
-    result = _conclude(project, reference, baseline, policy)
+    result = conclude(project, reference, baseline, policy)
     undecided = [d for d in result.decisions if d.state is State.INSUFFICIENT_EVIDENCE]
     for warning in result.warnings:
         console.warn(warning)
     if as_json:
         say_json({"run_id": result.run.id, "undecided": list(map(decision_data, undecided))})
         return
-    console.say_lines(line for decision in undecided for line in decision_lines(decision, result))
+    for decision in undecided:
+        console.say_redacted(decision_lines(decision, result))
     decisions = count(len(result.decisions), "decision")
     say(f"{result.run.id}: {len(undecided) or 'none'} of {decisions} left open")
+    console.say_other_failures(result.run, has_cases=bool(result.arms))
 
 
 @click.command()
 @run_argument
 @click.option("--output", type=PATH, required=True, help="A .html, .md or .json file.")
 @click.option("--policy", type=PATH, help="Show this policy's gate.")
-@_baseline_option
+@baseline_option
 @store_option
 def report(
     reference: str, output: Path, policy: Path | None, baseline: str | None, project: Project
@@ -123,9 +147,9 @@ def report(
     if (kind := _KINDS.get(output.suffix.lower())) is None:
         raise SetupError(f"--output {output}: end the name in .html, .md or .json")
     clear_report(output, "--output")
-    result = _conclude(project, reference, baseline, policy)
+    result = conclude(project, reference, baseline, policy)
     write_report(result, kind, output)
     for warning in result.warnings:
         console.warn(warning)
-    ungated = "; add --policy to show its gate" * (policy is None)
+    ungated = "; add --policy to show its gate" if policy is None else ""
     say(f"wrote the report of {result.run.id} to {output}{ungated}")

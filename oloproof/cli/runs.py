@@ -11,12 +11,13 @@ import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
-from oloproof.engine.results import result_of
+from oloproof.engine.results import result_of, with_project_patterns
 from oloproof.model.case import Case, Trial
 from oloproof.model.codec import to_data
 from oloproof.model.errors import SetupError
-from oloproof.model.run import Arm, Run, Status
-from oloproof.model.words import count, some, suggest
+from oloproof.model.masking import Masker, redacted_run
+from oloproof.model.run import Arm, Run, RunInfo, Status, Suite
+from oloproof.model.words import count, some
 from oloproof.reports import wording
 from oloproof.reports.json import result_data
 from oloproof.reports.terminal import summary
@@ -33,19 +34,10 @@ from oloproof.store.runs import RunStore
 def runs(limit: int, as_json: bool, project: Project) -> None:
     """List the stored runs, newest first."""
     stored = project.runs()
-    rows: list[dict[str, Any]] = []
+    rows = []
     if stored:
         with RunStore(project.store) as store:
-            rows = [
-                {
-                    **to_data(info),
-                    "status": info.status.value,
-                    **dict(zip(("answered", "planned"), store.progress(info.id), strict=True)),
-                    "suites": [suite.name for suite in suites],
-                    "systems": list(dict.fromkeys(x for suite in suites for x in suite.systems)),
-                }
-                for info, suites in stored[:limit]
-            ]
+            rows = [_run_data(project, store, info, suites) for info, suites in stored[:limit]]
     if as_json:
         say_json(rows)
     elif not rows:
@@ -57,12 +49,35 @@ def runs(limit: int, as_json: bool, project: Project) -> None:
             say(f"and {len(stored) - limit:,} older; see them with --limit {len(stored)}")
 
 
+def _run_data(
+    project: Project, store: RunStore, info: RunInfo, suites: tuple[Suite, ...]
+) -> dict[str, Any]:
+    answered, planned = store.progress(info.id)
+    shown = redacted_run(with_project_patterns(project, Run(info=info, suites=()))).info
+    return {
+        **to_data(shown),
+        "status": info.status.value,
+        "answered": answered,
+        "planned": planned,
+        "suites": [suite.name for suite in suites],
+        "systems": list(dict.fromkeys(name for suite in suites for name in suite.systems)),
+    }
+
+
 def _run_row(row: dict[str, Any]) -> list[str]:
-    shard = ", shard {}/{}".format(*row["shard"]) if "shard" in row else ""
+    status = [row["status"].replace("_", " ")]
+    if not row["suites"]:
+        status.append("not collected")
+    if "capped" in row:
+        status.append("capped")
+    if "shard" in row:
+        status.append("shard {}/{}".format(*row["shard"]))
+    if "resumed" in row:
+        status.append("resumed")
     return [
         row["id"],
         row["started"][:16].replace("T", " "),
-        row["status"] + shard + ", resumed" * ("resumed" in row),
+        ", ".join(status),
         f"{row['answered']:,} of {row['planned']:,}",
         some(row["suites"], 3),
         some(row["systems"], 3),
@@ -80,14 +95,31 @@ def inspect(
 ) -> None:
     """Show conversations whole, with the output and every verdict."""
     found = console.find(project, reference)
-    planned = [(arm, case, trial) for arm in found.arms for case, trial in arm]
-    known = {case.id for _, case, _ in planned}
-    if unknown := [case_id for case_id in case_ids if case_id not in known]:
-        raise SetupError(f'{found.run.id} has no case "{unknown[0]}"; {suggest(unknown[0], known)}')
-    asked = [entry for entry in planned if not case_ids or entry[1].id in case_ids]
-    chosen = [(a, c, t) for a, c, t in asked if not failures or not t or t.failed or t.missing]
+    wanted = set(console.case_ids(found, found.arms, case_ids))
+    asked = [(a, c, t) for a in found.arms for c, t in a if not wanted or c.id in wanted]
+    # Only the gate knows which cases a run that stopped early left out on purpose.
+    is_whole = not failures and not case_ids
+    result = None
+    if found.run.info.stopping or (is_whole and not as_json):
+        result = result_of(project, attrs.evolve(found, notes=()), None)
+    not_reached = result.not_reached if result else frozenset()
+
+    def is_trouble(arm: Arm, case: Case, trial: Trial | None) -> bool:
+        if (arm.suite.name, arm.system, *case.key) in not_reached:
+            return False
+        return trial is None or trial.failed or trial.missing
+
+    masker = Masker(found.run.info.redact)
+    chosen = [
+        (arm, masker.record(case), masker.record(trial))
+        for arm, case, trial in asked
+        if not failures or is_trouble(arm, case, trial)
+    ]
     if as_json:
         say_json({"run_id": found.run.id, "cases": [case_line(*entry) for entry in chosen]})
+        return
+    if not found.run.suites:
+        console.say_other_failures(found.run.info, has_cases=False)
         return
     for arm, case, trial in chosen:
         if trial or case_ids:
@@ -97,15 +129,17 @@ def inspect(
     say(f"{found.run.id}: {shown} {'failed or left a value missing' if failures else 'shown'}")
     if absent:
         console.say_lines([(f"{len(absent):,} did not run: {some(absent)}", "yellow")])
-    if not failures and not case_ids:
+    if not case_ids:
+        console.say_other_failures(found.run.info, has_cases=True)
+    if result and is_whole:
         say()
-        console.say_lines(summary(result_of(project, attrs.evolve(found, notes=()), None)))
+        console.say_redacted(summary(result))
 
 
 def _show(arm: Arm, case: Case, trial: Trial | None) -> None:
-    colour = (
-        "red" if trial and trial.failed else "yellow" if not trial or trial.missing else "green"
-    )
+    colour = "yellow" if trial is None or trial.missing else "green"
+    if trial and trial.failed:
+        colour = "red"
     title = f"=== {wording.trial_name(case)} [{arm.suite.name}, {arm.system}]"
     console.say_lines([(title, colour)])
     say(transcript(arm.suite, case, trial) if trial else "did not run")
@@ -114,26 +148,38 @@ def _show(arm: Arm, case: Case, trial: Trial | None) -> None:
 
 def _part(found: StoredRun, suite_name: str | None) -> Run:
     """The run, cut down to one system or suite. Its ordinary failures stay with it."""
-    run, names = found.run, {arm.suite.name for arm in found.arms}
-    if suite_name is not None and suite_name not in names:
-        raise SetupError(f'{run.id} has no suite "{suite_name}"; {suggest(suite_name, names)}')
-    kept = {(a.suite.name, a.system) for a in found.arms if suite_name in (None, a.suite.name)}
+    run = found.run
+    kept = {(arm.suite.name, arm.system) for arm in console.in_suite(found, suite_name)}
     suites = (
         attrs.evolve(suite, systems=tuple(s for s in suite.systems if (suite.name, s) in kept))
         for suite in run.suites
     )
     paired = not found.system and any(system == run.info.baseline for _, system in kept)
-    return Run(
+
+    def own(records: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(record for record in records if record.key[:2] in kept)
+
+    return attrs.evolve(
+        run,
         info=run.info if paired else attrs.evolve(run.info, baseline=None),
         suites=tuple(suite for suite in suites if suite.systems),
-        trials=tuple(trial for trial in run.trials if trial.key[:2] in kept),
+        trials=own(run.trials),
+        replays=own(run.replays),
+        preferences=own(run.preferences),
+        reevaluations=own(run.reevaluations),
+        shrunk=own(run.shrunk),
     )
 
 
 def _write(project: Project, run: Run, folder: Path) -> None:
     data = result_data(result_of(project, StoredRun(run), None))
-    write_bundle(run, folder, {key: data[key] for key in ("run_id", "metrics", "differences")})
-    say(f"wrote {run.id} ({count(len(run.trials), 'conversation')}) to {folder}")
+    figures = {key: data[key] for key in ("run_id", "metrics", "differences")}
+    shown = redacted_run(with_project_patterns(project, run))
+    write_bundle(shown, folder, figures)
+    size = count(len(run.trials), "conversation")
+    if masked := sum(trial.recording.masked for trial in shown.trials):
+        size += f", {masked:,} masked"
+    say(f"wrote {run.id} ({size}) to {folder}")
 
 
 @click.command()
@@ -143,9 +189,18 @@ def _write(project: Project, run: Run, folder: Path) -> None:
 @store_option
 def export(reference: str, output: Path | None, suite: str | None, project: Project) -> None:
     """Write a run as a bundle: run.json and cases.jsonl."""
-    run = _part(console.find(project, reference), suite)
+    found = console.resolve(project, reference)
+    if stale := console.stale_latest(found):
+        raise SetupError(f"nothing was exported: {stale}")
+    for note in found.notes:
+        console.warn(note)
+    run = _part(found, suite)
     _write(project, run, output or Path(run.id))
-    if run.info.status is not Status.COMPLETE and not run.info.shard:
+    if not run.suites:
+        console.warn(f"{run.id} ended before it had any case, and blocks wherever it is gated")
+    elif run.info.status is Status.STOPPED_EARLY:
+        console.warn(f"{run.id} stopped early: it can be gated again, but cannot be a baseline")
+    elif run.info.status is not Status.COMPLETE and not run.info.shard:
         console.warn(f"{run.id} is {run.info.status}: the cases that did not run count as missing")
 
 

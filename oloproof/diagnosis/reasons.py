@@ -12,6 +12,7 @@ import attrs
 
 from oloproof.model.case import Case, Trial
 from oloproof.model.failures import FailureKind
+from oloproof.model.redaction import Mask
 
 BLANK = "…"
 """What stands for a value that was taken out."""
@@ -20,6 +21,7 @@ _LONGEST = 600
 _MANY_VALUES = 6
 
 _FRAME = re.compile(r'^[ |]+File "(.+)", line (\d+), in (\S+)$', re.MULTILINE)
+_PLACE = re.compile(r" at \S+:\d+ in \S+$")
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\][Ll]ib[/\\]python[\d.]+[/\\]|^<")
 
 # A check may have cut a long value short, so a quote or a bracket can run to the end.
@@ -43,15 +45,20 @@ class Failure:
     reason: str
 
 
-def failures_in(case: Case, trial: Trial, judges: Collection[str] = ()) -> Iterator[Failure]:
-    """`judges` are the criteria whose reasons are a model's prose, which no two failures share."""
+def failures_in(
+    case: Case, trial: Trial, judges: Collection[str] = (), mask: Mask = str
+) -> Iterator[Failure]:
+    """`judges` are the criteria whose reasons are a model's prose, which no two failures share.
+
+    A cause is made from masked text: with values taken out, a pattern might no longer match it.
+    """
     recording = trial.recording
     if recording.error is not None:
         yield Failure(
             kind=FailureKind.CRASHED,
             criterion=None,
             turn=_crashed_turn(case, trial),
-            cause=_error_cause(recording.error, recording.traceback),
+            cause=_error_cause(mask(recording.error), recording.traceback),
             reason=recording.error,
         )
         return
@@ -61,7 +68,7 @@ def failures_in(case: Case, trial: Trial, judges: Collection[str] = ()) -> Itera
                 kind=FailureKind.MISSING,
                 criterion=judgment.criterion,
                 turn=judgment.turn,
-                cause=_error_cause(judgment.error, judgment.rationale),
+                cause=_error_cause(mask(judgment.error), judgment.rationale),
                 reason=judgment.error,
             )
         elif judgment.passed is False:
@@ -70,7 +77,7 @@ def failures_in(case: Case, trial: Trial, judges: Collection[str] = ()) -> Itera
             elif judgment.criterion in judges:
                 cause = ""
             else:
-                cause = without_values(judgment.rationale)
+                cause = without_values(mask(judgment.rationale))
             yield Failure(
                 kind=FailureKind.FAILED,
                 criterion=judgment.criterion,
@@ -129,7 +136,7 @@ def generalised(causes: Iterable[str]) -> dict[str, str]:
     variants: dict[str, list[str]] = collections.defaultdict(list)
     for cause in sorted(set(causes)):
         words = cause.split()
-        if not 2 < len(words) < 40:
+        if not 2 < len(words) < 40 or _PLACE.search(cause):
             continue
         for position in range(len(words)):
             variants[" ".join([*words[:position], BLANK, *words[position + 1 :]])].append(cause)

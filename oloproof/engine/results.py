@@ -6,13 +6,22 @@ from collections.abc import Sequence
 
 import attrs
 
+from oloproof.diagnosis.groups import failure_groups
+from oloproof.engine.config import read_config
+from oloproof.engine.masked import check_slices, match_masked_rows
 from oloproof.gate.pairing import Pairing, against_stored, within_run
 from oloproof.gate.policy import Policy
 from oloproof.model.errors import SetupError
+from oloproof.model.masking import with_patterns
 from oloproof.model.result import Result
-from oloproof.model.run import Arm, RunInfo, Status
+from oloproof.model.run import Arm, Run, RunInfo, Status
 from oloproof.store.project import Project, StoredRun
 from oloproof.store.validations import read_validations
+
+
+def with_project_patterns(project: Project, run: Run) -> Run:
+    """The run, to be masked also by what oloproof.yaml says today."""
+    return attrs.evolve(run, info=with_patterns(run.info, read_config(project.root).redact))
 
 
 def result_of(
@@ -23,20 +32,31 @@ def result_of(
     *,
     stopped: str | None = None,
 ) -> Result:
-    """Measure and gate a run. `stopped` says what has just cut it short."""
+    """Measure and gate a run, and group its failures. `stopped` says what has just cut it short.
+
+    The result holds the original text. `redacted` gives the copy that may be shown.
+    """
     from oloproof.gate.conclude import conclude  # It loads numpy, which only this step needs.
 
-    info = found.run.info
+    info = with_project_patterns(project, found.run).info
     notes = [*info.notes, *found.notes]
     if isinstance(baseline, StoredRun):
+        info = with_patterns(info, baseline.run.info.redact)
         notes += baseline.notes
         if (baseline.run.id, baseline.system) == (info.id, found.system):
             notes.append(f"{info.id} is compared with itself, which shows nothing")
-    baseline = baseline or (None if found.system else info.baseline)
-    pairing = pair_up(found.arms, baseline, policy, info)
+    if not found.run.suites:
+        baseline = None  # There is nothing to pair, and the gate says why the run is empty.
+    elif baseline is None and not found.system:
+        baseline = info.baseline
+    arms = found.arms
+    if policy is not None:
+        check_slices(policy, arms)
+    pairing = pair_up(arms, baseline, policy, info)
     info = attrs.evolve(info, notes=tuple(notes))
     validations = [*read_validations(project.root), *found.run.validations]
-    return conclude(info, pairing, policy, validations, stopped=stopped)
+    result = conclude(info, pairing, policy, validations, stopped=stopped)
+    return attrs.evolve(result, failure_groups=failure_groups(result))
 
 
 def pair_up(
@@ -49,10 +69,17 @@ def pair_up(
     if not isinstance(baseline, StoredRun):
         return within_run(arms, baseline)
     old = baseline.run.info
+    if not baseline.run.suites:
+        raise SetupError(
+            f"{old.id} ended before it had any case, so it cannot be a baseline; "
+            "choose another from: oloproof runs"
+        )
     played_together = info is not None and info.baseline_run == old.id
     if old.status is Status.STOPPED_EARLY and not played_together:
         raise SetupError(
             f"{old.id} stopped early, so it cannot be a baseline; make one with a policy that "
             "has no stop_early, or with no policy"
         )
-    return against_stored(arms, baseline.arms, old.id, policy or Policy())
+    patterns = [*old.redact, *(info.redact if info else ())]
+    stored = match_masked_rows(baseline.arms, arms, patterns)
+    return against_stored(arms, stored, old.id, policy or Policy())

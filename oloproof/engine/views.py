@@ -45,15 +45,25 @@ class Evaluation(Result):
         return found[name]
 
     def cases(self) -> list[CaseResult]:
-        return [self._view(case, trial) for case, trial in self.arms[-1] if trial]
+        return [self._view(case, trial) for case, trial in self._counted()]
 
     def failures(self) -> list[CaseResult]:
         """The cases that failed an evaluator or left a value missing."""
-        pairs = self.arms[-1]
-        return [self._view(case, t) for case, t in pairs if t and (t.failed or t.missing)]
+        return [self._view(case, t) for case, t in self._counted() if t.failed or t.missing]
+
+    def to_pandas(self) -> Any:
+        """A data frame with a row for each verdict, masked as any report is."""
+        from oloproof.reports.frame import result_frame
+
+        return result_frame(self)
+
+    def _counted(self) -> list[tuple[Case, Trial]]:
+        """A trial that was still in flight when the run stopped early counts for nothing."""
+        return [(case, t) for case, t in self.arms[-1] if t and t.key not in self.not_reached]
 
     def _view(self, case: Case, trial: Trial) -> CaseResult:
-        judgments, recording = {}, trial.recording
+        judgments = {}
+        recording = trial.recording
         for spec in self.arms[-1].suite.evaluators:
             own = [j for j in trial.judgments if j.criterion == spec.criterion]
             own = own or [Judgment(criterion=spec.criterion, error=recording.error or "not judged")]
@@ -75,6 +85,12 @@ class Evaluation(Result):
 
         return summary_text(self)
 
+    def _repr_html_(self) -> str:
+        from oloproof.model.masking import redacted
+        from oloproof.reports.html import notebook_html
+
+        return notebook_html(redacted(self))
+
     def __repr__(self) -> str:
         return f"<Evaluation {self.run.id}>"
 
@@ -91,5 +107,12 @@ class ComparedEvaluation:
     baseline: Evaluation
     comparison: Evaluation
 
+    def to_pandas(self) -> Any:
+        """A data frame with a row for each verdict of either system."""
+        return self.comparison.to_pandas()
+
     def __str__(self) -> str:
         return str(self.comparison)
+
+    def _repr_html_(self) -> str:
+        return self.comparison._repr_html_()

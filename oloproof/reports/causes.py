@@ -6,6 +6,7 @@ The phrases hold the user's text as it is. Each report escapes them in its own w
 from __future__ import annotations
 
 import itertools
+import shlex
 from collections.abc import Iterable, Iterator
 
 import attrs
@@ -36,6 +37,10 @@ class Cause:
     @property
     def trials(self) -> list[TrialKey]:
         return list(dict.fromkeys(key for group in self.groups for key in group.trials))
+
+    @property
+    def case_ids(self) -> list[str]:
+        return sorted({case_id for group in self.groups for case_id in group.case_ids})
 
 
 def causes(groups: Iterable[FailureGroup]) -> list[Cause]:
@@ -156,3 +161,16 @@ def shrunk_turns(shrunk: Shrunk) -> Iterator[str]:
     """The messages that are left, each with its number in the original script."""
     for number, message in zip(shrunk.turn_numbers, shrunk.case.script or (), strict=True):
         yield f"turn {number}: {one_line(message)}"
+
+
+def pin_command(shrunk: Shrunk, result: Result) -> str:
+    """The command that keeps a shrunk script as a case."""
+    suite, system, case_id, _ = shrunk.key
+    namesakes = [other for other in shrunk_scripts(result) if other.key[2] == case_id]
+    run = result.run.id
+    if any(other.key[1] != system for other in namesakes):
+        run += f":{system}"
+    words = ["oloproof", "pin", run, "--case", case_id, "--shrunk"]
+    if any(other.key[0] != suite for other in namesakes):
+        words += ["--suite", suite]
+    return f"{shlex.join(words)} --to FILE"

@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from oloproof.model.errors import OloproofError, SetupError
+from oloproof.model.masking import redacted
 from oloproof.model.result import Result
 
 
@@ -25,7 +26,8 @@ def clear_report(path: Path, option: str) -> None:
 
 def write_report(result: Result, kind: str, path: Path) -> None:
     """`kind` is json, html or markdown. Only that renderer is loaded."""
-    text = getattr(import_module(f"oloproof.reports.{kind}"), f"result_{kind}")(result)
+    render = getattr(import_module(f"oloproof.reports.{kind}"), f"result_{kind}")
+    text = render(redacted(result))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # Lone surrogates have no UTF-8.

@@ -7,19 +7,28 @@ from typing import Any
 
 import attrs
 
+from oloproof.model.failures import FailureGroup
+from oloproof.model.followups import Shrunk
+from oloproof.model.masking import redacted
 from oloproof.model.result import Decision, Metric, Result
+from oloproof.reports.causes import shrunk_scripts
 
 SCHEMA = "oloproof.result/v1"
 
 
 def result_data(result: Result) -> dict[str, Any]:
-    gate, run = result.gate, result.run
+    result = redacted(result)
+    gate = result.gate
+    run = result.run
     return {
         "schema": SCHEMA,
         "run_id": run.id,
         "status": run.status.value,
         "resumed": bool(run.resumed),
         "shard": run.shard,
+        "seed": run.stopping and run.stopping.seed,
+        "capped": run.capped,
+        "revision": _record(run.revision),
         "confidence_level": result.confidence_level,
         "gate": gate
         and {
@@ -36,6 +45,11 @@ def result_data(result: Result) -> dict[str, Any]:
         "judges": [attrs.asdict(trust) for trust in result.judges],
         "model_usage": attrs.asdict(run.usage),
         "warnings": result.warnings,
+        "notes": result.notes,
+        "failed_tests": run.failed_tests,
+        "n_not_reached": len(result.not_reached),
+        "failure_groups": [_group(group) for group in result.failure_groups],
+        "shrunk": [_shrunk(shrunk) for shrunk in shrunk_scripts(result)],
     }
 
 
@@ -43,8 +57,12 @@ def result_json(result: Result) -> str:
     return json.dumps(result_data(result), indent=2) + "\n"
 
 
+def _record(record: Any) -> dict[str, Any] | None:
+    return None if record is None else attrs.asdict(record)
+
+
 def _metric(metric: Metric) -> dict[str, Any]:
-    data = attrs.asdict(metric)
+    data = attrs.asdict(metric, filter=attrs.filters.exclude("case_ids"))
     return {**data.pop("interval"), **data}
 
 
@@ -70,4 +88,39 @@ def decision_data(decision: Decision) -> dict[str, Any]:
         "explanation": decision.explanation,
         "advice": decision.advice,
         "more_cases": decision.more_cases,
+        "adjusted": _record(decision.adjusted),
+        "population": decision.population,
+        "regressions": _record(decision.regressions),
+        "notes": decision.notes,
+    }
+
+
+def _group(group: FailureGroup) -> dict[str, Any]:
+    _, _, case_id, repeat = group.example
+    return {
+        "suite": group.suite,
+        "system": group.system,
+        "kind": group.kind.value,
+        "criterion": group.criterion,
+        "turn": group.turn,
+        "cause": group.cause,
+        "count": len(group.trials),
+        "case_ids": sorted(group.case_ids),
+        "example": {"case_id": case_id, "repeat": repeat, "reason": group.reason},
+        "concentration": _record(group.concentration),
+        "first_difference": _record(group.divergence),
+    }
+
+
+def _shrunk(shrunk: Shrunk) -> dict[str, Any]:
+    suite, system, case_id, _ = shrunk.key
+    return {
+        "suite": suite,
+        "system": system,
+        "case_id": case_id,
+        "criterion": shrunk.criterion,
+        "turns": shrunk.case.script,
+        "turn_numbers": shrunk.turn_numbers,
+        "plays": shrunk.plays,
+        "note": shrunk.note,
     }

@@ -7,15 +7,16 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from oloproof.model.masking import redacted
 from oloproof.model.result import Action, Decision, Metric, Result, State
 from oloproof.model.words import count, some
-from oloproof.reports import wording
+from oloproof.reports import causes, wording
 from oloproof.reports.transcript import transcript
 
 _BUDGET = 60_000
 """Bytes. A GitHub comment holds 65,536 characters, the tightest limit of those we aim at."""
 _ROWS = 40
-_TRANSCRIPTS = 10
+_CAUSES = 10
 _TRANSCRIPT_LENGTH = 2_500
 _MARKS = {State.PASS: "✅", State.FAIL: "❌", Action.ALLOW: "✅", Action.BLOCK: "❌"}
 _BREAK = "\N{ZERO WIDTH SPACE}"
@@ -23,8 +24,10 @@ _BREAK = "\N{ZERO WIDTH SPACE}"
 
 def result_markdown(result: Result) -> str:
     """The gate first. Whole blocks are left off the end where they would not fit."""
-    sections = _head, _rules, _comparisons, _metrics, _judges, _troubles
-    blocks, size = [], 0
+    result = redacted(result)
+    sections = _head, _rules, _failures, _shrunk, _comparisons, _metrics, _judges, _examples
+    blocks = []
+    size = 0
     for block in itertools.chain.from_iterable(section(result) for section in sections):
         if (size := size + len(block.encode()) + 2) > _BUDGET:
             blocks.append("The rest is left out for size; it is in the HTML report.")
@@ -51,8 +54,9 @@ def _fence(text: str, least: int) -> str:
 
 
 def _code(text: str, limit: int = 100) -> str:
-    fence = _fence(plain := _plain(text, limit) or " ", 1)
-    pad = " " * ("`" in plain)
+    plain = _plain(text, limit) or " "
+    fence = _fence(plain, 1)
+    pad = " " if "`" in plain else ""
     return fence + pad + plain + pad + fence
 
 
@@ -71,7 +75,7 @@ def _block(text: str) -> str:
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     listed = list(rows)
     lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *listed[:_ROWS])]
-    rest = f"\n\nAnd {len(listed) - _ROWS:,} more." * (len(listed) > _ROWS)
+    rest = f"\n\nAnd {len(listed) - _ROWS:,} more." if len(listed) > _ROWS else ""
     return "\n".join(lines) + rest
 
 
@@ -83,35 +87,70 @@ def _head(result: Result) -> Iterator[str]:
         yield f"## {mark} oloproof gate: {gate.release_action} (exit {gate.exit_code})"
         yield f"Why: {_prose(wording.gate_reason(gate))}."
     yield from (f"> ⚠️ {_prose(warning)}" for warning in result.warnings[:10])
+    yield from map(_prose, result.notes[:10])
+    if cost := wording.run_cost(result):
+        yield f"Cost: {_prose(cost)}."
+
+
+def _rule_row(decision: Decision, result: Result) -> list[str]:
+    state = f"{_MARKS.get(decision.state, '⚠️')} {_prose(decision.state)}"
+    if decision.state != State.PASS and not decision.blocks:
+        state += " (does not block)"
+    metric = _cell(decision.metric)
+    if decision.measured.baseline:
+        metric += " difference"
+    found = _code(wording.estimate(decision.measured, decision.limits))
+    if decision.adjusted:
+        basis = _prose(wording.adjusted_basis(decision))
+        found += f" by the judge, {_code(wording.adjusted(decision))} adjusted ({basis})"
+    name = _cell(wording.rule_name(decision, result))
+    return [state, name, metric, found, _prose(decision.requirement)]
 
 
 def _rules(result: Result) -> Iterator[str]:
-    def row(decision: Decision) -> list[str]:
-        waived = " (does not block)" * (decision.state != State.PASS and not decision.blocks)
-        return [
-            f"{_MARKS.get(decision.state, '⚠️')} {_prose(decision.state)}{waived}",
-            _cell(wording.rule_name(decision, result)),
-            _cell(decision.metric) + " difference" * bool(decision.measured.baseline),
-            _code(wording.estimate(decision.measured, decision.limits)),
-            _prose(decision.requirement),
-        ]
-
     ranked = sorted(result.decisions, key=wording.urgency)
     if ranked:
         header = "Decision", "Rule", "Metric", f"Estimate [{wording.level(result)}]", "Wanted"
-        yield _table(header, map(row, ranked))
-    for decision in [d for d in ranked if d.state is not State.PASS][:10]:
-        name, reasons = _code(wording.rule_name(decision, result)), ", ".join(decision.reasons)
-        yield f"{name}: {_prose(decision.explanation)} ({_code(reasons)})."
+        yield _table(header, (_rule_row(decision, result) for decision in ranked))
+    telling = [d for d in ranked if d.state is not State.PASS or d.notes or wording.regressions(d)]
+    for decision in telling[:10]:
+        name = _code(wording.rule_name(decision, result))
+        reasons = _code(", ".join(decision.reasons))
+        explanation = f"{name}: {_prose(decision.explanation)} ({reasons})."
+        yield " ".join([explanation, *map(_prose, decision.notes)])
+        for what, ids in wording.regressions(decision).items():
+            yield f"- {what} ({len(ids):,}): {some(map(_code, ids), 15)}"
         if decision.advice:
             yield _block(f"next: {decision.advice}")
 
 
+def _failures(result: Result) -> Iterator[str]:
+    shown = causes.leading(result, _CAUSES)
+    if shown:
+        yield f"### Failing or missing: {causes.headline(result)}"
+    for cause in shown:
+        place = causes.place(cause, result)
+        where = f" in {_code(place)}" if place else ""
+        lines = [f"- **{len(cause.trials):,}** {_code(causes.title(cause), 250)}{where}"]
+        lines += [f"  - {_prose(phrase)}" for phrase in causes.details(cause)]
+        yield "\n".join(lines)
+    if hidden := len(causes.causes(result.failure_groups)) - len(shown):
+        yield f"And {count(hidden, 'other cause')}."
+
+
+def _shrunk(result: Result) -> Iterator[str]:
+    for shrunk in causes.shrunk_scripts(result):
+        yield f"Shrunk: {_prose(causes.shrunk_title(shrunk))}. {_prose(shrunk.note)}".rstrip()
+        yield _block("\n".join(causes.shrunk_turns(shrunk)))
+
+
+def _metric_row(metric: Metric) -> list[str]:
+    counts = "; ".join(filter(None, [wording.counts(metric), wording.preferences(metric)]))
+    return [_cell(metric.metric), _code(wording.estimate(metric)), counts]
+
+
 def _figures(result: Result, metrics: Iterable[Metric]) -> str:
-    rows = (
-        [_cell(metric.metric), _code(wording.estimate(metric)), wording.counts(metric)]
-        for metric in wording.telling(result, metrics)
-    )
+    rows = map(_metric_row, wording.telling(result, metrics))
     return _table(("Metric", f"Estimate [{wording.level(result)}]", "Counts"), rows)
 
 
@@ -149,12 +188,14 @@ def _judges(result: Result) -> Iterator[str]:
         yield _table(("Metric", "Validated", "Labels", "Agreement with people"), rows)
 
 
-def _troubles(result: Result) -> Iterator[str]:
-    if troubled := wording.troubled(result):
-        first = f", first {_TRANSCRIPTS}" * (len(troubled) > _TRANSCRIPTS)
-        yield f"### Failing or missing: {count(len(troubled), 'conversation')}{first}"
-    for arm, case, trial in troubled[:_TRANSCRIPTS]:
-        title = _plain(f"{wording.trial_name(case)}: {wording.trouble(trial)}", 200)
+def _examples(result: Result) -> Iterator[str]:
+    examples = dict.fromkeys(cause.first.example for cause in causes.leading(result, _CAUSES))
+    if examples:
+        yield "### An example of each cause"
+    for key in examples:
+        arm, case, trial = causes.find_trial(result, key)
+        words = filter(None, [wording.trial_name(case), wording.trouble(trial)])
+        title = _plain(": ".join(words), 200)
         # Markdown is not read inside the tag, but mentions and links are, unless they are code.
         body = _block(transcript(arm.suite, case, trial))
         summary = f"<summary><code>{html.escape(title)}</code></summary>"

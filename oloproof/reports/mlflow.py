@@ -9,6 +9,7 @@ import attrs
 
 from oloproof.model.case import Judgment, Trial
 from oloproof.model.errors import SetupError, StoreError
+from oloproof.model.masking import Masker
 from oloproof.model.result import Result
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.words import count, some
@@ -41,10 +42,13 @@ def log_to_mlflow(result: Result) -> int:
         ) from None
 
     entries: dict[str, list[_Entry]] = {}
+    # Only the verdicts are sent, and masking the rest could spoil a trace's id.
+    masker = Masker(result.run.redact)
     for arm in result.arms:
         for trial in arm.trials.values():
             for trace_id, entry in _entries(trial, arm.suite.evaluators):
-                entries.setdefault(trace_id, []).append(entry)
+                masked = attrs.evolve(entry, judgment=masker.record(entry.judgment))
+                entries.setdefault(trace_id, []).append(masked)
     if not entries:
         raise SetupError(
             f"no conversation in {result.run.id} has a trace id; score MLflow traces as recorded "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -23,10 +24,18 @@ from oloproof.model.run import Arm, RunInfo
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Usage
 from oloproof.model.validation import Rate
-from oloproof.model.words import count
+from oloproof.model.words import count, some
 
 _Record = TypeVar("_Record", Metric, Cost, Stability)
 
+_METHODS = {
+    "dirichlet_bootstrap_t": "approximate",
+    "betting": "betting",
+    "betting_dirichlet": "betting",
+}
+"""The methods that a reader should be told of, each with its word."""
+
+_STORED = re.compile(r"run_\w+:")
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
@@ -44,7 +53,33 @@ def one_line(text: str, limit: int = 120) -> str:
 
 def estimate(metric: Metric, limits: tuple[float | None, ...] = ()) -> str:
     """`0.900 [0.763, 0.972]`: signed for a difference, longer where a bound rounds onto a limit."""
-    bounds, digits = (metric.interval.lower, metric.interval.upper), 3
+    bounds = metric.interval.lower, metric.interval.upper
+    return _figures(metric.estimate, bounds, limits, signed=bool(metric.baseline))
+
+
+def adjusted(decision: Decision) -> str:
+    """What people would have said, in the form of `estimate`. Empty unless a judge was adjusted."""
+    found = decision.adjusted
+    if found is None:
+        return ""
+    signed = bool(decision.measured.baseline)
+    return _figures(found.estimate, (found.lower, found.upper), decision.limits, signed=signed)
+
+
+def adjusted_basis(decision: Decision) -> str:
+    """`audited, 100 labels`."""
+    found = decision.adjusted
+    return "" if found is None else f"{found.basis}, {count(found.n_labels, 'label')}"
+
+
+def _figures(
+    value: float | None,
+    bounds: tuple[float, float],
+    limits: tuple[float | None, ...],
+    *,
+    signed: bool,
+) -> str:
+    digits = 3
     while digits < 6 and any(
         bound != limit and round(bound, digits) == round(limit, digits)
         for bound in bounds
@@ -52,9 +87,9 @@ def estimate(metric: Metric, limits: tuple[float | None, ...] = ()) -> str:
         if limit is not None
     ):
         digits += 1
-    style = f"{'+' if metric.baseline else ''}z.{digits}f"
-    value = "none" if metric.estimate is None else format(metric.estimate, style)
-    return f"{value} [{metric.interval.lower:{style}}, {metric.interval.upper:{style}}]"
+    style = f"{'+' if signed else ''}z.{digits}f"
+    middle = "none" if value is None else format(value, style)
+    return f"{middle} [{bounds[0]:{style}}, {bounds[1]:{style}}]"
 
 
 def rate(found: Rate | None, sign: str = "") -> str:
@@ -72,12 +107,35 @@ def counts(metric: Metric) -> str:
     seen = (
         count(metric.n_observed, "pair") if metric.baseline else f"{metric.n_observed:,} observed"
     )
-    text = f"{seen}, {metric.n_missing:,} missing, {metric.n_excluded:,} excluded"
+    parts = [seen, f"{metric.n_missing:,} missing", f"{metric.n_excluded:,} excluded"]
     if metric.n_clusters != metric.n_observed + metric.n_missing:
-        text += f", {count(metric.n_clusters, 'cluster')}"
-    return text + {"dirichlet_bootstrap_t": ", approximate", "betting": ", betting"}.get(
-        metric.method, ""
+        parts.append(count(metric.n_clusters, "cluster"))
+    if metric.method in _METHODS:
+        parts.append(_METHODS[metric.method])
+    if metric.population == "dataset":
+        parts.append("on these cases")
+    return ", ".join(parts)
+
+
+def preferences(metric: Metric) -> str:
+    """A pairwise judge's tally. Empty for any other metric."""
+    found = metric.preferences
+    if found is None:
+        return ""
+    losses = "1 loss" if found.losses == 1 else f"{found.losses:,} losses"
+    return (
+        f"{count(found.wins, 'win')}, {count(found.ties, 'tie')}, {losses}; "
+        f"the order mattered in {found.order_mattered:,}"
     )
+
+
+def regressions(decision: Decision) -> dict[str, Sequence[str]]:
+    """The cases that a `max_regressions` rule looked into, by what came of it."""
+    found = decision.regressions
+    if found is None:
+        return {}
+    kinds = {"broke": found.broke, "flaky": found.flaky, "not known": found.unknown}
+    return {what: ids for what, ids in kinds.items() if ids}
 
 
 def rule_name(decision: Decision, result: Result) -> str:
@@ -88,8 +146,8 @@ def rule_name(decision: Decision, result: Result) -> str:
 def rule_detail(decision: Decision, result: Result) -> str:
     """The system and slice, where the rule was decided more than once."""
     systems = {other.system for other in result.decisions if other.rule_id == decision.rule_id}
-    parts = [decision.system] * (len(systems) > 1) + [decision.measured.slice or ""]
-    return ", ".join(filter(None, parts))
+    system = decision.system if len(systems) > 1 else None
+    return ", ".join(filter(None, [system, decision.measured.slice]))
 
 
 def urgency(decision: Decision) -> tuple[bool, bool, bool]:
@@ -118,6 +176,13 @@ def seconds(value: float) -> str:
     return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.3g} ms"
 
 
+def money(amount: float) -> str:
+    """With no sign of a currency, which is that of the prices. A small cost keeps three digits."""
+    if not 0 < amount < 1:
+        return f"{amount:,.2f}"
+    return f"{amount:.{2 - math.floor(math.log10(amount))}f}"
+
+
 def spending(cost: Cost) -> str:
     parts = []
     if cost.latency_median is not None and cost.latency_p95 is not None:
@@ -125,8 +190,12 @@ def spending(cost: Cost) -> str:
             f"latency median {seconds(cost.latency_median)}, p95 {seconds(cost.latency_p95)}"
         )
     if cost.total_tokens is not None:
-        split = f" ({cost.input_tokens or 0:,} in, {cost.output_tokens or 0:,} out)"
-        parts.append(count(cost.total_tokens, "token") + split * (cost.input_tokens is not None))
+        tokens = count(cost.total_tokens, "token")
+        if cost.input_tokens is not None:
+            tokens += f" ({cost.input_tokens:,} in, {cost.output_tokens or 0:,} out)"
+        parts.append(tokens)
+    if cost.cost is not None:
+        parts.append(f"cost {money(cost.cost)}")
     return "; ".join(parts)
 
 
@@ -134,9 +203,35 @@ def model_usage(usage: Usage) -> str:
     """Empty where no judge or simulated user was asked anything."""
     if not usage.calls + usage.cache_hits:
         return ""
-    tokens = f"{usage.input_tokens:,} input and {usage.output_tokens:,} output tokens"
-    calls = f"{count(usage.calls, 'call')}, {count(usage.cache_hits, 'cache hit')}"
-    return f"{calls}, {tokens}" if usage.input_tokens or usage.output_tokens else calls
+    parts = [count(usage.calls, "call"), count(usage.cache_hits, "cache hit")]
+    if usage.input_tokens or usage.output_tokens:
+        parts.append(f"{usage.input_tokens:,} input and {usage.output_tokens:,} output tokens")
+    if usage.cost and usage.unpriced:
+        parts.append(f"cost {money(usage.cost)} without {some(usage.unpriced, 3)} (no price)")
+    elif usage.cost:
+        parts.append(f"cost {money(usage.cost)}")
+    return ", ".join(parts)
+
+
+def run_cost(result: Result) -> str:
+    """What this run spent, and what that leaves out. Empty where no cost is known."""
+    usage = result.run.usage
+    # A baseline from another run has that run's id in its name, and was paid for then.
+    played = [cost.cost for cost in result.costs if not _STORED.match(cost.system)]
+    known = {}
+    unknown = []
+    if played and None not in played:
+        known["application"] = sum(filter(None, played))
+    elif played:
+        unknown.append("the application")
+    if usage.cost:
+        known["models"] = usage.cost
+    unknown += usage.unpriced
+    if not known:
+        return ""
+    parts = ", ".join(f"{what} {money(amount)}" for what, amount in known.items())
+    text = f"{money(sum(known.values()))} ({parts})"
+    return f"{text}; not known for {some(unknown, 3)}" if unknown else text
 
 
 def steps(turn: Turn) -> Iterator[tuple[str, str]]:
@@ -165,20 +260,6 @@ def trouble(trial: Trial) -> str:
     return "; ".join(parts)
 
 
-def troubled(result: Result) -> list[tuple[Arm, Case, Trial]]:
-    """The candidates' trials that failed or left a value missing; first, those that block."""
-    blocking = {d.metric.partition(".pass^")[0] for d in result.decisions if d.blocks}
-    found = (
-        (arm, case, trial)
-        for arm in result.arms
-        for case, trial in (() if arm.is_baseline else arm)
-        if trial and (trial.failed or trial.missing)
-    )
-    return sorted(
-        found, key=lambda t: all(j.passed or j.criterion not in blocking for j in t[2].judgments)
-    )
-
-
 def trial_name(case: Case) -> str:
     return f"{case.id} (repeat {case.repeat})" if case.repeat else case.id
 
@@ -191,12 +272,10 @@ def telling(result: Result, metrics: Iterable[Metric]) -> Iterator[Metric]:
     """Of `pass^1` to `pass^k`, the first is the pass rate itself, and few are of interest."""
     named = {decision.metric for decision in result.decisions}
     listed = list(metrics)
-    names = {metric.metric for metric in listed}
+    highest = max((metric.power or 0 for metric in listed), default=0)
     for metric in listed:
-        criterion, _, j = metric.metric.rpartition(".pass^")
-        last = criterion and f"{criterion}.pass^{int(j) + 1}" not in names
-        tells = criterion and metric.estimate != 1 and (last or 1 < int(j) <= 4)
-        if not criterion or tells or metric.metric in named:
+        tells = metric.estimate != 1 and metric.power in (2, 3, 4, highest)
+        if metric.power is None or tells or metric.metric in named:
             yield metric
 
 
@@ -206,7 +285,7 @@ def arm_name(arm: Arm) -> str:
 
 
 def role(arm: Arm) -> str:
-    return " (the baseline)" * (arm.is_baseline and arm.system != "baseline")
+    return " (the baseline)" if arm.is_baseline and arm.system != "baseline" else ""
 
 
 def size(arm: Arm) -> str:
@@ -229,11 +308,24 @@ def pairing(pair: Comparison) -> dict[str, Sequence[str]]:
     odd = {
         "new, so counted in thresholds only": pair.new_cases,
         "not in the candidate, so missing pairs": pair.absent_cases,
+        "edited or removed, so left out": pair.changed_cases,
     }
     worse = [f"{case} ({', '.join(metrics)})" for case, metrics in pair.worse.items()]
     return {"got worse": worse, **{what: ids for what, ids in odd.items() if ids}}
 
 
+def status(run: RunInfo) -> str:
+    return run.status.replace("_", " ")
+
+
 def run_facts(run: RunInfo) -> str:
-    shard = ["shard {}/{}".format(*run.shard)] if run.shard else []
-    return ", ".join([run.status.value, *["resumed"] * bool(run.resumed), *shard])
+    facts = [status(run)]
+    if run.resumed:
+        facts.append("resumed")
+    if run.shard:
+        facts.append("shard {}/{}".format(*run.shard))
+    if run.stopping:
+        facts.append(f"seed {run.stopping.seed}")
+    if run.capped:
+        facts.append(run.capped)
+    return ", ".join(facts)

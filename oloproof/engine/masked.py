@@ -1,0 +1,75 @@
+"""What must still work, and what must be refused, when a run comes from a masked bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from oloproof.gate.policy import Policy
+from oloproof.model.case import Case
+from oloproof.model.conversation import as_text
+from oloproof.model.errors import SetupError
+from oloproof.model.masking import Masker
+from oloproof.model.redaction import PLACEHOLDER
+from oloproof.model.run import Arm
+
+
+def _has_masked(arms: Iterable[Arm]) -> bool:
+    return any(trial.recording.masked for arm in arms for trial in arm.trials.values())
+
+
+def match_masked_rows(
+    stored: Sequence[Arm], arms: Sequence[Arm], patterns: Sequence[str]
+) -> Sequence[Arm]:
+    """The baseline, with the candidate's row wherever the two are the same once masked.
+
+    Either of them may be the masked one. The baseline's conversations stay as they are.
+    """
+    if not patterns or not _has_masked([*stored, *arms]):
+        return stored
+    masker = Masker(patterns)
+    matched = []
+    for old in stored:
+        namesakes = [arm for arm in arms if arm.suite.name == old.suite.name]
+        matched.append(_with_rows(old, (namesakes or arms)[0], masker))
+    return matched
+
+
+def _with_rows(old: Arm, new: Arm, masker: Masker) -> Arm:
+    def masked_digest(case: Case) -> str:
+        return masker.record(attrs.evolve(case, recording=None)).content_digest
+
+    rows = {masker.id(case.id): case for case in new.suite.cases}
+    cases = []
+    trials = {}
+    for case, trial in old:
+        row = rows.get(masker.id(case.id), case)
+        matched = attrs.evolve(case, id=row.id)
+        # Two originals that differ in a card number are an edit like any other.
+        either_masked = _placeholders(case) != _placeholders(row)
+        if either_masked and masked_digest(case) == masked_digest(row):
+            matched = attrs.evolve(row, repeat=case.repeat, recording=case.recording)
+        cases.append(matched)
+        if trial is not None:
+            trials[matched.key] = attrs.evolve(trial, case_id=matched.id)
+    return attrs.evolve(old, suite=attrs.evolve(old.suite, cases=tuple(cases)), trials=trials)
+
+
+def _placeholders(case: Case) -> int:
+    content = [case.input, case.expected, case.metadata, case.group_id]
+    return len(PLACEHOLDER.findall(as_text(content)))
+
+
+def check_slices(policy: Policy, arms: Sequence[Arm]) -> None:
+    """Masking makes many values one, and a slice that fails could hide among the others."""
+    sliced = [(rule, key) for rule in policy.rules for key in (*rule.where, rule.by) if key]
+    if not sliced or not _has_masked(arms):
+        return
+    for rule, key in sliced:
+        values = (case.metadata.get(key) for arm in arms for case in arm.suite.cases)
+        if any(PLACEHOLDER.search(as_text(value)) for value in values):
+            raise SetupError(
+                f'rule "{rule.id}" slices by "{key}", whose values are masked in this run; '
+                "gate the run in the store that holds the original, or slice by another key"
+            )
