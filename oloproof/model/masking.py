@@ -32,7 +32,7 @@ _NAMES = frozenset(
 _IDS = frozenset(
     {
         *("id", "case_id", "group_id", "new_cases", "absent_cases", "changed_cases"),
-        *("flaky", "always_failing", "broke", "unknown", "worse", "better"),
+        *("flaky", "always_failing", "broke", "unknown", "worse", "better", "case_ids"),
     }
 )
 _DATA = frozenset(
@@ -135,8 +135,8 @@ class Masker:
             return self._ids(value)
         if name == "key" and isinstance(value, tuple):
             return self._key(value)
-        if name == "trials" and isinstance(record, FailureGroup):
-            return tuple(map(self._key, value))
+        if name == "not_reached" or (name == "trials" and isinstance(record, FailureGroup)):
+            return type(value)(map(self._key, value))
         if name == "trials" and isinstance(record, Arm):
             return {(self.id(key[0]), key[1]): self._value(value[key]) for key in value}
         return self._value(value)
