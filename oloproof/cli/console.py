@@ -9,7 +9,6 @@ from pathlib import Path
 import attrs
 import click
 
-from oloproof.engine.config import read_config
 from oloproof.engine.results import with_project_patterns
 from oloproof.model.errors import DatasetError, SetupError
 from oloproof.model.masking import Masker
@@ -18,6 +17,7 @@ from oloproof.model.secrets import mask_keys
 from oloproof.model.words import count, some, suggest
 from oloproof.reports.terminal import Line
 from oloproof.reports.wording import one_line, printable
+from oloproof.store.config import read_config
 from oloproof.store.project import Project, StoredRun
 
 PATH = click.Path(path_type=Path)

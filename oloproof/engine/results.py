@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import attrs
 
 from oloproof.diagnosis.groups import failure_groups
-from oloproof.engine.config import read_config
 from oloproof.engine.masked import check_slices, match_masked_rows
 from oloproof.gate.pairing import Pairing, against_stored, within_run
 from oloproof.gate.policy import Policy
@@ -15,6 +14,7 @@ from oloproof.model.errors import SetupError
 from oloproof.model.masking import with_patterns
 from oloproof.model.result import Result
 from oloproof.model.run import Arm, Run, RunInfo, Status
+from oloproof.store.config import read_config
 from oloproof.store.project import Project, StoredRun
 from oloproof.store.validations import read_validations
 

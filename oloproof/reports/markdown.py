@@ -131,7 +131,7 @@ def _failures(result: Result) -> Iterator[str]:
     for cause in shown:
         place = causes.place(cause, result)
         where = f" in {_code(place)}" if place else ""
-        lines = [f"- **{len(cause.trials):,}** {_code(causes.title(cause), 250)}{where}"]
+        lines = [f"- {len(cause.trials):,}: {_code(causes.title(cause), 250)}{where}"]
         lines += [f"  - {_prose(phrase)}" for phrase in causes.details(cause)]
         yield "\n".join(lines)
     if hidden := len(causes.causes(result.failure_groups)) - len(shown):

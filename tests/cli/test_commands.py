@@ -42,9 +42,25 @@ def test_latest_passes_over_a_partial_run_and_says_so(shop, cli):
     assert "and 1 older" in cli("runs --limit 1").out
     done = cli("inspect latest --json")
     assert (done.data["run_id"], "passed over 1 newer partial run" in done.err) == (full, True)
-    assert "passed over" in cli("gate latest --policy release.yaml").out
     assert cli(f"gate {listed[0]['id'][:10]} --policy release.yaml").code == 3
     assert "11 did not run" in cli(f"inspect {listed[0]['id']} --failures").out
+
+
+def test_a_latest_that_passed_over_a_newer_run_releases_nothing(shop, cli):
+    shop.run()
+    full = shop.result["run_id"]
+    shop.run("-k", "c01", gate=False)
+    for command in "gate latest", f"compare latest {full}":
+        done = cli(f"{command} --policy release.yaml --markdown r.md")
+        *summary, last = done.out.splitlines()
+        assert (done.code, "passed over" in "".join(summary)) == (4, True)
+        assert last.startswith("oloproof gate: BLOCK (exit 4)")
+        assert last.endswith(f"name the run by its id: {full}")
+        assert "BLOCK" in Path("r.md").read_text()
+    refused = cli("export latest --output bundle")
+    assert (refused.code, full in refused.err, Path("bundle").exists()) == (4, True, False)
+    as_baseline = cli(f"compare {full} latest --policy release.yaml")
+    assert (as_baseline.code, "passed over" in as_baseline.out) == (0, True)
 
 
 def test_inspect_shows_whole_transcripts_as_text(shop, cli):

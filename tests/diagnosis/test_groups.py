@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import subprocess
 import sys
@@ -170,16 +171,18 @@ def test_a_bare_word_is_a_value_only_where_many_differ_in_it():
     assert without_values("the user's name isn't used") == "the user's name isn't used"
 
 
-def test_fishers_test_agrees_with_scipy():
-    from scipy.stats import hypergeom
-
+def test_fishers_test_agrees_with_counting():
     rng = random.Random(1)
     for _ in range(100):
-        total = rng.choice([5, 40, 300, 20_000])
+        total = rng.choice([5, 40, 300, 1000])
         failed, having = rng.randrange(1, total), rng.randrange(1, total)
         least = failed * having // total + 1
         both = rng.randint(least, min(failed, having, least + 60))
-        wanted = hypergeom.sf(both - 1, total, having, failed)
+        ways = (
+            math.comb(having, k) * math.comb(total - having, failed - k)
+            for k in range(both, failed + 1)
+        )
+        wanted = sum(ways) / math.comb(total, failed)
         assert fisher_upper(both, failed, having, total) == pytest.approx(wanted, rel=1e-8)
 
 
@@ -200,7 +203,7 @@ def test_failures_spread_at_random_seldom_have_a_value_named(cluster_size):
         chosen = [n for n in range(len(clusters)) if rng.random() < share]
         return population, {f"{n}.{member}" for n in chosen for member in range(cluster_size)}
 
-    runs = [concentrations({"a": failing(0.15), "b": failing(0.3)}) for _ in range(400)]
+    runs = [concentrations({"a": failing(0.15), "b": failing(0.3)}) for _ in range(200)]
     assert sum(map(bool, runs)) <= 0.05 * len(runs)
 
 

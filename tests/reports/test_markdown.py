@@ -36,7 +36,7 @@ def test_the_gate_is_first_and_what_blocks_leads(compared):
 def test_users_text_makes_no_markup_link_or_mention(compared, hostile):
     found = Rendered(result_markdown(attrs.evolve(compared, warnings=(hostile,))))
     assert not {"script", "img", "a", "b", "i", "u", "strong", "h1"} & set(found.tags)
-    assert found.tags["details"] == 10
+    assert found.tags["details"] == 2
     assert "<i>echo</i>|`" in found.code
     assert "<script>" in found.prose
     assert not re.search(r"@someone|#1|http://", found.prose)

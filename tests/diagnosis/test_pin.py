@@ -1,0 +1,68 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import oloproof
+from oloproof.evaluators import Contains
+
+ROWS = [
+    {"id": "a", "turns": ["hello", "tschüß"], "expected": {"x": 1}, "metadata": {"tier": "gold"}},
+    {"id": "b", "turns": ["write to jo@example.com"]},
+]
+OTHER = b'{ "turns":["caf\\u00e9"],   "id": "old" }'
+
+
+@pytest.fixture(autouse=True)
+def stored(project):
+    checks = [Contains(criterion="good", text="right")]
+    oloproof.evaluate(system=lambda: str.upper, dataset=ROWS, evaluators=checks, repeats=2)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\xef\xbb\xbf\r\n",
+        OTHER,
+        OTHER + b"\n\n",
+        b"\xef\xbb\xbf# kept by hand\r\n" + OTHER + b"\r\n// the end",
+    ],
+)
+def test_a_case_is_added_once_and_every_other_byte_stays(cli, content):
+    path = Path("kept.jsonl")
+    path.write_bytes(content)
+    assert cli("pin latest --case a --to kept.jsonl").out == "added a (2 turns) to kept.jsonl\n"
+    pinned = path.read_bytes()
+    assert pinned.startswith(content)
+    assert pinned.endswith(b"}\r\n" if b"\r" in content else b"}\n")
+    assert oloproof.read_dataset(path)[-1] == oloproof.read_dataset(ROWS)[0]
+    again = cli("pin latest --case a --to kept.jsonl --id other")
+    assert (again.code, "already" in again.out, path.read_bytes()) == (0, True, pinned)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("k.csv", b"conversation_id,user\n1,hi\n", "", ".jsonl"),
+        ("k.jsonl", OTHER.decode().encode("utf-16"), "", "UTF-8"),
+        ("k.jsonl", b'{"id": "a", "turns": ["another"]}\n', "", "--id"),
+        ("k.jsonl", OTHER + b'\n{"id": "cut', "", "k.jsonl:2"),
+        ("k.jsonl", OTHER, "--shrunk", "--oloproof-shrink"),
+        ("k.jsonl", OTHER, "--suite chat", "no suite"),
+    ],
+)
+def test_what_cannot_be_pinned_changes_nothing(cli, name, content, options, message):
+    Path(name).write_bytes(content)
+    done = cli(f"pin latest --case a --to {name} {options}")
+    assert (done.code in (2, 4), message in done.err) == (True, True)
+    assert Path(name).read_bytes() == content
+
+
+def test_a_masked_case_stays_pinned_when_it_is_given_a_made_up_value(cli):
+    Path("oloproof.yaml").write_text("redact: [email]")
+    assert "masked" in cli("pin latest --case b --to new/k.jsonl").err
+    path = Path("new/k.jsonl")
+    assert json.loads(path.read_text())["input"] == {"turns": ["write to [email]"]}
+    path.write_text(path.read_text().replace("[email]", "nobody@example.org"))
+    assert "already" in cli("pin latest --case b --to new/k.jsonl").out
