@@ -121,11 +121,13 @@ class Masker:
             value = getattr(record, field.name)
             if not value or isinstance(value, enum.Enum):
                 continue
-            if (masked := self._field(record, field.name, value)) != value:
+            if not _same(masked := self._field(record, field.name, value), value):
                 changes[field.alias] = masked
         return attrs.evolve(record, **changes) if changes else record
 
     def _field(self, record: Any, name: str, value: Any) -> Any:
+        if isinstance(value, Suite):
+            return self._suite(value)
         # A divergence's `baseline` is what the baseline said, and not a system's name.
         if name in _NAMES and not isinstance(record, Divergence):
             return value
@@ -170,12 +172,21 @@ class Masker:
         return masked
 
 
+def _same(masked: Any, value: Any) -> bool:
+    """A record that needs no mask is passed on itself. Equality would overlook some fields."""
+    if attrs.has(type(value)):
+        return masked is value
+    if isinstance(value, tuple):
+        return all(map(_same, masked, value))
+    return bool(masked == value)
+
+
 def _edited(suites: Iterable[tuple[Suite, Suite]]) -> set[tuple[str, str, int]]:
     return {
         (after.name, *new.key)
         for before, after in suites
         for old, new in zip(before.cases, after.cases, strict=True)
-        if new != old
+        if new is not old
     }
 
 
