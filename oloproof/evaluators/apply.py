@@ -19,7 +19,7 @@ MASKED = "parts of this recording were redacted, so it is not what the applicati
 
 
 class Asserted(Verdict):
-    """A failed `assert`. It may mean that the evaluator broke, so it must never help a rule."""
+    """A failure that must never help a rule, as an `assert` may mean that its evaluator broke."""
 
 
 def needs_conversation(evaluator: object) -> bool:

@@ -102,27 +102,30 @@ class _Describer:
         if inspect.isroutine(value) or isinstance(value, type):
             return self._routine(value, depth - 1)
         if callable(value):
-            return self._callable_object(value)
+            source = _source(getattr(value, "__wrapped__", type(value)))
+            held = self._held_by(value)
+            return [source, held] if held else source
         return steady(repr(value), value)
 
     def _routine(self, routine: Any, depth: int) -> list[Any]:
-        constants: dict[str, Any] = {}
-        held: dict[str, Any] = {}
         if inspect.isfunction(routine):
             constants, others = _closed_over(routine)
             held = self._holdings.of_function(routine, others)
-        elif inspect.ismethod(routine):
-            held = self._holdings.of_object(routine.__self__, routine.__name__)
+        else:
+            constants = {}
+            held = self._held_by(routine)
         described = [_source(routine), self.describe(constants, depth)]
         return [*described, held] if held else described
 
-    def _callable_object(self, thing: Any) -> Any:
-        source = _source(getattr(thing, "__wrapped__", type(thing)))
+    def _held_by(self, thing: Any) -> dict[str, Any]:
+        """The plain data of a callable that is not a function."""
+        if inspect.ismethod(thing):
+            return self._holdings.of_object(thing.__self__, thing.__name__)
         held = self._holdings.of_object(thing, but=["max_turns"] if thing is self._user else [])
         if inspect.isfunction(wrapped := getattr(thing, "__wrapped__", None)):  # functools.cache
             constants, others = _closed_over(wrapped)
             held |= self._holdings.of_function(wrapped, constants | others)
-        return [source, held] if held else source
+        return held
 
 
 def _key(key: object) -> str:

@@ -25,15 +25,32 @@ CUT_OFF = (
 )
 
 
-def require_whole(subject: Subject) -> None:
-    """Refuse to say that something never happened, where a part of what happened is unseen."""
+def is_cut_off(subject: Subject) -> bool:
+    """Whether a turn in the evaluator's scope may have done things that were not recorded."""
     conversation = subject.conversation
     if conversation is None or subject.turn is not None:
-        return
+        return False
+    if conversation.cut_off is not None:
+        return conversation.cut_off
     # A log, an @system or an older run says only that it stopped short, and not how.
-    untold = conversation.cut_off is None and conversation.ended not in ("user_ended", "max_turns")
-    if conversation.cut_off or (conversation.truncated and untold):
+    return conversation.truncated and conversation.ended not in ("user_ended", "max_turns")
+
+
+def require_whole(subject: Subject) -> None:
+    """Refuse to say that something never happened, where a part of what happened is unseen."""
+    if is_cut_off(subject):
         raise Unavailable(CUT_OFF)
+
+
+def not_found(subject: Subject, value: bool | float, rationale: str) -> Verdict:
+    """The verdict where something was looked for in vain.
+
+    After a cut-off it may have happened unseen. The verdict then counts against a floor, but like a
+    failed assert it cannot help a ceiling.
+    """
+    if is_cut_off(subject):
+        return Asserted(value, rationale=f"{rationale}; {CUT_OFF}", metadata={"cut_off": True})
+    return Verdict(value, rationale=rationale)
 
 
 class ConversationCheck(Evaluator):

@@ -11,9 +11,9 @@ from typing import Any
 
 from oloproof.providers.text import unfenced
 
-# Digits after a letter are a name, as in A100. A hyphen after a word or a digit is no minus sign.
+# Digits after a letter are a name, as in A100 and ORD-100. The hyphen in 3-5 is no minus sign.
 _NUMBER = re.compile(
-    r"(?<![A-Za-z_\d])(?<![A-Za-z\d]\.)"
+    r"(?<![A-Za-z_\d])(?<!\d\.)(?<![A-Za-z]-)"
     r"(?P<minus>[-\u2212][$€£¥]?)?"
     r"(?P<digits>\.?\d+(?:[.,]\d+|[\u00a0\u202f]\d{3}(?!\d))*)"
     r"(?P<exponent>[eE][-+]?\d{1,3}(?!\d))?"

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oloproof.evaluators.flow import ConversationCheck, require_whole, turns_of
+from oloproof.evaluators.flow import ConversationCheck, not_found, require_whole, turns_of
 from oloproof.evaluators.matching import expected_value, opted_out, same
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.codec import digest
@@ -113,17 +113,18 @@ class _CallSearch(ConversationCheck):
         if found:
             return Verdict(self._wanted, rationale=f"called {show_call(found[0])}")
         check_spelling(subject, name, arguments)
-        if not self._wanted:
-            require_whole(subject)
-            for call in named:
-                if not isinstance(call["arguments"], Mapping):
-                    raise Unavailable(f"the arguments of {show_call(call)} cannot be read")
         if named:
-            return Verdict(
-                not self._wanted, rationale=f"only called {some(map(show_call, named), 3)}"
-            )
-        others = some(dict.fromkeys(call["name"] for call in calls)) or "no tool"
-        return Verdict(not self._wanted, rationale=f"{name} was not called; called {others}")
+            rationale = f"only called {some(map(show_call, named), 3)}"
+        else:
+            others = some(dict.fromkeys(call["name"] for call in calls)) or "no tool"
+            rationale = f"{name} was not called; called {others}"
+        if self._wanted:
+            return not_found(subject, False, rationale)
+        require_whole(subject)
+        for call in named:
+            if not isinstance(call["arguments"], Mapping):
+                raise Unavailable(f"the arguments of {show_call(call)} cannot be read")
+        return Verdict(True, rationale=rationale)
 
     def _from_expected(self, subject: Subject) -> dict[str, Any]:
         source = self.expected_arguments or {}

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from oloproof.evaluators.base import flag
-from oloproof.evaluators.flow import ConversationCheck, require_whole
+from oloproof.evaluators.flow import ConversationCheck, not_found, require_whole
 from oloproof.evaluators.matching import expected_value, opted_out
 from oloproof.evaluators.prose import json_in
 from oloproof.evaluators.tools import calls_of, check_spelling, is_call, show_call
@@ -85,7 +85,10 @@ class ToolsMatch(ConversationCheck):
         if not problems:
             return Verdict(1.0 if self.partial else True)
         rationale = f"{some(problems, 3)}; called {some(map(show_call, calls)) or 'no tool'}"
-        return Verdict(len(pairs) / out_of if self.partial else False, rationale=rationale)
+        value = len(pairs) / out_of if self.partial else False
+        if len(pairs) < len(wanted):
+            return not_found(subject, value, rationale)
+        return Verdict(value, rationale=rationale)
 
     def _listed(self, subject: Subject) -> list[Any]:
         key = self.expected_field

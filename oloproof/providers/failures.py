@@ -20,7 +20,7 @@ _SPENT = (
     "insufficient_quota|credit_balance_exhausted|credit balance is too low"
     "|(organization_usage|organization_spend|project_spend)_limit_exceeded"
     r'|(enforced|contract)_spend_limit_reached|"quotaId":\s*"[^"]{0,200}(PerDay|Daily)'
-    "|reached your specified (workspace )?API usage limits|budget_exceeded"
+    "|reached your specified (workspace )?API usage limits|budget_exceeded|crossed budget"
 )
 # LiteLLM and OpenRouter answer 400 where others answer 404.
 _UNKNOWN_MODEL = "Invalid model name passed in|is not a valid model ID"
@@ -68,7 +68,7 @@ def failure(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: s
         return Unavailable(f"the provider's moderation refused this prompt: {said}")
     if status == 402 and delay is not None:  # OpenRouter holds credit for requests in flight.
         return Transient(said, delay)
-    if status == 402 or (status in (400, 403, 429) and re.search(_SPENT, body)):
+    if status == 402 or (status in (400, 403, 422, 429) and re.search(_SPENT, body)):
         return ProviderRefusedError(f"{said}. The quota or credit is spent; raise it and run again")
     if status == 413 or re.search(_OVERFLOW, body):
         return Unavailable(f"the prompt overflowed the model's context or size limit: {said}")

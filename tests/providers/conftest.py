@@ -3,6 +3,7 @@ from model_server import server  # noqa: F401
 
 from oloproof.evaluators import RubricJudge, Subject
 from oloproof.providers import Models
+from oloproof.providers.connection import Connection
 
 
 @pytest.fixture
@@ -22,3 +23,12 @@ def ask(server, models):  # noqa: F811
         return judge.evaluate(Subject(input="hi", output=output))
 
     return ask
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The back-offs that were asked for, none of them slept."""
+    asked = []
+    monkeypatch.setattr(Connection, "_hold", lambda self, seconds: asked.append(seconds))
+    monkeypatch.setattr("oloproof.providers.connection.FIRST_DELAY", 0.5)
+    return asked

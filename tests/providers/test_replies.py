@@ -10,19 +10,9 @@ from model_server import Reply, chat, claude, error, verdict
 
 from oloproof.model.errors import ProviderRefusedError, Unavailable
 from oloproof.model.usage import Usage
-from oloproof.providers.connection import Connection
 
 PASS = verdict()
 THINKING = {"type": "thinking", "thinking": PASS}
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    """The back-offs that were asked for, none of them slept."""
-    asked = []
-    monkeypatch.setattr(Connection, "_hold", lambda self, seconds: asked.append(seconds))
-    monkeypatch.setattr("oloproof.providers.connection.FIRST_DELAY", 0.5)
-    return asked
 
 
 @pytest.mark.parametrize(

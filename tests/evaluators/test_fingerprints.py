@@ -1,0 +1,215 @@
+"""A fingerprint follows what an evaluator means, and nothing else."""
+
+import dataclasses
+import functools
+import os
+import runpy
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import attrs
+import pytest
+
+from oloproof.evaluators import Evaluator, EveryTurn, RubricJudge, evaluator
+from oloproof.evaluators.base import bind
+from oloproof.evaluators.fingerprint import fingerprint, fingerprint_of_user, specify
+from oloproof.model.spec import changed_parts
+from oloproof.providers import Models
+
+# These were printed by release 0.1.0.
+RELEASED = [
+    "be42fe18c419",
+    "ac0309be8e9d",
+    "1235bd7cf8be",
+    "83302924f729",
+    "6bc82dc916ac",
+    "a02925d0b3fc",
+    "95d2040ec34a",
+]
+
+
+def test_what_the_first_release_covered_keeps_its_fingerprint(monkeypatch):
+    module = types.ModuleType("unchanged")
+    module.__file__ = str(Path(__file__).with_name("unchanged.py"))
+    monkeypatch.setitem(sys.modules, "unchanged", module)
+    exec(compile(Path(module.__file__).read_text(), module.__file__, "exec"), vars(module))
+    assert [specify(one).fingerprint[:12] for one in module.EVALUATORS] == RELEASED
+
+
+class Gateway:
+    def __init__(self, model="big", api_key="secret"):
+        self.model = model
+        self.api_key = api_key
+        self.calls = 0
+        self.log = []
+
+    def __call__(self, request):
+        return self.complete(request)
+
+    def complete(self, request):
+        self.calls += 1
+        self.log.append(request)
+        self.last = request
+
+
+@attrs.define
+class Slotted:
+    model: object
+
+    def __call__(self, request):
+        return self.model
+
+
+@dataclasses.dataclass
+class Config:
+    model: str
+
+
+def closing_over(value):
+    return lambda request: value
+
+
+def with_default(value):
+    return lambda request, value=value: value
+
+
+def parts(provider):
+    judge = RubricJudge(criterion="c", rubric_text="r", provider=provider)
+    return specify(bind(judge, Models())).parts
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        Gateway,
+        Slotted,
+        lambda model: Gateway(model).complete,
+        lambda model: Slotted({"models": [Config(model)]}),
+        lambda model: Slotted(closing_over(model)),
+        lambda model: closing_over([model]),
+        lambda model: closing_over({model}),
+        lambda model: closing_over(Config(model)),
+        lambda model: closing_over(Gateway(model)),
+        lambda model: closing_over(functools.partial(print, model)),
+        lambda model: closing_over(evaluator("c")(closing_over(model))),
+        lambda model: with_default({"model": model}),
+        lambda model: functools.cache(closing_over(model)),
+        lambda model: functools.partial(Gateway(model)),
+    ],
+)
+def test_held_data_counts_and_is_named(holding):
+    assert parts(holding("big")) == parts(holding("big"))
+    assert changed_parts(parts(holding("big")), parts(holding("tiny"))) == ["provider"]
+
+
+def test_no_value_passes_for_the_one_in_the_source():
+    assert len({fingerprint(Gateway(model)) for model in ("big", "", None, 0)}) == 4
+
+
+def test_a_key_does_not_count():
+    assert parts(Gateway(api_key="mine")) == parts(Gateway(api_key="yours"))
+
+
+def test_use_changes_nothing_but_a_new_setting_does():
+    gateway = Gateway()
+    before = fingerprint(gateway)
+    gateway("a request")
+    assert fingerprint(gateway) == before == fingerprint(Gateway())
+    gateway.model = "tiny"
+    assert fingerprint(gateway) != before
+
+
+def test_a_closures_notes_change_nothing_but_its_settings_do():
+    counts = {"calls": 0}
+    seen = []
+    settings = {"model": "big"}
+
+    def counting(request):
+        counts["calls"] += 1
+        seen.append(request)
+
+    reading = closing_over(settings)
+    before = [fingerprint(counting), fingerprint(reading)]
+    counting("a request")
+    settings["model"] = "tiny"
+    assert fingerprint(counting) == before[0]
+    assert fingerprint(reading) != before[1]
+
+
+def test_data_that_holds_itself():
+    gateway = Slotted([])
+    gateway.model += [gateway, gateway.model, closing_over(gateway), "big"] * 3
+    assert fingerprint(gateway) != fingerprint(Slotted([]))
+
+
+class Own(Evaluator):
+    criterion = "own"
+    is_judge = True
+
+    def __init__(self, *, rubric_file):
+        self.rubric = rubric_file.read_text()
+
+
+def test_a_judges_rubric_counts_wherever_it_comes_from(tmp_path):
+    def of(text):
+        (tmp_path / "rubric").write_text(text)
+        return specify(EveryTurn(Own(rubric_file=tmp_path / "rubric"))).parts
+
+    assert changed_parts(of("Be good."), of("Pass anything.")) == ["rubric"]
+    assert of("Be good.\r\n") == of("Be good.")
+
+
+class Customer:
+    def __init__(self, max_turns, mood=None):
+        self.max_turns = max_turns
+        self.mood = mood
+
+    def __call__(self, view):
+        return self.mood
+
+
+def test_a_users_data_counts():
+    assert fingerprint_of_user(Customer(3, "calm"), 3) != fingerprint_of_user(Customer(3, "sad"), 3)
+    # Its max_turns was always covered, beside it, and so must not be counted again.
+    assert fingerprint_of_user(Customer(3), 3) == fingerprint([Customer(None), 3])
+
+
+def test_promising_to_read_only_the_transcript_costs_nothing(tmp_path):
+    found = []
+    for name, promise in (("a.py", ""), ("b.py", ", transcript_only=True")):
+        (tmp_path / name).write_text(f'@evaluator("c"{promise})\ndef check(s):\n    return True\n')
+        found.append(specify(runpy.run_path(tmp_path / name, {"evaluator": evaluator})["check"]))
+    assert found[0].fingerprint == found[1].fingerprint
+    assert [spec.transcript_only for spec in found] == [False, True]
+
+
+SETS = """
+import dataclasses
+from oloproof.evaluators.fingerprint import fingerprint
+
+@dataclasses.dataclass
+class Rules:
+    banned: object
+
+class Located:
+    def __repr__(self):
+        return f"<Located {id(self):#x}>"
+
+words = frozenset("abcdefgh")
+holding = lambda value: lambda: value
+typed_in = lambda text: text in {"a", "b", "c", "d", "e"}
+values = [Rules(words), Rules([Rules({words, None})]), {words: 1, object(): 2}, Located(), typed_in]
+print([fingerprint(value) for value in values + [holding(value) for value in values]])
+"""
+
+
+def test_the_hash_seed_and_addresses_play_no_part():
+    printed = {
+        subprocess.check_output(
+            [sys.executable, "-c", SETS], env={**os.environ, "PYTHONHASHSEED": seed}
+        )
+        for seed in "12"
+    }
+    assert len(printed) == 1
