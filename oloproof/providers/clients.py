@@ -120,6 +120,9 @@ class HttpClient(Client):
             "model": endpoint.model,
             "parameters": self._sampling | settings.parameters,
         }
+        # At Azure's dated URLs the path says who answers, whatever `model` is.
+        if endpoint.deployment not in (None, endpoint.model):
+            self.identity["deployment"] = endpoint.deployment
 
     def ask(self, request: Request, read: Callable[[str], T]) -> T:
         endpoint = self._connection.endpoint

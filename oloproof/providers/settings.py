@@ -74,6 +74,12 @@ class Endpoint:
             return host
         return "localhost" if address.is_loopback or address.is_unspecified else host
 
+    @property
+    def deployment(self) -> str | None:
+        """The name in one of Azure's dated URLs."""
+        _, found, rest = urlsplit(self.url).path.partition("/openai/deployments/")
+        return rest.partition("/")[0] if found else None
+
     def __str__(self) -> str:
         return f"{self.model} at {self.url.partition('?')[0]}"
 
@@ -180,7 +186,7 @@ class Settings:
         if variable == _ANTHROPIC_TOKEN:
             key_header = "Authorization"
         # Azure's dated URLs take only an Entra token, which is a JWT, as a bearer.
-        if "/openai/deployments/" in endpoint.url and not key.startswith("eyJ"):
+        if endpoint.deployment is not None and not key.startswith("eyJ"):
             key_header = "api-key"
         keep_secret(key, "key")
         # Some keys look like identifiers, so a name is printed only if it looks like no key.

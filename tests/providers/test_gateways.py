@@ -79,6 +79,14 @@ def test_a_dated_azure_url_takes_a_key_and_a_token_differently(server, ask, monk
     assert server.requests[0].path.endswith("/d/chat/completions?api-version=2024-10-21")
 
 
+def test_another_deployment_is_another_judge():
+    same, other = (
+        spec(base_url=f"https://models.invalid/openai/deployments/{name}", api_key_env=False)
+        for name in "mn"
+    )
+    assert same == spec(api_key_env=False) != other
+
+
 def test_a_header_can_be_the_key(server, ask, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "key")
     ask(provider="openai", headers={"authorization": "Basic abc"})
