@@ -35,6 +35,10 @@ class _Outcome(enum.Enum):
     NOT_PLAYED = enum.auto()
 
 
+_Seen = list[tuple[_Outcome, str]]
+"""Each trial's outcome, with the cause where it has no verdict."""
+
+
 @attrs.frozen(kw_only=True)
 class Standing:
     """How one of the baseline's cases has fared."""
@@ -57,34 +61,31 @@ def standings(series: Series, arm: Arm, baseline: Arm) -> Iterator[Standing]:
         case = (news or olds)[0][0]
         before = [_outcome(baseline, series, *pair) for pair in olds]
         now = [_outcome(arm, series, *pair) for pair in news]
-        excused = {_Outcome.FAILED, _Outcome.NOT_APPLICABLE}
-        if any(outcome in excused for outcome, _ in before) or any(
-            outcome is _Outcome.PASSED for outcome, _ in now
-        ):
+        if _any(before, _Outcome.FAILED, _Outcome.NOT_APPLICABLE) or _any(now, _Outcome.PASSED):
             yield Standing(case=case, cell=1.0)
         elif not now:
             yield Standing(case=case, cell=_unknown("the candidate has no such case"))
-        elif any(outcome is _Outcome.NOT_PLAYED for outcome, _ in now):
+        elif _any(now, _Outcome.NOT_PLAYED):
             yield Standing(case=case, cell=_unknown(NOT_RUN))
         else:
             again = [_outcome(arm, series, case, trial) for trial in replays.get(case_id, ())]
             yield _after_replays(case, before, now, again)
 
 
-_Seen = list[tuple[_Outcome, str]]
-"""Each trial's outcome, with the cause where it has no verdict."""
+def _any(seen: _Seen, *outcomes: _Outcome) -> bool:
+    return any(outcome in outcomes for outcome, _ in seen)
 
 
 def _after_replays(case: Case, before: _Seen, now: _Seen, again: _Seen) -> Standing:
     """For a case that no planned trial passed, and that the baseline is not known to fail."""
-    if any(outcome is _Outcome.PASSED for outcome, _ in again):
+    if _any(again, _Outcome.PASSED):
         return Standing(case=case, cell=1.0, flaky=True, replays=len(again))
     cell: Cell = 0.0
     # A baseline that was made during an outage must not excuse everything after it.
     doubts = [f"baseline: {cause}" for outcome, cause in before if outcome is not _Outcome.PASSED]
     if doubts:
         cell = _unknown(doubts[0])
-    elif not any(outcome in (_Outcome.FAILED, _Outcome.CRASHED) for outcome, _ in now + again):
+    elif not _any(now + again, _Outcome.FAILED, _Outcome.CRASHED):
         cell = _unknown(now[0][1])
     return Standing(case=case, cell=cell, replays=len(again), suspect=True)
 

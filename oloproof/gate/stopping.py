@@ -6,7 +6,7 @@ depends on the seed and the results, and never on which conversations happened t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
@@ -51,7 +51,7 @@ class EarlyStop:
         pairing: Pairing,
         validations: Sequence[Validation],
         stopping: Stopping,
-        idle: Sequence[str] = (),
+        idle: Collection[str] = (),
     ) -> None:
         targets = find_targets(policy, pairing, idle)
         self._required = required_trials(pairing, targets)

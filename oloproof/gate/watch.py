@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
 from oloproof import stats
+from oloproof.gate.calibration import Calibration, calibrate
 from oloproof.gate.limits import window
 from oloproof.gate.measure import early_tail
 from oloproof.gate.policy import Policy
@@ -15,9 +16,12 @@ from oloproof.gate.slices import slices
 from oloproof.gate.table import Table
 from oloproof.gate.targets import Target
 from oloproof.gate.values import Cell, Row, Unknown, range_of, unit_of, units_of
+from oloproof.model.result import State
 from oloproof.model.validation import Validation
 
 Window = tuple[float | None, float | None]
+
+_BISECTIONS = 11
 
 
 @attrs.frozen(kw_only=True)
@@ -32,55 +36,49 @@ class _Limits:
     fail_tail: float
 
 
+class _Claim:
+    """A bet that the mean lies past a limit, seen from one end of the values' range."""
+
+    def __init__(self, limit: float, start: float, end: float, largest: int, tail: float) -> None:
+        self._start = start
+        self._width = end - start
+        self.bet = stats.Bet((limit - start) / self._width, largest, tail)
+
+    def add(self, least: float, most: float, size: int, *, hopeful: bool = False) -> None:
+        """Missing values count against the claim, unless it is `hopeful`."""
+        distances = [(total - self._start * size) / self._width for total in (least, most)]
+        self.bet.add(max(max(distances) if hopeful else min(distances), 0), size)
+
+
 class _Slice:
-    """The bets on one slice, whose values are scaled to run from 0 to 1."""
+    """The bets on one slice. It passes on all of one kind, and fails on any of the other."""
 
     def __init__(self, limits: _Limits, value_range: tuple[float, float], largest: int) -> None:
         self.observed = 0
         self.missing = 0
-        self._range = value_range
-        self._largest = largest
-        # Bets that the mean is under a limit are made on the values' distances from the top.
-        self._over: list[stats.Bet] = []
-        self._under: list[stats.Bet] = []
+        self.to_pass: list[_Claim] = []
+        self.to_fail: list[_Claim] = []
         low, high = value_range
-        self._to_pass = []
-        self._to_fail = []
         least, most = limits.passing
         if least is not None and least > low:
-            self._to_pass.append(self._bet(self._over, least - low, limits.pass_tail))
+            self.to_pass.append(_Claim(least, low, high, largest, limits.pass_tail))
         if most is not None and most < high:
-            self._to_pass.append(self._bet(self._under, high - most, limits.pass_tail))
+            self.to_pass.append(_Claim(most, high, low, largest, limits.pass_tail))
         least, most = limits.failing
         if least is not None and least > low:
-            self._to_fail.append(self._bet(self._under, high - least, limits.fail_tail))
+            self.to_fail.append(_Claim(least, high, low, largest, limits.fail_tail))
         if most is not None and most < high:
-            self._to_fail.append(self._bet(self._over, most - low, limits.fail_tail))
+            self.to_fail.append(_Claim(most, low, high, largest, limits.fail_tail))
 
-    def _bet(self, side: list[stats.Bet], distance: float, tail: float) -> stats.Bet:
-        low, high = self._range
-        bet = stats.Bet(distance / (high - low), self._largest, tail)
-        side.append(bet)
-        return bet
-
-    def add(self, cells: Sequence[Cell]) -> None:
+    def add(self, cells: Sequence[Cell], missing_fails: bool) -> None:
         least, most, size = unit_of(cells)
         missing = sum(isinstance(cell, Unknown) for cell in cells)
         self.missing += missing
         self.observed += size - missing
-        low, high = self._range
-        for bet in self._over:
-            bet.add(max(least - low * size, 0) / (high - low), size)
-        for bet in self._under:
-            bet.add(max(high * size - most, 0) / (high - low), size)
-
-    @property
-    def passes(self) -> bool:
-        return all(bet.won for bet in self._to_pass)
-
-    @property
-    def fails(self) -> bool:
-        return any(bet.won for bet in self._to_fail)
+        for claim in self.to_pass:
+            claim.add(least, most, size)
+        for claim in self.to_fail:
+            claim.add(least, most, size, hopeful=missing_fails)
 
 
 class Watch:
@@ -93,6 +91,8 @@ class Watch:
         self.failed = False
         self._by_trial = by_trial
         self._allowed = policy.missing_allowed(target.rule)
+        # Where an undecided rule only warns, losing a value must not get a run past its FAIL.
+        self._missing_fails = State.INSUFFICIENT_EVIDENCE not in policy.block_on
         value_range = range_of(target.series, target.baseline)
         self._slices = {
             name: _Slice(limits, value_range, max(map(len, units_of(rows, by_trial)), default=1))
@@ -111,16 +111,17 @@ class Watch:
                 continue
             part = self._slices[name]
             for cells in units_of(chosen, self._by_trial):
-                part.add(cells)
+                part.add(cells, self._missing_fails)
             decidable = part.observed > 0 and (
                 self._allowed is None
                 or part.missing / (part.missing + part.observed) <= self._allowed
             )
-            if decidable and part.passes:
+            if decidable and all(claim.bet.won for claim in part.to_pass):
                 self._open.discard(name)
-            else:
-                self._open.add(name)
-                self.failed = self.failed or (decidable and part.fails)
+                continue
+            self._open.add(name)
+            if (decidable or self._missing_fails) and any(c.bet.won for c in part.to_fail):
+                self.failed = True
 
 
 class CountWatch:
@@ -128,7 +129,7 @@ class CountWatch:
 
     passed = True
 
-    def __init__(self, target: Target, policy: Policy) -> None:
+    def __init__(self, target: Target) -> None:
         self.target = target
         self.failed = False
         self._failures: collections.Counter[str | None] = collections.Counter()
@@ -146,23 +147,64 @@ def watch(
     rule = target.rule
     if rule.requires_manual_review or rule.kind == "max_regressions":
         return None
-    judged = target.series.spec.is_judge and policy.require_validated_evaluators
-    if judged:
+    calibration = calibrate(rule, target.series, policy, validations)
+    if calibration is not None and not calibration.carries:
         return None
     if rule.counts:
         # Missing values could yet leave such a rule undecided, and its FAIL would not stand.
-        return CountWatch(target, policy) if policy.missing_allowed(rule) is None else None
+        return CountWatch(target) if policy.missing_allowed(rule) is None else None
     if not _can_bet(target, policy, by_round):
         return None
     planned = Table().rows(target.series, target.arm, target.baseline, by_round)
-    tail = early_tail(policy)
-    limits = _Limits(
-        passing=window(rule),
-        failing=window(rule),
-        pass_tail=tail,
-        fail_tail=tail / len(slices(rule, planned)),
-    )
+    # Every slice must pass, but any one may fail, so only a FAIL shares out its error.
+    pass_tail = early_tail(policy)
+    fail_tail = pass_tail / len(slices(rule, planned))
+    if calibration is None:
+        limits = _Limits(
+            passing=window(rule), failing=window(rule), pass_tail=pass_tail, fail_tail=fail_tail
+        )
+    else:
+        limits = _on_the_judges_scale(target, calibration, pass_tail / 2, fail_tail / 2)
     return Watch(target, policy, planned, by_round, limits)
+
+
+def _on_the_judges_scale(
+    target: Target, calibration: Calibration, pass_tail: float, fail_tail: float
+) -> _Limits:
+    """The judge's figures beyond which people's are beyond the rule's limits.
+
+    Moving a limit may miss with each tail given, and the bets may miss with as much again.
+    """
+    low, high = range_of(target.series, target.baseline)
+    least, most = window(target.rule)
+
+    def above(limit: float | None, tail: float) -> float | None:
+        if limit is None:
+            return None
+        return _edge(lambda x: calibration.carry((x, x), tail)[0] > limit, low, high)
+
+    def below(limit: float | None, tail: float) -> float | None:
+        if limit is None:
+            return None
+        return _edge(lambda x: calibration.carry((x, x), tail)[1] < limit, high, low)
+
+    return _Limits(
+        passing=(above(least, pass_tail), below(most, pass_tail)),
+        failing=(below(least, fail_tail), above(most, fail_tail)),
+        pass_tail=pass_tail,
+        fail_tail=fail_tail,
+    )
+
+
+def _edge(holds: Callable[[float], bool], start: float, end: float) -> float:
+    """A point just past where `holds` becomes true, going from `start` to `end`; else `end`."""
+    for _ in range(_BISECTIONS):
+        middle = (start + end) / 2
+        if holds(middle):
+            end = middle
+        else:
+            start = middle
+    return end
 
 
 def _can_bet(target: Target, policy: Policy, by_round: bool) -> bool:

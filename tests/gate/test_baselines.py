@@ -1,0 +1,189 @@
+import attrs
+import pytest
+from staged import INFO, SPEC, arm_of, beside, bounds, gate, pair, policy_of, said
+
+from oloproof import stats
+from oloproof.gate.conclude import conclude
+from oloproof.gate.pairing import reevaluations_needed
+from oloproof.model.case import Judgment, Recording
+from oloproof.model.errors import SetupError
+from oloproof.model.followups import Preference, Reevaluation
+from oloproof.model.result import Preferences
+from oloproof.model.spec import EvaluatorSpec
+
+OPEN = "INSUFFICIENT_EVIDENCE"
+NONE = policy_of({"max_regressions": 0})
+OPAQUE = (attrs.evolve(SPEC, transcript_only=False),)
+NEWER = attrs.evolve(SPEC, fingerprint="g", parts={"rubric": "2"})
+
+
+def reevaluated(new, old, policy, passed, run="run_old"):
+    done = tuple(
+        Reevaluation(
+            key=stale.key,
+            baseline_run=run,
+            baseline_system=stale.baseline_system,
+            judgments=tuple(Judgment(criterion=name, passed=passed) for name in stale.criteria),
+        )
+        for stale in reevaluations_needed(pair(new, policy, old))
+    )
+    return attrs.evolve(new, reevaluations=done)
+
+
+def test_a_baseline_with_more_trials_gives_the_difference_of_the_means():
+    (difference,) = gate(arm_of("PPF"), NONE, arm_of(["PPP", "PFF", "PPF"])).differences
+    assert (difference.n_observed, difference.n_missing) == (3, 0)
+    assert difference.estimate == pytest.approx((0 + 2 / 3 - 2 / 3) / 3)
+
+
+def test_a_lost_trial_of_the_baseline_is_bounded():
+    def interval(third):
+        return bounds(gate(arm_of("P" * 9), NONE, arm_of(["PP" + third] * 9)).differences[0])
+
+    assert interval("X") == pytest.approx((interval("P")[0], interval("F")[1]))
+
+
+@pytest.mark.parametrize("edit", [{"expected": "new"}, {"metadata": {"tag": "new"}}])
+def test_an_edited_row_is_evaluated_again_and_its_old_verdict_is_not_used(edit):
+    old, new = arm_of(["FFX", "PPP"]), arm_of("FP", rows={"c0": edit})
+    stale = reevaluations_needed(pair(new, NONE, old))
+    assert [(one.key[2:], one.criteria) for one in stale] == [(("c0", n), ("m",)) for n in (0, 1)]
+    assert attrs.evolve(stale[1].case, repeat=0) == new.suite.cases[0]
+    assert stale[1].recording is old.trials["c0", 1].recording
+    assert gate(reevaluated(new, old, NONE, False), NONE, old).gate.exit_code == 0
+    done = reevaluated(new, old, NONE, True)
+    assert gate(done, NONE, old).gate.exit_code == 3
+    assert reevaluations_needed(pair(done, NONE, old)) == []
+
+
+@pytest.mark.parametrize("specs", [(NEWER,), (SPEC, attrs.evolve(SPEC, criterion="added"))])
+def test_an_edited_or_added_evaluator_is_applied_to_the_baseline(specs):
+    policy = policy_of({"max_regressions": 0, "metric": specs[-1].criterion})
+    old, new = arm_of("FF"), arm_of("FP", specs=specs)
+    result = gate(reevaluated(new, old, policy, True), policy, old)
+    assert (result.decisions[0].regressions.broke, result.warnings) == (("c0",), ())
+
+
+def test_verdicts_on_another_baseline_do_not_count():
+    old = arm_of("FF")
+    new = reevaluated(arm_of("FP", specs=(NEWER,)), old, NONE, False, run="run_other")
+    with pytest.raises(SetupError, match=r"differs from the baseline's \(rubric\); run the cand"):
+        gate(new, NONE, old)
+    assert gate(new, policy_of({"min": 0}), old).warnings[0].startswith("not compared")
+    interrupted = conclude(INFO, pair(new, NONE, old), NONE, stopped="Ctrl-C")
+    assert (interrupted.decisions[0].state, interrupted.gate.exit_code) == (OPEN, 2)
+
+
+def test_an_evaluator_that_may_read_more_than_is_stored_is_refused():
+    old = arm_of("PP", specs=OPAQUE)
+    edited = arm_of("PP", specs=OPAQUE, rows={"c0": {"expected": 1}})
+    with pytest.raises(SetupError, match=r"1 case differs: c0.*transcript_only=True"):
+        pair(edited, NONE, old)
+    assert gate(edited, policy_of({"min": 0}), old).differences[0].n_missing == 1
+    with pytest.raises(SetupError, match="differs from the baseline's"):
+        gate(arm_of("PP", specs=(attrs.evolve(NEWER, transcript_only=False),)), NONE, old)
+
+
+def test_a_masked_conversation_is_not_evaluated_again():
+    old = arm_of("PP")
+    old.trials["c0", 0] = attrs.evolve(old.trials["c0", 0], recording=Recording(masked=True))
+    with pytest.raises(SetupError, match="1 case differs: c0"):
+        pair(arm_of("PP", rows={"c0": {"expected": 1}}), NONE, old)
+    assert reevaluations_needed(pair(arm_of("PP", specs=(NEWER,)), NONE, old)) == []
+
+
+def test_an_empty_test_body_survives_an_edit():
+    policy = policy_of({"max_regressions": 0, "metric": "s"})
+    new = arm_of("PP", specs=(), rows={"c0": {"expected": 1}}, has_asserts=False)
+    assert gate(new, policy, arm_of("PP", specs=(), has_asserts=True)).gate.exit_code == 0
+
+
+@pytest.mark.parametrize("rule", [{"max_regressions": 0}, {"kind": "equivalence", "margin": 0.2}])
+def test_deleting_the_cases_that_regressed_blocks_unless_that_share_is_allowed(rule):
+    old, new = arm_of("P" * 50), arm_of("P" * 35)
+    for allowed in (0, 0.29):
+        result = gate(new, policy_of(rule, max_changed_fraction=allowed), old)
+        assert (result.gate.exit_code, len(result.comparisons[0].absent_cases)) == (3, 15)
+        assert "max_changed_fraction: 0.3" in result.warnings[0]
+    result = gate(new, policy_of(rule, max_changed_fraction="30%"), old)
+    (comparison,) = result.comparisons
+    assert (result.gate.exit_code, comparison.absent_cases) == (0, ())
+    assert comparison.changed_cases == tuple(f"c{n}" for n in range(35, 50))
+
+
+def test_an_edited_input_is_refused_or_listed_and_left_out():
+    old, new = arm_of("PPPP"), arm_of("FPPP", rows={"c0": {"input": "other"}})
+    with pytest.raises(SetupError, match=r"1 case differs: c0; .* max_changed_fraction: 0\.25"):
+        pair(new, NONE, old)
+    result = gate(new, policy_of({"max_regressions": 0}, max_changed_fraction=0.25), old)
+    (comparison,) = result.comparisons
+    assert (comparison.changed_cases, comparison.new_cases) == (("c0",), ())
+    assert (result.gate.exit_code, result.differences[0].n_observed) == (0, 3)
+
+
+def test_no_share_allows_a_baseline_with_nothing_left():
+    policy = policy_of({"max_regressions": 0}, max_changed_fraction=1)
+    with pytest.raises(SetupError, match="1 case differs"):
+        pair(arm_of("P", rows={"c0": {"input": "other"}}), policy, arm_of("P"))
+
+
+def test_a_case_that_crashed_or_lost_its_verdict_got_worse():
+    new = arm_of(["XX", "PE", "--", "XX", "PX", "PP"])
+    old = beside(new, ["PP", "PP", "PP", "FF", "FF", "XX"])
+    (comparison,) = gate([new, old], policy_of({"min": 0})).comparisons
+    assert (comparison.worse, comparison.better) == ({"c0": ("m",), "c1": ("m",)}, {"c4": ("m",)})
+
+
+def test_on_these_cases_the_trial_is_the_unit():
+    rows = {f"c{n}": {"group_id": "one"} for n in range(10)}
+    policy = policy_of({"min": 0.9}, {"min": 0.9, "population": "dataset"})
+    traffic, dataset = gate(arm_of(["P" * 5] * 10, rows=rows), policy).decisions
+    assert (traffic.state, traffic.population) == (OPEN, "traffic")
+    assert (dataset.state, dataset.requirement) == ("PASS", "at least 0.9 on these cases")
+    assert bounds(dataset.measured) == pytest.approx(stats.clopper_pearson(50, 50, 0.95))
+
+
+def test_on_these_cases_pass_powers_keep_the_case_and_pairs_use_the_common_trials():
+    policy = policy_of({"kind": "superiority"}, population="dataset")
+    result = gate(arm_of(["PP"] * 10), policy, arm_of(["FFPPP"] * 10))
+    assert [(d.metric, d.n_clusters, d.estimate) for d in result.differences[:1]] == [("m", 20, 1)]
+    assert [(m.power, m.n_clusters) for m in result.metrics[-2:]] == [(1, 10), (2, 10)]
+
+
+PAIRWISE = EvaluatorSpec(
+    criterion="m", type_name="t", fingerprint="p", scope="pair", score_range=(-1.0, 1.0)
+)
+
+
+def judged_pairs(scores):
+    new = arm_of("P" * len(scores), specs=(), pairwise=(PAIRWISE,))
+    old = beside(new, "P" * len(scores))
+    found = tuple(
+        Preference(
+            key=new.trials[case.key].key,
+            against=attrs.evolve(old.trials[case.key].recording, seconds=3.0),
+            judgment=Judgment(criterion="m", score=score, metadata={"order_mattered": n % 2 == 0}),
+        )
+        for n, (case, score) in enumerate(zip(new.suite.cases, scores, strict=True))
+        if score is not None
+    )
+    return attrs.evolve(new, preferences=found), old
+
+
+def test_a_pairwise_judge_gives_a_difference():
+    arms = list(judged_pairs([1.0] * 24 + [0.0] * 16))
+    result = gate(arms, policy_of({"kind": "superiority"}))
+    (difference,) = result.differences
+    assert (said(result), result.metrics) == ([("PASS", "difference_above_zero")], ())
+    assert bounds(difference) == pytest.approx((0.3892, 0.7514), abs=6e-5)
+    assert difference.preferences == Preferences(wins=24, ties=16, losses=0, order_mattered=8)
+    with pytest.raises(SetupError, match="compares two systems"):
+        gate(arms, policy_of({"min": 0}))
+
+
+def test_a_preference_holds_only_against_the_conversation_that_was_judged():
+    new, old = judged_pairs([1.0, -1.0, None, 1.0])
+    old.trials["c3", 0] = attrs.evolve(old.trials["c3", 0], recording=Recording(output="other"))
+    result = gate(new, policy_of({"kind": "superiority"}), old)
+    assert (result.differences[0].n_observed, result.differences[0].n_missing) == (2, 2)
+    assert result.comparisons[0].worse == {"c1": ("m",)}

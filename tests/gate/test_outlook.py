@@ -1,0 +1,63 @@
+import attrs
+import pytest
+from staged import SPEC, arm_of, beside, gate, pair, policy_of
+
+from oloproof.gate.outlook import hopeless_rules
+
+
+def warnings(policy, arms, stored=None):
+    return hopeless_rules(policy, pair(arms, policy, stored), ())
+
+
+@pytest.mark.parametrize(
+    ("rule", "settings", "needed"),
+    [
+        ({"min": 0.9}, {}, 36),
+        ({"max": 0.1}, {}, 36),
+        ({"min": 0.9}, {"stop_early": True}, 42),
+        ({"kind": "non_inferiority", "margin": 0.05}, {}, 72),
+        ({"kind": "equivalence", "margin": 0.05}, {}, 72),
+        ({"kind": "superiority"}, {}, 6),
+    ],
+)
+def test_the_warning_names_the_fewest_cases_that_would_do(rule, settings, needed):
+    def found(n):
+        new = arm_of("-" * n)
+        return warnings(policy_of(rule, **settings), [new, beside(new, "-" * n)])
+
+    (warning,) = found(needed - 1)
+    assert warning.startswith(f'rule "r0" cannot pass on {needed - 1} cases')
+    assert f"use at least {needed} cases" in warning
+    assert found(needed) == []
+
+
+def test_no_number_of_cases_shows_perfection():
+    (warning,) = warnings(policy_of({"min": 1}), arm_of("-" * 50))
+    assert warning.endswith("so change the rule, or count with max_failures")
+
+
+def test_on_these_cases_the_remedy_is_repeats():
+    policy = policy_of({"min": 0.9, "population": "dataset"})
+    assert "play each case at least 4 times" in warnings(policy, arm_of(["--"] * 10))[0]
+    assert gate(arm_of(["PPPP"] * 10), policy).gate.exit_code == 0
+
+
+def test_only_the_slices_that_are_too_small_are_named():
+    rows = {f"c{n}": {"metadata": {"tag": "rare" if n < 3 else "usual"}} for n in range(40)}
+    (warning,) = warnings(policy_of({"min": 0.8, "by": "tag"}), arm_of("-" * 40, rows=rows))
+    assert "cannot pass on tag=rare even" in warning
+
+
+def test_a_stored_baseline_is_taken_as_it_is():
+    policy = policy_of({"kind": "superiority"})
+    assert warnings(policy, arm_of("-" * 40), arm_of("F" * 10 + "P" * 30)) == []
+    assert "no number of cases" in warnings(policy, arm_of("-" * 40), arm_of("P" * 40))[0]
+    assert "4 pairs will be missing" in warnings(policy, arm_of("-" * 8), arm_of("FX" * 4))[0]
+
+
+def test_counting_rules_can_always_pass_but_not_on_a_judge_with_no_labels():
+    assert warnings(policy_of({"max_failures": 0}), arm_of("-")) == []
+    judged = arm_of("-" * 40, specs=(attrs.evolve(SPEC, is_judge=True),))
+    assert "until people label" in warnings(policy_of({"max_failures": 0}), judged)[0]
+    assert warnings(policy_of({"min": 0.5}, require_validated_evaluators=False), judged) == []
+    assert warnings(policy_of({"min": 0.5}, judge_errors="audited"), judged) == []
