@@ -33,7 +33,7 @@ def _files(example: str) -> dict[Path, bytes]:
     "--example", type=click.Choice(_EXAMPLES), default="quickstart", help="Start from this one."
 )
 def init(folder: Path, example: str) -> None:
-    """Write a working test, dataset and policy to edit. Never overwrites."""
+    """Write a working test, dataset and policies to edit. Never overwrites."""
     files = _files(example)
     if any((folder / name).exists() for name in _PYTEST_SETTINGS):
         files.pop(Path("pytest.ini"), None)  # It would take the place of the project's settings.
@@ -50,4 +50,6 @@ def init(folder: Path, example: str) -> None:
     move = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
     gated = Path("release.yaml") in files
     command = "pytest --oloproof-policy=release.yaml" if gated else "pip install -e . && pytest"
+    if Path("pull-request.yaml") in files:
+        say("release.yaml gates a release; pull-request.yaml says how to gate each pull request")
     say(f"next: {move}{command}", "bold")
