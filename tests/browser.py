@@ -1,4 +1,4 @@
-"""Headless Chromium, which opens local files and nothing else."""
+"""Headless Chromium, which opens local pages and nothing else."""
 
 import os
 import shutil
@@ -25,9 +25,12 @@ def start():
     return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
 
 
-def show(driver, path, width=1200, scheme="light"):
+def show(driver, path, fragment="", *, width=1200, scheme="light", media="screen", scripts=True):
+    """Load a file afresh, from file://."""
+    driver.get("about:blank")  # Otherwise, a new fragment would not load the page again.
     screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
     driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    colours = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
-    driver.execute_cdp_cmd("Emulation.setEmulatedMedia", colours)
-    driver.get(path.resolve().as_uri())
+    colours = [{"name": "prefers-color-scheme", "value": scheme}]
+    driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": media, "features": colours})
+    driver.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": not scripts})
+    driver.get(path.resolve().as_uri() + fragment)

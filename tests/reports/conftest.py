@@ -1,3 +1,4 @@
+import collections
 import contextlib
 
 import pytest
@@ -64,4 +65,66 @@ def compared(tmp_path_factory):
                 echo,
             ],
             policy={"rules": rules},
+        ).comparison
+
+
+@pytest.fixture(scope="session")
+def airline(tmp_path_factory):
+    """Three trials of a few cases against a baseline, each case with a trouble of its own."""
+    asked = collections.Counter()
+
+    def reply(answer):
+        call = {"name": "look_up", "arguments": {"id": 2**53 + 1}, "result": "baggage: 2"}
+        return {"answer": answer, "tool_calls": [call]}
+
+    def candidate(text):
+        asked[text] += 1
+        if text == "Book it.":
+            raise RuntimeError("the backend is down")
+        if text == "A person, please.":
+            raise oloproof.EndConversation
+        if text == "And my seat?" and asked[text] == 2:
+            return reply("No idea.")
+        return reply("Done. Go away." if text == "Thanks!" else "Done.")
+
+    @evaluator(criterion="manners", score_range=(1, 5))
+    def manners(subject):
+        return 1 if "Go away" in str(subject.output) else 5
+
+    scripts = {
+        "fine": ["Hello.", "How much Baggage may I take?"],
+        "rude": ["Hello.", "Thanks!"],
+        "seat": ["Hello.", "And my seat?"],
+        "crash": ["Hello.", "Book it.", "Pay for it."],
+        "handoff": ["A person, please.", "Are you there?"],
+    }
+    rows = [
+        {
+            "id": name,
+            "input": {"turns": turns},
+            "metadata": {
+                "cabin": "first class" if name == "seat" else "economy",
+                "system": "Know the baggage rules. " * 250,
+            },
+        }
+        for name, turns in scripts.items()
+    ]
+    rules = [
+        {"id": "polite", "metric": "manners", "min": 4.9},
+        {"id": "each-cabin", "metric": "done", "max_failures": 0, "by": "cabin"},
+    ]
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("airline")):
+        (folder / "pytest.ini").touch()
+        return oloproof.evaluate_comparison(
+            candidate_system=lambda: candidate,
+            baseline_system=lambda: lambda text: reply("Done."),
+            dataset=rows,
+            evaluators=[
+                Contains(criterion="done", text="Done", scope="turn"),
+                Contains(criterion="ends_well", text="Done"),
+                manners,
+            ],
+            policy={"rules": rules},
+            repeats=3,
+            concurrency=1,
         ).comparison

@@ -1,11 +1,19 @@
+"""The HTML pages in a real browser, opened from file://."""
+
 import json
 
+import attrs
 import browser
 import pytest
 from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
+from oloproof.diagnosis.history import history_of
+from oloproof.model.followups import Shrunk
+from oloproof.model.validation import Adjusted
 from oloproof.reports.files import write_report
+from oloproof.reports.html import history_html
 
 pytestmark = pytest.mark.skipif(not browser.is_installed(), reason="needs chromium and its driver")
 
@@ -17,19 +25,27 @@ def driver():
 
 
 @pytest.fixture(scope="module")
-def report(compared, tmp_path_factory):
-    write_report(compared, "html", path := tmp_path_factory.mktemp("report") / "report.html")
-    return path
+def written(tmp_path_factory):
+    """Gives a result's report, which is written only once."""
+    reports = {}
+
+    def path_of(result):
+        if id(result) not in reports:
+            path = tmp_path_factory.mktemp("report") / "report.html"
+            write_report(result, "html", path)
+            reports[id(result)] = result, path
+        return reports[id(result)][1]
+
+    return path_of
 
 
 @pytest.fixture
-def page(driver, report):
-    def show(**options):
-        browser.show(driver, report, **options)
-        WebDriverWait(driver, 10).until(lambda _: find(driver, ".chat"))
+def show(driver, written):
+    def open_report(result, fragment="", **options):
+        browser.show(driver, written(result), fragment, **options)
         return driver
 
-    yield show
+    yield open_report
     assert driver.get_log("browser") == []
 
 
@@ -37,81 +53,276 @@ def find(within, selector):
     return within.find_elements("css selector", selector)
 
 
-def texts(within, selector):
-    return [element.text for element in find(within, selector)]
+def texts(driver, selector):
+    """The visible text of each match, with its white space evened out."""
+    script = """return [...document.querySelectorAll(arguments[0])]
+        .filter((one) => one.checkVisibility())
+        .map((one) => one.innerText.toWellFormed())"""
+    return [" ".join(text.split()) for text in driver.execute_script(script, selector)]
 
 
-def test_the_gate_is_first_and_each_part_follows(page):
-    driver = page()
-    assert driver.find_element("tag name", "h1").text == "BLOCK exit 1"
+def listed(driver):
+    return texts(driver, ".case > summary > b")
+
+
+def search(driver, text):
+    script = """const box = document.getElementById("search");
+        box.value = arguments[0];
+        box.dispatchEvent(new Event("input"))"""
+    driver.execute_script(script, text)
+    return sorted(listed(driver))
+
+
+def follow(driver, selector):
+    """Follow a link, and wait until the page has answered the new address."""
+    before = find(driver, ".case")[0]
+    find(driver, selector)[0].send_keys(Keys.ENTER)
+    WebDriverWait(driver, 10, 0.02).until(lambda _: before not in find(driver, ".case")[:1])
+
+
+def test_the_gate_is_first_and_each_part_follows(show, compared):
+    driver = show(compared)
+    assert texts(driver, "h1") == ["BLOCK exit 1"]
+    assert texts(driver, ".reasons li")[0] == "Failed: <b>floor</b>, no-worse"
     sections = [element.get_attribute("id") for element in find(driver, "header, section")]
-    assert sections == ["gate", "rules", "metrics", "judges", "conversations"]
-    slices = texts(driver, ".decision .name")[:2]
-    assert slices == ["FAIL language=<u>de</u>", "PASS language=en"]
+    assert sections == ["gate", "rules", "failures", "metrics", "judges", "conversations", "terms"]
+    assert texts(driver, ".decision .name")[:2] == ["FAIL language=<u>de</u>", "PASS language=en"]
     assert texts(driver, ".turns .figure")[-2:] == ["1.00", "0.75"]
     assert "NOT VALID" in texts(driver, "#judges")[0]
 
-
-def test_a_bar_is_inside_its_zone_exactly_where_the_interval_meets_the_rule(page):
     inside = [
         zone.rect["x"] <= find(row, ".bar")[0].rect["x"]
-        for row in find(page(), ".decision")
+        for row in find(driver, ".decision")
         for zone in find(row, ".zone")
     ]
     assert inside == [False, True, False, True]  # The last is undecided for want of validation.
 
 
-def test_users_text_stays_text_and_nothing_is_loaded(page, hostile):
-    driver = page()
+def test_the_gate_rules_and_causes_show_with_scripts_blocked(show, compared):
+    driver = show(compared, scripts=False)
+    assert texts(driver, "h1") == ["BLOCK exit 1"]
+    assert len(texts(driver, ".decision")) == 5
+    assert texts(driver, ".group h3")[0] == "right failed on turn 2"
+    assert "needs JavaScript" in texts(driver, "#conversations")[0]
+    assert texts(driver, "#search, #theme, .case") == []
+
+
+def test_users_text_stays_text_and_nothing_is_loaded(show, compared, hostile, arabic):
+    driver = show(compared, "#q=script")
+    follow(driver, "[href*='case=%3C']")
     assert driver.title.startswith("BLOCK")
-    assert (len(find(driver, "script")), find(driver, "img, u, h3 b, [href^=http]")) == (2, [])
+    assert len(find(driver, "script")) == 2
+    assert find(driver, "img, u, h3 b, [href^=http]") == []
     shown = "return JSON.stringify(document.querySelector('.failed .assistant').textContent)"
     assert json.loads(driver.execute_script(shown)) == f"wrong {hostile}"
     assert driver.execute_script("return performance.getEntriesByType('resource').length") == 0
 
-
-def test_right_to_left_text_runs_right_to_left(page, arabic):
-    first, second = find(page(), ".chat .user")[:2]
-    assert first.text == arabic
-    assert [x.value_of_css_property("direction") for x in (first, second)] == ["rtl", "ltr"]
+    messages = find(driver, ".chat .user")[:2]
+    assert messages[0].text == arabic
+    assert [one.value_of_css_property("direction") for one in messages] == ["rtl", "ltr"]
 
 
-def test_the_systems_stand_side_by_side_and_only_the_failing_turn_is_marked(page):
-    old, new = (find(chat, ".turn") for chat in find(page(), ".chat"))
+def test_the_systems_stand_side_by_side_and_only_the_failing_turn_is_marked(show, compared):
+    driver = show(compared, "#case=c004")
+    old, new = (find(chat, ".turn") for chat in find(driver, ".chat"))
     assert [turn.rect["y"] for turn in old] == [turn.rect["y"] for turn in new]
     assert old[0].rect["x"] < new[0].rect["x"]
     assert ["failed" in turn.get_attribute("class") for turn in old + new] == [0, 0, 0, 1]
+    assert texts(driver, ".who")[2:] == ["user, turn 1", "first difference user, turn 2"]
 
 
-def test_the_list_is_searched_filtered_and_paged_by_keyboard(page):
-    driver = page()
+def test_the_list_is_searched_filtered_and_paged_by_keyboard(show, compared):
+    driver = show(compared)
 
     def press(*keys):
-        ActionChains(driver).send_keys(*keys).perform()
-        return len(find(driver, "details"))
+        ActionChains(driver, duration=0).send_keys(*keys).perform()
+        return len(listed(driver))
 
-    assert press("/", "TOPIC119x") == 1
-    assert press(*[Keys.BACKSPACE] * 9, Keys.TAB, Keys.TAB, Keys.ENTER) == 30
-    assert texts(driver, "[aria-pressed=true]") == ["Got worse 30"]
-    assert press("/", Keys.TAB, Keys.ENTER) == 50
+    assert press("/", "C119") == 1
+    assert press(*[Keys.BACKSPACE] * 4, *[Keys.TAB] * 3, Keys.ENTER) == 31
+    assert texts(driver, "[aria-pressed=true]") == ["Got worse 31"]
+    assert press("/", Keys.TAB, Keys.TAB, Keys.ENTER) == 50
     find(driver, "#more")[0].send_keys(Keys.ENTER)
     assert press(Keys.ENTER) == 100
-    WebDriverWait(driver, 10).until(lambda _: find(driver, "details:nth-child(51) .chat"))
+    assert len(find(driver, ".case:nth-child(51) .chat")) == 2
 
 
-@pytest.mark.parametrize(("width", "font"), [(360, ""), (320, ""), (320, "20px monospace")])
-def test_a_phone_needs_no_sideways_scrolling_whatever_its_font(page, width, font):
-    driver = page(width=width)
-    driver.execute_script("document.body.style.font = arguments[0]", font)
-    assert driver.execute_script("return document.documentElement.scrollWidth") <= width
-    old, new = find(driver, ".chat")
-    assert old.rect["y"] < new.rect["y"]
+def test_the_view_survives_a_reload_and_back_and_has_a_link(show, airline):
+    driver = show(airline)
+    find(driver, "#search")[0].send_keys("hello")
+    find(driver, "#filters [value=worse]")[0].click()
+    find(driver, ".case > summary")[listed(driver).index("seat")].click()
+    Select(find(driver, "[name=beside]")[0]).select_by_value("t2")
+    find(driver, "nav a")[0].click()
+
+    def view():
+        typed = find(driver, "#search")[0].get_attribute("value")
+        return [typed, *texts(driver, "[aria-pressed=true], .chat h4")]
+
+    chats = ["candidate, repeat 2 Passing", "candidate, repeat 1 Failing"]
+    assert view() == ["hello", "Got worse 3", *chats]
+    driver.refresh()
+    assert view() == ["hello", "Got worse 3", *chats]
+    link = find(driver, ".controls a")[0].get_attribute("hash")
+    for earlier in ["hello", "Got worse 3"], ["hello", "All 4"], ["", "All 5"]:
+        driver.back()
+        WebDriverWait(driver, 10, 0.02).until(lambda _, earlier=earlier: view() == earlier)
+    show(airline, link)
+    assert view() == ["", "All 5", *chats]
+    place = "return document.querySelector('.case[open]').getBoundingClientRect().y"
+    assert 0 <= driver.execute_script(place) < 450
 
 
-def test_the_colours_follow_the_system_and_the_switch(page):
+def test_a_link_that_this_report_cannot_follow_says_so(show, airline):
+    driver = show(airline, "#case=gone&show=constructor&only=rule-99&trial=x")
+    assert texts(driver, "#unknown") == ["The linked case is not in this list."]
+    assert len(listed(driver)) == 5
+
+
+def test_a_search_reads_the_messages_unless_it_is_widened(show, airline):
+    driver = show(airline)
+    assert search(driver, "baggage") == ["fine"]
+    assert texts(driver, "#found") == ["1 of 5 cases (3 of 15 conversations), the worst first."]
+    assert texts(driver, ".bubble mark") == ["Baggage", "Baggage"]
+    assert texts(driver, "#filters button")[:3] == ["All 1", "Got worse 0", "Failing 0"]
+    find(driver, "#everywhere")[0].click()
+    assert len(listed(driver)) == 5
+    assert search(driver, "backend") == ["crash"]
+
+
+def test_a_search_can_ask_for_a_case_a_check_a_turn_a_tool_or_metadata(show, airline):
+    driver = show(airline)
+    found = {
+        "case:SEAT": ["seat"],
+        "case:sea": [],
+        "failed:done": ["seat"],
+        "failed:done turn:1": [],
+        "turn:2": ["seat"],
+        "turn:2 hello": [],
+        "turn:2 thanks": ["rude"],
+        "tool:look_up": ["crash", "fine", "rude", "seat"],
+        'meta:"cabin=first class"': ["seat"],
+        '"go away"': ["rude"],
+        '"away go"': [],
+        "(.*": [],
+    }
+    assert {text: search(driver, text) for text in found} == found
+
+
+def test_the_verdict_comes_first_and_long_text_is_folded(show, airline):
+    driver = show(airline, "#case=seat")
+    chat = find(driver, ".chat")[1]
+    assert texts(driver, ".chat + .chat .outcome .fail .criterion") == ["done", "ends_well"]
+    assert find(chat, ".outcome")[0].rect["y"] < find(chat, ".turn")[0].rect["y"]
+    assert texts(driver, ".fold pre") == []
+    assert texts(driver, ".fold summary")[0].startswith("system prompt 6,000 characters")
+    find(driver, ".controls button")[0].click()
+    assert texts(driver, ".step pre")[:2] == ['{ "id": 9007199254740993 }', "baggage: 2"]
+
+
+def test_a_flaky_case_opens_on_its_failure_beside_a_pass(show, airline):
+    driver = show(airline, "#show=flaky")
+    assert listed(driver) == ["seat"]
+    assert texts(driver, ".case .marks") == ["✓ ✗ ✓"]
+    assert texts(driver, ".case > summary .hint")[0].startswith("worse on done, ends_well; failed")
+    assert texts(driver, ".chat h4")[1] == "candidate, repeat 1 Failing"
+
+    alone = attrs.evolve(airline, arms=airline.arms[1:], comparisons=(), differences=())
+    show(alone, "#case=seat")
+    assert texts(driver, ".chat h4") == ["repeat 0 Passing", "repeat 1 Failing"]
+
+
+def test_a_message_that_was_never_sent_is_not_drawn_as_sent(show, airline):
+    driver = show(airline, "#case=crash&beside=none")
+    assert texts(driver, ".unsent") == ["turn 3, never sent Pay for it."]
+    assert len(texts(driver, ".absent")) == 1
+
+
+def test_a_rule_and_a_cause_lead_to_their_conversations(show, airline):
+    driver = show(airline)
+    follow(driver, ".decision.fail a")
+    assert texts(driver, "#only-title") == ["Counts against each-cabin [cabin=first class]"]
+    assert texts(driver, "#found") == ["1 of 5 cases (1 of 15 conversations), the worst first."]
+    follow(driver, "#clear-only")
+    assert len(listed(driver)) == 5
+    crash = texts(driver, ".group h3").index("The application crashed on turn 2") + 1
+    follow(driver, f".group:nth-child({crash}) > a")
+    assert listed(driver) == ["crash"]
+
+
+def test_a_shrunk_script_shows_among_the_failures_and_in_its_case(show, airline):
+    baseline, arm = airline.arms
+    case = next(case for case in arm.suite.cases if case.id == "seat")
+    shrunk = Shrunk(
+        key=(arm.suite.name, arm.system, "seat", 1),
+        criterion="done",
+        case=attrs.evolve(case, input={"turns": ["And my seat?"]}),
+        turn_numbers=(2,),
+        plays=4,
+    )
+    result = attrs.evolve(airline, arms=(baseline, attrs.evolve(arm, shrunk=(shrunk,))))
+    driver = show(result, "#case=seat")
+    assert texts(driver, "#failures .shrunk li, .case .shrunk li") == ["turn 2 And my seat?"] * 2
+
+
+def test_a_judged_rule_is_drawn_on_what_people_would_have_said(show, compared):
+    adjusted = Adjusted(basis="audited", estimate=0.45, lower=0.3, upper=0.6, n_labels=100)
+    judged = attrs.evolve(compared.decisions[-1], adjusted=adjusted)
+    driver = show(attrs.evolve(compared, gate=attrs.evolve(compared.gate, decisions=(judged,))))
+    assert texts(driver, ".decision .figure")[1] == "0.450 [0.300, 0.600] audited, 100 labels"
+    judges, peoples = (bar.rect["x"] for bar in find(driver, ".decision .bar"))
+    assert peoples < find(driver, ".zone")[0].rect["x"] < judges
+
+
+def test_printing_lists_every_case_that_was_found(show, compared):
+    driver = show(compared, "#show=passing", media="print")
+    assert texts(driver, "#chosen, #rest") == ["Only: Passing", "39 more cases not shown."]
+    driver.execute_script("dispatchEvent(new Event('beforeprint'))")
+    assert len(listed(driver)) == 89
+    assert texts(driver, "#rest") == []
+    driver.execute_script("dispatchEvent(new Event('afterprint'))")
+    assert len(listed(driver)) == 50
+
+
+def test_a_phone_needs_no_sideways_scrolling_whatever_its_font(show, airline, compared):
+    for result, fragment in (airline, "#case=seat"), (compared, "#case=c001"):
+        driver = show(result, fragment, width=320)
+        for font in "", "20px monospace":
+            driver.execute_script("document.body.style.font = arguments[0]", font)
+            assert driver.execute_script("return document.documentElement.scrollWidth") <= 320
+        old, new = find(driver, ".chat")
+        assert old.rect["y"] < new.rect["y"]
+
+
+def test_the_colours_follow_the_system_and_the_switch(show, airline):
     def background(driver):
         return find(driver, "body")[0].value_of_css_property("background-color")
 
-    light, dark = background(page()), background(driver := page(scheme="dark"))
+    light = background(show(airline))
+    driver = show(airline, scheme="dark")
+    dark = background(driver)
     find(driver, "#theme")[0].click()
     assert light == background(driver) != dark
+
+
+def test_the_history_plots_each_run_and_breaks_its_line_at_a_change(driver, airline, tmp_path):
+    arm = airline.arms[1]
+    kept = tuple(case for case in arm.suite.cases if case.id == "fine")
+    smaller = attrs.evolve(
+        arm,
+        suite=attrs.evolve(arm.suite, cases=kept),
+        trials={case.key: arm.trials[case.key] for case in kept},
+    )
+    runs = [
+        (attrs.evolve(airline.run, id=f"run_{number}"), [one])
+        for number, one in enumerate([arm, arm, smaller])
+    ]
+    path = tmp_path / "history.html"
+    path.write_text(history_html(history_of(runs, "ends_well")), encoding="utf-8")
+    browser.show(driver, path, width=320, scripts=False)
+    heights = [dot.rect["y"] for dot in find(driver, ".point .dot")]
+    assert heights[0] == heights[1] > heights[2]
+    assert len(find(driver, ".trend line")) == 1
+    assert texts(driver, ".note") == ["D The dataset changed in run_2: 4 cases removed."]
+    assert texts(driver, "#flaky td")[:3] == ["seat candidate", "ends_well", "2 of 6"]
+    assert driver.execute_script("return document.documentElement.scrollWidth") <= 320

@@ -1,4 +1,4 @@
-"""Where numbers go on a plot, in percent of its width."""
+"""Where numbers go on a plot, in percent of its length."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from oloproof.model.result import Metric
+from oloproof.model.interval import Interval
+from oloproof.model.result import Decision, Metric
 
 
 @attrs.frozen
@@ -22,18 +23,41 @@ class Axis:
     def label(self, value: float) -> str:
         return format(value, "+g" if self.signed and value else "zg")
 
+    def ticks(self) -> list[float]:
+        return [self.low, round((self.low + self.high) / 2, 9), self.high]
+
 
 def whole(metric: Metric) -> Axis:
     return Axis(*metric.value_range, signed=bool(metric.baseline))
 
 
-def around(metrics: Sequence[Metric], limits: Iterable[float | None]) -> Axis:
+def as_adjusted(decision: Decision) -> Metric:
+    """The metric that decided a rule: for a judge's, what people would have said."""
+    adjusted = decision.adjusted
+    if adjusted is None:
+        return decision.measured
+    interval = Interval(adjusted.lower, adjusted.upper)
+    return attrs.evolve(decision.measured, estimate=adjusted.estimate, interval=interval)
+
+
+def around(decisions: Sequence[Decision]) -> Axis:
+    """One axis for all of a rule's decisions."""
+    metrics = [one for decision in decisions for one in (decision.measured, as_adjusted(decision))]
+    return covering(metrics, decisions[0].limits)
+
+
+def covering(metrics: Sequence[Metric], limits: Iterable[float | None] = ()) -> Axis:
     """Round ends that take in the intervals and the limits, and for a difference, zero."""
-    full = whole(metrics[0])
+    least = min(metric.value_range[0] for metric in metrics)
+    most = max(metric.value_range[1] for metric in metrics)
+    signed = bool(metrics[0].baseline)
     points = [bound for m in metrics for bound in (m.interval.lower, m.interval.upper)]
-    points += [limit for limit in limits if limit is not None] + [0.0] * full.signed
-    span = max(max(points) - min(points), (full.high - full.low) / 100)
+    points += [metric.estimate for metric in metrics if metric.estimate is not None]
+    points += [limit for limit in limits if limit is not None]
+    if signed:
+        points.append(0.0)
+    span = max(max(points) - min(points), (most - least) / 100)
     step = 10 ** math.floor(math.log10(span)) / 2
     low = math.floor((min(points) - span / 4) / step) * step
     high = math.ceil((max(points) + span / 4) / step) * step
-    return Axis(max(full.low, round(low, 9)), min(full.high, round(high, 9)), full.signed)
+    return Axis(max(least, round(low, 9)), min(most, round(high, 9)), signed)

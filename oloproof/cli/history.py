@@ -1,0 +1,182 @@
+"""`oloproof history`: each metric over the stored runs and any bundles, and the flaky cases."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from oloproof.cli import console
+from oloproof.cli.console import PATH, json_option, say, say_json, store_option
+from oloproof.model.errors import OloproofError, SetupError
+from oloproof.model.history import FlakyCase, History, Point, Trend
+from oloproof.model.masking import Masker
+from oloproof.model.run import Arm, RunInfo
+from oloproof.model.words import count
+from oloproof.reports import wording
+from oloproof.reports.files import clear_report
+from oloproof.reports.history import history_data, owner, remarks, revision_words
+from oloproof.store.bundles import bundle_at, read_bundle
+from oloproof.store.config import read_config
+from oloproof.store.project import Project
+
+_PLOT_WIDTH = 25
+_FLAKY_SHOWN = 20
+
+_Source = tuple[RunInfo, Path | None]
+"""A run, with its bundle's folder unless it is in the store."""
+
+
+@click.command()
+@click.argument("bundles", metavar="[BUNDLE]...", type=PATH, nargs=-1)
+@click.option("--metric", metavar="M", help="Show only this metric.")
+@click.option("--html", type=PATH, metavar="FILE", help="Also write a page with a plot of each.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1),
+    default=30,
+    show_default=True,
+    metavar="N",
+    help="Take the newest N runs.",
+)
+@json_option
+@store_option
+def history(
+    bundles: Sequence[Path],
+    metric: str | None,
+    html: Path | None,
+    limit: int,
+    as_json: bool,
+    project: Project,
+) -> None:
+    """Show each metric over the stored runs and any bundles, and list the flaky cases.
+
+    A BUNDLE may also be a folder of bundles.
+    """
+    from oloproof.diagnosis.history import history_of  # It loads numpy.
+
+    if html is not None:
+        clear_report(html, "--html")
+    sources = _oldest_first(project, bundles)
+    if not sources:
+        raise SetupError(f"there is no run in {project.store} yet; run pytest, or name bundles")
+    found = _masked(history_of(_loaded(project, sources[-limit:]), metric), project)
+    if html is not None:
+        _write_page(found, html)
+    if as_json:
+        say_json(history_data(found))
+        return
+    for trend in found.trends:
+        _say_trend(trend)
+    _say_flaky(found)
+    if len(sources) > limit:
+        older = count(len(sources) - limit, "older run")
+        say(f"left out {older}; see them with --limit {len(sources)}")
+    if html is not None:
+        say(f"wrote the history of {count(len(found.runs), 'run')} to {html}")
+
+
+def _oldest_first(project: Project, paths: Sequence[Path]) -> list[_Source]:
+    """A run that is both stored and exported counts once."""
+    sources: dict[str, _Source] = {info.id: (info, None) for info, _ in reversed(project.runs())}
+    for path in paths:
+        for folder in _bundles_in(path):
+            info = read_bundle(folder).info
+            sources.setdefault(info.id, (info, folder))
+    return sorted(sources.values(), key=lambda source: _start_of(source[0]))
+
+
+def _start_of(info: RunInfo) -> float:
+    try:
+        return datetime.datetime.fromisoformat(info.started).timestamp()
+    except ValueError:
+        raise OloproofError(f'{info.id} has no valid start time: "{info.started}"') from None
+
+
+def _bundles_in(path: Path) -> list[Path]:
+    if folder := bundle_at(path):
+        return [folder]
+    inner = [child for child in sorted(path.glob("*")) if child.is_dir() and bundle_at(child)]
+    if not inner:
+        raise SetupError(f"{path} is neither a bundle (a folder with run.json) nor holds any")
+    return inner
+
+
+def _loaded(project: Project, sources: list[_Source]) -> Iterator[tuple[RunInfo, list[Arm]]]:
+    for info, folder in sources:
+        run = project.load(info.id) if folder is None else read_bundle(folder)
+        if not run.suites:
+            console.warn(f"{run.id} measured nothing, so it has no point in any metric")
+        yield run.info, run.arms()
+
+
+def _masked(found: History, project: Project) -> History:
+    """Ids, names and branches are the only text of a user's in a history."""
+    stored = (pattern for run in found.runs for pattern in run.redact)
+    return Masker([*read_config(project.root).redact, *stored]).record(found)
+
+
+def _write_page(found: History, path: Path) -> None:
+    from oloproof.reports.html import history_html
+
+    try:
+        path.write_text(history_html(found), encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise OloproofError(f"{path}: cannot write the page: {error.strerror}") from None
+
+
+def _say_trend(trend: Trend) -> None:
+    facts = [owner(trend), "the judge's own rate" if trend.by_judge else ""]
+    detail = "; ".join(filter(None, facts))
+    title = f"{trend.metric} ({detail})" if detail else trend.metric
+    console.say_lines([(title, "bold")])
+    low, high = trend.points[-1].measured.value_range
+    scale = f"{low:<{_PLOT_WIDTH - 8}g}{high:>8g}"
+    header = "run", "started (UTC)", "estimate [95% interval]", scale, "commit", "notes"
+    console.say_table(header, map(_point_row, trend.points))
+    say()
+
+
+def _point_row(point: Point) -> list[str]:
+    return [
+        point.run.id,
+        point.run.started[:16].replace("T", " "),
+        wording.estimate(point.measured),
+        _plot(point),
+        revision_words(point.run.revision),
+        "; ".join(remarks(point)),
+    ]
+
+
+def _plot(point: Point) -> str:
+    """The interval on the metric's whole range, such as `.......===o==..`."""
+    metric = point.measured
+    low, high = metric.value_range
+
+    def column(value: float) -> int:
+        return round((value - low) / (high - low) * (_PLOT_WIDTH - 1))
+
+    marks = ["."] * _PLOT_WIDTH
+    for index in range(column(metric.interval.lower), column(metric.interval.upper) + 1):
+        marks[index] = "="
+    if metric.estimate is not None:
+        marks[column(metric.estimate)] = "o"
+    return "".join(marks)
+
+
+def _say_flaky(found: History) -> None:
+    if not found.flaky_cases:
+        say(f"no case was flaky in {count(len(found.runs), 'run')}")
+        return
+    say("flaky cases", "bold")
+    header = "case", "criterion", "failed", "seen", "in"
+    console.say_table(header, map(_flaky_row, found.flaky_cases[:_FLAKY_SHOWN]))
+    if len(found.flaky_cases) > _FLAKY_SHOWN:
+        say(f"and {len(found.flaky_cases) - _FLAKY_SHOWN:,} more; --json and --html list them all")
+
+
+def _flaky_row(case: FlakyCase) -> list[str]:
+    failed = f"{case.failures:,} of {case.failures + case.passes:,}"
+    return [case.case_id, case.criterion, failed, case.evidence, owner(case)]

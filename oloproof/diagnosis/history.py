@@ -1,0 +1,194 @@
+"""Follow each metric, and each case's outcomes, through a series of runs."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator
+
+import attrs
+
+from oloproof.gate.conclude import conclude
+from oloproof.gate.pairing import within_run
+from oloproof.model.case import Trial
+from oloproof.model.errors import SetupError
+from oloproof.model.history import FlakyCase, History, Point, Trend
+from oloproof.model.result import Metric
+from oloproof.model.run import Arm, RunInfo, Suite
+from oloproof.model.spec import EvaluatorSpec, changed_parts
+from oloproof.model.words import count, some, suggest
+
+_Rows = dict[str, frozenset[str]]
+"""The digests of each case's content. They do not depend on how often a case is repeated."""
+
+
+@attrs.frozen
+class _Setting:
+    """Everything besides the application that a metric depends on."""
+
+    rows: _Rows
+    spec: EvaluatorSpec
+    user: str | None
+
+
+@attrs.define
+class _Outcomes:
+    """One case's passes and failures of one criterion, since either was last edited."""
+
+    version: tuple[object, ...]
+    by_run: list[tuple[RunInfo, list[bool]]] = attrs.Factory(list)
+
+
+def history_of(runs: Iterable[tuple[RunInfo, list[Arm]]], metric: str | None = None) -> History:
+    """`runs` come oldest first, and only one is held at a time. `metric` keeps that one alone."""
+    tracker = _Tracker(metric)
+    for info, arms in runs:
+        tracker.add(info, arms)
+    if metric is not None and not tracker.trends:
+        raise SetupError(f'no run has metric "{metric}"; {suggest(metric, tracker.known_metrics)}')
+    found = (_as_flaky(*key, outcomes) for key, outcomes in tracker.outcomes.items())
+    flaky = sorted(filter(None, found), key=lambda case: case.passes / case.failures)
+    return History(
+        runs=tuple(tracker.runs), trends=tuple(tracker.trends.values()), flaky_cases=tuple(flaky)
+    )
+
+
+class _Tracker:
+    def __init__(self, metric: str | None) -> None:
+        self.runs: list[RunInfo] = []
+        self.known_metrics: set[str] = set()
+        self.trends: dict[tuple[str, str, str], Trend] = {}
+        self.outcomes: dict[tuple[str, str, str, str], _Outcomes] = {}
+        self._metric = metric
+        self._settings: dict[tuple[str, str, str], _Setting] = {}
+
+    def add(self, info: RunInfo, arms: list[Arm]) -> None:
+        self.runs.append(info)
+        if not arms:
+            return
+        metrics = conclude(info, within_run(arms, None), None).metrics
+        self.known_metrics.update(metric.metric for metric in metrics)
+        for arm in arms:
+            rows = _rows(arm.suite)
+            for spec in arm.suite.evaluators:
+                setting = _Setting(rows, spec, arm.suite.user)
+                wanted = [metric for metric in metrics if self._wants(metric, arm, spec)]
+                for metric in wanted:
+                    self._add_point(info, metric, setting)
+                if wanted and spec.is_pass_rate:
+                    self._add_outcomes(info, arm, setting)
+
+    def _wants(self, metric: Metric, arm: Arm, spec: EvaluatorSpec) -> bool:
+        if (metric.suite, metric.system) != (arm.suite.name, arm.system):
+            return False
+        if self._metric not in (None, metric.metric):
+            return False
+        if metric.metric in spec.metrics:
+            return True
+        # Ten repeats make ten `pass^j` metrics, so those are followed only when one is named.
+        is_power = metric.metric == f"{spec.criterion}.pass^{metric.power}"
+        return is_power and self._metric is not None
+
+    def _add_point(self, info: RunInfo, metric: Metric, setting: _Setting) -> None:
+        key = metric.suite, metric.system, metric.metric
+        changes = dict(_changes(self._settings.get(key, setting), setting))
+        earlier = self.trends[key].points if key in self.trends else ()
+        self._settings[key] = setting
+        self.trends[key] = Trend(
+            suite=metric.suite,
+            system=metric.system,
+            metric=metric.metric,
+            by_judge=setting.spec.is_judge,
+            points=(*earlier, Point(run=info, measured=metric, changes=changes)),
+        )
+
+    def _add_outcomes(self, info: RunInfo, arm: Arm, setting: _Setting) -> None:
+        criterion = setting.spec.criterion
+        by_case = collections.defaultdict(list)
+        for trial in (*arm.trials.values(), *(replay.trial for replay in arm.replays)):
+            passed = _passed(trial, criterion)
+            if passed is not None:
+                by_case[trial.case_id].append(passed)
+        for case_id, passes in by_case.items():
+            key = arm.suite.name, arm.system, case_id, criterion
+            version = setting.rows[case_id], setting.spec.fingerprint, setting.user
+            if key not in self.outcomes or self.outcomes[key].version != version:
+                self.outcomes[key] = _Outcomes(version)
+            self.outcomes[key].by_run.append((info, passes))
+
+
+def _rows(suite: Suite) -> _Rows:
+    digests = collections.defaultdict(set)
+    for case in suite.cases:
+        digests[case.id].add(case.content_digest)
+    return {case_id: frozenset(own) for case_id, own in digests.items()}
+
+
+def _changes(old: _Setting, new: _Setting) -> Iterator[tuple[str, str]]:
+    if old.rows != new.rows:
+        shared = old.rows.keys() & new.rows.keys()
+        numbers = {
+            "added": len(new.rows) - len(shared),
+            "removed": len(old.rows) - len(shared),
+            "edited": sum(old.rows[case_id] != new.rows[case_id] for case_id in shared),
+        }
+        parts = [f"{count(number, 'case')} {what}" for what, number in numbers.items() if number]
+        yield "dataset", ", ".join(parts)
+    if old.spec.fingerprint != new.spec.fingerprint:
+        yield "evaluator", some(changed_parts(old.spec.parts, new.spec.parts))
+    if old.user != new.user:
+        yield "simulated user", ""
+
+
+def _passed(trial: Trial, criterion: str) -> bool | None:
+    """None where the value is missing, so that an outage does not make every case look flaky."""
+    own = [judgment for judgment in trial.judgments if judgment.criterion == criterion]
+    if any(judgment.passed is False for judgment in own):
+        return False
+    if trial.recording.error is not None or any(judgment.error is not None for judgment in own):
+        return None
+    return any(judgment.passed for judgment in own) or None
+
+
+def _as_flaky(
+    suite: str, system: str, case_id: str, criterion: str, outcomes: _Outcomes
+) -> FlakyCase | None:
+    values = [passed for _, passes in outcomes.by_run for passed in passes]
+    evidence = _evidence_of_chance(outcomes.by_run) if len(set(values)) > 1 else None
+    if evidence is None:
+        return None
+    return FlakyCase(
+        suite=suite,
+        system=system,
+        case_id=case_id,
+        criterion=criterion,
+        passes=values.count(True),
+        failures=values.count(False),
+        evidence=evidence,
+        outcomes={info.id: _word(passes) for info, passes in outcomes.by_run},
+    )
+
+
+def _word(passes: list[bool]) -> str:
+    if all(passes):
+        return "pass"
+    return "both" if any(passes) else "fail"
+
+
+def _evidence_of_chance(by_run: list[tuple[RunInfo, list[bool]]]) -> str | None:
+    """None for a case that merely broke, or was fixed."""
+    mixed = sum(_word(passes) == "both" for _, passes in by_run)
+    if mixed:
+        return f"passed and failed within {count(mixed, 'run')}"
+    by_commit = collections.defaultdict(set)
+    for info, passes in by_run:
+        if info.revision is not None and info.revision.clean:
+            by_commit[info.revision.commit].update(passes)
+    for commit, seen in by_commit.items():
+        if len(seen) > 1:
+            return f"passed and failed at commit {commit[:7]}"
+    flips = sum(old[0] != new[0] for (_, old), (_, new) in itertools.pairwise(by_run))
+    # Where commits can account for them, two flips are one bug and its fix.
+    if flips > (2 if len(by_commit) > 2 else 1):
+        return f"changed {flips} times in {len(by_run)} runs"
+    return None
