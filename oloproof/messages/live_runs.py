@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any
 
 from oloproof.messages.live_reply import LiveReply, dumped, ending, usage_of
@@ -20,6 +21,7 @@ def read_run(value: Any) -> LiveReply | None:
     if hasattr(value, "new_messages") and hasattr(value, "output"):
         return _read_pydantic_run(value)
     if hasattr(value, "new_messages") and hasattr(value, "stream_output"):
+        value = getattr(value, "_streamed_run_result", value)  # The sync one only wraps it.
         if not value.is_complete:
             raise Unavailable("the run was still streaming when the session returned it")
         return _read_pydantic_run(value.result)
@@ -48,8 +50,28 @@ def _returned(value: Any) -> Any:
 def _read_agents_run(result: Any) -> LiveReply:
     if not getattr(result, "is_complete", True):
         raise Unavailable("the run was still streaming when the session returned it")
-    messages = _read_items(result.new_items)
+    messages = _read_items(_with_filtered_calls(result))
     return LiveReply(messages, _agents_usages(result), _final(result.final_output, messages))
+
+
+def _with_filtered_calls(result: Any) -> list[Any]:
+    """The run's items, with the calls that a handoff's input filter took out of them put back."""
+    kept = {_call_id(item.raw_item) for item in result.new_items}
+    places = {id(item.raw_item): place for place, item in enumerate(result.new_items)}
+    items = list(result.new_items)
+    # Going backwards, each goes just before whatever the model gave next.
+    place = len(items)
+    for response in reversed(result.raw_responses):
+        for output in reversed(response.output):
+            place = min(place, places.get(id(output), place))
+            if _call_id(output) not in kept and output.type.endswith("_call"):
+                items.insert(place, types.SimpleNamespace(type="tool_call_item", raw_item=output))
+    return items
+
+
+def _call_id(item: Any) -> Any:
+    fields = item if isinstance(item, dict) else vars(item)
+    return fields.get("call_id") or fields.get("id")
 
 
 class RunItems:
@@ -90,8 +112,10 @@ def _agents_usages(result: Any) -> list[dict[str, Any] | None]:
     agents = {id(item.raw_item): item.agent for item in result.new_items}
     usages = []
     for response in result.raw_responses:
-        made_by = (agents[id(item)] for item in response.output if id(item) in agents)
-        model = next(made_by, result.last_agent).model
+        made_by = [agents[id(item)] for item in response.output if id(item) in agents]
+        if response is result.raw_responses[-1]:
+            made_by.append(result.last_agent)
+        model = made_by[0].model if made_by else None
         usages.append(usage_of(response.usage, getattr(model, "model", model)))
     return usages + _delegated(result.context_wrapper.usage, result.raw_responses)
 

@@ -1,0 +1,212 @@
+"""What is particular to each framework: handoffs, subgraphs, interrupts and structured outputs."""
+
+import operator
+import sqlite3
+from typing import Annotated, TypedDict
+
+import agents
+import openai
+import pydantic
+import pydantic_ai
+import pytest
+from agents.extensions.handoff_filters import remove_all_tools
+from frameworks.refund_agents import (
+    MODEL,
+    langchain_model,
+    langgraph_agent,
+    openai_agent,
+    pydantic_agent,
+    refund,
+)
+from langchain.agents.structured_output import ToolStrategy
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import interrupt
+
+from oloproof.model.errors import SetupError
+from oloproof.systems import LangGraphChat, OpenAIAgentsChat, PydanticAIChat
+
+WHICH = "Which order was that?"
+
+
+def names(conversation):
+    return [[call["name"] for call in turn.tool_calls] for turn in conversation.turns]
+
+
+def answers(conversation):
+    return [turn.answer for turn in conversation.turns]
+
+
+def graph_of(*nodes, state=MessagesState, **options):
+    builder = StateGraph(state).add_sequence([(f"n{n}", node) for n, node in enumerate(nodes)])
+    return builder.add_edge(START, "n0").compile(**options)
+
+
+@pytest.mark.parametrize("input_filter", [None, remove_all_tools])
+def test_a_handoff_is_one_call_and_the_new_agent_keeps_the_conversation(input_filter, play):
+    refunds = agents.handoff(openai_agent(), input_filter=input_filter)
+    triage = openai_agent(name="Triage", model="small-model", tools=[], handoffs=[refunds])
+    conversation = play(OpenAIAgentsChat(triage), "Refund A1.", WHICH)
+    assert names(conversation) == [["transfer_to_refunds", "check_order", "refund"], []]
+    first, second = (turn.usage for turn in conversation.turns)
+    # A filter also removes the items that tell whose response it was, so that has no price.
+    triaged = None if input_filter else "small-model"
+    assert [part.get("model") for part in first["models"]] == [triaged, MODEL, MODEL, MODEL]
+    assert second["model"] == MODEL
+
+
+def test_the_agents_sdk_on_chat_completions(play):
+    agent = openai_agent(model=agents.OpenAIChatCompletionsModel(MODEL, openai.AsyncOpenAI()))
+    conversation = play(OpenAIAgentsChat(agent), "Refund A1.", WHICH)
+    assert names(conversation) == [["check_order", "refund"], []]
+    assert conversation.turns[0].usage["model"] == MODEL
+
+
+def test_a_tools_result_may_be_the_agents_answer(play):
+    agent = openai_agent(tool_use_behavior={"stop_at_tool_names": ["refund"]})
+    assert answers(play(OpenAIAgentsChat(agent), "Refund A1.")) == ["refunded 20 for A1"]
+
+
+def test_a_call_that_waits_for_approval_has_no_result(play):
+    agent = openai_agent()
+    agent.tools[1] = agents.function_tool(refund, needs_approval=True)
+    (turn,) = play(OpenAIAgentsChat(agent), "Refund A1.").turns
+    assert ["result" in call for call in turn.tool_calls] == [True, False]
+    with pytest.raises(AssertionError, match="waiting for a tool call to be approved"):
+        play(OpenAIAgentsChat(agent), "Refund A1.", "Yes.")
+
+
+class Outcome(pydantic.BaseModel):
+    order: str
+    amount: int
+
+
+@pytest.mark.parametrize(
+    "session",
+    [
+        lambda: LangGraphChat(langgraph_agent(response_format=ToolStrategy(Outcome))),
+        lambda: PydanticAIChat(pydantic_agent(output_type=Outcome)),
+    ],
+)
+def test_a_structured_output_is_the_answer_and_no_tool_call(session, play):
+    conversation = play(session(), "Refund A1.")
+    assert answers(conversation) == [{"order": "A1", "amount": 20}]
+    assert names(conversation) == [["check_order", "refund"]]
+
+
+def test_the_answer_is_what_a_validator_let_through(play):
+    agent = pydantic_agent()
+    tries = []
+
+    @agent.output_validator
+    def polite(text: str) -> str:
+        tries.append(text)
+        if len(tries) == 1:
+            raise pydantic_ai.ModelRetry("Again.")
+        return text
+
+    (turn,) = play(PydanticAIChat(agent), "Hello.").turns
+    assert (turn.answer, turn.usage["input_tokens"]) == ("What is the order number?", 60)
+    agent.output_validator(lambda text: text.replace("order", "***"))
+    assert answers(play(PydanticAIChat(agent), "Hello.")) == ["What is the *** number?"]
+
+
+def test_a_subgraphs_calls_are_seen_but_not_its_private_words(play):
+    worker = langgraph_agent()
+
+    def supervise(state):
+        last = worker.invoke({"messages": state["messages"][-1:]})["messages"][-1]
+        return {"messages": [("assistant", f"My colleague says: {last.content}")]}
+
+    conversation = play(LangGraphChat(graph_of(supervise)), "Refund A1.", "Refund B2.")
+    assert names(conversation) == [["check_order", "refund"], ["check_order"]]
+    assert answers(conversation) == [
+        "My colleague says: Refunded A1: 20 €.",
+        "My colleague says: B2 cannot be refunded.",
+    ]
+    assert [turn.usage["input_tokens"] for turn in conversation.turns] == [90, 60]
+
+
+@pytest.mark.parametrize("saver", [lambda: None, InMemorySaver])
+def test_calls_survive_a_node_that_trims_the_history(saver, play):
+    def trim(state):
+        return {"messages": [RemoveMessage(message.id) for message in state["messages"][:-1]]}
+
+    graph = graph_of(langgraph_agent(), trim, checkpointer=saver())
+    conversation = play(LangGraphChat(graph), "Refund A1.", "Refund A2.")
+    assert names(conversation) == [["check_order", "refund"]] * 2
+    assert answers(conversation) == ["Refunded A1: 20 €.", "Refunded A2: 20 €."]
+
+
+def test_a_tool_that_a_node_runs_and_a_routers_tokens_are_counted(play):
+    def route(state):
+        ChatOpenAI(model="router").invoke("Where to?")
+        tool(refund).invoke({"order": "A1", "amount": 5})
+        return {"messages": [langchain_model().invoke("Say something.")]}
+
+    (turn,) = play(LangGraphChat(graph_of(route)), "Hello.").turns
+    arguments = {"order": "A1", "amount": 5}
+    assert turn.tool_calls == [
+        {"name": "refund", "arguments": arguments, "result": "refunded 5 for A1"}
+    ]
+    assert [part["model"] for part in turn.usage["models"]] == ["router", MODEL]
+
+
+def test_a_message_in_the_users_name_does_not_hide_what_came_before(play):
+    def criticise(state):
+        return {"messages": [HumanMessage("Try harder."), AIMessage("Done.")]}
+
+    graph = graph_of(langgraph_agent(), criticise)
+    for session in (LangGraphChat(graph), lambda text: graph.invoke({"messages": [text]})):
+        assert names(play(session, "Refund A1.")) == [["check_order", "refund"]]
+
+
+class Counting(TypedDict):
+    messages: Annotated[list, operator.add]
+    count: int
+
+
+@pytest.mark.parametrize(
+    "saver",
+    [
+        lambda: None,
+        InMemorySaver,
+        lambda: SqliteSaver(sqlite3.connect(":memory:", check_same_thread=False)),
+    ],
+)
+def test_the_rest_of_the_state_is_kept_and_messages_need_no_ids(saver, play):
+    def count(state):
+        return {"messages": [AIMessage(f"Number {state['count']}.")], "count": state["count"] + 1}
+
+    session = LangGraphChat(
+        graph_of(count, state=Counting, checkpointer=saver()), state={"count": 5}
+    )
+    assert answers(play(session, "a", "a", "a")) == ["Number 5.", "Number 6.", "Number 7."]
+    assert session.state["count"] == 8
+
+
+def test_an_interrupt_asks_the_user_and_the_next_message_resumes(play):
+    def confirm(state):
+        return {"messages": [AIMessage(f"You said {interrupt('Are you sure?')}")]}
+
+    graph = graph_of(langgraph_agent(), confirm, checkpointer=InMemorySaver())
+    conversation = play(LangGraphChat(graph), "Refund B1.", "yes", WHICH)
+    assert answers(conversation) == [
+        "Let me check.\n\nB1 cannot be refunded.\n\nAre you sure?",
+        "You said yes",
+        "We spoke of B1, and I saw 1 results.\n\nAre you sure?",
+    ]
+    assert names(conversation) == [["check_order"], [], []]
+    with pytest.raises(SetupError, match="without a checkpointer"):
+        play(LangGraphChat(graph_of(confirm)), "Hello.", "yes")
+
+
+def test_a_graph_that_cannot_converse_is_refused():
+    with pytest.raises(SetupError, match=r"call its compile\(\) first"):
+        LangGraphChat(StateGraph(MessagesState))
+    with pytest.raises(SetupError, match='needs "messages"'):
+        LangGraphChat(graph_of(lambda state: state, state=TypedDict("Plain", {"text": str})))
