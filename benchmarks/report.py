@@ -15,6 +15,11 @@ from oloproof import evaluate_comparison
 from oloproof.evaluators import Contains, ConversationCompleted
 from oloproof.reports.files import write_report
 
+# The milliseconds from the start of loading until the list has been painted.
+OPENED = """
+const done = arguments[0];
+requestAnimationFrame(() => setTimeout(() => done(performance.now())));
+"""
 SEARCH = """
 const box = document.getElementById("search"), started = performance.now();
 box.value = arguments[0];
@@ -38,14 +43,14 @@ def main():
         policy={"rules": [{"metric": "day", "kind": "non_inferiority", "margin": 0.02}]},
     ).comparison
     started = time.perf_counter()
-    write_report(result, "html", path := Path("report.html"))
+    path = Path("report.html")
+    write_report(result, "html", path)
     print(f"written in {time.perf_counter() - started:.2f} s, {path.stat().st_size / 1e6:.1f} MB")
     with browser.start() as driver:
         rounds = []
         for _ in range(5):
-            started = time.perf_counter()
             browser.show(driver, path)
-            opened = 1000 * (time.perf_counter() - started)
+            opened = driver.execute_async_script(OPENED)
             rounds.append([opened, *(driver.execute_script(SEARCH, x) for x in ("order", "9997"))])
     steps = "opening", "the first search", "a later search"
     for step, times in zip(steps, zip(*rounds, strict=True), strict=True):

@@ -127,6 +127,12 @@ def _write_page(found: History, path: Path) -> None:
         raise OloproofError(f"{path}: cannot write the page: {error.strerror}") from None
 
 
+def _say_table(header: Sequence[str], rows: list[list[str]]) -> None:
+    """Without the columns that no row fills."""
+    used = [index for index in range(len(header)) if any(row[index] for row in rows)]
+    console.say_table([header[i] for i in used], ([row[i] for i in used] for row in rows))
+
+
 def _say_trend(trend: Trend) -> None:
     facts = [owner(trend), "the judge's own rate" if trend.by_judge else ""]
     detail = "; ".join(filter(None, facts))
@@ -135,7 +141,7 @@ def _say_trend(trend: Trend) -> None:
     low, high = trend.points[-1].measured.value_range
     scale = f"{low:<{_PLOT_WIDTH - 8}g}{high:>8g}"
     header = "run", "started (UTC)", "estimate [95% interval]", scale, "commit", "notes"
-    console.say_table(header, map(_point_row, trend.points))
+    _say_table(header, [_point_row(point) for point in trend.points])
     say()
 
 
@@ -171,8 +177,8 @@ def _say_flaky(found: History) -> None:
         say(f"no case was flaky in {count(len(found.runs), 'run')}")
         return
     say("flaky cases", "bold")
-    header = "case", "criterion", "failed", "seen", "in"
-    console.say_table(header, map(_flaky_row, found.flaky_cases[:_FLAKY_SHOWN]))
+    header = "case", "criterion", "failed", "seen", "suite and system"
+    _say_table(header, [_flaky_row(case) for case in found.flaky_cases[:_FLAKY_SHOWN]])
     if len(found.flaky_cases) > _FLAKY_SHOWN:
         say(f"and {len(found.flaky_cases) - _FLAKY_SHOWN:,} more; --json and --html list them all")
 

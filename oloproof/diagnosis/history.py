@@ -187,8 +187,9 @@ def _evidence_of_chance(by_run: list[tuple[RunInfo, list[bool]]]) -> str | None:
     for commit, seen in by_commit.items():
         if len(seen) > 1:
             return f"passed and failed at commit {commit[:7]}"
-    flips = sum(old[0] != new[0] for (_, old), (_, new) in itertools.pairwise(by_run))
-    # Where commits can account for them, two flips are one bug and its fix.
-    if flips > (2 if len(by_commit) > 2 else 1):
-        return f"changed {flips} times in {len(by_run)} runs"
+    streaks = [len(list(runs)) for _, runs in itertools.groupby(by_run, lambda run: run[1][0])]
+    # Three streaks are one bug and its fix if the middle one lasted, or commits account for it.
+    is_blip = len(streaks) == 3 and streaks[1] == 1 and len(by_commit) < 3
+    if is_blip or len(streaks) > 3:
+        return f"changed {len(streaks) - 1} times in {len(by_run)} runs"
     return None

@@ -24,7 +24,13 @@ class Axis:
         return format(value, "+g" if self.signed and value else "zg")
 
     def ticks(self) -> list[float]:
-        return [self.low, round((self.low + self.high) / 2, 9), self.high]
+        """A few round values on the axis."""
+        span = self.high - self.low
+        unit = 10 ** math.floor(math.log10(span / 2))
+        step = next(unit * times for times in (1, 2, 5) if span / (unit * times) < 5.5)
+        first = math.ceil(round(self.low / step, 6))
+        last = math.floor(round(self.high / step, 6))
+        return [round(number * step, 9) for number in range(first, last + 1)]
 
 
 def whole(metric: Metric) -> Axis:
