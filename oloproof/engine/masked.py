@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import attrs
 
 from oloproof.gate.policy import Policy
 from oloproof.model.case import Case
+from oloproof.model.codec import digest
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError
 from oloproof.model.masking import Masker
@@ -37,28 +39,37 @@ def match_masked_rows(
 
 
 def _with_rows(old: Arm, new: Arm, masker: Masker) -> Arm:
-    def masked_digest(case: Case) -> str:
-        return masker.record(attrs.evolve(case, recording=None)).content_digest
-
-    rows = {masker.id(case.id): case for case in new.suite.cases}
+    by_key = {(masker.id(case.id), case.repeat): case for case in new.suite.cases}
+    by_id = {case_id: case for (case_id, _), case in by_key.items()}
     cases = []
     trials = {}
     for case, trial in old:
-        row = rows.get(masker.id(case.id), case)
-        matched = attrs.evolve(case, id=row.id)
-        # Two originals that differ in a card number are an edit like any other.
-        either_masked = _placeholders(case) != _placeholders(row)
-        if either_masked and masked_digest(case) == masked_digest(row):
-            matched = attrs.evolve(row, repeat=case.repeat, recording=case.recording)
+        name = masker.id(case.id)
+        row = by_key.get((name, case.repeat)) or by_id.get(name, case)
+        matched = _as_in(row, case, masker)
         cases.append(matched)
         if trial is not None:
             trials[matched.key] = attrs.evolve(trial, case_id=matched.id)
     return attrs.evolve(old, suite=attrs.evolve(old.suite, cases=tuple(cases)), trials=trials)
 
 
-def _placeholders(case: Case) -> int:
-    content = [case.input, case.expected, case.metadata, case.group_id]
-    return len(PLACEHOLDER.findall(as_text(content)))
+def _as_in(row: Case, case: Case, masker: Masker) -> Case:
+    """The case, with each of the row's fields that differs from its own only by a mask."""
+    changes: dict[str, Any] = {"id": row.id}
+    for field in "input", "expected", "metadata", "group_id":
+        ours = getattr(case, field)
+        theirs = getattr(row, field)
+        # Two originals that differ in a card number are an edit like any other.
+        if ours == theirs or _placeholders(ours) == _placeholders(theirs):
+            continue
+        mask = masker.id if field == "group_id" and ours and theirs else masker.data
+        if digest(mask(ours)) == digest(mask(theirs)):
+            changes[field] = theirs
+    return attrs.evolve(case, **changes)
+
+
+def _placeholders(value: object) -> int:
+    return len(PLACEHOLDER.findall(as_text(value)))
 
 
 def check_slices(policy: Policy, arms: Sequence[Arm]) -> None:

@@ -19,14 +19,29 @@ PLACEHOLDER = re.compile(r"\[(?:email|phone|card|redacted)\](?:-[0-9a-f]{10})?")
 # Sparing placeholders makes a second masking change nothing. A run's id is needed in commands.
 _SPARED = re.compile(rf"{PLACEHOLDER.pattern}|\brun_[0-9a-f]{{12}}\b")
 
-# The lookbehind lets a match start only where a word does, which keeps the search linear.
-_EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]+(?:'[\w.+-]+)?(?:@|%40)(?:[\w-]+\.)+[^\W\d_]{2,}")
+# The lookbehind lets a match start only where a word does, which keeps the search linear. The
+# domain may lack its ending, since a check's reason or a failed assert cuts long text short.
+_EMAIL = re.compile(
+    r"(?<![\w.+%-])[\w.+%-]+(?:'[\w.+-]+)?(?:@|%40)"
+    r"(?:(?:[\w-]+\.)+[^\W\d_]+|[^\W\d_][\w-]*)"
+)
 
 _GAP = "[ \u00a0\u2009\u202f\u2010-\u2013.-]"
 _DIGITS = re.compile(r"\d+")
 _LONG_NUMBER = re.compile(rf"\d(?:(?:{_GAP}| - |\s{{1,2}})?\d){{12,}}")
 _ISSUER = re.compile(r"[3-6]|2[2-7]")
 _CARD_LAYOUTS = ([4, 4, 4, 4], [4, 6, 5])
+_CUT_CARD = re.compile(
+    r"""
+    (?<![\d.-])[3-6]\d{3}
+    (?:
+      (?:[ -]\d{4}){2}(?:[ -]\d{1,4})?(?!\d)       # 4111 1111 1111 11
+      | (?:[ -]?\d){1,14}[ -]?(?=\.\.\.)           # 4111 11...
+    )
+    | (?<=\.\.\.)\d(?:[ -]?\d){4,15}(?!\d)         # ...11 1111 1111
+    """,
+    re.VERBOSE,
+)
 
 _PHONE = re.compile(
     rf"""
@@ -69,6 +84,7 @@ def _is_card(groups: list[str]) -> bool:
 
 def _cards(text: str) -> Iterator[_Span]:
     """A card may stand among other numbers, such as its expiry date, so each stretch is tried."""
+    yield from _matches(_CUT_CARD, text)
     for number in _LONG_NUMBER.finditer(text):
         if re.fullmatch(r"\d{1,4}\.\d+", number[0]):  # A fraction, such as 0.4111111111111111.
             continue

@@ -217,7 +217,11 @@ def run_cost(result: Result) -> str:
     """What this run spent, and what that leaves out. Empty where no cost is known."""
     usage = result.run.usage
     # A baseline from another run has that run's id in its name, and was paid for then.
-    played = [cost.cost for cost in result.costs if not _STORED.match(cost.system)]
+    played = [
+        cost.cost
+        for cost in result.costs
+        if not _STORED.match(cost.system) or cost.system.startswith(f"{result.run.baseline_run}:")
+    ]
     known = {}
     unknown = []
     if played and None not in played:
