@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import click
 
-from oloproof.cli import datasets, failures, gates, judges, runs, start
+from oloproof.cli import datasets, failures, gates, history, judges, runs, start
 from oloproof.cli.console import Privacy
 from oloproof.model.errors import OloproofError, SetupError
 
@@ -31,6 +31,7 @@ __all__ = ["main"]
         gates.report,
         failures.failures,
         failures.pin,
+        history.history,
         judges.review,
         judges.labels,
         judges.evaluators,

@@ -10,11 +10,10 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
-from oloproof.model.conversation import as_text
 from oloproof.model.failures import Concentration
 
 _LEVEL = 0.025
@@ -27,14 +26,10 @@ _Value = tuple[str, str]
 
 def values_of(case: Case) -> set[_Value]:
     """Each item of a list is a value by itself, as with tags."""
-
-    def items(value: Any) -> list[Any]:
-        return value if isinstance(value, list) else [value]
-
     return {
-        (key, as_text(item))
+        (key, str(item).lower() if isinstance(item, bool) else str(item))
         for key, value in case.metadata.items()
-        for item in items(value)
+        for item in (value if isinstance(value, list) else [value])
         if item is not None and not isinstance(item, dict | list)
     }
 

@@ -85,6 +85,12 @@ class Evaluation(Result):
 
         return summary_text(self)
 
+    def _repr_html_(self) -> str:
+        from oloproof.model.masking import redacted
+        from oloproof.reports.html import notebook_html
+
+        return notebook_html(redacted(self))
+
     def __repr__(self) -> str:
         return f"<Evaluation {self.run.id}>"
 
@@ -107,3 +113,6 @@ class ComparedEvaluation:
 
     def __str__(self) -> str:
         return str(self.comparison)
+
+    def _repr_html_(self) -> str:
+        return self.comparison._repr_html_()

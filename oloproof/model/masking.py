@@ -117,9 +117,9 @@ class Masker:
 
     def _fields(self, record: Any) -> Any:
         changes = {}
-        for field in attrs.fields(type(record)):
+        for field in type(record).__attrs_attrs__:
             value = getattr(record, field.name)
-            if not value or isinstance(value, enum.Enum):
+            if not value or (type(value) in (int, float, bool) and field.name not in _DATA):
                 continue
             if not _same(masked := self._field(record, field.name, value), value):
                 changes[field.alias] = masked
@@ -174,7 +174,7 @@ class Masker:
 
 def _same(masked: Any, value: Any) -> bool:
     """A record that needs no mask is passed on itself. Equality would overlook some fields."""
-    if attrs.has(type(value)):
+    if masked is value or attrs.has(type(value)):
         return masked is value
     if isinstance(value, tuple):
         return all(map(_same, masked, value))

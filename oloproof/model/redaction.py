@@ -28,6 +28,8 @@ _EMAIL = re.compile(
 
 _GAP = "[ \u00a0\u2009\u202f\u2010-\u2013.-]"
 _DIGITS = re.compile(r"\d+")
+_SOME_DIGITS = re.compile(r"\d\W{0,3}\d\W{0,3}\d\W{0,3}\d\W{0,3}\d")
+"""Most text has no five digits together, and is spared the slower patterns."""
 _LONG_NUMBER = re.compile(rf"\d(?:(?:{_GAP}| - |\s{{1,2}})?\d){{12,}}")
 _ISSUER = re.compile(r"[3-6]|2[2-7]")
 _CARD_LAYOUTS = ([4, 4, 4, 4], [4, 6, 5])
@@ -67,6 +69,10 @@ def _emails(text: str) -> Iterable[_Span]:
     return _matches(_EMAIL, text) if "@" in text or "%40" in text else ()
 
 
+def _phones(text: str) -> Iterable[_Span]:
+    return _matches(_PHONE, text) if _SOME_DIGITS.search(text) else ()
+
+
 def _passes_luhn(digits: str) -> bool:
     plain = sum(map(int, digits[-1::-2]))
     doubled = sum(sum(divmod(2 * int(digit), 10)) for digit in digits[-2::-2])
@@ -84,12 +90,16 @@ def _is_card(groups: list[str]) -> bool:
 
 def _cards(text: str) -> Iterator[_Span]:
     """A card may stand among other numbers, such as its expiry date, so each stretch is tried."""
+    if not _SOME_DIGITS.search(text):
+        return
     yield from _matches(_CUT_CARD, text)
     for number in _LONG_NUMBER.finditer(text):
         if re.fullmatch(r"\d{1,4}\.\d+", number[0]):  # A fraction, such as 0.4111111111111111.
             continue
         groups = list(_DIGITS.finditer(text, *number.span()))
         for position, first in enumerate(groups):
+            if position and len(first[0]) < 4:  # This keeps a long list of small numbers quick.
+                continue
             stretch: list[str] = []
             length = 0
             for last in groups[position : position + 19]:
@@ -104,7 +114,7 @@ def _cards(text: str) -> Iterator[_Span]:
 KINDS: dict[str, _Finder] = {
     "card": _cards,
     "email": _emails,
-    "phone": functools.partial(_matches, _PHONE),
+    "phone": _phones,
 }
 
 

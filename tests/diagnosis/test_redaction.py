@@ -114,7 +114,7 @@ def test_nothing_outside_the_store_holds_the_original(cli, private):
     play(lambda text: "done")
     result = play()
     write_policy(max_failures=0)
-    shown = [str(result), result.to_pandas().to_csv()]
+    shown = [str(result), result._repr_html_(), result.to_pandas().to_csv()]
     for command, code in {
         "runs --json": 0,
         "inspect latest": 0,
