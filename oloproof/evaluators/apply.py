@@ -77,7 +77,7 @@ def subject_of(case: Case, recording: Recording, turn: Turn | None = None) -> Su
 
 def value_of(evaluator: Any, subject: Subject, wait: Callable[[Any], Any]) -> Any:
     """What the evaluator gives, awaited. One that calls another evaluator needs `wait` itself."""
-    if hasattr(evaluator, "evaluate_waiting"):
+    if hasattr(type(evaluator), "evaluate_waiting"):
         return evaluator.evaluate_waiting(subject, wait)
     return wait(evaluator.evaluate(subject))
 

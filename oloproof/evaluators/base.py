@@ -99,9 +99,7 @@ def flag(evaluator: Evaluator, name: str, value: object) -> bool:
 
 def bind(thing: Any, models: Models) -> Any:
     """An evaluator or a simulated user as one run uses it. Anything else is returned as it is."""
-    if isinstance(thing, type) or not hasattr(thing, "_bind"):
-        return thing
-    return thing._bind(models)
+    return thing._bind(models) if hasattr(type(thing), "_bind") else thing
 
 
 def is_ours(kind: type) -> bool:

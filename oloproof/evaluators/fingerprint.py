@@ -6,6 +6,7 @@ only where there is something new to cover, and every other fingerprint stays as
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import enum
 import functools
@@ -48,7 +49,7 @@ def _source(code: Any) -> str:
 def _parts(thing: Any) -> dict[str, Any]:
     """What identifies an evaluator or user: its arguments and, unless it is ours, its code."""
     kind = type(thing)
-    named = thing._identity() if hasattr(thing, "_identity") else getattr(thing, "__dict__", {})
+    named = thing._identity() if hasattr(kind, "_identity") else getattr(thing, "__dict__", {})
     parts = {**named, "type": getattr(kind, "type_name", kind.__name__)}
     sources = [_source(base) for base in kind.__mro__ if not is_ours(base)]
     if sources:
@@ -97,7 +98,7 @@ class _Describer:
             return str(value)
         if isinstance(value, os.PathLike):
             return os.path.basename(value)  # The folder differs from one checkout to the next.
-        if hasattr(value, "_identity") and not isinstance(value, type):
+        if hasattr(type(value), "_identity"):
             return inner(_parts(value))
         if inspect.isroutine(value) or isinstance(value, type):
             return self._routine(value, depth - 1)
@@ -109,7 +110,7 @@ class _Describer:
 
     def _routine(self, routine: Any, depth: int) -> list[Any]:
         if inspect.isfunction(routine):
-            constants, others = _closed_over(routine)
+            constants, others = _split(routine, _closed_over(routine))
             held = self._holdings.of_function(routine, others)
         else:
             constants = {}
@@ -123,8 +124,7 @@ class _Describer:
             return self._holdings.of_object(thing.__self__, thing.__name__)
         held = self._holdings.of_object(thing, but=["max_turns"] if thing is self._user else [])
         if inspect.isfunction(wrapped := getattr(thing, "__wrapped__", None)):  # functools.cache
-            constants, others = _closed_over(wrapped)
-            held |= self._holdings.of_function(wrapped, constants | others)
+            held |= self._holdings.of_function(wrapped, _closed_over(wrapped))
         return held
 
 
@@ -132,30 +132,36 @@ def _key(key: object) -> str:
     return str(key) if isinstance(key, str) else steady(str(key), key)
 
 
-def _closed_over(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A function's defaults and closure, such as `limit` in `at_most(limit)`.
-
-    First come the constants and functions, and then everything else.
-    """
+def _defaulted(function: Any) -> tuple[str, ...]:
+    """The names of the positional parameters that have defaults."""
     code = function.__code__
-    defaults = function.__defaults__ or ()
-    defaulted = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
-    found = dict(zip(defaulted, defaults, strict=False)) | (function.__kwdefaults__ or {})
+    first = code.co_argcount - len(function.__defaults__ or ())
+    return tuple(code.co_varnames[first : code.co_argcount])
+
+
+def _closed_over(function: Any) -> dict[str, Any]:
+    """A function's defaults and closure, such as `limit` in `at_most(limit)`."""
+    code = function.__code__
+    found = dict(zip(_defaulted(function), function.__defaults__ or (), strict=False))
+    found |= function.__kwdefaults__ or {}
+    steps = dis.get_instructions(code)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with contextlib.suppress(ValueError):  # It may not have been assigned yet.
             found[name] = cell.cell_contents
-        except ValueError:  # It has not been assigned yet.
-            continue
-    assigned = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+    # A variable that the function assigns is its state, and no setting.
+    state = {step.argval for step in steps if step.opname == "STORE_DEREF"}
+    state.difference_update(_defaulted(function))
+    return {name: one for name, one in found.items() if name not in state and one is not function}
+
+
+def _split(function: Any, values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The constants and functions, which fingerprints have always had, and then the rest."""
+    numbers = {name: str(number) for number, name in enumerate(_defaulted(function))}
     constants = {}
     others = {}
-    for name, value in found.items():
-        # Stored fingerprints know a positional default by its number.
-        key = str(defaulted.index(name)) if name in defaulted else name
-        if key in assigned or value is function:
-            continue
+    for name, value in values.items():
         if isinstance(value, int | float | str | tuple | re.Pattern) or inspect.isfunction(value):
-            constants[key] = value
+            constants[numbers.get(name, name)] = value  # A positional default goes by its number.
         else:
             others[name] = value
     return constants, others

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-import dis
 import enum
 import functools
 import inspect
@@ -19,8 +18,9 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from oloproof.evaluators.effects import Effects, effects_of, effects_of_method
 from oloproof.evaluators.source import attributes_of, literals_in, source_of, steady
 from oloproof.model.codec import digest
 
@@ -29,7 +29,6 @@ _VALUES = (
     *(str, bytes, numbers.Number, enum.Enum, re.Pattern, os.PathLike, range),
     *(datetime.date, datetime.time, datetime.timedelta),
 )
-_CHANGES = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 # A key is no part of what an evaluator means, and differs between a laptop and CI.
 _SECRET = re.compile(
     r"(^|[_-])(api[_-]?key|secret|password|credentials?|headers|authorization)$"
@@ -37,8 +36,15 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 
-_first_readings: dict[int, dict[str, tuple[Any, Any]]] = {}
-"""By the holder's id: for each name, the value that was first found there and how it read."""
+
+class _Reading(NamedTuple):
+    container: Any
+    """The list, mapping or record that was read, by which it is known again."""
+    data: Any
+
+
+_readings: dict[int, dict[str, _Reading]] = {}
+"""What each living holder, by its id, was found to hold."""
 _kept_alive: list[object] = []
 
 
@@ -51,7 +57,7 @@ class Holdings:
 
     def of_function(self, function: Any, values: Mapping[str, Any]) -> dict[str, Any]:
         """The plain data among `values`, which are the function's defaults and closure."""
-        return self._read(function, values, function, _code_reached(object, function.__code__))
+        return self._read(function, values, function, effects_of(function))
 
     def of_object(
         self, thing: Any, method: str = "__call__", *, but: Iterable[str] = ()
@@ -60,46 +66,47 @@ class Holdings:
         kind = type(thing)
         if inspect.isclass(thing) or kind.__module__.partition(".")[0] in sys.stdlib_module_names:
             return {}
-        values = {name: value for name, value in attributes_of(thing).items() if name not in but}
+        values = _class_settings(kind) | attributes_of(thing)
+        values = {name: value for name, value in values.items() if name not in but}
         # A method's fingerprint has only that method's source, and so none of the class's literals.
         covered = kind if method == "__call__" else None
-        return self._read(thing, values, covered, _code_reached(kind, _code_of(kind, method)))
+        return self._read(thing, values, covered, effects_of_method(kind, method))
 
     def _read(
-        self, holder: Any, values: Mapping[str, Any], covered: Any, code: list[types.CodeType]
+        self, holder: Any, values: Mapping[str, Any], covered: Any, effects: Effects
     ) -> dict[str, Any]:
+        """`covered` is the function or class whose source is in the fingerprint already."""
         values = {name: value for name, value in values.items() if _counts(name)}
         if not values or id(holder) in self._open:
             return {}
-        steps = [step for one in code for step in dis.get_instructions(one)]
-        assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
-        writes = any(
-            step.opname in ("STORE_ATTR", "STORE_SUBSCR")
-            or (step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _CHANGES)
-            for step in steps
-        )
         literals = literals_in(source_of(covered)) if covered else {}
-        first_time = id(holder) not in _first_readings
-        first = _remembered(holder)
+        seen_before = id(holder) in _readings
+        earlier = _readings_of(holder)
         found = {}
         self._open.append(id(holder))
         for name, value in values.items():
-            if name in assigned and (name in first or not first_time):
-                reading = first.get(name, (None, None))[1]
-            elif name in assigned and isinstance(value, int | float):
-                reading = None  # It is a counter.
-            elif _is_in_use(value, first.get(name), writes):
-                reading = first[name][1]
+            last = earlier.get(name, _Reading(None, None))
+            is_counter = name in effects.assigned and isinstance(value, int | float)
+            if name in effects.assigned and seen_before:
+                data = last.data
+            elif is_counter or name in effects.only_added_to:
+                data = None
+            elif (
+                last.container is value and value is not None and (effects.writes or not last.data)
+            ):
+                data = last.data  # Calls may have filled it since.
             else:
-                reading = self._plain(value, _DEPTH)
-                if name in literals:
+                data = self._plain(value, _DEPTH)
+                if effects.writes and _is_tally(data):
+                    data = None
+                elif name in literals:
                     # The value that the source spells out is covered, and so every other must show.
-                    spelt_out = digest(reading) == digest(self._plain(literals[name], _DEPTH))
-                    reading = None if spelt_out else [reading]
+                    spelt_out = digest(data) == digest(self._plain(literals[name], _DEPTH))
+                    data = None if spelt_out else [data]
             changeable = isinstance(value, list | dict | set) or _is_record(value)
-            first[name] = (value if changeable else None, reading)
-            if reading is not None:
-                found[name] = reading
+            earlier[name] = _Reading(value if changeable else None, data)
+            if data is not None:
+                found[name] = data
         self._open.pop()
         return found
 
@@ -144,6 +151,12 @@ def _counts(name: str) -> bool:
     return not name.startswith("_") and not _SECRET.search(name)
 
 
+def _is_tally(data: Any) -> bool:
+    """Whether it holds only zeros, as `{"calls": 0}` does, and so is as good as empty."""
+    counts = list(data.values()) if isinstance(data, dict) else data
+    return isinstance(counts, list) and all(type(count) is int and not count for count in counts)
+
+
 def _is_record(value: object) -> bool:
     """Whether it is a dataclass, or the same from attrs or pydantic, or a bare namespace."""
     return (
@@ -153,35 +166,22 @@ def _is_record(value: object) -> bool:
     )
 
 
-def _is_in_use(value: Any, first: tuple[Any, Any] | None, writes: bool) -> bool:
-    """Whether this is a container that we have read before, and that calls may have filled."""
-    if first is None or first[0] is None or first[0] is not value:
-        return False
-    return writes or first[1] is None
+def _class_settings(kind: type) -> dict[str, Any]:
+    """Values such as `model = os.environ["MODEL"]` in a class, or in its bases in that package."""
+    package = kind.__module__.partition(".")[0]
+    return {
+        name: value
+        for base in reversed(kind.__mro__)
+        if base.__module__.partition(".")[0] == package
+        for name, value in vars(base).items()
+        if isinstance(value, _VALUES)
+    }
 
 
-def _remembered(holder: object) -> dict[str, tuple[Any, Any]]:
-    if id(holder) not in _first_readings:
+def _readings_of(holder: object) -> dict[str, _Reading]:
+    if id(holder) not in _readings:
         try:
-            weakref.finalize(holder, _first_readings.pop, id(holder), None)
+            weakref.finalize(holder, _readings.pop, id(holder), None)
         except TypeError:  # It has slots. Keeping it stops another object from taking its id.
             _kept_alive.append(holder)
-    return _first_readings.setdefault(id(holder), {})
-
-
-def _code_reached(kind: type, start: types.CodeType | None) -> list[types.CodeType]:
-    """Some code, the code nested in it, and that of each method of `kind` that it comes to name."""
-    reached: list[types.CodeType] = []
-    waiting = [start]
-    while waiting:
-        code = waiting.pop()
-        if code is not None and code not in reached:
-            reached.append(code)
-            waiting += [_code_of(kind, name) for name in code.co_names if name != "__init__"]
-            waiting += [constant for constant in code.co_consts if inspect.iscode(constant)]
-    return reached
-
-
-def _code_of(kind: type, name: str) -> types.CodeType | None:
-    member = inspect.getattr_static(kind, name, None)
-    return getattr(inspect.unwrap(member), "__code__", None) if inspect.isfunction(member) else None
+    return _readings.setdefault(id(holder), {})

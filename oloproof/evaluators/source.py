@@ -84,7 +84,7 @@ def literals_in(source: str, arguments: Mapping[str, Any] | None = None) -> dict
         return {}
     found: dict[str, Any] = {}
     for name, expression in _bindings(tree):
-        with contextlib.suppress(ValueError, TypeError, KeyError):
+        with contextlib.suppress(ValueError, TypeError, KeyError, re.error):
             found.setdefault(name, _literal(expression, arguments or {}))
     return found
 
@@ -107,7 +107,7 @@ def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _literal(expression: ast.expr, arguments: Mapping[str, Any]) -> Any:
-    """Raises ValueError, TypeError or KeyError where the value depends on anything else."""
+    """Raises where the value depends on anything but the source and the arguments."""
     match expression:
         case ast.JoinedStr(values=pieces):
             return "".join(str(_literal(piece, arguments)) for piece in pieces)
@@ -117,4 +117,8 @@ def _literal(expression: ast.expr, arguments: Mapping[str, Any]) -> Any:
             return str.strip(_literal(text, arguments))
         case ast.Call(func=ast.Attribute(attr="dedent") | ast.Name(id="dedent"), args=[text]):
             return textwrap.dedent(_literal(text, arguments))
+        case ast.Call(func=ast.Name(id="set" | "frozenset"), args=[members]):
+            return frozenset(_literal(members, arguments))
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="re"), attr="compile"), args=[text]):
+            return re.compile(_literal(text, arguments))
     return ast.literal_eval(expression)

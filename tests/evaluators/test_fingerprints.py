@@ -8,6 +8,7 @@ import subprocess
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import attrs
 import pytest
@@ -20,6 +21,8 @@ from oloproof.providers import Models
 
 # These were printed by release 0.1.0.
 RELEASED = [
+    "36357e3fb4af",
+    "89f9e4e5be5a",
     "be42fe18c419",
     "ac0309be8e9d",
     "1235bd7cf8be",
@@ -85,6 +88,7 @@ def parts(provider):
     [
         Gateway,
         Slotted,
+        lambda model: type("Configured", (Gateway,), {"default": model})(),
         lambda model: Gateway(model).complete,
         lambda model: Slotted({"models": [Config(model)]}),
         lambda model: Slotted(closing_over(model)),
@@ -122,7 +126,7 @@ def test_use_changes_nothing_but_a_new_setting_does():
 
 
 def test_a_closures_notes_change_nothing_but_its_settings_do():
-    counts = {"calls": 0}
+    counts = {"calls": 1}
     seen = []
     settings = {"model": "big"}
 
@@ -136,6 +140,17 @@ def test_a_closures_notes_change_nothing_but_its_settings_do():
     settings["model"] = "tiny"
     assert fingerprint(counting) == before[0]
     assert fingerprint(reading) != before[1]
+
+
+def test_a_log_that_is_shared_with_an_earlier_run_does_not_count():
+    def logging_to(log):
+        return lambda request: log.append(request)
+
+    assert fingerprint(logging_to(["an earlier request"])) == fingerprint(logging_to([]))
+
+
+def test_a_mock_can_be_the_provider():
+    assert parts(mock.Mock(return_value="{}")) == parts(mock.Mock(return_value="{}"))
 
 
 def test_data_that_holds_itself():

@@ -63,7 +63,21 @@ def closing_over(limit, log):
     return check
 
 
+def counting(tally):
+    def check(subject):
+        tally["calls"] += 1
+
+    return check
+
+
+@functools.cache
+def cached(subject, limit=3):
+    return limit
+
+
 EVALUATORS = [
+    evaluator("c")(counting({"calls": 0})),
+    evaluator("c")(cached),
     RubricJudge(criterion="c", rubric_text="r", provider=Logging())._bind(Models()),
     Spelt(),
     Given(text="Be kind."),
