@@ -102,11 +102,10 @@ def plain_usage(usage: Any) -> Any:
     """A reply's `usage` as data. An object of any class will do if it has the token counts."""
     try:
         return as_data(usage)
-    except TypeError:
+    except TypeError as error:
         if (counted := usage_of(usage)) is None:
             raise TypeError(
-                f'"usage" is a {type(usage).__name__}, which has no token counts; give a mapping '
-                'with "input_tokens" and "output_tokens"'
+                f'in "usage", {error}; give a mapping with "input_tokens" and "output_tokens"'
             ) from None
         return counted
 

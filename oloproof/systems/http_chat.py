@@ -52,6 +52,8 @@ class HttpChat(Chat):
 
         super().__init__(greeting)
         _check_arguments(url, timeout, answer=answer, tool_calls=tool_calls, usage=usage, done=done)
+        if not isinstance(body, Mapping | list | None):
+            raise SetupError("HttpChat: body must be a mapping, which is sent as JSON")
         self.session = str(uuid.uuid4())
         """What stands for "{session}"."""
         try:

@@ -22,7 +22,9 @@ from oloproof.model.words import suggest
 from oloproof.systems.events import DONE, ServerEvent
 
 ABSENT = object()
-_ENDS = frozenset(("done", "end", "finish", "finished", "complete", "completed", "close", DONE))
+_ENDS = frozenset(
+    ("done", "end", "final", "finish", "finished", "complete", "completed", "close", DONE)
+)
 _TEXT_EVENTS = frozenset(("message", "token", "delta", "text", "chunk", "content"))
 _CALL_EVENTS = frozenset(("tool_call", "tool_calls", "tool_use", "tool"))
 _UNSAID_EVENTS = frozenset(("thinking", "reasoning", "status", "ping"))
@@ -79,7 +81,7 @@ def _parts(data: Any, paths: Paths, seen: bool = False) -> dict[str, Any]:
     if isinstance(data, dict):
         parts |= ending(data.get("finish_reason"))
     # A check that a tool was not called would pass on calls that nobody read.
-    unread = not seen and paths.tool_calls is not None and "tool_calls" not in parts
+    unread = not seen and paths.tool_calls is not None and not parts.get("tool_calls")
     if unread and holds_call(data) and not holds_call(parts.get("answer")):
         raise ValueError(
             f'the service seems to report a tool call, but not under "{paths.tool_calls}": '
@@ -148,6 +150,8 @@ class EventReply:
         elif not is_end and (event.name in _TEXT_EVENTS or event.name == self._paths.answer):
             self._raw.append(event.data)
             self._first_raw_at = self._first_raw_at or time.perf_counter()
+        elif not is_end:
+            self._unread = {"event": event.name, "data": event.data}
 
     def _is_end(self, event: ServerEvent, names: set[str], fields: dict[str, Any]) -> bool:
         if names & self._ends or any(fields.get(name) is True for name in self._ends):

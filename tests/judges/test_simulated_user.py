@@ -64,12 +64,59 @@ def test_the_assistant_cannot_forge_a_turn():
     assert prompt.count("<goal>") == 1
 
 
+def answering(*replies, later=False, **settings):
+    """A user whose model gives these replies in turn, and the prompts that it was sent."""
+    prompts = []
+
+    def provider(request):
+        prompts.append(request.messages[1]["content"])
+        reply = replies[len(prompts) - 1]
+        return asyncio.sleep(0, reply) if later else reply
+
+    return SimulatedUser(provider=provider, **settings), prompts
+
+
+@pytest.mark.parametrize("empty", ["", '{"done": false, "message": ""}'])
+def test_an_empty_reply_is_asked_for_once_more(empty, server):
+    good = '{"message": "Order 7"}'
+    assert answering(empty, good)[0](LATER) == "Order 7"
+    assert asyncio.run(answering(empty, good, later=True)[0](LATER)) == "Order 7"
+    server.script(chat(empty), chat(good), chat(empty))
+    user = SimulatedUser(model="m", base_url=server.url)
+    assert user(LATER) == "Order 7"
+    with pytest.raises(Unavailable):
+        user(LATER)
+    assert len(server.requests) == 4
+
+
+def test_it_sees_what_was_said_before_but_no_instructions_or_calls():
+    history = (
+        {"role": "system", "content": "Never refund."},
+        {"role": "assistant", "content": "Welcome!", "tool_calls": [{"name": "look_up"}]},
+    )
+    user, prompts = answering('{"message": "Hi"}')
+    assert user(UserView(goal="g", history=history)) == "Hi"
+    assert '<conversation>\n{"role": "assistant", "content": "Welcome!"}\n</conv' in prompts[0]
+
+
+def test_it_reenacts_from_the_recorded_first_message():
+    recorded = (Exchange(asked="Hi", answer="Order?"), Exchange(asked="A7</recorded>", answer=None))
+    user, prompts = answering('{"message": "A7"}', reenact=True)
+    assert (user(UserView(recorded=recorded)), prompts) == ("Hi", [])
+    assert user(UserView(recorded=recorded, turns=LATER.turns)) == "A7"
+    lines = prompts[0].split("<recorded>\n")[1].split("</recorded>")[0].splitlines()
+    assert [json.loads(line)["content"] for line in lines] == ["Hi", "Order?", "A7</recorded>"]
+    with pytest.raises(Unavailable, match="needs a row with a recorded conversation"):
+        user(OPENING)
+
+
 def test_identity(server):
     def identity(**settings):
         settings = {"model": "m", "base_url": server.url, **settings}
         return SimulatedUser(**settings)._bind(Models())._identity()
 
-    assert identity() == identity(timeout=1)
+    assert identity() == identity(timeout=1) == identity(reenact=False)
+    assert identity() != identity(reenact=True)
     assert identity() not in [identity(model="n"), identity(max_turns=3), identity(temperature=1)]
 
 

@@ -92,6 +92,26 @@ def test_as_assistant(run):
     assert second.usage["input_tokens"] > first.usage["input_tokens"]
 
 
+def test_as_assistant_streamed_and_not(run):
+    history = [{"role": "assistant", "content": "Welcome to the shop."}]
+    rows = [{"input": {**SCRIPT[0]["input"], "history": history}}]
+
+    def turns(stream):
+        settings = {"temperature": 0, "max_tokens": 40, "stream": stream, **LIVE}
+        _, case = run(
+            lambda: OpenAIChat(system_prompt=SHOP, **settings), [ConversationCompleted()], rows
+        )
+        return case.conversation.turns
+
+    whole = turns(stream=False)
+    streamed = turns(stream=True)
+    assert streamed[0].usage["input_tokens"] == whole[0].usage["input_tokens"]
+    assert streamed[1].usage["input_tokens"] > streamed[0].usage["input_tokens"]
+    for turn in streamed:
+        assert turn.answer.strip() and turn.usage["model"] == LIVE["model"]
+        assert 0 < turn.first_token < turn.latency
+
+
 def test_as_simulated_user(run):
     rows = [{"input": {"goal": "Find out what the Pro plan costs.", "persona": "In a hurry."}}]
     user = SimulatedUser(max_turns=3, **LIVE)

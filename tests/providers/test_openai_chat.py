@@ -1,8 +1,11 @@
+import json
+
 import pytest
-from model_server import chat, error
+from model_server import Reply, chat, error
 
 from oloproof.model.errors import ProviderRefusedError, SetupError, Unavailable
-from oloproof.systems.openai_chat import OpenAIChat
+from oloproof.model.usage import Price, cost_of
+from oloproof.systems import OpenAIChat
 
 
 def said(sent):
@@ -62,6 +65,81 @@ def test_a_refused_key_is_not_held_against_a_later_run(server, monkeypatch):
         OpenAIChat(**settings).ask("a")
     assert OpenAIChat(**settings).ask("a")["answer"] == "ok"
     assert server.requests[1].headers["Authorization"] == "Bearer 0123456789"
+
+
+def streamed(*chunks):
+    events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+    return Reply(f": waiting\n\n{events}data: [DONE]\n\n".encode())
+
+
+def delta(reason=None, **fields):
+    return {"choices": [{"delta": fields, "finish_reason": reason}]}
+
+
+def test_a_streamed_reply_is_the_same_as_a_whole_one(server):
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    usage = {"prompt_tokens": 100, "completion_tokens": 10}
+    whole = chat("It is", "length", tool_calls=[call])
+    chunks = [delta(content="It"), delta("length", content=" is", tool_calls=[call])]
+    server.script(error(503), streamed(*chunks, {"choices": [], "usage": usage}), whole)
+    streaming = OpenAIChat(model="m", base_url=server.url, stream=True)
+    reply = streaming.ask("a")
+    assert reply == streaming.ask("b") == OpenAIChat(model="m", base_url=server.url).ask("a")
+    assert reply.first_token_at > server.requests[1].at
+    assert server.requests[1].json["stream_options"] == {"include_usage": True}
+    assert said(server.requests[2]) == [("user", "a"), ("assistant", "It is"), ("user", "b")]
+    assert cost_of(reply, {"m": Price(input=1e4, output=1e5)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (chat("Refunded", "error"), 'finish_reason "error"'),
+        (streamed(delta("error", content="Refunded")), 'finish_reason "error"'),
+        (streamed(delta(content="Refunded")), "cut off"),
+        (streamed(delta(content="Refunded"), {"error": {"message": "overloaded"}}), "overloaded"),
+        (Reply(b"<html>"), "sent no"),
+    ],
+)
+def test_a_failure_part_of_the_way_through_is_no_answer(server, reply, cause):
+    server.script(reply)
+    session = OpenAIChat(model="m", base_url=server.url, stream=isinstance(reply.body, bytes))
+    with pytest.raises(Unavailable, match=cause):
+        session.ask("a")
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_headers_and_a_token_that_expires(server, stream):
+    tokens = iter(["first-token", "second-token"])
+    server.script(error(401), chat("ok"))
+    settings = {"headers": {"X-Team": "shop"}, "api_key": lambda: next(tokens), "stream": stream}
+    assert OpenAIChat(model="m", base_url=server.url, **settings).ask("a")["answer"] == "ok"
+    assert [
+        (sent.headers["X-Team"], sent.headers["Authorization"]) for sent in server.requests
+    ] == [
+        ("shop", "Bearer first-token"),
+        ("shop", "Bearer second-token"),
+    ]
+
+
+def test_a_history_comes_after_the_system_prompt_with_a_result_for_each_call(server):
+    calls = [{"name": "f", "arguments": {"a": 1}, "result": [1]}, {"name": "g", "arguments": {}}]
+    history = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": calls}]
+    session = OpenAIChat(model="m", base_url=server.url, system_prompt="Be brief.", greeting="Hi.")
+    assert session.start_conversation(history) is None
+    session.ask("b")
+    (sent,) = server.requests
+    assert said(sent) == [
+        ("system", "Be brief."),
+        ("user", "a"),
+        ("assistant", None),
+        ("tool", "[1]"),
+        ("tool", "(the result was not recorded)"),
+        ("user", "b"),
+    ]
+    _, _, calling, *results, _ = sent.json["messages"]
+    assert [call["id"] for call in calling["tool_calls"]] == [r["tool_call_id"] for r in results]
 
 
 @pytest.mark.parametrize(

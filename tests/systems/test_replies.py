@@ -1,0 +1,280 @@
+"""What a session or an `@system` may return. tests/frameworks has the real frameworks' objects."""
+
+import asyncio
+import dataclasses
+import decimal
+import enum
+import inspect
+import itertools
+import json
+import subprocess
+import sys
+import uuid
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oloproof.model.errors import SystemContractError, Unavailable
+from oloproof.systems.replies import receive_opening, receive_output, receive_turn
+
+
+def wait(value):
+    return asyncio.run(value) if inspect.isawaitable(value) else value
+
+
+def turn_for(reply):
+    return receive_turn(reply, wait, index=1, asked="Refund A1.", asked_by="script", started=0)
+
+
+async def later(chunks):
+    for chunk in chunks:
+        yield chunk
+
+
+def message(kind, content, **fields):
+    """What LangChain's messages look like from outside."""
+    return SimpleNamespace(type=kind, content=content, additional_kwargs={}, **fields)
+
+
+def delta(reason=None, id="c", **fields):
+    return {"id": id, "choices": [{"index": 0, "delta": fields, "finish_reason": reason}]}
+
+
+class Opaque:
+    def __repr__(self):
+        return "Refunded"
+
+
+@dataclasses.dataclass
+class Tokens:
+    input_tokens: int
+    output_tokens: int
+
+
+@dataclasses.dataclass
+class Record:
+    answer: object
+    usage: object
+
+
+class Model(pydantic.BaseModel):
+    answer: object
+    usage: object
+
+
+class Pair(NamedTuple):
+    answer: object
+    usage: object
+
+
+class Counted:
+    input_tokens = 3
+    output_tokens = 4
+
+
+@pytest.mark.parametrize("kind", [dict, Record, Model, Pair])
+@pytest.mark.parametrize("usage", [Tokens(3, 4), Counted(), SimpleNamespace(**vars(Tokens(3, 4)))])
+def test_a_record_with_an_answer_is_a_reply_and_keeps_its_tokens(kind, usage):
+    reply = kind(answer="Yes.", usage=usage)
+    for found in (turn_for(reply).reply, receive_output(reply, wait)):
+        assert found["answer"] == "Yes."
+        assert (found["usage"]["input_tokens"], found["usage"]["output_tokens"]) == (3, 4)
+
+
+def test_another_record_is_a_structured_answer():
+    @dataclasses.dataclass
+    class Refund:
+        amount: decimal.Decimal
+        state: enum.Enum
+        order: uuid.UUID
+        tags: set
+        role: str = "admin"
+        key: str = dataclasses.field(default="secret", repr=False)
+
+    state = enum.Enum("State", {"PAID": "paid"}).PAID
+    refund = Refund(decimal.Decimal("1.50"), state, uuid.UUID(int=1), {"b", "a"})
+    data = {"amount": 1.5, "state": "paid", "order": str(refund.order), "tags": ["a", "b"]}
+    assert turn_for(refund).answer == receive_output(refund, wait) == {**data, "role": "admin"}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Opaque(),
+        b"Refunded",
+        {"answer": Opaque()},
+        {"answer": [{"text": Opaque()}]},
+        {"answer": "Yes.", "usage": Opaque()},
+        {"answer": "Yes.", "usage": {"input_tokens": Opaque()}},
+        {"answer": [(word for word in "ab")]},
+        Record(Opaque(), None),
+    ],
+    ids=range(8),
+)
+def test_a_repr_is_never_an_answer_a_usage_or_an_output(reply):
+    for receive in (turn_for, lambda value: receive_output(value, wait)):
+        with pytest.raises(SystemContractError, match=r"Opaque|bytes|generator"):
+            receive(reply)
+
+
+def test_a_record_that_wraps_its_answer_under_another_name_is_refused():
+    with pytest.raises(SystemContractError, match='under "answer"'):
+        turn_for(SimpleNamespace(text="No.", usage={"input_tokens": 4242}))
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        {"messages": [{"role": "assistant", "content": "Hi."}]},
+        {"choices": [{"message": {"content": "Hi."}}]},
+        {"answer": "Hi.", "usage": 7, "tool_calls": []},
+        ["a", 1, None],
+        3.5,
+    ],
+)
+def test_an_output_of_plain_data_stays_as_it_is(output):
+    assert receive_output(output, wait) == output
+
+
+def test_a_state_gives_only_this_turn_without_its_metadata():
+    call = {"name": "refund", "args": {"order": "A1"}, "id": "1"}
+    tokens = {"input_tokens": 3, "output_tokens": 4}
+    messages = [
+        message("human", "Refund A1."),
+        message("ai", "Old.", tool_calls=[{**call, "name": "old"}]),
+        message("human", "Refund A1."),
+        message("ai", "Wait.", tool_calls=[call], usage_metadata=tokens),
+        message("tool", '{"ok": true}', tool_call_id="1"),
+        message("ai", "Done.", usage_metadata=tokens, response_metadata={"n": 4242}),
+    ]
+    calls = [{"name": "refund", "arguments": {"order": "A1"}, "result": {"ok": True}}]
+    turn = turn_for({"messages": messages})
+    assert list(turn.in_order()) == [([], "Wait."), (calls, "Done.")]
+    assert turn.usage["total_tokens"] == 14
+    assert "4242" not in json.dumps(turn.reply)
+    own = turn_for({"messages": messages, "answer": "Mine."})
+    assert (own.answer, own.tool_calls) == ("Mine.", calls)
+    assert receive_output({"summary": messages[-1]}, wait) == {"summary": "Done."}
+
+
+def test_tokens_are_unknown_if_one_call_did_not_report_them():
+    silent = message("ai", "a", response_metadata={"model_name": "m"})
+    counted = message("ai", "b", usage_metadata={"input_tokens": 3, "output_tokens": 4})
+    assert turn_for([silent, counted]).usage is None
+    assert turn_for([message("ai", "A node wrote this."), counted]).usage["total_tokens"] == 7
+
+
+@pytest.mark.parametrize("stream", [iter, later])
+def test_a_stream_is_joined(stream):
+    call = {"name": "refund", "arguments": {}}
+    used = {"usage": Tokens(3, 4)}
+    chunks = [None, "Re", {"answer": "fund"}, {"tool_calls": [call]}, used, "ed.", used]
+    turn = turn_for(stream(chunks))
+    assert (turn.answer, turn.tool_calls, turn.usage["total_tokens"]) == ("Refunded.", [call], 14)
+    assert receive_output(stream(["Re", "funded."]), wait) == "Refunded."
+    assert receive_output({"answer": stream("ab"), "n": 1}, wait) == {"answer": "ab", "n": 1}
+    assert receive_opening(stream("Hi"), wait) == {"role": "assistant", "content": "Hi"}
+    assert not turn_for(stream([])).answered
+
+
+def test_the_first_token_is_the_first_chunk_that_says_something(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr("time.perf_counter", lambda: clock.now)
+
+    def chunks():
+        for clock.now, chunk in [(1, delta(role="assistant")), (2, delta(content="a"))]:
+            yield chunk
+        clock.now = 5
+        yield delta("stop", content="b")
+
+    turn = turn_for(chunks())
+    assert (turn.answer, turn.first_token, turn.latency) == ("ab", 2, 5)
+    assert turn_for("ab").first_token is None
+
+
+@given(st.text(min_size=1), st.lists(st.dictionaries(st.text(), st.text()), max_size=3), st.data())
+def test_a_completion_is_the_same_however_it_is_cut_into_chunks(text, arguments, data):
+    def pieces(whole):
+        size = data.draw(st.integers(1, 9))
+        return [whole[start : start + size] for start in range(0, len(whole), size)]
+
+    indexed = data.draw(st.booleans())  # Some servers give every call the index 0.
+    chunks = [delta(content=piece) for piece in pieces(text)]
+    for number, values in enumerate(arguments):
+        index = number if indexed else 0
+        opening = {"index": index, "id": str(number), "function": {"name": "f"}}
+        rest = [{"index": index, "function": {"arguments": p}} for p in pieces(json.dumps(values))]
+        chunks += [delta(tool_calls=[piece]) for piece in [opening, *rest]]
+    turn = turn_for(iter([*chunks, delta("stop")]))
+    assert turn.answer == text
+    assert [call["arguments"] for call in turn.tool_calls] == arguments
+
+
+STARTED = {"type": "message_start", "message": {"role": "assistant", "content": []}}
+
+
+@pytest.mark.parametrize(
+    ("chunks", "cause"),
+    [
+        ([delta(content="Refunded")], "cut off"),
+        ([delta("stop", content="a"), delta(id="d", content="b")], "cut off"),
+        ([delta("error", content="Refunded")], 'finish_reason "error"'),
+        (["Refunded", {"error": {"message": "overloaded"}}], "overloaded"),
+        ([STARTED], "cut off"),
+        ([STARTED, {"type": "error", "error": {"message": "overloaded"}}], "overloaded"),
+        ([{"type": "response.output_text.delta", "delta": "Refunded"}], "cut off"),
+        ([{"type": "response.failed", "response": {"status": "failed", "output": []}}], "failed"),
+    ],
+)
+def test_a_stream_that_fails_or_stops_short_is_no_answer(chunks, cause):
+    with pytest.raises(Unavailable, match=cause):
+        turn_for(iter(chunks))
+
+
+@pytest.mark.parametrize(
+    "chunk", [Opaque(), b"a", 3, {"token": "a"}, {"tool": {"name": "refund"}}, {"choices": [3]}]
+)
+def test_an_unknown_chunk_is_refused_and_the_stream_is_closed(chunk):
+    chunks = (one for one in ["a", chunk, "b"])
+    with pytest.raises(SystemContractError, match="turn 1: a chunk"):
+        turn_for(chunks)
+    assert inspect.getgeneratorstate(chunks) == inspect.GEN_CLOSED
+
+
+def test_the_applications_own_error_in_a_stream_is_not_a_broken_contract():
+    def chunks():
+        yield "Refunded"
+        raise ValueError("its own")
+
+    for stream in (chunks(), later(chunks())):
+        with pytest.raises(ValueError, match="its own"):
+            turn_for(stream)
+
+
+def test_an_endless_stream_is_given_up(monkeypatch):
+    monkeypatch.setattr("oloproof.messages.live_stream.MOST_CHUNKS", 10)
+    with pytest.raises(Unavailable, match="had not ended after 10 chunks"):
+        turn_for(itertools.repeat("a"))
+
+
+def test_a_result_after_its_own_words_does_not_say_them_twice():
+    assert (
+        turn_for(iter(["Do", "ne.", {"role": "assistant", "content": "Done."}])).answer == "Done."
+    )
+
+
+def test_a_bad_opening_names_its_place():
+    assert receive_opening(None, wait) is None
+    with pytest.raises(SystemContractError, match=r"^start_conversation\(\): "):
+        receive_opening(3, wait)
+
+
+def test_the_ready_sessions_load_no_heavy_library():
+    code = "from oloproof.systems import *; import sys; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert "oloproof.systems.http_chat" in loaded.split()
+    assert not {"requests", "asyncio", "pydantic"} & set(loaded.split())
