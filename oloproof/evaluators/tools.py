@@ -23,6 +23,8 @@ def calls_of(subject: Subject) -> list[Call]:
     """The tool calls in the evaluator's scope, in order."""
     turns = turns_of(subject)
     for turn in turns:
+        if reason := turn.extra.get("unseen_calls"):  # A trace may show that there were some.
+            raise Unavailable(f"tool calls are unseen in turn {turn.index}: {reason}")
         # Calls under a misspelt key would make "never called" true of everything.
         keys = [key.casefold() for key in turn.extra]
         near = difflib.get_close_matches("tool_calls", keys, 1, 0.85)

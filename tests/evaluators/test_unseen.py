@@ -54,6 +54,12 @@ def test_an_absence_needs_the_whole_conversation(judge, check, ending, word):
     assert word == "pass" or "EndConversation(reply)" in found.error
 
 
+def test_calls_that_a_trace_left_out_are_missing(words):
+    replies = ["hi", {"answer": "done", "unseen_calls": "content capture was off"}]
+    assert words(ToolNotCalled(name="refund"), *replies) == ["missing"]
+    assert words(ToolCalled(name="refund", scope="turn"), *replies) == ["fail", "missing"]
+
+
 def test_what_was_seen_before_a_cut_off_still_counts(judge, words):
     cut = {"truncated": True, "cut_off": True}
     found = judge(ToolNotCalled(name="refund"), calling("refund"), **cut)
