@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import click
 
-from oloproof.cli.console import PATH, json_option, say, say_json, say_lines, store_option, warn
+from oloproof.cli.console import (
+    PATH,
+    json_option,
+    masker,
+    say,
+    say_json,
+    say_lines,
+    store_option,
+    warn,
+)
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
 from oloproof.model.words import count
@@ -46,6 +55,7 @@ def _census(found: Dataset) -> dict[str, Any]:
             len(t.tool_calls) for r in recordings if r.conversation for t in r.conversation.turns
         ),
         "left_out": [attrs.asdict(row) for row in found.left_out],
+        "passed_over": [attrs.asdict(entry) for entry in found.passed_over],
         "warnings": found.warnings,
     }
 
@@ -53,12 +63,19 @@ def _census(found: Dataset) -> dict[str, Any]:
 @click.command()
 @click.argument("sources", metavar="FILE...", nargs=-1, required=True)
 @click.option("--session", "sessions", metavar="ID", multiple=True, help="Keep only these.")
+@click.option(
+    "--on-unknown",
+    type=click.Choice(["refuse", "skip"]),
+    default="refuse",
+    help="What to do with a conversation that has a role, part or key of unknown meaning.",
+)
 @click.option("--output", type=PATH, help="Write the cases to a new file, as native JSONL.")
 @json_option
 @store_option
 def dataset(
     sources: tuple[str, ...],
     sessions: tuple[str, ...],
+    on_unknown: str,
     output: Path | None,
     as_json: bool,
     project: Project,
@@ -68,16 +85,18 @@ def dataset(
     from oloproof.engine.sources import open_dataset
 
     source = sources[0] if len(sources) == 1 else list(sources)
-    found = open_dataset(source, Path(), project, sessions or None)
+    found = open_dataset(source, Path(), project, sessions or None, on_unknown)
+    hidden = masker(project, source)
     if output is not None:
-        text = "".join(json.dumps(write_row(case), ensure_ascii=False) + "\n" for case in found)
+        rows = (write_row(hidden.record(case)) for case in found)
+        text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
         write_new(output, text.encode(errors="backslashreplace"))
     census = _census(found)
     if as_json:
-        say_json(census)
+        say_json(hidden.data(census))
         return
     say(f"format: {', '.join(found.formats)}")
-    repeated = f" ({count(census['cases'], 'case')})" * (census["cases"] != len(found))
+    repeated = "" if census["cases"] == len(found) else f" ({count(census['cases'], 'case')})"
     sizes = (count(census[f"{noun}s"], noun) for noun in ("turn", "cluster", "duplicate"))
     say(f"{count(len(found), 'conversation')}{repeated}, {', '.join(sizes)}")
     if census["recorded"]:
@@ -85,10 +104,13 @@ def dataset(
             f"{census['recorded']:,} with recorded answers ({census['incomplete']:,} incomplete, "
             f"{count(census['tool_calls'], 'tool call')}): score them with recorded=True"
         )
-    first = f", first {_SHOWN}" * (len(found.left_out) > _SHOWN)
+    first = f", first {_SHOWN}" if len(found.left_out) > _SHOWN else ""
     say(f"{count(len(found.left_out), 'row')} left out{first}")
     say_lines((f"  {row}", None) for row in found.left_out[:_SHOWN])
-    for warning in attrs.evolve(found, left_out=()).warnings:
+    if found.passed_over:
+        say(f"{len(found.passed_over):,} passed over")
+        say_lines((f"  {entry}", None) for entry in found.passed_over)
+    for warning in attrs.evolve(found, left_out=(), passed_over=()).warnings:
         warn(warning)
     if output is not None:
         say(f"wrote {output}")

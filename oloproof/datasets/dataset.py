@@ -30,6 +30,10 @@ class Dataset(Sequence[Case]):
     cases: tuple[Case, ...] = attrs.field(repr=lambda cases: count(len(cases), "case"))
     formats: tuple[str, ...] = ()
     left_out: tuple[LeftOut, ...] = ()
+    passed_over: tuple[LeftOut, ...] = attrs.field(default=(), eq=False)
+    """The files of a folder, and the sheets of a workbook, that do not look like data."""
+    notes: tuple[str, ...] = attrs.field(default=(), eq=False)
+    """What was read in a way that its author may not have meant."""
 
     @overload
     def __getitem__(self, index: int) -> Case: ...
@@ -47,7 +51,7 @@ class Dataset(Sequence[Case]):
     @property
     def warnings(self) -> tuple[str, ...]:
         """What to print beside the gate."""
-        found = []
+        found = list(self.notes)
         # A case with several trials is known by its first, whatever the order of the rows.
         firsts = {case.id: case for case in sorted(self.cases, key=lambda case: -case.repeat)}
         seen: dict[str, Case] = {}
@@ -68,4 +72,7 @@ class Dataset(Sequence[Case]):
         if self.left_out:
             rows = count(len(self.left_out), "row")
             found.append(f"{rows} left out of the dataset: {some(map(str, self.left_out), 3)}.")
+        if self.passed_over:
+            names = some((entry.where for entry in self.passed_over), 10)
+            found.append(f"Passed over, and not in the dataset: {names}.")
         return tuple(found)

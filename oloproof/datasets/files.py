@@ -1,4 +1,4 @@
-"""The files of a folder, and the JSON rows of a file, within the limits."""
+"""The limits on a file and a row, and the JSON rows of a file."""
 
 from __future__ import annotations
 
@@ -9,16 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from oloproof.datasets.dataset import LeftOut
 from oloproof.model.errors import DatasetError
 
 MAX_FILE_BYTES = 2**30
 MAX_ROW_CHARACTERS = 20_000_000
+MAX_YAML_CHARACTERS = 20_000_000
 MAX_DEPTH = 100
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
-_OTHER_DATA = (".gz", ".zip", ".zst", ".parquet", ".xlsx", ".xls", ".ods")
-_EXPORTS = ("resourceSpans", "resource_spans", "batches", "traces")
+_EXPORTS = ("resourceSpans", "resource_spans", "batches", "traces", "data", "eval_cases")
 """Keys of one object that holds many conversations, which the limit on a row would not fit."""
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit"
 _GAP = r"(?:[\s,\ufeff]+|(?:#|//|```)[^\r\n]*)*+"
@@ -26,16 +24,11 @@ _GAP = r"(?:[\s,\ufeff]+|(?:#|//|```)[^\r\n]*)*+"
 _gap = re.compile(_GAP).match
 
 
-def list_folder(folder: Path) -> Iterator[Path | LeftOut]:
-    """The data files in and below a folder, by name. Hidden ones are not data."""
-    for path in sorted(folder.rglob("*")):
-        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        if hidden or path.is_dir():
-            continue
-        if path.suffix.lower() in _SUFFIXES:
-            yield path
-        elif path.suffix.lower() in _OTHER_DATA:
-            yield LeftOut(where=str(path), why="only JSON, CSV and TSV files are read")
+def check_unpacked(path: Path, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise DatasetError(
+            f"{path}: once unpacked, the file is over the limit of {MAX_FILE_BYTES:,} bytes"
+        )
 
 
 def is_json(text: str) -> bool:
@@ -70,20 +63,26 @@ def json_rows(text: str, name: str) -> Iterator[tuple[str, Any]]:
     An array is decoded a row at a time, so that errors have a line and the rows that are done
     with can be freed.
     """
-    line, counted, end, opened, number = 1, 0, 0, 0, 0
+    line = 1
+    counted = 0  # How far the lines have been counted.
+    end = 0
+    opened = 0  # The line of the bracket, while inside an array.
+    number = 0
     newline = "\n" if "\n" in text else "\r"
     while (start := _gap(text, end).end()) < len(text):  # type: ignore[union-attr]
-        previous, line, counted = line, line + text.count(newline, counted, start), start
+        previous = line
+        line += text.count(newline, counted, start)
+        counted = start
         if text[start] == ("]" if opened else "["):
-            opened, end = 0 if opened else line, start + 1
+            opened = 0 if opened else line
+            end = start + 1
             continue
         number += 1
         shared_line = line == previous and (opened or number > 1)
         where = f"{name}:{line} (row {number})" if shared_line else f"{name}:{line}"
         try:
             row, end = _decode(text, start)
-            is_export = isinstance(row, dict) and end - start > 1000 and row.keys() & _EXPORTS
-            if not is_export:
+            if end - start > MAX_ROW_CHARACTERS and not _is_export(row):
                 check_size(end - start)
             if text.count("{", start, end) + text.count("[", start, end) > MAX_DEPTH:
                 check_depth(row)
@@ -99,6 +98,11 @@ def json_rows(text: str, name: str) -> Iterator[tuple[str, Any]]:
         yield where, row
     if opened:
         raise DatasetError(f'{name}:{opened}: this "[" is never closed; was the file cut short?')
+
+
+def _is_export(row: Any) -> bool:
+    keys = row.keys() if isinstance(row, dict) else set()
+    return not keys.isdisjoint(_EXPORTS) and keys.isdisjoint(("input", "turns", "messages", "info"))
 
 
 def check_size(characters: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 
+from oloproof.messages import history_in, is_message
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import Conversation, read_conversation, write_conversation
 from oloproof.model.errors import DatasetError, SystemContractError
@@ -30,7 +31,11 @@ _DETAILS: dict[str, Any] = {
     "traceback": str,
     "seconds": int | float,
     "version": str,
+    "state": object,
+    "timed_out": bool,
+    "masked": bool,
 }
+_BLANK = Recording()
 
 
 def read_case(row: Mapping[str, Any], where: str) -> Case:
@@ -56,7 +61,7 @@ def write_row(case: Case) -> dict[str, Any]:
         row["output"] = recording.output
     if recording.error is not None:
         row["error"] = recording.error
-    if details := {k: v for k in _DETAILS if (v := getattr(recording, k)) not in (None, {})}:
+    if details := {k: v for k in _DETAILS if (v := getattr(recording, k)) != getattr(_BLANK, k)}:
         row["recording"] = details
     return row
 
@@ -103,6 +108,8 @@ def native_case(fields: dict[str, Any]) -> Case:
             given = {"turns" if _spelling(k) == "turns" else k: v for k, v in given.items()}
         if "turns" in given:
             script = _script(given["turns"])
+        if "history" in given and (script or "goal" in given):
+            _check_history(given)
     return make_case(fields, given, _recording(fields, given, script))
 
 
@@ -112,7 +119,8 @@ def make_case(fields: dict[str, Any], given: Any, recording: Recording | None) -
         fields.pop("question_id", None), "question_id"
     )
     group_id = read_id(fields.pop("group_id", None), "group_id")
-    repeat, expected = fields.pop("repeat", None), fields.pop("expected", None)
+    repeat = fields.pop("repeat", None)
+    expected = fields.pop("expected", None)
     metadata = fields.pop("metadata", None)
     if not isinstance(metadata, dict | None):
         raise ValueError(f'"metadata" must be an object; found {metadata!r:.80}')
@@ -156,9 +164,23 @@ def read_number(value: Any, key: str) -> int:
     raise ValueError(f'"{key}" must be a whole number, 0 or more; found {value!r:.80}')
 
 
+def _check_history(given: dict[str, Any]) -> None:
+    """An `@system` may mean anything by "history", so only a list of messages is held to ours."""
+    items = given["history"]
+    if isinstance(items, list) and any(
+        is_message(item) or (isinstance(item, dict) and "content" in item) for item in items
+    ):
+        history_in(given)
+
+
 def _script(turns: Any) -> list[str]:
     if isinstance(turns, list) and turns and all(isinstance(turn, str) for turn in turns):
         return turns
+    if isinstance(turns, list) and any(isinstance(turn, dict) and len(turn) == 1 for turn in turns):
+        raise ValueError(
+            f'"turns" must be a non-empty list of strings; found {turns!r:.120}. In YAML, put '
+            'quotes around a message that holds ": "'
+        )
     raise ValueError(
         f'"turns" must be a non-empty list of strings, one for each user message; found '
         f'{turns!r:.120}. A log of both sides goes under "messages"'
@@ -198,10 +220,11 @@ def read_error(fields: dict[str, Any]) -> str | None:
 
 def _outruns(payload: dict[str, Any], given: dict[str, Any]) -> bool:
     """Whether a simulated user went on after the script, or was going to: it sets no length."""
-    declared, turns = payload.get("declared_turns"), payload.get("turns")
-    if not (isinstance(declared, int) and isinstance(turns, list)) or declared <= len(
-        given["turns"]
-    ):
+    declared = payload.get("declared_turns")
+    turns = payload.get("turns")
+    if not isinstance(declared, int) or not isinstance(turns, list):
+        return False
+    if declared <= len(given["turns"]):
         return False
     simulated = any(isinstance(t, dict) and t.get("asked_by") == "simulator" for t in turns)
     return simulated or payload.get("truncated") is True

@@ -1,29 +1,30 @@
-"""One way in: find each row's format from its content, and gather the cases."""
+"""One way in: open each source, whatever its kind, and gather the cases."""
 
 from __future__ import annotations
 
+import itertools
+import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from oloproof.datasets import files, messages, mlflow, native, otel
+from oloproof.datasets import columns, files, frames, kinds, native
 from oloproof.datasets.dataset import Dataset, LeftOut
-from oloproof.datasets.table import table_cases
-from oloproof.datasets.traces import Span, Traces
+from oloproof.datasets.findings import Findings
+from oloproof.datasets.rows import RowReader, inner_rows, looks_like_row
+from oloproof.datasets.table import add_table
+from oloproof.datasets.traces import langfuse
 from oloproof.model.case import Case
 from oloproof.model.codec import snapshot
-from oloproof.model.errors import DatasetError, describe
-from oloproof.model.files import read_text
+from oloproof.model.errors import DatasetError
+from oloproof.model.files import NoHeader, decode_text, read_bytes, read_sheet, read_table
 from oloproof.model.words import some, suggest
 
-_SHAPES = (
-    'native rows ("input" or "turns"), OpenAI or Anthropic "messages", ShareGPT "conversations", '
-    'MLflow traces ("info" and "data"), OpenTelemetry spans, and tables with the columns '
-    "conversation_id and user. For any other shape, pass a generator of rows"
-)
+_COLUMNS = ("conversation_id", "user")
+_OTHER_COLUMNS = "For a row for each message, the columns are conversation_id, role, content"
 
 
 def read_dataset(
@@ -36,9 +37,15 @@ def read_dataset(
     """Read a file, a folder, or an iterable of paths, rows, cases or MLflow traces.
 
     Paths are relative to `base`, or else to the working directory. `sessions` keeps only the
-    cases with these ids or group ids. Raises DatasetError.
+    cases with these ids or group ids. `on_unknown` is `refuse` or `skip`, for a conversation with
+    a role, part or key of unknown meaning. Raises DatasetError.
     """
-    dataset = source if isinstance(source, Dataset) else _Reader(base or Path()).read(source)
+    if on_unknown not in ("refuse", "skip"):
+        raise DatasetError(f'on_unknown is "refuse" or "skip"; found {on_unknown!r}')
+    if isinstance(source, Dataset):
+        dataset = source
+    else:
+        dataset = _Reader(base or Path(), Findings(on_unknown == "skip")).read(source)
     return dataset if sessions is None else _select(dataset, sessions)
 
 
@@ -56,134 +63,203 @@ def _select(dataset: Dataset, sessions: Iterable[str]) -> Dataset:
 
 
 class _Reader:
-    def __init__(self, base: Path) -> None:
+    def __init__(self, base: Path, findings: Findings) -> None:
         self.base = base
+        self.findings = findings
+        self.rows = RowReader(findings)
         self.paths: dict[Path, Path] = {}
-        self.found: list[tuple[str, Case]] = []
-        self.formats: dict[str, None] = {}
-        self.left_out: list[LeftOut] = []
-        self.traces = Traces()
 
     def read(self, source: Any) -> Dataset:
-        if isinstance(source, str | os.PathLike | Mapping):
-            source = [source]
-        elif hasattr(source, "columns"):
-            raise DatasetError(
-                'a data frame is not a dataset; pass frame.to_dict("records"), or for MLflow, '
-                'search_traces(return_type="list")'
-            )
-        elif not isinstance(source, Iterable) or isinstance(source, bytes):
-            advice = "; call it to get its rows" if callable(source) else ""
-            raise DatasetError(
-                f"a dataset is a path or an iterable of rows; found {type(source).__name__}{advice}"
-            )
-        for number, item in enumerate(source, 1):
+        for number, item in enumerate(_items(source), 1):
             if isinstance(item, str | os.PathLike):
                 self.add_path(self.base / item)
             else:
                 self.add_object(f"row {number}", item)
-        for entry in self.traces.cases():
-            if isinstance(entry, LeftOut):
-                self.left_out.append(entry)
-            else:
-                self.found.append(entry)
-        if not self.found:
+        self.rows.finish()
+        found = self.findings
+        if not found.cases:
             names = some(map(str, self.paths.values()))
-            why = f"; left out: {some(map(str, self.left_out), 3)}" if self.left_out else ""
+            unread = [*found.left_out, *found.passed_over]
+            why = f"; left out: {some(map(str, unread), 3)}" if unread else ""
             raise DatasetError(f"{names}{': ' if names else ''}the dataset is empty{why}")
         return Dataset(
-            cases=_identified(self.found),
-            formats=tuple(self.formats),
-            left_out=tuple(self.left_out),
+            cases=_identified(found.cases),
+            formats=tuple(found.formats),
+            left_out=tuple(found.left_out),
+            passed_over=tuple(found.passed_over),
+            notes=found.notes(),
         )
 
+    def is_new(self, path: Path) -> bool:
+        """False for a path that was named twice, or named beside its folder."""
+        return self.paths.setdefault(Path(os.path.realpath(path)), path) is path
+
     def add_path(self, path: Path) -> None:
-        if (real := Path(os.path.realpath(path))) in self.paths:
-            return  # Named twice, or named beside its folder.
-        self.paths[real] = path
-        if os.path.isdir(path):
-            for entry in files.list_folder(path):
-                if isinstance(entry, LeftOut):
-                    self.left_out.append(entry)
-                else:
-                    self.add_path(entry)
+        if not self.is_new(path):
             return
-        text = read_text(path, DatasetError, files.MAX_FILE_BYTES)
+        if os.path.isdir(path):
+            self.add_folder(path)
+        else:
+            self.add_file(path, read_bytes(path, DatasetError, files.MAX_FILE_BYTES))
+
+    def pass_over(self, where: object, why: str) -> None:
+        self.findings.passed_over.append(LeftOut(where=str(where), why=why))
+
+    def add_folder(self, folder: Path) -> None:
+        spans: dict[Path, range] = {}
+        for path in kinds.list_folder(folder):
+            if os.path.isdir(path):
+                self.pass_over(path, "a hidden or linked folder; name it to read it")
+            elif kinds.is_read(path):
+                start = len(self.findings.cases)
+                if self.is_new(path):
+                    self.add_listed_file(path)
+                spans[path] = range(start, len(self.findings.cases))
+            elif advice := kinds.advice_for(kinds.suffix_of(path)):
+                self.findings.leave_out(str(path), advice)
+            else:
+                self.pass_over(path, "hidden, or not named as a dataset")
+        self.drop_sources_of_exports(spans)
+
+    def add_listed_file(self, path: Path) -> None:
+        data = read_bytes(path, DatasetError, files.MAX_FILE_BYTES)
+        try:
+            kinds.check_name(path, data)
+            self.add_file(path, data)
+        except _NoRows as settings:
+            self.pass_over(path, settings.why)
+        except kinds.NotRead as refusal:
+            self.findings.leave_out(str(path), refusal.why)
+
+    def drop_sources_of_exports(self, spans: dict[Path, range]) -> None:
+        """A workbook is often kept beside the CSV that was saved from it. The text file counts."""
+        cases = self.findings.cases
+        exports = {
+            path.with_suffix(""): path for path in spans if path.suffix.lower() in kinds.TEXT
+        }
+        dropped: set[int] = set()
+        for path, span in spans.items():
+            stem = path.with_name(path.name.removesuffix(".gz")).with_suffix("")
+            export = exports.get(stem, path)
+            if export is path:
+                continue
+            exported = {native.with_id(cases[number][1]).key for number in spans[export]}
+            if any(native.with_id(cases[number][1]).key in exported for number in span):
+                dropped.update(span)
+                self.findings.leave_out(str(path), f"{export.name} has cases with the same ids")
+        cases[:] = [entry for number, entry in enumerate(cases) if number not in dropped]
+
+    def add_file(self, path: Path, data: bytes) -> None:
+        self.rows.end_source()
+        data = kinds.unpacked(path, data)
+        kind = kinds.kind_of(path, data)
+        if kind == "xlsx":
+            self.add_workbook(path, data)
+        elif kind == "parquet":
+            for number, row in enumerate(frames.parquet_rows(path, data), 1):
+                self.add_object(f"{path} (row {number})", row, is_stored=True)
+        elif kind == "yaml":
+            self.add_yaml(path, decode_text(data, path, DatasetError))
+        else:
+            text = decode_text(data, path, DatasetError)
+            del data
+            self.add_text(path, text)
+        self.rows.end_source()
+
+    def add_text(self, path: Path, text: str) -> None:
         if files.is_json(text):
             for where, row in files.json_rows(text, str(path)):
-                self.add_row(where, row)
+                self.rows.add(where, row)
         elif text.strip():
-            self.found += table_cases(text, str(path))
-            self.formats["table"] = None
+            try:
+                self.add_table(str(path), read_table(text, str(path), _COLUMNS, columns.is_header))
+            except NoHeader as error:
+                if advice := kinds.advice_for(kinds.suffix_of(path)):
+                    raise kinds.NotRead(path, advice) from None
+                raise DatasetError(f"{error}. {_OTHER_COLUMNS}") from None
 
-    def add_object(self, where: str, item: Any) -> None:
-        """A row from Python: copied, and held to the rules for a row from a file."""
+    def add_yaml(self, path: Path, text: str) -> None:
+        from oloproof.datasets.yaml_rows import yaml_rows
+
+        rows = list(yaml_rows(text, str(path), inner_rows))
+        if len(rows) == 1 and not rows[0][2] and not looks_like_row(rows[0][1]):
+            raise _NoRows(path, 'this YAML holds no list of rows, each with "turns" or "messages"')
+        for where, row, _ in rows:
+            self.add_object(where, row)  # The copy keeps aliases from being shared between cases.
+
+    def add_workbook(self, path: Path, data: bytes) -> None:
+        from oloproof.datasets.workbook import read_sheets
+
+        problems = []
+        sheets = [sheet for sheet in read_sheets(path, data) if sheet[1] != []]
+        for title, rows in sheets:
+            name = f"{path}[{title}]"
+            try:
+                self.add_table(name, read_sheet(rows or [], name, _COLUMNS, columns.is_header))
+            except NoHeader as error:
+                problems.append(LeftOut(where=name, why=str(error).partition(": ")[2]))
+                if rows is None:
+                    problems[-1] = LeftOut(where=name, why="a hidden sheet")
+        if sheets and len(problems) == len(sheets):
+            raise kinds.NotRead(path, f"{problems[0].why}. {_OTHER_COLUMNS}")
+        self.findings.passed_over += problems
+
+    def add_table(self, name: str, lines: Iterator[tuple[int, dict[str, str]]]) -> None:
+        rows = ((f"{name}:{line}", row) for line, row in lines)
+        first = next(rows, None)
+        if first is None:
+            return
+        all_rows = itertools.chain([first], rows)
+        if not columns.holds_json_rows(first[1]) and not langfuse.is_trace(first[1]):
+            add_table(all_rows, self.findings)
+            return
+        for where, cells in all_rows:
+            try:
+                row = columns.json_row(cells)
+            except (ValueError, RecursionError) as error:
+                raise DatasetError(f"{where}: {error}") from None
+            self.rows.add(where, row)
+
+    def add_object(self, where: str, item: Any, *, is_stored: bool = False) -> None:
+        """A row from Python or a library: copied, and held to the rules for a row from a file."""
         recording = None
         if isinstance(item, Case):
-            recording, item = item.recording, native.write_row(attrs.evolve(item, recording=None))
+            recording = item.recording
+            item = native.write_row(attrs.evolve(item, recording=None))
         elif hasattr(item, "info") and hasattr(item, "data") and hasattr(item, "to_dict"):
             item = item.to_dict()
         try:
-            row = snapshot(item, strict=True)
+            row = snapshot(frames.without_missing(item), strict=True)
             files.check_depth(row)
         except (TypeError, ValueError, RecursionError) as error:
             raise DatasetError(f"{where}: a row must be JSON data: {error}") from None
-        self.add_row(where, row)
-        if recording is not None:
-            self.found[-1] = where, attrs.evolve(self.found[-1][1], recording=recording)
-
-    def add_row(self, where: str, row: Any) -> None:
-        try:
-            self.recognise(where, row)
-        except ValueError as error:
-            raise DatasetError(f"{where}: {error}") from None
-        except RecursionError:
-            raise DatasetError(f"{where}: {files.TOO_DEEP}") from None
-
-    def recognise(self, where: str, row: Any) -> None:
-        if not isinstance(row, dict):
-            raise ValueError(f"a row must be an object; found {row!r:.80}")
-        fields = native.known_keys(row)
-        chat = next((key for key in messages.KEYS if isinstance(fields.get(key), list)), None)
-        if "input" in fields or ("turns" in fields and chat is None):
-            self.formats["native"] = None
-            self.found.append((where, native.native_case(fields)))
-        elif chat is not None:
-            self.formats["sharegpt" if chat == "conversations" else "messages"] = None
-            if case := messages.chat_case(fields, chat):
-                self.found.append((where, case))
-            else:
-                self.left_out.append(LeftOut(where=where, why="no user message"))
-        elif mlflow.is_trace(row):
-            self.add_spans("mlflow", mlflow.read_spans(row, where))
-        elif otel.is_export(row):
-            self.add_spans("opentelemetry", otel.read_spans(row, where))
-        elif isinstance(row.get("traces"), list):  # What `mlflow traces search` prints.
-            for number, trace in enumerate(row["traces"], 1):
-                self.add_row(f"{where} (trace {number})", trace)
-        else:
-            raise ValueError(_unknown_shape(row))
-
-    def add_spans(self, name: str, spans: Iterable[Span]) -> None:
-        self.formats[name] = None
-        try:
-            for span in spans:
-                self.traces.add(span)
-        except (AttributeError, KeyError, TypeError) as error:
-            # Programs write these files, so one message serves for every way to damage them.
-            raise ValueError(
-                f"not a whole {name} trace ({describe(error)}); export it again"
-            ) from None
+        if is_stored:
+            try:
+                files.check_size(len(json.dumps(row, ensure_ascii=False)))
+            except ValueError as error:
+                raise DatasetError(f"{where}: {error}") from None
+        cases = self.findings.cases
+        before = len(cases)
+        self.rows.add(where, row)
+        if recording is not None and len(cases) > before:
+            cases[-1] = where, attrs.evolve(cases[-1][1], recording=recording)
 
 
-def _unknown_shape(row: dict[str, Any]) -> str:
-    telling = ("input", "turns", "messages", "conversations")
-    if key := next((key for key in telling if key in row), None):
-        return f'"{key}" must be a list; found {row[key]!r:.80}'
-    hints = [f'"{meant}" for "{key}"' for key in row if (meant := native.near_miss(key, telling))]
-    hint = f" (did you mean {hints[0]}?)" if hints else ""
-    keys = some((f'"{key:.40}"' for key in row), 12) or "none"
-    return f"unknown shape of row, with the keys {keys}{hint}. The shapes known are {_SHAPES}"
+class _NoRows(kinds.NotRead):
+    """A YAML file that holds something else, such as a policy."""
+
+
+def _items(source: Any) -> Iterable[Any]:
+    if isinstance(source, str | os.PathLike | Mapping):
+        return [source]
+    if (rows := frames.frame_rows(source)) is not None:
+        return rows
+    if not isinstance(source, Iterable) or isinstance(source, bytes):
+        advice = "; call it to get its rows" if callable(source) else ""
+        raise DatasetError(
+            f"a dataset is a path or an iterable of rows; found {type(source).__name__}{advice}"
+        )
+    return source
 
 
 def _identified(found: list[tuple[str, Case]]) -> tuple[Case, ...]:

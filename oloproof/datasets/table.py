@@ -1,102 +1,328 @@
-"""Spreadsheets with one row for each turn."""
+"""Tables with one row for each turn, or for each message."""
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from oloproof.datasets.files import check_size
-from oloproof.datasets.native import near_miss, read_number
-from oloproof.datasets.transcript import Exchange, transcribe
+import attrs
+
+from oloproof.datasets import columns as naming
+from oloproof.datasets.columns import Columns
+from oloproof.datasets.files import check_size, embedded_json
+from oloproof.datasets.findings import Findings, Refusal
+from oloproof.datasets.native import read_number
+from oloproof.datasets.references import expected_by_turn, expected_tools
+from oloproof.datasets.transcript import context, transcribe
+from oloproof.messages import Message, UnknownShape, read_dialogue, read_message
+from oloproof.messages.read import role_of
 from oloproof.model.case import Case, Recording
+from oloproof.model.conversation import Turn
 from oloproof.model.errors import DatasetError
-from oloproof.model.files import read_table
 
-_REQUIRED = ("conversation_id", "user")
-_OPTIONAL = ("assistant", "turn", "expected", "group_id", "repeat")
+Row = tuple[str, dict[str, str]]
+"""A place, and cells by their column's name."""
 
-_Rows = list[tuple[int, dict[str, str]]]
+_ABOUT_CALLS = re.compile(r"(^|_)(tool|function)s?(_|$)|^actions?$")
+_CLOCKS = ("timestamp", "created_at", "sent_at", "create_time")
 
 
-def table_cases(text: str, name: str) -> Iterator[tuple[str, Case]]:
-    """Each conversation, with the place of its first row."""
-    conversations: dict[tuple[str, int], _Rows] = {}
-    for line, row in read_table(text, name, _REQUIRED):
+def add_table(rows: Iterable[Row], findings: Findings) -> None:
+    """Add each conversation. All the rows have the same columns."""
+    rows = list(rows)
+    if not rows:
+        return
+    with _at(rows[0][0]):
+        columns = naming.columns_of(tuple(rows[0][1]), _is_by_message(rows))
+    findings.formats["table"] = None
+    conversations = _conversations(rows, columns)
+    _check_metadata(rows, columns, len(conversations), findings)
+    del rows
+    for key in list(conversations):
+        rows = _in_order(conversations.pop(key), columns)
         try:
-            if not conversations:
-                _check_columns(row)
+            if case := _case(key[0], key[1], rows, columns):
+                findings.add(rows[0][0], case)
+            else:
+                findings.leave_out(rows[0][0], "no user message")
+        except Refusal as refusal:
+            findings.refuse(refusal)
+
+
+@contextlib.contextmanager
+def _at(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise DatasetError(f"{where}: {error}") from None
+
+
+def _is_by_message(rows: list[Row]) -> bool:
+    names = rows[0][1]
+    if not naming.has_messages(names) or not naming.has_turns(names):
+        return naming.has_messages(names)
+    column = str(naming.role_column(names))
+    return {"user", "assistant"} <= {role_of(row[column]) for _, row in rows}
+
+
+def _conversations(rows: list[Row], columns: Columns) -> dict[tuple[str, int, int], list[Row]]:
+    """The rows by conversation and repeat. Where there are no ids, each row is a conversation."""
+    of = columns.of
+    needed = [of[name] for name in ("conversation_id", "user", "role") if name in of]
+    unit = "message" if columns.by_message else "turn"
+    conversations: dict[tuple[str, int, int], list[Row]] = {}
+    for number, (where, row) in enumerate(rows):
+        try:
             check_size(sum(map(len, row.values())))
-            for column in _REQUIRED:
+            for column in needed:
                 if not row[column]:
-                    raise ValueError(f'"{column}" is empty; every row is one turn and needs one')
-            if "turn" in row:
-                read_number(row["turn"], "turn")
+                    raise ValueError(
+                        f'"{column}" is empty; every row is one {unit} and needs one, so fill it '
+                        "in, and unmerge any merged cells"
+                    )
+            if "turn" in of:
+                read_number(row[of["turn"]], of["turn"])
             repeat = read_number(row["repeat"], "repeat") if row.get("repeat") else 0
         except ValueError as error:
-            raise DatasetError(f"{name}:{line}: {error}") from None
-        conversations.setdefault((row["conversation_id"], repeat), []).append((line, row))
-    for key in list(conversations):
-        rows = conversations.pop(key)
-        yield f"{name}:{rows[0][0]}", _case(*key, _in_order(rows, name), name)
+            raise DatasetError(f"{where}: {error}") from None
+        key = (row[of["conversation_id"]], repeat, 0) if "conversation_id" in of else None
+        conversations.setdefault(key or ("", repeat, number), []).append((where, row))
+    if columns.by_message and of["conversation_id"] == "id" and len(conversations) == len(rows) > 1:
+        raise DatasetError(
+            f'{rows[0][0]}: each message has an "id" of its own; name the column that says which '
+            'belong together "conversation_id"'
+        )
+    return conversations
 
 
-def _check_columns(row: dict[str, str]) -> None:
-    for column in row:
-        if column not in _OPTIONAL and (meant := near_miss(column, _OPTIONAL)) and meant not in row:
-            raise ValueError(
-                f'unknown column "{column}"; did you mean "{meant}"? If not, rename it'
-            )
+def _check_metadata(rows: list[Row], columns: Columns, cases: int, findings: Findings) -> None:
+    """Say so where a column that is only kept as metadata may have been meant as more."""
+    of = columns.of
+    has_answers = columns.by_message or "assistant" in of
+    by_row = of.get("conversation_id") in (None, "id") and cases == len(rows)
+    is_ungrouped = by_row and "group_id" not in of
+    for name in columns.metadata:
+        filled = [(where, row[name]) for where, row in rows if row[name]]
+        if not filled or name in of.values():
+            continue
+        where = filled[0][0]
+        if has_answers and _ABOUT_CALLS.search(name):
+            advice = 'put calls in "tool_calls" as JSON, or in "tool_name" and "tool_arguments"'
+            if of.get("user") != "user" or of["conversation_id"] != "conversation_id":
+                raise DatasetError(
+                    f'{where}: the column "{name}" could hold tool calls; {advice}. If it means '
+                    "something else, rename it"
+                )
+            findings.note(where, f'the column "{name}" is only metadata; {advice}')
+        elif name in ("reference", "target") and "expected" not in of:
+            findings.note_reference(where, name)
+        elif is_ungrouped and name.endswith("_id") and len({v for _, v in filled}) < len(filled):
+            findings.note_session(where, name)
+    if of.get("assistant") == "answer" and "expected" not in of:
+        findings.note(
+            rows[0][0], '"answer" is read as what was answered; name it "expected" for references'
+        )
 
 
-def _in_order(rows: _Rows, name: str) -> _Rows:
-    if "turn" not in rows[0][1]:
-        return rows
-    numbered = sorted((read_number(row["turn"], "turn"), line, row) for line, row in rows)
-    before, earlier_line = min(numbered[0][0], 1) - 1, 0
-    for turn, line, row in numbered:
-        subject = f'{name}:{line}: conversation "{row["conversation_id"]}"'
-        if turn == before:
+def _in_order(rows: list[Row], columns: Columns) -> list[Row]:
+    if "turn" not in columns.of:
+        return _by_time(rows, columns) if len(rows) > 1 else rows
+    column = columns.of["turn"]
+    numbers = {id(row): read_number(row[column], column) for _, row in rows}
+    rows = sorted(rows, key=lambda row: numbers[id(row[1])])
+    before = min(numbers[id(rows[0][1])], 1) - 1
+    for place, (where, row) in enumerate(rows):
+        turn = numbers[id(row)]
+        subject = f'{where}: conversation "{row[columns.of["conversation_id"]]}"'
+        if turn == before and not columns.by_message:
             raise DatasetError(
-                f"{subject} already has a turn {turn}, at {name}:{earlier_line}; renumber or "
+                f"{subject} already has a turn {turn}, at {rows[place - 1][0]}; renumber or "
                 "remove one"
             )
         if turn > before + 1:  # Closing the gap would make a conversation look complete.
             raise DatasetError(
                 f"{subject} has a turn {turn} but no turn {before + 1}; add it, or remove the "
-                '"turn" column to take the rows in order'
+                f'"{column}" column to take the rows in order'
             )
-        before, earlier_line = turn, line
-    return [(line, row) for _, line, row in numbered]
+        before = turn
+    if columns.by_message:  # A question and its answer may share a number.
+        rows.sort(key=lambda row: (numbers[id(row[1])], _rank(row[1], columns)))
+    return rows
 
 
-def _case(case_id: str, repeat: int, rows: _Rows, name: str) -> Case:
-    columns = {column: [row[column] or None for _, row in rows] for column in rows[0][1]}
-    given, conversation = transcribe(
-        [Exchange(asked=row["user"], answer=row.get("assistant") or None) for _, row in rows]
-    )
-    expected: dict[str, Any] | None = None
-    if any(answers := columns.get("expected", [])):
-        references = [{"answer": answer} if answer else None for answer in answers]
-        expected = {"turns": references, **(references[-1] or {})}
-    groups = sorted(filter(None, {*columns.get("group_id", [])}))
-    if len(groups) > 1:
-        raise DatasetError(
-            f'{name}:{rows[0][0]}: conversation "{case_id}" is in the groups "{groups[0]}" and '
-            f'"{groups[1]}"; give all its rows one group_id'
-        )
+def _rank(row: dict[str, Any], columns: Columns) -> int:
+    return {"system": 0, "user": 1}.get(role_of(row[columns.of["role"]]) or "", 2)
+
+
+def _by_time(rows: list[Row], columns: Columns) -> list[Row]:
+    """Exports often have the newest row first. Times of an unknown format leave the order alone."""
+    clock = next((name for name in _CLOCKS if name in columns.metadata), None)
+    if clock is None:
+        return rows
+    try:
+        times = {id(row): _seconds(row[clock]) for _, row in rows}
+    except (ValueError, OverflowError):
+        return rows
+    if times[id(rows[0][1])] > times[id(rows[-1][1])]:
+        rows = rows[::-1]
+    return sorted(rows, key=lambda row: times[id(row[1])])
+
+
+def _seconds(time: str) -> float:
+    if re.fullmatch(r"\d+(\.\d+)?", time):
+        return float(time)
+    moment = datetime.datetime.fromisoformat(time)
+    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
+
+
+def _case(case_id: str, repeat: int, rows: list[Row], columns: Columns) -> Case | None:
+    of = columns.of
     metadata: dict[str, Any] = {}
-    for column, cells in columns.items():
-        if column not in _REQUIRED + _OPTIONAL and (values := [*filter(None, cells)]):
-            # `EN` on one row and `en` on the next is one value, typed twice.
-            distinct = {unicodedata.normalize("NFKC", value).casefold() for value in values}
-            metadata[column] = values[0] if len(distinct) == 1 else cells
+    history: list[dict[str, Any]] = []
+    if columns.by_message:
+        messages = [_read(_message, row, of) for row in rows]
+        try:
+            dialogue = read_dialogue(messages)
+        except ValueError as error:
+            raise Refusal(rows[0][0], error) from None
+        turns = dialogue.turns
+        metadata = context(dialogue)
+        history = dialogue.opening
+        has_answers = any(message.role == "assistant" for message in messages)
+        if not turns:
+            return None
+        if not has_answers:  # Only the user's side was written down, so it is a script.
+            turns = [Turn(index=0, asked=m.text) for m in messages if m.role == "user"]
+        owners = _turn_numbers(messages, has_answers)
+    else:
+        turns = [_read(_turn, row, of, index) for index, row in enumerate(rows, 1)]
+        has_answers = "assistant" in of or "tool_calls" in of
+        owners = list(range(len(rows)))
+    given, conversation = transcribe(turns, history=history)
+    references: list[dict[str, Any]] = [{} for _ in turns]
+    if "expected" in of or "expected_tools" in of:
+        for owner, row in zip(owners, rows, strict=True):
+            references[owner] |= _read(_reference, row, of)
     return Case(
         id=case_id,
         input=given,
-        expected=expected,
-        metadata=metadata,
-        group_id=groups[0] if groups else None,
+        expected=expected_by_turn(references),
+        metadata=metadata | _metadata(rows, columns),
+        group_id=_group(case_id, rows) if "group_id" in of else None,
         repeat=repeat,
-        recording=Recording(conversation=conversation) if "assistant" in columns else None,
+        recording=Recording(conversation=conversation) if has_answers else None,
     )
+
+
+def _read(reader: Any, row: Row, *more: Any) -> Any:
+    try:
+        return reader(row[1], *more)
+    except ValueError as error:
+        raise Refusal(row[0], error) from None
+
+
+def _turn_numbers(messages: list[Message], has_answers: bool) -> list[int]:
+    """For each message, the number of its turn from 0."""
+    numbers = []
+    number = -1
+    before = None
+    for message in messages:
+        if message.role == "user" and (before != "user" or not has_answers):
+            number += 1
+        if message.role != "system":
+            before = message.role
+        numbers.append(max(number, 0))
+    return numbers
+
+
+def _cell(row: dict[str, Any], of: dict[str, str], meaning: str) -> Any:
+    return (row[of[meaning]] or None) if meaning in of else None
+
+
+def _listed(row: dict[str, Any], of: dict[str, str], meaning: str) -> Any:
+    """The calls in a cell, which has them as JSON."""
+    value = embedded_json(_cell(row, of, meaning))
+    if isinstance(value, str):
+        raise UnknownShape(
+            f'"{of[meaning]}" must hold a list of calls as JSON; found {value!r:.80}'
+        )
+    return value
+
+
+def _assistant(row: dict[str, Any], of: dict[str, str], role: str, content: Any) -> dict[str, Any]:
+    calls = _listed(row, of, "tool_calls") or []
+    calls = calls if isinstance(calls, list) else [calls]
+    if name := _cell(row, of, "tool_name"):
+        call = {"name": name, "arguments": _cell(row, of, "tool_arguments")}
+        call |= {"id": _cell(row, of, "tool_call_id"), "result": _cell(row, of, "tool_result")}
+        calls = calls or [call]
+    elif not calls and (_cell(row, of, "tool_arguments") or _cell(row, of, "tool_result")):
+        raise UnknownShape('the row has part of a tool call, but no "tool_name"')
+    passages = embedded_json(_cell(row, of, "retrieval_context"))
+    return {"role": role, "content": content, "tool_calls": calls, "retrieval_context": passages}
+
+
+def _message(row: dict[str, Any], of: dict[str, str]) -> Message:
+    role = row[of["role"]]
+    content = _cell(row, of, "content")
+    if content and role_of(role) in ("user", "assistant") and re.match(r'\[\s*\{\s*"', content):
+        content = embedded_json(content)
+    if role_of(role) == "tool":
+        result = content or _cell(row, of, "tool_result")
+        if _cell(row, of, "tool_arguments"):  # The row is the call as well as its result.
+            call = _assistant(row, of, "assistant", None)["tool_calls"][0] | {"result": result}
+            return read_message({"role": "assistant", "tool_calls": [call]})
+        name = _cell(row, of, "tool_name") or row.get("name") or None
+        call_id = _cell(row, of, "tool_call_id")
+        return read_message(
+            {"role": role, "content": result, "name": name, "tool_call_id": call_id}
+        )
+    if content is None and role_of(role) == "user":
+        raise ValueError(f'"{of["content"]}" is empty; a user\'s message needs text')
+    if len(of) == 3 or role_of(role) == "call":
+        return read_message({"role": role, "content": content})
+    return read_message(_assistant(row, of, role, content))
+
+
+def _turn(row: dict[str, Any], of: dict[str, str], index: int) -> Turn:
+    asked = row[of["user"]]
+    answer = _cell(row, of, "assistant")
+    if of.keys().isdisjoint(("tool_calls", "tool_name", "tool_arguments", "retrieval_context")):
+        return Turn(index=index, asked=asked, answer=answer)
+    reply = read_message(_assistant(row, of, "assistant", None))
+    (turn,) = read_dialogue([Message("user", [asked]), reply]).turns
+    return attrs.evolve(turn, index=index, answer=answer)
+
+
+def _reference(row: dict[str, Any], of: dict[str, str]) -> dict[str, Any]:
+    reference = {}
+    if answer := _cell(row, of, "expected"):
+        reference["answer"] = answer
+    if (tools := _listed(row, of, "expected_tools")) is not None:
+        reference["tools"] = expected_tools(tools)
+    return reference
+
+
+def _group(case_id: str, rows: list[Row]) -> str | None:
+    groups: list[str] = sorted({row["group_id"] for _, row in rows} - {""})
+    if len(groups) > 1:
+        raise DatasetError(
+            f'{rows[0][0]}: conversation "{case_id}" is in the groups "{groups[0]}" and '
+            f'"{groups[1]}"; give all its rows one group_id'
+        )
+    return groups[0] if groups else None
+
+
+def _metadata(rows: list[Row], columns: Columns) -> dict[str, Any]:
+    metadata: dict[str, Any] = {}
+    for column in columns.metadata:
+        cells = [row[column] or None for _, row in rows]
+        if values := [*filter(None, cells)]:
+            # `EN` on one row and `en` on the next is one value, typed twice.
+            distinct = {unicodedata.normalize("NFKC", value).casefold() for value in values}
+            metadata[column] = values[0] if len(distinct) == 1 else cells
+    return metadata

@@ -2,45 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import attrs
-
+from oloproof.messages import Dialogue
 from oloproof.model.conversation import Conversation, Turn
 
 
-@attrs.define(kw_only=True)
-class Exchange:
-    """A turn as logged, which may have failed."""
+def transcribe(
+    turns: Sequence[Turn],
+    errors: Mapping[int, str] | None = None,
+    history: Sequence[dict[str, Any]] = (),
+) -> tuple[dict[str, list[str]], Conversation]:
+    """The input that replays the whole log, and the conversation up to its first failed turn.
 
-    asked: str | None
-    """None for a request that failed before the user's message was logged."""
-    answer: Any = None
-    tool_calls: list[dict[str, Any]] = attrs.Factory(list)
-    error: str | None = None
-    extra: dict[str, Any] = attrs.Factory(dict)
-    latency: float | None = None
-
-
-def transcribe(exchanges: Sequence[Exchange]) -> tuple[dict[str, list[str]], Conversation]:
-    """The input that replays the whole log, and the conversation up to its first failed turn."""
-    script = [exchange.asked for exchange in exchanges if exchange.asked is not None]
-    turns, ended = [], None
-    for index, exchange in enumerate(exchanges, 1):
-        turn = Turn(
-            index=index,
-            asked=exchange.asked,
-            answer=exchange.answer,
-            tool_calls=exchange.tool_calls,
-            extra=exchange.extra,
-            latency=exchange.latency,
-        )
-        if exchange.error is not None or not turn.answered:
-            why = "was not answered" if exchange.error is None else f"failed: {exchange.error}"
-            ended = f"turn {index} {why}"
+    `errors` says why the turns with these indexes failed. A request that failed before the user's
+    message was logged is a turn whose `asked` is None.
+    """
+    script = [turn.asked for turn in turns if turn.asked is not None]
+    ended = None
+    for turn in turns:
+        error = errors.get(turn.index) if errors else None
+        if error is not None or not turn.answered:
+            why = "was not answered" if error is None else f"failed: {error}"
+            ended = f"turn {turn.index} {why}"
+            turns = turns[: turn.index - 1]
             break
-        turns.append(turn)
     return {"turns": script}, Conversation(
-        turns=tuple(turns), declared_turns=len(script), truncated=ended is not None, ended=ended
+        turns=tuple(turns),
+        declared_turns=len(script),
+        truncated=ended is not None,
+        ended=ended,
+        history=tuple(history),
     )
+
+
+def context(dialogue: Dialogue) -> dict[str, Any]:
+    """The metadata for the text that is in no turn: instructions, and a greeting."""
+    found = {}
+    if dialogue.instructions:
+        found["system"] = dialogue.instructions
+    if greetings := [message["content"] for message in dialogue.opening if message["content"]]:
+        found["greeting"] = "\n\n".join(greetings)
+    return found

@@ -37,16 +37,19 @@ def open_dataset(
     sessions: Iterable[str] | None = None,
     on_unknown: str = "refuse",
 ) -> Dataset:
-    if isinstance(source, str | os.PathLike) and _names_run(os.fspath(source), base):
+    if isinstance(source, str | os.PathLike) and names_run(os.fspath(source), base):
         source = _run_as_dataset(os.fspath(source), base, project)
     return read_rows(source, sessions=sessions, base=base, on_unknown=on_unknown)
 
 
-def _names_run(name: str, base: Path) -> bool:
+def names_run(name: str, base: Path) -> bool:
     if bundle_at(base / name) or (":" in name and bundle_at(base / name.rpartition(":")[0])):
         return True
     looks_like = re.fullmatch(r"(latest(~\d+)?|run_[0-9a-f]+)(:.+)?", name)
     return bool(looks_like) and not (base / name).exists()
+
+
+_names_run = names_run
 
 
 def _run_as_dataset(reference: str, base: Path, project: Project) -> Dataset:

@@ -20,14 +20,15 @@ _BOOKKEEPING = frozenset(
     reasoning reasoning_content reasoning_details thinking thinking_blocks thought
     response_metadata example chunk_position artifact parsed parsed_output parsed_arguments
     server_label server_name video_metadata media_resolution will_continue scheduling
-    prompt_cache_breakpoint created_by
+    prompt_cache_breakpoint created_by toolset_name execution execution_id input_transformations
+    qualifiers cache_breakpoint internal tool_type provider_transcript reasoning_signature
     """.split()  # noqa: SIM905
 )
 # Keys that applications and public datasets add. They may hold anything but a call.
 _REMARKS = frozenset(
     """
-    metadata meta additional_metadata extras extra_content provider_data provider_metadata
-    provider_options provider_specific_fields part_metadata description title tags labels label
+    metadata meta extras extra_content provider_data
+    provider_options provider_specific_fields description title tags labels label
     timestamp time date datetime author sender speaker username language lang locale country state
     header source rating score feedback comment comments weight markdown intent sentiment category
     """.split()  # noqa: SIM905
@@ -73,7 +74,9 @@ def check_rest(
     for key, value in fields.items():
         if key in _BOOKKEEPING or key in known or value in ("", [], {}):
             continue
-        if key in _REMARKS or key.endswith(("_id", "_ids", "_at", "_time", "_timestamp")):
+        if key in _REMARKS or key.endswith(
+            ("_id", "_ids", "_at", "_time", "_timestamp", "_metadata")
+        ):
             if not holds_call(value):
                 continue
         elif _is_numbers(value) or (_is_word(value) and not _TELLING.search(key)):

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.messages.keys import check_rest, fields_of, spelling, take, take_id
+from oloproof.messages.keys import check_rest, fields_of, holds_call, spelling, take, take_id
 from oloproof.messages.records import Part, ToolCall, ToolResult, UnknownShape
 from oloproof.model.codec import snapshot
 from oloproof.model.conversation import ARGUMENT_KEYS, as_text
@@ -60,7 +60,7 @@ def _call(fields: _Fields) -> ToolCall:
     for wrapper in ("function", "custom"):
         if isinstance(fields.get(wrapper), dict):
             fields |= fields_of(fields.pop(wrapper))
-    name = take(fields, "name", "tool_name", "function", "tool")
+    name = take(fields, "tool_name", "name", "function", "tool")
     if not isinstance(name, str):
         raise ValueError(f'a tool call needs a "name"; found {as_text(fields):.200}')
     given = [fields.pop(key) for key in (*ARGUMENT_KEYS, "tool_input", "kwargs") if key in fields]
@@ -74,7 +74,7 @@ def _call(fields: _Fields) -> ToolCall:
         outcome["result"] = take(fields, "result", "output", "response")
     if error := take(fields, "error", "parse_error"):
         outcome["error"] = error
-    labels = check_rest(fields, f'the call of "{name:.60}"', ("view",))
+    labels = check_rest(fields, f'the call of "{name:.60}"', ("view", "context"))
     if labels and not given:
         raise UnknownShape(
             f'the call of "{name:.60}" has no "arguments", but the unknown key "{min(labels):.60}"'
@@ -105,7 +105,7 @@ def _result(fields: _Fields) -> ToolResult:
     if take(fields, "is_error") or fields.get("status") == "error":
         outcome["error"] = True
     result = ToolResult(outcome, take_id(fields, *_CALL_IDS), take_id(fields, "name", "tool_name"))
-    check_rest(fields, "a tool's result", ("acknowledged_safety_checks", "parts", "execution"))
+    check_rest(fields, "a tool's result", ("acknowledged_safety_checks", "parts"))
     return result
 
 
@@ -138,11 +138,14 @@ def _text(fields: _Fields) -> str:
 
 
 def _attachment(fields: _Fields) -> _Attachment:
+    _unsaid(fields)
     return _Attachment(str(fields["type"]).lower())
 
 
 def _unsaid(fields: _Fields) -> None:
-    return None
+    """Pass over a part whose content is not said to the user, unless a call is inside it."""
+    if holds_call({key: value for key, value in fields.items() if key not in ("tools", "tool")}):
+        raise UnknownShape(f'a part of type "{fields["type"]}" holds a tool call')
 
 
 def _rows(
@@ -159,12 +162,14 @@ _ITEMS = {
     **_rows(
         _hosted_call,
         """web_search_call file_search_call code_interpreter_call image_generation_call
-        computer_call local_shell_call shell_call apply_patch_call tool_search_call""",
+        computer_call local_shell_call shell_call apply_patch_call tool_search_call
+        clock_call video_metadata_call video_read_call program""",
     ),
     **_rows(
         _result,
         """function_call_output custom_tool_call_output computer_call_output
         local_shell_call_output shell_call_output apply_patch_call_output tool_search_output
+        clock_call_output video_metadata_call_output video_read_call_output program_output
         tool_result mcp_tool_result web_search_tool_result web_fetch_tool_result
         code_execution_tool_result bash_code_execution_tool_result advisor_tool_result
         text_editor_code_execution_tool_result tool_search_tool_result
@@ -173,7 +178,9 @@ _ITEMS = {
     **_rows(
         _unsaid,
         """thinking redacted_thinking reasoning reasoning_content compaction
-        mcp_list_tools mcp_approval_response""",
+        compaction_trigger
+        mcp_list_tools mcp_approval_response mcp_tool_listing tool_addition tool_removal fallback
+        reasoning_deadline current_time_reminder configuration_update""",
     ),
 }
 _BY_TYPE = {
@@ -214,6 +221,8 @@ _BY_KEY: dict[str, Callable[[Any], _Piece]] = {
     "code_execution_result": _inner(
         lambda found: ToolResult({"result": found}, name="code_execution")
     ),
+    "tool_call": _inner(lambda call: _call({"name": call.get("tool_type"), **call})),
+    "tool_response": _inner(_result),
     "inline_data": lambda _: _Attachment("inline_data"),
     "file_data": lambda _: _Attachment("file_data"),
     "tool_use": _inner(_call),
@@ -227,6 +236,8 @@ _BY_KEY: dict[str, Callable[[Any], _Piece]] = {
     "search_result": lambda _: _Attachment("search_result"),
     "reasoning_content": lambda _: None,
     "cache_point": lambda _: None,
+    "tool_addition": lambda _: None,
+    "tool_removal": lambda _: None,
 }
 
 

@@ -32,7 +32,13 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),  # ShareGPT's message that is a call.
 }
 _CONTENT = ("content", "parts", "value", "text", "refusal")
-_CALL_LISTS = ("tool_calls", "function_call", "tools_called", "invalid_tool_calls")
+_CALL_LISTS = (
+    "tool_calls",
+    "function_call",
+    "tools_called",
+    "invalid_tool_calls",
+    "mcp_tools_called",
+)
 _TAGGED_CALL = re.compile(r"<tool_call>((?:(?!</?tool_call>).)*+)</tool_call>", re.DOTALL)
 
 
@@ -175,9 +181,14 @@ def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
     if tagged and role == "assistant":
         parts = [piece for part in parts for piece in _split_tags(part)]
     # LangChain has each call up to three times: in the content, parsed, and as the vendor sent it.
+    is_summary = "tools_called" in fields or "mcp_tools_called" in fields
+    in_content = len(parts)
     for source in (fields, more):
         listed = [call for key in _CALL_LISTS for call in _listed(source.pop(key, None) or [])]
         _add_calls(parts, [read_call(call) for call in listed])
+    added = parts[in_content:]
+    if added and (is_summary or all(isinstance(p, ToolCall) and p.outcome for p in added)):
+        parts = added + parts[:in_content]  # Calls that have their results led to the text.
     parts += read_parts(_listed(more.pop("tool_outputs", [])))
     if fields.get("tool_call_chunks") and not any(isinstance(p, ToolCall) for p in parts):
         raise UnknownShape('the message has "tool_call_chunks", but no whole call')
@@ -290,8 +301,16 @@ def _response_items(fields: dict[str, Any]) -> list[Any] | None:
             message = options[0].get(inner)
             if isinstance(message, dict):
                 earlier = fields.get("automatic_function_calling_history") or []
-                return [*_after_last_question(earlier), {**message, "role": "assistant"}]
+                searches = _searches(fields_of(options[0]).get("grounding_metadata"))
+                return [*_after_last_question(earlier), *searches, {**message, "role": "assistant"}]
     return None
+
+
+def _searches(grounding: Any) -> list[Any]:
+    """Gemini reports its own web search beside the message, and not as a part of it."""
+    queries = fields_of(grounding).get("web_search_queries") if isinstance(grounding, dict) else []
+    call = {"type": "tool_call", "name": "google_search", "arguments": {"queries": queries}}
+    return [call] if queries else []
 
 
 def _after_last_question(items: Any) -> list[Any]:

@@ -164,11 +164,6 @@ def reply_turn(messages: Sequence[Message], **known: Any) -> Turn:
     return _turn(messages, _Calls(), **known)
 
 
-def reply_steps(messages: Sequence[Message]) -> list[Step]:
-    """What the assistant said and called in these messages, in order."""
-    return _steps(messages, _Calls())
-
-
 def after_last_user(messages: Sequence[Message]) -> list[Message]:
     """The reply in an agent's state, which has the whole history."""
     for number in range(len(messages), 0, -1):

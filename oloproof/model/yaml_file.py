@@ -52,7 +52,8 @@ class Located:
             )
         entries: dict[str, Located] = {}
         for key in self.value:
-            name, entry = normal_word(key), self._child(key)
+            name = normal_word(key)
+            entry = self._child(key)
             if known is not None and name not in known:
                 raise entry.error(f'{what} has unknown key "{key}"; {suggest(name, known)}')
             if name in entries:
@@ -75,17 +76,22 @@ def read_yaml(path: Path, name: str) -> Located:
         _check_size(YAML().parse(text), name)
         return Located(YAML().load(text), name, 1)
     except YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        problem = problem or str(error).partition("\n")[0]
-        if duplicate := re.match(r'found (duplicate key ".*?") with', problem):
-            problem = f"{duplicate[1]}; keep one"
-        elif "\\t" in problem:
-            problem = "YAML allows no tab here; indent with spaces"
-        else:
-            problem = f"not valid YAML: {problem}"
-        raise Located(None, name, mark and mark.line + 1).error(problem) from None
+        line, problem = explain(error)
+        raise Located(None, name, line).error(problem) from None
     except (ValueError, TypeError) as error:  # Such as the date 2026-13-01.
         raise SetupError(f"{name}: not valid YAML: {error}") from None
+
+
+def explain(error: Exception) -> tuple[int | None, str]:
+    """The line of a YAML parser's error, where it has one, and what is wrong there."""
+    mark = getattr(error, "problem_mark", None)
+    line = None if mark is None else mark.line + 1
+    problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+    if duplicate := re.match(r'found (duplicate key ".*?") with', problem):
+        return line, f"{duplicate[1]}; keep one"
+    if "\\t" in problem:
+        return line, "YAML allows no tab here; indent with spaces"
+    return line, f"not valid YAML: {problem}"
 
 
 def _check_size(events: Iterator[Any], name: str) -> None:

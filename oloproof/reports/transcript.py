@@ -102,6 +102,8 @@ def transcript(suite: Suite, case: Case, trial: Trial) -> str:
     judges = suite.judges
     recording = trial.recording
     verdicts = [_verdict(judgment, judgment.criterion in judges) for judgment in trial.judgments]
+    if recording.masked:
+        verdicts.append(_entry("masked", "personal data was replaced"))
     if recording.error is not None:
         verdicts.append(_entry("missing", recording.error))
     if recording.traceback:

@@ -103,9 +103,8 @@ def test_results_find_their_calls(ids, results):
     assert (said.turns[0].answer, said.truncated) == (None, False)
 
 
-@pytest.mark.parametrize("gap", [[], [assistant(None)]])
-def test_an_unanswered_turn_truncates_and_the_script_stays_whole(gap):
-    messages = [user("a"), assistant(""), user("b"), *gap, user("c"), assistant("C")]
+def test_an_unanswered_turn_truncates_and_the_script_stays_whole():
+    messages = [user("a"), assistant(""), user("b"), assistant(None), user("c"), assistant("C")]
     (case,) = read_dataset([{"messages": messages}])
     said = case.recording.conversation
     assert case.script == ["a", "b", "c"]

@@ -7,9 +7,18 @@ from typing import Any
 
 from oloproof.datasets.files import embedded_json
 from oloproof.datasets.native import read_id
-from oloproof.datasets.traces import Span, nanoseconds
+from oloproof.datasets.traces.attributes import handoff_tool
+from oloproof.datasets.traces.spans import Kind, Span, nanoseconds
+from oloproof.messages import read_usage
 
-_ASIDES = ("RETRIEVER", "EMBEDDING", "RERANKER", "PARSER", "MEMORY", "GUARDRAIL", "EVALUATOR")
+_KINDS = {
+    "CHAT_MODEL": Kind.MODEL,
+    "LLM": Kind.MODEL,
+    "TOOL": Kind.TOOL,
+    "RETRIEVER": Kind.RETRIEVER,
+    **dict.fromkeys(("EMBEDDING", "RERANKER", "PARSER", "MEMORY"), Kind.ASIDE),
+    **dict.fromkeys(("GUARDRAIL", "EVALUATOR"), Kind.ASIDE),
+}
 
 
 def is_trace(row: dict[str, Any]) -> bool:
@@ -32,9 +41,11 @@ def read_spans(trace: dict[str, Any], where: str) -> Iterator[Span]:
     # The request's time orders the traces. Within its millisecond, the spans' clock does.
     sent = nanoseconds(info["request_time"]) if "request_time" in info else min(starts)
     shift = sent - min(starts) if abs(sent - min(starts)) >= 10**6 else 0
+    session = read_id(labels.get("mlflow.trace.session"), "mlflow.trace.session")
+    metadata = {key: value for key, value in labels.items() if not key.startswith("mlflow.")}
     for span, start in zip(spans, starts, strict=True):
         attributes = span.get("attributes") or {}
-        kind = embedded_json(attributes.get("mlflow.spanType"))
+        kind = _KINDS.get(embedded_json(attributes.get("mlflow.spanType")), Kind.OTHER)
         parent = span.get("parent_span_id") or span.get("parent_id")
         end = span.get("end_time_unix_nano", span.get("end_time"))
         status = span.get("status") or {}
@@ -43,19 +54,42 @@ def read_spans(trace: dict[str, Any], where: str) -> Iterator[Span]:
             error = status.get("message") or span.get("status_message") or "error"
         elif not parent and state in ("ERROR", "IN_PROGRESS"):
             error = f"the trace's state is {state}"
-        yield Span(
+        read = Span(
             where=where,
             trace_id=trace_id,
             id=str(span.get("span_id") or span["context"]["span_id"]),
             parent=str(parent) if parent else None,
-            session=read_id(labels.get("mlflow.trace.session"), "mlflow.trace.session"),
+            session=session,
             start=start + shift,
             end=nanoseconds(end) + shift if end else None,
             inputs=embedded_json(attributes.get("mlflow.spanInputs")),
             outputs=embedded_json(attributes.get("mlflow.spanOutputs")),
+            has_outputs="mlflow.spanOutputs" in attributes,
             error=error,
-            tool=str(span["name"]) if kind == "TOOL" else None,
-            is_aside=bool(parent) and kind in _ASIDES,
-            metadata={k: v for k, v in labels.items() if not k.startswith("mlflow.")} or None,
-            is_mlflow=True,
+            kind=kind,
+            tool=str(span["name"]) if kind is Kind.TOOL else None,
+            metadata=metadata or None,
+            id_key="trace_id",
         )
+        if kind is Kind.TOOL:
+            read.call_id = read_id(embedded_json(attributes.get("tool_call_id")), "tool_call_id")
+        elif span.get("name") == "Handoff" and "to_agent" in str(read.outputs):
+            _as_handoff(read)
+        elif kind is Kind.MODEL or "mlflow.chat.tokenUsage" in attributes:
+            read.usage = _usage(attributes)
+        yield read
+
+
+def _as_handoff(span: Span) -> None:
+    span.kind = Kind.TOOL
+    span.tool = handoff_tool(str(span.outputs["to_agent"]))
+    span.inputs = None
+    span.outputs = None
+
+
+def _usage(attributes: dict[str, Any]) -> dict[str, Any] | None:
+    tokens = embedded_json(attributes.get("mlflow.chat.tokenUsage")) or {}
+    costs = embedded_json(attributes.get("mlflow.llm.cost")) or {}
+    counts = {key: tokens.get(key) for key in ("input_tokens", "output_tokens", "total_tokens")}
+    model = embedded_json(attributes.get("mlflow.llm.model") or attributes.get("model"))
+    return read_usage({**counts, "cost": costs.get("total_cost")}, model)

@@ -1,0 +1,107 @@
+"""Rows from Parquet files and data frames, where a value that is absent is written as null."""
+
+from __future__ import annotations
+
+import decimal
+import io
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from oloproof.datasets import files
+from oloproof.datasets.kinds import NotRead
+from oloproof.model.errors import DatasetError, describe
+
+
+def is_missing(value: Any) -> bool:
+    """Whether this is one of the values with which pandas marks an empty cell."""
+    if isinstance(value, float):
+        return value != value
+    return type(value).__name__ in ("NAType", "NaTType")
+
+
+def without_missing(row: Any) -> Any:
+    """One of a data frame's records, without its empty cells."""
+    if not isinstance(row, Mapping) or is_missing(row.get("input")):
+        return row
+    return {key: value for key, value in row.items() if not is_missing(value)}
+
+
+def frame_rows(frame: Any) -> list[Any] | None:
+    """The rows of a pandas or Polars data frame or an Arrow table, or None for anything else."""
+    if hasattr(frame, "to_pylist"):
+        return [_present(row) for row in frame.to_pylist()]
+    if hasattr(frame, "to_dicts"):
+        return [_present(row) for row in frame.to_dicts()]
+    if not hasattr(frame, "columns"):
+        return None
+    if not hasattr(frame, "reset_index"):
+        raise DatasetError("this kind of data frame is not read; pass its rows as mappings")
+    if frame.columns.has_duplicates:
+        twice = frame.columns[frame.columns.duplicated()][0]
+        raise DatasetError(f'two columns of the data frame are named "{twice}"; rename one')
+    if named := [name for name in frame.index.names if name and name not in frame.columns]:
+        frame = frame.reset_index(named)
+    if {"trace", "trace_id"} <= set(frame.columns):  # What mlflow.search_traces returns.
+        return [files.embedded_json(trace) for trace in frame["trace"]]
+    return [
+        {key: value for key, value in row.items() if value is not None and not is_missing(value)}
+        for row in frame.to_dict("records")
+    ]
+
+
+def _present(value: Any) -> Any:
+    """A column of structures gives every row the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        kept = {k: v for k, v in value.items() if v is not None and not is_missing(v)}
+        return {key: _present(item) for key, item in kept.items()}
+    if isinstance(value, list):
+        return [_present(item) for item in value]
+    return float(value) if isinstance(value, decimal.Decimal) else value
+
+
+def parquet_rows(path: Path, data: bytes) -> Iterator[Any]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        advice = 'install the extra: pip install "pytest-oloproof[parquet]"'
+        raise NotRead(path, f"this is a Parquet file; to read it, {advice}") from None
+    try:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+        _check_size(path, data, file)
+        # pandas keeps an index with no name in a column of its own.
+        columns = [name for name in file.schema_arrow.names if "__index_level_" not in name]
+        for batch in file.iter_batches(1024, columns=columns, use_threads=False):
+            yield from map(_present, batch.to_pylist())
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise DatasetError(f"{path}: the Parquet file is damaged ({describe(error)})") from None
+
+
+def _check_size(path: Path, data: bytes, file: Any) -> None:
+    """Parquet stores a repeated value once, so its size is counted before any is written out."""
+    import pyarrow.parquet
+
+    groups = [file.metadata.row_group(n) for n in range(file.metadata.num_row_groups)]
+    chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
+    files.check_unpacked(path, sum(chunk.total_uncompressed_size for chunk in chunks))
+    size = sum(8 * chunk.num_values for chunk in chunks)
+    files.check_unpacked(path, size)
+    texts = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
+    packed = pyarrow.parquet.ParquetFile(io.BytesIO(data), read_dictionary=sorted(texts))
+    for number in range(len(groups)):
+        for column in packed.read_row_group(number, use_threads=False).columns:
+            size += sum(map(_text_bytes, column.chunks))
+            files.check_unpacked(path, size)
+
+
+def _text_bytes(array: Any) -> int:
+    import pyarrow.compute
+
+    if pyarrow.types.is_dictionary(array.type):
+        if pyarrow.types.is_primitive(array.type.value_type):
+            return 0
+        lengths = pyarrow.compute.binary_length(array.dictionary).take(array.indices)
+        return int(pyarrow.compute.sum(lengths).as_py() or 0)
+    if pyarrow.types.is_struct(array.type):
+        return sum(map(_text_bytes, array.flatten()))
+    return _text_bytes(array.values) if pyarrow.types.is_nested(array.type) else 0

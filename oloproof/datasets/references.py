@@ -1,0 +1,63 @@
+"""References under other tools' names, as our `expected`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from oloproof.messages.keys import fields_of, spelling
+from oloproof.messages.parts import read_call
+from oloproof.model.conversation import ARGUMENT_KEYS
+
+_PARTS = {
+    **dict.fromkeys(("expected_output", "expected_answer", "expected_response"), "answer"),
+    **dict.fromkeys(("expected_tools", "reference_tool_calls", "expected_tool_use"), "tools"),
+    "expected_outcome": "outcome",
+    "reference_contexts": "context",
+    "reference_topics": "topics",
+}
+DOUBTFUL = ("reference", "target", "ground_truth", "ideal", "reference_answer", "gold_answer")
+"""Names for the answer that may also mean something else, unless the row is a known tool's."""
+KEYS = frozenset((*_PARTS, *DOUBTFUL, "expectations"))
+
+
+def expected_in(row: dict[str, Any], answer_keys: Sequence[str] = ()) -> dict[str, Any] | None:
+    """The references among a row's keys. `answer_keys` are the doubtful names that count here."""
+    expected: dict[str, Any] = {}
+    for key, value in row.items():
+        name = spelling(key)
+        part = "answer" if name in answer_keys else _PARTS.get(name)
+        if part is None or value is None or value == "":
+            continue
+        if name == "target" and isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        if part == "tools":
+            value = expected_tools(value)
+        if expected.setdefault(part, value) != value:
+            raise ValueError(f'"{key}" and another key give different references; keep one')
+    return expected or None
+
+
+def expected_tools(calls: Any) -> list[dict[str, Any]]:
+    """Each has a `name`, and has `arguments` only if the reference gives any."""
+    tools: list[dict[str, Any]] = []
+    for item in calls if isinstance(calls, list) else [calls]:
+        if isinstance(item, str):
+            tools.append({"name": item})
+            continue
+        if isinstance(item, dict):
+            item = {key: value for key, value in item.items() if key != "mock_tool_output"}
+        call = read_call(item)
+        given = call.arguments or not fields_of(item).keys().isdisjoint(ARGUMENT_KEYS)
+        tools.append({"name": call.name, **({"arguments": call.arguments} if given else {})})
+    return tools
+
+
+def expected_by_turn(references: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """The conversation's reference is the last turn's answer, and the tools of every turn."""
+    if not any(references):
+        return None
+    expected = {"turns": [reference or None for reference in references], **references[-1]}
+    if any("tools" in reference for reference in references):
+        expected["tools"] = [tool for entry in references for tool in entry.get("tools", ())]
+    return expected

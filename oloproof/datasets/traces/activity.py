@@ -1,0 +1,252 @@
+"""One turn out of its spans: what was said and called, what was retrieved, and the tokens."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from oloproof.datasets.traces.calls import MODELS, CallLedger
+from oloproof.datasets.traces.payloads import Output, read_output, request_messages
+from oloproof.datasets.traces.requests import Request
+from oloproof.datasets.traces.spans import Kind, Span, Unclear, first
+from oloproof.messages import Message, UnknownShape, after_last_user, total_usage
+from oloproof.messages.turns import retrieval_of, turn_of
+from oloproof.model.conversation import UNSEEN_CALLS, Turn
+
+
+@attrs.define(eq=False)
+class TracedTurn:
+    """The calls and the spans that belong to one message of the user's."""
+
+    conversation: str
+    asked: str | None
+    requests: list[Request]
+    spans: list[Span] = attrs.Factory(list)
+    recalled: list[Message] | None = None
+    """This turn as the next one's request has it in its history."""
+
+
+def read_turn(traced: TracedTurn, index: int, *, retrieves: bool) -> Turn:
+    """`retrieves` says whether the session traces its retrievals. Raises ValueError."""
+    begun = traced.requests[0].span
+    last = traced.requests[-1]
+    for request in traced.requests:
+        if request.problem:
+            raise request.problem
+    if last.error is not None:
+        return Turn(index=index, asked=traced.asked)
+    if last.output_problem:
+        raise last.output_problem
+    end = last.span.end
+    known: dict[str, Any] = {
+        "index": index,
+        "asked": traced.asked,
+        "extra": {last.span.id_key: last.span.trace_id},
+        "latency": (end - begun.start) / 1e9 if end is not None and end >= begun.start else None,
+        "retrieval": _retrieval(traced) if retrieves else None,
+    }
+    output = last.output
+    is_plain = not (output.reply or output.record or output.hides_call or last.tail or begun.unseen)
+    if len(traced.spans) == 1 and is_plain and not traced.recalled and begun.has_outputs:
+        return Turn(answer=output.answer, usage=begun.usage, **known)
+    tree = _Tree(traced.spans)
+    _check_answer(traced, tree)
+    ledger = _ledger(traced, tree)
+    if unseen := _why_unseen(ledger, traced, tree):
+        known["extra"][UNSEEN_CALLS] = unseen
+    turn = turn_of(ledger.steps(), usage=_usage(traced, tree), **known)
+    return turn if output.answer is None else _with_answer(turn, output.answer)
+
+
+def _with_answer(turn: Turn, answer: Any) -> Turn:
+    return turn if isinstance(answer, str) else attrs.evolve(turn, answer=answer, call_positions=())
+
+
+class _Tree:
+    """A turn's spans, by kind and by what encloses them."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self._spans = {(span.trace_id, span.id): span for span in spans}
+        self.models = [span for span in spans if span.kind is Kind.MODEL]
+
+    def parent(self, span: Span) -> Span | None:
+        return self._spans.get((span.trace_id, span.parent or ""))
+
+    def models_around(self, span: Span) -> Iterator[Span]:
+        """The spans that record the same model call from further out."""
+        around = self.parent(span)
+        for _ in range(5):  # A framework, a gateway and a client may each have one.
+            if around is None or around.kind is Kind.TOOL:
+                return
+            if around.kind is Kind.MODEL:
+                yield around
+            around = self.parent(around)
+
+
+def _check_answer(traced: TracedTurn, tree: _Tree) -> None:
+    """Refuse to take the last call's output for the answer where it may be something else."""
+    last = traced.requests[-1]
+    if not last.span.has_outputs and any(
+        span.outputs or (span.usage or {}).get("output_tokens") for span in tree.models
+    ):
+        raise Unclear(
+            last.span.gap or "a model answered, but the span with the user's message has no output"
+        )
+    own = traced.requests[0].asked
+    if len(traced.requests) == 1 or not last.asked or not own or last.asked[-1] == own[-1]:
+        return
+    earlier = [_said(request.output) for request in traced.requests[:-1]]
+    reviews = any(len(text) > 20 and text in last.asked[-1] for text in earlier)
+    if reviews or own[-1] not in last.asked[-1]:
+        raise Unclear(
+            "its first and last model calls were asked different things, so the question and the "
+            "answer are unclear; give each turn a span with the user's message and the answer"
+        )
+
+
+def _said(output: Output) -> str:
+    if output.reply:
+        return output.reply[-1].text or ""
+    return output.answer if isinstance(output.answer, str) else ""
+
+
+def _since_question(messages: list[Message], asked: str | None) -> list[Message]:
+    """The part of an agent's state that follows the question. The agent may add "user" notes."""
+    for number in range(len(messages), 0, -1):
+        if messages[number - 1].role == "user" and messages[number - 1].text == asked:
+            return messages[number:]
+    return after_last_user(messages)
+
+
+def _ledger(traced: TracedTurn, tree: _Tree) -> CallLedger:
+    ledger = CallLedger()
+    last = traced.requests[-1]
+    for request in traced.requests:
+        span = request.span
+        reply = after_last_user(request.output.reply or [])
+        if request.output_problem and span.kind is Kind.MODEL:
+            raise request.output_problem
+        if span.kind is Kind.MODEL:
+            # Text with no call beside it, from a call that is not the last, is a step on the way.
+            if request is last or any(message.calls for message in reply):
+                ledger.add(reply, MODELS, span.start, main=True)
+        elif request is last:
+            ledger.add(reply, object(), None, main=True)
+    if isinstance(last.output.answer, str):
+        ledger.say(last.output.answer)
+    _add_inner_spans(ledger, traced, tree)
+    for request in traced.requests:
+        ledger.add(request.tail, object(), request.span.start - 1)
+        ledger.add(_since_question(request.output.record or [], traced.asked), object(), None)
+        if request.span.kind is not Kind.MODEL:
+            ledger.add(_since_question(request.output.reply or [], traced.asked), object(), None)
+    ledger.add(traced.recalled or [], object(), None)
+    for span in traced.spans:
+        around = tree.parent(span) if span.kind is Kind.TOOL else None
+        if span.kind is Kind.TOOL and not (around and _is_same_run(around, span)):
+            ledger.add_tool_span(span)
+    return ledger
+
+
+def _is_same_run(outer: Span, inner: Span) -> bool:
+    """Whether a framework and a decorator both traced one run of a tool."""
+    if outer.tool != inner.tool:
+        return False
+    return outer.inputs == inner.inputs or not isinstance(outer.inputs, dict)
+
+
+def _add_inner_spans(ledger: CallLedger, traced: TracedTurn, tree: _Tree) -> None:
+    """Calls that only the spans inside the requests tell of, a sub-agent's among them."""
+    requested = {id(request.span) for request in traced.requests}
+    read = requested | {id(s) for r in traced.requests for s in tree.models_around(r.span)}
+    inner = [
+        span
+        for span in tree.models
+        if id(span) not in read
+        and not any(id(outer) in requested or outer.outputs for outer in tree.models_around(span))
+    ]
+    for span in inner:
+        try:
+            ledger.add(read_output(span.outputs).reply or [], MODELS, span.start)
+        except Unclear:
+            span.called_tools = span.called_tools or "call" in str(span.outputs).lower()
+    # Results that have no span of their own are in the next request.
+    if ledger.has_calls or not all(span.outputs for span in inner):
+        for span in inner:
+            with contextlib.suppress(Unclear):
+                sent = request_messages(span.inputs)
+                if any(message.role in ("user", "tool") for message in sent):
+                    ledger.add(after_last_user(sent), object(), span.start - 1)
+    if not tree.models:
+        for span in traced.spans:
+            if span.kind is Kind.OTHER and id(span) not in requested:
+                ledger.add(_messages_in(span), object(), span.start)
+
+
+def _messages_in(span: Span) -> list[Message]:
+    try:
+        output = read_output(span.outputs)
+    except UnknownShape:
+        raise
+    except ValueError:
+        return []  # A step of the application's may return anything.
+    return after_last_user(output.reply or output.record or [])
+
+
+def _why_unseen(ledger: CallLedger, traced: TracedTurn, tree: _Tree) -> str | None:
+    """Why the turn may have called tools that are not among its calls."""
+    if unseen := next((span.unseen for span in traced.spans if span.unseen), None):
+        return unseen
+    if any(span.kind is Kind.TOOL for span in traced.spans):
+        return None
+    if ledger.has_lost_call:
+        return "the trace has a tool's result, but not its call"
+    if ledger.has_calls:
+        return None
+    if any(request.output.hides_call for request in traced.requests):
+        return 'the output holds a call of unknown shape; list calls under "tool_calls"'
+    for span in tree.models:
+        if span.called_tools:
+            why = f": {span.gap}" if span.gap else ""
+            return f"a model called a tool, but the call was not recorded{why}"
+    return None
+
+
+def _usage(traced: TracedTurn, tree: _Tree) -> dict[str, Any] | None:
+    """The tokens of every model call, or None if any of them did not report its own."""
+    if not tree.models:
+        return total_usage([request.span.usage for request in traced.requests])
+    outer = {id(around) for span in tree.models for around in tree.models_around(span)}
+    usages = []
+    for span in tree.models:
+        if id(span) in outer:
+            continue
+        layers = [layer.usage for layer in (span, *tree.models_around(span)) if layer.usage]
+        if layers or span.error is None:
+            usages.append(max(layers, key=len, default=None))
+    return total_usage(usages)
+
+
+def _retrieval(traced: TracedTurn) -> dict[str, Any] | None:
+    """What the turn's retrievers found. None where one of them did not record that."""
+    retrievers = [span for span in traced.spans if span.kind is Kind.RETRIEVER]
+    wrapping = {(span.trace_id, span.id) for span in retrievers}
+    query = None
+    passages: list[Any] = []
+    for span in retrievers:
+        if (span.trace_id, span.parent) in wrapping or span.error is not None:
+            continue  # The retriever around it chose among what this one found.
+        documents = span.outputs
+        if isinstance(documents, dict):
+            documents = documents.get("documents")
+        if not isinstance(documents, list):
+            return None
+        passages += documents
+        asked = span.inputs
+        if isinstance(asked, dict):
+            asked = first(asked, "query", "question", "input", "text")
+        query = query or asked
+    return retrieval_of(query or traced.asked, passages)

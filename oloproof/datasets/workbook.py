@@ -1,0 +1,111 @@
+"""The sheets of an Excel workbook, with each cell as the text that it shows."""
+
+from __future__ import annotations
+
+import datetime
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from oloproof.datasets import files
+from oloproof.datasets.columns import cell_text
+from oloproof.datasets.kinds import NotRead
+from oloproof.model.errors import DatasetError, describe
+
+Rows = list[tuple[int, list[str]]]
+_NUMBER_FORMAT = re.compile(r'"?([$€£¥]?)"?(#,##)?(0+)(?:\.(0+))?(%?)')
+
+
+def read_sheets(path: Path, data: bytes) -> list[tuple[str, Rows | None]]:
+    """Each sheet's name, with its numbered rows that are not blank, or None if it is hidden."""
+    try:
+        import openpyxl
+    except ImportError:
+        advice = 'install the extra: pip install "pytest-oloproof[xlsx]"'
+        raise NotRead(path, f"this is an Excel workbook; to read it, {advice}") from None
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="openpyxl")  # About styles, which are unused.
+            shown = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+            typed = openpyxl.load_workbook(io.BytesIO(data), read_only=True)
+            return list(_sheets(path, shown, typed))
+    except DatasetError:
+        raise
+    except Exception as error:  # A damaged workbook raises whatever its parser meets.
+        raise DatasetError(f"{path}: the workbook is damaged ({describe(error)})") from None
+
+
+def _sheets(path: Path, shown: Any, typed: Any) -> Iterator[tuple[str, Rows | None]]:
+    size = 0
+    for sheet in shown.worksheets:
+        if sheet.sheet_state != "visible":
+            yield sheet.title, None
+            continue
+        formulas = _Formulas(typed[sheet.title])
+        sheet.reset_dimensions()  # Some programs declare a size that leaves rows out.
+        rows = []
+        for number, row in enumerate(sheet.iter_rows(), 1):
+            try:
+                cells = [_text(cell, formulas) for cell in row]
+            except ValueError as error:
+                raise DatasetError(f"{path}[{sheet.title}]:{number}: {error}") from None
+            # One shared string may fill any number of cells, and a gap any number of empty ones.
+            size += sum(map(len, cells)) + 8 * len(cells) + 100
+            files.check_unpacked(path, size)
+            if any(cells):
+                rows.append((number, cells))
+        yield sheet.title, rows
+
+
+class _Formulas:
+    """The cells of a sheet that hold a formula. Few sheets need it, so it is read when asked."""
+
+    def __init__(self, sheet: Any) -> None:
+        self._sheet = sheet
+        self._places: set[str] | None = None
+
+    def __contains__(self, place: str) -> bool:
+        if self._places is None:
+            self._sheet.reset_dimensions()
+            cells = (cell for row in self._sheet.iter_rows() for cell in row)
+            self._places = {cell.coordinate for cell in cells if cell.data_type == "f"}
+        return place in self._places
+
+
+def _text(cell: Any, formulas: _Formulas) -> str:
+    value = cell.value
+    if value is None:
+        if cell.data_type == "n" and hasattr(cell, "coordinate") and cell.coordinate in formulas:
+            raise ValueError(
+                f"cell {cell.coordinate} is a formula with no saved value; open the workbook and "
+                "save it, or make the cell text"
+            )
+        return ""
+    if cell.data_type == "e":
+        raise ValueError(
+            f"cell {cell.coordinate} shows the error {value}; begin text such as =, + or - with '"
+        )
+    if isinstance(value, str):
+        # Excel writes a carriage return as this code.
+        return cell_text(value.replace("_x000D_", "\r"))
+    if type(value) in (int, float):
+        return _number(value, cell.number_format)
+    if isinstance(value, datetime.datetime) and "h" not in cell.number_format.lower():
+        value = value.date()
+    if isinstance(value, datetime.time) and "s" not in cell.number_format.lower():
+        return value.isoformat("minutes")
+    return cell_text(value)
+
+
+def _number(value: float, style: str) -> str:
+    """A number as it is shown, so that `12%`, `$9.50` and `007` stay what was typed."""
+    parts = _NUMBER_FORMAT.fullmatch(style)
+    if parts is None or value < 0:
+        return cell_text(float(f"{value:.15g}") if isinstance(value, float) else value)
+    currency, grouped, digits, decimals, percent = parts.groups("")
+    width = len(digits) + len(decimals) + bool(decimals)
+    layout = f"0{width}{',' if grouped else ''}.{len(decimals)}f"
+    return currency + format(value * 100 if percent else value, layout) + percent
