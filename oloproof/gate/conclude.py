@@ -8,6 +8,7 @@ import attrs
 
 from oloproof.gate import findings
 from oloproof.gate.asserts import failed_asserts, unrun_asserts
+from oloproof.gate.differences import current_preferences
 from oloproof.gate.measurer import Measurer
 from oloproof.gate.order import played_together
 from oloproof.gate.pairing import Pairing
@@ -95,7 +96,7 @@ def conclude(
         not_reached -= required_trials(pairing, targets)
     return Result(
         run=info,
-        arms=pairing.arms,
+        arms=tuple(_evidence(pairing)),
         confidence_level=settings.confidence_level,
         metrics=tuple(metrics),
         differences=tuple(differences),
@@ -113,6 +114,15 @@ def conclude(
         notes=tuple(_notes(info, pairing, not_reached)),
         not_reached=not_reached,
     )
+
+
+def _evidence(pairing: Pairing) -> Iterator[Arm]:
+    """The arms, less any preference that was given against another baseline."""
+    baselines = {id(arm): baseline for arm, baseline in pairing.candidates}
+    for arm in pairing.arms:
+        if arm.preferences:
+            arm = attrs.evolve(arm, preferences=current_preferences(arm, baselines.get(id(arm))))
+        yield arm
 
 
 def _without_suites(info: RunInfo, policy: Policy, gated: bool) -> Result:

@@ -18,6 +18,7 @@ from oloproof.gate.values import (
     unit_of,
 )
 from oloproof.model.case import Case, Judgment, Recording, TrialKey
+from oloproof.model.followups import Preference
 from oloproof.model.result import Preferences
 from oloproof.model.run import Arm
 
@@ -125,18 +126,25 @@ def preferences(rows: list[Row], arm: Arm, baseline: Arm, series: Series) -> Pre
     )
 
 
-def _verdicts(arm: Arm, baseline: Arm, series: Series) -> dict[tuple[str, int], Judgment]:
-    """The judge's verdicts against this baseline. One against any other says nothing about it."""
-    found = {}
+def current_preferences(arm: Arm, baseline: Arm | None) -> tuple[Preference, ...]:
+    """The verdicts against this baseline. One against any other says nothing about it."""
+    current = []
     for preference in arm.preferences:
-        key = preference.key[2:]
-        new = arm.trials.get(key)
-        old = baseline.trials.get(key)
-        if preference.judgment.criterion != series.spec.criterion or new is None or old is None:
+        new = arm.trials.get(preference.key[2:])
+        old = baseline.trials.get(preference.key[2:]) if baseline else None
+        if new is None or old is None or new.recording.error is not None:
             continue
-        if new.recording.error is None and _said(old.recording) == _said(preference.against):
-            found[key] = preference.judgment
-    return found
+        if _said(old.recording) == _said(preference.against):
+            current.append(preference)
+    return tuple(current)
+
+
+def _verdicts(arm: Arm, baseline: Arm, series: Series) -> dict[tuple[str, int], Judgment]:
+    return {
+        preference.key[2:]: preference.judgment
+        for preference in current_preferences(arm, baseline)
+        if preference.judgment.criterion == series.spec.criterion
+    }
 
 
 def _said(recording: Recording) -> object:

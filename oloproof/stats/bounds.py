@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from statistics import NormalDist
@@ -10,11 +11,12 @@ from typing import Literal
 import numpy as np
 
 from oloproof.stats.imhof import ACCURACY, chance_positive
-from oloproof.stats.sample import Sample, Side, sides
+from oloproof.stats.sample import Sample, Side, Unit, sides
 
 _probit = NormalDist().inv_cdf
 STAKES = np.arange(1, 21)[:, None] / 21
 _BETTING_STEPS = 4096
+_FEW_KINDS = 16
 
 
 def dirichlet(sample: Sample, level: float) -> tuple[float, float]:
@@ -23,7 +25,23 @@ def dirichlet(sample: Sample, level: float) -> tuple[float, float]:
     An empty sample gives the whole range. A bound is an end of the range exactly when every value
     is, or could be, at that end.
     """
+    if len(sample.units) > _FEW_KINDS:
+        return _dirichlet(sample, level)
+    return _remembered(frozenset(sample.units.items()), sample.value_range, sample.largest, level)
 
+
+@functools.lru_cache(maxsize=4096)
+def _remembered(
+    units: frozenset[tuple[Unit, float]],
+    value_range: tuple[float, float],
+    largest: int,
+    level: float,
+) -> tuple[float, float]:
+    """Many of a run's metrics and slices have the same counts, such as that every case passed."""
+    return _dirichlet(Sample(units=dict(units), value_range=value_range, largest=largest), level)
+
+
+def _dirichlet(sample: Sample, level: float) -> tuple[float, float]:
     def bound(side: Side, tail: float) -> float:
         side, z = _with_worst_unit(side, sample.largest), _probit(tail)
 

@@ -187,3 +187,4 @@ def test_a_preference_holds_only_against_the_conversation_that_was_judged():
     result = gate(new, policy_of({"kind": "superiority"}), old)
     assert (result.differences[0].n_observed, result.differences[0].n_missing) == (2, 2)
     assert result.comparisons[0].worse == {"c1": ("m",)}
+    assert result.arms[-1].preferences == new.preferences[:2]

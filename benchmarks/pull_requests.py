@@ -1,0 +1,251 @@
+"""How often the pull-request rules decide rightly, and how many conversations they play.
+
+    python benchmarks/pull_requests.py [--quick] [--part regressions|dataset|stopping|limit]
+
+Every figure comes from the gate itself: its order of play, its stop, its choice of cases to play
+again and its decision. Only the application is simulated, by a seeded chance that each case passes.
+"""
+
+import argparse
+import itertools
+import math
+import random
+import statistics
+from unittest import mock
+
+import attrs
+
+from oloproof.gate import advice
+from oloproof.gate.measurer import Measurer
+from oloproof.gate.pairing import against_stored, within_run
+from oloproof.gate.policy import load_policy
+from oloproof.gate.regressions import suspects
+from oloproof.gate.stopping import EarlyStop, plan_stopping, play_order
+from oloproof.gate.targets import find_targets
+from oloproof.model.case import Case, Judgment, Recording, Trial
+from oloproof.model.followups import Replay
+from oloproof.model.run import Arm, RunInfo, Status, Suite
+from oloproof.model.spec import EvaluatorSpec
+
+SPEC = EvaluatorSpec(criterion="good", type_name="simulated", fingerprint="")
+INFO = RunInfo(id="candidate", started="", status=Status.COMPLETE)
+VERDICTS = {
+    True: (Judgment(criterion="good", passed=True),),
+    False: (Judgment(criterion="good", passed=False),),
+    None: (Judgment(criterion="good", error="lost"),),
+}
+ANSWER = Recording()
+SIXTY = [1.0] * 45 + [0.8] * 10 + [0.3] * 5
+MARGIN = {"kind": "non_inferiority", "margin": 0.05}
+
+
+def policy_of(rule, **settings):
+    return load_policy({"rules": [{"metric": "good", **rule}], **settings})
+
+
+def suite_of(n_cases, trials=1, group_of=lambda n: None):
+    cases = tuple(
+        Case(id=str(n), input=n, repeat=repeat, group_id=group_of(n))
+        for n in range(n_cases)
+        for repeat in range(trials)
+    )
+    return Suite(name="s", digest="", cases=cases, systems=("bot",), evaluators=(SPEC,))
+
+
+def trial_of(case, passed, system="bot"):
+    return Trial(
+        suite="s",
+        system=system,
+        case_id=case.id,
+        repeat=case.repeat,
+        recording=ANSWER,
+        judgments=VERDICTS[passed],
+    )
+
+
+def play_all(suite, chances, draw):
+    trials = {case.key: trial_of(case, draw() < chances[case.input]) for case in suite.cases}
+    return Arm(suite=suite, system="bot", trials=trials)
+
+
+def decision_on(info, pairing, policy):
+    """The gate's decision, without the metrics that no rule names and without its advice."""
+    (target,) = find_targets(policy, pairing)
+    with mock.patch.object(advice, "add_cases", lambda *_: advice.Step("")):
+        return Measurer(info, pairing, policy, ()).decide(target)[0]
+
+
+def against_main(policy, chances, baseline_trials, draw, *, trials=1, confirm=0):
+    """Whether a candidate is blocked on the sixty cases, and the conversations that it played."""
+    baseline = play_all(suite_of(60, baseline_trials), SIXTY, draw)
+    arm = play_all(suite_of(60, trials), chances, draw)
+    pairing = against_stored([arm], [baseline], "main", policy)
+    cases = {case.key: case for case in arm.suite.cases}
+    for _ in range(confirm):
+        again = [cases[key[2:]] for key in suspects(policy, pairing)]
+        if not again:
+            break
+        replays = [Replay(trial=trial_of(case, draw() < chances[case.input])) for case in again]
+        arm = attrs.evolve(arm, replays=(*arm.replays, *replays))
+        pairing = attrs.evolve(
+            pairing, arms=(pairing.arms[0], arm), candidates=((arm, pairing.arms[0]),)
+        )
+    return decision_on(INFO, pairing, policy).blocks, len(arm.trials) + len(arm.replays)
+
+
+def stop_early(policy, suite, systems, outcomes, seed):
+    """The decision under stop_early, and the cases played. `outcomes` has one for each system."""
+    arms = [Arm(suite=suite, system=system, trials={}) for system in systems]
+    pairing = within_run(arms, None)
+    stopping = plan_stopping(policy, [suite], seed)
+    watcher = EarlyStop(policy, pairing, (), stopping)
+    for case in itertools.chain.from_iterable(play_order(suite, stopping)):
+        if watcher.stopped:
+            break
+        for arm, passed in zip(arms, outcomes(case), strict=True):
+            trial = arm.trials[case.key] = trial_of(case, passed, arm.system)
+            watcher.add(trial.key, trial)
+    info = attrs.evolve(INFO, stopping=attrs.evolve(stopping, reached=watcher.reached()))
+    return decision_on(info, pairing, policy).state, len(arms[0].trials)
+
+
+def share(events):
+    events = list(events)
+    rate = statistics.fmean(events)
+    return f"{rate:.3f} ({math.sqrt(rate * (1 - rate) / len(events)):.3f})"
+
+
+def heading(*columns):
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def regressions(runs):
+    heading("max_regressions: 0", "Unchanged: blocked", "Conversations", "One case broken: blocked")
+    policy = policy_of({"max_regressions": 0})
+    broken = [0.0, *SIXTY[1:]]
+    for trials, confirm in (1, 0), (1, 4), (3, 4), (5, 4):
+        draw = random.Random(trials + confirm).random
+        same = [against_main(policy, SIXTY, trials, draw, confirm=confirm) for _ in range(runs)]
+        worse = [
+            against_main(policy, broken, trials, draw, confirm=confirm) for _ in range(runs // 10)
+        ]
+        row(
+            f"baseline of {trials}, {confirm} replays",
+            share(blocked for blocked, _ in same),
+            f"{statistics.fmean(played for _, played in same):.1f}",
+            share(blocked for blocked, _ in worse),
+        )
+
+
+def dataset(runs):
+    heading("Margin 0.05", "Unchanged: blocked", "Exactly 0.05 worse: passed")
+    # Every case loses the same share of its passes, which varies more than three broken cases.
+    worse = [chance * (1 - 0.05 / statistics.fmean(SIXTY)) for chance in SIXTY]
+    for population, trials in ("traffic", 1), ("dataset", 5), ("dataset", 10):
+        policy = policy_of(MARGIN, population=population)
+        draw = random.Random(trials).random
+
+        def blocked(chances, policy=policy, trials=trials, draw=draw):
+            return against_main(policy, chances, trials, draw, trials=trials)[0]
+
+        row(
+            f"population: {population}, repeats={trials}",
+            share(blocked(SIXTY) for _ in range(runs // 2)),
+            share(not blocked(worse) for _ in range(runs // 2)),
+        )
+
+
+def passing(rate, lost=0.0):
+    """Like each scenario below, it gives the systems of one run and their outcomes on a case."""
+
+    def outcomes(draw):
+        def outcome(case):
+            passed = draw() < rate
+            return [None if not passed and draw() < lost else passed]
+
+        return ["bot"], outcome
+
+    return outcomes
+
+
+def differing(better, worse):
+    def outcomes(draw):
+        def outcome(case):
+            chance = draw()
+            return [not better <= chance < better + worse, chance >= better]
+
+        return ["bot", "baseline"], outcome
+
+    return outcomes
+
+
+def in_clusters(rate):
+    """Every case of a cluster passes or fails together."""
+
+    def outcomes(draw):
+        fates = {}
+        return ["bot"], lambda case: [fates.setdefault(case.group_id, draw() < rate)]
+
+    return outcomes
+
+
+def by_chances(chances):
+    return lambda draw: (["bot"], lambda case: [draw() < chances[case.input]])
+
+
+def simulate(rule, suite, outcomes, runs, **settings):
+    policy = policy_of(rule, stop_early=True, **settings)
+    draw = random.Random(0).random
+    return [stop_early(policy, suite, *outcomes(draw), seed) for seed in range(runs)]
+
+
+def stopping(runs):
+    heading("Of 1,000 planned", "Mean played", "Decides rightly")
+    suite = suite_of(1000)
+    for name, rule, outcomes, right in [
+        ("true 0.95, min 0.8", {"min": 0.8}, passing(0.95), "PASS"),
+        ("true 0.70, min 0.9", {"min": 0.9}, passing(0.7), "FAIL"),
+        ("3% better, 3% worse, margin 0.05", MARGIN, differing(0.03, 0.03), "PASS"),
+        ("true 0.93, min 0.9", {"min": 0.9}, passing(0.93), "PASS"),
+    ]:
+        found = simulate(rule, suite, outcomes, runs // 4)
+        played = statistics.fmean(n for _, n in found)
+        row(name, f"{played:.0f}", share(state == right for state, _ in found))
+
+
+def limit(runs):
+    heading("Stopping early, with the truth at the limit", "Wrong PASS", "Wrong FAIL")
+    plain = suite_of(300)
+    clusters = suite_of(300, group_of=lambda n: str(n // 2 if n < 200 else n // 5 + 100))
+    rounds = {"min": statistics.fmean(SIXTY), "population": "dataset"}
+    for name, rule, suite, outcomes in [
+        ("300 cases, 0.8", {"min": 0.8}, plain, passing(0.8)),
+        ("the same, with half of the failures missing", {"min": 0.8}, plain, passing(0.8, 0.5)),
+        ("300 cases in clusters of 2 and 5, 0.8", {"min": 0.8}, clusters, in_clusters(0.8)),
+        ("300 pairs, 3% better and 8% worse, margin 0.05", MARGIN, plain, differing(0.03, 0.08)),
+        (
+            "the sixty cases, 5 rounds, population: dataset",
+            rounds,
+            suite_of(60, 5),
+            by_chances(SIXTY),
+        ),
+    ]:
+        states = [state for state, _ in simulate(rule, suite, outcomes, runs // 2)]
+        row(name, *(share(state == wrong for state in states) for wrong in ("PASS", "FAIL")))
+
+
+PARTS = {"regressions": regressions, "dataset": dataset, "stopping": stopping, "limit": limit}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--quick", action="store_true", help="a smoke run, with few simulations")
+    parser.add_argument("--part", choices=PARTS, help="print only this table")
+    arguments = parser.parse_args()
+    print("Shares are followed by their standard errors.")
+    for name, part in PARTS.items():
+        if arguments.part in (None, name):
+            part(10 if arguments.quick else 1000)
