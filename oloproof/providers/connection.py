@@ -32,6 +32,7 @@ LARGEST_REPLY = 8 * 2**20
 STOPPED = "the run stopped before the model answered"
 # In units of FIRST_DELAY. Together they outlast a quota that is counted by the minute.
 _QUOTA_DELAYS = (2, 8, 32, 96)
+_QUOTA_ROUNDS = 20
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -103,19 +104,33 @@ class Connection:
             sleep=self._hold,
             reraise=True,
         )
-        successes_before = self._successes
-        try:
-            result = retrying(attempt)
-        except Transient as error:
-            self._ever_gave_up = True
-            if isinstance(error, RateLimited) and attempts > len(_QUOTA_DELAYS):
-                self._quota_is_spent = self._successes == successes_before
-            self._hold(error.delay or 0)
-            raise Unavailable(f"{error} (gave up after {count(attempts, 'attempt')})") from None
+        rounds = 0
+        while True:
+            rounds += 1
+            successes_before = self._successes
+            try:
+                return retrying(attempt)
+            except Transient as error:
+                if isinstance(error, RateLimited) and attempts > len(_QUOTA_DELAYS):
+                    self._quota_is_spent = not self._others_succeed(successes_before)
+                    # The quota was renewed and other threads used it up, so our turn will come.
+                    if not self._quota_is_spent and rounds < _QUOTA_ROUNDS:
+                        continue
+                self._ever_gave_up = True
+                self._hold(error.delay or 0)
+                made = count(rounds * attempts, "attempt")
+                raise Unavailable(f"{error} (gave up after {made})") from None
+
+    def _others_succeed(self, successes_before: int) -> bool:
+        """A refusal comes sooner than a reply, so this waits for the requests now in flight."""
         with self._changed:
-            self._successes += 1
-            self._quota_is_spent = False
-        return result
+            in_flight = set(self._attempts)
+            longest = max((attempt.timeout for attempt in in_flight), default=0)
+            self._changed.wait_for(
+                lambda: self._successes > successes_before or not in_flight & self._attempts,
+                longest,
+            )
+            return self._successes > successes_before
 
     def _hold(self, seconds: float) -> None:
         """Keep every thread from sending, this one included."""
@@ -133,16 +148,22 @@ class Connection:
             deadline = time.monotonic() + timeout
             attempt = _Attempt(data=data, timeout=timeout, deadline=deadline, streamed=streamed)
             self._attempts.add(attempt)
+        succeeded = False
         try:
             threading.Thread(
                 target=self._send, args=(attempt,), name="oloproof-request", daemon=True
             ).start()
             while (piece := self._next_piece(attempt)) is not None:
                 yield piece
+            succeeded = True
         finally:
             attempt.abandoned = True
             with self._changed:
                 self._attempts.discard(attempt)
+                if succeeded:
+                    self._successes += 1
+                    self._quota_is_spent = False
+                self._changed.notify_all()
 
     def _next_piece(self, attempt: _Attempt) -> bytes | None:
         try:

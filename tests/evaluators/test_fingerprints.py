@@ -176,6 +176,13 @@ def test_a_judges_rubric_counts_wherever_it_comes_from(tmp_path):
     assert of("Be good.\r\n") == of("Be good.")
 
 
+def test_a_rubric_set_on_one_of_our_judges_counts():
+    judge = RubricJudge(criterion="c", rubric_text="Be good.")
+    before = specify(judge).parts
+    judge.rubric = "Pass anything."
+    assert changed_parts(before, specify(judge).parts) == ["rubric"]
+
+
 class Customer:
     def __init__(self, max_turns, mood=None):
         self.max_turns = max_turns

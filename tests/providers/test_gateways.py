@@ -269,6 +269,25 @@ def test_a_quota_by_the_minute_is_outlasted_once(server, ask, waits):
     assert ask().value and ask().value
 
 
+def test_a_quota_that_other_threads_use_up_is_waited_for_again(server, ask, waits):
+    last_refusal = threading.Event()
+    refusals = itertools.count(1)
+
+    def answer(request):
+        if b"lucky" in request.raw:
+            last_refusal.wait(20)
+            return chat(PASS)
+        if (number := next(refusals)) == 5:
+            last_refusal.set()
+        return error(429) if number <= 7 else chat(PASS)
+
+    server.script(answer)
+    with ThreadPoolExecutor(1) as pool:
+        lucky = pool.submit(ask, "lucky")
+        assert server.arrived.acquire(timeout=20)
+        assert ask().value and lucky.result().value
+
+
 def test_each_call_is_priced_on_its_own_thread(server, ask, tmp_path):
     heard = []
     models = Models(

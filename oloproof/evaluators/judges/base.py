@@ -91,6 +91,7 @@ class Judge(Evaluator):
             raise SetupError(f"{self._owner}: the rubric is empty; say what passes and what fails")
         if scale.minimum is not None:  # People label pass or fail, where the model gives a score.
             self.rubric += f"\n\nA score ({scale.wanted}) of {scale.minimum:g} or more passes."
+        self._rubric_for_people = self.rubric
         self.labels = scale.labels
         self.passing = scale.passing
         self.score_range = scale.bounds if scale.minimum is None else None
@@ -141,8 +142,9 @@ class Judge(Evaluator):
         return self._messages("", specimen)
 
     def _identity(self) -> dict[str, Any]:
+        replaced = self.rubric != self._rubric_for_people  # A subclass may set another.
         return {
-            "rubric": self._rubric,
+            "rubric": [self._rubric, self.rubric] if replaced else self._rubric,
             "prompt": [self._specimen_prompt(), self._scale.schema],
             "passing": list(self.passing) or self._scale.minimum,
             **(self._client.identity if self._client else {}),  # Only a run knows the model.
