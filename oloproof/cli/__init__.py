@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import click
 
-from oloproof.cli import datasets, failures, gates, history, judges, runs, start
+from oloproof.cli import datasets, failures, gates, history, inspect, judges, runs, start
 from oloproof.cli.console import Privacy
 from oloproof.model.errors import OloproofError, SetupError
 
@@ -22,7 +22,7 @@ __all__ = ["main"]
         start.init,
         datasets.dataset,
         runs.runs,
-        runs.inspect,
+        inspect.inspect,
         runs.export,
         runs.merge,
         gates.gate,

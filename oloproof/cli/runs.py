@@ -1,4 +1,4 @@
-"""The commands that list, show, export and merge stored runs."""
+"""The commands that list, export and merge stored runs."""
 
 from __future__ import annotations
 
@@ -12,17 +12,13 @@ import click
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
 from oloproof.engine.results import result_of, with_project_patterns
-from oloproof.model.case import Case, Trial
 from oloproof.model.codec import to_data
 from oloproof.model.errors import SetupError
-from oloproof.model.masking import Masker, redacted_run
-from oloproof.model.run import Arm, Run, RunInfo, Status, Suite
+from oloproof.model.masking import redacted_run
+from oloproof.model.run import Run, RunInfo, Status, Suite
 from oloproof.model.words import count, some
-from oloproof.reports import wording
 from oloproof.reports.json import result_data
-from oloproof.reports.terminal import summary
-from oloproof.reports.transcript import transcript
-from oloproof.store.bundles import case_line, write_bundle
+from oloproof.store.bundles import write_bundle
 from oloproof.store.project import Project, StoredRun
 from oloproof.store.runs import RunStore
 
@@ -82,68 +78,6 @@ def _run_row(row: dict[str, Any]) -> list[str]:
         some(row["suites"], 3),
         some(row["systems"], 3),
     ]
-
-
-@click.command()
-@run_argument
-@click.option("--failures", is_flag=True, help="Only those that failed or left a value missing.")
-@click.option("--case", "case_ids", metavar="ID", multiple=True, help="Only this case.")
-@json_option
-@store_option
-def inspect(
-    reference: str, failures: bool, case_ids: tuple[str, ...], as_json: bool, project: Project
-) -> None:
-    """Show conversations whole, with the output and every verdict."""
-    found = console.find(project, reference)
-    wanted = set(console.case_ids(found, found.arms, case_ids))
-    asked = [(a, c, t) for a in found.arms for c, t in a if not wanted or c.id in wanted]
-    # Only the gate knows which cases a run that stopped early left out on purpose.
-    is_whole = not failures and not case_ids
-    result = None
-    if found.run.info.stopping or (is_whole and not as_json):
-        result = result_of(project, attrs.evolve(found, notes=()), None)
-    not_reached = result.not_reached if result else frozenset()
-
-    def is_trouble(arm: Arm, case: Case, trial: Trial | None) -> bool:
-        if (arm.suite.name, arm.system, *case.key) in not_reached:
-            return False
-        return trial is None or trial.failed or trial.missing
-
-    masker = Masker(found.run.info.redact)
-    chosen = [
-        (arm, masker.record(case), masker.record(trial))
-        for arm, case, trial in asked
-        if not failures or is_trouble(arm, case, trial)
-    ]
-    if as_json:
-        say_json({"run_id": found.run.id, "cases": [case_line(*entry) for entry in chosen]})
-        return
-    if not found.run.suites:
-        console.say_other_failures(found.run.info, has_cases=False)
-        return
-    for arm, case, trial in chosen:
-        if trial or case_ids:
-            _show(arm, case, trial)
-    absent = [wording.trial_name(case) for _, case, trial in chosen if not trial]
-    shown = f"{len(chosen) - len(absent):,} of {count(len(asked), 'conversation')}"
-    say(f"{found.run.id}: {shown} {'failed or left a value missing' if failures else 'shown'}")
-    if absent:
-        console.say_lines([(f"{len(absent):,} did not run: {some(absent)}", "yellow")])
-    if not case_ids:
-        console.say_other_failures(found.run.info, has_cases=True)
-    if result and is_whole:
-        say()
-        console.say_redacted(summary(result))
-
-
-def _show(arm: Arm, case: Case, trial: Trial | None) -> None:
-    colour = "yellow" if trial is None or trial.missing else "green"
-    if trial and trial.failed:
-        colour = "red"
-    title = f"=== {wording.trial_name(case)} [{arm.suite.name}, {arm.system}]"
-    console.say_lines([(title, colour)])
-    say(transcript(arm.suite, case, trial) if trial else "did not run")
-    say()
 
 
 def _part(found: StoredRun, suite_name: str | None) -> Run:

@@ -14,7 +14,7 @@ from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError
 from oloproof.model.masking import Masker
 from oloproof.model.redaction import PLACEHOLDER
-from oloproof.model.run import Arm
+from oloproof.model.run import Arm, RunInfo
 
 
 def _has_masked(arms: Iterable[Arm]) -> bool:
@@ -72,15 +72,23 @@ def _placeholders(value: object) -> int:
     return len(PLACEHOLDER.findall(as_text(value)))
 
 
-def check_slices(policy: Policy, arms: Sequence[Arm]) -> None:
-    """Masking makes many values one, and a slice that fails could hide among the others."""
-    sliced = [(rule, key) for rule in policy.rules for key in (*rule.where, rule.by) if key]
-    if not sliced or not _has_masked(arms):
+def check_gateable(info: RunInfo, arms: Sequence[Arm], policy: Policy) -> None:
+    """Refuse where masking took away something that the decision rests on."""
+    if not _has_masked(arms):
         return
-    for rule, key in sliced:
-        values = (case.metadata.get(key) for arm in arms for case in arm.suite.cases)
-        if any(PLACEHOLDER.search(as_text(value)) for value in values):
-            raise SetupError(
-                f'rule "{rule.id}" slices by "{key}", whose values are masked in this run; '
-                "gate the run in the store that holds the original, or slice by another key"
-            )
+    cases = [case for arm in arms for case in arm.suite.cases]
+    advice = "gate the run in the store that holds the original"
+    # The order of play comes from the ids, and says which cases count.
+    stopped = info.stopping is not None and info.stopping.reached
+    if stopped and any(_placeholders(case.group_id or case.id) for case in cases):
+        raise SetupError(
+            f"{info.id} stopped early and its ids are masked, so its order of play is lost; {advice}"
+        )
+    # Masking makes many values one, and a slice that fails could hide among the others.
+    for rule in policy.rules:
+        for key in filter(None, [*rule.where, rule.by]):
+            if any(_placeholders(case.metadata.get(key)) for case in cases):
+                raise SetupError(
+                    f'rule "{rule.id}" slices by "{key}", whose values are masked in this run; '
+                    f"{advice}, or slice by another key"
+                )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import attrs
 
 from oloproof.diagnosis.groups import failure_groups
-from oloproof.engine.masked import check_slices, match_masked_rows
+from oloproof.engine.masked import check_gateable, match_masked_rows
 from oloproof.gate.pairing import Pairing, against_stored, within_run
 from oloproof.gate.policy import Policy
 from oloproof.model.errors import SetupError
@@ -51,7 +51,7 @@ def result_of(
         baseline = info.baseline
     arms = found.arms
     if policy is not None:
-        check_slices(policy, arms)
+        check_gateable(info, arms, policy)
     pairing = pair_up(arms, baseline, policy, info)
     info = attrs.evolve(info, notes=tuple(notes))
     validations = [*read_validations(project.root), *found.run.validations]

@@ -129,6 +129,16 @@ def preferences(metric: Metric) -> str:
     )
 
 
+def preference(judgment: Judgment) -> str:
+    """A pairwise judge's verdict on one trial."""
+    if judgment.score is None:
+        outcome = f"missing: {judgment.error}" if judgment.error else judgment.word
+    else:
+        outcome = {1.0: "won", -1.0: "lost"}.get(judgment.score, "tied")
+    text = f"{judgment.criterion}, against the baseline: {outcome}"
+    return f"{text} ({one_line(judgment.rationale, 600)})" if judgment.rationale else text
+
+
 def regressions(decision: Decision) -> dict[str, Sequence[str]]:
     """The cases that a `max_regressions` rule looked into, by what came of it."""
     found = decision.regressions
