@@ -16,7 +16,7 @@ from oloproof.model.run import Arm, RunInfo
 from oloproof.model.secrets import mask_keys
 from oloproof.model.words import count, some, suggest
 from oloproof.reports.terminal import Line
-from oloproof.reports.wording import one_line, printable
+from oloproof.reports.wording import one_line, ordinary_failures, printable
 from oloproof.store.config import read_config
 from oloproof.store.project import Project, StoredRun
 
@@ -125,7 +125,7 @@ def say_other_failures(run: RunInfo, *, has_cases: bool) -> None:
         say(f"{run.id} ended before it had any case{why}", "red")
     elif run.ordinary_failures:
         names = f": {some(run.failed_tests)}" if run.failed_tests else ""
-        say_lines([(count(run.ordinary_failures, "ordinary test failure") + names, "red")])
+        say_lines([(ordinary_failures(run) + names, "red")])
 
 
 def warn(text: str) -> None:

@@ -67,7 +67,7 @@ def inspect(
     say(f"{found.run.id}: {shown} {'failed or left a value missing' if failures else 'shown'}")
     if absent:
         console.say_lines([(f"{len(absent):,} did not run: {some(absent)}", "yellow")])
-    if not case_ids:
+    if failures and not case_ids:
         console.say_other_failures(found.run.info, has_cases=True)
     if result and is_whole:
         say()

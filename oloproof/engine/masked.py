@@ -82,7 +82,7 @@ def check_gateable(info: RunInfo, arms: Sequence[Arm], policy: Policy) -> None:
     stopped = info.stopping is not None and info.stopping.reached
     if stopped and any(_placeholders(case.group_id or case.id) for case in cases):
         raise SetupError(
-            f"{info.id} stopped early and its ids are masked, so its order of play is lost; {advice}"
+            f"{info.id} stopped early and its ids are masked, which loses its order; {advice}"
         )
     # Masking makes many values one, and a slice that fails could hide among the others.
     for rule in policy.rules:

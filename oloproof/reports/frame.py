@@ -67,7 +67,7 @@ def _preferences(arm: Arm) -> Iterator[tuple[Case, Judgment]]:
 
 def _row(arm: Arm, case: Case, judgment: Judgment) -> dict[str, Any]:
     status = "excluded" if judgment.excluded else "observed"
-    return {
+    row = {
         "suite": arm.suite.name,
         "system": arm.system,
         "case_id": case.id,
@@ -83,3 +83,9 @@ def _row(arm: Arm, case: Case, judgment: Judgment) -> dict[str, Any]:
         "error": judgment.error,
         **{f"metadata.{key}": value for key, value in case.metadata.items()},
     }
+    return {_storable(key): _storable(value) for key, value in row.items()}
+
+
+def _storable(value: Any) -> Any:
+    """pandas may keep text as UTF-8, which has no lone surrogates."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

@@ -86,6 +86,9 @@ def _head(result: Result) -> Iterator[str]:
         mark = _MARKS.get(gate.release_action, "⚠️")
         yield f"## {mark} oloproof gate: {gate.release_action} (exit {gate.exit_code})"
         yield f"Why: {_prose(wording.gate_reason(gate))}."
+    if failed := result.run.failed_tests:
+        names = some(_code(name, 200) for name in failed)
+        yield f"{wording.ordinary_failures(result.run)}: {names}"
     yield from (f"> ⚠️ {_prose(warning)}" for warning in result.warnings[:10])
     yield from map(_prose, result.notes[:10])
     if cost := wording.run_cost(result):

@@ -172,6 +172,8 @@ def decision_lines(decision: Decision, result: Result) -> Iterator[Line]:
 
 def _notes(result: Result) -> Iterator[Line]:
     run = result.run
+    if run.failed_tests:
+        yield f"{wording.ordinary_failures(run)}: {some(run.failed_tests, 3)}", "red"
     for warning in result.warnings:
         yield f"warning: {warning}", "yellow"
     for note in result.notes:

@@ -328,6 +328,10 @@ def pairing(pair: Comparison) -> dict[str, Sequence[str]]:
     return {"got worse": worse, **{what: ids for what, ids in odd.items() if ids}}
 
 
+def ordinary_failures(run: RunInfo) -> str:
+    return count(run.ordinary_failures or len(run.failed_tests), "ordinary test failure")
+
+
 def status(run: RunInfo) -> str:
     return run.status.replace("_", " ")
 

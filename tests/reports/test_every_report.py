@@ -1,0 +1,101 @@
+"""What a result holds reaches the terminal, the Markdown and the JSON alike."""
+
+import json
+import sys
+
+import attrs
+import pytest
+
+from oloproof.model.errors import SetupError
+from oloproof.model.result import Preferences, Regressions, State
+from oloproof.model.run import Status, Stopping
+from oloproof.model.usage import Usage
+from oloproof.model.validation import Adjusted
+from oloproof.reports.json import result_json
+from oloproof.reports.markdown import result_markdown
+from oloproof.reports.terminal import summary_text
+
+
+@pytest.fixture(scope="module")
+def full(compared):
+    passing = next(decision for decision in compared.decisions if decision.state is State.PASS)
+    decision = attrs.evolve(
+        passing,
+        adjusted=Adjusted(basis="audited", estimate=0.91, lower=0.84, upper=0.96, n_labels=100),
+        population="dataset",
+        regressions=Regressions(broke=("c7",), flaky=("c8", "c9")),
+        notes=("It rests on an audit.",),
+    )
+    tally = Preferences(wins=30, ties=9, losses=1, order_mattered=4)
+    difference = attrs.evolve(compared.differences[0], preferences=tally, population="dataset")
+    run = attrs.evolve(
+        compared.run,
+        status=Status.STOPPED_EARLY,
+        stopping=Stopping(seed=77),
+        capped="the cap of 50 conversations",
+        ordinary_failures=1,
+        failed_tests=("test_other.py",),
+        usage=Usage(calls=3, cost=0.00125, unpriced=("llama",)),
+        baseline_run=None,
+    )
+    return attrs.evolve(
+        compared,
+        run=run,
+        gate=attrs.evolve(compared.gate, decisions=(decision,)),
+        differences=(difference,),
+        comparisons=(attrs.evolve(compared.comparisons[0], changed_cases=("c5",)),),
+        costs=tuple(attrs.evolve(cost, cost=2.5) for cost in compared.costs),
+        notes=("That saved 70.",),
+    )
+
+
+@pytest.mark.parametrize("render", [summary_text, result_markdown])
+def test_the_text_reports_say_it_all(full, render):
+    text = render(full).replace("`", "")
+    for words in (
+        "by the judge, 0.910 [0.840, 0.960] adjusted",
+        "It rests on an audit.",
+        "on these cases",
+        "broke (1): c7",
+        "flaky (2): c8, c9",
+        "30 wins, 9 ties, 1 loss; the order mattered in 4",
+        "edited or removed, so left out (1): c5",
+        # The stored baseline's cost was another run's.
+        "2.50 (application 2.50, models 0.00125); not known for llama",
+        "stopped early, seed 77, the cap of 50 conversations",
+        "1 ordinary test failure: test_other.py",
+        "That saved 70.",
+    ):
+        assert words in text
+
+
+def test_the_json_holds_it_all(full):
+    data = json.loads(result_json(full))
+    (decision,) = data["gate"]["decisions"]
+    assert decision["adjusted"] == attrs.asdict(full.decisions[0].adjusted)
+    assert decision["regressions"] == {"broke": ["c7"], "flaky": ["c8", "c9"], "unknown": []}
+    assert (decision["population"], decision["notes"]) == ("dataset", ["It rests on an audit."])
+    assert data["differences"][0]["preferences"]["order_mattered"] == 4
+    assert data["comparisons"][0]["changed_cases"] == ["c5"]
+    assert (data["costs"][0]["cost"], data["model_usage"]["cost"]) == (2.5, 0.00125)
+    assert (data["status"], data["seed"], data["notes"]) == (
+        "stopped_early",
+        77,
+        ["That saved 70."],
+    )
+
+
+def test_a_data_frame_has_a_row_for_each_value_of_each_metric(compared):
+    frame = compared.to_pandas()
+    for metric in compared.metrics:
+        rows = frame[(frame.system == metric.system) & (frame.criterion == metric.metric)]
+        assert (rows.status == "missing").sum() == rows.passed.isna().sum() == metric.n_missing
+        assert (rows.status == "observed").sum() == metric.n_observed
+        assert rows.passed.mean() == pytest.approx(metric.estimate)
+    assert set(frame["metadata.language"]) == {"en", "<u>de</u>"}
+
+
+def test_without_pandas_it_says_what_to_install(compared, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(SetupError, match="pip install pandas"):
+        compared.to_pandas()
