@@ -75,9 +75,9 @@ def find(project: Project, reference: str) -> StoredRun:
 
 def masker(project: Project, source: object) -> Masker:
     """What masks the cases of a stored run. The user's own files are converted as they are."""
-    from oloproof.engine.sources import _names_run
+    from oloproof.engine.sources import names_run
 
-    if not isinstance(source, str) or not _names_run(source, Path()):
+    if not isinstance(source, str) or not names_run(source, Path()):
         return Masker(())
     try:
         return Masker(resolve(project, source).run.info.redact)

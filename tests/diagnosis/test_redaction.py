@@ -128,12 +128,13 @@ def test_nothing_outside_the_store_holds_the_original(cli, private):
         "report latest --output out/r.json": 0,
         "export latest --output out/bundle": 0,
         "pin latest --case c3 --to out/pinned.jsonl": 0,
+        "dataset latest --output out/cases.jsonl": 0,
     }.items():
         done = cli(command)
         assert done.code == code, (command, done.err)
         shown.append(f"{command.split()[0]}: {done.out}{done.err}")
     files = [path for path in Path("out").rglob("*") if path.is_file()]
-    assert len(files) == 6
+    assert len(files) == 7
     for text in [*shown, *(path.read_text() for path in files)]:
         # A run's id or a digest may hold four such digits by chance.
         assert not [trace for trace in (*TRACES[1:], "1111 1111", "11111111") if trace in text], (
