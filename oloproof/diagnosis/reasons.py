@@ -15,7 +15,7 @@ from oloproof.model.failures import FailureKind
 from oloproof.model.redaction import Mask
 
 BLANK = "…"
-"""What stands for a value that was taken out."""
+"""What stands for a value that is taken out. It ends as three dots, which any console shows."""
 
 _LONGEST = 600
 _MANY_VALUES = 6
@@ -24,14 +24,27 @@ _FRAME = re.compile(r'^[ |]+File "(.+)", line (\d+), in (\S+)$', re.MULTILINE)
 _PLACE = re.compile(r" at \S+:\d+ in \S+$")
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\][Ll]ib[/\\]python[\d.]+[/\\]|^<")
 
-# A check may have cut a long value short, so a quote or a bracket can run to the end.
+# A check may have cut a long value short, so a quote or a bracket need not be closed.
+_ARGUMENTS = re.compile(
+    r"(?<=\w)\(\{.*?\)(?= was (?:not|out|called) | came before |, [\w.-]+\(| and \d+ more|; |$)"
+)
 _QUOTED = re.compile(r"""(?<!\w)b?(?:'(?:\\.|[^'\\]|'(?=\w))*+'?|"(?:\\.|[^"\\])*+"?|`[^`]*+`)""")
-_BRACKETED = re.compile(r"\{[^{}]*\}|\[[^\[\]]*\]|(?<=\w)\([^()]*\)|<[^<>\s][^<>]*>")
+_BRACKETED = re.compile(r"\{[^{}]*\}|\[[^\[\]]*\]|<[^<>\s][^<>]*>")
 _UNCLOSED = re.compile(r"[{\[].*")
-_WORD = re.compile(r"[^\s,;:()…]+")
-_VALUE_WORD = re.compile(r"\d|.@|^//|^(?:None|null|True|False|true|false)$")
-_BLANKS = re.compile(r"…(?:[ ,:]*…)+")
-_TOOL_LIST = re.compile(r"; called .*|(?<=…), \S+….*")
+_ADDRESS = re.compile(r"(?<!\S)\S+(?:@|://)[^\s,;)]+")
+_WITH_DIGIT = re.compile(r"(?<![^\s,;:().=…])[^\s,;:().=…\d]*\d[^\s,;:().=…]*")
+_CONSTANT = re.compile(r"\b(?:None|null|True|False|true|false)\b")
+_BLANKS = re.compile(r"…(?:[ ,:.]*…)+")
+_FURTHER = re.compile(
+    r"""
+    ;\ called\ .*
+    | (?:(?<=not\ called) | (?<=out\ of\ order) | (?<=expected\ …) | (?<=not\ expected)) ,\ .*
+    | (?<=\(…\)) ,\ \S+\(…\)
+    | \ and\ …\ more
+    """,
+    re.VERBOSE,
+)
+"""What our own checks list after the first problem. It varies within one cause."""
 
 
 @attrs.frozen(kw_only=True)
@@ -113,18 +126,16 @@ def _error_cause(error: str, traceback: str | None) -> str:
 @functools.lru_cache(maxsize=1024)
 def without_values(reason: str) -> str:
     """The reason's first line, less what is quoted or bracketed, numbers, ids and addresses."""
-    text = reason.strip().partition("\n")[0]
+    text = _ARGUMENTS.sub(f"({BLANK})", reason.strip().partition("\n")[0][: 4 * _LONGEST])
     if len(text) > _LONGEST:
         text = text[:_LONGEST].rpartition(" ")[0]
     text = _QUOTED.sub(BLANK, text)
     replaced = 1
     while replaced:  # From the innermost brackets outwards.
         text, replaced = _BRACKETED.subn(BLANK, text)
-    text = _UNCLOSED.sub(BLANK, text)
-    text = _WORD.sub(lambda word: BLANK if _VALUE_WORD.search(word[0]) else word[0], text)
-    # Which other tools were called, and how often, varies within one cause.
-    text = _TOOL_LIST.sub("", text)
-    return " ".join(_BLANKS.sub(BLANK, text).split())
+    for value in _UNCLOSED, _ADDRESS, _WITH_DIGIT, _CONSTANT, _BLANKS:
+        text = value.sub(BLANK, text)
+    return " ".join(_FURTHER.sub("", text).replace(BLANK, "...").split())
 
 
 def generalised(causes: Iterable[str]) -> dict[str, str]:
@@ -139,7 +150,7 @@ def generalised(causes: Iterable[str]) -> dict[str, str]:
         if not 2 < len(words) < 40 or _PLACE.search(cause):
             continue
         for position in range(len(words)):
-            variants[" ".join([*words[:position], BLANK, *words[position + 1 :]])].append(cause)
+            variants[" ".join([*words[:position], "...", *words[position + 1 :]])].append(cause)
     common = [shape for shape, alike in variants.items() if len(alike) >= _MANY_VALUES]
     # The shape that covers most is written last, and so wins.
     common.sort(key=lambda shape: len(variants[shape]))

@@ -73,7 +73,7 @@ def headline(result: Result) -> str:
 
 
 def title(cause: Cause) -> str:
-    """`failed polite on turns 2, 3: answer does not contain …`."""
+    """`failed polite on turns 2, 3: answer does not contain ...`."""
     group = cause.first
     turns = sorted(own.turn for own in cause.groups if own.turn is not None)
     text = "crashed" if group.criterion is None else f"{group.kind} {group.criterion}"

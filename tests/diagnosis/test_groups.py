@@ -82,7 +82,7 @@ def test_three_planted_causes_and_the_value_are_named_in_under_25_lines():
         assert "failed tool_called: refund was not called" in text
         assert "language=de: 33 of its 60 cases, against 0 of the other 235" in text
         assert "crashed on turn 2: KeyError at test_groups.py:" in text
-        assert "failed thanks on turn 1: answer does not contain …" in text
+        assert "failed thanks on turn 1: answer does not contain ..." in text
         assert text.count("concentrated") == 1
     assert [(g["criterion"], g["turn"], g["count"]) for g in groups_of(result)] == [
         ("tool_called", None, 33),
@@ -155,6 +155,8 @@ def test_a_value_is_not_named_for_being_where_a_check_applies():
         ["answer is 'Oslo', expected \"it's Lima\"", "answer is None, expected {'a': [1, 2]}"],
         ["refund was not called; called a, b", "refund was not called; called no tool"],
         ['only called pay({"a": 1})', 'only called pay({"a": "x)"}), pay({}) and 2 more'],
+        ['pay({"a": "cu) was not called, b({}) was not called', "pay({}) was not called"],
+        ['state.A1.paid is 0, expected 1, state.x is "y"', "state.b27.paid is null, expected true"],
         ["turn 3 took 1.25 s, over 1 s", "turn 12 took 9 s, over 0.5 s"],
         ["no order A-17 for jo@example.com", "no order 9f3c for al@example.org"],
         ["assert 'a' in 'b'\n + where x = 1", "assert 'the user didn't' in 'cut sho"],
@@ -167,7 +169,7 @@ def test_reasons_that_differ_only_in_their_values_are_one_cause(reasons):
 def test_a_bare_word_is_a_value_only_where_many_differ_in_it():
     few = [f"gave the wrong {what}" for what in ("date", "price", "name")]
     many = [f"no flight to {city}" for city in ("Oslo", "Lima", "Rome", "Bern", "Riga", "Kyiv")]
-    assert generalised(few + many) == dict.fromkeys(many, "no flight to …")
+    assert generalised(few + many) == dict.fromkeys(many, "no flight to ...")
     assert without_values("the user's name isn't used") == "the user's name isn't used"
 
 
