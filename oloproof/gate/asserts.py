@@ -19,11 +19,14 @@ def failed_asserts(pairing: Pairing, targets: Sequence[Target]) -> int:
     )
 
 
+def guarding_asserts(pairing: Pairing, targets: Sequence[Target]) -> list[tuple[Arm, str]]:
+    """Each system whose test has asserts that would block, with the criterion that they have."""
+    return [(arm, name) for arm, name in _strict(pairing, targets) if arm.suite.has_asserts]
+
+
 def unbounded_cases(pairing: Pairing, targets: Sequence[Target]) -> Iterator[tuple[Arm, Case]]:
     """The planned trials that only their asserts guard: no rule would notice their loss."""
-    for arm, _ in _strict(pairing, targets):
-        if not arm.suite.has_asserts:
-            continue
+    for arm, _ in guarding_asserts(pairing, targets):
         bounded = {
             case.key
             for target in targets

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 from oloproof.gate import findings
-from oloproof.gate.asserts import failed_asserts, unrun_asserts
+from oloproof.gate.asserts import failed_asserts, guarding_asserts, unrun_asserts
+from oloproof.gate.baseline import Updated
 from oloproof.gate.differences import current_preferences
 from oloproof.gate.measurer import Measurer
 from oloproof.gate.order import played_together
@@ -29,7 +30,7 @@ from oloproof.model.result import (
 )
 from oloproof.model.run import Arm, RunInfo, Status
 from oloproof.model.validation import Validation
-from oloproof.model.words import count
+from oloproof.model.words import count, some
 
 _EXIT_CODES = {State.FAIL: 1, State.MANUAL_REVIEW: 10, State.INSUFFICIENT_EVIDENCE: 3}
 
@@ -58,25 +59,14 @@ def conclude(
     judged: list[Series] = []
     for arm, baseline in pairing.candidates:
         warnings += [*arm.suite.warnings, *findings.blank_answers(arm)]
-        judged += [one for one in series[id(arm)] if one.spec.is_judge]
-        if baseline is None:
-            warnings += [
-                f'"{name}" compares two systems, and there is no baseline'
-                for name in pairwise_series(arm.suite)
-            ]
-            continue
         update = pairing.updates.get((arm.suite.name, arm.system))
-        compared, problems = _comparable(
-            series[id(arm)], baseline, update.outdated if update else {}
-        )
-        pairwise = list(pairwise_series(arm.suite).values())
-        judged += [one for one in pairwise if one.spec.is_judge]
-        compared += pairwise
-        differences += [measurer.whole(one, arm, baseline).metric for one in compared]
-        plain = [one for one in compared if one.label is None and one.power is None]
-        left_out = update.left_out if update else ()
-        comparisons.append(findings.compare(arm, baseline, plain, measurer.table, left_out))
-        warnings += [*problems, *(update.warnings if update else ())]
+        compared, problems = _comparable(series[id(arm)], arm, baseline, update)
+        warnings += problems
+        judged += [one for one in [*series[id(arm)], *compared] if one.spec.is_judge]
+        if baseline is not None:
+            differences += [measurer.whole(one, arm, baseline).metric for one in compared]
+            left_out = update.left_out if update else ()
+            comparisons.append(findings.compare(arm, baseline, compared, measurer.table, left_out))
 
     costs = []
     for arm in pairing.arms:
@@ -111,7 +101,7 @@ def conclude(
         costs=tuple(costs),
         judges=measurer.trust_in(judged),
         warnings=tuple(dict.fromkeys(warnings)),
-        notes=tuple(_notes(info, pairing, not_reached)),
+        notes=tuple(_notes(info, pairing, targets, not_reached)),
         not_reached=not_reached,
     )
 
@@ -166,19 +156,23 @@ def _series(arm: Arm, pairing: Pairing, targets: Sequence[Target]) -> list[Serie
 
 
 def _comparable(
-    series: Sequence[Series], baseline: Arm, outdated: Mapping[str, str]
+    series: Sequence[Series], arm: Arm, baseline: Arm | None, update: Updated | None
 ) -> tuple[list[Series], list[str]]:
-    """The metrics that the baseline has too, and a warning for each of the others."""
+    """The metrics on which a system can be compared, and warnings about what cannot be."""
+    pairwise = pairwise_series(arm.suite)
+    if baseline is None:
+        return [], [f'"{name}" compares two systems, and there is no baseline' for name in pairwise]
     before = series_of(baseline.suite)
+    outdated = update.outdated if update else {}
     compared = []
-    warnings = []
+    warnings = list(update.warnings) if update else []
     for one in series:
         problem = outdated.get(one.spec.criterion) or unpairable(one, before)
         if problem is None:
             compared.append(one)
         elif one.power is None:
             warnings.append(f"not compared: {problem}")
-    return compared, warnings
+    return [*compared, *pairwise.values()], warnings
 
 
 def _capped(info: RunInfo) -> str:
@@ -225,7 +219,10 @@ def _gate(info: RunInfo, decisions: list[Decision], others: list[tuple[int, str]
     )
 
 
-def _notes(info: RunInfo, pairing: Pairing, not_reached: frozenset[TrialKey]) -> Iterator[str]:
+def _notes(
+    info: RunInfo, pairing: Pairing, targets: Sequence[Target], not_reached: frozenset[TrialKey]
+) -> Iterator[str]:
+    """What stopping early saved, and what it left unseen."""
     if info.stopping is None or not not_reached:
         return
     arms = {id(arm): arm for arm, _ in played_together(info, pairing)}.values()
@@ -233,11 +230,15 @@ def _notes(info: RunInfo, pairing: Pairing, not_reached: frozenset[TrialKey]) ->
     saved = sum(
         trial is None and trial_key(arm, case) in not_reached for arm in arms for case, trial in arm
     )
-    counted = f"{planned - len(not_reached):,} of {count(planned, 'conversation')}"
-    if info.capped is not None:
-        yield f"The first {counted} count, in the order of seed {info.stopping.seed}."
+    counted = (
+        f"{planned - len(not_reached):,} of {count(planned, 'conversation')} count, in the order "
+        f"of seed {info.stopping.seed}"
+    )
+    if info.status is Status.STOPPED_EARLY:
+        yield f"Stopped early: {counted}. That saved {saved:,} ({100 * saved // planned}%)."
     else:
-        yield (
-            f"Stopped early: the first {counted} decided, in the order of seed "
-            f"{info.stopping.seed}. That saved {saved:,} ({100 * saved // planned}%)."
-        )
+        yield f"Only {counted}."
+    cut = {key[0] for key in not_reached}
+    guarded = {arm.suite.name for arm, _ in guarding_asserts(pairing, targets)}
+    if names := sorted(cut & guarded):
+        yield f"The asserts of {some(names)} did not run on the cases that were not reached."

@@ -29,6 +29,8 @@ def compare(
     worse: dict[str, tuple[str, ...]] = {}
     better: dict[str, tuple[str, ...]] = {}
     for series in metrics:
+        if series.label is not None or series.power is not None:
+            continue
         sign = -1 if series.low_is_good else 1
         lost = set() if series.is_pairwise else set(_lost(series, arm, baseline, table))
         for case_id, cells in _cells_by_case(table.rows(series, arm, baseline)).items():

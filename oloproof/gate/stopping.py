@@ -165,11 +165,14 @@ class _SuiteProgress:
             baseline = parts.get(id(target.baseline))
             one.add(table.rows(target.series, parts[id(target.arm)], baseline, self._by_round))
         self.finished += 1
-        self.failed = self._fail_blocks and any(one.failed for one in self._watches)
+        # A stop that would spare nothing is no stop, and the whole plan then decides. Only the
+        # FAIL of a count is sure to outlast that.
+        can_stop = self.finished <= self.last_optional
+        self.failed = self._fail_blocks and any(
+            one.failed and (can_stop or one.target.rule.counts) for one in self._watches
+        )
         passed = self._can_pass and all(one.passed for one in self._watches)
-        # A stop that would spare nothing is no stop, and the whole plan then decides.
-        self.settled = (self.failed or passed) and self.finished <= self.last_optional
-        self.failed = self.failed and self.settled
+        self.settled = can_stop and (self.failed or passed)
 
     def _part_of(self, arm: Arm) -> Arm:
         """An arm with the next unit's trials alone."""

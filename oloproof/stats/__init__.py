@@ -2,7 +2,7 @@
 
 from oloproof.stats.bootstrap import approximate
 from oloproof.stats.bounds import betting, clopper_pearson, dirichlet, tail_probability
-from oloproof.stats.classical import holm, kappa, pass_power
+from oloproof.stats.classical import kappa, pass_power
 from oloproof.stats.sample import Sample, Unit, units_needed
 from oloproof.stats.sequential import Bet, anytime, anytime_probability
 
@@ -16,7 +16,6 @@ __all__ = [
     "betting",
     "clopper_pearson",
     "dirichlet",
-    "holm",
     "kappa",
     "pass_power",
     "tail_probability",

@@ -15,15 +15,6 @@ def pass_power(passes: int, trials: int, j: int) -> float:
     return math.comb(passes, j) / math.comb(trials, j)
 
 
-def holm(p_values: Sequence[float], alpha: float) -> list[bool]:
-    """Which hypotheses Holm's step-down procedure rejects, in the order given."""
-    if len(p_values) == 0:
-        return []
-    from statsmodels.stats.multitest import multipletests
-
-    return [bool(rejected) for rejected in multipletests(p_values, alpha, method="holm")[0]]
-
-
 def kappa(table: Sequence[Sequence[int]]) -> float | None:
     """Cohen's kappa of a square table of counts.
 

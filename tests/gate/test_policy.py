@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pages import BLOCK
 
 from oloproof.gate.policy import load_policy
 from oloproof.model.errors import SetupError
@@ -80,6 +83,13 @@ def test_a_policy_as_people_type_it_means_the_same(load, text, encoding):
         ("min: 0.8", "min: 0.8, direction: lower", "takes no direction"),
         ("min: 0.8", "max_failures: 1.5", "is a count"),
         ("min: 0.8", "max_failures: 100%", "is a count"),
+        ("min: 0.8", "max_regressions: -1", 'p.yaml:5: rule "floor": max_regressions is a count'),
+        ("min: 0.8", "max_regressions: 0, margin: 0.1", "takes no margin"),
+        ("min: 0.8", "min: 0.8, population: all", 'p.yaml:5: population cannot be "all"'),
+        ("min: 0.8", "min: 0.8, stop_early: true", 'p.yaml:5: a rule has unknown key "stop_early"'),
+        ("version: 1", "population: all", 'p.yaml:1: population cannot be "all"'),
+        ("version: 1", "stop_early: 50", "p.yaml:1: stop_early must be true or false"),
+        ("version: 1", "max_changed_fraction: 10", "p.yaml:1: max_changed_fraction must be from"),
         ("no-worse", "floor", "already used at p.yaml:5"),
         ("non_inferiority", "non_inferior", 'did you mean "non_inferiority"?'),
         ("MANUAL_REVIEW", "PASS", "warn_on cannot be"),
@@ -122,3 +132,10 @@ def test_any_damage_gives_a_policy_with_rules_or_our_error(tmp_path_factory, at,
         assert load_policy(path).rules
     except SetupError as error:
         assert "damaged.yaml" in str(error)
+
+
+def test_the_policies_in_the_manual_load(load):
+    page = (Path(__file__).parents[2] / "docs/policy.md").read_text("utf-8")
+    policies = [text for language, _, text in BLOCK.findall(page) if language == "yaml"]
+    assert len(policies) > 3
+    assert all(load(text).rules for text in policies)

@@ -212,6 +212,14 @@ def test_a_blocking_fail_stops_other_suites_but_not_one_with_no_rule():
     assert (result.gate.exit_code, result.gate.blockers) == (1, ())
 
 
+def test_a_must_pass_suite_that_fails_is_finished_and_spares_the_others():
+    arms = [arm_of("PFPP", name="must"), arm_of("P" * 50, has_asserts=True)]
+    policy = early({"max_failures": 0, "suite": "must"}, {"min": 0.8, "suite": "s"})
+    result = play(arms, policy)
+    assert ([len(arm.trials) for arm in result.arms], result.gate.exit_code) == ([4, 0], 1)
+    assert result.notes[1] == "The asserts of s did not run on the cases that were not reached."
+
+
 def test_a_fail_that_only_warns_stops_nothing():
     assert n_played(play(arm_of("F" * 30), early({"min": 0.8}, warn_on=["FAIL"]))) == 30
 

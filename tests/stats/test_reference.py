@@ -16,7 +16,6 @@ from oloproof.stats import (
     betting,
     clopper_pearson,
     dirichlet,
-    holm,
     kappa,
     pass_power,
     tail_probability,
@@ -210,11 +209,6 @@ def test_units_needed_at_the_edges():
     assert units_needed(TURNS, lambda _: True) == 37
     assert units_needed(TURNS, lambda sample: dirichlet(sample, 0.95)[0] >= 2 / 3) is None
     assert units_needed(Sample(units={}, value_range=(0, 1), largest=1), lambda _: True) is None
-
-
-def test_holm_steps_down_and_stops():
-    assert holm([0.04, 0.001, 0.03, 0.015], 0.05) == [False, True, False, True]
-    assert holm([], 0.05) == []
 
 
 @pytest.mark.parametrize(
