@@ -1,8 +1,9 @@
-"""How often each interval misses, how many pairs a comparison needs, and how long a bound takes.
+"""How often each interval misses, how often a judged rule decides, and whether its advice works.
 
-    python benchmarks/coverage.py [--quick]
+    python benchmarks/coverage.py [--quick] [--part intervals|passes|limits|advice]
 
-Prints the Markdown tables of docs/statistics.md. Seeded, on one core.
+Prints the Markdown tables of docs/statistics.md (the first part) and of docs/validation.md (the
+others). Seeded, on one core.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from collections import Counter
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Read when numpy is first imported.
 
+import judged_rules
 import numpy as np
 from scipy import stats
 
@@ -193,10 +195,7 @@ def timings(units):
         yield name, *(cells.get(method, "") for method in METHODS[:3])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--quick", action="store_true", help="a smoke run, too small to quote")
-    quick = parser.parse_args().quick
+def intervals(quick):
     both = dirichlet, betting
     sizes, steps, draws = ([5], 10, 10) if quick else ([5, 10, 20, 40, 80], 100, 2000)
     table(
@@ -230,6 +229,43 @@ def main():
         ["Data", "Dirichlet", "Betting", "Approximate"],
         timings(1000 if quick else 100_000),
     )
+
+
+def passes(quick):
+    draws = 3 if quick else 600
+    table(
+        f"A system that truly passes 0.93, against min: 0.85, in {draws} simulations",
+        ["Cases", "Labels", "Judge", "Basis", "PASS", "FAIL"],
+        judged_rules.pass_shares(draws),
+    )
+
+
+def limits(quick):
+    draws = 3 if quick else 600
+    table(
+        f"Wrong PASS / wrong FAIL with the truth at the limit, in {draws} simulations",
+        ["Data", "Audited", "Bounded", "Corrected"],
+        judged_rules.wrong_decisions(draws),
+    )
+
+
+def advice(quick):
+    draws = 2 if quick else 100
+    table(
+        f"Following the advice once, in {draws} simulations",
+        ["Situation", "Undecided", "Given a plan", "Then settled", "Median labels", "Median cases"],
+        judged_rules.following_advice(draws),
+    )
+
+
+def main():
+    parts = {part.__name__: part for part in (intervals, passes, limits, advice)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="a smoke run, too small to quote")
+    parser.add_argument("--part", choices=parts, action="append", help="by default, all")
+    options = parser.parse_args()
+    for name in options.part or parts:
+        parts[name](options.quick)
     print(f"\n{time.process_time():.0f} s of CPU time")
 
 

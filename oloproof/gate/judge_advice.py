@@ -20,6 +20,7 @@ from oloproof.validation.audit import FEWEST_LABELS
 from oloproof.validation.trust import MIN_PER_CLASS, labels_to_validate
 
 _MOST_LABELS = 2_000
+_USUAL_AUDIT = 100
 
 
 def first_labels(
@@ -36,8 +37,10 @@ def first_labels(
     forecaster = _forecaster(rule, measured, calibration, audit, policy)
     found = forecaster.smallest(_audits(forecaster))
     size = _sample_size(found.plan, measured, audit) if found else 0
+    if calibration.auditable and not found:
+        # At the judge's word no audit would settle it, but nobody yet knows what that is worth.
+        size = max(min(_n_verdicts(measured), _USUAL_AUDIT), _n_asked(audit))
     if calibration.needs_audit:
-        size = size or min(_n_verdicts(measured), 5 * FEWEST_LABELS)
         if _n_verdicts(measured) < FEWEST_LABELS:
             return Step(f"add cases: an audit needs {FEWEST_LABELS} verdicts to draw from")
         return Step(f"audit this run:{_commands(measured, size, run_id, audit)}")

@@ -39,7 +39,7 @@ class ToLabel:
 
 
 @attrs.frozen
-class _Verdict:
+class Drawn:
     """One of the run's verdicts, with its place in the random order."""
 
     rank: str
@@ -83,19 +83,10 @@ def draw(
     if size < 1:
         raise SetupError(f"the sample must be 1 or more; found {size}")
     run_id = found.run.id
-    orders = [(arm, _in_random_order(arm, judge, seed)) for arm in found.arms]
-    merged = sorted((x for _, order in orders for x in order), key=lambda verdict: verdict.rank)
-    if not merged:
+    asked, audits = choose(run_id, found.arms, judge, size, seed)
+    if not asked:
         raise SetupError(f'"{judge.criterion}" gave no verdict in {run_id}; use another run')
-    asked: dict[str, _Verdict] = {}
-    end = None
-    for verdict in merged:
-        if verdict.item not in asked and len(asked) == size:
-            end = verdict.rank
-            break
-        asked.setdefault(verdict.item, verdict)
     questions = [_question(run_id, judge, verdict) for verdict in asked.values()]
-    audits = [_audit(run_id, arm, seed, order, end) for arm, order in orders if order]
     # The transcripts are stored too, so that `--keep` works after the run or its bundle has gone.
     transcripts = {
         item: {**write_transcript(verdict.transcript), "redact": found.run.info.redact}
@@ -103,14 +94,34 @@ def draw(
     }
     masker = Masker([*found.run.info.redact, *read_config(project.root).redact])
     with LabelStore(project.store) as store:
-        store.ask(judge, run_id, questions, audits if can_audit(judge) else [], transcripts)
+        store.ask(judge, run_id, questions, audits, transcripts)
     return {
         question.item: _to_label(question, verdict.transcript.masked(masker), judge, masker)
         for question, verdict in zip(questions, asked.values(), strict=True)
     }
 
 
-def _in_random_order(arm: Arm, judge: EvaluatorSpec, seed: int) -> list[_Verdict]:
+def choose(
+    run_id: str, arms: Iterable[Arm], judge: EvaluatorSpec, size: int, seed: int
+) -> tuple[dict[str, Drawn], list[Audit]]:
+    """The first verdict on each transcript to ask about, and all that was drawn from each system.
+
+    Drawing goes on until it would need one more transcript than `size`.
+    """
+    orders = [(arm, _in_random_order(arm, judge, seed)) for arm in arms]
+    merged = sorted((x for _, order in orders for x in order), key=lambda verdict: verdict.rank)
+    asked: dict[str, Drawn] = {}
+    end = None
+    for verdict in merged:
+        if verdict.item not in asked and len(asked) == size:
+            end = verdict.rank
+            break
+        asked.setdefault(verdict.item, verdict)
+    audits = [_audit(run_id, arm, seed, order, end) for arm, order in orders if order]
+    return asked, audits if can_audit(judge) else []
+
+
+def _in_random_order(arm: Arm, judge: EvaluatorSpec, seed: int) -> list[Drawn]:
     """Ordered by what was judged alone: a verdict cannot change the order, and nor can a rerun.
 
     Each copy of a transcript has a place of its own, so a common one is drawn sooner and oftener.
@@ -121,11 +132,11 @@ def _in_random_order(arm: Arm, judge: EvaluatorSpec, seed: int) -> list[_Verdict
         item = transcript.item
         rank = digest([seed, item, copies[item]] if copies[item] else [seed, item])
         copies[item] += 1
-        verdicts.append(_Verdict(rank, item, key, transcript, answer))
+        verdicts.append(Drawn(rank, item, key, transcript, answer))
     return sorted(verdicts, key=lambda verdict: verdict.rank)
 
 
-def _audit(run_id: str, arm: Arm, seed: int, order: list[_Verdict], end: str | None) -> Audit:
+def _audit(run_id: str, arm: Arm, seed: int, order: list[Drawn], end: str | None) -> Audit:
     draws = (
         Draw(case=case_digest(verdict.transcript.case.id), item=verdict.item, judge=verdict.answer)
         for verdict in order
@@ -134,7 +145,7 @@ def _audit(run_id: str, arm: Arm, seed: int, order: list[_Verdict], end: str | N
     return Audit(arm=arm_digest(run_id, arm), seed=seed, n_verdicts=len(order), draws=tuple(draws))
 
 
-def _question(run_id: str, judge: EvaluatorSpec, verdict: _Verdict) -> Question:
+def _question(run_id: str, judge: EvaluatorSpec, verdict: Drawn) -> Question:
     transcript = verdict.transcript
     _, system, _, _ = verdict.key
     place = f"{run_id}:{system} {trial_name(transcript.case)}"

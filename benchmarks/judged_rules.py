@@ -1,0 +1,359 @@
+"""Simulated runs of a fallible judge, put through the product's own sampling and gate.
+
+`coverage.py` prints the tables. People's labels are the simulated truth.
+"""
+
+import contextlib
+import random
+import re
+import statistics
+from collections import Counter
+from unittest import mock
+
+import attrs
+
+from oloproof.gate import decide
+from oloproof.gate.advice import Step
+from oloproof.gate.conclude import conclude
+from oloproof.gate.pairing import within_run
+from oloproof.gate.policy import load_policy
+from oloproof.model.case import Case, Judgment, Recording, Trial
+from oloproof.model.conversation import Conversation, Turn
+from oloproof.model.followups import Preference
+from oloproof.model.run import Run, RunInfo, Status, Suite
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.validation import Label, Validation
+from oloproof.validation.counts import count_patterns
+from oloproof.validation.sampling import choose
+
+UNDECIDED = "INSUFFICIENT_EVIDENCE"
+
+
+@attrs.frozen(kw_only=True)
+class World:
+    """A system and a judge. The judge is its shares of good and of bad values that it gets right."""
+
+    cases: int
+    truth: float = 0.85
+    judge: tuple[float, float] = (0.95, 0.85)
+    labels: int = 200
+    """From a run of a system that passes 0.75."""
+    labelled_judge: tuple[float, float] | None = None
+    """How the judge did on that run, if otherwise."""
+    audit: int = 100
+    turns: bool = False
+    """Conversations have 2 to 8 turns, which tend to share their quality and the judge's errors."""
+    transcripts: tuple[float, ...] = ()
+    """How common each possible transcript is, where they repeat."""
+    missing: float = 0.0
+    """The share of bad values that get no verdict, and of those drawn that get no label."""
+    baseline: float | None = None
+    pairwise: bool = False
+
+    @property
+    def spec(self):
+        scope = "pair" if self.pairwise else "turn" if self.turns else "case"
+        return EvaluatorSpec(
+            criterion="good",
+            type_name="simulated",
+            fingerprint="f",
+            is_judge=True,
+            scope=scope,
+            score_range=(-1, 1) if self.pairwise else None,
+        )
+
+
+class Simulation:
+    """One draw of a world. An answer's text says whether it is good, so labels can be read off."""
+
+    def __init__(self, world, seed):
+        self.world = world
+        self.random = random.Random(seed)
+        self.pool = [self.values(world.truth, world.judge)[0] for _ in world.transcripts]
+        self.truth = world.truth
+        if self.pool:
+            good = (w for w, (_, good, _) in zip(world.transcripts, self.pool, strict=True) if good)
+            self.truth = sum(good) / sum(world.transcripts)
+        self.rows = []
+        self.labels = []
+        self.audits = []
+        self.add_cases(world.cases)
+
+    def values(self, truth, judge, quality=None):
+        """One conversation, as (text, good, verdict) for each turn."""
+        draw = self.random.random
+        shared = draw(), draw()
+        found = []
+        for _ in range(self.random.randint(2, 8) if self.world.turns else 1):
+            own, error = (x if draw() < 0.7 else draw() for x in shared)
+            good = (own if quality is None else quality) < truth
+            right = error < judge[0 if good else 1]
+            found.append((f"{good} {draw()}", good, good == right))
+        return found
+
+    def add_cases(self, number):
+        world = self.world
+        for _ in range(number):
+            if self.pool:
+                row = {"candidate": self.random.choices(self.pool, world.transcripts)}
+            elif world.baseline is None:
+                row = {"candidate": self.values(world.truth, world.judge)}
+            else:
+                # Four cases in five are as hard for one system as for the other.
+                quality = self.random.random() if self.random.random() < 0.8 else None
+                row = {
+                    "candidate": self.values(world.truth, world.judge, quality),
+                    "baseline": self.values(world.baseline, world.judge, quality),
+                }
+            self.rows.append(row)
+        self.run = self._run()
+
+    def _run(self):
+        spec = self.world.spec
+        cases = tuple(Case(id=str(n), input=0) for n in range(len(self.rows)))
+        trials = [
+            self._trial(case, system, values)
+            for case, row in zip(cases, self.rows, strict=True)
+            for system, values in row.items()
+        ]
+        suite = Suite(
+            name="s", digest="", cases=cases, systems=tuple(self.rows[0]), evaluators=(spec,)
+        )
+        info = RunInfo(id=f"run_{len(cases)}", started="", status=Status.COMPLETE)
+        run = Run(info=info, suites=(suite,), trials=tuple(trials))
+        return self._as_pairs(run) if self.world.pairwise else run
+
+    def _trial(self, case, system, values):
+        judgments = tuple(
+            Judgment(criterion="good", turn=n if self.world.turns else None, **self._verdict(value))
+            for n, value in enumerate(values, 1)
+        )
+        turns = tuple(Turn(index=n, answer=text) for n, (text, _, _) in enumerate(values, 1))
+        recording = Recording(conversation=Conversation(turns=turns, declared_turns=len(turns)))
+        return Trial(
+            suite="s", system=system, case_id=case.id, recording=recording, judgments=judgments
+        )
+
+    def _verdict(self, value):
+        _, good, verdict = value
+        lost = not good and self.random.random() < self.world.missing
+        return {"error": "lost"} if lost else {"passed": verdict}
+
+    def _as_pairs(self, run):
+        """A good value is now a win for the candidate, and three pairs in ten are ties."""
+        other = Recording(output="baseline")
+        preferences = []
+        for trial in run.trials:
+            score = 1.0 if trial.judgments[0].passed else -1.0
+            judgment = Judgment(criterion="good", score=0.0 if self.random.random() < 0.3 else score)
+            preferences.append(Preference(key=trial.key, against=other, judgment=judgment))
+        new = [attrs.evolve(trial, judgments=()) for trial in run.trials]
+        old = [attrs.evolve(trial, system="baseline", recording=other) for trial in new]
+        suite = attrs.evolve(
+            run.suites[0],
+            systems=("candidate", "baseline"),
+            evaluators=(),
+            pairwise=(self.world.spec,),
+        )
+        return attrs.evolve(
+            run, suites=(suite,), trials=(*new, *old), preferences=tuple(preferences)
+        )
+
+    def label_another_run(self, number):
+        world = self.world
+        words = ("baseline", "candidate") if world.pairwise else ("fail", "pass")
+        if self.pool:
+            drawn = dict.fromkeys(self.random.choices(self.pool, world.transcripts, k=20 * number))
+            conversations = [[value] for value in drawn]
+        else:
+            judge = world.labelled_judge or world.judge
+            conversations = [self.values(0.75, judge) for _ in range(number)]
+        values = [(turns[0][0], value) for turns in conversations for value in turns]
+        chosen = self.random.sample(values, number) if world.turns else values[:number]
+        self.labels += [
+            Label(item=text, conversation=first, by="truth", judge=words[said], people=words[good])
+            for first, (text, good, said) in chosen
+        ]
+
+    def label_this_run(self, size):
+        asked, audits = choose(self.run.id, self.run.arms(), self.world.spec, size, 0)
+        self.audits += audits
+        for item, drawn in asked.items():
+            transcript = drawn.transcript
+            answer = transcript.recording.conversation.turns[(transcript.turn or 1) - 1].answer
+            good = answer.startswith("True")
+            if good or self.random.random() >= self.world.missing:
+                label = Label(
+                    item=item,
+                    conversation=transcript.conversation,
+                    by="truth",
+                    judge=drawn.answer,
+                    people="pass" if good else "fail",
+                )
+                self.labels.append(label)
+
+    def decide(self, rule, *bases):
+        record = Validation(
+            criterion="good",
+            fingerprint="f",
+            parts={},
+            validated_by="truth",
+            validated_at="",
+            labellers=("truth",),
+            metrics={"good": count_patterns(self.world.spec, "good", self.labels)},
+            labels=tuple(dict.fromkeys(self.labels)),
+            audits=tuple(self.audits),
+        )
+        rules = [{"id": basis, "metric": "good", "judge_errors": basis, **rule} for basis in bases]
+        pairing = within_run(self.run.arms(), None)
+        records = [record] if self.labels else []
+        return conclude(self.run.info, pairing, load_policy({"rules": rules}), records).decisions
+
+
+@contextlib.contextmanager
+def without_advice():
+    """Advice changes no decision, and takes most of an undecided rule's time."""
+    with mock.patch.object(decide, "_advise", return_value=Step("")):
+        yield
+
+
+def shares(name, world, bases, draws, rule):
+    """For each basis, the shares of PASS and of FAIL."""
+    states = Counter()
+    carried = [basis for basis in bases if basis != "audited"]
+    for seed in range(draws):
+        simulation = Simulation(world, f"{name} {seed}")
+        limit = rule or {"min": simulation.truth}
+        decisions = []
+        with without_advice():
+            if carried:
+                simulation.label_another_run(world.labels)
+                decisions += simulation.decide(limit, *carried)
+            if "audited" in bases:
+                simulation.labels = []
+                simulation.label_this_run(world.audit)
+                decisions += simulation.decide(limit, "audited")
+        states.update((decision.rule_id, decision.state) for decision in decisions)
+    return {x: (states[x, "PASS"] / draws, states[x, "FAIL"] / draws) for x in bases}
+
+
+AUDITED = ("audited",)
+CARRIED = ("bounded", "corrected")
+EVERY = AUDITED + CARRIED
+
+
+def pass_shares(draws):
+    for cases, judge, bases in [
+        (300, (0.95, 0.85), AUDITED),
+        (1000, (0.88, 0.88), AUDITED),
+        (1000, (0.98, 0.90), AUDITED),
+        (1000, (0.95, 0.85), CARRIED),
+        (1000, (0.88, 0.88), CARRIED),
+    ]:
+        world = World(cases=cases, truth=0.93, judge=judge)
+        labels = "100 on this run" if bases == AUDITED else "200 from a 0.75 system"
+        found = shares(f"{cases} {judge}", world, bases, draws, {"min": 0.85})
+        for basis, (passed, failed) in found.items():
+            quality = "{:.2f} and {:.2f}".format(*judge)
+            yield f"{cases:,}", labels, quality, basis, f"{passed:.2f}", f"{failed:.2f}"
+
+
+SKEWED = tuple(1 / rank for rank in range(1, 401))
+AT_THE_LIMIT = {
+    "300 cases": (World(cases=300), EVERY, None),
+    "300 cases; judge 0.99 and 0.60": (World(cases=300, judge=(0.99, 0.6)), EVERY, None),
+    "80 conversations of 2 to 8 turns": (World(cases=80, turns=True), EVERY, None),
+    "300 cases; a tenth of the bad ones lack a verdict or a label": (
+        World(cases=300, missing=0.1),
+        EVERY,
+        None,
+    ),
+    "300 cases from 400 transcripts, equally common": (
+        World(cases=300, transcripts=(1,) * 400),
+        EVERY,
+        None,
+    ),
+    "300 cases from 400 transcripts, of which ten are 45% of the traffic": (
+        World(cases=300, transcripts=SKEWED),
+        EVERY,
+        None,
+    ),
+    "300 pairs, truly 0.05 worse, margin 0.05": (
+        World(cases=300, truth=0.8, baseline=0.85),
+        CARRIED,
+        {"kind": "non_inferiority", "margin": 0.05},
+    ),
+    "300 pairs, truly level; a pairwise judge that leans to the candidate": (
+        World(cases=300, truth=0.5, judge=(0.97, 0.8), pairwise=True),
+        CARRIED,
+        {"kind": "superiority"},
+    ),
+    "Assumption broken: 1,000 cases, truly 0.83; false alarms fall from 12% to 2%": (
+        World(cases=1000, truth=0.83, judge=(0.98, 0.88), labelled_judge=(0.88, 0.88)),
+        EVERY,
+        {"min": 0.85},
+    ),
+    "Assumption broken: 1,000 cases, truly 0.83; missed failures rise from 15% to 50%": (
+        World(cases=1000, truth=0.83, judge=(0.98, 0.5), labelled_judge=(0.98, 0.85)),
+        EVERY,
+        {"min": 0.85},
+    ),
+}
+
+
+def wrong_decisions(draws):
+    for name, (world, bases, rule) in AT_THE_LIMIT.items():
+        found = shares(name, world, bases, draws, rule)
+        # Under the limit, only a PASS is wrong.
+        form = "{:.3f}" if world.labelled_judge else "{:.3f} / {:.3f}"
+        yield name, *(form.format(*found[x]) if x in found else "" for x in EVERY)
+
+
+FLOOR = {"min": 0.85}
+UNDECIDED_RULES = {
+    "300 cases at 0.93; no labels": (World(cases=300, truth=0.93, labels=0, audit=0), FLOOR),
+    "300 cases at 0.93; an audit of 30": (World(cases=300, truth=0.93, labels=0, audit=30), FLOOR),
+    "300 cases at 0.75; an audit of 30": (World(cases=300, truth=0.75, labels=0, audit=30), FLOOR),
+    "60 cases at 0.93, all audited": (World(cases=60, truth=0.93, labels=0, audit=60), FLOOR),
+    "1,000 cases at 0.93; judge 0.88 and 0.88; 200 other labels": (
+        World(cases=1000, truth=0.93, judge=(0.88, 0.88), audit=0),
+        FLOOR,
+    ),
+    "100 conversations of 2 to 8 turns at 0.95; an audit of 40": (
+        World(cases=100, truth=0.95, turns=True, labels=0, audit=40),
+        FLOOR,
+    ),
+    "100 level pairs, margin 0.1; 60 other labels": (
+        World(cases=100, truth=0.8, baseline=0.8, labels=60, audit=0),
+        {"kind": "non_inferiority", "margin": 0.1},
+    ),
+}
+
+
+def following_advice(draws):
+    """Does what the advice says, to the letter, and decides again."""
+    for name, (world, rule) in UNDECIDED_RULES.items():
+        undecided = 0
+        followed = []
+        for seed in range(draws):
+            simulation = Simulation(world, f"{name} {seed}")
+            simulation.label_another_run(world.labels)
+            if world.audit:
+                simulation.label_this_run(world.audit)
+            (first,) = simulation.decide(rule, "bounded")
+            undecided += first.state == UNDECIDED
+            sample = re.search(r"--sample (\d+)", first.advice)
+            if first.state != UNDECIDED or not (sample or first.more_cases):
+                continue
+            known = len(set(simulation.labels))
+            if first.more_cases:
+                simulation.add_cases(first.more_cases)
+            if sample:
+                simulation.label_this_run(int(sample[1]))
+            with without_advice():
+                (second,) = simulation.decide(rule, "bounded")
+            labels = len(set(simulation.labels)) - known
+            followed.append((second.state != UNDECIDED, labels, first.more_cases or 0))
+        settled, labels, cases = zip(*followed or [(0, 0, 0)], strict=True)
+        medians = (f"{statistics.median(work):.0f}" for work in (labels, cases))
+        yield name, undecided, len(followed), f"{statistics.mean(settled):.2f}", *medians
