@@ -31,7 +31,7 @@ UNDECIDED = "INSUFFICIENT_EVIDENCE"
 
 @attrs.frozen(kw_only=True)
 class World:
-    """A system and a judge. The judge is its shares of good and of bad values that it gets right."""
+    """A system and a judge. The judge is the shares of good and bad values that it gets right."""
 
     cases: int
     truth: float = 0.85
@@ -145,7 +145,9 @@ class Simulation:
         preferences = []
         for trial in run.trials:
             score = 1.0 if trial.judgments[0].passed else -1.0
-            judgment = Judgment(criterion="good", score=0.0 if self.random.random() < 0.3 else score)
+            judgment = Judgment(
+                criterion="good", score=0.0 if self.random.random() < 0.3 else score
+            )
             preferences.append(Preference(key=trial.key, against=other, judgment=judgment))
         new = [attrs.evolve(trial, judgments=()) for trial in run.trials]
         old = [attrs.evolve(trial, system="baseline", recording=other) for trial in new]

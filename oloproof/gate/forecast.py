@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import NormalDist
 
 import attrs
@@ -24,7 +24,7 @@ from oloproof.gate.policy import Rule
 from oloproof.model.result import State
 from oloproof.validation.audit import n_labelled
 
-_LIKELY = 0.75
+_LIKELY = 0.64
 """A plan aims at this chance, which leaves room for the forecast's own error."""
 _SHIFTS = [NormalDist().inv_cdf((n + 0.5) / 40) for n in range(40)]
 _USUAL_ERRORS = 0.3
@@ -68,8 +68,7 @@ class Forecaster:
         forecast = functools.cache(self.forecast)
         if not plans or forecast(plans[-1]).chance <= 0.5:
             return None
-        wanted = min(_LIKELY, forecast(plans[-1]).chance - 0.05)
-        wanted = max(wanted, 0.51)
+        wanted = _LIKELY if forecast(plans[-1]).chance >= _LIKELY else 0.51
         index = bisect.bisect_left(plans, True, key=lambda plan: forecast(plan).chance >= wanted)
         return forecast(plans[index])
 
@@ -140,13 +139,11 @@ class Forecaster:
         if self.audit.decides and plan.units == self.measured.metric.n_clusters:
             now = self._bounds(attrs.evolve(plan, audit=max(self._audited, 1)))
             return _gained(error(now), error(planned))
-        # A new audit has all of its own error, and today's guess at its result has as much.
-        return 1.2 * error(planned)
+        # A new audit has all of its own error, and today's guess at its result has more.
+        return 1.5 * error(planned)
 
-    @functools.cached_property
-    def _standard_error(self) -> Callable[[Bounds], float]:
-        width = -2 * NormalDist().inv_cdf(self.tail)
-        return lambda bounds: (bounds[1] - bounds[0]) / width
+    def _standard_error(self, bounds: Bounds) -> float:
+        return (bounds[1] - bounds[0]) / (-2 * NormalDist().inv_cdf(self.tail))
 
 
 def _gained(now: float, then: float) -> float:

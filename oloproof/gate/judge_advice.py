@@ -37,8 +37,8 @@ def first_labels(
     forecaster = _forecaster(rule, measured, calibration, audit, policy)
     found = forecaster.smallest(_audits(forecaster))
     size = _sample_size(found.plan, measured, audit) if found else 0
-    if calibration.auditable and not found:
-        # At the judge's word no audit would settle it, but nobody yet knows what that is worth.
+    if calibration.auditable and not (found and (calibration.patterns or size < _USUAL_AUDIT)):
+        # Until people have labelled some, nobody knows what the judge's own figure is worth.
         size = max(min(_n_verdicts(measured), _USUAL_AUDIT), _n_asked(audit))
     if calibration.needs_audit:
         if _n_verdicts(measured) < FEWEST_LABELS:

@@ -58,7 +58,7 @@ class LabelStore(Database):
         samples: Iterable[Audit],
         transcripts: Mapping[str, Any],
     ) -> None:
-        """Remember what was drawn. A sample replaces only a smaller one of the same run."""
+        """Remember what was drawn. A sample never replaces a larger one of the same run."""
         with self.transaction() as connection:
             connection.execute(
                 "INSERT OR IGNORE INTO judges VALUES (?, ?)", (judge.fingerprint, to_json(judge))
@@ -76,7 +76,7 @@ class LabelStore(Database):
                 extent = sample.n_verdicts, len(sample.draws)
                 connection.execute(
                     "DELETE FROM samples WHERE (fingerprint, arm, seed) = (?, ?, ?)"
-                    " AND (verdicts, size) < (?, ?)",
+                    " AND (verdicts, size) <= (?, ?)",
                     (*key, *extent),
                 )
                 connection.execute(

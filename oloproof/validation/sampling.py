@@ -151,8 +151,9 @@ def _question(run_id: str, judge: EvaluatorSpec, verdict: Drawn) -> Question:
     place = f"{run_id}:{system} {trial_name(transcript.case)}"
     if transcript.turn is not None:
         place += f" turn {transcript.turn}"
-    # The item is part of the id, since a masked bundle or a resume can give a trial another one.
-    name = digest([verdict.key, transcript.turn, judge.fingerprint, verdict.item])[:16]
+    # A masked bundle has the run's id and other transcripts, so its questions need other ids.
+    masked = [verdict.item] if transcript.is_masked else []
+    name = digest([verdict.key, transcript.turn, judge.fingerprint, *masked])[:16]
     return Question(
         id=f"{run_id}-{name}",
         fingerprint=judge.fingerprint,
