@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import statistics
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from oloproof.gate.values import (
     NOT_RUN,
@@ -34,13 +36,14 @@ def paired(candidate: list[Row], baseline: list[Row], series: Series, by_trial: 
     low, high = series.value_range
     width = high - low
     mine = by_case(candidate)
+    lacking = Unknown(-width, width, _LACKING)
+    lost = lacking_trials((case for case, _ in candidate), (case for case, _ in baseline))
     pairs: list[Row] = []
     for case_id, olds in by_case(baseline).items():
-        news = mine.get(case_id)
-        if news is None:
-            lacking = Unknown(-width, width, _LACKING)
-            pairs += [(case, (lacking,) * len(cells)) for case, cells in olds]
-        elif len(olds) > len(news) and not by_trial:
+        news = mine.get(case_id, [])
+        case, cells = (news or olds)[0]
+        news = news + [(case, (lacking,) * len(cells))] * lost[case_id]
+        if len(olds) > len(news) and not by_trial:
             columns = list(_by_turn([cells for _, cells in olds]))
             pairs += [(case, _less_means(cells, columns, width)) for case, cells in news]
         else:
@@ -48,6 +51,20 @@ def paired(candidate: list[Row], baseline: list[Row], series: Series, by_trial: 
                 both = _by_turn([new, old])
                 pairs.append((case, tuple(_less(one, other, width) for one, other in both)))
     return pairs
+
+
+def lacking_trials(candidate: Iterable[Case], baseline: Iterable[Case]) -> collections.Counter[str]:
+    """For each of the baseline's cases, how many trials the candidate should have and does not.
+
+    It may be repeated less than the baseline. But a case with fewer trials than the others has
+    lost rows, and dropping a trial that failed must not help.
+    """
+    news = collections.Counter(case.id for case in candidate)
+    olds = collections.Counter(case.id for case in baseline)
+    shares = [min(news[key] / trials, 1.0) for key, trials in olds.items() if key in news]
+    usual = max(statistics.multimode(shares), default=1.0)
+    due = {key: max(round(trials * usual), 1) for key, trials in olds.items()}
+    return collections.Counter(due) - news
 
 
 def _by_turn(trials: Sequence[Sequence[Cell]]) -> Iterator[tuple[Cell, ...]]:
@@ -94,14 +111,15 @@ def preferred(
     """A pairwise judge's value for each trial that both systems were to have."""
     verdicts = _verdicts(arm, baseline, series)
     planned = {case.key for case in arm.suite.cases}
-    present = {case.id for case in arm.suite.cases}
+    lost = lacking_trials(arm.suite.cases, baseline.suite.cases)
     rows: list[Row] = []
     for case in baseline.suite.cases:
         cell: Cell
-        if case.id not in present:
+        if case.key not in planned:
+            if not lost[case.id]:
+                continue
+            lost[case.id] -= 1
             cell = Unknown(*series.value_range, _LACKING)
-        elif case.key not in planned:
-            continue
         elif trial_key(arm, case) in not_reached:
             cell = Absent.NOT_REACHED
         elif case.key in verdicts:

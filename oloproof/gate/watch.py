@@ -9,6 +9,7 @@ import attrs
 
 from oloproof import stats
 from oloproof.gate.calibration import Calibration, calibrate
+from oloproof.gate.differences import lacking_trials
 from oloproof.gate.limits import window
 from oloproof.gate.measure import early_tail
 from oloproof.gate.policy import Policy
@@ -222,5 +223,5 @@ def _can_bet(target: Target, policy: Policy, by_round: bool) -> bool:
     trials = collections.Counter(case.id for case in target.baseline.suite.cases)
     if by_round and len(set(trials.values())) > 1:
         return False
-    # A case that the candidate lacks has no place in the order, and must not be passed over.
-    return trials.keys() <= {case.id for case in suite.cases}
+    # A trial that the candidate lacks has no place in the order, and must not be passed over.
+    return not lacking_trials(suite.cases, target.baseline.suite.cases)

@@ -36,6 +36,12 @@ def test_a_baseline_with_more_trials_gives_the_difference_of_the_means():
     assert difference.estimate == pytest.approx((0 + 2 / 3 - 2 / 3) / 3)
 
 
+@pytest.mark.parametrize("before", ["PP", "PPPP"])
+def test_dropping_one_of_a_cases_trials_leaves_a_missing_pair(before):
+    difference = gate(arm_of(["PP", "PP", "P"]), NONE, arm_of([before] * 3)).differences[0]
+    assert (difference.n_observed, difference.n_missing) == (5, 1)
+
+
 def test_a_lost_trial_of_the_baseline_is_bounded():
     def interval(third):
         return bounds(gate(arm_of("P" * 9), NONE, arm_of(["PP" + third] * 9)).differences[0])
