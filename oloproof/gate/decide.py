@@ -15,6 +15,7 @@ from oloproof.gate.policy import Policy, Rule
 from oloproof.model.result import Decision, State
 from oloproof.model.validation import Adjusted, Validation
 from oloproof.model.words import count
+from oloproof.validation.audit import FEWEST_LABELS
 
 MISSING_MATTERS = "missing_could_change_outcome"
 WITHHELD = "family_correction_withheld"
@@ -247,6 +248,11 @@ def _notes(outcome: _Outcome, judge: _Judged, blocks_as_fail: bool) -> tuple[str
         asked = judge.calibration.asked
         if outcome.adjusted.basis == "bounded" and asked != "bounded":
             notes.append(f"The policy asks for {asked}, which does not apply to this kind of rule.")
+        if judge.audit.n_labels and not judge.audit.decides:
+            notes.append(
+                f"This run's own audit has {count(judge.audit.n_labels, 'label')}, too few to "
+                f"decide: it needs {FEWEST_LABELS}, and a quarter of all the judge's labels."
+            )
     if blocks_as_fail and not {MISSING_MATTERS, WITHHELD} & set(outcome.reasons):
         if outcome.own_state is State.FAIL:
             notes.append("It blocks as a FAIL does, since at the judge's word it would FAIL.")

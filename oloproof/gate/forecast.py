@@ -52,7 +52,7 @@ class Forecast:
     chance: float
 
 
-@attrs.define(kw_only=True, slots=False)
+@attrs.frozen(kw_only=True, slots=False)
 class Forecaster:
     """Assumes that missing values get fixed, and then look like the observed."""
 
@@ -61,7 +61,7 @@ class Forecaster:
     calibration: Calibration
     audit: RunAudit
     tail: float
-    decided: float = 1.0
+    decided: float
 
     def smallest(self, plans: Sequence[Plan]) -> Forecast | None:
         """Of plans in rising order, the first that is likely to settle the rule."""

@@ -36,10 +36,13 @@ def first_labels(
         return Step(f"count the record's labels again with: {_validate_command(measured)}")
     forecaster = _forecaster(rule, measured, calibration, audit, policy)
     found = forecaster.smallest(_audits(forecaster))
-    size = _sample_size(found.plan, measured, audit) if found else 0
-    if calibration.auditable and not (found and (calibration.patterns or size < _USUAL_AUDIT)):
-        # Until people have labelled some, nobody knows what the judge's own figure is worth.
-        size = max(min(_n_verdicts(measured), _USUAL_AUDIT), _n_asked(audit))
+    usual = max(min(_n_verdicts(measured), _USUAL_AUDIT), _n_asked(audit))
+    size = usual if calibration.auditable else 0
+    if found:
+        size = _sample_size(found.plan, measured, audit)
+        if not calibration.patterns:
+            # Until people have labelled some, nobody knows what the judge's own figure is worth.
+            size = min(size, usual)
     if calibration.needs_audit:
         if _n_verdicts(measured) < FEWEST_LABELS:
             return Step(f"add cases: an audit needs {FEWEST_LABELS} verdicts to draw from")
@@ -67,8 +70,7 @@ def settle(
     """For a rule whose adjusted interval holds its limit. A label and a case cost the same."""
     measured = adjustment.measured
     calibration = adjustment.calibration
-    forecaster = _forecaster(rule, measured, calibration, audit, policy)
-    forecaster.decided = adjustment.decided
+    forecaster = _forecaster(rule, measured, calibration, audit, policy, adjustment.decided)
     units = measured.metric.n_clusters
     skipped = len(audit.values) - audit.n_labels if audit.decides else 0
     if measured.causes or skipped:
@@ -83,7 +85,8 @@ def settle(
     if calibration.carries:
         ways.append([Plan(units=n) for n in larger])
     if calibration.carries and not calibration.auditable:
-        ways.append([Plan(units=units, labels=n) for n in ladder(1.1 * known, _MOST_LABELS)])
+        most = min(_n_to_label(measured), _MOST_LABELS)
+        ways.append([Plan(units=units, labels=n) for n in ladder(1.1 * known, most)])
         ways.append([Plan(units=n, labels=_in_step(known, n, units)) for n in larger])
     found = [forecast for plans in ways if (forecast := forecaster.smallest(plans))]
     if calibration.auditable and not any(forecast.plan.audit for forecast in found):
@@ -101,12 +104,22 @@ def settle(
 
 
 def _forecaster(
-    rule: Rule, measured: Measurement, calibration: Calibration, audit: RunAudit, policy: Policy
+    rule: Rule,
+    measured: Measurement,
+    calibration: Calibration,
+    audit: RunAudit,
+    policy: Policy,
+    decided: float = 1.0,
 ) -> Forecaster:
     # A run that stopped early has only the bets, which are about as wide as this smaller tail.
     level = measured.level or 1 - (1 - policy.confidence_level) / 50
     return Forecaster(
-        rule=rule, measured=measured, calibration=calibration, audit=audit, tail=(1 - level) / 2
+        rule=rule,
+        measured=measured,
+        calibration=calibration,
+        audit=audit,
+        tail=(1 - level) / 2,
+        decided=decided,
     )
 
 
@@ -121,6 +134,13 @@ def _n_verdicts(measured: Measurement) -> int:
     criterion = measured.series.spec.criterion
     judgments = (j for trial in measured.arm.trials.values() for j in trial.judgments)
     return sum(j.criterion == criterion and j.error is None and not j.excluded for j in judgments)
+
+
+def _n_to_label(measured: Measurement) -> int:
+    """The most labels that count which this run could yield."""
+    if preferences := measured.metric.preferences:
+        return preferences.wins + preferences.losses
+    return _n_verdicts(measured) * (2 if measured.baseline else 1)
 
 
 def _audits(forecaster: Forecaster) -> list[Plan]:

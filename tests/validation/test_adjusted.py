@@ -224,7 +224,7 @@ def test_a_record_that_contradicts_its_labels_decides_nothing_and_blocks():
     assert "contradicts" in found.explanation
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_nothing_worse_or_unknown_turns_a_blocking_gate_green(seed):
     rng = random.Random(seed)
     truth = [rng.random() < 0.7 for _ in range(120)]

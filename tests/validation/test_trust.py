@@ -1,13 +1,12 @@
 import collections
 import json
-import random
 import shutil
 from pathlib import Path
 from typing import Literal
 
 import pytest
 from generators import conture
-from judged import AGREEING, judge, label, row, run
+from judged import AGREEING, built, counts, gated, judge, label, record, row, run
 
 import oloproof
 from oloproof.evaluators import make_judge
@@ -98,11 +97,11 @@ def test_the_labels_asked_for_are_about_enough():
 def test_a_fresh_checkout_adds_to_the_committed_labels_and_bad_news_replaces_good(cli):
     run(AGREEING)
     label()
-    record = Path(validate().record)
-    text = record.read_text()
+    path = Path(validate().record)
+    text = path.read_text()
     assert not any(word in text for word in ("SECRET", "#c1", "run_"))
     validate()
-    assert record.read_text() == text
+    assert path.read_text() == text
     shutil.rmtree(".oloproof")
     run([(True, False)] * 12, prefix="later")
     label()
@@ -149,23 +148,12 @@ def test_turn_labels_are_clustered_by_conversation():
 
 def test_a_lenient_judge_that_validates_cannot_pass_a_system_below_the_floor():
     """The system is right 80% of the time, and the judge misses half of its failures."""
-    rng = random.Random(4)
-
-    def draw(n):
-        return [(ok or rng.random() < 0.5, ok) for ok in (rng.random() < 0.8 for _ in range(n))]
-
-    rule = {"rules": [{"metric": "good", "min": 0.85}]}
-    states = collections.Counter()
-    for _ in range(12):
-        shutil.rmtree("oloproof-validations", ignore_errors=True)
-        shutil.rmtree(".oloproof", ignore_errors=True)
-        pairs = draw(500)
-        naive = run(pairs, policy={**rule, "require_validated_evaluators": False})
-        label(150)
-        if validate().valid:
-            states[outcome(naive)[0], *outcome(run(pairs, policy=rule))] += 1
-    assert states["PASS", "INSUFFICIENT_EVIDENCE", "judge_error_could_change_outcome"] >= 8
-    assert all(state != "PASS" for _, state, *_ in states)
+    run = built([True] * 450 + [False] * 50)
+    labels = [record(counts(both=120, only_judge=15, neither=15))]
+    assert outcome(gated(run, [], {"min": 0.85}, require_validated_evaluators=False))[0] == "PASS"
+    result = gated(run, labels, {"min": 0.85})
+    assert result.judges[0].valid
+    assert outcome(result) == ("INSUFFICIENT_EVIDENCE", "judge_error_could_change_outcome")
 
 
 def test_conture_ratings_give_the_kappa_worked_out_by_hand(shared_data):
