@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from oloproof.messages.live_langchain import is_langchain_message, is_state, read_state
+from oloproof.messages.live_langchain import is_langchain_message
+from oloproof.messages.live_langgraph import is_state, read_state
 from oloproof.messages.live_reply import (
     LiveReply,
     ReplyMapping,
@@ -50,6 +51,8 @@ def read_live_reply(value: Any, asked: str | None) -> Any:
         return read_live_reply(result.mapping(), asked)
     if fields is None or isinstance(value, Mapping):
         return value  # `read_reply` says what is wrong with it.
+    if is_state(fields):
+        return read_live_reply(fields, asked)
     _refuse_envelope(value, fields)
     return {"answer": _unwrapped(value, asked)}
 
@@ -61,7 +64,7 @@ def read_live_output(value: Any, asked: str | None) -> Any:
     fields = own_fields(value)
     if fields is not None and "answer" in fields:
         return _with_answer(_declared(value, fields), asked)
-    if _is_data(value) or (reply := read_framework_result(value, asked)) is None:
+    if _is_own(value) or (reply := read_framework_result(value, asked)) is None:
         return _unwrapped(value, asked)
     return _own_keys(value) | _with_answer(reply.mapping(), asked)
 
@@ -78,6 +81,8 @@ def read_framework_result(value: Any, asked: str | None) -> LiveReply | None:
             usages = [one.usage for one in messages if one.role == "assistant"]
             return LiveReply(messages, usages)
         value = {"messages": value}
+    if isinstance(value, list) and value and all(map(_is_anthropic_block, value)):
+        value = {"role": "assistant", "content": [dumped(block) for block in value]}
     if is_state(value):
         return read_state(value, asked)
     if isinstance(value, Mapping) or is_model(value):
@@ -92,10 +97,19 @@ def own_fields(value: Any) -> dict[str, Any] | None:
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return dict(value._asdict())
     if is_model(value):
-        kind = type(value)
-        names = [*getattr(kind, "model_fields", ()), *getattr(kind, "model_computed_fields", ())]
-        return {name: getattr(value, name) for name in names} if names else dumped(value)
+        return _model_fields(value)
     return fields_of(value)
+
+
+def _model_fields(model: Any) -> dict[str, Any]:
+    kind = type(model)
+    declared = getattr(kind, "model_fields", {})
+    names = [name for name, field in declared.items() if not field.exclude]
+    names += [
+        *getattr(kind, "model_computed_fields", ()),
+        *(getattr(model, "model_extra", None) or ()),
+    ]
+    return {name: getattr(model, name) for name in names} if names else dict(model.model_dump())
 
 
 def plain_usage(usage: Any) -> Any:
@@ -117,7 +131,7 @@ def _with_answer(fields: dict[str, Any], asked: str | None) -> ReplyMapping:
     # A graph's state may have an answer beside its messages, whose tool calls must not be lost.
     if is_state(fields) and not _is_data(fields["messages"]):
         reply |= read_state({"messages": fields["messages"]}, asked).mapping()
-    inner = None if _is_data(answer) else read_framework_result(answer, asked)
+    inner = None if _is_own(answer) else read_framework_result(answer, asked)
     if inner is not None:
         found = inner.mapping()
         reply = ReplyMapping(found | reply, answer=found["answer"])
@@ -126,7 +140,7 @@ def _with_answer(fields: dict[str, Any], asked: str | None) -> ReplyMapping:
     else:
         reply["answer"] = _unwrapped(answer, asked)
     for key, value in fields.items():
-        if key != "answer" and (value or key not in reply):
+        if key != "answer" and (key not in reply or value):
             reply[key] = plain_usage(value) if key == "usage" else value
     return reply
 
@@ -157,7 +171,7 @@ def _unwrapped(value: Any, asked: str | None) -> Any:
         return [_unwrapped(item, asked) for item in value]
     if is_langchain_message(value) and value.type not in ("ai", "AIMessageChunk"):
         return value.content
-    if (reply := read_framework_result(value, asked)) is not None:
+    if not _is_own(value) and (reply := read_framework_result(value, asked)) is not None:
         return _unwrapped(reply.mapping()["answer"], asked)
     fields = own_fields(value)
     if fields is None:
@@ -178,10 +192,28 @@ def _refuse_envelope(value: Any, fields: dict[str, Any]) -> None:
         raise ValueError(f"{type(value).__name__} is no reply that is known; {HOW_TO_REPLY}")
 
 
+def _is_own(value: Any) -> bool:
+    """Whether a value is the application's own data, however much it looks like a message."""
+    if isinstance(value, Mapping):
+        return _is_data(value.get("messages"))
+    if isinstance(value, list | tuple):
+        return all(map(_is_own, value))
+    if is_langchain_message(value) or package_of(value) in _FRAMEWORKS:
+        return False
+    return isinstance(value, _PLAIN) or hasattr(value, "role")
+
+
+def _is_anthropic_block(value: Any) -> bool:
+    return package_of(value) == "anthropic" and type(value).__name__.endswith("Block")
+
+
 def _is_any_message(value: Any) -> bool:
-    if is_model(value) and not is_langchain_message(value):
-        value = _json_or_none(value)
-    return is_langchain_message(value) or (isinstance(value, dict) and is_message(value))
+    if is_langchain_message(value):
+        return True
+    data = _json_or_none(value) if is_model(value) else value
+    if not isinstance(data, dict) or not is_message(data):
+        return False
+    return "role" not in data or bool(data.keys() & {"content", "parts", "tool_calls"})
 
 
 def _json_or_none(value: Any) -> Any:

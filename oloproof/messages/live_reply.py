@@ -85,5 +85,13 @@ def dumped(value: Any) -> Any:
     return as_data(value)
 
 
+def tool_result(value: Any) -> Any:
+    """What a tool returned, as data. Of what JSON cannot hold, only the type's name is kept."""
+    try:
+        return as_data(value)
+    except (TypeError, ValueError):
+        return f"<{type(value).__name__}>"
+
+
 def package_of(value: Any) -> str:
     return type(value).__module__.partition(".")[0]

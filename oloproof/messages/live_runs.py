@@ -5,7 +5,14 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from oloproof.messages.live_reply import LiveReply, dumped, ending, usage_of
+from oloproof.messages.live_reply import (
+    LiveReply,
+    dumped,
+    ending,
+    package_of,
+    tool_result,
+    usage_of,
+)
 from oloproof.messages.live_vendors import ResponseEvents
 from oloproof.messages.parts import read_arguments
 from oloproof.messages.read import read_message
@@ -37,14 +44,6 @@ def _final(output: Any, messages: list[Message]) -> Any:
     if isinstance(output, str) and "".join(output.split()) == "".join(last.split()):
         return None
     return output
-
-
-def _returned(value: Any) -> Any:
-    """A tool's own return value, or None if JSON cannot hold it."""
-    try:
-        return as_data(value)
-    except (TypeError, ValueError):
-        return None
 
 
 def _read_agents_run(result: Any) -> LiveReply:
@@ -99,12 +98,16 @@ def _read_items(items: list[Any]) -> list[Message]:
             continue  # The call that waits for approval is an item of its own.
         message = read_message(dumped(item.raw_item))
         # The SDK gives the model `str(value)`, which for a dict is Python and not JSON.
-        if item.type == "tool_call_output_item" and (value := _returned(item.output)) is not None:
+        if item.type == "tool_call_output_item" and _is_structure(item.output):
             for part in message.parts:
                 if isinstance(part, ToolResult):
-                    part.outcome["result"] = value
+                    part.outcome["result"] = tool_result(item.output)
         messages.append(message)
     return messages
+
+
+def _is_structure(output: Any) -> bool:
+    return not isinstance(output, str) and package_of(output) != "agents"
 
 
 def _agents_usages(result: Any) -> list[dict[str, Any] | None]:
@@ -185,7 +188,7 @@ def _pydantic_part(part: Any) -> Part | None:
 
 
 def _pydantic_result(part: Any) -> ToolResult:
-    outcome = {"result": part.content}
+    outcome = {"result": tool_result(part.content)}
     if part.part_kind == "retry-prompt" or getattr(part, "outcome", "success") != "success":
         outcome["error"] = True
     return ToolResult(outcome, part.tool_call_id, part.tool_name)

@@ -12,7 +12,7 @@ from oloproof.messages.live import (
     read_framework_result,
     read_live_reply,
 )
-from oloproof.messages.live_langchain import LangChainSteps, is_state
+from oloproof.messages.live_langgraph import GraphSteps, is_state
 from oloproof.messages.live_reply import LiveReply, ReplyMapping, dumped, is_model, package_of
 from oloproof.messages.live_runs import RunItems
 from oloproof.messages.live_vendors import (
@@ -80,7 +80,7 @@ class StreamReader:
         if hasattr(chunk, "event_kind") or kind.endswith(("_stream_event", "raw_response_event")):
             return self._take_run_event(chunk)
         if _is_from_graph(chunk):
-            return self._reader(LangChainSteps).add(chunk)
+            return self._reader(GraphSteps).add(chunk)
         data = dumped(chunk) if is_model(chunk) else chunk
         if isinstance(data, dict) and (shows := self._take_from_vendor(data)) is not None:
             return shows
@@ -94,8 +94,8 @@ class StreamReader:
             return self._take_part(fields)
         if isinstance(data, dict):
             raise_reported_error(data)
-        if LangChainSteps.knows(chunk):
-            return self._reader(LangChainSteps).add(chunk)
+        if GraphSteps.knows(chunk):
+            return self._reader(GraphSteps).add(chunk)
         found = f"keys {list(chunk)}" if isinstance(chunk, Mapping) else type(chunk).__name__
         raise ValueError(
             'a chunk of a stream is a string, a mapping with "answer", "tool_calls" or "usage", '
@@ -104,7 +104,7 @@ class StreamReader:
 
     def _reader(self, kind: type) -> _Reader:
         if kind not in self._readers:
-            self._readers[kind] = LangChainSteps(self._asked) if kind is LangChainSteps else kind()
+            self._readers[kind] = GraphSteps(self._asked) if kind is GraphSteps else kind()
         return self._readers[kind]
 
     def _take_from_vendor(self, data: dict[str, Any]) -> bool | None:
@@ -162,7 +162,7 @@ class StreamReader:
         if len(self._usages) > 1:
             whole.usages = [read_usage(usage) for usage in self._usages]
         reply = whole.mapping()
-        calls = [*reply.get("tool_calls", ()), *self._parts.get("tool_calls", ())]
+        calls = _merged(reply.get("tool_calls", []), self._parts.get("tool_calls", []))
         reply |= self._parts
         reply.pop("tool_calls", None)
         if calls:
@@ -177,8 +177,21 @@ class StreamReader:
 def _is_from_graph(chunk: Any) -> bool:
     """A state, or an update from a node, which may have the name of a reply's part."""
     if not isinstance(chunk, Mapping):
-        return LangChainSteps.knows(chunk)
+        return GraphSteps.knows(chunk)
     return is_state(chunk) or any(map(is_state, chunk.values()))
+
+
+def _merged(streamed: list[dict[str, Any]], reported: list[Any]) -> list[Any]:
+    """A call that a model streamed, and the application reported once it had run it, is one."""
+    calls = list(streamed)
+    for call in reported:
+        is_plain = isinstance(call, dict)
+        bare = {key: call.get(key) for key in ("name", "arguments")} if is_plain else None
+        if bare in calls[: len(streamed)]:
+            calls[calls.index(bare)] = call
+        else:
+            calls.append(call)
+    return calls
 
 
 def _joined(replies: list[LiveReply]) -> LiveReply:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from oloproof.messages.live import read_live_reply
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.systems.chat import Chat
 from oloproof.systems.replies import understanding
@@ -44,8 +45,6 @@ class OpenAIAgentsChat(Chat):
                 self._items.append({"type": "function_call", **made})
 
     async def ask(self, text: str) -> dict[str, Any]:
-        from oloproof.messages.live import read_live_reply
-
         if self._waits:
             raise Unavailable(
                 "the agent is waiting for a tool call to be approved, which a message cannot do; "

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from oloproof.model.errors import SetupError
+from oloproof.systems.history import chat_messages
 
 
 class Chat:
@@ -22,8 +23,6 @@ class Chat:
 
         A conversation with a history is under way already, and gets no greeting.
         """
-        from oloproof.systems.history import chat_messages
-
         # Two conversations in one history would help each other to pass.
         if self._started:
             raise SetupError(

@@ -14,6 +14,8 @@ from oloproof.model.codec import snapshot
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.systems.chat import Chat
+from oloproof.systems.events import read_events
+from oloproof.systems.http_replies import EventReply, Paths, read_json_reply
 from oloproof.systems.replies import understanding
 
 if TYPE_CHECKING:
@@ -47,8 +49,7 @@ class HttpChat(Chat):
         timeout: float = 120,
         greeting: str | None = None,
     ) -> None:
-        from oloproof.systems.http_post import Poster
-        from oloproof.systems.http_replies import Paths
+        from oloproof.systems.http_post import Poster  # It loads `requests`.
 
         super().__init__(greeting)
         _check_arguments(url, timeout, answer=answer, tool_calls=tool_calls, usage=usage, done=done)
@@ -100,8 +101,6 @@ class HttpChat(Chat):
         return reply
 
     def _read_json(self, body: Body) -> dict[str, Any]:
-        from oloproof.systems.http_replies import read_json_reply
-
         content = b"".join(body)
         try:
             data = json.loads(content)
@@ -114,9 +113,6 @@ class HttpChat(Chat):
         return read_json_reply(data, self._paths)
 
     def _read_events(self, body: Body) -> dict[str, Any]:
-        from oloproof.systems.events import read_events
-        from oloproof.systems.http_replies import EventReply
-
         events = EventReply(self._paths, self._done)
         reply = events.read(read_events(body))
         # Where only the closing of the connection ends a reply, a crash looks just the same.

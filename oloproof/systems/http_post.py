@@ -54,6 +54,12 @@ class Poster:
         """The URL without its query, which may hold a key."""
         self._url = url.replace("{session}", session)
         self._headers = {name: text.replace("{session}", session) for name, text in given.items()}
+        # As a header, a given cookie would keep `requests` from sending those of the service.
+        self._given_cookies: dict[str, str] = {}
+        for name in [name for name in self._headers if name.lower() == "cookie"]:
+            for cookie in filter(str.strip, self._headers.pop(name).split(";")):
+                key, _, value = cookie.strip().partition("=")
+                self._given_cookies[key] = value
         self._credentials = Credentials(headers=tuple(given.items()))
         self._cookies = requests.cookies.RequestsCookieJar()
         self._timeout = timeout
@@ -94,10 +100,12 @@ class Poster:
         with requests.Session() as session:
             session.cookies = self._cookies
             session.trust_env = not _is_local(self._url)  # Or HTTP_PROXY would get the headers.
+            replaced = self._cookies.keys()
             with session.post(
                 self._url,
                 data=json.dumps(body).encode(),
                 headers=_OWN_HEADERS | self._headers,
+                cookies={k: v for k, v in self._given_cookies.items() if k not in replaced},
                 auth=lambda request: request,  # Otherwise .netrc would replace the user's header.
                 allow_redirects=False,  # Otherwise the turn and the headers would be sent again.
                 verify=certificate_authorities(),

@@ -6,14 +6,16 @@ import functools
 import importlib
 import uuid
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from oloproof.messages import ToolCall
+from oloproof.messages.live_langchain import langchain_usage
+from oloproof.messages.live_langgraph import GraphSteps
+from oloproof.messages.live_reply import tool_result
+from oloproof.model.codec import snapshot
 from oloproof.model.errors import SetupError
 from oloproof.systems.chat import Chat
 from oloproof.systems.replies import understanding
-
-if TYPE_CHECKING:
-    from oloproof.messages.live_langchain import LangChainSteps
 
 
 class LangGraphChat(Chat):
@@ -66,10 +68,8 @@ class LangGraphChat(Chat):
         """Run the graph on a message. If it is paused at an `interrupt`, the message resumes it."""
         import asyncio
 
-        from oloproof.messages.live_langchain import LangChainSteps
-
         given, before = self._input(text)
-        steps = LangChainSteps(text, before)
+        steps = GraphSteps(text, before)
         watcher = _watcher_class()(steps)
         config = _langchain("runnables.config").merge_configs(self.config, {"callbacks": [watcher]})
         options = {**self._options, "stream_mode": ["updates", "values"], "subgraphs": True}
@@ -105,8 +105,7 @@ class LangGraphChat(Chat):
         if has_memory:
             return {**self._unsent, "messages": new}, earlier + new
         # The state is carried from turn to turn, as a checkpointer would carry it.
-        carried = {k: v for k, v in self.state.items() if k != "structured_response"}
-        return {**carried, **self._unsent, "messages": earlier + new}, earlier + new
+        return {**self.state, **self._unsent, "messages": earlier + new}, earlier + new
 
     async def _saves_synchronously(self) -> bool:
         """Whether the checkpointer, like `SqliteSaver`, has no async methods."""
@@ -134,29 +133,24 @@ class _Watcher:
 
     run_inline = True
 
-    def __init__(self, steps: LangChainSteps) -> None:
+    def __init__(self, steps: GraphSteps) -> None:
         self.usages: list[dict[str, Any] | None] = []
         self._steps = steps
         self._outcomes: dict[Any, dict[str, Any]] = {}
 
     def on_llm_end(self, response: Any, **_: Any) -> None:
-        from oloproof.messages.live_langchain import langchain_usage
-
         for choices in response.generations:
             self.usages.append(langchain_usage(getattr(choices[0], "message", None)))
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: Any, **more: Any) -> None:
-        from oloproof.messages import ToolCall
-        from oloproof.model.codec import snapshot
-
         inputs = more.get("inputs")
         arguments = {"input": input_str} if inputs is None else snapshot(inputs)
-        call = ToolCall(serialized["name"], arguments)
+        call = ToolCall((serialized or more)["name"], arguments)
         self._outcomes[run_id] = call.outcome
         self._steps.add_run(call)
 
     def on_tool_end(self, output: Any, *, run_id: Any, **_: Any) -> None:
-        self._outcomes[run_id]["result"] = getattr(output, "content", output)
+        self._outcomes[run_id]["result"] = tool_result(getattr(output, "content", output))
 
     def on_tool_error(self, error: BaseException, *, run_id: Any, **_: Any) -> None:
         self._outcomes[run_id] |= {"result": str(error), "error": True}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from oloproof.messages.live import read_live_reply
 from oloproof.model.errors import SetupError
 from oloproof.systems.chat import Chat
 from oloproof.systems.replies import understanding
@@ -52,8 +53,6 @@ class PydanticAIChat(Chat):
         self._lacks_system_prompt = True
 
     async def ask(self, text: str) -> dict[str, Any]:
-        from oloproof.messages.live import read_live_reply
-
         history = [*await self._system_prompt(text), *self._messages]
         result = await self._agent.run(text, message_history=history, **self._options)
         with understanding("PydanticAIChat"):

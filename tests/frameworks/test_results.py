@@ -50,6 +50,13 @@ async def agents_words_then_result(text):
     yield result
 
 
+async def agents_read_already(text):
+    result = agents.Runner.run_streamed(openai_agent(), text)
+    async for _ in result.stream_events():
+        pass
+    return result
+
+
 def graph_stream(**options):
     return lambda text: langgraph_agent().stream(state(text), **options)
 
@@ -70,6 +77,7 @@ STREAMED_RUNS = {
     "graph parts": graph_stream(stream_mode=["messages", "updates"], version="v2"),
     "graph async": lambda text: langgraph_agent().astream(state(text), stream_mode="messages"),
     "graph events": lambda text: langgraph_agent().astream_events(state(text), version="v2"),
+    "agents, read already": agents_read_already,
     "agents streamed": agents_streamed,
     "agents events": agents_events,
     "agents words, then the result": agents_words_then_result,
@@ -135,6 +143,14 @@ def test_a_vendors_response(arguments, way, flavour, play, model):
         "model": MODEL,
     }
     assert (turn.first_token is None) == (way == "whole")
+
+
+def test_anthropics_blocks_are_an_answer_without_the_thinking(play, model):
+    api = anthropic.Anthropic(base_url=model.origin, api_key="x").messages
+    (turn,) = play(
+        lambda text: {"answer": api.create(**messages(text)).content}, "Refund A1."
+    ).turns
+    assert (turn.answer, turn.tool_calls) == ("Let me check.", [CHECK])
 
 
 @pytest.mark.parametrize("use_responses_api", [False, True])

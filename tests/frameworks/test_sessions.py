@@ -18,14 +18,17 @@ from frameworks.refund_agents import (
     pydantic_agent,
     refund,
 )
+from frameworks.refund_model import INSTRUCTIONS
+from langchain.agents import create_agent
 from langchain.agents.structured_output import ToolStrategy
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+from langchain.tools import ToolRuntime
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 
 from oloproof.model.errors import SetupError
 from oloproof.systems import LangGraphChat, OpenAIAgentsChat, PydanticAIChat
@@ -113,6 +116,38 @@ def test_the_answer_is_what_a_validator_let_through(play):
     assert (turn.answer, turn.usage["input_tokens"]) == ("What is the order number?", 60)
     agent.output_validator(lambda text: text.replace("order", "***"))
     assert answers(play(PydanticAIChat(agent), "Hello.")) == ["What is the *** number?"]
+
+
+def test_a_handoff_between_graphs_is_one_call(play):
+    @tool
+    def transfer_to_refunds(runtime: ToolRuntime):
+        """Hand over."""
+        done = ToolMessage("Transferred.", tool_call_id=runtime.tool_call_id)
+        update = {"messages": [*runtime.state["messages"], done]}
+        return Command(goto="refunds", graph=Command.PARENT, update=update)
+
+    triage = create_agent(langchain_model(), [transfer_to_refunds], system_prompt=INSTRUCTIONS)
+    builder = StateGraph(MessagesState).add_node("triage", triage)
+    graph = builder.add_node("refunds", langgraph_agent()).add_edge(START, "triage").compile()
+    conversation = play(LangGraphChat(graph), "Refund A1.", "Refund B2.")
+    assert names(conversation) == [
+        ["transfer_to_refunds", "check_order", "refund"],
+        ["transfer_to_refunds", "check_order"],
+    ]
+    assert conversation.turns[0].tool_calls[0]["result"] == "Transferred."
+
+
+@pytest.mark.parametrize("key", ["structured_response", "answer"])
+def test_an_earlier_turns_answer_is_not_given_again(key, play):
+    class State(MessagesState):
+        structured_response: dict
+        answer: dict
+
+    def once(state):
+        return {} if key in state else {key: {"refunded": True}}
+
+    graph = graph_of(once, state=State, checkpointer=InMemorySaver())
+    assert answers(play(LangGraphChat(graph), "a", "b")) == [{"refunded": True}, None]
 
 
 def test_a_subgraphs_calls_are_seen_but_not_its_private_words(play):

@@ -60,6 +60,14 @@ def test_conversations_share_no_session_cookie_or_history(service):
     assert said == [["Hi.", "a"], ["b"], ["Hi.", "a", "ok", "c"]]
 
 
+def test_a_given_cookie_goes_beside_those_of_the_service(service):
+    service.script(Reply({"reply": "ok"}, headers={"Set-Cookie": "visit=2"}))
+    session = HttpChat(service.url, headers={"Cookie": "login=a=; visit=1"})
+    session.ask("a")
+    session.ask("b")
+    assert sorted(service.requests[1].headers["Cookie"].split("; ")) == ["login=a=", "visit=2"]
+
+
 def test_one_session_cannot_serve_two_conversations_or_drop_a_history(service):
     session = HttpChat(service.url, greeting="Hello.")
     assert session.start_conversation([]) == "Hello."

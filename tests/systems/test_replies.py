@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import datetime
 import decimal
 import enum
 import inspect
@@ -13,6 +14,7 @@ import uuid
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy
 import pydantic
 import pytest
 from hypothesis import given
@@ -138,6 +140,33 @@ def test_a_record_that_wraps_its_answer_under_another_name_is_refused():
 )
 def test_an_output_of_plain_data_stays_as_it_is(output):
     assert receive_output(output, wait) == output
+
+
+def test_an_applications_own_records_are_not_taken_for_messages():
+    class Note(pydantic.BaseModel):
+        role: str = "assistant"
+        content: str = "Hi."
+        sources: list = ["the returns page"]
+
+    data = Note().model_dump()
+    assert receive_output(Note(), wait) == data
+    assert turn_for({"answer": [Note()]}).answer == [data]
+    dated = {"messages": [data], "on": datetime.date(2026, 1, 2)}
+    assert receive_output(dated, wait) == {"messages": [data], "on": "2026-01-02"}
+
+
+def test_a_reply_keeps_its_other_fields_but_for_those_that_its_model_excludes():
+    class Reply(pydantic.BaseModel, extra="allow"):
+        answer: str
+        key: str = pydantic.Field("secret", exclude=True)
+
+    assert turn_for(Reply(answer="a", scores=numpy.array([1, 2]))).extra == {"scores": [1, 2]}
+
+
+def test_a_call_that_is_streamed_and_then_reported_with_its_result_is_one_call():
+    streamed = delta("tool_calls", tool_calls=[{"id": "1", "function": {"name": "f"}}])
+    call = {"name": "f", "arguments": {}, "result": 1}
+    assert turn_for(iter([streamed, {"tool_calls": [call, call]}])).tool_calls == [call, call]
 
 
 def test_a_state_gives_only_this_turn_without_its_metadata():
