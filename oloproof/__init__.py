@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oloproof.engine.sdk import evaluate, evaluate_comparison
     from oloproof.engine.sources import read_dataset
     from oloproof.model.conversation import CONVERSATION
     from oloproof.model.errors import OloproofError, SystemContractError
     from oloproof.reports.mlflow import log_to_mlflow
+    from oloproof.sdk import evaluate, evaluate_comparison
     from oloproof.systems.function import current_case, system
     from oloproof.systems.play import EndConversation
     from oloproof.systems.simulated import SimulatedUser
@@ -26,8 +26,8 @@ _HOMES = {
     "SystemContractError": "model.errors",
     "add_labels": "validation.labelling",
     "current_case": "systems.function",
-    "evaluate": "engine.sdk",
-    "evaluate_comparison": "engine.sdk",
+    "evaluate": "sdk",
+    "evaluate_comparison": "sdk",
     "log_to_mlflow": "reports.mlflow",
     "read_dataset": "engine.sources",
     "sample_to_label": "validation.labelling",

@@ -1,1 +1,1 @@
-"""The pytest front end. Its public surface is the marker, the fixtures, the options and `hooks`."""
+"""The pytest front end. Its public surface is the marker, fixtures, options and hooks."""

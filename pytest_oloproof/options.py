@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import shlex
@@ -11,25 +10,26 @@ from pathlib import Path
 import attrs
 import pytest
 
+from oloproof.engine.settings import NUMBERS, Settings, read_numbers
 from oloproof.model.errors import SetupError
+from oloproof.store.config import Config, read_config
 from oloproof.store.project import STORE, Project
-from pytest_oloproof import internals
+from pytest_oloproof import _compat
+from pytest_oloproof.plugin import INI_TWINS
 
 _REPORTS = ("json", "html", "markdown")
+_DRY = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test", "help")
 
 
 @attrs.frozen(kw_only=True)
 class Options:
     project: Project
+    config: Config
+    settings: Settings
     policy: str | None
     baseline: str | None
     resume: str | None
     reports: dict[str, Path]
-    concurrency: int
-    judge_concurrency: int | None
-    timeout: float | None
-    repeats: int | None
-    shard: tuple[int, int] | None
     judge: str | None
     cache: bool
     dry: bool
@@ -38,59 +38,51 @@ class Options:
     @property
     def measuring(self) -> bool:
         """Whether a failing conversation is a measurement rather than a failed test."""
-        return self.policy is not None or self.shard is not None
+        return self.policy is not None or self.settings.shard is not None
+
+    @property
+    def is_concurrent(self) -> bool:
+        return max(self.settings.concurrency, self.settings.judge_concurrency or 1) > 1
+
+
+def _flag(name: str) -> str:
+    return f"--oloproof-{name.replace('_', '-')}"
 
 
 def read_options(config: pytest.Config) -> Options:
-    option, here = config.option, config.invocation_params.dir
+    option = config.option
+    here = config.invocation_params.dir
+
+    def given(name: str) -> str | None:
+        value: str | None = getattr(option, f"oloproof_{name}")
+        if value is None and name in INI_TWINS:
+            return _compat.ini_value(config, f"oloproof_{name}") or None
+        return value
+
     for name, value in vars(option).items():
         # An unset variable in a CI script must not switch the gate off.
         if name.startswith("oloproof_") and value == "":
-            raise SetupError(f"--{name.replace('_', '-')} is empty; give it a value")
-
-    def twin(name: str) -> str | None:
-        return getattr(option, f"oloproof_{name}") or str(config.getini(f"oloproof_{name}")) or None
-
-    store = (here if option.oloproof_store else config.rootpath) / (twin("store") or STORE)
-    reports = {name: getattr(option, f"oloproof_{name}") for name in _REPORTS}
-    dry = (
-        "collectonly",
-        "setuponly",
-        "setupplan",
-        "showfixtures",
-        "show_fixtures_per_test",
-        "help",
-    )
+            raise SetupError(f"{_flag(name.removeprefix('oloproof_'))} is empty; give it a value")
+    store = (here if option.oloproof_store else config.rootpath) / (given("store") or STORE)
+    file = read_config(config.rootpath)
+    reports = {name: given(name) for name in _REPORTS}
     return Options(
         project=Project(config.rootpath, store),
-        policy=option.oloproof_policy,
-        baseline=option.oloproof_baseline,
-        resume=option.oloproof_resume,
+        config=file,
+        settings=Settings(
+            shard=_shard(given("shard")),
+            prices=file.prices,
+            redact=file.redact,
+            **read_numbers({name: given(name) for name in NUMBERS}, _flag),
+        ),
+        policy=given("policy"),
+        baseline=given("baseline"),
+        resume=given("resume"),
         reports={name: here / os.path.expanduser(path) for name, path in reports.items() if path},
-        concurrency=_count("concurrency", twin("concurrency")) or 1,
-        judge_concurrency=_count("judge-concurrency", twin("judge_concurrency")),
-        timeout=_seconds(twin("timeout")),
-        repeats=_count("repeats", option.oloproof_repeats),
-        shard=_shard(option.oloproof_shard),
-        judge=twin("judge"),
+        judge=given("judge"),
         cache=not option.oloproof_no_cache,
-        dry=any(getattr(option, name, False) for name in dry),
+        dry=any(getattr(option, name, False) for name in _DRY),
     )
-
-
-def _count(name: str, text: str | None) -> int | None:
-    if text is not None and not (text.isdecimal() and 0 < int(text) <= 10_000):
-        raise SetupError(f"--oloproof-{name} takes a whole number from 1 to 10,000; found {text!r}")
-    return None if text is None else int(text)
-
-
-def _seconds(text: str | None) -> float | None:
-    try:
-        if text is None or 0 < float(text) < math.inf:
-            return None if text is None else float(text)
-    except ValueError:
-        pass
-    raise SetupError(f"--oloproof-timeout takes a number of seconds above 0; found {text!r}")
 
 
 def _shard(text: str | None) -> tuple[int, int] | None:
@@ -104,7 +96,8 @@ def _shard(text: str | None) -> tuple[int, int] | None:
 
 def check_root(config: pytest.Config) -> None:
     """pytest chooses its root before it knows our options, and takes their values for tests."""
-    here, arguments = config.invocation_params.dir, config.invocation_params.args
+    here = config.invocation_params.dir
+    arguments = config.invocation_params.args
     spaced = [
         (flag, value)
         for flag, value in zip(map(str, arguments), map(str, arguments[1:]), strict=False)
@@ -112,7 +105,7 @@ def check_root(config: pytest.Config) -> None:
     ]
     if not spaced:
         return
-    root, ini = internals.root_for(config, list(config.option.file_or_dir))
+    root, ini = _compat.root_for(config, list(config.option.file_or_dir))
     # With no configuration file, a policy in a folder above us marks the project's top.
     above = ini is None and all(
         here.resolve().is_relative_to((here / value).resolve().parent)
@@ -133,7 +126,8 @@ def resume_command(config: pytest.Config, run_id: str, baseline: str | None) -> 
         "--oloproof-resume": run_id,
         **({"--oloproof-baseline": baseline} if baseline else {}),
     }
-    kept, arguments = [], iter(map(str, config.invocation_params.args))
+    kept = []
+    arguments = iter(map(str, config.invocation_params.args))
     for argument in arguments:
         if argument in replaced:
             next(arguments, None)

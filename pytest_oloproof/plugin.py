@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_oloproof import hooks
+from pytest_oloproof import hookspecs
 
 if TYPE_CHECKING:
     from oloproof.model.case import Case
     from oloproof.model.conversation import Conversation
-    from pytest_oloproof.runner import Runner
+    from pytest_oloproof.collect import Collection
 
-_RUNNER = pytest.StashKey["Runner"]()
+_COLLECTION = pytest.StashKey["Collection"]()
 
 _OPTIONS = {
     "policy": ("PATH", "decide the run by this policy, and exit on its gate"),
@@ -27,24 +28,29 @@ _OPTIONS = {
     "judge-concurrency": ("N", "judge N conversations at once (default: the concurrency)"),
     "timeout": ("SECONDS", "a conversation that takes longer is missing"),
     "repeats": ("N", "play every case N times"),
+    "confirm": ("N", "replay a case up to N times before it counts as a regression (default: 4)"),
+    "shrink": ("N", "find the shortest failing script for the N largest groups of failures"),
+    "seed": ("N", "the seed that orders the cases under stop_early (default: random)"),
+    "max-conversations": ("N", "start no more than N conversations"),
+    "max-cost": ("X", "start nothing more once this much is spent"),
     "shard": ("I/N", "play part I of N and decide nothing; see `oloproof merge`"),
     "resume": ("RUN", "play only what this run, or `latest`, has no result for"),
     "judge": ("PROVIDER:/MODEL", "the model for judges that name none"),
     "store": ("DIR", "where runs are kept (default: .oloproof in the root directory)"),
 }
-_INI_TWINS = ("concurrency", "judge-concurrency", "timeout", "judge", "store")
+INI_TWINS = ("concurrency", "judge_concurrency", "timeout", "judge", "store")
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
-    pluginmanager.add_hookspecs(hooks)
+    pluginmanager.add_hookspecs(hookspecs)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("oloproof", "evaluation of chat assistants")
     for name, (metavar, text) in _OPTIONS.items():
         group.addoption(f"--oloproof-{name}", metavar=metavar, help=text)
-        if name in _INI_TWINS:
-            parser.addini(f"oloproof_{name.replace('-', '_')}", text)
+        if (twin := name.replace("-", "_")) in INI_TWINS:
+            parser.addini(f"oloproof_{twin}", text)
     group.addoption(
         "--oloproof-no-cache",
         action="store_true",
@@ -57,23 +63,42 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "oloproof(dataset, *, evaluators=None, name=None, stops_on=(), recorded=False, "
-        "repeats=1, user=None): play each conversation of the dataset against the `adapter` "
-        "fixture, as one test item, and evaluate it",
+        "repeats=1, user=None, parallel_fixtures=()): play each conversation of the dataset "
+        "against the `adapter` fixture, as one test item, and evaluate it",
     )
     options = vars(config.option).items()
     if any(name.startswith("oloproof_") and value is not None for name, value in options):
         activate(config)
 
 
-def activate(config: pytest.Config) -> Runner:
-    if _RUNNER not in config.stash:
-        from pytest_oloproof.internals import spare_our_modules
+def activate(config: pytest.Config) -> Collection:
+    """Load and register the rest of the plugin, once."""
+    if _COLLECTION not in config.stash:
+        from pytest_oloproof._compat import spare_our_modules
 
         spare_our_modules(config)
-        from pytest_oloproof.assembly import assemble
+        from pytest_oloproof.activation import register_parts
 
-        config.stash[_RUNNER] = assemble(config)
-    return config.stash[_RUNNER]
+        config.stash[_COLLECTION] = register_parts(config)
+    return config.stash[_COLLECTION]
+
+
+def used_store(config: pytest.Config) -> Path | None:
+    """The store's folder, if it has runs that `latest` could be mistaken to mean."""
+    store = config.rootpath / (config.getini("oloproof_store") or ".oloproof")
+    return store if (store / "runs.sqlite").exists() else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    try:
+        return (yield)
+    except Exception:
+        if store := used_store(early_config):
+            from oloproof.engine.journal import store_failed_start
+
+            store_failed_start(store, "a conftest.py could not be loaded")
+        raise
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -89,25 +114,29 @@ def pytest_pycollect_makeitem(
             if mark.name == "oloproof"
         )
         if mark := next(own, None) or collector.get_closest_marker("oloproof"):
-            suites = activate(collector.config).suites
-            return (yield from suites.collect(collector, name, function, mark))
+            collection = activate(collector.config)
+            return (yield from collection.collect(collector, name, function, mark))
     return (yield)
 
 
 def pytest_exception_interact(node: pytest.Item | pytest.Collector, call: Any, report: Any) -> None:
-    """An evaluator that refuses its arguments does so while its test file is imported."""
-    if call.when == "collect" and call.excinfo.type.__module__ == "oloproof.model.errors":
+    if call.when != "collect":
+        return
+    if used_store(node.config):
+        activate(node.config)  # The file may have held a suite, so the failure is kept as a run.
+    # An evaluator that refuses its arguments does so while its test file is imported.
+    if call.excinfo.type.__module__ == "oloproof.model.errors":
         frames = [frame for frame in call.excinfo.traceback if frame.path == node.path]
         where = f"{node.nodeid}:{frames[-1].lineno + 1}" if frames else node.nodeid
-        activate(node.config).suites.refuse(where, call.excinfo.value)
+        activate(node.config).refuse(where, call.excinfo.value)
         report.longrepr = f"{where}: {call.excinfo.value}"
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    from pytest_oloproof.lines import Lines
+    from pytest_oloproof.xdist.channels import Channels
 
-    Lines.of(node.config, activate).connect(node)
+    Channels.of(node.config, activate).connect(node)
 
 
 def pytest_oloproof_evaluator_types() -> list[Any]:
@@ -132,7 +161,7 @@ def case() -> Case:
 
 @pytest.fixture
 def conversation() -> Conversation | None:
-    """What was said in a test marked `oloproof`: turns, declared_turns, truncated."""
+    """What was said in a test marked `oloproof`: turns, declared_turns, truncated, state."""
     raise _unmarked("conversation")
 
 

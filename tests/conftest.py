@@ -1,12 +1,15 @@
+import sys
 from pathlib import Path
 
 import pytest
+from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+ROOT = Path(__file__).resolve().parents[1]
+SHARED_DATA = ROOT.parent / "shared" / "data"
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +18,23 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("needs the datasets in ../shared/data")
     return SHARED_DATA
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _keep_libraries_loaded():
+    """pytester forgets what a run imported, and numpy cannot be imported twice."""
+    restore = SysModulesSnapshot.restore
+
+    def restore_but_libraries(snapshot):
+        homes = (sys.prefix, sys.base_prefix, str(ROOT / "oloproof"), str(ROOT / "pytest_oloproof"))
+        libraries = {
+            name: module
+            for name, module in sys.modules.items()
+            if (getattr(module, "__dict__", {}).get("__file__") or sys.prefix).startswith(homes)
+        }
+        restore(snapshot)
+        sys.modules.update(libraries)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SysModulesSnapshot, "restore", restore_but_libraries)
+        yield

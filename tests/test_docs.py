@@ -59,6 +59,8 @@ def test_every_public_name_and_command_is_in_the_manual(capsys):
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
 def test_the_github_workflow_passes_actionlint():
     blocks = BLOCK.findall((ROOT / "docs/ci.md").read_text("utf-8"))
-    (workflow,) = [text for _, flags, text in blocks if ".github" in flags]
-    done = subprocess.run(["actionlint", "-"], input=workflow, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
+    workflows = [text for _, flags, text in blocks if ".github" in flags]
+    assert workflows
+    for workflow in workflows:
+        done = subprocess.run(["actionlint", "-"], input=workflow, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout

@@ -1,6 +1,5 @@
 """A scratch project for testing the plugin as a user meets it."""
 
-import importlib
 import json
 import sys
 import textwrap
@@ -8,10 +7,6 @@ import textwrap
 import pytest
 
 from oloproof.store.project import Project
-
-# pytester forgets modules imported during a run, and numpy cannot be imported twice.
-for module in ("oloproof.gate.conclude", "pytest_oloproof.assembly"):
-    importlib.import_module(module)
 
 OTHER_PLUGINS = (
     "anyio",
@@ -114,11 +109,12 @@ class Workshop:
         policy = ["--oloproof-policy=release.yaml"] if gate else []
         return [*off, *policy, f"--oloproof-json={self.path / 'result.json'}", *arguments]
 
-    def run(self, *arguments, gate=True, plugins=(), apart=False):
-        run = self.pytester.runpytest_subprocess if apart else self.pytester.runpytest_inprocess
-        result = run(
-            *self.arguments(arguments, gate, plugins), **({"timeout": 120} if apart else {})
-        )
+    def run(self, *arguments, gate=True, plugins=(), apart=False, interrupted=False):
+        arguments = self.arguments(arguments, gate, plugins)
+        if apart:
+            result = self.pytester.runpytest_subprocess(*arguments, timeout=120)
+        else:
+            result = self.pytester.runpytest_inprocess(*arguments, no_reraise_ctrlc=interrupted)
         result.text = f"{result.stdout.str()}\n{result.stderr.str()}"
         return result
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from oloproof.engine.ledger import difference, new_info, versions
+from oloproof.engine.journal import new_info
+from oloproof.engine.resume import difference, versions
+from oloproof.model.entries import RunBuilder, follow_ups
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Run, Status
 from oloproof.model.usage import Usage
@@ -17,6 +19,8 @@ def merge(shards: Sequence[tuple[str, Run]]) -> Run:
     seen: dict[int, str] = {}
     total = first.info.shard[1] if first.info.shard else 0
     for name, run in shards:
+        if not run.suites:
+            raise SetupError(f"{name} never started: {run.info.fault}; run that shard again")
         if run.info.shard is None:
             raise SetupError(f"{name} is a whole run, not a shard; gate it as it is")
         index, of = run.info.shard
@@ -38,13 +42,25 @@ def merge(shards: Sequence[tuple[str, Run]]) -> Run:
     notes = [note for run in runs for note in run.info.notes]
     if absent := [f"{index}/{total}" for index in range(1, total + 1) if index not in seen]:
         notes.append(f"shard {some(absent)} is absent from the merge, so its cases are missing")
-    stopped = any(run.info.status is Status.INCOMPLETE for run in runs)
+    stopped = [run.info for run in runs if run.info.status is Status.INCOMPLETE]
+    commits = {run.info.revision.commit for run in runs if run.info.revision}
+    if len(commits) > 1:
+        notes.append(
+            f"the shards ran on different commits: {some(c[:12] for c in sorted(commits))}"
+        )
     info = new_info(
         status=Status.INCOMPLETE if stopped else Status.COMPLETE,
+        capped=stopped[0].capped if stopped and all(one.capped for one in stopped) else None,
         baseline=first.info.baseline,
         resumed=sum(run.info.resumed for run in runs),
         ordinary_failures=sum(run.info.ordinary_failures for run in runs),
+        failed_tests=tuple(dict.fromkeys(name for run in runs for name in run.info.failed_tests)),
         usage=sum((run.info.usage for run in runs), Usage()),
         notes=tuple(dict.fromkeys(notes)),
+        prices=first.info.prices,
+        redact=tuple(dict.fromkeys(pattern for run in runs for pattern in run.info.redact)),
+        revision=first.info.revision,
     )
-    return Run(info=info, suites=first.suites, trials=trials)
+    builder = RunBuilder(Run(info=info, suites=first.suites, trials=trials))
+    builder.extend(entry for run in runs for entry in follow_ups(run))
+    return builder.build()

@@ -9,84 +9,80 @@ from typing import Any
 import attrs
 
 from oloproof.datasets import Dataset
-from oloproof.evaluators.apply import NO_CONVERSATION, UNANSWERED, apply, needs_conversation
-from oloproof.evaluators.fingerprint import fingerprint, specify
+from oloproof.evaluators.apply import NO_CONVERSATION, UNANSWERED, needs_conversation
+from oloproof.evaluators.base import bind
+from oloproof.evaluators.fingerprint import fingerprint_of_user, specify
 from oloproof.evaluators.flow import ConversationCompleted
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import digest, to_data
 from oloproof.model.conversation import CONVERSATION
 from oloproof.model.errors import DatasetError, SetupError
 from oloproof.model.run import Suite
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import PAIR, EvaluatorSpec
 from oloproof.model.words import count, some
 from oloproof.providers import Models
 from oloproof.systems.function import System
-from oloproof.systems.play import Play
-from oloproof.systems.user import User, max_turns
-from oloproof.systems.waiter import Waiter
+from oloproof.systems.play import Script
+from oloproof.systems.user import max_turns
+
+Bound = tuple[Any, EvaluatorSpec]
+"""An evaluator as this run uses it, with its description."""
 
 
 @attrs.frozen(kw_only=True)
 class Plan:
     suite: Suite
-    evaluators: tuple[tuple[Any, EvaluatorSpec], ...]
-    stops_on: tuple[type[BaseException], ...]
-    user: User | None
-    models: Models
+    checks: tuple[Bound, ...]
+    """The evaluators that run while the session is open, on its thread."""
+    judges: tuple[Bound, ...]
+    """Those that ask a model about the transcript alone, for which no session need wait."""
+    pairwise: tuple[Bound, ...]
+    script: Script
     recordings: dict[tuple[str, int], Recording] | None
     """By `Case.key`, where recorded answers are scored and no application runs."""
-
-    @property
-    def has_judges(self) -> bool:
-        return any(spec.is_judge for _, spec in self.evaluators)
-
-    def play(self, case: Case) -> Play:
-        return Play(case, self.stops_on, self.user)
 
     def check(self, adapter: object) -> None:
         """Refuse an `@system` that cannot give what this suite needs."""
         if not isinstance(adapter, System):
             return
-        if self.user is not None:
+        if self.script.user is not None:
             raise SetupError(
                 f'suite "{self.suite.name}" has a user=, who needs a session to talk to; '
                 f'"{adapter.name}" is an @system'
             )
-        needy = [spec.criterion for one, spec in self.evaluators if needs_conversation(one)]
-        if needy and CONVERSATION not in adapter.records:
-            raise SetupError(
-                f'evaluator "{needy[0]}" needs a {CONVERSATION}, which system "{adapter.name}" '
-                "does not record; add records=(CONVERSATION,) to its @system, and call "
-                "current_case().artifact(CONVERSATION, ...)"
-            )
-
-    def judge(self, case: Case, trial: Trial) -> Iterator[Judgment]:
-        """The judgments that the trial lacks. A judge's error is tried again; no other is."""
-        if trial.recording.error is not None:
+        if CONVERSATION in adapter.records:
             return
-        with Waiter() as wait:
-            for evaluator, spec in self.evaluators:
-                done = {
-                    judgment.turn
-                    for judgment in trial.judgments
-                    if judgment.criterion == spec.criterion and not _retried(spec, judgment)
-                }
-                yield from apply(evaluator, spec, case, trial.recording, wait, done)
+        for evaluator, spec in (*self.checks, *self.judges):
+            if needs_conversation(evaluator):
+                raise SetupError(
+                    f'evaluator "{spec.criterion}" needs a {CONVERSATION}, which system '
+                    f'"{adapter.name}" does not record; add records=(CONVERSATION,) to its '
+                    "@system, and call current_case().artifact(CONVERSATION, ...)"
+                )
+
+    def with_systems(self, systems: tuple[str, ...]) -> Plan:
+        return attrs.evolve(self, suite=attrs.evolve(self.suite, systems=systems))
 
 
-def _retried(spec: EvaluatorSpec, judgment: Judgment) -> bool:
-    return spec.is_judge and judgment.error not in (None, UNANSWERED, NO_CONVERSATION)
+def is_settled(spec: EvaluatorSpec, judgment: Judgment) -> bool:
+    """A judge's error is tried again on a resume. No other judgment is."""
+    return not spec.is_judge or judgment.error in (None, UNANSWERED, NO_CONVERSATION)
+
+
+def outstanding(suite: Suite, trial: Trial) -> Iterator[EvaluatorSpec]:
+    """The evaluators that a resumed run would still apply to a trial."""
+    if trial.recording.error is not None:
+        return
+    conversation = trial.recording.conversation
+    for spec in suite.evaluators:
+        own = [j for j in trial.judgments if j.criterion == spec.criterion]
+        wanted = conversation.declared_turns if conversation and spec.scope == "turn" else 1
+        if len(own) < wanted or not all(is_settled(spec, judgment) for judgment in own):
+            yield spec
 
 
 def is_finished(suite: Suite, trial: Trial) -> bool:
-    """Whether resuming has nothing left to do for this trial."""
-    conversation = trial.recording.conversation
-    for spec in () if trial.recording.error else suite.evaluators:
-        own = [j for j in trial.judgments if j.criterion == spec.criterion]
-        wanted = conversation.declared_turns if conversation and spec.scope == "turn" else 1
-        if len(own) < wanted or any(_retried(spec, judgment) for judgment in own):
-            return False
-    return True
+    return next(outstanding(suite, trial), None) is None
 
 
 def make_plan(
@@ -101,6 +97,7 @@ def make_plan(
     repeats: int = 1,
     user: Any = None,
     body: EvaluatorSpec | None = None,
+    has_asserts: bool = False,
 ) -> Plan:
     if type(repeats) is not int or repeats < 1:
         raise SetupError(f"repeats must be a whole number, 1 or more; found {repeats!r}")
@@ -112,47 +109,64 @@ def make_plan(
     if user is not None:
         if isinstance(user, type) or not callable(user) or max_turns(user) < 1:
             raise SetupError(f"user must be a callable that may take a turn; found {user!r:.100}")
-        user = user._bind(models) if hasattr(user, "_bind") else user
+        user = bind(user, models)
     ordered = sorted(evaluators, key=lambda one: not isinstance(one, ConversationCompleted))
-    bound = [_bound(evaluator, models) for evaluator in ordered]
-    specs = [*map(specify, bound), *([body] if body else [])]
+    bound = [(one, specify(one)) for one in (bind(one, models) for one in ordered)]
+    specs = [spec for _, spec in bound] + ([body] if body else [])
     names = collections.Counter(n for spec in specs for n in {spec.criterion, *spec.metrics})
     if twice := [metric for metric, times in names.items() if times > 1]:
         raise SetupError(f'two evaluators measure "{twice[0]}"; give each its own criterion')
     recordings = _recordings(dataset) if recorded else None
-    cases = tuple(
-        case
-        if repeats == 1 and case.recording is None
-        else attrs.evolve(case, repeat=case.repeat * repeats + n, recording=None)
-        for case in dataset
-        for n in range(repeats)
-    )
+    trials = list(_trials(dataset, repeats))
+    cases = tuple(case for case, _ in trials)
+    logged = {case.key: log.conversation for case, log in trials if log and log.conversation}
     rows = sorted(f"{case.content_digest} {case.repeat} {case.id}" for case in cases)
     answers = sorted(digest([key, to_data(one)]) for key, one in (recordings or {}).items())
+    warnings = list(dataset.warnings)
+    reenacts = getattr(user, "reenact", False)
+    if not (recorded or reenacts) and any(len(log.turns) > 1 for log in logged.values()):
+        warnings.append(_REPLAYED)
     suite = Suite(
         name=name,
         digest=digest([rows, answers]),
         cases=cases,
         systems=systems,
-        evaluators=tuple(specs),
-        user=None if user is None else fingerprint([user, max_turns(user)]),
+        evaluators=tuple(spec for spec in specs if spec.scope != PAIR),
+        pairwise=tuple(spec for spec in specs if spec.scope == PAIR),
+        user=None if user is None else fingerprint_of_user(user, max_turns(user)),
         max_turns=None if user is None else max_turns(user),
-        warnings=dataset.warnings,
+        warnings=tuple(warnings),
+        has_asserts=has_asserts,
     )
+    single = [(one, spec) for one, spec in bound if spec.scope != PAIR]
     return Plan(
         suite=suite,
-        evaluators=tuple(zip(bound, specs, strict=False)),
-        stops_on=stops,
-        user=user,
-        models=models,
+        checks=tuple(pair for pair in single if not _needs_no_session(pair[1])),
+        judges=tuple(pair for pair in single if _needs_no_session(pair[1])),
+        pairwise=tuple((one, spec) for one, spec in bound if spec.scope == PAIR),
+        script=Script(stops_on=stops, user=user, logged=logged if reenacts else {}),
         recordings=recordings,
     )
 
 
-def _bound(evaluator: Any, models: Models) -> Any:
-    if isinstance(evaluator, type) or not hasattr(evaluator, "_bind"):
-        return evaluator
-    return evaluator._bind(models)
+_REPLAYED = (
+    "these scripts come from a log, so their later messages were written for other answers; "
+    "where that matters, give user=SimulatedUser(reenact=True)"
+)
+
+
+def _needs_no_session(spec: EvaluatorSpec) -> bool:
+    return spec.is_judge and spec.transcript_only
+
+
+def _trials(dataset: Dataset, repeats: int) -> Iterator[tuple[Case, Recording | None]]:
+    """Each planned trial, apart from the answers that came with its row."""
+    for row in dataset:
+        if repeats == 1 and row.recording is None:
+            yield row, None
+            continue
+        for n in range(repeats):
+            yield attrs.evolve(row, repeat=row.repeat * repeats + n, recording=None), row.recording
 
 
 def _recordings(dataset: Dataset) -> dict[tuple[str, int], Recording]:

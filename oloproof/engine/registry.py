@@ -11,9 +11,8 @@ from oloproof.evaluators.fingerprint import specify
 from oloproof.model.codec import snapshot
 from oloproof.model.errors import SetupError, describe
 from oloproof.model.words import suggest
-from oloproof.model.yaml_file import Located, normal_word, read_yaml
-
-CONFIG_FILE = "oloproof.yaml"
+from oloproof.model.yaml_file import Located, normal_word
+from oloproof.store.config import CONFIG_FILE
 
 
 class Registry:
@@ -42,16 +41,13 @@ class Registry:
                 raise SetupError(f"{owner}: {error}") from None
             _claim(self._configured, "criterion", criterion, evaluator, owner)
 
-    def read_config(self, root: Path) -> None:
-        if not (root / CONFIG_FILE).exists():
-            return
-        file = read_yaml(root / CONFIG_FILE, CONFIG_FILE)
-        keys = {} if file.value is None else file.keys("the file", ["evaluators", "version"])
-        if "evaluators" in keys:
-            self._listed = []
-            for entry in keys["evaluators"].items("evaluators"):
-                self._listed.append(evaluator := self._from_yaml(entry, root))
-                self.add_evaluators([evaluator], entry.where)
+    def add_listed(self, listed: Located, root: Path) -> None:
+        """The evaluators of oloproof.yaml, which are the default for every suite."""
+        self._listed = []
+        for entry in listed.items("evaluators"):
+            evaluator = self._from_yaml(entry, root)
+            self._listed.append(evaluator)
+            self.add_evaluators([evaluator], entry.where)
 
     def _from_yaml(self, entry: Located, root: Path) -> Any:
         if isinstance(entry.value, str):

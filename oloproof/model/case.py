@@ -159,6 +159,8 @@ class Trial:
     recording: Recording
     judgments: tuple[Judgment, ...] = ()
     node_id: str | None = None
+    had_teardown: bool = False
+    """Whether closing its session may have undone what the application did."""
 
     @property
     def key(self) -> TrialKey:
@@ -184,26 +186,5 @@ class Trial:
             recording=self.recording,
             judgments=tuple(merged.values()),
             node_id=self.node_id,
+            had_teardown=self.had_teardown,
         )
-
-
-@attrs.frozen
-class Judged:
-    """Judgments on a trial that was stored earlier."""
-
-    key: TrialKey
-    judgments: tuple[Judgment, ...]
-
-
-@attrs.frozen
-class Fault:
-    """An ordinary failure beside a trial's result, which a resumed run would not meet again."""
-
-    fault: str
-
-
-Entry = Trial | Judged
-"""A run's trials are stored as a stream of these."""
-
-Event = Entry | Fault
-"""What a job tells the process that keeps the run."""

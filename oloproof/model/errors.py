@@ -12,6 +12,9 @@ class OloproofError(Exception):
 
     exit_code = 2
 
+    def __str__(self) -> str:
+        return mask_keys(super().__str__())
+
 
 class SetupError(OloproofError):
     """A bad option, policy or evaluator set-up."""
@@ -39,10 +42,14 @@ class Unavailable(Exception):
     """One value could not be had. It becomes missing, with this message as its cause."""
 
 
+class TimedOut(BaseException):
+    """A conversation ran out of time. The application's `except Exception` cannot catch it."""
+
+
 def describe(error: BaseException) -> str:
     """An exception as the cause of a missing value."""
     message = mask_keys(str(error))
-    if isinstance(error, Unavailable):
+    if isinstance(error, Unavailable | TimedOut):
         return message
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 

@@ -7,6 +7,15 @@ import attrs
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
 
 
+@attrs.frozen
+class Fault:
+    """An ordinary failure, which no metric accounts for. It stays with the run."""
+
+    text: str
+    test: str | None = None
+    """The id of an ordinary test. Running that test again settles the fault anew."""
+
+
 @attrs.frozen(kw_only=True)
 class Replay:
     """A case played again, to tell a regression from a flaky case. It enters no metric."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 import attrs
 
 from oloproof.model.case import Case, Trial
-from oloproof.model.followups import Preference, Reevaluation, Replay, Shrunk
+from oloproof.model.followups import Fault, Preference, Reevaluation, Replay, Shrunk
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Price, Usage
 from oloproof.model.validation import Validation
@@ -91,7 +91,7 @@ class RunInfo:
     ordinary_failures: int = 0
     """Failed tests, teardowns and crashes that no metric accounts for."""
     fault: str | None = None
-    """The first of those that came with a result, and so outlasts a resume."""
+    """The first of those that outlasts a resume, or what kept the run from starting."""
     failed_tests: tuple[str, ...] = ()
     """The first few of the ordinary failures: each a test's id, or a sentence."""
     usage: Usage = attrs.Factory(Usage)
@@ -136,6 +136,7 @@ class Run:
     shrunk: tuple[Shrunk, ...] = ()
     validations: tuple[Validation, ...] = ()
     """This run's measurements of its judges on the kept labels."""
+    faults: tuple[Fault, ...] = ()
 
     @property
     def id(self) -> str:

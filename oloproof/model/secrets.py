@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import re
 import threading
@@ -38,7 +39,23 @@ def _secret_names(names: tuple[str, ...]) -> list[str]:
     ]
 
 
-def key_masker() -> Callable[[str], str] | None:
+class KeyMasker:
+    """Replaces each secret with its stand-in."""
+
+    def __init__(self, secrets: dict[str, str]) -> None:
+        self._secrets = sorted(secrets.items(), key=lambda item: -len(item[0]))
+
+    def __call__(self, text: str) -> str:
+        for secret, stand_in in self._secrets:
+            text = text.replace(secret, stand_in)
+        return text
+
+    def finds(self, json_text: str) -> bool:
+        """Whether any string in the JSON holds a secret."""
+        return any(json.dumps(secret)[1:-1] in json_text for secret, _ in self._secrets)
+
+
+def key_masker() -> KeyMasker | None:
     """What masks the keys that are known now, or None if there are none."""
     with _giving:
         secrets = dict(_given)
@@ -46,16 +63,7 @@ def key_masker() -> Callable[[str], str] | None:
         value = os.environ.get(name, "").strip()  # Another thread may have removed it by now.
         if len(value) >= _SHORTEST:
             secrets[value] = f"[{name}]"
-    if not secrets:
-        return None
-    longest_first = sorted(secrets, key=len, reverse=True)
-
-    def mask(text: str) -> str:
-        for secret in longest_first:
-            text = text.replace(secret, secrets[secret])
-        return text
-
-    return mask
+    return KeyMasker(secrets) if secrets else None
 
 
 def mask_keys(text: str) -> str:

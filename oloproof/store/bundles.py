@@ -12,12 +12,14 @@ import attrs
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import from_data, to_data
 from oloproof.model.conversation import CONVERSATION, read_conversation, write_conversation
+from oloproof.model.entries import RunBuilder, entry_data, follow_ups, read_entry
 from oloproof.model.errors import OloproofError, StoreError, SystemContractError, describe
 from oloproof.model.files import read_text
 from oloproof.model.run import Arm, Run, RunInfo, Suite
 
 SCHEMA = "oloproof.bundle/v1"
-HEAD, CASES = "run.json", "cases.jsonl"
+HEAD = "run.json"
+CASES = "cases.jsonl"
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, RecursionError, SystemContractError)
 
 
@@ -39,6 +41,7 @@ def write_bundle(run: Run, folder: Path, summary: dict[str, Any]) -> None:
         "suites": [
             {**to_data(attrs.evolve(s, cases=())), "cases": len(s.cases)} for s in run.suites
         ],
+        "entries": [entry_data(entry) for entry in follow_ups(run)],
     }
     try:
         if (folder / HEAD).exists():
@@ -74,6 +77,7 @@ def case_line(arm: Arm, case: Case, trial: Trial | None) -> dict[str, Any]:
         "artifacts": artifacts,
         "judgments": to_data(trial.judgments),
         "node_id": trial.node_id,
+        **({"had_teardown": True} if trial.had_teardown else {}),
     }
 
 
@@ -110,10 +114,13 @@ def read_bundle(folder: Path) -> Run:
             ):
                 raise ValueError(f'it does not hold the {data["cases"]} cases of "{suite.name}"')
             suites[suite.name] = attrs.evolve(suite, cases=tuple(planned.values()))
+        where = str(folder / HEAD)
+        builder = RunBuilder(Run(info=info, suites=tuple(suites.values()), trials=tuple(trials)))
+        builder.extend(read_entry(data) for data in head.get("entries", ()))
     except _DAMAGE as error:
         problem = error if isinstance(error, ValueError | OloproofError) else describe(error)
         raise StoreError(f"{where}: the bundle is damaged ({problem}); export it again") from None
-    return Run(info=info, suites=tuple(suites.values()), trials=tuple(trials))
+    return builder.build()
 
 
 def _trial(case: Case, line: dict[str, Any], suite: Suite) -> Trial:
@@ -137,4 +144,5 @@ def _trial(case: Case, line: dict[str, Any], suite: Suite) -> Trial:
         recording=attrs.evolve(from_data(line, Recording), conversation=conversation),
         judgments=from_data(line["judgments"], tuple[Judgment, ...]),
         node_id=line["node_id"],
+        had_teardown=line.get("had_teardown", False),
     )

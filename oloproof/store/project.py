@@ -20,12 +20,39 @@ STORE = ".oloproof"
 _ROOT_MARKS = (
     STORE,
     FOLDER,
+    "oloproof-labels",
     "oloproof.yaml",
     "pytest.ini",
     "pytest.toml",
     "pyproject.toml",
     ".git",
 )
+_STORE_SETTING = re.compile(
+    r"""^\s*oloproof_store\s*[=:]\s*["']?([^"'\r\n]*[^"'\s])""", re.MULTILINE
+)
+_PYTEST_FILES = (
+    "pytest.toml",
+    ".pytest.toml",
+    "pytest.ini",
+    ".pytest.ini",
+    "pyproject.toml",
+    "tox.ini",
+    "setup.cfg",
+)
+
+
+def _is_root(folder: Path) -> bool:
+    marked = any((folder / mark).exists() for mark in _ROOT_MARKS)
+    return marked or _configured_store(folder) != STORE
+
+
+def _configured_store(root: Path) -> str:
+    """The store that pytest's configuration names. The setting reads alike in TOML and ini."""
+    for name in _PYTEST_FILES:
+        text = (root / name).read_text("utf-8", "replace") if (root / name).is_file() else ""
+        if found := _STORE_SETTING.search(text):
+            return found[1]
+    return STORE
 
 
 @attrs.frozen
@@ -54,9 +81,9 @@ class Project:
     def find(cls, store: str | os.PathLike[str] | None = None) -> Project:
         """The nearest folder, from the working directory up, that looks like a project's root."""
         here = Path.cwd()
-        marked = (p for p in (here, *here.parents) if any((p / m).exists() for m in _ROOT_MARKS))
+        marked = (folder for folder in (here, *here.parents) if _is_root(folder))
         root = next(marked, here)
-        return cls(root, root / STORE if store is None else here / store)
+        return cls(root, root / _configured_store(root) if store is None else here / store)
 
     def runs(self) -> Sequence[tuple[RunInfo, tuple[Suite, ...]]]:
         """Newest first, with suites that lack their cases. Creates nothing."""

@@ -1,4 +1,4 @@
-"""The run store. A run's entries are only ever appended, as its cases finish."""
+"""The run store. A run's entries are appended as they arrive."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import json
 import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import attrs
 
-from oloproof.model.case import Case, Entry, Judged, Trial, TrialKey
+from oloproof.model.case import Case
 from oloproof.model.codec import from_data, to_json
+from oloproof.model.entries import Entry, RunBuilder, entry_json, follow_ups, read_entry
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Run, RunInfo, Suite
 from oloproof.store.database import Database
@@ -26,19 +26,21 @@ _MIGRATIONS = [
         # An entry's id is its run's seq and then its position, which spares each write an index.
         "CREATE TABLE entries (id INTEGER PRIMARY KEY, data TEXT)",
         "CREATE INDEX cases_by_run ON cases (run)",
-    ]
+    ],
+    # From version 2, entries have a type tag. Older ones are read as they are.
+    [],
 ]
+_ANSWERS = """(data LIKE '{"type":"trial"%' OR data LIKE '{"suite"%')"""
+_USAGE = """data LIKE '{"type":"usage"%'"""
+_MOST_ROWS = 500
 _OF_RUN = "FROM entries WHERE id >= ?1 << 32 AND id < (?1 + 1) << 32"
-
-
-def read_entry(data: dict[str, Any]) -> Entry:
-    return from_data(data, Judged) if "key" in data else from_data(data, Trial)
 
 
 class RunStore(Database):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder / FILE_NAME, _MIGRATIONS)
-        self._seq = self._next = 0
+        self._seq = 0
+        self._next = 0
         self._claim: tuple[sqlite3.Connection, Path] | None = None
 
     def list(self) -> Sequence[tuple[RunInfo, tuple[Suite, ...]]]:
@@ -57,7 +59,7 @@ class RunStore(Database):
         """How many trials have an answer, of how many were planned."""
         ((seq, suites),) = self.read("SELECT seq, suites FROM runs WHERE id = ?", run_id)
         sizes = self.read("SELECT suite, count(*) FROM cases WHERE run = ? GROUP BY suite", seq)
-        ((done,),) = self.read(f"""SELECT count(*) {_OF_RUN} AND data NOT LIKE '{{"key"%'""", seq)
+        ((done,),) = self.read(f"SELECT count(*) {_OF_RUN} AND {_ANSWERS}", seq)
         return done, sum(size * len(json.loads(suites)[n]["systems"]) for n, size in sizes)
 
     def load(self, run_id: str) -> Run:
@@ -70,17 +72,16 @@ class RunStore(Database):
                 query = "SELECT data FROM cases WHERE run = ? AND suite = ? ORDER BY rowid"
                 cases = (from_data(json.loads(data), Case) for (data,) in self.read(query, seq, n))
                 suites.append(attrs.evolve(head, cases=tuple(cases)))
-            trials: dict[TrialKey, Trial] = {}
-            for (data,) in self.read(f"SELECT data {_OF_RUN} ORDER BY id", seq):
-                entry = read_entry(json.loads(data))
-                is_new = isinstance(entry, Trial)
-                trials[entry.key] = entry if is_new else trials[entry.key].judged(entry.judgments)  # type: ignore[assignment]
-            info = from_data(json.loads(info), RunInfo)
-            return Run(info=info, suites=tuple(suites), trials=tuple(trials.values()))
+            planned = Run(info=from_data(json.loads(info), RunInfo), suites=tuple(suites))
+            builder = RunBuilder(planned)
+            rows = self.read(f"SELECT data {_OF_RUN} ORDER BY id", seq)
+            builder.extend(read_entry(json.loads(data)) for (data,) in rows)
+            return builder.build()
 
     def create(self, run: Run) -> None:
         """Store a run, whole or not at all, and make it the one that this object appends to."""
         heads = to_json([attrs.evolve(suite, cases=()) for suite in run.suites])
+        entries: list[Entry] = [*run.trials, *follow_ups(run)]
         with self.transaction() as connection:
             seq = connection.execute(
                 "INSERT INTO runs (id, info, suites) VALUES (?, ?, ?)",
@@ -92,7 +93,7 @@ class RunStore(Database):
             )
             connection.executemany(
                 "INSERT INTO entries VALUES ((? << 32) + ?, ?)",
-                ((seq, n, to_json(trial)) for n, trial in enumerate(run.trials)),
+                ((seq, n, entry_json(entry)) for n, entry in enumerate(entries)),
             )
         self.claim(run.id)
 
@@ -113,14 +114,19 @@ class RunStore(Database):
         self._claim = lock, path
         ((self._next,),) = self.read(f"SELECT ifnull(max(id) + 1, ?1 << 32) {_OF_RUN}", self._seq)
 
-    def append(self, *entries: Entry) -> None:
-        """In one commit. Only one thread at a time may call this."""
-        values = [x for n, entry in enumerate(entries, self._next) for x in (n, to_json(entry))]
-        self.write("INSERT INTO entries VALUES " + ",".join(["(?, ?)"] * len(entries)), *values)
-        self._next += len(entries)
+    def append(self, entries: Sequence[str]) -> None:
+        """Store entries, given as JSON. Only one thread at a time may call this."""
+        for start in range(0, len(entries), _MOST_ROWS):
+            batch = entries[start : start + _MOST_ROWS]
+            values = [value for row in enumerate(batch, self._next) for value in row]
+            self.write("INSERT INTO entries VALUES " + ",".join(["(?, ?)"] * len(batch)), *values)
+            self._next += len(batch)
 
     def update(self, info: RunInfo) -> None:
-        self.write("UPDATE runs SET info = ? WHERE seq = ?", to_json(info), self._seq)
+        """The info's usage takes in the usage entries so far, which are therefore removed."""
+        with self.transaction() as connection:
+            connection.execute("UPDATE runs SET info = ? WHERE seq = ?", (to_json(info), self._seq))
+            connection.execute(f"DELETE {_OF_RUN} AND {_USAGE}", (self._seq,))
 
     def close(self) -> None:
         super().close()

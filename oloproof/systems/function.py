@@ -52,20 +52,30 @@ class CurrentCase:
         self.id = case.id
         self.repeat = case.repeat
         self._script = case.script
-        self._conversations: list[Conversation] = []
-        self._artifacts: dict[str, Any] = {}
-        self._breach: SystemContractError | None = None
+        self.conversations: list[Conversation] = []
+        self.artifacts: dict[str, Any] = {}
+        self.end_state: Any = None
+        self.breach: SystemContractError | None = None
+        """Kept as well as raised, so that the application's `except` cannot hide it."""
 
     def artifact(self, kind: str, payload: Any) -> None:
         """Keep evidence with the case. A `CONVERSATION` is checked against its contract now."""
         if kind != CONVERSATION:
-            self._artifacts[str(kind)] = snapshot(payload)
+            self.artifacts[str(kind)] = snapshot(payload)
             return
         try:
-            self._conversations.append(read_conversation(payload, self._script))
+            self.conversations.append(read_conversation(payload, self._script))
         except SystemContractError as error:
-            self._breach = error  # Kept, so that the application's `except` cannot hide it.
+            self.breach = error
             raise
+
+    def state(self, value: Any) -> None:
+        """Record the application's end state, a JSON value, for `EndState` and `subject.state`."""
+        try:
+            self.end_state = snapshot(value, strict=True)
+        except (TypeError, ValueError, RecursionError) as error:
+            self.breach = SystemContractError(f"the end state cannot be kept as JSON: {error}")
+            raise self.breach from None
 
 
 CURRENT: contextvars.ContextVar[CurrentCase] = contextvars.ContextVar("oloproof_case")

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import queue
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+
+from oloproof.model.errors import OloproofError
+
+_Outcome = tuple[Any, BaseException | None]
+_Step = tuple[Awaitable[Any], Callable[[_Outcome], None]]
+
+_BLOCKED_AFTER = 0.25
+"""The seconds for which a loop must ignore us before it counts as blocked."""
 
 
 class _DaemonExecutor(ThreadPoolExecutor):
@@ -29,58 +37,134 @@ class _DaemonExecutor(ThreadPoolExecutor):
         return future
 
 
-_starting = threading.Lock()
-
-
-@functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    loop.set_default_executor(_DaemonExecutor())
-
-    def spin() -> None:
-        while True:
-            # sys.exit() in one application task must not end the other conversations.
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):
-                loop.run_forever()
-
-    threading.Thread(target=spin, name="oloproof-loop", daemon=True).start()
-    return loop
-
-
-class Errand:
-    """Awaits things for a thread, all in one task, as `async with` and cancel scopes require."""
+class _SharedLoop:
+    """The process's loop. Clients outlive a run, so the loop that they are bound to must too."""
 
     def __init__(self) -> None:
-        with _starting:
-            self._loop = _loop()
-        self._work: asyncio.Queue[Awaitable[Any] | None] = asyncio.Queue()
-        self._replies: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        self._task: asyncio.Task[None] | None = None
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def get(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                loop = asyncio.new_event_loop()
+                loop.set_default_executor(_DaemonExecutor())
+                try:
+                    threading.Thread(
+                        target=_spin, args=(loop,), name="oloproof-loop", daemon=True
+                    ).start()
+                except RuntimeError as error:
+                    raise OloproofError(f"the event loop's thread cannot start: {error}") from None
+                self._loop = loop
+            return self._loop
+
+    def retire(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Give later conversations a new loop, since a blocked one may never come back."""
+        with self._lock:
+            if self._loop is loop:
+                self._loop = None
+
+    def is_current(self, loop: asyncio.AbstractEventLoop) -> bool:
+        return self._loop is loop
+
+
+def _spin(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # sys.exit() in one application task must not end the other conversations.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+
+
+_shared = _SharedLoop()
+
+
+class LoopTask:
+    """Awaits things for a thread, all in one task, as `async with` and cancel scopes require.
+
+    `borrowed` is a fixture's loop, which only the main thread runs. Without one, ours is used.
+    """
+
+    def __init__(self, name: str, borrowed: asyncio.AbstractEventLoop | None) -> None:
+        self._name = name
+        self._borrowed = borrowed is not None
+        self._unstarted: list[_Step] = []
+        """Holds the step that is waited for, until the loop takes it."""
         self._busy = False
+        self._use(borrowed or _shared.get())
+
+    def _use(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._wakes: asyncio.Queue[bool] = asyncio.Queue()
+        self._task: asyncio.Task[None] | None = None
 
     def wait(self, awaitable: Awaitable[Any]) -> Any:
-        self._loop.call_soon_threadsafe(self._accept, awaitable)
-        value, error = self._replies.get()
+        if self._borrowed and threading.current_thread() is threading.main_thread():
+            done: asyncio.Future[_Outcome] = self._loop.create_future()
+            self._begin((awaitable, done.set_result))
+            value, error = self._loop.run_until_complete(done)
+        else:
+            outcomes: queue.SimpleQueue[_Outcome] = queue.SimpleQueue()
+            self._begin((awaitable, outcomes.put))
+            value, error = outcomes.get()
         if error is not None:
             raise error
         return value
 
-    def cancel(self) -> None:
-        """Cancel what is being awaited. The task lives on, for the clean-up that follows."""
-        self._loop.call_soon_threadsafe(lambda: self._busy and self._task and self._task.cancel())
+    def _begin(self, step: _Step) -> None:
+        if not (self._borrowed or _shared.is_current(self._loop)):
+            self._use(_shared.get())
+        self._unstarted.append(step)
+        self._loop.call_soon_threadsafe(self._wake, self._wakes)
 
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._work.put_nowait, None)
+    def _wake(self, wakes: asyncio.Queue[bool]) -> None:
+        if wakes is self._wakes:  # Otherwise this task has moved to another loop.
+            wakes.put_nowait(True)
+            self._task = self._task or self._loop.create_task(self._serve(wakes), name=self._name)
 
-    def _accept(self, awaitable: Awaitable[Any]) -> None:
-        self._work.put_nowait(awaitable)
-        self._task = self._task or self._loop.create_task(self._serve())
-
-    async def _serve(self) -> None:
-        while (awaitable := await self._work.get()) is not None:
+    async def _serve(self, wakes: asyncio.Queue[bool]) -> None:
+        while await wakes.get() and wakes is self._wakes and self._unstarted:
+            awaitable, give = self._unstarted.pop(0)
             self._busy = True
             try:
-                self._replies.put((await awaitable, None))
+                outcome: _Outcome = (await awaitable, None)
             except BaseException as error:
-                self._replies.put((None, error))
+                outcome = (None, error)
             self._busy = False
+            give(outcome)
+
+    def cancel(self) -> None:
+        """Cancel what is being awaited. The task lives on, for the clean-up that follows."""
+        self._call_soon(lambda: self._busy and self._task and self._task.cancel())
+
+    def close(self) -> None:
+        self._call_soon(self._wakes.put_nowait, False)
+
+    def _call_soon(self, *call: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # A borrowed loop may have been closed by now.
+            self._loop.call_soon_threadsafe(*call)
+
+    def blocker(self) -> str | None:
+        """The name of the task that keeps this one's loop from running, if any does."""
+        if self._borrowed or not (self._busy or self._unstarted):
+            return None
+        running = asyncio.current_task(self._loop)
+        if _shared.is_current(self._loop):
+            alive = threading.Event()
+            self._loop.call_soon_threadsafe(alive.set)
+            deadline = time.monotonic() + _BLOCKED_AFTER
+            while time.monotonic() < deadline:
+                if alive.wait(0.01) or asyncio.current_task(self._loop) is not running:
+                    return None
+        if running is None:
+            return None
+        _shared.retire(self._loop)
+        return running.get_name()
+
+    def move(self) -> bool:
+        """Leave a blocked loop, which is possible only if it has not begun the present step."""
+        try:
+            step = self._unstarted.pop()
+        except IndexError:
+            return False
+        self._begin(step)
+        return True

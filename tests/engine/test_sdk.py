@@ -276,9 +276,12 @@ def test_pairing_with_a_stored_run():
     assert (comparison.new_cases, comparison.absent_cases) == (("new",), ("c0", "c1"))
     assert result.metric("echoed").n_observed == 5
 
-    other = [Contains(criterion="echoed", text="a")]
+    edited = run(Echo, [Contains(criterion="echoed", text="b1")], baseline=old)
+    assert (edited.differences[0].estimate, edited.differences[0].n_observed) == (0, 6)
+
+    other = [evaluator("echoed")(lambda subject: True)]  # It could be looking at the application.
     assert "not compared" in run(Echo, other, baseline=old).warnings[0]
-    with pytest.raises(OloproofError, match=r'evaluator of "echoed" differs.*\(text\)'):
+    with pytest.raises(OloproofError, match=r'evaluator of "echoed" differs'):
         run(
             Echo,
             other,

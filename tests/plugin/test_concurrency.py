@@ -151,8 +151,8 @@ def test_a_wide_system_and_plain_parameters_run_ahead(shop):
 @pytest.mark.parametrize(
     ("suite", "option", "reason"),
     [
-        ({"adapter": adapter("return Bot()", arguments="tmp_path")}, "-q", 'fixture "tmp_path"'),
-        ({"prelude": "@pytest.fixture(autouse=True)\ndef env(): pass"}, "-q", 'fixture "env"'),
+        ({"adapter": adapter("return Bot()", arguments="monkeypatch")}, "-q", "whole process"),
+        ({"prelude": "@pytest.fixture(autouse=True)\ndef env(): pass"}, "-q", 'fixtures=["env"]'),
         (
             {"arguments": "adapter", "body": "assert isinstance(adapter, Bot)"},
             "-q",
@@ -182,7 +182,7 @@ def test_after_exitfirst_no_new_conversation_starts(shop):
     ("hang", "arguments", "width"),
     [
         ("def hang(text): threading.Event().wait()", "", 2),
-        ("def hang(text): threading.Event().wait()", "tmp_path", 1),
+        ("def hang(text): threading.Event().wait()", "monkeypatch", 1),
         ("async def hang(text): await asyncio.to_thread(threading.Event().wait)", "", 1),
     ],
 )
@@ -198,7 +198,7 @@ def test_hung_conversations_are_missing_starve_nobody_and_let_the_process_end(
 
 def test_a_slow_serial_run_ends_with_a_hint(shop, monkeypatch):
     assert "hint:" not in shop.run().text
-    monkeypatch.setattr("pytest_oloproof.closing.SLOW", 0)
+    monkeypatch.setattr("pytest_oloproof.summary.SLOW", 0)
     assert "--oloproof-concurrency=16" in shop.run().text
     assert "hint:" not in shop.run("--oloproof-concurrency=2").text
 

@@ -1,5 +1,7 @@
+import gc
 import json
 import shlex
+import signal
 import sys
 import xml.etree.ElementTree as ET
 
@@ -329,8 +331,13 @@ def test_secrets_in_exceptions_reach_neither_the_output_nor_the_store(shop, monk
     assert b"sk-very-secret-1" not in stored + text.encode()
 
 
-def test_a_large_suite_gives_the_same_result_while_the_collector_is_spared(shop):
-    shop.cases(*["fine"] * 1_000, "bad")
-    shop.suite(prelude="import gc", body="assert gc.get_freeze_count()")
-    assert shop.run(apart=True).ret == 0
-    assert (shop.counts(), shop.metric()["estimate"]) == ((1_001, 0), 1_000 / 1_001)
+def test_the_interpreter_is_left_as_it_was_found(shop):
+    def state():
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGVTALRM)]
+        collector = gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()
+        return collector, handlers, sys.getswitchinterval(), sys.stdout, sys.stderr
+
+    before = state()
+    shop.write("conftest.py", "import gc\ndef pytest_runtest_call(): assert gc.isenabled()")
+    assert shop.run("--oloproof-concurrency=4", "--oloproof-timeout=30").ret == 0
+    assert state() == before

@@ -9,9 +9,13 @@ from pathlib import Path
 import attrs
 import pytest
 
-from oloproof.engine.ledger import Ledger
-from oloproof.model.case import Case, Judged, Judgment, Recording, Trial
+from oloproof.engine.execution import Execution
+from oloproof.engine.settings import Settings
+from oloproof.engine.stop import Stop
+from oloproof.engine.terms import Terms
+from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
+from oloproof.model.entries import Judgments, entry_json
 from oloproof.model.errors import SetupError, StoreError
 from oloproof.model.run import Run, RunInfo, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
@@ -19,7 +23,6 @@ from oloproof.model.usage import Usage
 from oloproof.store.bundles import read_bundle, write_bundle
 from oloproof.store.project import Project
 from oloproof.store.runs import RunStore
-from oloproof.store.writer import Writer
 
 FIXTURES = Path(__file__).with_name("formats")
 TEXT = "'); DROP TABLE runs; -- 你好 \u2028 \ud800 \0"
@@ -114,8 +117,8 @@ def test_a_run_is_read_back_whole(tmp_path):
     with RunStore(tmp_path) as store:
         store.create(attrs.evolve(RUN, trials=()))
         for trial in RUN.trials:
-            store.append(attrs.evolve(trial, judgments=()))
-            store.append(Judged(trial.key, trial.judgments))
+            entries = attrs.evolve(trial, judgments=()), Judgments(trial.key, trial.judgments)
+            store.append([entry_json(entry) for entry in entries])
     with RunStore(tmp_path) as store:
         assert (store.load(RUN.id), store.progress(RUN.id)) == (RUN, (2, 4))
     write_bundle(RUN, tmp_path / "bundle", {})
@@ -224,49 +227,25 @@ def test_references(tmp_path):
             project.resolve(name)
 
 
-def test_what_was_paid_for_or_went_wrong_is_committed_at_once(tmp_path):
-    suite = attrs.evolve(
-        RUN.suites[0],
-        evaluators=tuple(
-            EvaluatorSpec(criterion=name, type_name="t", fingerprint=name, is_judge=name == "judge")
-            for name in ("code", "judge")
-        ),
-    )
-    answer = attrs.evolve(RUN.trials[0], judgments=())
-    with RunStore(tmp_path) as store, RunStore(tmp_path) as reader:
-        store.create(attrs.evolve(RUN, suites=(suite,), trials=()))
-        writer = Writer(store, [suite])
-
-        def stored_after(entry):
-            writer.add(entry)
-            writer.commit(entry)
-            (trial,) = reader.load(RUN.id).trials
-            return [judgment.word for judgment in trial.judgments]
-
-        def verdict(criterion, **fields):
-            return Judged(answer.key, (Judgment(criterion=criterion, **fields),))
-
-        assert stored_after(answer) == []
-        assert stored_after(verdict("code", passed=True)) == []
-        assert stored_after(verdict("judge", passed=True)) == ["pass", "pass"]
-        assert stored_after(verdict("code", error="skipped")) == ["missing", "pass"]
-        assert stored_after(verdict("code", passed=False)) == ["fail", "pass"]
-
-
 def test_many_threads_lose_and_double_nothing(tmp_path):
-    ledger = Ledger(Project(tmp_path, tmp_path), attrs.evolve(RUN, trials=()))
+    project = Project(tmp_path, tmp_path)
+    execution = Execution(
+        project, Terms(settings=Settings()), RUN.suites, None, Stop(), selected=()
+    )
 
-    def work(_):
+    def work(thread):
         for n in range(300):
-            trial = attrs.evolve(
-                RUN.trials[0], case_id=f"c{n}", recording=Recording(), judgments=()
-            )
-            ledger.add(trial)
-            ledger.add(Judged(trial.key, (Judgment(criterion="code", passed=True),)))
+            trial = attrs.evolve(RUN.trials[0], case_id=f"{thread}.{n}", recording=Recording())
+            execution.add(trial)
+            execution.add(Usage(calls=1))
+            if n % 7 == 0:
+                execution.flush()
+            execution.add(Judgments(trial.key, (Judgment(criterion="code", passed=True),)))
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
-    ledger.finish(Status.COMPLETE, Usage())
-    with RunStore(tmp_path) as store:
-        assert store.progress(RUN.id)[0] == 300
-        assert {t.key: t for t in store.load(RUN.id).trials} == ledger.trials
+    execution.flush()
+    assert project.load(execution.id).info.usage.calls == 2400  # As a kill would leave it.
+    run = execution.close([])
+    assert project.load(run.id) == run
+    assert (run.info.usage.calls, sum(len(trial.judgments) for trial in run.trials)) == (2400, 2400)

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 from xdist.scheduler import LoadScheduling
 
+from pytest_oloproof import _compat
+
 if TYPE_CHECKING:
-    from pytest_oloproof.distributor import Distributor
+    from pytest_oloproof.xdist.controller import Distributor
 
 
 class ChunkScheduling(LoadScheduling):  # type: ignore[misc]
@@ -29,7 +31,7 @@ class ChunkScheduling(LoadScheduling):  # type: ignore[misc]
             super().schedule()
             return
         if self.collection is None:
-            if not self._check_nodes_have_same_collection():
+            if not _compat.have_same_collection(self):
                 return
             self.collection = next(iter(self.node2collection.values()))
             self.pending[:] = range(len(self.collection))
@@ -43,10 +45,9 @@ class ChunkScheduling(LoadScheduling):  # type: ignore[misc]
         if node.shutting_down or node not in self.node2collection:
             return
         held = self.node2pending[node]
-        # Enough that one slow conversation does not idle the worker, but no more than its share.
         everything = len(self.pending) + sum(map(len, self.node2pending.values()))
         share = math.ceil(everything / len(self.node2pending))
-        wanted = max(2, min(8 * distributor.concurrency, share)) - len(held)
+        wanted = max(2, min(distributor.chunk_size, share)) - len(held)
         if chunk := self.pending[: max(wanted, 0)]:
             del self.pending[: len(chunk)]
             held.extend(chunk)
@@ -57,7 +58,8 @@ class ChunkScheduling(LoadScheduling):  # type: ignore[misc]
 
     def remove_node(self, node: Any) -> str | None:
         """Any conversation that a crashed worker held may have run, so none is played again."""
-        distributor, held = self._distributor(), self.node2pending[node]
+        distributor = self._distributor()
+        held = self.node2pending[node]
         if distributor and (manifest := distributor.controller.manifest):
             held[1:] = [i for i in held[1:] if self.collection[i] not in manifest.selected]
         crashed: str | None = super().remove_node(node)

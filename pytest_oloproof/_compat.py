@@ -1,4 +1,4 @@
-"""Every use of pytest's private attributes. The tests run on its oldest and newest release."""
+"""Every private name of pytest and xdist. The tests run on pytest's oldest and newest release."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import contextlib
 import copy
 import inspect
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
-from _pytest import fixtures, runner, skipping
+from _pytest import runner, skipping
 
 
 def spare_our_modules(config: pytest.Config) -> None:
@@ -54,9 +55,77 @@ def fixture_getter(item: pytest.Function) -> Callable[[str], Any]:
     return item._request.getfixturevalue
 
 
-def fixture_function(definition: Any, item: pytest.Function) -> Callable[..., Any]:
-    """Bound to the item's instance, if it is a method."""
-    return fixtures.resolve_fixture_function(definition, item._request)
+def test_arguments(item: pytest.Function) -> Sequence[str]:
+    return item._fixtureinfo.argnames
+
+
+def prepare_again(item: pytest.Function) -> None:
+    """Let an item that has run be set up again, with a new instance of its class."""
+    if item.cls is not None:
+        vars(item).pop("_instance", None)
+        item._obj = None
+    item._initrequest()
+
+
+def run_unreported(item: pytest.Item, following: Any) -> None:
+    """Set an item up, call it and tear it down as far as `following`, with no report."""
+    runner.runtestprotocol(item, log=False, nextitem=following)
+    item._report_sections.clear()
+
+
+def finalize_last(item: pytest.Item, finalizer: Callable[[], None]) -> bool:
+    """Run this after the item's own fixtures and before any wider one. False if it has none."""
+    entry = item.session._setupstate.stack.get(item)
+    if entry is not None:
+        entry[0].insert(0, finalizer)
+    return entry is not None
+
+
+def tear_down_to(item: pytest.Item, following: Any) -> pytest.CallInfo[None]:
+    """Tear down the wider fixtures that `following`, an item, a collector or None, does not use."""
+    capture = item.config.pluginmanager.get_plugin("capturemanager")
+    with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
+        return pytest.CallInfo.from_call(
+            lambda: item.session._setupstate.teardown_exact(following),
+            "teardown",
+            reraise=KeyboardInterrupt,
+        )
+
+
+def stream_captures(config: pytest.Config) -> list[Any]:
+    """pytest's captures of `sys.stdout` and `sys.stderr`. Each has `name` and `tmpfile`."""
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    both = capture._global_capturing if capture else None
+    found = [getattr(one, "syscapture", one) for one in (both.out, both.err)] if both else []
+    return [one for one in found if hasattr(one, "_old")]
+
+
+def replace_suspended_stream(capture: Any, patch: pytest.MonkeyPatch, stream: Any) -> None:
+    """Choose what a stream is between an item's phases, when pytest does not capture it."""
+    patch.setattr(capture, "_old", stream)
+
+
+def ini_value(config: pytest.Config, name: str) -> str:
+    try:
+        return str(config.getini(name))
+    except TypeError:  # A [tool.pytest] table may hold a number, which pytest will not convert.
+        return str(config._inicfg[name].value)
+
+
+def allow_sending_from_threads(channel: Any) -> None:
+    """execnet writes to a socket with no lock, so two threads' messages could interleave."""
+    send = channel.gateway._send
+    lock = threading.RLock()
+
+    def locked(*arguments: Any, **named: Any) -> None:
+        with lock:
+            send(*arguments, **named)
+
+    channel.gateway._send = locked
+
+
+def have_same_collection(scheduler: Any) -> bool:
+    return bool(scheduler._check_nodes_have_same_collection())
 
 
 def give_fixture_value(definition: Any, request: Any, value: object) -> None:

@@ -1,29 +1,27 @@
-"""The files that a run writes besides the store: reports, and rules as JUnit test cases."""
+"""The policy's rules as test cases in pytest's JUnit file."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import pytest
 
 from oloproof.model.result import Result, State
-from oloproof.reports.files import write_report
 from oloproof.reports.terminal import decision_lines
 from oloproof.reports.wording import printable
-from pytest_oloproof import internals
+from pytest_oloproof import _compat
 
 
-def write_outputs(config: pytest.Config, reports: Mapping[str, Path], result: Result) -> None:
-    if log := internals.junit_logger(config):
-        for name, outcome, text in _rule_cases(result):
-            node_id, place = f"oloproof.rules::{printable(name).replace('::', ':')}", ("", 0, name)
-            details: Any = {"failed": text, "skipped": ("policy", 0, text)}.get(outcome)
-            log(pytest.TestReport(node_id, place, {}, outcome, details, "call"))
-            log(pytest.TestReport(node_id, place, {}, "passed", None, "teardown"))
-    for kind, path in reports.items():
-        write_report(result, kind, path)
+def log_rules(config: pytest.Config, result: Result) -> None:
+    if (log := _compat.junit_logger(config)) is None:
+        return
+    for name, outcome, text in _rule_cases(result):
+        node_id = f"oloproof.rules::{printable(name).replace('::', ':')}"
+        place = ("", 0, name)
+        details: Any = {"failed": text, "skipped": ("policy", 0, text)}.get(outcome)
+        log(pytest.TestReport(node_id, place, {}, outcome, details, "call"))
+        log(pytest.TestReport(node_id, place, {}, "passed", None, "teardown"))
 
 
 def _rule_cases(result: Result) -> Iterator[tuple[str, Any, str]]:

@@ -1,0 +1,143 @@
+"""Where an execution's entries are stored: as one run, or as two for a comparison."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from oloproof.model.case import Trial
+from oloproof.model.entries import Entry, Judgments, SecondPlay, entry_json
+from oloproof.model.errors import StoreError
+from oloproof.model.run import Run, RunInfo, Status
+from oloproof.model.secrets import mask_keys
+from oloproof.store.project import Project
+from oloproof.store.runs import FILE_NAME, RunStore
+
+
+def new_info(**fields: Any) -> RunInfo:
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return RunInfo(id=f"run_{os.urandom(6).hex()}", started=now, **fields)
+
+
+def store_failed_start(folder: Path, why: str) -> None:
+    """Keep a session that never opened its run, so that `latest` cannot mean an older one."""
+    if not (folder / FILE_NAME).exists():
+        return
+    # A store that cannot be written has no run to mislead with, and must not hide the first error.
+    with contextlib.suppress(StoreError), RunStore(folder) as store:
+        store.create(Run(info=new_info(fault=mask_keys(why)), suites=()))
+
+
+class Journal:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._store: RunStore | None = None
+
+    def open(self, run: Run, *, resumed: bool) -> None:
+        self._store = RunStore(self._project.store)
+        if resumed:
+            self._store.claim(run.id)
+            self._store.update(run.info)
+        else:
+            self._store.create(run)
+
+    def append(self, batch: Sequence[tuple[Entry, str]]) -> None:
+        assert self._store is not None
+        self._store.append([text for _, text in batch])
+
+    def update(self, info: RunInfo) -> None:
+        assert self._store is not None
+        self._store.update(info)
+
+    def close(self) -> None:
+        if self._store is not None:
+            self._store.close()
+
+
+class SplitJournal(Journal):
+    """Stores the baseline of a run of two systems as a run of its own, which others can name."""
+
+    def __init__(self, project: Project, stored_name: str, info: RunInfo) -> None:
+        """`stored_name` and `info` are the baseline's. It may have the candidate's name there."""
+        super().__init__(project)
+        self._baseline = Journal(project)
+        self._stored_name = stored_name
+        self._info = info
+        self._name = ""
+
+    def split(self, run: Run) -> tuple[Run, Run]:
+        """The baseline's run and the candidate's."""
+        (suite,) = run.suites
+        old, new = suite.systems
+        baseline = Run(
+            info=self._baseline_info(run.info),
+            suites=(attrs.evolve(suite, systems=(self._stored_name,)),),
+            trials=tuple(renamed(t, self._stored_name) for t in run.trials if t.system == old),
+        )
+        candidate = attrs.evolve(
+            run,
+            info=self._candidate_info(run.info),
+            suites=(attrs.evolve(suite, systems=(new,)),),
+            trials=tuple(trial for trial in run.trials if trial.system == new),
+        )
+        return baseline, candidate
+
+    def _baseline_info(self, info: RunInfo) -> RunInfo:
+        shared = ("status", "resumed", "stopping", "capped", "prices", "redact", "revision")
+        return attrs.evolve(self._info, **{name: getattr(info, name) for name in shared})
+
+    def _candidate_info(self, info: RunInfo) -> RunInfo:
+        return attrs.evolve(info, baseline=None, baseline_run=self._info.id)
+
+    def open(self, run: Run, *, resumed: bool) -> None:
+        self._name = run.suites[0].systems[0]
+        baseline, candidate = self.split(run)
+        self._baseline.open(baseline, resumed=resumed)
+        super().open(candidate, resumed=resumed)
+
+    def append(self, batch: Sequence[tuple[Entry, str]]) -> None:
+        old = []
+        new = []
+        for entry, text in batch:
+            own = entry.trial if isinstance(entry, SecondPlay) else entry
+            if isinstance(own, Trial | Judgments) and own.key[1] == self._name:
+                old.append((entry, entry_json(renamed(entry, self._stored_name))))
+            else:
+                new.append((entry, text))
+        self._baseline.append(old)
+        super().append(new)
+
+    def update(self, info: RunInfo) -> None:
+        self._baseline.update(self._baseline_info(info))
+        super().update(self._candidate_info(info))
+
+    def close(self) -> None:
+        self._baseline.close()
+        super().close()
+
+
+def joined(baseline: Run, candidate: Run, name: str) -> Run:
+    """The reverse of `SplitJournal.split`. `name` is the baseline's in the joined run."""
+    suites = (attrs.evolve(suite, systems=(name, *suite.systems)) for suite in candidate.suites)
+    return attrs.evolve(
+        candidate,
+        info=attrs.evolve(candidate.info, baseline=name, status=Status.INCOMPLETE),
+        suites=tuple(suites),
+        trials=(*(renamed(trial, name) for trial in baseline.trials), *candidate.trials),
+    )
+
+
+def renamed(entry: Any, system: str) -> Any:
+    """A trial, or an entry about one, as another system's."""
+    if isinstance(entry, SecondPlay):
+        return SecondPlay(renamed(entry.trial, system))
+    if isinstance(entry, Trial):
+        return attrs.evolve(entry, system=system)
+    suite, _, case_id, repeat = entry.key
+    return attrs.evolve(entry, key=(suite, system, case_id, repeat))

@@ -1,0 +1,97 @@
+"""Which run to go on with, and whether that can be done without mixing two things in one run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from oloproof.engine.plan import is_finished
+from oloproof.model.case import Trial
+from oloproof.model.errors import SetupError
+from oloproof.model.run import Run, Status, Suite
+from oloproof.model.spec import changed_parts
+from oloproof.model.words import some
+from oloproof.store.project import Project
+
+Versions = dict[tuple[str, str], frozenset[str | None]]
+"""By suite and system."""
+
+
+def find_resumable(project: Project, name: str) -> Run:
+    """`latest` is the newest run and no other: an older one shows older code."""
+    run = _newest(project) if name == "latest" else project.load(project.identify(name)[0])
+    if run.info.status is Status.STOPPED_EARLY:
+        raise SetupError(f"cannot resume {run.id}: it stopped early, with its gate decided")
+    return run
+
+
+def _newest(project: Project) -> Run:
+    runs = [info for info, _ in project.runs()]
+    if runs:
+        newest = project.load(runs[0].id)
+        if newest.suites and (newest.info.status is Status.INCOMPLETE or unfinished(newest)):
+            return newest
+    older = [info.id for info in runs[1:] if info.status is Status.INCOMPLETE]
+    if not older:
+        raise SetupError(f"there is no incomplete run to resume in {project.store}")
+    raise SetupError(
+        f"cannot resume latest: the newest run, {runs[0].id}, has nothing to go on with, and "
+        f"{older[0]} is older, so it may show older code; start a new run, or name that one by id"
+    )
+
+
+def unfinished(run: Run) -> int:
+    """How many answers still wait for a verdict."""
+    suites = {suite.name: suite for suite in run.suites}
+    trials = sum(not is_finished(suites[trial.suite], trial) for trial in run.trials)
+    return trials + sum(pair.judgment.error is not None for pair in run.preferences)
+
+
+def versions(trials: Iterable[Trial]) -> Versions:
+    """A trial that failed in set-up never learnt the version, and so shows none."""
+    found: Versions = {}
+    for trial in trials:
+        if trial.recording.version is not None or trial.recording.error is None:
+            key = trial.suite, trial.system
+            found[key] = found.get(key, frozenset()) | {trial.recording.version}
+    return found
+
+
+def check_version(system: str, version: str | None, before: frozenset[str | None]) -> None:
+    if before and version not in before:
+        raise SetupError(
+            f'cannot resume: the version of system "{system}" was {some(map(repr, before))} '
+            f"and is now {version!r}; start a new run"
+        )
+
+
+def difference(old: Sequence[Suite], new: Sequence[Suite]) -> str | None:
+    """What keeps two plans from being parts of one run."""
+    before = {suite.name: suite for suite in old}
+    if before.keys() != {suite.name for suite in new}:
+        return f"the suites were {some(before) or 'none'} and are now {some(s.name for s in new)}"
+    for suite in new:
+        was = before[suite.name]
+        where = f'of suite "{suite.name}"'
+        if was.digest != suite.digest:
+            return f"the dataset {where}, or its number of repeats, changed"
+        if set(was.systems) != set(suite.systems):
+            return f"the systems {where} were {some(was.systems)} and are now {some(suite.systems)}"
+        if was.user != suite.user:
+            return f"the simulated user {where} changed"
+        old_specs = {spec.criterion: spec for spec in (*was.evaluators, *was.pairwise)}
+        new_specs = {spec.criterion: spec for spec in (*suite.evaluators, *suite.pairwise)}
+        if changed := old_specs.keys() ^ new_specs.keys():
+            return f"the evaluators {where} changed ({some(sorted(changed))})"
+        for criterion, spec in new_specs.items():
+            if spec.fingerprint != old_specs[criterion].fingerprint:
+                parts = some(changed_parts(old_specs[criterion].parts, spec.parts))
+                return f'evaluator "{criterion}" {where} changed ({parts})'
+    return None
+
+
+def check_resumable(run: Run, suites: Sequence[Suite], shard: tuple[int, int] | None) -> None:
+    if problem := difference(run.suites, suites):
+        raise SetupError(f"cannot resume {run.id}: {problem}; start a new run")
+    if shard != run.info.shard:
+        was = "no shard" if run.info.shard is None else "shard {}/{}".format(*run.info.shard)
+        raise SetupError(f"cannot resume {run.id} as another shard: it was {was}")

@@ -1,0 +1,290 @@
+"""What plays next, and on which thread: one for each conversation, and others for the judges.
+
+The threads are daemons. One that outlives the timeout is given up and replaced, because Python
+can neither stop a hung call nor, otherwise, exit while one lasts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from oloproof.engine.hangs import exit_despite_hung_threads
+from oloproof.engine.job import Job, Opener
+from oloproof.engine.settings import Settings
+from oloproof.engine.stop import Stop
+from oloproof.engine.threads import ThreadPool
+from oloproof.model.errors import TimedOut
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_INTERRUPT_DELAY = 0.25
+"""The seconds in which Ctrl-C is expected to reach us, if it is what killed a child process."""
+
+
+class Schedule:
+    """The main thread submits jobs in order, and waits for each in its turn."""
+
+    def __init__(self, settings: Settings, stop: Stop) -> None:
+        self.stop = stop
+        self.notes: dict[str, None] = {}
+        self._settings = settings
+        self._players = ThreadPool(settings.concurrency, "oloproof-conversation", stop)
+        self._judges = ThreadPool(
+            settings.judge_concurrency or settings.concurrency, "oloproof-judge", stop
+        )
+        self._open: set[Job] = set()
+        self._clocks: dict[Job, float] = {}
+        """When each conversation or teardown began. Whoever removes a job gives its result."""
+        self._awaited: Job | None = None
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._watching = False
+        self._closed = threading.Event()
+
+    def window(self, position: int, *, stops_early: bool, stops_at_failure: bool = False) -> int:
+        """How many jobs, from the one being waited for, may have been submitted."""
+        width = max(self._settings.concurrency, self._settings.judge_concurrency or 1)
+        if self._settings.is_capped:
+            return width
+        if stops_early:
+            # After the first wave, at most a third of what was started can turn out unneeded.
+            return min(2 * width, max(width - position, position // 2, 1))
+        if stops_at_failure:
+            return 2 * width
+        return max(1024, 4 * width)
+
+    def submit(self, job: Job, opener: Opener, *, urgent: bool = False) -> None:
+        """An `urgent` job gets a thread even if later jobs' open sessions hold all the others."""
+        job.submitted = True
+        self._open.add(job)
+        if self._settings.timeout is not None and not self._watching:
+            self._watching = self.stop.start_thread(self._watch, "oloproof-timeout")
+        if not job.needs_adapter:
+            self._judges.give(lambda: self._evaluate_stored(job))
+        elif not urgent:
+            self._players.give(lambda: self._play(job, opener))
+        elif not self.stop.start_thread(lambda: self._play(job, opener), "oloproof-conversation"):
+            self._mark(job, evaluated=True, closed=True)
+
+    def wait(self, job: Job, *, until_closed: bool = False) -> None:
+        """Wait until the job is evaluated, and perhaps torn down. Only the main thread may."""
+        self._awaited = job
+        while not (job.evaluated and (job.closed or not until_closed)):
+            if self.stop.interrupted.is_set():
+                raise KeyboardInterrupt
+            self._pause(job.loop)
+
+    def _pause(self, loop: AbstractEventLoop | None) -> None:
+        if loop is None:
+            with contextlib.suppress(queue.Empty):
+                self._wakes.get(timeout=0.2)
+            return
+        import asyncio
+
+        # A fixture's loop runs only while the main thread runs it.
+        loop.run_until_complete(asyncio.sleep(0.002))
+
+    def release(self, job: Job) -> None:
+        """Let a session that was kept open for its test be torn down."""
+        if job.errands is not None:
+            job.errands.put(None)
+
+    def drop(self, job: Job) -> None:
+        """Ask no further turn of a job whose result is no longer wanted. It is still torn down."""
+        job.dropped = True
+        self.release(job)
+        if (session := job.session) is not None and job.trial is None:
+            session.play.abandon()
+
+    def drain(self) -> None:
+        """Wait until every session is closed."""
+        jobs = list(self._open)
+        for job in jobs:
+            self.release(job)
+        for job in jobs:
+            self.wait(job, until_closed=True)
+
+    def close(self) -> None:
+        """Stop at once. What is under way is given up, and not waited for."""
+        self._closed.set()
+        if self._clocks:
+            exit_despite_hung_threads()
+        for job in list(self._open):
+            self.drop(job)
+        self._players.close()
+        self._judges.close()
+
+    def play(
+        self,
+        jobs: Iterable[tuple[Job, Opener]],
+        admit: Callable[[Job], bool],
+        *,
+        stops_early: bool = False,
+    ) -> Iterator[Job]:
+        """Play jobs that have no test body, and give each back in order once it is closed."""
+        coming = iter(jobs)
+        submitted: list[Job | None] = []
+        position = 0
+        while True:
+            window = self.window(position, stops_early=stops_early)
+            while len(submitted) - position < window and not self.stop.halted:
+                if (pair := next(coming, None)) is None:
+                    break
+                if admit(pair[0]):
+                    self.submit(*pair)
+                    submitted.append(pair[0])
+            if position == len(submitted):
+                break
+            job = submitted[position]
+            assert job is not None
+            submitted[position] = None  # A large run must not keep every job.
+            position += 1
+            if stops_early and not admit(job):
+                self.drop(job)
+                continue
+            self.wait(job, until_closed=True)
+            yield job
+        self.drain()
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Apply a function on the judges' threads. Raises whatever stops the run meanwhile."""
+        results: queue.SimpleQueue[tuple[int, R | None]] = queue.SimpleQueue()
+
+        def task(index: int) -> None:
+            result = None
+            with self._stopping_on_error():
+                if not self.stop.halted:
+                    result = function(items[index])
+            results.put((index, result))
+
+        for index in range(len(items)):
+            self._judges.give(lambda index=index: task(index))  # type: ignore[misc]
+        found = dict(results.get() for _ in items)
+        if self.stop.halted:
+            raise Halted
+        return [found[index] for index in range(len(items))]  # type: ignore[misc]
+
+    # The rest runs on the pools' threads.
+
+    def _play(self, job: Job, opener: Opener) -> bool:
+        """Take a job through its lifecycle. Gives True if this thread has been replaced."""
+        if self.stop.halted or job.dropped:
+            self._mark(job, evaluated=True, closed=True)
+            return False
+        recording = None
+        self._clocks[job] = started = time.monotonic()
+        job.open()
+        with self._stopping_on_error():
+            recording = job.converse(opener)
+        if self._clocks.pop(job, None) is None:
+            # It timed out. Its result is in, and nobody waits for its teardown.
+            with contextlib.suppress(BaseException):
+                job.close()
+            return True
+        if recording is not None and recording.error is not None:
+            self.stop.interrupted.wait(min(time.monotonic() - started, _INTERRUPT_DELAY))
+        if recording is not None and not (job.dropped or self.stop.interrupted.is_set()):
+            with self._stopping_on_error():
+                job.answered(recording)
+                job.check()
+        is_kept_open = self._keep_open(job)
+        self._clocks[job] = time.monotonic()
+        with self._stopping_on_error():
+            job.close()
+        if self._clocks.pop(job, None) is None:
+            return True
+        self._mark(job, closed=True, evaluated=not (is_kept_open or job.plan.judges))
+        return False
+
+    def _keep_open(self, job: Job) -> bool:
+        """Start the judges, and serve the test body if it may look at this session."""
+        if job.plan.judges:
+            self._judges.give(lambda: self._judge(job))
+        if job.errands is None or not (job.has_teardown or job.open().has_teardown):
+            return False
+        self._mark(job, evaluated=not job.plan.judges)
+        while (errand := job.errands.get()) is not None:
+            errand()
+        return True
+
+    def _judge(self, job: Job) -> None:
+        with self._stopping_on_error():
+            if not (job.dropped or self.stop.error):
+                job.judge()
+        self._mark(job, evaluated=True)
+
+    def _evaluate_stored(self, job: Job) -> None:
+        if not (self.stop.halted or job.dropped):
+            with self._stopping_on_error():
+                job.check()
+                job.judge()
+        self._mark(job, evaluated=True, closed=True)
+
+    def _mark(self, job: Job, *, evaluated: bool = False, closed: bool = False) -> None:
+        if evaluated:
+            job.evaluated = True
+        if closed:
+            job.closed = True
+        if job.evaluated and job.closed:
+            self._open.discard(job)
+        if job is self._awaited:
+            self._wakes.put(None)
+
+    @contextlib.contextmanager
+    def _stopping_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.stop.fail(error)
+
+    # The rest runs on the timeout's thread.
+
+    def _watch(self) -> None:
+        timeout = self._settings.timeout
+        assert timeout is not None
+        while not self._closed.wait(min(timeout / 20, 0.1)):
+            for job, started in self._clocks.copy().items():
+                if time.monotonic() - started > timeout:
+                    with self._stopping_on_error():
+                        self._time_out(job, started, f"timed out after {timeout:g} s")
+
+    def _time_out(self, job: Job, started: float, cause: str) -> None:
+        session = job.session
+        if session is not None and (task := session.wait.task) and (blocker := task.blocker()):
+            self.notes[blocked_loop(blocker)] = None
+            if blocker != session.wait.name and task.move():
+                if job in self._clocks:
+                    self._clocks[job] = time.monotonic()
+                return
+            cause += f", while {blocker} blocked the event loop"
+        if self._clocks.get(job) != started or self._clocks.pop(job, None) is None:
+            return
+        exit_despite_hung_threads()
+        self._players.replace_one()
+        if session is None:
+            job.teardown_failed(TimeoutError(f"the adapter's teardown {cause}"))
+            self._mark(job, closed=True, evaluated=not job.plan.judges)
+            return
+        if not job.dropped:
+            job.answered(session.play.lost(TimedOut(cause)))
+        session.play.abandon()
+        self._mark(job, evaluated=True, closed=True)
+
+
+class Halted(Exception):
+    """The run stopped, for the reason in its `Stop`, before some work was done."""
+
+
+def blocked_loop(blocker: str) -> str:
+    return (
+        f"{blocker} blocked the event loop that async sessions share; look for a sync call inside "
+        "an `async def`, and await asyncio.to_thread(...) for it, or make the session sync"
+    )

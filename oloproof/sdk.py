@@ -1,0 +1,303 @@
+"""`evaluate` and `evaluate_comparison`: the engine, from a script."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from oloproof.engine.budget import check_priced
+from oloproof.engine.execution import Execution, planned_keys
+from oloproof.engine.followups import FollowUps
+from oloproof.engine.job import Job, Opener, Session
+from oloproof.engine.journal import Journal, SplitJournal, joined, new_info
+from oloproof.engine.plan import Plan, is_finished, make_plan
+from oloproof.engine.registry import Registry
+from oloproof.engine.results import pair_up, result_of
+from oloproof.engine.resume import check_version, find_resumable, versions
+from oloproof.engine.schedule import Schedule
+from oloproof.engine.settings import NUMBERS, Settings, read_numbers
+from oloproof.engine.sources import open_dataset
+from oloproof.engine.stop import Stop
+from oloproof.engine.terms import Terms
+from oloproof.engine.views import ComparedEvaluation, Evaluation, evaluation
+from oloproof.evaluators.catalog import BUILT_IN_TYPES
+from oloproof.gate.policy import Policy, load_policy
+from oloproof.gate.targets import find_targets
+from oloproof.model.entries import Finished
+from oloproof.model.errors import SetupError
+from oloproof.model.run import Run
+from oloproof.model.usage import Usage
+from oloproof.model.words import suggest
+from oloproof.model.yaml_file import Located
+from oloproof.providers import Models
+from oloproof.store.config import read_prices, read_redact
+from oloproof.store.project import Project, StoredRun
+from oloproof.store.validations import read_validations
+from oloproof.systems.function import System
+
+_Path = str | os.PathLike[str]
+_OPTIONS = (*NUMBERS, "name", "stops_on", "user", "judge", "cache", "store", "prices", "redact")
+
+
+def evaluate(
+    *,
+    system: Any,
+    dataset: Any,
+    evaluators: Any,
+    policy: _Path | Mapping[str, Any] | None = None,
+    concurrency: int = 8,
+    baseline: _Path | None = None,
+    resume: str | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Run a dataset through a system, store the run, and gate it if there is a policy.
+
+    `system` is an `@system` function; or a class, function or generator function that opens a
+    fresh session; or None, to score the dataset's recorded answers. `baseline` is a stored run
+    or a bundle. The options are `name` (the suite's), `stops_on`, `repeats`, `user`, `judge`,
+    `judge_concurrency`, `timeout`, `confirm`, `shrink`, `seed`, `max_conversations`, `max_cost`,
+    `prices`, `redact`, `cache` and `store`, as in pytest.
+    """
+    script = _Script(dataset, evaluators, policy, {**options, "concurrency": concurrency})
+    project = script.project
+    earlier = find_resumable(project, resume) if resume else None
+    before = None if baseline is None else project.resolve(os.fspath(baseline))
+    if earlier is not None and before is not None and before.run.id == earlier.id:
+        raise SetupError(f"baseline {baseline} is the run being resumed; give the baseline's id")
+    run = script.execute({_name(system, "default"): system}, before, earlier, Journal(project))
+    return evaluation(result_of(project, script.stored(run), script.policy, before))
+
+
+def evaluate_comparison(
+    *,
+    candidate_system: Any,
+    baseline_system: Any,
+    dataset: Any,
+    evaluators: Any,
+    policy: _Path | Mapping[str, Any] | None = None,
+    concurrency: int = 8,
+    resume: str | None = None,
+    **options: Any,
+) -> ComparedEvaluation:
+    """Play each case on both systems in turn, store a run for each, and compare them in pairs.
+
+    Takes the systems and options that `evaluate` does. `resume` names the candidate's run.
+    """
+    script = _Script(dataset, evaluators, policy, {**options, "concurrency": concurrency})
+    project = script.project
+    new = _name(candidate_system, "candidate")
+    stored_name = _name(baseline_system, "baseline")
+    old = f"{stored_name} (baseline)" if stored_name == new else stored_name
+    earlier = None
+    baseline_info = new_info()
+    if resume:
+        stopped = find_resumable(project, resume)
+        if stopped.info.baseline_run is None:
+            raise SetupError(f"cannot resume {stopped.id}: it is no comparison's candidate")
+        partner = project.load(stopped.info.baseline_run)
+        earlier = joined(partner, stopped, old)
+        baseline_info = partner.info
+    journal = SplitJournal(project, stored_name, baseline_info)
+    run = script.execute({old: baseline_system, new: candidate_system}, old, earlier, journal)
+    before, after = journal.split(run)
+    compared = result_of(project, script.stored(after), script.policy, StoredRun(before))
+    return ComparedEvaluation(
+        candidate=evaluation(result_of(project, StoredRun(after), None)),
+        baseline=evaluation(result_of(project, StoredRun(before), None)),
+        comparison=evaluation(compared),
+    )
+
+
+def _name(system: object, otherwise: str) -> str:
+    return system.name if isinstance(system, System) else otherwise
+
+
+class _Script:
+    """One call's arguments, checked, and the run that it makes."""
+
+    def __init__(self, dataset: Any, evaluators: Any, policy: Any, options: dict[str, Any]) -> None:
+        for name in options.keys() - set(_OPTIONS):
+            raise SetupError(f'there is no argument "{name}"; {suggest(name, _OPTIONS)}')
+        self._options = options
+        self._settings = Settings(
+            prices=read_prices(Located(options.get("prices") or {}, "prices")),
+            redact=read_redact(Located(options.get("redact") or [], "redact")),
+            **read_numbers(options, str),
+        )
+        self.project = Project.find(options.get("store"))
+        self.policy: Policy | None = None if policy is None else load_policy(policy)
+        self._dataset = open_dataset(dataset, Path(), self.project)
+        registry = Registry()
+        registry.add_types(BUILT_IN_TYPES, "oloproof")
+        self._evaluators = registry.resolve(evaluators)
+        if not self._evaluators:
+            raise SetupError("evaluators is empty, so there is nothing to measure")
+        self._models = Models(
+            options.get("judge"),
+            self.project.store if options.get("cache", True) else None,
+            prices=self._settings.prices,
+            on_usage=self._spend,
+        )
+        self._execution: Execution | None = None
+        self._outlook: list[str] = []
+
+    def _spend(self, usage: Usage) -> None:
+        if self._execution is not None:
+            self._execution.add(usage)
+
+    def stored(self, run: Run) -> StoredRun:
+        return StoredRun(run, notes=tuple(self._outlook))
+
+    def _plans(self, systems: Mapping[str, Any]) -> dict[str, Plan]:
+        """Each system's plan. They differ only where one system is the recorded answers."""
+        plans: dict[bool, Plan] = {}
+        for system in systems.values():
+            if (recorded := system is None) not in plans:
+                plans[recorded] = make_plan(
+                    self._options.get("name", "default"),
+                    self._dataset,
+                    self._evaluators,
+                    self._models,
+                    systems=tuple(systems),
+                    stops_on=self._options.get("stops_on", ()),
+                    recorded=recorded,
+                    repeats=self._settings.repeats or 1,
+                    user=self._options.get("user"),
+                )
+            plans[recorded].check(system)
+        if self._settings.max_cost is not None:
+            check_priced(self._models.unpriced())
+        return {name: plans[system is None] for name, system in systems.items()}
+
+    def execute(
+        self,
+        systems: Mapping[str, Any],
+        baseline: StoredRun | str | None,
+        earlier: Run | None,
+        journal: Journal,
+    ) -> Run:
+        """The candidate is the last of the systems."""
+        openers = {name: _opener(system) for name, system in systems.items()}
+        plans = self._plans(systems)
+        plan = list(plans.values())[-1]
+        suite = plan.suite
+        terms = Terms(settings=self._settings, policy=self.policy, earlier=earlier)
+        planned = Run(info=new_info(redact=self._settings.redact), suites=(suite,))
+        pairing = pair_up(planned.arms(), baseline, self.policy, planned.info)
+        find_targets(self.policy or Policy(), pairing)
+        read_validations(self.project.root)
+        trials = {trial.key: trial for trial in (earlier.trials if earlier else ())}
+        known = versions(trials.values())
+        for name, system in systems.items():
+            if isinstance(system, System):
+                check_version(name, system.version, known.get((suite.name, name), frozenset()))
+        finished = {key for key, trial in trials.items() if is_finished(suite, trial)}
+        selected = [key for key in planned_keys([suite]) if key not in finished]
+        stop = Stop()
+        execution = self._execution = Execution(
+            self.project, terms, [suite], baseline, stop, selected=selected, journal=journal
+        )
+        schedule = Schedule(self._settings, stop)
+
+        def jobs() -> Iterator[tuple[Job, Opener]]:
+            for case in terms.in_order(suite):
+                for name in systems:
+                    job = Job(plans[name], name, case, execution)
+                    job.versions = known.get((suite.name, name), frozenset())
+                    if job.key in finished:
+                        continue
+                    if job.key in trials:
+                        job.take_over(trials[job.key])
+                    yield job, openers[name]
+
+        def admit(job: Job) -> bool:
+            return execution.admit(job.key, job.needs_adapter)
+
+        def play_again(extra: list[Job]) -> Iterator[Job]:
+            for job in extra:
+                job.plan = plans[job.system]
+            return schedule.play(((job, openers[job.system]) for job in extra), lambda _: True)
+
+        follow_ups = FollowUps(
+            project=self.project,
+            terms=terms,
+            plans={suite.name: plan},
+            models=self._models,
+            schedule=schedule,
+            keeper=execution,
+            play=play_again,
+        )
+        try:
+            self._outlook = execution.outlook()
+            for warning in self._outlook:
+                logging.getLogger("oloproof").warning("oloproof: %s", warning)
+            follow_ups.before()
+            execution.watch_for_early_stop()
+            with _progress(suite.systems[-1], len(selected)) as advance:
+                for job in schedule.play(jobs(), admit, stops_early=terms.stops_early):
+                    advance()
+                    if terms.stops_early:
+                        execution.add(Finished(job.key))
+            follow_ups.after()
+        except BaseException as error:
+            stop.fail(error)
+        schedule.close()
+        self._models.close()
+        run = execution.close([*self._models.notes, *schedule.notes])
+        if stop.error is not None:
+            stop.error.add_note(f'What finished is stored; go on with resume="{run.id}".')
+            raise stop.error
+        return run
+
+
+def _opener(system: Any) -> Opener:
+    if system is None or isinstance(system, System):
+        return lambda _: system
+    try:
+        inspect.signature(system).bind()
+        opens_sessions = isinstance(system, type) or not hasattr(system, "ask")
+    except (TypeError, ValueError):
+        opens_sessions = False
+    if not opens_sessions:
+        raise SetupError(
+            "system must be an @system function, or something to call with no argument for a "
+            f"fresh session, such as a class or `lambda: Bot()`; found {system!r:.100}. "
+            "One session for all cases would carry history from each into the next"
+        )
+    if inspect.isgeneratorfunction(system):
+        system = contextlib.contextmanager(system)
+    elif inspect.isasyncgenfunction(system):
+        system = contextlib.asynccontextmanager(system)
+
+    def open_session(session: Session) -> Any:
+        adapter = system()
+        if inspect.iscoroutine(adapter):
+            adapter = session.wait(adapter)
+        if hasattr(adapter, "__enter__") and not hasattr(adapter, "__aenter__"):
+            entered = session.enter(adapter)
+            return adapter if entered is None else entered
+        return adapter
+
+    return open_session
+
+
+@contextlib.contextmanager
+def _progress(name: str, total: int) -> Iterator[Callable[[], None]]:
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(name), total=total)
+        yield lambda: bar.advance(task)

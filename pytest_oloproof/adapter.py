@@ -1,0 +1,312 @@
+"""A suite's fixtures: whether its conversations may be played ahead, and opening them there.
+
+Playing ahead is allowed by a list. A function-scoped fixture that is not on it makes the suite
+run serially, because pytest would set it up for one item while other conversations are playing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import pytest
+
+from oloproof.engine.job import NotTheAdapter, Session
+from oloproof.engine.reach import is_self_contained
+from oloproof.model.errors import SetupError
+from oloproof.model.words import suggest
+from pytest_oloproof import _compat
+from pytest_oloproof.async_fixtures import is_async
+
+_RESULTS = ("conversation", "output")
+
+# These change nothing that a conversation could see. Each is a package and a fixture's name.
+_HARMLESS = {
+    ("_pytest", "record_property"),
+    ("_pytest", "subtests"),
+    ("pytest_subtests", "subtests"),
+    ("pytest_asyncio", "_function_scoped_runner"),
+}
+
+# These change the whole process, so no conversation can have one of its own.
+_NEVER_PARALLEL = ("_pytest", "pytest_mock", "pytest_django")
+
+
+@attrs.define
+class Opened:
+    """What a conversation's thread set up, for pytest to hand to the test."""
+
+    values: dict[str, Any] = attrs.Factory(dict)
+    errors: dict[str, BaseException] = attrs.Factory(dict)
+
+
+@attrs.frozen
+class _Fixture:
+    """A definition as it was collected. Async plugins alter the real one during its set-up."""
+
+    function: Any
+    arguments: tuple[str, ...]
+    is_wide: bool
+    scope: str
+
+    @property
+    def package(self) -> str:
+        return str(self.function.__module__).partition(".")[0]
+
+    def uses(self, name: str) -> bool:
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        return code is not None and name in code.co_names
+
+
+class Fixtures:
+    """What one marked test asks for. All of its items ask for the same."""
+
+    def __init__(self, item: pytest.Function, named: Any, *, recorded: bool) -> None:
+        self._all = {
+            name: _Fixture(
+                definitions[-1].func,
+                tuple(definitions[-1].argnames),
+                not per_item(definitions[-1], item),
+                definitions[-1].scope,
+            )
+            for name, definitions in _compat.fixture_definitions(item).items()
+            if definitions and name in item.fixturenames
+        }
+        if not recorded and "adapter" not in self._all:
+            raise SetupError(
+                'no "adapter" fixture is defined; write one that yields a session with your '
+                "assistant, or use recorded=True to score the dataset's own answers"
+            )
+        self._named = self._read_names(named)
+        self._plugins = {
+            getattr(plugin, "__name__", "").partition(".")[0]
+            for plugin, _ in item.config.pluginmanager.list_plugin_distinfo()
+        }
+        self._parameters = {
+            name
+            for name in item.callspec.params
+            if name in self._all and self._all[name].package == "_pytest"
+        }
+        self.wide_parameters = [
+            name for name in item.callspec.params if name in self._all and self._all[name].is_wide
+        ]
+        own = [name for name in item.fixturenames if self._needs_care(name)]
+        followers = [name for name in own if set(_RESULTS) & set(self.used_by(name))]
+        self.before_playing = [name for name in self._named if name not in followers]
+        """The named fixtures, which every mode sets up before the conversation."""
+        roots = [] if recorded else [n for n in own if n == "adapter" or n in self.before_playing]
+        self.on_thread = list(
+            dict.fromkeys(
+                name for root in roots for name in (*self.used_by(root), root) if name in own
+            )
+        )
+        """What is set up on a conversation's thread, in order, where it is played ahead."""
+        self._for_named = {name for root in self._named for name in self.used_by(root)}
+
+        body = _compat.test_arguments(item)
+        self.body_needs_thread = bool(set(body) & set(self.on_thread) - {"tmp_path"})
+        """Whether the body is given something that may only work on the thread that made it."""
+        self.has_followers = bool(followers)
+        self.adapter_is_used = "adapter" in body or any(
+            "adapter" in fixture.arguments
+            for name, fixture in self._all.items()
+            if name != "adapter"
+        )
+        self.has_teardown = self.body_needs_thread or any(map(self._may_tear_down, own))
+        self.body_is_self_contained = (
+            item.cls is None
+            and is_self_contained(item.function)
+            and all(name in self._all and self._is_inert(name) for name in body)
+        )
+        self.obstacle = None if recorded else self._find_obstacle(item, own)
+        """Why a conversation cannot be played ahead, on another thread, and what to do."""
+
+    def _read_names(self, named: Any) -> list[str]:
+        names = [named] if isinstance(named, str) else named
+        if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
+            raise SetupError(
+                f"parallel_fixtures is a list of fixtures' names; found {named!r:.100}"
+            )
+        for name in names:
+            if name not in self._all:
+                raise SetupError(
+                    f'parallel_fixtures names "{name}", which neither the test nor its fixtures '
+                    f"use; {suggest(name, self._all)}"
+                )
+        return list(names)
+
+    def used_by(self, name: str, seen: tuple[str, ...] = ()) -> Iterator[str]:
+        """The fixtures that one uses, directly or not, each after those that it uses."""
+        for argument in self._all[name].arguments:
+            if argument in self._all and argument not in (*seen, name):
+                yield from self.used_by(argument, (*seen, name))
+                yield argument
+
+    def is_wide(self, name: str) -> bool:
+        return self._all[name].is_wide
+
+    def is_async(self, name: str) -> bool:
+        return is_async(self._all[name].function)
+
+    def scope(self, name: str) -> str:
+        return self._all[name].scope
+
+    def _is_inert(self, name: str) -> bool:
+        """Whether a fixture is ours, a plain parameter, or known to be harmless."""
+        package = self._all[name].package
+        if package == "pytest_django" and name.startswith("_"):
+            return not _django_is_configured()  # Its autouse fixtures then do nothing.
+        return (
+            package == "pytest_oloproof" or name in self._parameters or (package, name) in _HARMLESS
+        )
+
+    def _needs_care(self, name: str) -> bool:
+        return name in self._all and not self._all[name].is_wide and not self._is_inert(name)
+
+    def _may_tear_down(self, name: str) -> bool:
+        fixture = self._all[name]
+        function = fixture.function
+        yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        return yields or fixture.uses("addfinalizer")
+
+    def _find_obstacle(self, item: pytest.Function, own: list[str]) -> str | None:
+        unnamed = []
+        for name in own:
+            fixture = self._all[name]
+            if (fixture.package, name) == ("_pytest", "tmp_path"):
+                continue
+            if fixture.package in _NEVER_PARALLEL:
+                return (
+                    f'the function-scoped fixture "{name}" changes the whole process; '
+                    "do its work in a fixture with a wider scope"
+                )
+            if name in self.on_thread and fixture.uses("getfixturevalue"):
+                return f'the fixture "{name}" calls request.getfixturevalue; ask for it by name'
+            if name in self.on_thread and name in fixture.arguments:
+                return f'the fixture "{name}" extends another of that name; rename one'
+            is_plain = name in self._for_named and fixture.package not in self._plugins
+            if name not in ("adapter", *self._named) and not is_plain:
+                unnamed.append(name)
+        if self.adapter_is_used and "adapter" in own and "adapter" not in self._named:
+            names = [*self._named, *unnamed, "adapter"]
+            return f'the test, or one of its fixtures, asks for "adapter"; {_advice(names)}'
+        if unnamed:
+            names = [*self._named, *unnamed]
+            return f'it uses the function-scoped fixture "{unnamed[0]}"; {_advice(names)}'
+        if self.body_needs_thread and is_async(item.function):
+            return "its async test asks for a fixture that would be made on another thread"
+        return None
+
+    def shared_values(self, value_of: Callable[[str], Any]) -> dict[str, Any]:
+        """The wider fixtures that conversations use. Only the main thread may call this."""
+        wanted = {name for own in self.on_thread for name in self._all[own].arguments}
+        if "adapter" in self._all and self.is_wide("adapter"):
+            wanted.add("adapter")
+        values = {
+            name: value_of(name) for name in wanted if name in self._all and self.is_wide(name)
+        }
+        if "tmp_path_factory" in values:
+            values["tmp_path_factory"] = _TempPaths(values["tmp_path_factory"])
+        return values
+
+    def open(
+        self, item: pytest.Function, shared: Mapping[str, Any], opened: Opened, session: Session
+    ) -> Any:
+        """Set up an item's own fixtures on this thread, and give the adapter."""
+        known = {**item.callspec.params, **shared}
+        for name in self.on_thread:
+            arguments = {
+                argument: _Request(item, name, session)
+                if argument == "request"
+                else known[argument]
+                for argument in self._all[name].arguments
+            }
+            try:
+                known[name] = opened.values[name] = self.call(name, item, arguments, session)
+            except BaseException as error:
+                if name == "adapter" or isinstance(error, KeyboardInterrupt):
+                    raise
+                opened.errors[name] = error
+                raise NotTheAdapter from None
+        return known["adapter"]
+
+    def call(
+        self, name: str, item: pytest.Function, arguments: Mapping[str, Any], session: Session
+    ) -> Any:
+        """Call one fixture's function as pytest would, leaving its teardown with the session."""
+        fixture = self._all[name]
+        if (fixture.package, name) == ("_pytest", "tmp_path"):
+            return arguments["tmp_path_factory"].mktemp(re.sub(r"\W", "_", item.name)[:30])
+        function = fixture.function
+        # pytest makes an instance of the class for each item, and a method must have that one.
+        if inspect.ismethod(function) and isinstance(item.instance, type(function.__self__)):
+            function = function.__func__.__get__(item.instance)
+        given = {argument: arguments[argument] for argument in fixture.arguments}
+        if inspect.isasyncgenfunction(function):
+            return session.enter(contextlib.asynccontextmanager(function)(**given))
+        if inspect.isgeneratorfunction(function):
+            return session.enter(contextlib.contextmanager(function)(**given))
+        value = function(**given)
+        return session.wait(value) if inspect.iscoroutinefunction(function) else value
+
+    def arguments(self, name: str) -> tuple[str, ...]:
+        return self._all[name].arguments
+
+
+def per_item(definition: Any, item: pytest.Function) -> bool:
+    """Whether a fixture is set up anew for each item."""
+    return definition.scope == "function" or (definition.scope == "class" and item.cls is None)
+
+
+def _advice(names: list[str]) -> str:
+    listed = ", ".join(f'"{name}"' for name in names)
+    return (
+        f"if each conversation can have its own at the same time, add parallel_fixtures=[{listed}] "
+        "to the marker"
+    )
+
+
+def _django_is_configured() -> bool:
+    settings = getattr(sys.modules.get("django.conf"), "settings", None)
+    return bool(os.environ.get("DJANGO_SETTINGS_MODULE") or getattr(settings, "configured", False))
+
+
+class _Request:
+    """What a fixture's `request` offers on a conversation's thread."""
+
+    def __init__(self, item: pytest.Function, name: str, session: Session) -> None:
+        self.config = item.config
+        self.node = item
+        self.fixturename = name
+        self.addfinalizer = session.on_close
+        if name in item.callspec.params:
+            self.param = item.callspec.params[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("cls", "function", "instance", "keywords", "module", "path", "session"):
+            return getattr(self.node, name)
+        raise AttributeError(f"request.{name} is not available with --oloproof-concurrency")
+
+
+class _TempPaths:
+    """pytest's `tmp_path_factory`, made safe for threads."""
+
+    def __init__(self, factory: pytest.TempPathFactory) -> None:
+        self._factory = factory
+        self._base = factory.getbasetemp()  # Its first use is a race, so the main thread makes it.
+
+    def getbasetemp(self) -> Path:
+        return self._base
+
+    def mktemp(self, basename: str, numbered: bool = True) -> Path:
+        if not numbered:
+            return self._factory.mktemp(basename, numbered=False)
+        return Path(tempfile.mkdtemp(prefix=basename, dir=self._base))

@@ -1,0 +1,416 @@
+"""Each item's turn: play its conversation, run its body, and tear it down.
+
+Serially, pytest sets the fixtures up and the conversation is played on the main thread. With
+concurrency, a thread has done both ahead of time, and pytest is handed the values that it made.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import queue
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from oloproof.engine.hangs import Alarm
+from oloproof.engine.job import Job, Unstored
+from oloproof.engine.schedule import Schedule, blocked_loop
+from oloproof.engine.stop import Stop
+from oloproof.engine.terms import Terms
+from oloproof.model.case import Recording
+from oloproof.model.entries import Finished
+from oloproof.model.errors import OloproofError, SetupError, TimedOut
+from oloproof.systems.function import System
+from pytest_oloproof import _compat
+from pytest_oloproof.adapter import per_item
+from pytest_oloproof.async_fixtures import FixtureLoops, is_async
+from pytest_oloproof.capture import report_printed
+from pytest_oloproof.collect import FIXTURES, JOB
+from pytest_oloproof.lookahead import AHEAD, Lookahead, Shared
+from pytest_oloproof.manifest import Director
+from pytest_oloproof.options import Options
+from pytest_oloproof.outcomes import Outcomes
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_NOT_OURS = object()
+_STAND_IN = object()
+"""A fixture's value where the real one was not needed, or its conversation was lost."""
+_STOPPED = "oloproof stopped the run"
+_PARTS = {"conversation": "conversation", "output": "final_output"}
+
+
+class Runner:
+    def __init__(
+        self,
+        options: Options,
+        terms: Terms,
+        director: Director,
+        outcomes: Outcomes,
+        loops: FixtureLoops,
+        stop: Stop,
+    ) -> None:
+        self.outcomes = outcomes
+        self.schedule = Schedule(options.settings, stop)
+        self.alarm = Alarm(options.settings.timeout)
+        self.seconds = 0.0
+        """Spent waiting for conversations and their judges."""
+        self._options = options
+        self._terms = terms
+        self._director = director
+        self._loops = loops
+        self._stop = stop
+        self._lookahead = self._look_ahead_in(())
+        self._setting_up: pytest.Function | None = None
+        self._adapter_error: BaseException | None = None
+        self._adapter_seconds = 0.0
+        self._last_session: object = None
+
+    def _look_ahead_in(self, items: Sequence[pytest.Item]) -> Lookahead:
+        return Lookahead(self.schedule, items, self._admit, stops_early=self._terms.stops_early)
+
+    def expect(self, items: Sequence[pytest.Item]) -> None:
+        """The items that this process will run next, in order."""
+        self._lookahead = self._look_ahead_in(items)
+
+    def _admit(self, job: Job) -> bool:
+        is_limited = self._terms.stops_early or self._terms.settings.is_capped
+        if not is_limited or isinstance(job.sink, Unstored):
+            return True
+        return self._director.admit(job.key, job.needs_adapter)
+
+    def _plays_ahead(self, item: pytest.Function) -> bool:
+        if not self._options.is_concurrent or self._options.dry:
+            return False
+        obstacle = item.stash[FIXTURES].obstacle
+        if item.config.option.usepdb or getattr(item.config.option, "trace", False):
+            obstacle = "the debugger is on"
+        if obstacle is not None:
+            suite = item.stash[JOB].plan.suite.name
+            self.schedule.notes[f'suite "{suite}" ran serially, because {obstacle}'] = None
+        return obstacle is None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Any:
+        """Pass over a conversation that early stopping or a cap has made unwanted."""
+        job = item.stash.get(JOB, None)
+        if job is None or self._options.dry or self._stop.halted:
+            return None
+        if not (self._terms.stops_early or self._terms.settings.is_capped):
+            return None
+        if _compat.will_not_run(item) or self._admit(job):
+            return None
+        self.schedule.drop(job)
+        item.config.hook.pytest_deselected(items=[item])
+        self._lookahead.leave(nextitem)
+        if nextitem is None or nextitem.parent is not item.parent:
+            call = _compat.tear_down_to(item, nextitem)
+            if call.excinfo is not None:
+                report = item.ihook.pytest_runtest_makereport(item=item, call=call)
+                item.ihook.pytest_runtest_logreport(report=report)
+        return True
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Function) -> Generator[None]:
+        if JOB not in item.stash or self._options.dry:
+            return (yield)
+        job = item.stash[JOB]
+        if self._stop.halted and not job.submitted:
+            self._halt(item)
+        self._setting_up = item
+        self._adapter_seconds = 0.0
+        try:
+            yield
+        except (KeyboardInterrupt, pytest.skip.Exception):
+            raise
+        except BaseException as error:
+            if error is not self._adapter_error:
+                raise
+            if isinstance(error, OloproofError):
+                self._halt(item, error)
+            if job.trial is None:
+                job.answered(job.open().play.lost(error))
+                job.sink.flush()
+            elif job.trial.recording.error is None:
+                raise
+        finally:
+            self._setting_up = None
+        self._play(item, _compat.fixture_getter(item))
+        return None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> object:
+        """Give the fixtures whose values are ours to give. None leaves one to pytest."""
+        value = _NOT_OURS
+        item = self._setting_up
+        if (part := _part_given_by(fixturedef)) and JOB in request.node.stash:
+            value = getattr(self._play(request.node, request.getfixturevalue), part)
+        elif item and fixturedef.argname in item.stash[FIXTURES].on_thread:
+            value = self._own_value(item, fixturedef, request)
+        if value is _NOT_OURS:
+            return None
+        _compat.give_fixture_value(fixturedef, request, value)
+        return True
+
+    def _own_value(self, item: pytest.Function, definition: Any, request: Any) -> Any:
+        if not per_item(definition, item):
+            return _NOT_OURS
+        if self._plays_ahead(item):
+            return self._made_ahead(item, definition.argname)
+        if definition.argname != "adapter":
+            return _NOT_OURS
+        if item.stash[JOB].trial and not item.stash[FIXTURES].adapter_is_used:
+            return _STAND_IN
+        if self._is_ours_to_await(item, definition):
+            return self._open_async_adapter(item, request)
+        return _NOT_OURS
+
+    @pytest.hookimpl(wrapper=True, specname="pytest_fixture_setup")
+    def pytest_fixture_setup_watch(
+        self, fixturedef: Any, request: Any
+    ) -> Generator[None, Any, Any]:
+        item = self._setting_up
+        if item is None:
+            return (yield)
+        is_adapter = fixturedef.argname == "adapter"
+        try:
+            if not (is_adapter and per_item(fixturedef, item)) or self._plays_ahead(item):
+                return (yield)
+            with self._timing_adapter(request):
+                return (yield)
+        except BaseException as error:
+            if is_adapter:
+                self._adapter_error = error
+            _compat.settle_failed_fixture(fixturedef, request, error)
+            raise
+
+    @contextlib.contextmanager
+    def _timing_adapter(self, request: pytest.FixtureRequest) -> Iterator[None]:
+        """The timeout covers the adapter's set-up with the turns, and its teardown apart."""
+        if self._options.settings.timeout is None:
+            yield
+            return
+        started = time.monotonic()
+        request.addfinalizer(self.alarm.clear)  # Finalizers run in reverse.
+        with self.alarm.running():
+            yield
+        request.addfinalizer(self.alarm.set)
+        self._adapter_seconds = time.monotonic() - started
+
+    def _is_ours_to_await(self, item: pytest.Function, definition: Any) -> bool:
+        """An async adapter goes on its fixtures' loop, unless a plugin's test is to use it."""
+        fixtures = item.stash[FIXTURES]
+        plugin_has_it = not is_async(definition.func)
+        return fixtures.is_async("adapter") and not (plugin_has_it and fixtures.adapter_is_used)
+
+    def _open_async_adapter(self, item: pytest.Function, request: pytest.FixtureRequest) -> Any:
+        job = item.stash[JOB]
+        fixtures = item.stash[FIXTURES]
+        job.loop = self._loop_for(item)
+        arguments = {name: request.getfixturevalue(name) for name in fixtures.arguments("adapter")}
+        request.addfinalizer(lambda: self._close(job))
+        return fixtures.call("adapter", item, arguments, job.open())
+
+    def _loop_for(self, item: pytest.Function) -> AbstractEventLoop | None:
+        fixtures = item.stash[FIXTURES]
+        if item.stash[JOB].plan.recordings is not None:
+            return None
+        names = [*fixtures.used_by("adapter"), "adapter"]
+        return self._loops.loop_of(item, sorted(names, key=fixtures.is_wide, reverse=True))
+
+    def _made_ahead(self, item: pytest.Function, name: str) -> Any:
+        self._wait_for(item, _compat.fixture_getter(item))
+        opened = item.stash[AHEAD].opened
+        if name in opened.errors:
+            raise opened.errors[name]
+        return opened.values.get(name, _STAND_IN)
+
+    def _play(self, item: pytest.Function, value_of: Callable[[str], Any]) -> Recording:
+        """Have the item's conversation played and evaluated, once."""
+        if self._options.dry:
+            return Recording()
+        job = item.stash[JOB]
+        if job.trial is None or job.trial.recording.error is None:
+            for name in item.stash[FIXTURES].before_playing:
+                value_of(name)
+            self._wait_for(item, value_of)
+        if job.only_version and job.trial is None and not self._stop.halted:
+            pytest.skip("only its version was wanted")
+        if job.trial is None or self._stop.error is not None:
+            self._halt(item)
+        if job.trial.recording.error is not None:
+            self.outcomes.raise_missing(item, job)
+        return job.trial.recording
+
+    def _wait_for(self, item: pytest.Function, value_of: Callable[[str], Any]) -> None:
+        __tracebackhide__ = True
+        job = item.stash[JOB]
+        started = time.perf_counter()
+        try:
+            if self._plays_ahead(item):
+                self._lookahead.play(item, lambda: self._share(item, value_of))
+                report_printed(item, item.stash[AHEAD].printed, "setup")
+            elif not job.evaluated:
+                self._play_here(item, value_of)
+        except OloproofError as error:
+            self._halt(item, error)
+        self.seconds += time.perf_counter() - started
+        if self._stop.interrupted.is_set():
+            raise KeyboardInterrupt
+
+    def _share(self, item: pytest.Function, value_of: Callable[[str], Any]) -> Shared:
+        is_live = item.stash[JOB].plan.recordings is None
+        values = item.stash[FIXTURES].shared_values(value_of) if is_live else {}
+        if "adapter" in values:
+            self._check_scope(item, values["adapter"])
+        return Shared(values, self._loop_for(item), contextvars.copy_context(), self._note_reuse)
+
+    def _play_here(self, item: pytest.Function, value_of: Callable[[str], Any]) -> None:
+        job = item.stash[JOB]
+        if job.needs_adapter:
+            adapter = value_of("adapter")
+            self._check_scope(item, adapter)
+            self._note_reuse(adapter)
+            job.loop = self._loop_for(item)
+            item.addfinalizer(lambda: self._close(job))
+            if (recording := self._converse(job, adapter)) is None:
+                return
+            job.answered(recording)
+            job.sink.flush()
+        job.check()
+        job.judge()
+        job.evaluated = True
+
+    def _converse(self, job: Job, adapter: object) -> Recording | None:
+        session = job.open()
+        recording = None
+        try:
+            with contextlib.suppress(TimedOut), self.alarm.running(self._adapter_seconds):
+                recording = job.converse(lambda _: adapter)
+        except KeyboardInterrupt:
+            job.session = None  # Its task is still busy with the turn, and stopping must be quick.
+            session.play.abandon()
+            raise
+        if not self.alarm.rang:
+            return recording
+        if session.wait.task and (blocker := session.wait.task.blocker()):
+            self.schedule.notes[blocked_loop(blocker)] = None
+        session.play.abandon()
+        return session.play.lost(self.alarm.error)
+
+    def _close(self, job: Job) -> None:
+        if job.session is not None:
+            with self.alarm.running() if job.session.has_teardown else contextlib.nullcontext():
+                job.close()
+        _raise_teardown_error(job)
+
+    def _check_scope(self, item: pytest.Function, adapter: object) -> None:
+        fixtures = item.stash[FIXTURES]
+        if fixtures.is_wide("adapter") and not isinstance(adapter, System):
+            raise SetupError(
+                f'the "adapter" fixture has {fixtures.scope("adapter")} scope, so one session '
+                "would carry history from each conversation into the next; give it function scope "
+                "(and put what is shared in a wider fixture), or make it give an @system function"
+            )
+
+    def _note_reuse(self, adapter: object) -> None:
+        if adapter is self._last_session and hasattr(adapter, "ask"):
+            note = "the adapter gave the same session twice; unless it is reset, history leaks"
+            self.schedule.notes[note] = None
+        self._last_session = adapter
+
+    def _halt(self, item: pytest.Item, error: OloproofError | None = None) -> NoReturn:
+        """The error is said once, at the end, and not by each item that it reaches."""
+        if error is not None:
+            self._stop.fail(error)
+        self._stop.halt()
+        if not isinstance(item.stash[JOB].sink, Unstored):
+            item.session.shouldstop = item.session.shouldstop or _STOPPED
+        pytest.skip(_STOPPED)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Function) -> Generator[None]:
+        if (job := item.stash.get(JOB, None)) is None:
+            return (yield)
+        error = None
+        try:
+            with self.outcomes.watching_subtests(item):
+                yield
+        except (KeyboardInterrupt, pytest.exit.Exception):
+            raise
+        except BaseException as raised:
+            error = raised
+        if AHEAD in item.stash:
+            report_printed(item, item.stash[AHEAD].printed, "call")
+        self.outcomes.after_body(item, job, error)
+        return None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> object:
+        item = pyfuncitem
+        if (job := item.stash.get(JOB, None)) is None:
+            return None
+        if self.outcomes.has_earlier_verdict(job):
+            return True  # The session that it looked at is gone, so the body is not run again.
+        if job.errands is None or job.closed or not item.stash[FIXTURES].body_needs_thread:
+            return None
+        arguments = {name: item.funcargs[name] for name in _compat.test_arguments(item)}
+        outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+        def body() -> None:
+            try:
+                item.obj(**arguments)
+            except BaseException as error:
+                outcome.put(error)
+            else:
+                outcome.put(None)
+
+        job.errands.put(body)
+        if (error := outcome.get()) is not None:
+            raise error
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        if item.session.shouldfail or item.session.shouldstop:
+            self._stop.halt()
+            nextitem = None
+        if JOB not in item.stash:
+            return
+
+        def finish() -> None:
+            self._finish(item, nextitem)
+
+        # The item's other fixtures are torn down first, as they are in a serial run.
+        if not _compat.finalize_last(item, finish):
+            finish()
+
+    def _finish(self, item: pytest.Item, following: pytest.Item | None) -> None:
+        job = item.stash[JOB]
+        if job.submitted:
+            self.schedule.release(job)
+            self.schedule.wait(job, until_closed=True)
+            ahead = item.stash[AHEAD]
+            report_printed(item, ahead.printed, "teardown")
+            ahead.opened.values.clear()  # A large run must not keep every session.
+        self.outcomes.discard_if_skipped(job)
+        if self._terms.stops_early:
+            job.sink.add(Finished(job.key))
+        self._lookahead.leave(following)
+        _raise_teardown_error(job)
+
+
+def _raise_teardown_error(job: Job) -> None:
+    if (error := job.teardown_error) is not None:
+        job.teardown_error = None
+        raise error
+
+
+def _part_given_by(fixturedef: Any) -> str | None:
+    """For our own fixtures, which ask for no `request`: pytest is slow to make one."""
+    part = _PARTS.get(fixturedef.argname)
+    return part if part and fixturedef.func.__module__ == "pytest_oloproof.plugin" else None

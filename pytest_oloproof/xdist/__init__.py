@@ -1,0 +1,1 @@
+"""Running under pytest-xdist: workers play, and the controller stores and decides."""
