@@ -29,15 +29,20 @@ return performance.now() - started;
 """
 
 
-def assistant(text):
+def baseline(text):
     return f"I have looked into it for you. {text} It has shipped, and it arrives on Friday."
 
 
+def candidate(text):
+    """No answer is like another, since the report would keep only one of them."""
+    return "No idea." if "7?" in text else baseline(text).replace("I have", "We have")
+
+
 def main():
-    rows = [{"turns": [f"Where is order {n}?", "When will it come?"]} for n in range(10_000)]
+    rows = [{"turns": [f"Where is order {n}?", f"When will {n} come?"]} for n in range(10_000)]
     result = evaluate_comparison(
-        candidate_system=lambda: lambda text: "No idea." if "7?" in text else assistant(text),
-        baseline_system=lambda: assistant,
+        candidate_system=lambda: candidate,
+        baseline_system=lambda: baseline,
         dataset=rows,
         evaluators=[ConversationCompleted(), Contains(criterion="day", text="Fri", scope="turn")],
         policy={"rules": [{"metric": "day", "kind": "non_inferiority", "margin": 0.02}]},

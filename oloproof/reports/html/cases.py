@@ -12,7 +12,7 @@ from oloproof.model.run import Arm
 from oloproof.reports import wording
 from oloproof.reports.html.links import Links
 from oloproof.reports.html.suspects import Merit, beyond_limit
-from oloproof.reports.html.transcripts import Data, SharedTexts, filled, transcript
+from oloproof.reports.html.transcripts import Data, Shared, filled, transcript
 
 # Each tag's label and tone, in the order of the list.
 _TAGS = {
@@ -35,8 +35,8 @@ _Planned = tuple[Case, Trial | None]
 
 
 def case_list(result: Result, links: Links) -> Data:
-    texts = SharedTexts()
-    candidates = [_Candidate(result, arm, links, texts) for arm in links.candidates]
+    shared = Shared()
+    candidates = [_Candidate(result, arm, links, shared) for arm in links.candidates]
     ranked = [
         (rank, filled(arm=number) | case)
         for number, candidate in enumerate(candidates)
@@ -50,7 +50,7 @@ def case_list(result: Result, links: Links) -> Data:
         "arms": [candidate.facts() for candidate in candidates],
         "tags": {tag: style for tag, style in _TAGS.items() if tag in offered},
         "links": links.titles,
-        "texts": texts.all(),
+        "shared": shared.values,
         "cases": cases,
     }
 
@@ -65,10 +65,10 @@ def _by_case(planned: Iterable[_Planned]) -> dict[str, list[_Planned]]:
 class _Candidate:
     """One system on one suite, with its baseline where it has one."""
 
-    def __init__(self, result: Result, arm: Arm, links: Links, texts: SharedTexts) -> None:
+    def __init__(self, result: Result, arm: Arm, links: Links, shared: Shared) -> None:
         self._arm = arm
         self._links = links
-        self._texts = texts
+        self._shared = shared
         self._merit = Merit(result, arm)
         self._not_reached = result.not_reached
         self._pair = links.comparison_of(arm)
@@ -81,8 +81,7 @@ class _Candidate:
             self._replays[replay.trial.case_id].append(replay.trial)
         self._preferences = collections.defaultdict(list)
         for preference in arm.preferences:
-            if self._is_current(preference):
-                self._preferences[preference.key].append(preference)
+            self._preferences[preference.key].append(preference)
         self._beyond: dict[TrialKey, str] = {}
         self._broke: set[str] = set()
         self._flaky: set[str] = set()
@@ -98,14 +97,6 @@ class _Candidate:
         for stability in wording.own(result.stability, arm.suite.name, arm.system):
             self._flaky.update(stability.flaky)
 
-    def _is_current(self, preference: Preference) -> bool:
-        """A preference that was given against another baseline says nothing about this one."""
-        said = _said(preference.against.conversation, preference.against.output)
-        return any(
-            trial and _said(trial.recording.conversation, trial.recording.output) == said
-            for _, trial in self._baseline_trials.get(preference.key[2], ())
-        )
-
     def facts(self) -> Data:
         sides = [self._arm, self._baseline] if self._baseline else [self._arm]
         judges = {criterion for side in sides for criterion in side.suite.judges}
@@ -113,7 +104,7 @@ class _Candidate:
         return filled(
             name=wording.arm_name(self._arm),
             system=self._arm.system if self._arm.system != "default" else "",
-            baseline=self._baseline and self._baseline.system + wording.role(self._baseline),
+            baseline=self._baseline and _baseline_name(self._baseline),
             judges=sorted(judges),
         )
 
@@ -171,7 +162,7 @@ class _Candidate:
             notes = ["removed since the baseline"]
         if len(tags) > 1:
             tags = [tag for tag in tags if tag not in ("passing", "scored")]
-        return transcript(case, trial, self._texts) | filled(
+        return transcript(case, trial, self._shared) | filled(
             repeat=case.repeat or None,
             tags=sorted(tags, key=_RANKS.__getitem__),
             trouble="; ".join(filter(None, notes)),
@@ -185,7 +176,7 @@ class _Candidate:
         others += [("replay", case, trial) for trial in self._replays.get(case.id, ())]
         for kind, row, trial in others:
             is_unreached = trial is None and (kind == "baseline") and self._is_unreached(row)
-            yield transcript(row, trial, self._texts) | filled(
+            yield transcript(row, trial, self._shared) | filled(
                 kind=kind,
                 repeat=row.repeat or None,
                 tags=["unreached"] if is_unreached else _trial_tags(trial),
@@ -241,9 +232,10 @@ class _Candidate:
         return [passing[0], worst] if passing and worst not in passing else [worst]
 
 
-def _said(conversation: object, output: object) -> object:
-    turns = getattr(conversation, "turns", ())
-    return [(turn.asked, turn.answer) for turn in turns], output
+def _baseline_name(arm: Arm) -> str:
+    """A stored baseline's `system` starts with its run's id, which its trials do without."""
+    name = next((trial.system for trial in arm.trials.values()), "baseline")
+    return "baseline" if name in ("baseline", "default") else f"baseline ({name})"
 
 
 def _trial_tags(trial: Trial | None) -> list[str]:

@@ -18,20 +18,27 @@ def filled(**fields: Any) -> Data:
     return {name: value for name, value in fields.items() if value or type(value) is int}
 
 
-class SharedTexts:
-    """Keeps a text once and numbers it. A system prompt is the same in every conversation."""
+class Shared:
+    """Keeps each value once and numbers it, since a page opens in proportion to its size.
+
+    A system prompt is the same in every conversation, and most lists of verdicts are alike.
+    """
 
     def __init__(self) -> None:
+        self.values: list[Any] = []
         self._numbers: dict[str, int] = {}
 
     def number(self, value: Any) -> int:
-        return self._numbers.setdefault(as_text(value), len(self._numbers))
+        number = self._numbers.setdefault(repr(value), len(self.values))
+        if number == len(self.values):
+            self.values.append(value)
+        return number
 
-    def all(self) -> list[str]:
-        return list(self._numbers)
+    def text(self, value: Any) -> int:
+        return self.number(as_text(value))
 
 
-def transcript(case: Case, trial: Trial | None, texts: SharedTexts) -> Data:
+def transcript(case: Case, trial: Trial | None, shared: Shared) -> Data:
     """What was asked, answered and judged. A trial that did not run still has its script."""
     recording = trial.recording if trial else Recording()
     conversation = recording.conversation
@@ -42,16 +49,16 @@ def transcript(case: Case, trial: Trial | None, texts: SharedTexts) -> Data:
         turns += _unanswered(case, recording)
     return filled(
         input=None if is_chat or case.input is None else as_text(case.input),
-        about=[[label, texts.number(value)] for label, value in _about(case, recording, is_chat)],
-        metadata=texts.number(_short_metadata(case)) if case.metadata else None,
-        history=[_earlier(message, texts) for message in _history(conversation)],
-        turns=turns,
+        about=[[label, shared.text(value)] for label, value in _about(case, recording, is_chat)],
+        metadata=shared.text(_short_metadata(case)) if case.metadata else None,
+        history=[_earlier(message, shared) for message in _history(conversation)],
+        turns=[shared.number(turn) for turn in turns],
         ended=_ending(conversation),
         output=None if recording.output is None else as_text(recording.output),
         error=recording.error,
         traceback=recording.traceback,
         state=_end_state(recording),
-        verdicts=[_verdict(judgment) for judgment in trial.judgments] if trial else None,
+        verdicts=shared.number(list(map(_verdict, trial.judgments))) if trial else None,
     )
 
 
@@ -95,11 +102,11 @@ def _history(conversation: Conversation | None) -> tuple[Data, ...]:
     return conversation.history if conversation else ()
 
 
-def _earlier(message: Data, texts: SharedTexts) -> Data:
+def _earlier(message: Data, shared: Shared) -> Data:
     content = message.get("content")
     return filled(
         role=str(message.get("role")),
-        text=texts.number(content) if content else None,
+        text=shared.text(content) if content else None,
         steps=[_tool_call(call) for call in message.get("tool_calls") or ()],
     )
 

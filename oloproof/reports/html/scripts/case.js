@@ -46,7 +46,8 @@ function chooser(item, field, chosen, redraw) {
 }
 
 function markFirstDifference(plays, chats) {
-  const [one, other] = plays.map((play) => (play.turns ?? []).map((turn) => JSON.stringify(turn)));
+  const [one, other] = plays.map((play) => play.turns ?? []);
+  // Turns that are alike are one object.
   const index = other.findIndex((turn, at) => turn !== one[at]);
   const label = chats[1].querySelectorAll(".who")[index];
   label?.prepend(make("span", "badge plain", "first difference"), " ");

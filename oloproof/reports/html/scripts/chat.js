@@ -89,7 +89,7 @@ function exchange(play, turn, number, style) {
 }
 
 function earlier({ role, text, steps = [] }, style) {
-  const said = report.texts[text];
+  const said = report.shared[text];
   const calls = steps.map((one) => step(one, style));
   if (role !== "user" && role !== "assistant") return [labelled(role, said, style.elsewhere), calls];
   return [said && words("p", `bubble ${role}`, said, style.inMessages), calls];
@@ -102,7 +102,7 @@ function preamble(play, style) {
     "div",
     "preamble",
     labelled("input", play.input, style.inMessages),
-    (play.about ?? []).map(([label, text]) => labelled(label, report.texts[text], style.elsewhere)),
+    (play.about ?? []).map(([label, text]) => labelled(label, report.shared[text], style.elsewhere)),
     history.length > 0 && make("div", "history", make("small", "", "before the first turn"), history),
   );
 }

@@ -4,6 +4,14 @@
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("data").textContent);
 
+// The data has a number in place of anything that many trials may share.
+for (const item of report.cases) {
+  for (const play of item.plays) {
+    play.turns = play.turns?.map((number) => report.shared[number]);
+    play.verdicts = report.shared[play.verdicts];
+  }
+}
+
 function make(name, className, ...children) {
   const element = document.createElement(name);
   if (className) element.className = className;

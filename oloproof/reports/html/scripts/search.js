@@ -27,7 +27,7 @@ function saidIn(turn) {
 function messagesOf(play) {
   const earlier = (play.history ?? []).filter(({ role }) => role === "user" || role === "assistant");
   return [
-    ...earlier.map(({ text }) => report.texts[text] ?? ""),
+    ...earlier.map(({ text }) => report.shared[text] ?? ""),
     ...(play.turns ?? []).flatMap(saidIn),
     play.input ?? "",
     play.output ?? "",
@@ -39,8 +39,8 @@ function allTextOf(play) {
   const verdicts = [...(play.verdicts ?? []), ...(play.preferences ?? [])];
   return [
     ...messagesOf(play),
-    ...(play.about ?? []).map(([, text]) => report.texts[text]),
-    ...(play.history ?? []).map(({ text }) => report.texts[text] ?? ""),
+    ...(play.about ?? []).map(([, text]) => report.shared[text]),
+    ...(play.history ?? []).map(({ text }) => report.shared[text] ?? ""),
     ...steps.flatMap((step) => step.slice(1)),
     ...verdicts.flatMap(([criterion, , , word, reason]) => [criterion, word, reason]),
     ...[play.error, play.traceback, play.ended, play.state].filter(Boolean),
@@ -61,7 +61,7 @@ function textToSearch(item, play, turns, everywhere) {
 
 // `wanted` is `language=de`, or `language` for any value.
 function hasMetadata(play, wanted) {
-  const metadata = JSON.parse(report.texts[play.metadata] ?? "{}");
+  const metadata = JSON.parse(report.shared[play.metadata] ?? "{}");
   return Object.entries(metadata).some(([key, values]) => {
     const start = `${key.toLowerCase()}=`;
     if (!wanted.startsWith(start)) return wanted === key.toLowerCase();
