@@ -80,12 +80,16 @@ def history(
 
 def _oldest_first(project: Project, paths: Sequence[Path]) -> list[_Source]:
     """A run that is both stored and exported counts once."""
-    sources: dict[str, _Source] = {info.id: (info, None) for info, _ in reversed(project.runs())}
+    stored = {info.id: (info, None) for info, _ in reversed(project.runs())}
+    exported = {}
     for path in paths:
         for folder in _bundles_in(path):
             info = read_bundle(folder).info
-            sources.setdefault(info.id, (info, folder))
-    return sorted(sources.values(), key=lambda source: _start_of(source[0]))
+            if info.id not in stored:
+                exported[info.id] = info, folder
+    # Times are in whole seconds, so runs that tie keep the order in which they were given.
+    sources: list[_Source] = [*exported.values(), *stored.values()]
+    return sorted(sources, key=lambda source: _start_of(source[0]))
 
 
 def _start_of(info: RunInfo) -> float:
