@@ -6,7 +6,7 @@ from typing import Any
 
 from oloproof.datasets.native import make_case, read_error
 from oloproof.datasets.references import expected_by_turn, expected_tools
-from oloproof.datasets.transcript import context, transcribe
+from oloproof.datasets.transcript import context, mark_unseen_calls, transcribe
 from oloproof.messages import (
     Message,
     UnknownShape,
@@ -15,7 +15,7 @@ from oloproof.messages import (
     read_messages,
     read_response,
 )
-from oloproof.messages.keys import spelling
+from oloproof.messages.keys import holds_call, spelling
 from oloproof.model.case import Case, Recording
 
 _KEYS = ("messages", "conversations", "conversation", "contents")
@@ -46,15 +46,22 @@ def chat_case(fields: dict[str, Any], key: str) -> Case | None:
     if items and isinstance(items[0], dict) and _is_typed_turn(items[0]):
         return _typed_case(fields, items)
     messages = read_messages(items)
-    if len(fields) > 1 or "id" not in fields:
-        messages += _reply_beside(fields, messages)
-    return _case(fields, messages)
+    return _case(fields, messages + _reply_beside(fields, messages))
 
 
 def _case(fields: dict[str, Any], messages: list[Message]) -> Case | None:
     dialogue = read_dialogue(messages)
     if not dialogue.turns:
         return None
+    if not any(turn.tool_calls for turn in dialogue.turns):
+        for key, value in fields.items():
+            if (
+                spelling(key) in _CALL_KEYS
+                and value
+                and (isinstance(value, list) or holds_call(value))
+            ):
+                why = f'"{key}" stands beside the messages; move it into the assistant\'s message'
+                mark_unseen_calls(dialogue.turns, why)
     given, conversation = transcribe(dialogue.turns, history=dialogue.opening)
     labels = [{"message": n, **m.labels} for n, m in enumerate(messages, 1) if m.labels]
     recording = Recording(
@@ -70,13 +77,6 @@ def _case(fields: dict[str, Any], messages: list[Message]) -> Case | None:
 
 def _reply_beside(fields: dict[str, Any], messages: list[Message]) -> list[Message]:
     """A log of requests has the vendor's response beside the messages that were sent."""
-    if not any(message.calls for message in messages):
-        for key, value in fields.items():
-            if value and spelling(key) in _CALL_KEYS:
-                raise UnknownShape(
-                    f'"{key}" stands beside the messages, so its calls belong to no turn; move '
-                    "them into the assistant's message"
-                )
     if not messages or messages[-1].role == "assistant":
         return []
     for response in (fields.get("response"), fields.get("completion"), fields.get("output")):

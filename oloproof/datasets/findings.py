@@ -7,6 +7,7 @@ import attrs
 from oloproof.datasets.dataset import LeftOut
 from oloproof.messages import UnknownShape
 from oloproof.model.case import Case
+from oloproof.model.conversation import UNSEEN_CALLS
 from oloproof.model.errors import DatasetError
 from oloproof.model.words import count
 
@@ -32,6 +33,11 @@ class Findings:
 
     def add(self, where: str, case: Case) -> None:
         self.cases.append((where, case))
+        if case.recording is not None and case.recording.conversation is not None:
+            for turn in case.recording.conversation.turns:
+                if why := turn.extra.get(UNSEEN_CALLS):
+                    self.note(where, f"checks on tools will be missing, since {why}")
+                    break
 
     def leave_out(self, where: str, why: str) -> None:
         self.left_out.append(LeftOut(where=where, why=why))

@@ -36,7 +36,13 @@ def convert(fields: dict[str, Any]) -> str | None:
     given = {spelling(key): value for key, value in fields.items() if value is not None}
     tool = _tool(given)
     answer_keys = {"ragas": ("reference", "ground_truth"), "inspect": ("target",)}.get(tool or "")
-    if fields.get("expected") is None and (expected := expected_in(fields, answer_keys or ())):
+    try:
+        expected = expected_in(fields, answer_keys or ())
+    except ValueError:
+        if tool == "ragas":
+            raise
+        expected = None  # The keys may be the user's own. They stay in metadata, with a warning.
+    if expected and fields.get("expected") is None:
         fields["expected"] = expected
     elif tool == "inspect":
         return None  # The row has a reference of ours, so its "target" means something else.

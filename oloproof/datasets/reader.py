@@ -157,7 +157,7 @@ class _Reader:
             self.add_workbook(path, data)
         elif kind == "parquet":
             for number, row in enumerate(frames.parquet_rows(path, data), 1):
-                self.add_object(f"{path} (row {number})", row, is_stored=True)
+                self.add_object(f"{path} (row {number})", row, from_file=True)
         elif kind == "yaml":
             self.add_yaml(path, decode_text(data, path, DatasetError))
         else:
@@ -182,10 +182,11 @@ class _Reader:
         from oloproof.datasets.yaml_rows import yaml_rows
 
         rows = list(yaml_rows(text, str(path), inner_rows))
-        if len(rows) == 1 and not rows[0][2] and not looks_like_row(rows[0][1]):
+        if rows and not any(looks_like_row(row) for _, row in rows):
             raise _NoRows(path, 'this YAML holds no list of rows, each with "turns" or "messages"')
-        for where, row, _ in rows:
-            self.add_object(where, row)  # The copy keeps aliases from being shared between cases.
+        for where, row in rows:
+            # The copy that this makes keeps cases from sharing what an alias names.
+            self.add_object(where, row, from_file=True)
 
     def add_workbook(self, path: Path, data: bytes) -> None:
         from oloproof.datasets.workbook import read_sheets
@@ -220,7 +221,7 @@ class _Reader:
                 raise DatasetError(f"{where}: {error}") from None
             self.rows.add(where, row)
 
-    def add_object(self, where: str, item: Any, *, is_stored: bool = False) -> None:
+    def add_object(self, where: str, item: Any, *, from_file: bool = False) -> None:
         """A row from Python or a library: copied, and held to the rules for a row from a file."""
         recording = None
         if isinstance(item, Case):
@@ -233,7 +234,7 @@ class _Reader:
             files.check_depth(row)
         except (TypeError, ValueError, RecursionError) as error:
             raise DatasetError(f"{where}: a row must be JSON data: {error}") from None
-        if is_stored:
+        if from_file:
             try:
                 files.check_size(len(json.dumps(row, ensure_ascii=False)))
             except ValueError as error:

@@ -29,6 +29,7 @@ _FORMATS = {"conversations": "sharegpt"}
 _LISTS = ("traces", "data", "cases", "tests", "goldens", "samples", "scripts", "conversations")
 """Keys under which a file may keep its rows."""
 _ABOUT_A_LIST = {"name", "title", "description", "version", "meta", "next_page_token", *_LISTS}
+_OWN_KEYS = ("input", "turns", "messages", "conversations")
 _SESSION_KEYS = {"session_id", "conversation_id", "thread_id", "chat_id", "dialogue_id"}
 _ANSWER_KEYS = {"response", "completion", "answer", "reply", "output"}
 
@@ -66,14 +67,7 @@ class RowReader:
             elif isinstance(entry, Refusal):
                 self._findings.refuse(entry)
             else:
-                self._add_traced(*entry)
-
-    def _add_traced(self, where: str, case: Case) -> None:
-        self._findings.add(where, case)
-        said = case.recording.conversation if case.recording else None
-        reasons = (turn.extra.get(UNSEEN_CALLS) for turn in (said.turns if said else ()))
-        if reason := next(filter(None, reasons), None):
-            self._findings.note(where, f"checks on tools will be missing, since {reason}")
+                self._findings.add(*entry)
 
     def _recognise(self, where: str, row: Any) -> None:
         if not isinstance(row, dict):
@@ -85,17 +79,18 @@ class RowReader:
         if other_tools.is_adk_case(row):
             return self._add_adk_case(where, row)
         fields = native.known_keys(row)
-        if "input" not in fields:
-            if mlflow.is_trace(row):
+        key = chats.messages_key(fields)
+        if "input" not in fields and "turns" not in fields and key in (None, "conversations"):
+            if key is None and mlflow.is_trace(row):
                 return self._add_spans("mlflow", mlflow.read_spans(row, where))
-            if otel.is_export(row):
+            if key is None and otel.is_export(row):
                 return self._add_spans("opentelemetry", otel.read_spans(row, where))
             if (inner := inner_rows(row)) is not None:
                 noun = "trace" if "traces" in row else "item"
                 for number, item in enumerate(inner, 1):
                     self.add(f"{where} ({noun} {number})", item)
                 return None
-            if _is_table_row(fields):
+            if key is None and _is_table_row(fields):
                 return self._table.append((where, _cells(row)))
         return self._add_case(where, fields)
 
@@ -166,15 +161,16 @@ class RowReader:
 
 
 def _has_only_calls(value: Any, said: Conversation) -> bool:
-    """Whether a value holds tool calls while the conversation has none."""
-    return not any(turn.tool_calls for turn in said.turns) and holds_call(value)
+    """Whether a value holds tool calls while the conversation shows no sign of any."""
+    has_signs = any(turn.tool_calls or UNSEEN_CALLS in turn.extra for turn in said.turns)
+    return not has_signs and holds_call(value)
 
 
 def inner_rows(row: dict[str, Any]) -> list[Any] | None:
     """The rows in an object that only lists them, such as a page of an API's results."""
     if (cases := other_tools.adk_cases(row)) is not None:
         return cases
-    if isinstance(row.get("traces"), list) and "messages" not in row and "turns" not in row:
+    if isinstance(row.get("traces"), list) and row.keys().isdisjoint(_OWN_KEYS):
         return list(row["traces"])  # What `mlflow traces search` prints.
     lists = [value for key, value in row.items() if spelling(key) in _LISTS]
     if len(lists) != 1 or not isinstance(items := lists[0], list) or not items:
@@ -199,8 +195,6 @@ def looks_like_row(row: Any) -> bool:
 
 
 def _is_table_row(fields: dict[str, Any]) -> bool:
-    if "turns" in fields or chats.messages_key(fields) is not None:
-        return False
     names = set(map(spelling, fields))
     if columns.has_messages(names) or (is_message(fields) and "role" in names):
         return True
@@ -224,10 +218,9 @@ def _cells(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unknown_shape(row: dict[str, Any]) -> str:
-    telling = ("input", "turns", "messages", "conversations")
-    if key := next((key for key in telling if key in row), None):
+    if key := next((key for key in _OWN_KEYS if key in row), None):
         return f'"{key}" must be a list; found {row[key]!r:.80}'
-    hints = [f'"{meant}" for "{key}"' for key in row if (meant := native.near_miss(key, telling))]
+    hints = [f'"{meant}" for "{key}"' for key in row if (meant := native.near_miss(key, _OWN_KEYS))]
     hint = f" (did you mean {hints[0]}?)" if hints else ""
     keys = some((f'"{key:.40}"' for key in row), 12) or "none"
     return f"unknown shape of row, with the keys {keys}{hint}. The shapes known are {_SHAPES}"

@@ -17,7 +17,7 @@ from oloproof.datasets.files import check_size, embedded_json
 from oloproof.datasets.findings import Findings, Refusal
 from oloproof.datasets.native import read_number
 from oloproof.datasets.references import expected_by_turn, expected_tools
-from oloproof.datasets.transcript import context, transcribe
+from oloproof.datasets.transcript import context, mark_unseen_calls, transcribe
 from oloproof.messages import Message, UnknownShape, read_dialogue, read_message
 from oloproof.messages.read import role_of
 from oloproof.model.case import Case, Recording
@@ -28,6 +28,7 @@ Row = tuple[str, dict[str, str]]
 """A place, and cells by their column's name."""
 
 _ABOUT_CALLS = re.compile(r"(^|_)(tool|function)s?(_|$)|^actions?$")
+_RANKS: dict[str | None, int] = {"system": 0, "user": 1}
 _CLOCKS = ("timestamp", "created_at", "sent_at", "create_time")
 
 
@@ -66,7 +67,8 @@ def _is_by_message(rows: list[Row]) -> bool:
     if not naming.has_messages(names) or not naming.has_turns(names):
         return naming.has_messages(names)
     column = str(naming.role_column(names))
-    return {"user", "assistant"} <= {role_of(row[column]) for _, row in rows}
+    roles = {row[column].lower() for _, row in rows}
+    return roles == {"user"} or {"user", "assistant"} <= set(map(role_of, roles))
 
 
 def _conversations(rows: list[Row], columns: Columns) -> dict[tuple[str, int, int], list[Row]]:
@@ -102,7 +104,6 @@ def _conversations(rows: list[Row], columns: Columns) -> dict[tuple[str, int, in
 def _check_metadata(rows: list[Row], columns: Columns, cases: int, findings: Findings) -> None:
     """Say so where a column that is only kept as metadata may have been meant as more."""
     of = columns.of
-    has_answers = columns.by_message or "assistant" in of
     by_row = of.get("conversation_id") in (None, "id") and cases == len(rows)
     is_ungrouped = by_row and "group_id" not in of
     for name in columns.metadata:
@@ -110,15 +111,7 @@ def _check_metadata(rows: list[Row], columns: Columns, cases: int, findings: Fin
         if not filled or name in of.values():
             continue
         where = filled[0][0]
-        if has_answers and _ABOUT_CALLS.search(name):
-            advice = 'put calls in "tool_calls" as JSON, or in "tool_name" and "tool_arguments"'
-            if of.get("user") != "user" or of["conversation_id"] != "conversation_id":
-                raise DatasetError(
-                    f'{where}: the column "{name}" could hold tool calls; {advice}. If it means '
-                    "something else, rename it"
-                )
-            findings.note(where, f'the column "{name}" is only metadata; {advice}')
-        elif name in ("reference", "target") and "expected" not in of:
+        if name in ("reference", "target") and "expected" not in of:
             findings.note_reference(where, name)
         elif is_ungrouped and name.endswith("_id") and len({v for _, v in filled}) < len(filled):
             findings.note_session(where, name)
@@ -149,13 +142,14 @@ def _in_order(rows: list[Row], columns: Columns) -> list[Row]:
                 f'"{column}" column to take the rows in order'
             )
         before = turn
-    if columns.by_message:  # A question and its answer may share a number.
-        rows.sort(key=lambda row: (numbers[id(row[1])], _rank(row[1], columns)))
+    if not columns.by_message:
+        return rows
+    # A question and its answer may share a number.
+    ranks = {id(row): _RANKS.get(role_of(row[columns.of["role"]]), 2) for _, row in rows}
+    asked = [numbers[key] for key, rank in ranks.items() if rank == _RANKS["user"]]
+    if len(asked) == len(set(asked)):
+        rows.sort(key=lambda row: (numbers[id(row[1])], ranks[id(row[1])]))
     return rows
-
-
-def _rank(row: dict[str, Any], columns: Columns) -> int:
-    return {"system": 0, "user": 1}.get(role_of(row[columns.of["role"]]) or "", 2)
 
 
 def _by_time(rows: list[Row], columns: Columns) -> list[Row]:
@@ -202,6 +196,10 @@ def _case(case_id: str, repeat: int, rows: list[Row], columns: Columns) -> Case 
         turns = [_read(_turn, row, of, index) for index, row in enumerate(rows, 1)]
         has_answers = "assistant" in of or "tool_calls" in of
         owners = list(range(len(rows)))
+    for name in columns.metadata:
+        if _ABOUT_CALLS.search(name) and name not in of.values() and any(r[name] for _, r in rows):
+            advice = 'put calls in "tool_calls" as JSON, or in "tool_name" and "tool_arguments"'
+            mark_unseen_calls(turns, f'the column "{name}" could hold calls; {advice}')
     given, conversation = transcribe(turns, history=history)
     references: list[dict[str, Any]] = [{} for _ in turns]
     if "expected" in of or "expected_tools" in of:

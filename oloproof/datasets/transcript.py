@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oloproof.messages import Dialogue
-from oloproof.model.conversation import Conversation, Turn
+from oloproof.model.conversation import UNSEEN_CALLS, Conversation, Turn
 
 
 def transcribe(
@@ -35,6 +35,12 @@ def transcribe(
         ended=ended,
         history=tuple(history),
     )
+
+
+def mark_unseen_calls(turns: Sequence[Turn], why: str) -> None:
+    """Keep checks on tools from passing on turns whose calls the log has somewhere else."""
+    for turn in turns:
+        turn.extra[UNSEEN_CALLS] = why
 
 
 def context(dialogue: Dialogue) -> dict[str, Any]:

@@ -46,8 +46,8 @@ class _Node:
 
 def yaml_rows(
     text: str, name: str, inner_rows: Callable[[dict[str, Any]], list[Any] | None]
-) -> Iterator[tuple[str, Any, bool]]:
-    """Each row's place, the row, and whether it is an item of a list and not a whole document.
+) -> Iterator[tuple[str, Any]]:
+    """Each row with its place: the items of a list, or else the whole document.
 
     `inner_rows` finds the list in a document that has it under a key.
     """
@@ -63,10 +63,9 @@ def yaml_rows(
         raise DatasetError(f"{name}:{line or 1}: {problem}") from None
     for line, document in documents:
         rows = inner_rows(document) if isinstance(document, dict) else document
-        is_listed = isinstance(rows, list)
         for row in rows if isinstance(rows, list) else [document]:
             if row is not None:
-                yield f"{name}:{builder.lines.get(id(row), line)}", row, is_listed
+                yield f"{name}:{builder.lines.get(id(row), line)}", row
 
 
 def _too_large() -> str:

@@ -33,11 +33,14 @@ _REMARKS = frozenset(
     header source rating score feedback comment comments weight markdown intent sentiment category
     """.split()  # noqa: SIM905
 )
+_REMARK_ENDINGS = ("_id", "_ids", "_at", "_time", "_timestamp", "_metadata")
+_WORD = re.compile(r"(?!functions\.)[\w.:/@+-]{1,64}", re.ASCII)
 _TELLING = re.compile(
     "tool|func|call|action|invo[ck]|command|step|arg|param"
     "|text|content|answer|reply|response|output|result|message|body"
 )
 _CALL_KEYS = frozenset(("tool_calls", "tool_call", "tools_called", "function_call", "tool_use"))
+_CALL_TYPES = ("tool_use", "tool_call", "function_call")
 _NAME_KEYS = frozenset(("name", "tool", "tool_name", "function", "function_name", "action"))
 _ARGUMENT_KEYS = frozenset((*ARGUMENT_KEYS, "tool_input", "action_input", "kwargs"))
 
@@ -66,29 +69,40 @@ def take_id(fields: dict[str, Any], *keys: str) -> str | None:
     return None if found in (None, "") else str(found)
 
 
-def check_rest(
-    fields: Mapping[str, Any], owner: str, known: Collection[str] = ()
-) -> dict[str, Any]:
-    """Refuse the unread keys that could hold text or a call, and return the unknown others."""
+def check_rest(fields: Mapping[str, Any], owner: str, known: Collection[str] = ()) -> None:
+    """Refuse the unread keys that could hold text or a call."""
+    for key, value in labels_in(fields, owner, known).items():
+        if isinstance(value, str):
+            raise _unknown(owner, key, value)
+
+
+def labels_in(fields: Mapping[str, Any], owner: str, known: Collection[str] = ()) -> dict[str, Any]:
+    """Like `check_rest`, but an unknown key with one word or numbers is returned, to be kept."""
     labels = {}
     for key, value in fields.items():
         if key in _BOOKKEEPING or key in known or value in ("", [], {}):
             continue
-        if key in _REMARKS or key.endswith(
-            ("_id", "_ids", "_at", "_time", "_timestamp", "_metadata")
-        ):
-            if not holds_call(value):
-                continue
+        if key in _REMARKS or key.endswith(_REMARK_ENDINGS):
+            if holds_call(value):
+                raise _unknown(owner, key, value)
         elif _is_numbers(value) or (_is_word(value) and not _TELLING.search(key)):
             labels[key] = value
-            continue
-        what = "holds a tool call" if holds_call({key: value}) else "could hold text or a tool call"
-        raise UnknownShape(f'{owner} has the unknown key "{key:.60}", which {what}')
+        else:
+            raise _unknown(owner, key, value)
     return labels
 
 
+def is_bookkeeping(key: str) -> bool:
+    return spelling(key) in _BOOKKEEPING
+
+
+def _unknown(owner: str, key: str, value: Any) -> UnknownShape:
+    what = "holds a tool call" if holds_call({key: value}) else "could hold text or a tool call"
+    return UnknownShape(f'{owner} has the unknown key "{key:.60}", which {what}')
+
+
 def _is_word(value: Any) -> bool:
-    return isinstance(value, str) and re.fullmatch(r"[\w.:/@+-]{1,64}", value, re.ASCII) is not None
+    return isinstance(value, str) and _WORD.fullmatch(value) is not None
 
 
 def _is_numbers(value: Any) -> bool:
@@ -102,9 +116,13 @@ def holds_call(value: Any) -> bool:
     """Whether anything in some data of unknown shape looks like a tool call."""
     if isinstance(value, list):
         return any(map(holds_call, value))
+    if isinstance(value, str):
+        return value.startswith(("{", "[")) and '"name"' in value and '"arg' in value
     if not isinstance(value, dict):
         return False
     keys = {spelling(key) for key, item in value.items() if item not in (None, "", [])}
     if keys & _CALL_KEYS or (keys & _NAME_KEYS and keys & _ARGUMENT_KEYS):
+        return True
+    if value.get("type") in _CALL_TYPES:
         return True
     return any(map(holds_call, value.values()))

@@ -9,7 +9,16 @@ from typing import Any
 
 import attrs
 
-from oloproof.messages.keys import check_rest, fields_of, holds_call, spelling, take, take_id
+from oloproof.messages.keys import (
+    check_rest,
+    fields_of,
+    holds_call,
+    is_bookkeeping,
+    labels_in,
+    spelling,
+    take,
+    take_id,
+)
 from oloproof.messages.records import Part, ToolCall, ToolResult, UnknownShape
 from oloproof.model.codec import snapshot
 from oloproof.model.conversation import ARGUMENT_KEYS, as_text
@@ -17,6 +26,7 @@ from oloproof.model.conversation import ARGUMENT_KEYS, as_text
 _Fields = dict[str, Any]
 _CALL_IDS = ("call_id", "tool_use_id", "tool_call_id", "id")
 _RESULT_KEYS = ("content", "response", "result", "output")
+_BESIDE_A_CALL = ("view", "context")  # Inspect's.
 
 
 @attrs.frozen
@@ -74,11 +84,13 @@ def _call(fields: _Fields) -> ToolCall:
         outcome["result"] = take(fields, "result", "output", "response")
     if error := take(fields, "error", "parse_error"):
         outcome["error"] = error
-    labels = check_rest(fields, f'the call of "{name:.60}"', ("view", "context"))
-    if labels and not given:
-        raise UnknownShape(
-            f'the call of "{name:.60}" has no "arguments", but the unknown key "{min(labels):.60}"'
-        )
+    owner = f'the call of "{name:.60}"'
+    check_rest(fields, owner, _BESIDE_A_CALL)
+    if not given and any(
+        isinstance(value, dict) and value
+        for value in labels_in(fields, owner, _BESIDE_A_CALL).values()
+    ):
+        raise UnknownShape(f'{owner} has no "arguments"; found keys {list(fields)}')
     return ToolCall(name, arguments[0], call_id, outcome)
 
 
@@ -95,8 +107,10 @@ def read_result(content: Any) -> Any:
 
 def _result_text(part: _Fields) -> str | None:
     if part.get("type") in ("text", "input_text", "output_text") or part.keys() == {"text"}:
-        text = part.get("text", part.get("content"))
-        return text if isinstance(text, str) else None
+        key = "text" if "text" in part else "content"
+        others = (name for name, value in part.items() if name != key and value is not None)
+        if isinstance(part.get(key), str) and all(map(is_bookkeeping, others)):
+            return str(part[key])
     return None
 
 
@@ -132,8 +146,9 @@ def _text(fields: _Fields) -> str:
         text = text.get("value")  # The Assistants API.
     if isinstance(text, dict | list):
         raise UnknownShape(f"a text part holds a structure: {as_text(text):.80}")
-    if check_rest(fields, "a text part") and text is None:
+    if text is None and not all(map(is_bookkeeping, fields)):
         raise UnknownShape(f'a text part needs "text"; found keys {list(fields)}')
+    check_rest(fields, "a text part", ("refusal",))
     return "" if text is None else as_text(text)
 
 
@@ -266,8 +281,8 @@ def _pieces(part: Any) -> list[_Piece]:
     if fields.get("thought") is True:
         fields.pop("text", None)
     pieces = [_BY_KEY[key](fields.pop(key)) for key in list(fields) if key in _BY_KEY]
-    labels = check_rest(fields, "a part")
-    if not pieces and (labels or fields.keys() - {"thought", "thought_signature"}):
+    check_rest(fields, "a part")
+    if not pieces and fields.keys() - {"thought", "thought_signature"}:
         raise UnknownShape(f"unknown kind of part, with the keys {list(fields)}")
     return pieces
 

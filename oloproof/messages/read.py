@@ -8,7 +8,14 @@ from typing import Any
 
 import attrs
 
-from oloproof.messages.keys import check_rest, fields_of, spelling, take, take_id
+from oloproof.messages.keys import (
+    fields_of,
+    is_bookkeeping,
+    labels_in,
+    spelling,
+    take,
+    take_id,
+)
 from oloproof.messages.parts import (
     is_item,
     is_part,
@@ -94,7 +101,7 @@ def read_message(item: Any) -> Message:
             return Message(role, [text])
     fields = _unwrapped(item)
     name = take(fields, "role", "from")
-    if name is None and is_item(fields.get("type")):
+    if is_item(fields.get("type")) and (name is None or fields.keys().isdisjoint(_CALL_LISTS)):
         parts = read_parts([fields])
         return Message("tool" if _only_results(parts) else "assistant", parts)
     name = name or take(fields, "type", "speaker", "sender", "author")
@@ -110,10 +117,18 @@ def read_message(item: Any) -> Message:
         message = Message("assistant", [read_call(call) for call in _listed(calls)])
     else:
         message = _spoken(role, fields, tagged="value" in fields)
-    message.labels = check_rest(fields, "the message", ("tool_call_chunks",)) or None
-    if message.labels and not message.parts and not any(spelling(k) in _CONTENT for k in item):
+    message.labels = labels_in(fields, "the message", ("tool_call_chunks",)) or None
+    if not message.parts and isinstance(item, dict) and not _is_silent(item, role):
         raise UnknownShape(f'a message needs "content"; found keys {list(item)}')
     return message
+
+
+def _is_silent(item: dict[str, Any], role: str) -> bool:
+    """Whether a message in which nothing was found really has nothing, and no misspelt key."""
+    keys = set(map(spelling, item))
+    if not keys.isdisjoint((*_CONTENT, "data", "kwargs")):
+        return True
+    return role != "user" and all(map(is_bookkeeping, keys - {*_CALL_LISTS, "from"}))
 
 
 def _unwrapped(item: Any) -> dict[str, Any]:
@@ -129,8 +144,8 @@ def _unwrapped(item: Any) -> dict[str, Any]:
         inner = {"type": fields["type"], **fields_of(fields.pop("data"))}
     else:
         return fields
-    check_rest(fields, "the message")
-    return inner
+    fields.pop("lc", None)
+    return labels_in(fields, "the message") | inner
 
 
 def _listed(value: Any) -> list[Any]:
@@ -152,7 +167,7 @@ def _tool_message(fields: dict[str, Any]) -> Message:
     outcome = {"result": read_result(content)}
     if error := take(fields, "error", "is_error") or fields.get("status") == "error":
         outcome["error"] = error
-    check_rest(_more_fields(fields), "the message")
+    fields |= labels_in(_more_fields(fields), '"additional_kwargs"')
     call_id = take_id(fields, "tool_call_id", "call_id", "tool_use_id")
     name = take_id(fields, "name", "tool_name", "function")
     return Message("tool", [ToolResult(outcome, call_id, name)])
@@ -192,7 +207,7 @@ def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
     parts += read_parts(_listed(more.pop("tool_outputs", [])))
     if fields.get("tool_call_chunks") and not any(isinstance(p, ToolCall) for p in parts):
         raise UnknownShape('the message has "tool_call_chunks", but no whole call')
-    check_rest(more, '"additional_kwargs"')
+    fields |= labels_in(more, '"additional_kwargs"')
     if role != "assistant" and any(isinstance(part, ToolCall) for part in parts):
         raise UnknownShape(f"a {role} message holds a tool call, which only the assistant can make")
     details = fields.get("response_metadata")

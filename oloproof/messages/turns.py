@@ -61,7 +61,9 @@ class _Calls:
             return None
         if known := self._by_id.get(result.id or ""):
             call = known[-1]
-            if call.setdefault("result", result.outcome["result"]) != result.outcome["result"]:
+            if "result" not in call:
+                call.update(result.outcome)
+            elif call["result"] != result.outcome["result"]:
                 call["result"] = [call["result"], result.outcome["result"]]
             return None
         if result.name is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.datasets.traces.calls import MODELS, CallLedger
+from oloproof.datasets.traces.calls import CallLedger
 from oloproof.datasets.traces.payloads import Output, read_output, request_messages
 from oloproof.datasets.traces.requests import Request
 from oloproof.datasets.traces.spans import Kind, Span, Unclear, first
@@ -58,11 +58,9 @@ def read_turn(traced: TracedTurn, index: int, *, retrieves: bool) -> Turn:
     if unseen := _why_unseen(ledger, traced, tree):
         known["extra"][UNSEEN_CALLS] = unseen
     turn = turn_of(ledger.steps(), usage=_usage(traced, tree), **known)
-    return turn if output.answer is None else _with_answer(turn, output.answer)
-
-
-def _with_answer(turn: Turn, answer: Any) -> Turn:
-    return turn if isinstance(answer, str) else attrs.evolve(turn, answer=answer, call_positions=())
+    if isinstance(output.answer, str | None):
+        return turn
+    return attrs.evolve(turn, answer=output.answer, call_positions=())
 
 
 class _Tree:
@@ -74,6 +72,10 @@ class _Tree:
 
     def parent(self, span: Span) -> Span | None:
         return self._spans.get((span.trace_id, span.parent or ""))
+
+    def layer(self, span: Span) -> int:
+        """Model spans that lie equally deep record different calls, so they are one source."""
+        return len(list(self.models_around(span)))
 
     def models_around(self, span: Span) -> Iterator[Span]:
         """The spans that record the same model call from further out."""
@@ -132,7 +134,7 @@ def _ledger(traced: TracedTurn, tree: _Tree) -> CallLedger:
         if span.kind is Kind.MODEL:
             # Text with no call beside it, from a call that is not the last, is a step on the way.
             if request is last or any(message.calls for message in reply):
-                ledger.add(reply, MODELS, span.start, main=True)
+                ledger.add(reply, tree.layer(span), span.start, main=True)
         elif request is last:
             ledger.add(reply, object(), None, main=True)
     if isinstance(last.output.answer, str):
@@ -161,16 +163,10 @@ def _is_same_run(outer: Span, inner: Span) -> bool:
 def _add_inner_spans(ledger: CallLedger, traced: TracedTurn, tree: _Tree) -> None:
     """Calls that only the spans inside the requests tell of, a sub-agent's among them."""
     requested = {id(request.span) for request in traced.requests}
-    read = requested | {id(s) for r in traced.requests for s in tree.models_around(r.span)}
-    inner = [
-        span
-        for span in tree.models
-        if id(span) not in read
-        and not any(id(outer) in requested or outer.outputs for outer in tree.models_around(span))
-    ]
+    inner = [span for span in tree.models if id(span) not in requested]
     for span in inner:
         try:
-            ledger.add(read_output(span.outputs).reply or [], MODELS, span.start)
+            ledger.add(read_output(span.outputs).reply or [], tree.layer(span), span.start)
         except Unclear:
             span.called_tools = span.called_tools or "call" in str(span.outputs).lower()
     # Results that have no span of their own are in the next request.
@@ -226,7 +222,8 @@ def _usage(traced: TracedTurn, tree: _Tree) -> dict[str, Any] | None:
             continue
         layers = [layer.usage for layer in (span, *tree.models_around(span)) if layer.usage]
         if layers or span.error is None:
-            usages.append(max(layers, key=len, default=None))
+            same = [u for u in layers if u.get("total_tokens") == layers[0].get("total_tokens")]
+            usages.append(max(same, key=len, default=None))
     return total_usage(usages)
 
 

@@ -84,6 +84,8 @@ def _fill_in_tool(span: Span, name: str, found: dict[str, Any]) -> None:
         span.tool = str(tool or name)
         span.inputs = embedded_json(first(found, *_TOOL_INPUTS))
         span.outputs = first(found, *_TOOL_OUTPUTS)
+        # The other attributes have the result inside the framework's own wrapping.
+        span.is_secondary = first(found, "gen_ai.tool.call.result", "output.value") is None
         span.call_id = read_id(first(found, *_CALL_IDS), "tool call id")
 
 

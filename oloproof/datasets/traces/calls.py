@@ -21,7 +21,6 @@ from oloproof.messages.keys import spelling
 from oloproof.messages.turns import Step
 from oloproof.model.codec import digest
 
-MODELS = "the models' outputs"
 _TOOLS = "the tools' spans"
 
 
@@ -132,7 +131,8 @@ class CallLedger:
             entry.call["arguments"] = arguments
         if entry.time is None:
             entry.time = span.start
-        entry.call.update(outcome)
+        if not (span.is_secondary and "result" in entry.call):
+            entry.call.update(outcome)
         if span.error is not None:
             entry.call["error"] = span.error
 

@@ -26,7 +26,9 @@ def is_trace(row: dict[str, Any]) -> bool:
     if "timestamp" not in row or "id" not in row:
         return False
     keys = set(map(spelling, row))
-    if keys & {"expected", "turns", "messages", "group_id", "repeat"}:
+    if keys & {"expected", "turns", "messages", "conversation", "group_id", "repeat"}:
+        return False
+    if keys.isdisjoint(("input", "observations", "html_path", "project_id")):
         return False
     return "session_id" in keys and bool(keys & _TRACE_SIGNS)
 
@@ -53,6 +55,7 @@ class Langfuse:
         root = _span(fields, where, str(fields["id"]), fields["timestamp"])
         root.id = _root_id(root.trace_id)
         root.metadata = metadata
+        root.usage = read_usage({"cost": fields.get("total_cost") or None})
         listed = embedded_json(fields.get("observations")) or []
         self._roots[root.trace_id] = root, [item for item in listed if isinstance(item, str)]
         yield root
@@ -76,6 +79,8 @@ class Langfuse:
             span.tool = str(fields["name"])
         if span.kind is Kind.MODEL:
             span.usage = _usage(fields)
+            if isinstance(span.inputs, list):
+                span.inputs = [item for item in span.inputs if not _is_definition(item)]
         self._observed.setdefault(span.trace_id, set()).add(span.id)
         return span
 
@@ -85,6 +90,14 @@ class Langfuse:
             observed = self._observed.get(trace_id, set())
             if not observed or not observed.issuperset(named):
                 root.unseen = "Langfuse's observations are not in the export; export them too"
+
+
+def _is_definition(message: Any) -> bool:
+    """Its LangChain integration lists the tools on offer as messages of the role `tool`."""
+    if not isinstance(message, dict) or message.get("role") != "tool" or len(message) != 2:
+        return False
+    content = message.get("content")
+    return isinstance(content, dict) and ("function" in content or "input_schema" in content)
 
 
 def _root_id(trace_id: str) -> str:

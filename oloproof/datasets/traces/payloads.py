@@ -31,7 +31,7 @@ _SETTINGS = (
 )
 _REPR = re.compile(
     r"<[\w. <>]+ at 0x[0-9a-f]+>"  # An object with no repr of its own.
-    r"|\[?[A-Z]\w*[a-z][A-Z]?\w*\(\w+=(['\"\[{]|None|[A-Z]\w+\().*\)\]?$"
+    r"|\[?[A-Z]\w{2,60}\(\w+=(['\"\[{]|None|[A-Z]\w+\().*\)\]?$"
     r"|content=['\"\[].* additional_kwargs=\{"
     r"|\{'\w+': .*\}$|\[\{'\w+': .*\}\]$"
     r"|RunResult(Streaming)?:\n",

@@ -218,12 +218,12 @@ def _speaks_again(turn: TracedTurn, request: Request) -> bool:
 
 
 def _turn_before(request: Request, question: str | None) -> list[Message] | None:
-    """The turn that a request has last in its history, if that turn had this question."""
+    """What a request's history has since an earlier question, untraced turns included."""
     places = [number for number, message in enumerate(request.sent) if message.role == "user"]
-    start = places[-len(request.asked) - 1]
-    if request.sent[start].text != question:
-        return None
-    return request.sent[start + 1 : places[-1] + 1]
+    for start in reversed(places[: -len(request.asked)]):
+        if request.sent[start].text == question:
+            return request.sent[start + 1 : places[-1] + 1]
+    return None
 
 
 def _case(

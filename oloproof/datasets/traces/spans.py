@@ -47,7 +47,7 @@ class Span:
     called_tools: bool = False
     """Whether a model's finish reason says that it did."""
     is_secondary: bool = False
-    """Whether the spans inside it are the better source, where they hold the same question."""
+    """Whether the messages of model calls are the better source, where they hold the same."""
     gap: str | None = None
     """What could explain that the span has no messages, and what to do about it."""
     problem: str | None = None

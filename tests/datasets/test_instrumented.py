@@ -1,0 +1,73 @@
+"""Traces that MLflow, OpenInference and OpenTelemetry really wrote, around one shop assistant.
+
+To trace it again, install instrumented/requirements.txt in an environment of its own, and set
+OLOPROOF_TEST_TRACING to that environment's python.
+"""
+
+import gzip
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from oloproof.datasets import read_dataset
+
+HERE = Path(__file__).parent / "instrumented"
+QUESTIONS = ["Where is order 17?", "Thanks a lot"]
+LOOKUP = {"name": "lookup", "arguments": {"order": "17"}, "result": "shipped"}
+
+
+def check_turns(name, first, second):
+    assert [first.asked, second.asked] == QUESTIONS
+    assert [first.answer, second.answer] == [f"ANSWER to {text}" for text in QUESTIONS]
+    assert second.tool_calls == []
+    if "retrieval" in name:
+        passage = {"doc_id": "faq.md", "text": "Orders ship in a day."}
+        assert first.retrieval == {"query": QUESTIONS[0], "candidates": [passage]}
+        assert first.tool_calls == []
+    elif "handoff" in name:
+        assert [call["name"] for call in first.tool_calls] == ["transfer_to_shop", "lookup"]
+        assert first.tool_calls[1] == LOOKUP
+    else:
+        assert first.tool_calls == [LOOKUP]
+    for turn in (first, second):
+        calls = 1 + len(turn.tool_calls)
+        tokens = {"input_tokens": 5 * calls, "output_tokens": 3 * calls, "total_tokens": 8 * calls}
+        assert turn.usage == {**tokens, "model": "m"}
+        assert "unseen_calls" not in turn.extra
+
+
+def check(path):
+    (case,) = read_dataset(path)
+    assert (case.id, case.script) == ("s1", QUESTIONS)
+    check_turns(path.name, *case.recording.conversation.turns)
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("recorded/*")), ids=lambda path: path.name)
+def test_recorded_traces_give_the_conversation(path):
+    check(path)
+
+
+@pytest.mark.parametrize("tracer", ["mlflow", "openinference", "otel"])
+@pytest.mark.parametrize("app", ["chat", "claude", "langgraph"])
+def test_with_no_session_each_turn_is_a_conversation_with_its_whole_tool_loop(tracer, app):
+    text = gzip.decompress((HERE / f"recorded/{tracer}-{app}-none.json.gz").read_bytes()).decode()
+    for key in ("mlflow.trace.session", "session.id", "gen_ai.conversation.id"):
+        text = text.replace(f'"{key}"', '"mlflow.other"')
+    cases = read_dataset(json.loads(text))
+    check_turns(app, *(case.recording.conversation.turns[0] for case in cases))
+    assert [len(case.script) for case in cases] == [1, 1]
+
+
+@pytest.mark.skipif("OLOPROOF_TEST_TRACING" not in os.environ, reason="see this file's docstring")
+@pytest.mark.parametrize("tracer", ["mlflow", "openinference", "otel"])
+@pytest.mark.parametrize("family", ["openai", "anthropic", "langchain", "agents"])
+def test_new_traces_give_the_conversation(tracer, family, tmp_path):
+    python = os.environ["OLOPROOF_TEST_TRACING"]
+    subprocess.run([python, "-B", HERE / "record.py", tracer, family, tmp_path], check=True)
+    paths = sorted(tmp_path.iterdir())
+    assert len(paths) >= 3
+    for path in paths:
+        check(path)
