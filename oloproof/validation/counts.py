@@ -50,6 +50,13 @@ def settle(
     return min(pairs, key=badness) if kindly else max(pairs, key=badness)
 
 
+def without_retried(labels: Iterable[Label]) -> list[Label]:
+    """The distinct labels. A call that failed counts against a judge only until one succeeds."""
+    distinct = dict.fromkeys(labels)
+    judged = {(label.item, label.by) for label in distinct if label.judge}
+    return [label for label in distinct if label.judge or (label.item, label.by) not in judged]
+
+
 def count_patterns(
     spec: EvaluatorSpec, metric: str, labels: Iterable[Label], *, kindly: bool = False
 ) -> Patterns:
@@ -129,7 +136,7 @@ def _merged(spec: EvaluatorSpec, records: list[Validation]) -> Validation:
     newest = records[-1]
     reading = dict.fromkeys(label for record in records for label in record.reading)
     tuned_on = {label.item for label in reading}
-    everything = dict.fromkeys(label for record in records for label in record.labels)
+    everything = without_retried(label for record in records for label in record.labels)
     labels = tuple(label for label in everything if label.item not in tuned_on)
     reading.update(dict.fromkeys(label for label in everything if label.item in tuned_on))
     if not labels:

@@ -27,13 +27,17 @@ JudgeAll = Callable[[list[tuple[Case, Recording, Any]]], Sequence[Judgment]]
 """Gives a judgment for each case, recording and turn; for a pair, the last is the baseline's."""
 
 
+def will_measure(root: Path, spec: EvaluatorSpec) -> bool:
+    """Whether this is a judge with no record of its own, whose criterion has kept labels."""
+    if not spec.is_judge or not kept_path(root, spec.criterion).exists():
+        return False
+    return all(record.fingerprint != spec.fingerprint for record in read_validations(root))
+
+
 def measure_kept(root: Path, spec: EvaluatorSpec, judge_all: JudgeAll) -> Validation | None:
     """Measure a judge that has no record on the kept transcripts, if its criterion has any."""
-    if not spec.is_judge or not kept_path(root, spec.criterion).exists():
-        return None
-    entries = read_kept(root, spec)
-    recorded = {record.fingerprint for record in read_validations(root)}
-    if not entries or spec.fingerprint in recorded:
+    entries = read_kept(root, spec) if will_measure(root, spec) else []
+    if not entries:
         return None
     from oloproof.validation.agreement import make_record
 
@@ -43,29 +47,32 @@ def measure_kept(root: Path, spec: EvaluatorSpec, judge_all: JudgeAll) -> Valida
     questions = [(x.case, x.recording, x.baseline or x.turn) for x in transcripts]
     labels: list[Label] = []
     reading: list[Label] = []
-    failed = 0
+    failures = []
     for kept, judgment in zip(usable, judge_all(questions) if usable else (), strict=True):
         verdict = answer_of(spec, judgment) or ""
-        failed += not verdict and not kept.for_reading
-        (reading if kept.for_reading else labels).extend(
+        if not verdict and not kept.for_reading:
+            failures.append(judgment.error or "NOT_APPLICABLE")
+        target = reading if kept.for_reading else labels
+        target.extend(
             Label(item=kept.item, conversation=kept.conversation, by=by, judge=verdict, people=x)
             for by, x in sorted(kept.answers)
         )
-    gaps = _gaps(spec, len(entries) - len(fitting), len(fitting) - len(usable), failed)
+    gaps = _gaps(spec, len(entries) - len(fitting), len(fitting) - len(usable), failures)
     return attrs.evolve(make_record(spec, labels, reading, by="kept labels"), left_out=gaps)
 
 
-def _gaps(spec: EvaluatorSpec, unfit: int, masked: int, failed: int) -> str:
+def _gaps(spec: EvaluatorSpec, unfit: int, masked: int, failures: list[str]) -> str:
     parts = []
     if unfit:
         parts.append(f"{unfit:,} labelled on another scale or scope (left out)")
     if masked:
         parts.append(f"{masked:,} masked by redact, and so no longer what was said (left out)")
-    if failed:
-        parts.append(f"{failed:,} on which the judge gave no verdict (counted against it)")
+    if failures:
+        first = failures[0].partition("\n")[0]
+        parts.append(f"{len(failures):,} with no verdict (counted against it), as in: {first:.200}")
     if not parts:
         return ""
-    total = count(unfit + masked + failed, "kept transcript")
+    total = count(unfit + masked + len(failures), "kept transcript")
     return f'"{spec.criterion}" could not be measured on {total}: {"; ".join(parts)}.'
 
 

@@ -21,7 +21,7 @@ from oloproof.store.project import Project
 from oloproof.store.validations import FOLDER, read_validations, write_validation
 from oloproof.validation import audit as audits
 from oloproof.validation import kept as keeping
-from oloproof.validation.counts import has_foreign_answer, what_changed
+from oloproof.validation.counts import has_foreign_answer, what_changed, without_retried
 from oloproof.validation.kept_file import Kept, kept_path, read_kept
 from oloproof.validation.labelling import person
 from oloproof.validation.sampling import choose_judge, evaluators_of
@@ -91,11 +91,8 @@ def _counted_and_reading(
             and label.item in entries
             and (label.by, label.people) in entries[label.item].answers
         ]
-        labels = list(dict.fromkeys([*labels, *fresh]))
+        labels = without_retried([*labels, *fresh])
         tuned_on |= {label.item for label in measured.reading}
-    # A call that failed once counts against the judge only until it has given a verdict.
-    judged = {label.item for label in labels if label.judge}
-    labels = [label for label in labels if label.judge or label.item not in judged]
     return [x for x in labels if x.item not in tuned_on], [x for x in labels if x.item in tuned_on]
 
 
