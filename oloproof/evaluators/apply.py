@@ -15,7 +15,10 @@ from oloproof.model.spec import EvaluatorSpec
 
 UNANSWERED = "the turn was not answered"
 NO_CONVERSATION = f"the system recorded no {CONVERSATION}"
-MASKED = "parts of this recording were redacted, so it is not what the application said"
+MASKED = (
+    "parts of this recording were redacted (by redact:, or as a key or a header's value), "
+    "so it is not what the application said"
+)
 
 
 class Asserted(Verdict):

@@ -6,6 +6,7 @@ import pytest
 from model_server import chat, error, verdict
 
 import oloproof
+from oloproof.evaluators import MaxCost, RubricJudge
 from oloproof.model.errors import ProviderRefusedError, SetupError
 
 ROWS = [{"id": str(n), "input": {"turns": [f"first {n}", "second"]}} for n in range(3)]
@@ -62,3 +63,32 @@ def test_a_spent_quota_stops_the_run(server, run):
     with pytest.raises(ProviderRefusedError, match="Top up your account"):
         run()
     assert len(server.requests) == 1
+
+
+def test_a_gateways_secrets_stay_out_of_the_project_and_its_calls_are_priced(
+    server, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    echo = "token-9876543210 for team-9876543210"
+    server.script(error(401, echo), chat(verdict(rationale=echo)), error(400, echo))
+    judge = RubricJudge(
+        criterion="kind",
+        rubric_text="Kind?",
+        model="m",
+        base_url=server.url,
+        api_key=lambda: "token-9876543210",
+        headers={"X-Team": "team-9876543210"},
+    )
+    reply = {"answer": "ok", "usage": {"input_tokens": 100, "output_tokens": 1, "model": "m"}}
+    result = oloproof.evaluate(
+        system=lambda: lambda text: reply,
+        dataset=ROWS,
+        evaluators=[judge, MaxCost(0.2), MaxCost(0.19, criterion="cheap")],
+        prices={"m": {"input": 1000, "output": 0}},
+        concurrency=1,
+    )
+    found = {m.metric: (m.estimate, m.n_missing) for m in result.metrics}
+    assert found == {"kind": (1, 2), "max_cost": (1, 0), "cheap": (0, 0)}
+    assert result.run.usage.cost == 0.1
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"[key] for [X-Team]" in stored and b"9876543210" not in stored
