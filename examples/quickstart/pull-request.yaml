@@ -14,7 +14,3 @@ rules:
     metric: remembers_order
     max_regressions: 0
     where: {quarantine: null}
-  - id: asserts-still-hold
-    metric: test_orders
-    max_regressions: 0
-    where: {quarantine: null}

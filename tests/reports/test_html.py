@@ -235,7 +235,10 @@ def test_a_flaky_case_opens_on_its_failure_beside_a_pass(show, airline):
 def test_a_message_that_was_never_sent_is_not_drawn_as_sent(show, airline):
     driver = show(airline, "#case=crash&beside=none")
     assert texts(driver, ".unsent") == ["turn 3, never sent Pay for it."]
-    assert len(texts(driver, ".absent")) == 1
+    assert texts(driver, ".absent") == ["the error came before any reply"]
+    show(airline, "#case=handoff&beside=none")
+    assert texts(driver, ".unsent") == ["turn 2, never sent Are you there?"]
+    assert texts(driver, ".absent") == ["sent, but the conversation ended with no reply"]
 
 
 def test_a_rule_and_a_cause_lead_to_their_conversations(show, airline):
