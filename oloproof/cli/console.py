@@ -109,6 +109,8 @@ def case_ids(found: StoredRun, arms: Iterable[Arm], typed: Sequence[str]) -> lis
     """The stored ids of these cases. An id may be typed as it was printed, which is masked."""
     if not typed:
         return []
+    if not found.run.suites:
+        raise SetupError(f"{found.run.id} ended before it had any case")
     masker = Masker(found.run.info.redact)
     stored = {masker.id(case.id): case.id for arm in arms for case in arm.suite.cases}
     names = [masker.id(name) for name in typed]

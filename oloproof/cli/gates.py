@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -30,9 +31,22 @@ baseline_option = click.option(
 )
 
 
+def _cleared(_context: object, option: click.Parameter, path: Path | None) -> Path | None:
+    """This is eager, so that no later error can leave the last command's report in place."""
+    if path is None:
+        return None
+    if option.name == "output" and path.suffix.lower() not in _KINDS:
+        raise SetupError(f"--output {path}: end the name in .html, .md or .json")
+    clear_report(path, f"--{option.name}")
+    return path
+
+
+_report_option = functools.partial(click.option, type=PATH, callback=_cleared, is_eager=True)
+
+
 def _gate_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    html = click.option("--html", type=PATH, help="Also write the HTML report.")
-    markdown = click.option("--markdown", type=PATH, help="Also write the Markdown report.")
+    html = _report_option("--html", help="Also write the HTML report.")
+    markdown = _report_option("--markdown", help="Also write the Markdown report.")
     return _policy_option(html(markdown(json_option(store_option(command)))))
 
 
@@ -72,13 +86,11 @@ def _decide(
     project: Project,
     **reports: Path | None,
 ) -> int:
-    wanted = {kind: path for kind, path in reports.items() if path is not None}
-    for kind, path in wanted.items():
-        clear_report(path, f"--{kind}")
     result = conclude(project, reference, baseline, policy)
     assert result.gate is not None
-    for kind, path in wanted.items():
-        write_report(result, kind, path)
+    for kind, path in reports.items():
+        if path is not None:
+            write_report(result, kind, path)
     if (
         baseline is not None
         and result.arms
@@ -136,7 +148,7 @@ def plan(
 
 @click.command()
 @run_argument
-@click.option("--output", type=PATH, required=True, help="A .html, .md or .json file.")
+@_report_option("--output", required=True, help="A .html, .md or .json file.")
 @click.option("--policy", type=PATH, help="Show this policy's gate.")
 @baseline_option
 @store_option
@@ -144,11 +156,8 @@ def report(
     reference: str, output: Path, policy: Path | None, baseline: str | None, project: Project
 ) -> None:
     """Write a run's report. Exits 0 whatever the gate says."""
-    if (kind := _KINDS.get(output.suffix.lower())) is None:
-        raise SetupError(f"--output {output}: end the name in .html, .md or .json")
-    clear_report(output, "--output")
     result = conclude(project, reference, baseline, policy)
-    write_report(result, kind, output)
+    write_report(result, _KINDS[output.suffix.lower()], output)
     for warning in result.warnings:
         console.warn(warning)
     ungated = "; add --policy to show its gate" if policy is None else ""

@@ -12,7 +12,7 @@ import attrs
 from oloproof.model.case import Case, Recording, Trial, TrialKey
 from oloproof.model.codec import digest
 from oloproof.model.failures import Divergence, FailureGroup
-from oloproof.model.redaction import KINDS, redactor
+from oloproof.model.redaction import KINDS, PLACEHOLDER, redactor
 from oloproof.model.result import Result
 from oloproof.model.run import Arm, Run, RunInfo, Suite
 
@@ -64,8 +64,7 @@ class Masker:
         masked = self.text(name)
         if masked == name:
             return name
-        head, _, tail = masked.rpartition("]")
-        return f"{head}]-{digest(name)[:10]}{tail}"
+        return PLACEHOLDER.sub(lambda found: f"{found[0]}-{digest(name)[:10]}", masked, count=1)
 
     def data(self, value: Any) -> Any:
         """JSON data. A number that matches becomes its placeholder."""

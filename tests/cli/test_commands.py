@@ -143,6 +143,10 @@ def test_a_gate_that_cannot_decide_leaves_no_old_report(shop, cli):
     assert "ALLOW" in Path("r.md").read_text()
     assert cli(f"gate latest --policy absent.yaml {reports}").code == 4
     assert not list(Path().glob("r.*"))
+    Path("r.md").write_text("ALLOW")
+    shop.write("oloproof.yaml", "redact: [emails]")
+    assert cli(f"gate latest --store .oloproof --policy release.yaml {reports}").code == 4
+    assert not list(Path().glob("r.*"))
 
 
 @pytest.mark.parametrize(
@@ -192,3 +196,29 @@ def test_dataset_says_what_it_found_and_converts_it(shop, cli):
     assert cli("dataset log.csv --output cases.jsonl").code == 4
     shop.write("odd.jsonl", '{"foo": 1}')
     assert cli("dataset odd.jsonl").code == 2
+
+
+def test_every_command_copes_with_a_run_that_died_in_collection(shop, cli):
+    shop.run()
+    whole = shop.result["run_id"]
+    shop.write("test_chat.py", "import nowhere")
+    shop.run()
+    assert "incomplete, not collected" in cli("runs").out
+    for command, code in {
+        "gate latest --policy release.yaml --html r.html --markdown r.md": 2,
+        f"compare latest {whole} --policy release.yaml": 2,
+        f"compare {whole} latest --policy release.yaml": 4,
+        "plan latest --policy release.yaml": 0,
+        "report latest --output r.json": 0,
+        "inspect latest": 0,
+        "failures latest": 0,
+        "export latest --output bundle": 0,
+        "gate bundle --policy release.yaml": 2,
+        "pin latest --case c00 --to kept.jsonl": 4,
+        "merge bundle": 4,
+    }.items():
+        done = cli(command)
+        assert done.code == code, (command, done.err)
+        said = done.out + done.err
+        assert any(word in said for word in ("collect", "before it had any case")), (command, said)
+    assert cli("history").code == cli("inspect latest --json").code == 0
