@@ -29,7 +29,8 @@ class Rendered(html.parser.HTMLParser):
 def test_the_gate_is_first_and_what_blocks_leads(compared):
     lines = result_markdown(compared).splitlines()
     assert lines[0] == "## ❌ oloproof gate: BLOCK (exit 1)"
-    states = [re.search("[A-Z]{4}", line)[0] for line in lines[6:11]]
+    rows = [line for line in lines if line.startswith("| ")]
+    states = [re.search("[A-Z]{4}", row)[0] for row in rows[2:7]]
     assert states == ["FAIL", "FAIL", "INSU", "PASS", "PASS"]
 
 
