@@ -11,6 +11,7 @@ from oloproof import stats
 from oloproof.gate.calibration import Calibration
 from oloproof.gate.limits import Bounds
 from oloproof.gate.measure import Measurement
+from oloproof.model.case import Case
 from oloproof.model.validation import Adjusted, Audit
 from oloproof.model.words import count
 from oloproof.validation import audit as audits
@@ -148,11 +149,21 @@ def values_within(
     values: Iterable[AuditedValue], measured: Measurement
 ) -> tuple[AuditedValue, ...]:
     """The draws from the cases that were measured, each named after the unit that it is in."""
-    units = {
-        audits.case_digest(case.id): f"group {case.group_id}" if case.group_id else case.id
-        for case, _ in measured.rows
-    }
-    return tuple(attrs.evolve(v, case=units[v.case]) for v in values if v.case in units)
+    cases = {audits.case_digest(case.id): case for case, _ in measured.rows}
+    by_trial = measured.population == "dataset" and measured.level is not None
+
+    def unit(number: int, case: Case) -> str:
+        if by_trial and measured.series.spec.scope == "case":
+            return f"trial {number}"
+        if by_trial or case.group_id is None:
+            return f"case {case.id}"
+        return f"group {case.group_id}"
+
+    return tuple(
+        attrs.evolve(value, case=unit(number, cases[value.case]))
+        for number, value in enumerate(values)
+        if value.case in cases
+    )
 
 
 def strata(

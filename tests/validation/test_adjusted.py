@@ -249,3 +249,15 @@ def test_nothing_worse_or_unknown_turns_a_blocking_gate_green(seed):
         assert gated(run, [skipped], rule, **settings).gate.exit_code
     if not (answers and settings["judge_errors"] == "bounded"):
         assert gated(run, [], rule, **settings).gate.exit_code
+
+
+def test_an_audit_is_clustered_by_group_unless_the_claim_is_about_these_cases():
+    alone = built([True] * 60)
+    (suite,) = alone.suites
+    cases = tuple(attrs.evolve(case, group_id=str(n % 6)) for n, case in enumerate(suite.cases))
+    grouped = attrs.evolve(alone, suites=(attrs.evolve(suite, cases=cases),))
+    labels = [audit(alone, [True] * 60, [])]
+    rule = {"min": 0.8}
+    assert decision(grouped, labels, rule).adjusted.lower < 0.025 ** (1 / 6)
+    on_these = decision(grouped, labels, rule, population="dataset")
+    assert (on_these.state, on_these.adjusted) == ("PASS", decision(alone, labels, rule).adjusted)
