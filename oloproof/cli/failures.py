@@ -37,7 +37,7 @@ def failures(
     project: Project,
 ) -> None:
     """Group a run's failures by cause, largest first."""
-    result = gates.conclude(project, reference, baseline, policy)
+    result = gates.conclude(project, reference, baseline, policy, with_partner=True)
     for note in result.run.notes:
         console.warn(note)
     if as_json:

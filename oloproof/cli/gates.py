@@ -50,10 +50,23 @@ def _gate_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return _policy_option(html(markdown(json_option(store_option(command)))))
 
 
-def conclude(project: Project, reference: str, baseline: str | None, policy: Path | None) -> Result:
-    """The redacted result of a run. `baseline` is one of its systems, or another run."""
+def conclude(
+    project: Project,
+    reference: str,
+    baseline: str | None,
+    policy: Path | None,
+    *,
+    with_partner: bool = False,
+) -> Result:
+    """The redacted result of a run. `baseline` is one of its systems, or another run.
+
+    With `with_partner`, it defaults to the run that was played beside this one, if that is stored.
+    """
     rules = None if policy is None else load_policy(policy)
     found = console.resolve(project, reference)
+    partner = found.run.info.baseline_run if with_partner else None
+    if baseline is None and partner and any(info.id == partner for info, _ in project.runs()):
+        baseline = partner
     result = result_of(project, found, rules, _baseline(project, reference, found, baseline))
     if result.gate is not None and (stale := console.stale_latest(found)):
         gate = attrs.evolve(

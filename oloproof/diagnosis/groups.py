@@ -10,12 +10,12 @@ import attrs
 from oloproof.diagnosis.concentration import Population, concentrations, values_of
 from oloproof.diagnosis.divergence import first_difference
 from oloproof.diagnosis.reasons import Failure, failures_in, generalised
+from oloproof.diagnosis.shortfalls import shortfalls
 from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.failures import Concentration, FailureGroup, FailureKind
 from oloproof.model.redaction import redactor
-from oloproof.model.result import Decision, Result, State
+from oloproof.model.result import Result
 from oloproof.model.run import Arm
-from oloproof.model.spec import EvaluatorSpec
 
 
 @attrs.frozen
@@ -38,15 +38,16 @@ def failure_groups(result: Result) -> tuple[FailureGroup, ...]:
         if arm.is_baseline:
             continue
         counted = [(case, t) for case, t in arm if t and t.key not in result.not_reached]
-        found = _by_cause(arm, list(_members(result, arm, counted)))
+        baseline = _baseline_of(result, arm)
+        found = _by_cause(arm, list(_members(result, arm, counted, baseline)))
         if not found:
             continue
         members.update(found)
-        baselines[arm.suite.name, arm.system] = _baseline_trials(result, arm)
+        baselines[arm.suite.name, arm.system] = _best_trials(baseline)
         if not any(case.metadata for case, _ in counted):
             continue
         populations = {
-            (kind, criterion): Population(_exposed(counted, kind, criterion))
+            (kind, criterion): Population(_exposed(arm, counted, kind, criterion))
             for kind, criterion in {key[2:4] for key in found}
         }
         for key, own in found.items():
@@ -61,57 +62,21 @@ def failure_groups(result: Result) -> tuple[FailureGroup, ...]:
     return tuple(groups)
 
 
-def _members(result: Result, arm: Arm, counted: list[tuple[Case, Trial]]) -> Iterator[_Member]:
+def _members(
+    result: Result, arm: Arm, counted: list[tuple[Case, Trial]], baseline: Arm | None
+) -> Iterator[_Member]:
     judges = arm.suite.judges
     mask = redactor(result.run.redact)
+    decisions = [
+        decision
+        for decision in result.decisions
+        if (decision.measured.suite, decision.system) == (arm.suite.name, arm.system)
+    ]
     for case, trial in counted:
         for failure in failures_in(case, trial, judges, mask):
             yield _Member(case, trial, failure)
-    for decision in result.decisions:
-        if (decision.measured.suite, decision.system) == (arm.suite.name, arm.system):
-            yield from _against_rule(decision, arm, counted)
-
-
-def _against_rule(
-    decision: Decision, arm: Arm, counted: list[tuple[Case, Trial]]
-) -> Iterator[_Member]:
-    """A score or a label is no fail by itself. It is one where it keeps a rule from passing."""
-    measured = decision.measured
-    spec = next((spec for spec in arm.suite.evaluators if measured.metric in spec.metrics), None)
-    if spec is None or decision.state is State.PASS or measured.baseline is not None:
-        return
-    in_slice = None if measured.case_ids is None else set(measured.case_ids)
-    for case, trial in counted:
-        if in_slice is not None and case.id not in in_slice:
-            continue
-        for judgment in trial.judgments:
-            if judgment.criterion != spec.criterion or judgment.passed is False:
-                continue
-            if cause := _wrong_side(decision, spec, judgment):
-                failure = Failure(
-                    kind=FailureKind.OUTSIDE,
-                    criterion=spec.criterion,
-                    turn=judgment.turn,
-                    cause=cause,
-                    reason=judgment.rationale,
-                )
-                yield _Member(case, trial, failure)
-
-
-def _wrong_side(decision: Decision, spec: EvaluatorSpec, judgment: Judgment) -> str | None:
-    low, high = decision.limits
-    value = spec.value(judgment, spec.metrics[decision.metric])
-    if value is None:
-        return None
-    if low is not None and value < low:
-        cause = f"scored below {low:g}"
-    elif high is not None and value > high:
-        cause = f"scored above {high:g}"
-    else:
-        return None
-    if judgment.label is not None:
-        return f"labelled {judgment.label}"
-    return cause if spec.score_range else "true, where a rule limits how often it may be"
+    for case, trial, failure in shortfalls(arm, counted, decisions, baseline, mask):
+        yield _Member(case, trial, failure)
 
 
 def _by_cause(arm: Arm, members: list[_Member]) -> dict[_CauseKey, list[_Member]]:
@@ -135,7 +100,7 @@ def _by_turn(members: list[_Member]) -> list[list[_Member]]:
 
 
 def _exposed(
-    counted: list[tuple[Case, Trial]], kind: FailureKind, criterion: str | None
+    arm: Arm, counted: list[tuple[Case, Trial]], kind: FailureKind, criterion: str | None
 ) -> Iterator[Case]:
     """The cases that could have failed so. A check cannot fail where it does not apply."""
 
@@ -143,23 +108,27 @@ def _exposed(
         observed = judgment.error is None or kind is FailureKind.MISSING
         return judgment.criterion == criterion and observed and not judgment.excluded
 
-    return (case for case, t in counted if criterion is None or any(map(exposes, t.judgments)))
+    preferred = {found.key for found in arm.preferences if exposes(found.judgment)}
+    for case, trial in counted:
+        if criterion is None or trial.key in preferred or any(map(exposes, trial.judgments)):
+            yield case
 
 
-def _baseline_trials(result: Result, arm: Arm) -> dict[str, Trial]:
-    """A trial of the baseline for each case: one that passed, where there is one."""
-    names = {
+def _baseline_of(result: Result, arm: Arm) -> Arm | None:
+    names = [
         (pair.baseline_suite, pair.baseline)
         for pair in result.comparisons
         if (pair.suite, pair.system) == (arm.suite.name, arm.system)
-    }
+    ]
+    return next((old for old in result.arms if (old.suite.name, old.system) in names), None)
+
+
+def _best_trials(baseline: Arm | None) -> dict[str, Trial]:
+    """A trial of the baseline for each case: one that passed, where there is one."""
     found: dict[str, Trial] = {}
-    for baseline in result.arms:
-        if (baseline.suite.name, baseline.system) not in names:
-            continue
-        for _, trial in baseline:
-            if trial and (trial.case_id not in found or not _passed(found[trial.case_id])):
-                found[trial.case_id] = trial
+    for _, trial in baseline or ():
+        if trial and (trial.case_id not in found or not _passed(found[trial.case_id])):
+            found[trial.case_id] = trial
     return found
 
 

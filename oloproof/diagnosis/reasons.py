@@ -71,7 +71,7 @@ def failures_in(
             kind=FailureKind.CRASHED,
             criterion=None,
             turn=_crashed_turn(case, trial),
-            cause=_error_cause(mask(recording.error), recording.traceback),
+            cause=error_cause(mask(recording.error), recording.traceback),
             reason=recording.error,
         )
         return
@@ -81,7 +81,7 @@ def failures_in(
                 kind=FailureKind.MISSING,
                 criterion=judgment.criterion,
                 turn=judgment.turn,
-                cause=_error_cause(mask(judgment.error), judgment.rationale),
+                cause=error_cause(mask(judgment.error), judgment.rationale),
                 reason=judgment.error,
             )
         elif judgment.passed is False:
@@ -111,7 +111,7 @@ def _crashed_turn(case: Case, trial: Trial) -> int | None:
     return answered + 1 if answered < conversation.declared_turns else None
 
 
-def _error_cause(error: str, traceback: str | None) -> str:
+def error_cause(error: str, traceback: str | None) -> str:
     """The exception's type, and the last place in the user's own code that it passed."""
     last_raised = (traceback or "").rpartition("Traceback (most recent call last):\n")[2]
     frames = _FRAME.findall(last_raised)

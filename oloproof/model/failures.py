@@ -17,7 +17,7 @@ class FailureKind(enum.StrEnum):
     MISSING = "missing"
     """An evaluator gave no value."""
     OUTSIDE = "outside"
-    """A score or a label is on the wrong side of a rule that did not pass."""
+    """A score, a label or a pairwise verdict is on the wrong side of a rule that did not pass."""
 
 
 @attrs.frozen(kw_only=True)

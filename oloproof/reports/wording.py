@@ -243,8 +243,10 @@ def run_cost(result: Result) -> str:
     unknown += usage.unpriced
     if not known:
         return ""
-    parts = ", ".join(f"{what} {money(amount)}" for what, amount in known.items())
-    text = f"{money(sum(known.values()))} ({parts})"
+    parts = [
+        f"{what} {money(amount)}" if len(known) > 1 else what for what, amount in known.items()
+    ]
+    text = f"{money(sum(known.values()))} ({', '.join(parts)})"
     return f"{text}; not known for {some(unknown, 3)}" if unknown else text
 
 
@@ -345,5 +347,5 @@ def run_facts(run: RunInfo) -> str:
     if run.stopping:
         facts.append(f"seed {run.stopping.seed}")
     if run.capped:
-        facts.append(run.capped)
+        facts.append(f"stopped by {run.capped}")
     return ", ".join(facts)

@@ -13,6 +13,7 @@ from oloproof.evaluators import (
     NOT_APPLICABLE,
     Contains,
     ConversationJudge,
+    PairwiseJudge,
     ToolCalled,
     Verdict,
     evaluator,
@@ -137,6 +138,31 @@ def test_a_judges_prose_makes_one_group_and_low_scores_count_under_a_rule():
         ("failed", "", ["c1", "c2", "c4", "c5"]),
         ("outside", "scored below 4", ["c1", "c2"]),
     ]
+
+
+def test_a_pairwise_judges_losses_and_errors_are_causes(cli):
+    def provider(request):
+        shown = str(request)
+        if "voucher 2" in shown:
+            return "I cannot say."
+        first_is_curt = shown.index("No.") < shown.index("is done")
+        return json.dumps({"value": "second" if first_is_curt else "first", "rationale": "curt"})
+
+    result = oloproof.evaluate_comparison(
+        candidate_system=Shop,
+        baseline_system=healthy,
+        dataset=[{"id": f"c{n}", "turns": [f"voucher {n}"]} for n in range(3)],
+        evaluators=[
+            CHECKS[0],
+            PairwiseJudge(criterion="nicer", rubric_text="r", provider=provider),
+        ],
+        policy={"rules": [{"metric": "nicer", "kind": "superiority"}]},
+    ).comparison
+    found = [(g["kind"], g["criterion"], g["case_ids"]) for g in groups_of(result)]
+    assert found == [("outside", "nicer", ["c0", "c1"]), ("missing", "nicer", ["c2"])]
+    assert "nicer: the judge preferred the baseline" in str(result)
+    assert "missing nicer" in cli("failures latest").out
+    assert "nicer, against the baseline: lost" in cli("inspect latest --case c0").out
 
 
 def test_a_value_is_not_named_for_being_where_a_check_applies():

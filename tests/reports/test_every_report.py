@@ -62,7 +62,7 @@ def test_the_text_reports_say_it_all(full, render):
         "edited or removed, so left out (1): c5",
         # The stored baseline's cost was another run's.
         "2.50 (application 2.50, models 0.00125); not known for llama",
-        "stopped early, seed 77, the cap of 50 conversations",
+        "stopped early, seed 77, stopped by the cap of 50 conversations",
         "1 ordinary test failure: test_other.py",
         "That saved 70.",
     ):
