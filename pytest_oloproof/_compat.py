@@ -55,6 +55,11 @@ def fixture_getter(item: pytest.Function) -> Callable[[str], Any]:
     return item._request.getfixturevalue
 
 
+def asked_for(item: pytest.Function) -> Sequence[str]:
+    """The fixtures that an item uses directly: by argument, by mark, or since they are autouse."""
+    return item._fixtureinfo.initialnames
+
+
 def test_arguments(item: pytest.Function) -> Sequence[str]:
     return item._fixtureinfo.argnames
 

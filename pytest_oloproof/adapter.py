@@ -98,7 +98,10 @@ class Fixtures:
         self.wide_parameters = [
             name for name in item.callspec.params if name in self._all and self._all[name].is_wide
         ]
-        own = [name for name in item.fixturenames if self._needs_care(name)]
+        # What only a harmless fixture uses is harmless too.
+        asked = [n for n in _compat.asked_for(item) if n in self._all and not self._is_inert(n)]
+        reached = {*asked, *(used for name in asked for used in self.used_by(name))}
+        own = [name for name in item.fixturenames if name in reached and self._needs_care(name)]
         followers = [name for name in own if set(_RESULTS) & set(self.used_by(name))]
         self.before_playing = [name for name in self._named if name not in followers]
         """The named fixtures, which every mode sets up before the conversation."""

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
@@ -22,9 +22,10 @@ PRINTED: contextvars.ContextVar[Printed] = contextvars.ContextVar("oloproof_prin
 class _Stream:
     """Sends a conversation's text to its list, and other threads' text to `stray`."""
 
-    def __init__(self, name: str, stream: Any, stray: Any) -> None:
+    def __init__(self, name: str, stream: Any, stray: Callable[[str], object]) -> None:
         self._name = name
         self._stream = stream
+        self._write = stream.write
         self._stray = stray
         self._owner = threading.current_thread()
 
@@ -32,9 +33,9 @@ class _Stream:
         if (printed := PRINTED.get(None)) is not None:
             printed.append((self._name, text))
         elif threading.current_thread() is self._owner:
-            self._stream.write(text)
+            self._write(text)
         else:
-            self._stray.write(text)
+            self._stray(text)
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
@@ -47,10 +48,11 @@ def capturing_threads(config: pytest.Config) -> Iterator[None]:
     with pytest.MonkeyPatch.context() as patch:
         for capture in _compat.stream_captures(config):
             name = capture.name
-            between = _Stream(name, getattr(sys, name), capture.tmpfile)
+            between = _Stream(name, getattr(sys, name), capture.tmpfile.write)
             _compat.replace_suspended_stream(capture, patch, between)
             patch.setattr(sys, name, between)
-            patch.setattr(capture, "tmpfile", _Stream(name, capture.tmpfile, capture.tmpfile))
+            during = _Stream(name, capture.tmpfile, capture.tmpfile.write)
+            patch.setattr(capture.tmpfile, "write", during.write)
         yield
 
 

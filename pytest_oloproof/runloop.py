@@ -109,7 +109,7 @@ class RunLoop:
                 changes.enter_context(capturing_threads(config))
             if self._options.settings.timeout is not None:
                 if self._runner.alarm.is_possible() and not config.option.usepdb:
-                    changes.enter_context(self._runner.alarm.installed())
+                    changes.enter_context(self._runner.alarm.installed(self._stop))
                 elif not self._options.is_concurrent or config.option.usepdb:
                     why = "that takes signals on the main thread, and no debugger"
                     note = f"the timeout cannot be applied to a serial run here: {why}"

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+from oloproof.engine.stop import Stop
 from oloproof.model.errors import TimedOut
 
 _AGAIN_AFTER = 0.5
@@ -50,6 +51,8 @@ class Alarm:
         self._seconds = seconds or math.inf
         self._deadline: float | None = None
         self._closed = threading.Event()
+        self._signalling = threading.Lock()
+        """Keeps the signal from being sent once its handler has gone."""
         self.rang = False
         """Whether it has rung since it was set, which the application may have ignored."""
 
@@ -63,16 +66,15 @@ class Alarm:
         return TimedOut(f"timed out after {self._seconds:g} s")
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self, stop: Stop) -> Iterator[None]:
         # SIGALRM is left to pytest-timeout and to the application.
         earlier = signal.signal(signal.SIGVTALRM, self._ring)
-        watcher = threading.Thread(target=self._watch, name="oloproof-timeout", daemon=True)
-        watcher.start()
+        stop.start_thread(self._watch, "oloproof-timeout")
         try:
             yield
         finally:
-            self._closed.set()
-            watcher.join()
+            with self._signalling:
+                self._closed.set()
             signal.signal(signal.SIGVTALRM, earlier)
 
     def set(self, used: float = 0.0) -> None:
@@ -99,8 +101,9 @@ class Alarm:
         main = threading.main_thread().ident
         assert main is not None
         while not self._closed.wait(min(self._seconds / 20, 0.1)):
-            if self._is_due():
-                signal.pthread_kill(main, signal.SIGVTALRM)
+            with self._signalling:
+                if self._is_due() and not self._closed.is_set():
+                    signal.pthread_kill(main, signal.SIGVTALRM)
 
     def _ring(self, *_: object) -> None:
         if self._is_due():
