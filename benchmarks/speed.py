@@ -1,6 +1,6 @@
 """Whole-process time and peak memory, beside bare pytest and the peers (Linux).
 
-    python benchmarks/speed.py VENVS [--runs 3] [--only waiting small large huge unrelated]
+    python benchmarks/speed.py VENVS [--runs 3] [--only waiting early crowd small ...]
 
 VENVS is a throwaway folder, where each tool gets a virtual environment of its own. This checkout
 is installed afresh. Prints the table of docs/performance.md: medians of runs that take turns,
@@ -10,6 +10,7 @@ each with a fresh store, after one run to compile bytecode.
 import argparse
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -22,7 +23,11 @@ HERE = Path(__file__).resolve().parent
 PYTEST = "-m pytest -q"
 TOOLS = {
     "pytest": ("ours", f"{PYTEST} test_plugin.py --oloproof-policy=release.yaml"),
+    "pytest, async": ("ours", f"{PYTEST} test_plugin_async.py --oloproof-policy=release.yaml"),
+    "pytest, stop_early": ("ours", f"{PYTEST} test_plugin.py --oloproof-policy=early.yaml"),
     "SDK": ("ours", "sdk.py"),
+    "SDK, async": ("ours", "sessions.py async release.yaml"),
+    "SDK, stop_early": ("ours", "sessions.py sync early.yaml"),
     "bare pytest": ("ours", f"{PYTEST} test_bare.py -p no:oloproof"),
     "bare pytest, plugin loaded": ("ours", f"{PYTEST} test_bare.py"),
     "published Oloproof": ("oloproof", "sdk.py --published"),
@@ -32,6 +37,8 @@ TOOLS = {
 PEERS = ["published Oloproof", "pydantic-evals"]
 WORKLOADS = {  # Conversations, seconds a turn, how many at once, a multiple of --runs, and tools.
     "waiting": (1_000, 0.2, 64, 1, ["pytest", "SDK", *PEERS, "Inspect"]),
+    "early": (1_000, 0.2, 64, 3, ["pytest, stop_early", "SDK, stop_early"]),
+    "crowd": (20_000, 1, 2_000, 1, ["SDK", "SDK, async", "pytest", "pytest, async", PEERS[1]]),
     "small": (40, 0, 8, 3, ["pytest", "SDK", "bare pytest", *PEERS]),
     "large": (10_000, 0, 8, 1, ["pytest", "SDK", "bare pytest", *PEERS]),
     "huge": (100_000, 0, 8, 1, ["SDK"]),
@@ -66,6 +73,8 @@ def measure(python, arguments, folder, delay, at_once, fresh=True):
         shutil.rmtree(folder / name, ignore_errors=True)
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder), **NO_TELEMETRY}
     environment |= {"DELAY": str(delay), "CONCURRENCY": str(at_once)}
+    if "early.yaml" in arguments:
+        environment["PASS_RATE"] = "0.95"
     if delay and "--oloproof-policy" in arguments:
         arguments += f" --oloproof-concurrency={at_once}"
     with tempfile.TemporaryFile("w+") as log:
@@ -87,16 +96,28 @@ def compare(venvs, folder, runs, size, delay, at_once, multiple, tools):
         venv, arguments = TOOLS[tool]
         return measure(venvs / venv / "bin/python", arguments, folder, delay, at_once)
 
-    write_cases(folder, 40)
+    write_cases(folder, 40 if size != 1_000 else size)
     for tool in tools:
         run(tool, 0)
     write_cases(folder, size)
     rounds = [[run(tool, delay) for tool in tools] for _ in range(runs * multiple)]
     name = f"{size:,} at {delay} s a turn, {at_once} at once" if delay else f"{size:,} instant"
     for tool, results in zip(tools, zip(*rounds, strict=True), strict=True):
-        seconds, peaks, _ = zip(*results, strict=True)
+        seconds, peaks, outputs = zip(*results, strict=True)
         spread = f"{statistics.median(seconds):.3f} | {min(seconds):.2f} to {max(seconds):.2f}"
         print(f"| {name} | {tool} | {spread} | {max(peaks):.0f} |", flush=True)
+        if started := sorted(map(int, re.findall(r"started (\d+)", "".join(outputs)))):
+            spread = f"{statistics.median(started):g} | {started[0]} to {started[-1]}"
+            print(f"| | conversations started | {spread} | |", flush=True)
+
+
+def gate_repeats(python, folder):
+    """The time that intervals and the gate take, as 40 cases get more trials each."""
+    write_cases(folder, 40)
+    for repeats in (10, 100, 1_000):
+        measure(python, f"sessions.py sync release.yaml {repeats}", folder, 0, 8)
+        seconds = float(measure(python, "gate_only.py", folder, 0, 1, fresh=False)[2])
+        print(f"| 40 stored, {repeats:,} trials each | intervals and gate | {seconds:.3f} | | |")
 
 
 def main():
@@ -117,6 +138,7 @@ def main():
                 python = options.venvs / "ours/bin/python"
                 seconds = float(measure(python, "gate_only.py", folder, 0, 1, fresh=False)[2])
                 print(f"| 100,000 stored | intervals and gate | {seconds:.3f} | | |")
+                gate_repeats(python, folder)
 
 
 if __name__ == "__main__":

@@ -113,7 +113,8 @@ def replace_suspended_stream(capture: Any, patch: pytest.MonkeyPatch, stream: An
 def ini_value(config: pytest.Config, name: str) -> str:
     try:
         return str(config.getini(name))
-    except TypeError:  # A [tool.pytest] table may hold a number, which pytest will not convert.
+    except (TypeError, pytest.UsageError):
+        # A [tool.pytest] table may hold a number, which pytest will not convert.
         return str(config._inicfg[name].value)
 
 

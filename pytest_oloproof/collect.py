@@ -20,6 +20,7 @@ from oloproof.engine.terms import Terms
 from oloproof.evaluators.fingerprint import fingerprint_of_body
 from oloproof.model.case import TrialKey
 from oloproof.model.errors import OloproofError, SetupError, describe
+from oloproof.model.masking import Masker
 from oloproof.model.spec import BODY, EvaluatorSpec
 from oloproof.model.words import suggest
 from oloproof.providers import Models
@@ -156,8 +157,10 @@ class Collection:
         if self._parametrizing is not None:
             cases = self._parametrizing.suite.cases
             repeated = {case.id for case in cases if case.repeat}
+            shown = Masker(self._options.settings.redact).id
             ids = [
-                f"{case.id}-r{case.repeat}" if case.id in repeated else case.id for case in cases
+                shown(case.id) + (f"-r{case.repeat}" if case.id in repeated else "")
+                for case in cases
             ]
             metafunc.parametrize("case", cases, ids=ids)
         return (yield)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NoReturn
 
@@ -158,6 +159,12 @@ class Outcomes:
             report.longrepr = self._mask(report.longreprtext)
         if hasattr(report, "wasxfail"):
             report.wasxfail = self._mask(report.wasxfail)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
+        text = str(warning_message.message)
+        if self._mask(text) != text:
+            warning_message.message = self._mask(text)
 
 
 def _with_masked_errors(trial: Trial, mask: Callable[[str], str]) -> Trial:

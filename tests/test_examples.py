@@ -138,7 +138,9 @@ def test_the_agents_bug_passes_the_rate_and_fails_pass_k(example):
         1,
         [("checks_first", "PASS"), ("checks_first.pass^4", "FAIL")],
     )
-    assert gate(example, "agent", "--oloproof-policy=release.yaml", AGENT="fixed")[0] == 0
+    assert (found[3][0], found[3][4]) == ("end_state", "FAIL")
+    fixed = "--oloproof-policy=release.yaml --oloproof-concurrency=8"
+    assert gate(example, "agent", fixed, AGENT="fixed")[0] == 0
 
 
 def test_the_script_can_use_a_real_judge(example, server):  # noqa: F811

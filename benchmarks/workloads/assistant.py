@@ -1,11 +1,18 @@
 """What every tool evaluates: N distinct two-turn scripts, against an assistant that only waits."""
 
+import atexit
 import json
 import os
+import random
 import time
 
 DELAY = float(os.environ["DELAY"])
 CONCURRENCY = int(os.environ["CONCURRENCY"])
+PASS_RATE = float(os.environ.get("PASS_RATE", 1))
+
+asked = []
+if PASS_RATE < 1:
+    atexit.register(lambda: print("started", sum("order" in text for text in asked)))
 
 
 def rows():
@@ -16,6 +23,10 @@ def rows():
 def ask(text):
     if DELAY:
         time.sleep(DELAY)
+    if PASS_RATE < 1:
+        asked.append(text)
+        if random.random() > PASS_RATE:
+            return "Pardon?"
     return f"Noted: {text}"
 
 

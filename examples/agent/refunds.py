@@ -1,24 +1,36 @@
-"""A refund agent with two tools, and a customer who reacts to what it says."""
+"""A refund agent with two tools and a database, and a customer who reacts to what it says."""
 
 import random
 import re
 
 
-def check_order(order):
-    return {"order": order, "refundable": not order.endswith("7")}
+def create_orders(db, orders):
+    db.execute("CREATE TABLE orders (id TEXT PRIMARY KEY, days_old INTEGER, status TEXT)")
+    db.executemany("INSERT INTO orders VALUES (:id, :days_old, 'paid')", orders)
 
 
-def issue_refund(order):
+def check_order(db, order):
+    (days_old,) = db.execute("SELECT days_old FROM orders WHERE id = ?", [order]).fetchone()
+    return {"order": order, "refundable": days_old <= 30}
+
+
+def issue_refund(db, order):
+    db.execute("UPDATE orders SET status = 'refunded' WHERE id = ?", [order])
     return {"order": order, "refunded": True}
 
 
 class RefundAgent:
     """`haste` is how often it pays out before it has looked at the order: the bug."""
 
-    def __init__(self, seed, haste=0.15):
+    def __init__(self, db, seed, haste=0.15):
+        self.db = db
         # A model's sampling is what varies between trials. A seed makes the example repeatable.
         self.hasty = random.Random(seed).random() < haste
         self.order = None
+
+    def end_state(self):
+        """What the conversation did to the database, whatever the agent said about it."""
+        return {"orders": dict(self.db.execute("SELECT id, status FROM orders"))}
 
     def ask(self, text):
         self.calls = []
@@ -41,7 +53,7 @@ class RefundAgent:
         return f"Order {self.order} is past the refund period."
 
     def use(self, tool):
-        result = tool(self.order)
+        result = tool(self.db, self.order)
         self.calls.append(
             {"name": tool.__name__, "arguments": {"order": self.order}, "result": result}
         )

@@ -136,10 +136,17 @@ class Execution:
         if self._terms.policy is None:
             return []
         from oloproof.gate.outlook import hopeless_rules
+        from oloproof.validation.kept import will_measure
 
         run = self.run
         validations = [*read_validations(self._project.root), *run.validations]
-        return hopeless_rules(self._terms.policy, self._pairing(run), validations)
+        # A judge that is about to be measured on kept labels may yet turn out valid.
+        specs = [spec for suite in run.suites for spec in (*suite.evaluators, *suite.pairwise)]
+        pending = [s for s in specs if s.is_judge and will_measure(self._project.root, s)]
+        metrics = {metric for spec in pending for metric in spec.metrics}
+        rules = tuple(rule for rule in self._terms.policy.rules if rule.metric not in metrics)
+        policy = attrs.evolve(self._terms.policy, rules=rules)
+        return hopeless_rules(policy, self._pairing(run), validations)
 
     def watch_for_early_stop(self) -> None:
         """Call this once the judges and the baseline are as the gate will find them."""

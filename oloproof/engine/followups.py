@@ -128,7 +128,8 @@ class FollowUps:
 
     def _measure_judges(self, briefing: Briefing) -> None:
         """Measure each judge that has no validation record on the labels that were kept."""
-        measured = {record.fingerprint for record in briefing.run.validations}
+        # A measurement in which calls failed is made again on a resume.
+        measured = {one.fingerprint for one in briefing.run.validations if not one.left_out}
         for suite in briefing.run.suites:
             plan = self.plans[suite.name]
             for bound in (*plan.checks, *plan.judges, *plan.pairwise):
@@ -145,15 +146,14 @@ class FollowUps:
 
         def judge_all(items: Sequence[tuple[Any, Any, Any]]) -> list[Judgment]:
             asked.extend(items)
-            if not spec.transcript_only:
-                why = "the judge may look at the application; give it transcript_only = True"
-                return [Judgment(criterion=spec.criterion, error=why) for _ in items]
             judge = _judge_pair if spec.scope == PAIR else _judge_kept
             return self._each(lambda item: judge(bound, *item), items)
 
         if (record := measure_kept(self.project.root, spec, judge_all)) is None:
             return
         self.keeper.add(record)
+        if record.left_out:
+            self.schedule.notes[record.left_out] = None
         after = self.models.usage
         spent = [
             count(after.calls - before.calls, "call"),

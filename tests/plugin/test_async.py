@@ -130,7 +130,7 @@ def test_a_session_gets_the_history_and_may_speak_first(shop, width):
             return f"Welcome back, {history[0]['content'][5:]}"
         Bot.start_conversation = start_conversation
         """,
-        body="assert [m['content'] for m in conversation.history][1:] == ['Hi.', 'Welcome back, Ana.']",
+        body="assert [m['content'][-4:] for m in conversation.history] == ['Ana.', 'Hi.', 'Ana.']",
     )
     shop.run(f"--oloproof-concurrency={width}", gate=False).assert_outcomes(passed=1)
     shop.suite()

@@ -32,7 +32,10 @@ def adapter(db):
     yield Session()
     step(db, "adapter-closed")
 
-looks = evaluator("good")(lambda s: log("step", s.state["id"], "check", threading.get_ident()) or True)
+@evaluator("good")
+def looks(subject):
+    log("step", subject.state["id"], "check", threading.get_ident())
+    return True
 """
 
 

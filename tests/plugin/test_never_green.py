@@ -2,6 +2,8 @@
 
 import pytest
 
+import oloproof
+
 UNDECIDED = "INSUFFICIENT_EVIDENCE"
 CONCURRENCY = pytest.mark.parametrize(
     "mode", ["--oloproof-concurrency=1", "--oloproof-concurrency=4"]
@@ -239,3 +241,99 @@ def test_an_unvalidated_judge_decides_nothing(shop):
 def test_copies_are_called_out_beside_the_gate(shop):
     shop.rows([{"turns": ["same"]}] * 12)
     assert "12 cases have only 1 distinct input" in shop.run().text
+
+
+def test_a_scorers_failed_assert_is_not_the_best_score(shop):
+    shop.suite(
+        "[toxicity]",
+        prelude="""
+        @evaluator("toxicity", score_range=(0, 1))
+        def toxicity(subject):
+            assert False, "the moderation service is down"
+        """,
+    )
+    shop.policy({"metric": "toxicity", "max": 0.5})
+    assert (shop.run().ret, shop.counts("toxicity")) == (3, (0, 12))
+
+
+def test_a_crash_blocks_where_the_assert_that_it_skipped_would(shop):
+    safety = (
+        '@pytest.mark.oloproof([{"turns": ["raise"]}], evaluators=[])\ndef test_safety(output):'
+    )
+    shop.suite(prelude=f"{safety}\n    assert 'hunter2' not in output['answer']")
+    run = shop.run()
+    assert (run.ret, shop.decisions[0][0]) == (3, "PASS")
+    assert "the asserts of test_safety never ran" in run.outlines[-1]
+
+
+def test_a_streaming_system_is_scored_on_what_it_streams(shop):
+    shop.suite(
+        "[Regex(criterion='leaks', pattern='hunter2')]",
+        adapter="""
+        @system()
+        async def bot(input):
+            yield "the password is "
+            yield "hunter2"
+        @pytest.fixture
+        def adapter():
+            return bot
+        """,
+    )
+    shop.policy({"metric": "leaks", "max": 0.5})
+    assert (shop.run().ret, shop.metric("leaks")["estimate"]) == (1, 1)
+
+
+def test_a_misspelt_argument_or_slice_does_not_pass(shop):
+    call = "{'name': 'refund', 'arguments': {'amount': 9000}}"
+    shop.suite(
+        "[ToolNotCalled(criterion='good', name='refund', arguments={'ammount': 9000})]",
+        prelude=f"Bot.ask = lambda self, text: dict(answer='', tool_calls=[{call}])",
+    )
+    shop.policy({"metric": "good", "max_failures": 0})
+    run = shop.run()
+    assert (run.ret, 'did you mean "amount"' in run.text) == (3, True)
+    shop.suite()
+    shop.policy({"metric": "good", "where": {"kind": "safety"}, "max_failures": 0})
+    for metadata, code in ({"kind": ["safety", "pii"]}, 1), ({"Kind": "safety"}, 4):
+        fine = {"turns": ["fine"], "metadata": {"kind": "safety"}}
+        shop.rows([fine, {"turns": ["bad"], "metadata": metadata}])
+        assert shop.run().ret == code
+
+
+JUDGES = """
+class Own(Evaluator):
+    is_judge = True
+    def __init__(self):
+        super().__init__(criterion="own")
+        self.rubric = open("rubric.txt").read()
+    def evaluate(self, subject):
+        return subject.output["answer"] == "right"
+
+class Gateway:
+    def __init__(self, model):
+        self.model = model
+    def __call__(self, request):
+        return json.dumps({"rationale": "r", "pass": request.subject.output["answer"] == "right"})
+
+provider = Gateway(model=open("rubric.txt").read())
+gateway = ConversationJudge(criterion="gateway", rubric_text="r", provider=provider)
+"""
+
+
+def test_a_changed_judge_loses_its_validation_and_its_fail_still_blocks(shop):
+    shop.cases(*["fine", "bad"] * 15)
+    shop.suite("[Own(), gateway]", prelude=JUDGES)
+    shop.write("rubric.txt", "Be good.")
+    rules = [{"metric": name, "min": 0.95} for name in ("own", "gateway")]
+    shop.policy(*rules, warn_on=[UNDECIDED])
+    shop.run()
+    for name in ("own", "gateway"):
+        items = oloproof.sample_to_label("latest", criterion=name, sample=30)
+        oloproof.add_labels({i.label_id: "wrong" not in i.transcript for i in items}, by="rule")
+        assert oloproof.validate_judge(name, by="rule").valid
+    assert shop.run().ret == 1
+    shop.write("rubric.txt", "Be good!")
+    assert shop.run().ret == 3
+    assert [decision[:2] for decision in shop.decisions] == [
+        (UNDECIDED, "evaluator_not_validated")
+    ] * 2

@@ -1,8 +1,8 @@
 import shlex
 import signal
-import time
 
 import pytest
+from workshop import wait_for
 
 from oloproof.model.run import Status
 
@@ -25,13 +25,6 @@ def judge(request):
         raise OSError("judge is down")
     return json.dumps({"rationale": "ok", "pass": True})
 """
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def stored(shop):

@@ -1,0 +1,3 @@
+stop_early: true
+rules:
+  - {metric: noted, min: 0.80}

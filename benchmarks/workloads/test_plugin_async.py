@@ -1,0 +1,8 @@
+import pytest
+from assistant import ask_async
+from test_plugin import test_chat  # noqa: F401
+
+
+@pytest.fixture
+def adapter():
+    return ask_async
