@@ -78,9 +78,13 @@ class Poster:
             raise Unavailable(
                 f"{self.place} timed out after {self._timeout:g} s; raise timeout="
             ) from None
+        except urllib3.exceptions.ProtocolError:
+            raise Unavailable(
+                f"the reply from {self.place} was cut off: the connection closed before its end"
+            ) from None
         except urllib3.exceptions.HTTPError as error:
             raise Unavailable(
-                f"the reply from {self.place} was cut off: {self._cause(error)}"
+                f"the reply from {self.place} cannot be read: {self._cause(error)}"
             ) from None
         except OSError as error:  # This takes in the errors of `requests`.
             raise Unavailable(

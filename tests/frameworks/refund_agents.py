@@ -58,8 +58,8 @@ def fastapi_service():
     client = openai.AsyncOpenAI()
     histories = {}
 
-    def event(name, **data):
-        return f"event: {name}\ndata: {json.dumps(data)}\n\n"
+    def event(kind, **data):
+        return f"event: {kind}\ndata: {json.dumps(data)}\n\n"
 
     async def converse(messages):
         usage = {"input_tokens": 0, "output_tokens": 0, "model": MODEL}
