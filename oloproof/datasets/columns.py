@@ -11,9 +11,9 @@ from typing import Any
 
 import attrs
 
-from oloproof.datasets.files import embedded_json
 from oloproof.datasets.native import near_miss
 from oloproof.messages import UnknownShape
+from oloproof.messages.embedded import embedded_json
 from oloproof.messages.keys import holds_call, spelling
 
 # Each meaning has our own name first, which wins over the others.

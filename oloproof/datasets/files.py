@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from oloproof.messages.embedded import MAX_DEPTH, TOO_DEEP, check_depth, finite
 from oloproof.model.errors import DatasetError
 
 MAX_FILE_BYTES = 2**30
 MAX_ROW_CHARACTERS = 20_000_000
 MAX_YAML_CHARACTERS = 20_000_000
-MAX_DEPTH = 100
 
 _EXPORTS = ("resourceSpans", "resource_spans", "batches", "traces", "data", "eval_cases")
 """Keys of one object that holds many conversations, which the limit on a row would not fit."""
-TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the limit"
 _GAP = r"(?:[\s,\ufeff]+|(?:#|//|```)[^\r\n]*)*+"
 """What may stand between rows: commas, comments, and the BOM of a file that was appended."""
 _gap = re.compile(_GAP).match
@@ -46,14 +44,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _finite(text: str) -> float:
-    if math.isfinite(number := float(text)):
-        return number
-    raise ValueError(f"{text:.40} is not a JSON number; write null for a value that is absent")
-
-
 _decode = json.JSONDecoder(
-    object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite
+    object_pairs_hook=_object, parse_float=finite, parse_constant=finite
 ).raw_decode
 
 
@@ -110,35 +102,3 @@ def check_size(characters: int) -> None:
         raise ValueError(
             f"the row has {characters:,} characters and the limit is {MAX_ROW_CHARACTERS:,}"
         )
-
-
-def check_depth(value: Any) -> None:
-    """Refuse data that the code which stores and shows it could not recurse into."""
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            if isinstance(parent, dict | list)
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-        if not level:
-            return
-    raise ValueError(TOO_DEEP)
-
-
-_decode_leniently = json.JSONDecoder(parse_float=_finite, parse_constant=lambda _: None).decode
-
-
-def embedded_json(value: Any) -> Any:
-    """The data in a string of JSON, which logs use for nested values. Anything else, as it is."""
-    if not isinstance(value, str):
-        return value
-    try:
-        data = _decode_leniently(value)
-    except ValueError:
-        return value
-    if value.count("{") + value.count("[") > MAX_DEPTH:
-        check_depth(data)
-    return data

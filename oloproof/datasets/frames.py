@@ -10,6 +10,7 @@ from typing import Any
 
 from oloproof.datasets import files
 from oloproof.datasets.kinds import NotRead
+from oloproof.messages.embedded import embedded_json
 from oloproof.model.errors import DatasetError, describe
 
 
@@ -43,7 +44,7 @@ def frame_rows(frame: Any) -> list[Any] | None:
     if named := [name for name in frame.index.names if name and name not in frame.columns]:
         frame = frame.reset_index(named)
     if {"trace", "trace_id"} <= set(frame.columns):  # What mlflow.search_traces returns.
-        return [files.embedded_json(trace) for trace in frame["trace"]]
+        return [embedded_json(trace) for trace in frame["trace"]]
     return [
         {key: value for key, value in row.items() if value is not None and not is_missing(value)}
         for row in frame.to_dict("records")

@@ -44,7 +44,7 @@ def convert(fields: dict[str, Any]) -> str | None:
         expected = None  # The keys may be the user's own. They stay in metadata, with a warning.
     if expected and fields.get("expected") is None:
         fields["expected"] = expected
-    elif tool == "inspect":
+    elif tool == "inspect" and fields.get("expected") is not None:
         return None  # The row has a reference of ours, so its "target" means something else.
     if tool == "inspect":
         _inspect(fields)

@@ -17,6 +17,7 @@ from oloproof.datasets.findings import Findings
 from oloproof.datasets.rows import RowReader, inner_rows, looks_like_row
 from oloproof.datasets.table import add_table
 from oloproof.datasets.traces import langfuse
+from oloproof.messages.embedded import check_depth
 from oloproof.model.case import Case
 from oloproof.model.codec import snapshot
 from oloproof.model.errors import DatasetError
@@ -231,7 +232,7 @@ class _Reader:
             item = item.to_dict()
         try:
             row = snapshot(frames.without_missing(item), strict=True)
-            files.check_depth(row)
+            check_depth(row)
         except (TypeError, ValueError, RecursionError) as error:
             raise DatasetError(f"{where}: a row must be JSON data: {error}") from None
         if from_file:

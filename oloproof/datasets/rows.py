@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from oloproof.datasets import chats, columns, files, native, other_tools, references
+from oloproof.datasets import chats, columns, native, other_tools, references
 from oloproof.datasets.dataset import LeftOut
 from oloproof.datasets.findings import Findings, Refusal
 from oloproof.datasets.table import Row, add_table
@@ -13,6 +13,7 @@ from oloproof.datasets.traces import langfuse, mlflow, otel
 from oloproof.datasets.traces.sessions import Traces
 from oloproof.datasets.traces.spans import Span
 from oloproof.messages import is_message
+from oloproof.messages.embedded import TOO_DEEP
 from oloproof.messages.keys import holds_call, spelling
 from oloproof.model.case import Case
 from oloproof.model.conversation import UNSEEN_CALLS, Conversation
@@ -48,7 +49,7 @@ class RowReader:
         except ValueError as error:
             self._findings.refuse(Refusal(where, error))
         except RecursionError:
-            raise DatasetError(f"{where}: {files.TOO_DEEP}") from None
+            raise DatasetError(f"{where}: {TOO_DEEP}") from None
 
     def end_source(self) -> None:
         """Read the rows that turned out to be a table's. A table does not go on in another file."""

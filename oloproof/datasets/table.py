@@ -13,12 +13,13 @@ import attrs
 
 from oloproof.datasets import columns as naming
 from oloproof.datasets.columns import Columns
-from oloproof.datasets.files import check_size, embedded_json
+from oloproof.datasets.files import check_size
 from oloproof.datasets.findings import Findings, Refusal
 from oloproof.datasets.native import read_number
 from oloproof.datasets.references import expected_by_turn, expected_tools
 from oloproof.datasets.transcript import context, mark_unseen_calls, transcribe
 from oloproof.messages import Message, UnknownShape, read_dialogue, read_message
+from oloproof.messages.embedded import embedded_json
 from oloproof.messages.read import role_of
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import Turn

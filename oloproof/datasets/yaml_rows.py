@@ -17,6 +17,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
 
 from oloproof.datasets import files
+from oloproof.messages.embedded import MAX_DEPTH, TOO_DEEP
 from oloproof.messages.keys import spelling
 from oloproof.model.errors import DatasetError
 from oloproof.model.yaml_file import explain
@@ -101,8 +102,8 @@ class _Builder:
             return self._alias(event, place, depth)
         if event.tag not in _PLAIN_TAGS:
             raise self._error(event, f"the tag {event.tag} is not read; put quotes around text")
-        if depth > files.MAX_DEPTH:
-            raise self._error(event, files.TOO_DEEP)
+        if depth > MAX_DEPTH:
+            raise self._error(event, TOO_DEEP)
         if isinstance(event, events.ScalarEvent):
             node = self._scalar(event, place)
         elif isinstance(event, events.SequenceStartEvent):
@@ -122,8 +123,8 @@ class _Builder:
         self._aliased += node.size
         if len(self._text) + self._aliased > files.MAX_YAML_CHARACTERS:
             raise self._error(event, _too_large())
-        if depth + node.height > files.MAX_DEPTH:
-            raise self._error(event, files.TOO_DEEP)
+        if depth + node.height > MAX_DEPTH:
+            raise self._error(event, TOO_DEEP)
         if node.typed is not None:
             return attrs.evolve(node, value=_plain(node.typed, place))
         return node

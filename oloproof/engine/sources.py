@@ -49,14 +49,13 @@ def names_run(name: str, base: Path) -> bool:
     return bool(looks_like) and not (base / name).exists()
 
 
-_names_run = names_run
-
-
 def _run_as_dataset(reference: str, base: Path, project: Project) -> Dataset:
     try:
         found = project.resolve(reference, base)
     except SetupError as error:
         raise DatasetError(str(error)) from None
+    if not found.arms:
+        raise DatasetError(f"{found.run.id} ended before it had any case")
     arm, *others = found.arms
     if any(other.suite is not arm.suite for other in others):
         suites = some(suite.name for suite in found.run.suites)

@@ -42,7 +42,7 @@ _TELLING = re.compile(
 _CALL_KEYS = frozenset(("tool_calls", "tool_call", "tools_called", "function_call", "tool_use"))
 _CALL_TYPES = ("tool_use", "tool_call", "function_call")
 _NAME_KEYS = frozenset(("name", "tool", "tool_name", "function", "function_name", "action"))
-_ARGUMENT_KEYS = frozenset((*ARGUMENT_KEYS, "tool_input", "action_input", "kwargs"))
+ARGUMENT_NAMES = frozenset((*ARGUMENT_KEYS, "tool_input", "action_input", "kwargs"))
 
 spelling = functools.lru_cache(maxsize=4096)(normal_name)
 
@@ -51,7 +51,7 @@ def fields_of(item: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that have a value, with `toolUseId` and `Tool-Use-ID` spelt `tool_use_id`."""
     fields: dict[str, Any] = {}
     for key, value in item.items():
-        if value is not None and fields.setdefault(spelling(key), value) is not value:
+        if value is not None and fields.setdefault(spelling(key), value) != value:
             raise ValueError(f'"{key}" is given twice, in different spellings; keep one')
     return fields
 
@@ -69,11 +69,17 @@ def take_id(fields: dict[str, Any], *keys: str) -> str | None:
     return None if found in (None, "") else str(found)
 
 
-def check_rest(fields: Mapping[str, Any], owner: str, known: Collection[str] = ()) -> None:
-    """Refuse the unread keys that could hold text or a call."""
-    for key, value in labels_in(fields, owner, known).items():
+def check_rest(
+    fields: Mapping[str, Any], owner: str, known: Collection[str] = ()
+) -> dict[str, Any]:
+    """Refuse the unread keys that could hold text or a call. Returns those that hold numbers."""
+    if fields.keys() <= _BOOKKEEPING:
+        return {}
+    labels = labels_in(fields, owner, known)
+    for key, value in labels.items():
         if isinstance(value, str):
             raise _unknown(owner, key, value)
+    return labels
 
 
 def labels_in(fields: Mapping[str, Any], owner: str, known: Collection[str] = ()) -> dict[str, Any]:
@@ -121,7 +127,7 @@ def holds_call(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     keys = {spelling(key) for key, item in value.items() if item not in (None, "", [])}
-    if keys & _CALL_KEYS or (keys & _NAME_KEYS and keys & _ARGUMENT_KEYS):
+    if keys & _CALL_KEYS or (keys & _NAME_KEYS and keys & ARGUMENT_NAMES):
         return True
     if value.get("type") in _CALL_TYPES:
         return True

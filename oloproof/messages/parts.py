@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
+from oloproof.messages.embedded import embedded_json
 from oloproof.messages.keys import (
+    ARGUMENT_NAMES,
     check_rest,
     fields_of,
     holds_call,
     is_bookkeeping,
-    labels_in,
     spelling,
     take,
     take_id,
 )
 from oloproof.messages.records import Part, ToolCall, ToolResult, UnknownShape
-from oloproof.model.codec import snapshot
-from oloproof.model.conversation import ARGUMENT_KEYS, as_text
+from oloproof.model.conversation import as_text
 
 _Fields = dict[str, Any]
 _CALL_IDS = ("call_id", "tool_use_id", "tool_call_id", "id")
 _RESULT_KEYS = ("content", "response", "result", "output")
+_OPENAI_CALL = frozenset(("id", "type", "function"))  # The usual call, which needs no table.
 _BESIDE_A_CALL = ("view", "context")  # Inspect's.
 
 
@@ -43,26 +42,17 @@ def read_arguments(arguments: Any) -> Any:
     """Arguments as data. Malformed ones are the assistant's doing, and stay for evaluators."""
     if arguments is None or arguments == "":
         return {}
-    if isinstance(arguments, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            if arguments.count("[") + arguments.count("{") < 100 or _is_shallow(arguments):
-                return snapshot(json.loads(arguments), strict=True)
-    return arguments
-
-
-def _is_shallow(text: str) -> bool:
-    """Whether JSON text nests less than 100 deep, so that whatever stores it can recurse."""
-    level = [json.loads(text)]
-    for _ in range(100):
-        nested = [item for item in level if isinstance(item, dict | list)]
-        level = [v for item in nested for v in (item.values() if isinstance(item, dict) else item)]
-    return not level
+    return embedded_json(arguments)
 
 
 def read_call(item: Any) -> ToolCall:
     """An entry of a message's list of tool calls."""
     if not isinstance(item, dict):
         raise ValueError(f'a tool call needs a "name"; found {as_text(item):.200}')
+    if item.keys() == _OPENAI_CALL and type(function := item["function"]) is dict:
+        name = function.get("name")
+        if len(function) == 2 and isinstance(name, str) and "arguments" in function:
+            return ToolCall(name, read_arguments(function["arguments"]), take_id({**item}, "id"))
     return _call(fields_of(item))
 
 
@@ -73,24 +63,20 @@ def _call(fields: _Fields) -> ToolCall:
     name = take(fields, "tool_name", "name", "function", "tool")
     if not isinstance(name, str):
         raise ValueError(f'a tool call needs a "name"; found {as_text(fields):.200}')
-    given = [fields.pop(key) for key in (*ARGUMENT_KEYS, "tool_input", "kwargs") if key in fields]
+    given = [fields.pop(key) for key in sorted(fields.keys() & ARGUMENT_NAMES)]
     arguments = [found for found in map(read_arguments, given) if found != {}] or [{}]
     if any(other != arguments[0] for other in arguments):
         raise UnknownShape(f'the call of "{name:.60}" has two different sets of arguments')
     # A hosted MCP call that was approved is the call that approval was asked for.
     call_id = take_id(fields, "approval_request_id", *_CALL_IDS)
     outcome = {}
-    if any(key in fields for key in ("result", "output", "response")):
+    if not fields.keys().isdisjoint(("result", "output", "response")):
         outcome["result"] = take(fields, "result", "output", "response")
     if error := take(fields, "error", "parse_error"):
         outcome["error"] = error
-    owner = f'the call of "{name:.60}"'
-    check_rest(fields, owner, _BESIDE_A_CALL)
-    if not given and any(
-        isinstance(value, dict) and value
-        for value in labels_in(fields, owner, _BESIDE_A_CALL).values()
-    ):
-        raise UnknownShape(f'{owner} has no "arguments"; found keys {list(fields)}')
+    labels = check_rest(fields, f'the call of "{name:.60}"', _BESIDE_A_CALL)
+    if not given and any(isinstance(value, dict) for value in labels.values()):
+        raise UnknownShape(f'the call of "{name:.60}" has no "arguments"; found {list(labels)}')
     return ToolCall(name, arguments[0], call_id, outcome)
 
 
@@ -287,16 +273,19 @@ def _pieces(part: Any) -> list[_Piece]:
     return pieces
 
 
-def read_parts(content: Iterable[Any], *, flowing: bool = False) -> list[Part]:
+def read_parts(content: list[Any], *, flowing: bool = False) -> list[Part]:
     """A message's parts, with neighbouring texts joined.
 
     Each text has a line to itself, unless the content is `flowing`, as a model's is. A model's
     text is split around its citations and between its words, in the middle of a sentence.
     """
-    content = list(content)
-    cited = flowing and any(
-        isinstance(part, dict) and (part.get("citations") or "citationsContent" in part)
-        for part in content
+    cited = (
+        flowing
+        and len(content) > 1
+        and any(
+            isinstance(part, dict) and (part.get("citations") or "citationsContent" in part)
+            for part in content
+        )
     )
     found: list[Part] = []
     run: list[str] = []

@@ -183,7 +183,9 @@ def _is_result(part: Any) -> bool:
 
 def _more_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """Take out what LangChain kept of the vendor's own message, but for its private notes."""
-    more = fields.pop("additional_kwargs", {})
+    more = fields.pop("additional_kwargs", None)
+    if not more:
+        return {}
     if not isinstance(more, dict):
         raise ValueError(f'"additional_kwargs" must be an object; found {more!r:.80}')
     return fields_of({key: value for key, value in more.items() if not key.startswith("__")})
@@ -195,19 +197,10 @@ def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
     parts = _content(role, fields, more)
     if tagged and role == "assistant":
         parts = [piece for part in parts for piece in _split_tags(part)]
-    # LangChain has each call up to three times: in the content, parsed, and as the vendor sent it.
-    is_summary = "tools_called" in fields or "mcp_tools_called" in fields
-    in_content = len(parts)
-    for source in (fields, more):
-        listed = [call for key in _CALL_LISTS for call in _listed(source.pop(key, None) or [])]
-        _add_calls(parts, [read_call(call) for call in listed])
-    added = parts[in_content:]
-    if added and (is_summary or all(isinstance(p, ToolCall) and p.outcome for p in added)):
-        parts = added + parts[:in_content]  # Calls that have their results led to the text.
-    parts += read_parts(_listed(more.pop("tool_outputs", [])))
+    if more or not fields.keys().isdisjoint(_CALL_LISTS):
+        parts = _with_listed_calls(parts, fields, more)
     if fields.get("tool_call_chunks") and not any(isinstance(p, ToolCall) for p in parts):
         raise UnknownShape('the message has "tool_call_chunks", but no whole call')
-    fields |= labels_in(more, '"additional_kwargs"')
     if role != "assistant" and any(isinstance(part, ToolCall) for part in parts):
         raise UnknownShape(f"a {role} message holds a tool call, which only the assistant can make")
     details = fields.get("response_metadata")
@@ -220,6 +213,24 @@ def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
     if role == "user" and _only_results(parts):
         role = "tool"  # Anthropic, Bedrock and Gemini send tools' results in the user's name.
     return Message(role, parts, usage, None if passages is None else _listed(passages))
+
+
+def _with_listed_calls(
+    parts: list[Part], fields: dict[str, Any], more: dict[str, Any]
+) -> list[Part]:
+    """LangChain has a call up to three times: in the content, parsed, and as the vendor sent it."""
+    is_summary = "tools_called" in fields or "mcp_tools_called" in fields
+    in_content = len(parts)
+    for source in (fields, more):
+        lists = [_listed(source.pop(key) or []) for key in _CALL_LISTS if key in source]
+        _add_calls(parts, [read_call(call) for calls in lists for call in calls])
+    added = parts[in_content:]
+    if added and (is_summary or all(isinstance(p, ToolCall) and p.outcome for p in added)):
+        parts = added + parts[:in_content]  # Calls that have their results led to the text.
+    if more:
+        parts += read_parts(_listed(more.pop("tool_outputs", [])))
+        fields |= labels_in(more, '"additional_kwargs"')
+    return parts
 
 
 def _content(role: str, fields: dict[str, Any], more: dict[str, Any]) -> list[Part]:
@@ -258,7 +269,8 @@ def _split_tags(part: Part) -> list[Part]:
 
 def _add_calls(parts: list[Part], calls: list[ToolCall]) -> None:
     """Add a list of calls, but for those that the message has already in another form."""
-    if not calls:
+    if not calls or not any(isinstance(part, ToolCall) for part in parts):
+        parts += calls
         return
     by_id: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
     by_content: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)

@@ -139,7 +139,9 @@ def _ledger(traced: TracedTurn, tree: _Tree) -> CallLedger:
             ledger.add(reply, object(), None, main=True)
     if isinstance(last.output.answer, str):
         ledger.say(last.output.answer)
-    _add_inner_spans(ledger, traced, tree)
+    requested = {id(request.span) for request in traced.requests}
+    inner = [span for span in traced.spans if id(span) not in requested]
+    _add_outputs(ledger, inner, tree)
     for request in traced.requests:
         ledger.add(request.tail, object(), request.span.start - 1)
         ledger.add(_since_question(request.output.record or [], traced.asked), object(), None)
@@ -150,6 +152,8 @@ def _ledger(traced: TracedTurn, tree: _Tree) -> CallLedger:
         around = tree.parent(span) if span.kind is Kind.TOOL else None
         if span.kind is Kind.TOOL and not (around and _is_same_run(around, span)):
             ledger.add_tool_span(span)
+    if ledger.lacks_results:  # A result that has no span of its own is in the next request.
+        _add_inputs(ledger, [span for span in inner if span.kind is Kind.MODEL])
     return ledger
 
 
@@ -160,26 +164,36 @@ def _is_same_run(outer: Span, inner: Span) -> bool:
     return outer.inputs == inner.inputs or not isinstance(outer.inputs, dict)
 
 
-def _add_inner_spans(ledger: CallLedger, traced: TracedTurn, tree: _Tree) -> None:
+def _add_outputs(ledger: CallLedger, inner: list[Span], tree: _Tree) -> None:
     """Calls that only the spans inside the requests tell of, a sub-agent's among them."""
-    requested = {id(request.span) for request in traced.requests}
-    inner = [span for span in tree.models if id(span) not in requested]
-    for span in inner:
-        try:
-            ledger.add(read_output(span.outputs).reply or [], tree.layer(span), span.start)
-        except Unclear:
-            span.called_tools = span.called_tools or "call" in str(span.outputs).lower()
-    # Results that have no span of their own are in the next request.
-    if ledger.has_calls or not all(span.outputs for span in inner):
-        for span in inner:
-            with contextlib.suppress(Unclear):
-                sent = request_messages(span.inputs)
-                if any(message.role in ("user", "tool") for message in sent):
-                    ledger.add(after_last_user(sent), object(), span.start - 1)
     if not tree.models:
-        for span in traced.spans:
-            if span.kind is Kind.OTHER and id(span) not in requested:
+        for span in inner:
+            if span.kind is Kind.OTHER:
                 ledger.add(_messages_in(span), object(), span.start)
+        return
+    models = [span for span in inner if span.kind is Kind.MODEL]
+    wrappers = {id(tree.parent(span)) for span in tree.models if span.outputs}
+    is_whole = True
+    for span in models:
+        if id(span) in wrappers:
+            continue
+        try:
+            reply = read_output(span.outputs).reply
+        except Unclear:
+            reply = None
+            span.called_tools = span.called_tools or "call" in str(span.outputs).lower()
+        ledger.add(reply or [], tree.layer(span), span.start)
+        is_whole = is_whole and reply is not None
+    if not is_whole:
+        _add_inputs(ledger, models)
+
+
+def _add_inputs(ledger: CallLedger, models: list[Span]) -> None:
+    for span in models:
+        with contextlib.suppress(Unclear):
+            sent = request_messages(span.inputs)
+            if any(message.role in ("user", "tool") for message in sent):
+                ledger.add(after_last_user(sent), object(), span.start - 1)
 
 
 def _messages_in(span: Span) -> list[Message]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
-from oloproof.datasets.files import embedded_json
 from oloproof.datasets.native import read_id
 from oloproof.datasets.traces.spans import Kind, Span, first
 from oloproof.messages import is_message, read_usage
+from oloproof.messages.embedded import embedded_json
 from oloproof.model.words import some
 
 _KINDS = {
@@ -31,6 +32,7 @@ _CALL_IDS = (
     *("gen_ai.tool.call.id", "tool_call.id", "tool.id", "ai.toolCall.id"),
     "traceloop.association.properties.lc_tool_call_id",
 )
+_FLATTENED = ("llm.input_messages.", "llm.output_messages.", "gen_ai.prompt.", "gen_ai.completion.")
 _MODEL_SIGNS = ("gen_ai.output.messages", "gen_ai.prompt.0.role", "gen_ai.request.model")
 _MAY_HOLD_TEXT = re.compile(
     r"(messages?|prompt|completion|request|response|input|output|choice|content|text)$", re.I
@@ -56,7 +58,7 @@ def fill_in(span: Span, name: str, found: dict[str, Any], events: list[str]) -> 
     elif span.kind is not Kind.ASIDE:
         _fill_in_messages(span, found)
         if span.inputs is None or span.outputs is None:
-            span.gap = _gap(span, found, events)
+            span.gap = span.gap or _gap(span, found, events)
         if span.kind is Kind.MODEL or "llm.token_count.prompt" in found:
             _fill_in_model(span, found)
 
@@ -106,8 +108,9 @@ def _fill_in_retriever(span: Span, found: dict[str, Any]) -> None:
 
 
 def _fill_in_messages(span: Span, found: dict[str, Any]) -> None:
-    span.inputs = _inputs(span, found)
-    span.outputs = _outputs(span, found)
+    flat = {key: value for key, value in found.items() if key.startswith(_FLATTENED)}
+    span.inputs = _inputs(span, found, flat)
+    span.outputs = _outputs(span, found, flat)
     if span.inputs is None and span.outputs is None:
         if request := found.get("gcp.vertex.agent.llm_request"):
             span.inputs = _adk_request(embedded_json(request))
@@ -161,7 +164,7 @@ def _data(value: Any) -> Any:
     return data if isinstance(data, dict | list | str) else value  # "42" is what someone typed.
 
 
-def _value(span: Span, found: dict[str, Any], side: str) -> Any:
+def _value(found: dict[str, Any], side: str) -> Any:
     """OpenInference's record of a whole input or output."""
     value = found.get(f"{side}.value")
     kind = found.get(f"{side}.mime_type")
@@ -202,17 +205,20 @@ def _holds_messages(value: Any) -> bool:
     return isinstance(value, list) and any(map(is_message, value))
 
 
-def _inputs(span: Span, found: dict[str, Any]) -> Any:
+def _inputs(span: Span, found: dict[str, Any], flattened: dict[str, Any]) -> Any:
     if messages := _genai(found, "gen_ai.input.messages"):
         return messages
-    value = _value(span, found, "input")
-    flat = _flat_messages(found, "llm.input_messages.", "gen_ai.prompt.", "user")
+    flat = _flat_messages(flattened, "llm.input_messages.", "gen_ai.prompt.", "user")
     if not flat:
-        return _whole(span, value)
+        return _whole(span, _value(found, "input"))
     # A chain lists only its first message, and a span that is full drops its earliest attributes.
-    is_whole = all(m["content"] or m["tool_calls"] for m in flat if m["role"] == "user") and (
+    is_whole = all(m["content"] for m in flat if m["role"] == "user") and (
         "llm.input_messages.0.message.role" in found or "gen_ai.prompt.0.role" in found
     )
+    is_chained = '"previous_response_id"' in str(found.get("input.value"))
+    if is_whole and span.kind is Kind.MODEL and not is_chained:
+        return flat
+    value = _value(found, "input")
     if _holds_messages(value) and not (is_whole and span.kind is Kind.MODEL):
         return value
     if isinstance(value, dict) and "previous_response_id" in value:
@@ -220,16 +226,16 @@ def _inputs(span: Span, found: dict[str, Any]) -> Any:
     return flat if is_whole or value is None else _whole(span, value)
 
 
-def _outputs(span: Span, found: dict[str, Any]) -> Any:
+def _outputs(span: Span, found: dict[str, Any], flattened: dict[str, Any]) -> Any:
     if messages := _genai(found, "gen_ai.output.messages"):
         return messages
-    value = _value(span, found, "output")
+    value = _value(found, "output")
     # The vendor's own response has everything. The list leaves out the tools that a vendor hosts.
     if isinstance(value, dict) and (
         is_message(value) or value.get("object") == "response" or "candidates" in value
     ):
         return value
-    flat = _flat_messages(found, "llm.output_messages.", "gen_ai.completion.", "assistant")
+    flat = _flat_messages(flattened, "llm.output_messages.", "gen_ai.completion.", "assistant")
     if not flat:
         return _whole(span, value)
     if isinstance(value, dict) and "choices" in value:
@@ -257,18 +263,27 @@ def _numbered(flat: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
     for key in [key for key in flat if key.startswith(prefix)]:
         number, _, rest = key.removeprefix(prefix).partition(".")
         if number.isdecimal():
-            for wrapper in ("message.", "message_content.", "tool_call.", "function.", "document."):
-                rest = rest.removeprefix(wrapper)
-            items.setdefault(int(number), {})[rest] = flat[key]
+            items.setdefault(int(number), {})[_unwrapped(rest)] = flat[key]
     return [items[number] for number in sorted(items)]
 
 
+@functools.lru_cache(maxsize=4096)
+def _unwrapped(key: str) -> str:
+    for wrapper in ("message.", "message_content.", "tool_call.", "function.", "document."):
+        key = key.removeprefix(wrapper)
+    return key
+
+
 def _flat_messages(found: dict[str, Any], prefix: str, older: str, role: str) -> list[Any]:
+    if not found:
+        return []
     return [_message(item, role) for item in _numbered(found, prefix) or _numbered(found, older)]
 
 
 def _message(flat: dict[str, Any], role: str) -> dict[str, Any]:
     """Keys that are not known here are passed on, for the strict reader to judge."""
+    if flat.keys() == {"role", "content"} and not str(flat["content"]).startswith("["):
+        return flat
     lists = ("contents.", "content.", "tool_calls.", "function_call", "content_filter_results")
     message = {key: value for key, value in flat.items() if not key.startswith(lists)}
     parts = [part.get("", part) for part in _numbered(flat, "content.")]

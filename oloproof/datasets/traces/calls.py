@@ -14,9 +14,9 @@ from typing import Any
 
 import attrs
 
-from oloproof.datasets.files import embedded_json
 from oloproof.datasets.traces.spans import Span
 from oloproof.messages import Message, ToolCall, ToolResult, is_message, read_message
+from oloproof.messages.embedded import embedded_json
 from oloproof.messages.keys import spelling
 from oloproof.messages.turns import Step
 from oloproof.model.codec import digest
@@ -44,6 +44,10 @@ class CallLedger:
     @property
     def has_calls(self) -> bool:
         return bool(self._index)
+
+    @property
+    def lacks_results(self) -> bool:
+        return any("result" not in entry.call for entry in self._index.get(("any",), ()))
 
     def say(self, text: str) -> None:
         self._main.append(text)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from oloproof.datasets.files import embedded_json
 from oloproof.datasets.native import read_id
 from oloproof.datasets.traces.spans import Kind, Span, first, nanoseconds
 from oloproof.messages import read_usage
+from oloproof.messages.embedded import embedded_json
 from oloproof.messages.keys import fields_of, spelling
 
 _KINDS = {

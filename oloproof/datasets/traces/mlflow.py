@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from oloproof.datasets.files import embedded_json
 from oloproof.datasets.native import read_id
 from oloproof.datasets.traces.attributes import handoff_tool
 from oloproof.datasets.traces.spans import Kind, Span, nanoseconds
 from oloproof.messages import read_usage
+from oloproof.messages.embedded import embedded_json
 
 _KINDS = {
     "CHAT_MODEL": Kind.MODEL,
