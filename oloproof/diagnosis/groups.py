@@ -13,6 +13,7 @@ from oloproof.diagnosis.reasons import Failure, failures_in, generalised
 from oloproof.diagnosis.shortfalls import shortfalls
 from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.failures import Concentration, FailureGroup, FailureKind
+from oloproof.model.masking import Masker
 from oloproof.model.redaction import redactor
 from oloproof.model.result import Result
 from oloproof.model.run import Arm
@@ -32,6 +33,7 @@ _CauseKey = tuple[str, str, FailureKind, str | None, str]
 def failure_groups(result: Result) -> tuple[FailureGroup, ...]:
     """The candidates' failures, with the largest group first."""
     members: dict[_CauseKey, list[_Member]] = {}
+    masker = Masker(result.run.redact)
     tables = {}
     baselines = {}
     for arm in result.arms:
@@ -54,7 +56,7 @@ def failure_groups(result: Result) -> tuple[FailureGroup, ...]:
             tables[key] = populations[key[2:4]], {member.case.id for member in own}
     concentrated = concentrations(tables)
     groups = [
-        _group(key, on_turn, concentrated.get(key), baselines[key[:2]])
+        _group(key, on_turn, concentrated.get(key), baselines[key[:2]], masker)
         for key, own in members.items()
         for on_turn in _by_turn(own)
     ]
@@ -141,6 +143,7 @@ def _group(
     members: list[_Member],
     concentration: Concentration | None,
     baseline: dict[str, Trial],
+    masker: Masker,
 ) -> FailureGroup:
     def has_value(member: _Member) -> bool:
         if concentration is None:
@@ -157,9 +160,12 @@ def _group(
     example = members[0]
     before = baseline.get(example.case.id)
     divergence = None
-    # A masked baseline differs wherever text was replaced, which would say nothing.
-    if before is not None and before.recording.masked == example.trial.recording.masked:
-        divergence = first_difference(example.trial.recording, before.recording)
+    if before is not None:
+        sides = [example.trial.recording, before.recording]
+        # A masked side would differ from an original wherever text was replaced.
+        if any(side.masked for side in sides):
+            sides = [masker.record(side) for side in sides]
+        divergence = first_difference(*sides)
     suite, system, kind, criterion, cause = key
     return FailureGroup(
         suite=suite,

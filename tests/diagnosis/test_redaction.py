@@ -175,6 +175,7 @@ def test_a_masked_bundle_gates_and_pairs_as_the_original_does(cli, private):
     for data in found[1:]:
         assert data["differences"] == found[0]["differences"]
         assert data["comparisons"] == found[0]["comparisons"]
+        assert data["failure_groups"][0]["first_difference"]["part"] == "tool calls"
 
 
 def test_an_edit_outside_the_masked_text_is_still_noticed(cli, private):
