@@ -66,7 +66,8 @@ class Adjustment:
         found = []
         if measured.level is not None:
             found.append(self._at_the_end(sample, (1 - measured.level) / 2 / divisor, missing_at))
-        if measured.early_tail and not (found and self.values is not None):
+        # An audit stops no run, so it needs the bets only where something else stopped it.
+        if measured.early_tail and (self.values is None or measured.level is None):
             found.append(self._at_any_time(sample, measured.early_tail / 2 / divisor, missing_at))
         lower = max(bounds[0] for bounds in found)
         upper = min(bounds[1] for bounds in found)
@@ -123,16 +124,14 @@ class Adjustment:
     def adjusted(self) -> Adjusted:
         lower, upper = self.bounds()
         estimate = self.estimate()
-        audited = self.values is not None
-        return Adjusted(
-            basis="audited" if audited else self.calibration.basis,
-            estimate=None if estimate is None else min(max(estimate, lower), upper),
-            lower=lower,
-            upper=upper,
-            n_labels=audits.n_labelled(self.values or ())
-            if audited
-            else self.calibration.trust.n_labels,
-        )
+        basis = self.calibration.basis
+        n_labels = self.calibration.trust.n_labels
+        if self.values is not None:
+            basis = "audited"
+            n_labels = audits.n_labelled(self.values)
+        if estimate is not None:
+            estimate = min(max(estimate, lower), upper)
+        return Adjusted(basis=basis, estimate=estimate, lower=lower, upper=upper, n_labels=n_labels)
 
 
 def adjust(measured: Measurement, calibration: Calibration, audit: RunAudit) -> Adjustment | None:

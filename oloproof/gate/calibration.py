@@ -154,7 +154,8 @@ def calibrate(
     metric = spec.criterion if series.power else series.name
     found = find_record(spec, validations)
     record = None if isinstance(found, NoRecord) else found
-    patterns = kind_patterns = record.metrics.get(metric, ()) if record else ()
+    patterns = record.metrics.get(metric, ()) if record else ()
+    kind_patterns = patterns
     if record and record.labels and asked == "corrected":
         kind_patterns = count_patterns(spec, metric, record.labels, kindly=True)
     return Calibration(

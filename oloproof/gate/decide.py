@@ -61,7 +61,7 @@ class _Outcome:
 
 
 @attrs.frozen
-class _Judged:
+class _KnownErrors:
     """The judge behind a rule, and the audit of the system that the rule is about."""
 
     calibration: Calibration
@@ -78,7 +78,7 @@ def decide(
     """A decision for each slice of one system."""
     judge = None
     if calibration := calibrate(rule, slices[0].series, policy, validations):
-        judge = _Judged(calibration, audit_of(slices[0], calibration, run_id))
+        judge = _KnownErrors(calibration, audit_of(slices[0], calibration, run_id))
     outcomes = [_outcome(rule, measured, policy, judge) for measured in slices]
     if len(slices) > 1 and not rule.counts:
         outcomes = _withhold_chance_failures(rule, slices, outcomes, policy)
@@ -88,7 +88,9 @@ def decide(
     ]
 
 
-def _outcome(rule: Rule, measured: Measurement, policy: Policy, judge: _Judged | None) -> _Outcome:
+def _outcome(
+    rule: Rule, measured: Measurement, policy: Policy, judge: _KnownErrors | None
+) -> _Outcome:
     metric = measured.metric
     if rule.requires_manual_review:
         return _Outcome(State.MANUAL_REVIEW, ("policy_requires_review",))
@@ -128,7 +130,9 @@ def _bound(rule: Rule, measured: Measurement) -> _Outcome:
     return _Outcome(state, (reason,), own_state=state)
 
 
-def _allow_for_judge(rule: Rule, measured: Measurement, own: _Outcome, judge: _Judged) -> _Outcome:
+def _allow_for_judge(
+    rule: Rule, measured: Measurement, own: _Outcome, judge: _KnownErrors
+) -> _Outcome:
     """The outcome on what people would have said, given the outcome at the judge's word."""
     calibration = judge.calibration
     could_fail = own.could_fail or own.state is State.FAIL
@@ -192,7 +196,7 @@ def _decision(
     measured: Measurement,
     outcome: _Outcome,
     policy: Policy,
-    judge: _Judged | None,
+    judge: _KnownErrors | None,
     run_id: str,
 ) -> Decision:
     blocks = outcome.state in policy.block_on or not measured.metric.n_observed
@@ -221,7 +225,7 @@ def _decision(
 
 
 def _explain(
-    rule: Rule, measured: Measurement, outcome: _Outcome, reason: str, judge: _Judged | None
+    rule: Rule, measured: Measurement, outcome: _Outcome, reason: str, judge: _KnownErrors | None
 ) -> str:
     if judge is not None and reason == _NOT_VALIDATED:
         return f"the judge cannot decide, since {'; '.join(judge.calibration.trust.problems)}"
@@ -241,7 +245,7 @@ def _explain(
     return _WORDS[reason]
 
 
-def _notes(outcome: _Outcome, judge: _Judged, blocks_as_fail: bool) -> tuple[str, ...]:
+def _notes(outcome: _Outcome, judge: _KnownErrors, blocks_as_fail: bool) -> tuple[str, ...]:
     notes = []
     if outcome.adjustment and outcome.adjusted:
         notes.append(describe(outcome.adjustment, outcome.adjusted))
@@ -266,7 +270,7 @@ def _advise(
     measured: Measurement,
     outcome: _Outcome,
     policy: Policy,
-    judge: _Judged | None,
+    judge: _KnownErrors | None,
     run_id: str,
 ) -> advice.Step:
     reason = outcome.reasons[0]

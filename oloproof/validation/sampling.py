@@ -39,7 +39,7 @@ class ToLabel:
 
 
 @attrs.frozen
-class Drawn:
+class RankedVerdict:
     """One of the run's verdicts, with its place in the random order."""
 
     rank: str
@@ -103,14 +103,14 @@ def draw(
 
 def choose(
     run_id: str, arms: Iterable[Arm], judge: EvaluatorSpec, size: int, seed: int
-) -> tuple[dict[str, Drawn], list[Audit]]:
+) -> tuple[dict[str, RankedVerdict], list[Audit]]:
     """The first verdict on each transcript to ask about, and all that was drawn from each system.
 
     Drawing goes on until it would need one more transcript than `size`.
     """
     orders = [(arm, _in_random_order(arm, judge, seed)) for arm in arms]
     merged = sorted((x for _, order in orders for x in order), key=lambda verdict: verdict.rank)
-    asked: dict[str, Drawn] = {}
+    asked: dict[str, RankedVerdict] = {}
     end = None
     for verdict in merged:
         if verdict.item not in asked and len(asked) == size:
@@ -121,7 +121,7 @@ def choose(
     return asked, audits if can_audit(judge) else []
 
 
-def _in_random_order(arm: Arm, judge: EvaluatorSpec, seed: int) -> list[Drawn]:
+def _in_random_order(arm: Arm, judge: EvaluatorSpec, seed: int) -> list[RankedVerdict]:
     """Ordered by what was judged alone: a verdict cannot change the order, and nor can a rerun.
 
     Each copy of a transcript has a place of its own, so a common one is drawn sooner and oftener.
@@ -132,11 +132,11 @@ def _in_random_order(arm: Arm, judge: EvaluatorSpec, seed: int) -> list[Drawn]:
         item = transcript.item
         rank = digest([seed, item, copies[item]] if copies[item] else [seed, item])
         copies[item] += 1
-        verdicts.append(Drawn(rank, item, key, transcript, answer))
+        verdicts.append(RankedVerdict(rank, item, key, transcript, answer))
     return sorted(verdicts, key=lambda verdict: verdict.rank)
 
 
-def _audit(run_id: str, arm: Arm, seed: int, order: list[Drawn], end: str | None) -> Audit:
+def _audit(run_id: str, arm: Arm, seed: int, order: list[RankedVerdict], end: str | None) -> Audit:
     draws = (
         Draw(case=case_digest(verdict.transcript.case.id), item=verdict.item, judge=verdict.answer)
         for verdict in order
@@ -145,7 +145,7 @@ def _audit(run_id: str, arm: Arm, seed: int, order: list[Drawn], end: str | None
     return Audit(arm=arm_digest(run_id, arm), seed=seed, n_verdicts=len(order), draws=tuple(draws))
 
 
-def _question(run_id: str, judge: EvaluatorSpec, verdict: Drawn) -> Question:
+def _question(run_id: str, judge: EvaluatorSpec, verdict: RankedVerdict) -> Question:
     transcript = verdict.transcript
     _, system, _, _ = verdict.key
     place = f"{run_id}:{system} {trial_name(transcript.case)}"

@@ -9,8 +9,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-import attrs
-
 from oloproof import stats
 from oloproof.model.interval import Interval
 from oloproof.model.spec import EvaluatorSpec
@@ -48,10 +46,18 @@ def trust_from(
     if isinstance(record, NoRecord):
         problem = record.problem
     elif patterns := record.metrics.get(metric):
-        return attrs.evolve(
-            _measure(patterns, levels, 1.0),
+        agreement, bias, passes, fails, _ = _rates(patterns, levels.confidence_level, 1.0)
+        problems = _problems(patterns, levels, 1.0)
+        return Trust(
             metric=metric,
             fingerprint=spec.fingerprint,
+            valid=not problems,
+            problems=problems,
+            n_labels=n_labels(patterns),
+            agreement=agreement,
+            pass_rate=passes,
+            fail_rate=fails,
+            bias=bias,
             kappa=record.kappa.get(metric),
         )
     elif spec.scope == "pair" and record.labels:
@@ -68,7 +74,7 @@ def labels_to_validate(patterns: Patterns, levels: Levels) -> int | None:
     now = n_labels(patterns)
 
     def suffices(total: int) -> bool:
-        return _measure(patterns, levels, total / now).valid
+        return not _problems(patterns, levels, total / now)
 
     most = max(_MOST_LABELS, 2 * now)
     if not now or not (suffices(now) or suffices(most)):
@@ -92,9 +98,9 @@ def class_samples(patterns: Patterns, scale: float = 1.0) -> tuple[stats.Sample,
     return passes, fails
 
 
-def _measure(patterns: Patterns, levels: Levels, scale: float) -> Trust:
-    """With a `scale`, what that many times as many labels like these would show."""
-    agreement, bias, passes, fails, separation = _rates(patterns, levels.confidence_level, scale)
+def _problems(patterns: Patterns, levels: Levels, scale: float) -> tuple[str, ...]:
+    """The checks that fail, or that would with `scale` times as many labels like these."""
+    agreement, bias, _, _, separation = _rates(patterns, levels.confidence_level, scale)
     failed, passed = (sum(row) * scale for row in two_by_two(patterns))
     least = levels.minimum_evaluator_agreement
     most = levels.maximum_evaluator_bias
@@ -119,17 +125,7 @@ def _measure(patterns: Patterns, levels: Levels, scale: float) -> Trust:
             "it is not shown to tell passes from fails: its two class rates' lower bounds sum to "
             f"{separation:.3f}, not over 1"
         )
-    return Trust(
-        metric="",
-        fingerprint="",
-        valid=not problems,
-        problems=tuple(problems),
-        n_labels=n_labels(patterns),
-        agreement=agreement,
-        pass_rate=passes,
-        fail_rate=fails,
-        bias=bias,
-    )
+    return tuple(problems)
 
 
 @functools.lru_cache(maxsize=128)
