@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
@@ -12,6 +13,8 @@ from oloproof.model.case import Case
 from oloproof.model.codec import digest
 from oloproof.model.errors import DatasetError, SetupError
 from oloproof.model.masking import Masker
+
+_ADVICE = "pin to another .jsonl file, and give the test both files"
 
 
 def pin(case: Case, path: Path, masker: Masker) -> str | None:
@@ -44,9 +47,8 @@ def pin(case: Case, path: Path, masker: Masker) -> str | None:
 
 def _content(path: Path) -> bytes:
     """The file's bytes, if a line of JSON may follow them."""
-    advice = "pin to a .jsonl file, and give the test both files"
     if path.suffix.lower() not in (".jsonl", ".ndjson"):
-        raise SetupError(f"--to {path}: a case is added as a line of JSON; {advice}")
+        raise SetupError(f"--to {path}: a case is added as a line of JSON; {_ADVICE}")
     try:
         content = path.read_bytes()
     except FileNotFoundError:
@@ -54,12 +56,17 @@ def _content(path: Path) -> bytes:
     except OSError as error:
         raise DatasetError(f"{path}: cannot be read: {error.strerror}") from None
     if not json.detect_encoding(content).startswith("utf-8"):
-        raise SetupError(f"{path} is not in UTF-8; save it so, or {advice}")
+        raise SetupError(f"{path} is not in UTF-8; save it so, or {_ADVICE}")
     if (path.parent / "run.json").exists() and path.name == "cases.jsonl":
-        raise SetupError(f"{path} is part of a bundle, which a new row would damage; {advice}")
+        raise SetupError(f"{path} is part of a bundle, which a new row would damage; {_ADVICE}")
     return content
 
 
-def _cases(path: Path, content: bytes) -> list[Case]:
-    is_blank = not content.decode("utf-8-sig", errors="replace").strip()
-    return [] if is_blank else list(read_dataset(path))
+def _cases(path: Path, content: bytes) -> Sequence[Case]:
+    lines = content.decode("utf-8-sig", errors="replace").splitlines()
+    if all(not line.strip() or line.lstrip().startswith(("#", "//")) for line in lines):
+        return ()
+    dataset = read_dataset(path)
+    if "table" in dataset.formats:
+        raise SetupError(f"{path} holds a table, which a line of JSON would damage; {_ADVICE}")
+    return dataset

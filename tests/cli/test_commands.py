@@ -215,6 +215,7 @@ def test_every_command_copes_with_a_run_that_died_in_collection(shop, cli):
         "export latest --output bundle": 0,
         "gate bundle --policy release.yaml": 2,
         "pin latest --case c00 --to kept.jsonl": 4,
+        "dataset latest": 2,
         "merge bundle": 4,
     }.items():
         done = cli(command)
@@ -222,3 +223,27 @@ def test_every_command_copes_with_a_run_that_died_in_collection(shop, cli):
         said = done.out + done.err
         assert any(word in said for word in ("collect", "before it had any case")), (command, said)
     assert cli("history").code == cli("inspect latest --json").code == 0
+
+
+def test_the_parts_of_a_run_keep_its_replays_and_pairwise_verdicts(shop, cli):
+    adapter = """
+    answers = iter(["wrong", "right"])
+
+    @pytest.fixture(params=["baseline", "candidate"])
+    def adapter(request):
+        flaky = request.param == "candidate"
+        return lambda text: next(answers) if flaky and text == "fine 0" else "right"
+    """
+    tie = """lambda _: '{"value": "tie"}'"""
+    judge = f"PairwiseJudge(criterion='nicer', rubric_text='r', provider={tie})"
+    shop.cases("fine", "fine")
+    shop.suite(f"[good, {judge}]", adapter=adapter)
+    shop.policy({"metric": "good", "max_regressions": 0})
+    assert shop.run().ret == 0
+    cli("export latest --suite test_chat --output both")
+    cli("export latest:baseline --output old")
+    cli("export latest:candidate --output new")
+    for command in "gate both", "compare new old":
+        data = cli(f"{command} --policy release.yaml --json").data
+        assert data["gate"]["decisions"][0]["regressions"]["flaky"] == ["c00"]
+        assert [m["n_observed"] for m in data["differences"] if m["preferences"]] == [2]

@@ -24,8 +24,9 @@ def stored(project):
     [
         b"",
         b"\xef\xbb\xbf\r\n",
+        b"# none yet",
         OTHER,
-        OTHER + b"\n\n",
+        b"[\n" + OTHER + b"\n]\n\n",
         b"\xef\xbb\xbf# kept by hand\r\n" + OTHER + b"\r\n// the end",
     ],
 )
@@ -45,6 +46,7 @@ def test_a_case_is_added_once_and_every_other_byte_stays(cli, content):
     ("name", "content", "options", "message"),
     [
         ("k.csv", b"conversation_id,user\n1,hi\n", "", ".jsonl"),
+        ("k.jsonl", b"conversation_id,user\n1,hi\n", "", "table"),
         ("k.jsonl", OTHER.decode().encode("utf-16"), "", "UTF-8"),
         ("k.jsonl", b'{"id": "a", "turns": ["another"]}\n', "", "--id"),
         ("k.jsonl", OTHER + b'\n{"id": "cut', "", "k.jsonl:2"),
