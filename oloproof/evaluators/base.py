@@ -113,14 +113,19 @@ def reads_only_transcript(evaluator: object) -> bool:
         return False
     if "transcript_only" in getattr(evaluator, "__dict__", {}):
         return True
-    extended = False
-    for kind in type(evaluator).__mro__:
-        if "transcript_only" in vars(kind):
-            return not (extended and is_ours(kind))
-        if not is_ours(kind):
-            members = [member for name, member in vars(kind).items() if not name.startswith("__")]
-            extended = extended or any(hasattr(member, "__get__") for member in members)
-    return True
+    kinds = type(evaluator).__mro__
+    promiser = next((kind for kind in kinds if "transcript_only" in vars(kind)), object)
+    return not (is_ours(promiser) and has_users_methods(evaluator))
+
+
+def has_users_methods(evaluator: object) -> bool:
+    """Whether a user's class does more to it than to set it up."""
+    return any(
+        hasattr(member, "__get__") and not name.startswith("__")
+        for kind in type(evaluator).__mro__
+        if not is_ours(kind)
+        for name, member in vars(kind).items()
+    )
 
 
 class FunctionEvaluator(Evaluator):

@@ -54,21 +54,21 @@ def _parts(thing: Any) -> dict[str, Any]:
     sources = [_source(base) for base in kind.__mro__ if not is_ours(base)]
     if sources:
         parts["source"] = sources
-    if _rubric_is_uncovered(thing, named, sources):
-        parts["rubric text" if "rubric" in parts else "rubric"] = " ".join(thing.rubric.split())
+    # Our own judges put all this among their parts themselves.
+    own_identity = getattr(kind, "_identity", Evaluator._identity) is not Evaluator._identity
+    if getattr(thing, "is_judge", False) and not own_identity:
+        for name in ("rubric", "prompt", "model"):
+            text = getattr(thing, name, None)
+            if isinstance(text, str) and text and not _is_covered(name, text, named, sources):
+                parts[f"{name} text" if name in parts else name] = " ".join(text.split())
     return parts
 
 
-def _rubric_is_uncovered(thing: Any, arguments: Mapping[str, Any], sources: list[str]) -> bool:
-    """Whether a user's own judge has its rubric from elsewhere than its arguments or its source."""
-    rubric = getattr(thing, "rubric", "")
-    if not (getattr(thing, "is_judge", False) and rubric and isinstance(rubric, str)):
-        return False
-    if getattr(type(thing), "_identity", Evaluator._identity) is not Evaluator._identity:
-        return False  # Our judges put their rubrics among their parts themselves.
-    spelt_out = (literals_in(source, arguments).get("rubric") for source in sources)
+def _is_covered(name: str, text: str, arguments: Mapping[str, Any], sources: list[str]) -> bool:
+    """Whether an attribute's text stands in the arguments or the source, and not in a file, say."""
+    spelt_out = (literals_in(source, arguments).get(name) for source in sources)
     covered = [*arguments.values(), next(filter(None, spelt_out), None)]
-    return not any(isinstance(text, str) and text.split() == rubric.split() for text in covered)
+    return any(isinstance(one, str) and one.split() == text.split() for one in covered)
 
 
 class _Describer:

@@ -183,6 +183,36 @@ def test_a_rubric_set_on_one_of_our_judges_counts():
     assert changed_parts(before, specify(judge).parts) == ["rubric"]
 
 
+class Hosted(Evaluator):
+    criterion = "hosted"
+    is_judge = True
+
+    def __init__(self):
+        self.model = os.environ["JUDGE_MODEL"]
+
+
+def test_a_judges_model_counts_wherever_it_comes_from(monkeypatch):
+    found = []
+    for model in ("big", "tiny"):
+        monkeypatch.setenv("JUDGE_MODEL", model)
+        found.append(specify(Hosted()).parts)
+    assert changed_parts(*found) == ["model"]
+
+
+class Voting(RubricJudge):
+    def __init__(self, *, votes, **settings):
+        super().__init__(criterion="c", rubric_text="r", **settings)
+        self.votes = votes
+
+    def evaluate(self, subject):
+        return all(RubricJudge.evaluate(self, subject).value for _ in range(self.votes))
+
+
+def test_the_arguments_that_a_subclass_adds_to_our_judge_count():
+    one, three = (specify(Voting(votes=n, timeout=n, headers={"X": n})).parts for n in (1, 3))
+    assert changed_parts(one, three) == ["votes"]
+
+
 class Customer:
     def __init__(self, max_turns, mood=None):
         self.max_turns = max_turns

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import attrs
 
-from oloproof.evaluators.base import Evaluator
+from oloproof.evaluators.base import Evaluator, has_users_methods, is_ours
 from oloproof.evaluators.judges import evidence
 from oloproof.evaluators.judges.scale import Scale
 from oloproof.model.case import Subject, Verdict
@@ -141,9 +141,18 @@ class Judge(Evaluator):
         specimen = attrs.evolve(SPECIMEN, turn=_TURN if self.scope == "turn" else None)
         return self._messages("", specimen)
 
+    def _added_arguments(self) -> dict[str, Any]:
+        """The arguments that a user's subclass takes for methods of its own."""
+        if not has_users_methods(self):
+            return {}
+        ours = next(kind for kind in type(self).__mro__ if is_ours(kind))
+        known = {*inspect.signature(ours.__init__).parameters, *attrs.fields_dict(Settings)}  # type: ignore[misc]
+        return {name: value for name, value in super()._identity().items() if name not in known}
+
     def _identity(self) -> dict[str, Any]:
         replaced = self.rubric != self._rubric_for_people  # A subclass may set another.
         return {
+            **self._added_arguments(),
             "rubric": [self._rubric, self.rubric] if replaced else self._rubric,
             "prompt": [self._specimen_prompt(), self._scale.schema],
             "passing": list(self.passing) or self._scale.minimum,
