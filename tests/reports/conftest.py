@@ -2,6 +2,7 @@ import collections
 import contextlib
 
 import pytest
+from workshop import shop  # noqa: F401
 
 import oloproof
 from oloproof.evaluators import Contains, ConversationJudge, Verdict, evaluator

@@ -294,7 +294,7 @@ def test_a_phone_needs_no_sideways_scrolling_whatever_its_font(show, airline, co
             driver.execute_script("document.body.style.font = arguments[0]", font)
             assert driver.execute_script("return document.documentElement.scrollWidth") <= 320
         old, new = find(driver, ".chat")
-        assert old.rect["y"] < new.rect["y"]
+        assert new.rect["y"] < old.rect["y"]
 
 
 def test_the_colours_follow_the_system_and_the_switch(show, airline):

@@ -5,6 +5,7 @@ import html
 import itertools
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -69,7 +70,7 @@ def test_a_crash_is_worse_and_a_filter_is_offered_even_when_it_finds_nothing(air
     assert cases_of(airline)["crash"]["tags"] == ["worse", "missing"]
     assert "crash (done, ends_well, manners)" in words_in(result_html(airline))
     assert not any("better" in case["tags"] for case in cases_of(airline).values())
-    assert "better" in data_of(airline)["tags"]
+    assert "better" in data_of(airline)["filters"]
 
 
 def test_the_terms_on_the_page_are_explained(airline):
@@ -168,6 +169,34 @@ def test_a_run_with_no_suites_blocks_and_names_what_failed():
     for part in "BLOCK exit 2", "It died", "test_<b>.py::test_a", "nothing was measured":
         assert part in words
     assert "BLOCK (exit 2)" in words_in(notebook_html(result))
+
+
+@pytest.mark.parametrize(("metric", "named"), [("agrees", True), ("test_chat", False)])
+def test_the_tests_that_fail_outside_any_rule_are_named(shop, metric, named):
+    shop.write("rows.jsonl", "\n".join(map(json.dumps, rows("yes", "yes!"))))
+    shop.write("policy.yaml", f"rules: [{{metric: {metric}, max_failures: 1}}]")
+    shop.write(
+        "test_chat.py",
+        """
+        import pytest
+        from oloproof.evaluators import Contains
+
+        @pytest.fixture
+        def adapter():
+            return lambda text: text
+
+        @pytest.mark.oloproof("rows.jsonl", evaluators=[Contains(criterion="agrees", text="yes")])
+        def test_chat(output):
+            assert "!" not in output["answer"]
+
+        def test_plain():
+            assert False
+        """,
+    )
+    shop.run("--oloproof-policy=policy.yaml", "--oloproof-html=report.html", gate=False)
+    header = words_in(Path("report.html").read_text("utf-8").partition("</header>")[0])
+    assert "test_chat.py::test_plain" in header
+    assert ("test_chat.py::test_chat[yes!]" in header) is named
 
 
 def test_a_redacted_report_keeps_its_links(tmp_path):

@@ -48,7 +48,8 @@ def case_list(result: Result, links: Links) -> Data:
     offered.update(tag for case in cases for tag in case["tags"])
     return {
         "arms": [candidate.facts() for candidate in candidates],
-        "tags": {tag: style for tag, style in _TAGS.items() if tag in offered},
+        "tags": _TAGS,
+        "filters": [tag for tag in _TAGS if tag in offered],
         "links": links.titles,
         "shared": shared.values,
         "cases": cases,
@@ -121,7 +122,7 @@ class _Candidate:
         """Each case, after its place in the list: by its worst tag, its passes and its scores."""
         for case_id in self._trials | self._baseline_trials:
             own = self._trials.get(case_id)
-            if own is None:
+            if own is None:  # The candidate has lost a case that the baseline has.
                 own = [(self._baseline_trials[case_id][0][0], None)]
             plays = [self._trial(case, trial) for case, trial in own]
             plays += self._others(own[0][0])
@@ -157,9 +158,6 @@ class _Candidate:
             notes = ["not played, since the gate was already settled"]
         elif key in self._not_reached:
             notes.append("not counted, since the gate was already settled")
-        elif trial is None and case.id in self._edited and case.id not in self._trials:
-            tags = ["edited"]
-            notes = ["removed since the baseline"]
         if len(tags) > 1:
             tags = [tag for tag in tags if tag not in ("passing", "scored")]
         return transcript(case, trial, self._shared) | filled(
@@ -175,16 +173,14 @@ class _Candidate:
         others = [("baseline", *one) for one in self._baseline_trials.get(case.id, ())]
         others += [("replay", case, trial) for trial in self._replays.get(case.id, ())]
         for kind, row, trial in others:
-            is_unreached = trial is None and (kind == "baseline") and self._is_unreached(row)
+            key = self._arm.suite.name, self._arm.system, row.id, row.repeat
+            is_unreached = trial is None and key in self._not_reached
             yield transcript(row, trial, self._shared) | filled(
                 kind=kind,
                 repeat=row.repeat or None,
                 tags=["unreached"] if is_unreached else _trial_tags(trial),
                 trouble=_trouble(trial),
             )
-
-    def _is_unreached(self, case: Case) -> bool:
-        return (self._arm.suite.name, self._arm.system, *case.key) in self._not_reached
 
     def _case_tags(self, case_id: str, trials: list[Data]) -> list[str]:
         tags = {tag for trial in trials for tag in trial["tags"]}
@@ -212,6 +208,8 @@ class _Candidate:
 
     def _opening_pair(self, case_id: str, own: list[_Planned], plays: list[Data]) -> list[int]:
         """The plays to show first: the worst trial, after the best one to compare it with."""
+        if len(plays) == 1:
+            return [0]
         worse = self._pair.worse.get(case_id, ()) if self._pair else ()
         trials = [trial for _, trial in own]
         trials += [trial for _, trial in self._baseline_trials.get(case_id, ())]
@@ -222,8 +220,6 @@ class _Candidate:
             on_worse = self._merit.on_metrics(trials[index], worse) if worse else 0
             return tag == "unreached", on_worse, _RANKS[tag], self._merit.on_scores(trials[index])
 
-        if len(plays) == 1:
-            return [0]
         worst = min(range(len(own)), key=merit)
         baseline = [index for index, play in enumerate(plays) if play.get("kind") == "baseline"]
         if baseline:

@@ -18,6 +18,7 @@ from oloproof.reports.agreement import figures
 from oloproof.reports.html import axis, glossary
 from oloproof.reports.html.cases import case_list
 from oloproof.reports.html.links import Links
+from oloproof.reports.html.suspects import failed_tests
 
 # Each uses only those before it.
 _SCRIPTS = ("elements", "address", "search", "chat", "case", "list")
@@ -32,6 +33,7 @@ def result_html(result: Result) -> str:
         result=result,
         rules=_rules(result),
         links=links,
+        failed_tests=failed_tests(result),
         style=_asset("styles/page.css") + _asset("styles/conversations.css"),
         script=script,
         # The page's policy lets this one script run, and nothing load.
@@ -77,8 +79,9 @@ def _fill(template: str, **names: object) -> str:
 
 
 def _capital(text: str) -> str:
-    """Jinja's `capitalize` would also lower the rest, which may hold a user's names."""
-    return text[:1].upper() + text[1:]
+    """Changes only a plain first word, since the rest may be a user's names."""
+    first, space, rest = text.partition(" ")
+    return first.capitalize() + space + rest if first.isalpha() and first.islower() else text
 
 
 def _sentence(text: str) -> str:

@@ -11,7 +11,7 @@ import attrs
 from oloproof.model.case import Trial, TrialKey
 from oloproof.model.result import Comparison, Decision, Result
 from oloproof.model.run import Arm
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import BODY, EvaluatorSpec
 
 
 @attrs.frozen
@@ -121,6 +121,31 @@ def _lost_pairs(arm: Arm, criterion: str) -> set[TrialKey]:
         if preference.judgment.criterion == criterion
         and (preference.judgment.score is None or preference.judgment.score < 0)
     }
+
+
+def failed_tests(result: Result) -> list[str]:
+    """The tests that failed outside any rule, those whose own asserts failed included."""
+    run = result.run
+    names = list(run.failed_tests or filter(None, [run.fault]))
+    for arm in result.arms:
+        if result.gate is None or arm.is_baseline:
+            continue
+        own = [d.measured for d in result.decisions if d.measured.suite == arm.suite.name]
+        readings = [reading_of(arm, metric.metric, metric.power) for metric in own]
+        measured = [reading.spec for reading in readings if reading]
+        for spec in arm.suite.evaluators:
+            if spec.type_name == BODY and spec not in measured:
+                names += _failed_asserts(arm, spec.criterion)
+    return list(dict.fromkeys(names))
+
+
+def _failed_asserts(arm: Arm, criterion: str) -> list[str]:
+    return [
+        trial.node_id or trial.case_id
+        for trial in arm.trials.values()
+        for judgment in trial.judgments
+        if judgment.criterion == criterion and judgment.metadata.get("outcome") == "failed"
+    ]
 
 
 class Merit:

@@ -131,14 +131,16 @@ def _tool_call(call: Data) -> list[str]:
 
 
 def _unanswered(case: Case, recording: Recording) -> list[Data]:
-    """The rest of a script. Only the first of its messages can have reached the application."""
+    """The rest of a script, each message with what became of it."""
     conversation = recording.conversation
     if conversation is not None and not conversation.truncated:
         return []
     played = conversation.turns if conversation else ()
     if any(turn.asked_by != "script" for turn in played):
         return []  # A simulated user had taken over from the script.
-    rest = [{"asked": as_text(text), "fate": "unsent"} for text in case.script or ()]
+    # An `@system` sends the messages itself, and may have sent them all before it failed.
+    fate = "unknown" if conversation is None and recording.error is not None else "unsent"
+    rest = [{"asked": as_text(text), "fate": fate} for text in case.script or ()]
     rest = rest[len(played) :]
     if rest and conversation is not None and conversation.cut_off:
         rest[0]["fate"] = "cut off"

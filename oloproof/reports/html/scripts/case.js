@@ -3,7 +3,7 @@
 const MARKS = { pass: "✓", fail: "✗", open: "?", plain: "•", quiet: "–" };
 
 function toneOf(play) {
-  return report.tags[play.tags[0]]?.[1] ?? "plain";
+  return report.tags[play.tags[0]][1];
 }
 
 // Such as t0 for the first trial, b0 for the baseline's, and r0 for the first replay.
@@ -42,7 +42,7 @@ function chooser(item, field, chosen, redraw) {
   const select = make("select", "", options);
   select.name = field;
   select.addEventListener("change", () => redraw({ [field]: select.value }, field));
-  return make("label", "", field === "trial" ? "Show " : "beside ", select);
+  return make("label", "", field === "beside" ? "Compare " : "with ", select);
 }
 
 function markFirstDifference(plays, chats) {
@@ -64,7 +64,7 @@ function caseBody(item, matching, search) {
   };
   const nTurns = Math.max(...plays.map((play) => play.turns?.length ?? 0));
   const chats = plays.map((play) => {
-    const title = item.plays.length > 1 && [words("span", "", nameOf(item, play)), badges(play)];
+    const title = item.plays.length > 1 && [words("span", "", nameOf(item, play)), play.tags.map(badge)];
     return chat(play, make("h4", "", title), style, nTurns);
   });
   if (plays.length > 1) markFirstDifference(plays, chats);
@@ -81,8 +81,8 @@ function caseBody(item, matching, search) {
     "div",
     "controls",
     item.plays.length > 1 && [
-      chooser(item, "trial", plays.at(-1), redraw),
       chooser(item, "beside", plays.length > 1 && plays[0], redraw),
+      chooser(item, "trial", plays.at(-1), redraw),
     ],
     chats.some((one) => one.querySelector(".fold")) && button("jump", unfold, "Unfold all"),
     link,
@@ -90,10 +90,6 @@ function caseBody(item, matching, search) {
   const scripts = (item.shrunk ?? []).map((id) => byId(id).firstElementChild.cloneNode(true));
   const body = make("div", "body", controls, scripts, make("div", "sides", chats));
   return body;
-}
-
-function badges(play) {
-  return play.tags.filter((tag) => tag in report.tags).map(badge);
 }
 
 function unfold({ target }) {
@@ -117,7 +113,8 @@ function trialMarks(item) {
 function caseSummary(item, matching, search) {
   const play = shownPlays(item, matching).at(-1);
   const found = search.pattern && excerpt(play, search.pattern, view.everywhere);
-  const trouble = [item.change, play.trouble].filter(Boolean).join("; ");
+  // A crash is worse on every metric, so its error says more than their names.
+  const trouble = [!play.error && item.change, play.trouble].filter(Boolean).join("; ");
   const hint = found || trouble || play.turns?.[0]?.asked || play.input || "";
   return make(
     "summary",

@@ -6,6 +6,7 @@
 const LONG_TEXT = 200;
 const UNANSWERED = {
   unsent: "never sent",
+  unknown: "not recorded as sent",
   "cut off": "sent, but the conversation ended with no reply",
   error: "the error came before any reply",
 };
@@ -74,9 +75,9 @@ function exchange(play, turn, number, style) {
   const who = `${turn.simulated ? "simulated user" : "user"}, turn ${number}`;
   const element = make("div", "turn", make("small", "who", who));
   element.append(words("p", "bubble user", turn.asked ?? "(not recorded)", style.inMessages));
-  if (turn.fate === "unsent") {
+  if (turn.fate === "unsent" || turn.fate === "unknown") {
     element.classList.add("unsent");
-    element.firstChild.textContent = `turn ${number}, ${UNANSWERED.unsent}`;
+    element.firstChild.textContent = `turn ${number}, ${UNANSWERED[turn.fate]}`;
     return element;
   }
   element.append(...stepsOf(turn).map((one) => step(one, style)));

@@ -55,7 +55,7 @@ function showRows(number) {
 
 function drawFilters(found) {
   const counts = { "": found.length };
-  for (const tag of Object.keys(report.tags)) counts[tag] = withTag(found, tag).length;
+  for (const tag of report.filters) counts[tag] = withTag(found, tag).length;
   for (const filter of byId("filters").children) {
     filter.lastChild.textContent = counts[filter.value].toLocaleString("en");
     filter.setAttribute("aria-pressed", filter.value === (view.show ?? ""));
@@ -81,7 +81,7 @@ function drawStatus() {
 
 function draw() {
   // A link may have been made for another report, with other filters.
-  if (!Object.hasOwn(report.tags, view.show)) view.show = null;
+  if (!report.filters.includes(view.show)) view.show = null;
   if (!Object.hasOwn(report.links, view.only)) view.only = null;
   if (byId("search").value !== (view.q ?? "")) byId("search").value = view.q ?? "";
   byId("everywhere").checked = Boolean(view.everywhere);
@@ -108,7 +108,8 @@ function follow() {
 }
 
 function listenToList() {
-  for (const [tag, [label]] of [["", ["All"]], ...Object.entries(report.tags)]) {
+  for (const tag of ["", ...report.filters]) {
+    const label = tag ? report.tags[tag][0] : "All";
     const choose = () => {
       isTyping = false;
       change({ show: tag });
