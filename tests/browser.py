@@ -1,5 +1,6 @@
 """Headless Chromium, which opens local pages and nothing else."""
 
+import itertools
 import os
 import shutil
 
@@ -7,8 +8,11 @@ from selenium import webdriver
 
 FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --no-proxy-server --hide-scrollbars"
+    "--disable-component-update --disable-sync --no-proxy-server --hide-scrollbars "
+    # Headless Chromium would otherwise keep every page alive, and start spare processes.
+    "--disable-features=BackForwardCache,SpareRendererForSitePerProcess,RenderDocument"
 )
+_loads = itertools.count()
 
 
 def is_installed():
@@ -27,10 +31,10 @@ def start():
 
 def show(driver, path, fragment="", *, width=1200, scheme="light", media="screen", scripts=True):
     """Load a file afresh, from file://."""
-    driver.get("about:blank")  # Otherwise, a new fragment would not load the page again.
     screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
     driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
     colours = [{"name": "prefers-color-scheme", "value": scheme}]
     driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": media, "features": colours})
     driver.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": not scripts})
-    driver.get(path.resolve().as_uri() + fragment)
+    # The query makes each address new. A change of fragment alone would not load the page again.
+    driver.get(f"{path.resolve().as_uri()}?{next(_loads)}{fragment}")
