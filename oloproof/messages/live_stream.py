@@ -22,6 +22,7 @@ from oloproof.messages.live_vendors import (
 )
 from oloproof.messages.records import Message
 from oloproof.messages.usage import read_usage
+from oloproof.model.conversation import PARAGRAPH
 from oloproof.model.errors import Unavailable
 
 MOST_CHUNKS = 250_000
@@ -47,11 +48,16 @@ class StreamReader:
         self._count = 0
         self._first_token_at: float | None = None
         self._texts: list[str] = []
+        self._length = 0
+        self._calls: list[Any] = []
+        self._call_offsets: list[int] = []
+        """How much of the text had come before each call that the application reported."""
         self._parts: dict[str, Any] = {}
         self._usages: list[Any] = []
         self._readers: dict[type, _Reader] = {}
         self._results: list[LiveReply] = []
         self._awaits_result = False
+        self._only_text = True
 
     def add(self, chunk: Any) -> None:
         self._count += 1
@@ -69,8 +75,9 @@ class StreamReader:
         if chunk is None:
             return False  # What `delta.content` is in a completion's first and last chunks.
         if isinstance(chunk, str):
-            self._texts.append(chunk)
+            self._add_text(chunk)
             return bool(chunk)
+        self._only_text = False
         package = package_of(chunk)
         kind = str(getattr(chunk, "type", ""))
         if kind.startswith(_REPEATS.get(package, ())):
@@ -101,6 +108,10 @@ class StreamReader:
             'a chunk of a stream is a string, a mapping with "answer", "tool_calls" or "usage", '
             f"or a framework's own; found {found}"
         )
+
+    def _add_text(self, text: str) -> None:
+        self._texts.append(text)
+        self._length += len(text)
 
     def _reader(self, kind: type) -> _Reader:
         if kind not in self._readers:
@@ -135,13 +146,15 @@ class StreamReader:
         part = dict(read_live_reply({"answer": None, **fields}, self._asked))
         answer = part.pop("answer")
         calls = part.pop("tool_calls", None)
-        if isinstance(answer, str):
-            self._texts.append(answer)
-        elif answer is not None:
-            self._parts["answer"] = answer
         if not isinstance(calls, list | tuple | None):
             raise ValueError(f'"tool_calls" must be a list; found {type(calls).__name__}')
-        self._parts["tool_calls"] = [*self._parts.get("tool_calls", ()), *(calls or ())]
+        for call in calls or ():
+            self._calls.append(call)
+            self._call_offsets.append(self._length)
+        if isinstance(answer, str):
+            self._add_text(answer)
+        elif answer is not None:
+            self._parts["answer"] = answer
         if usage := part.pop("usage", None):
             self._usages.append(plain_usage(usage))
         self._parts |= {key: value for key, value in part.items() if value is not None}
@@ -162,15 +175,16 @@ class StreamReader:
         if len(self._usages) > 1:
             whole.usages = [read_usage(usage) for usage in self._usages]
         reply = whole.mapping()
-        calls = _merged(reply.get("tool_calls", []), self._parts.get("tool_calls", []))
+        if self._calls and "tool_calls" not in reply and reply["answer"] == text:
+            positions = tuple(_paragraphs_before(text, offset) for offset in self._call_offsets)
+            reply.call_positions = positions if any(positions) else ()
+        if self._calls:
+            reply["tool_calls"] = _merged(reply.get("tool_calls", []), self._calls)
         reply |= self._parts
-        reply.pop("tool_calls", None)
-        if calls:
-            reply["tool_calls"] = calls
         if len(self._usages) == 1:
             reply["usage"] = self._usages[0]
         reply.first_token_at = self._first_token_at
-        reply.only_text = not (self._parts or self._readers or self._results)
+        reply.only_text = self._only_text
         return reply
 
 
@@ -179,6 +193,13 @@ def _is_from_graph(chunk: Any) -> bool:
     if not isinstance(chunk, Mapping):
         return GraphSteps.knows(chunk)
     return is_state(chunk) or any(map(is_state, chunk.values()))
+
+
+def _paragraphs_before(text: str, offset: int) -> int:
+    """How many paragraphs had been finished at a point in a text."""
+    if offset == 0:
+        return 0
+    return (text + PARAGRAPH).count(PARAGRAPH, 0, offset + len(PARAGRAPH))
 
 
 def _merged(streamed: list[dict[str, Any]], reported: list[Any]) -> list[Any]:

@@ -7,7 +7,6 @@ import enum
 import functools
 import hashlib
 import json
-import os
 import sys
 import types
 from collections.abc import Mapping
@@ -87,7 +86,7 @@ def _convert(value: Any) -> Any:
         return sorted(value, key=_encode_leniently)  # A set's own order changes with each process.
     if _is_a(value, "decimal", "Decimal"):
         return float(value)
-    if isinstance(value, os.PathLike) or _is_a(value, "uuid", "UUID"):
+    if _is_a(value, "pathlib", "PurePath") or _is_a(value, "uuid", "UUID"):
         return str(value)
     if (fields := fields_of(value)) is not None:
         return fields

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -180,10 +181,11 @@ class EventReply:
         if is_end and listed[: len(self._calls)] == self._calls:
             listed = listed[len(self._calls) :]
         for call in listed:
-            self._reader.note_first_token()
             if not isinstance(call, dict):
                 raise ValueError(f'a tool call needs a "name"; found {call!r:.200}')
             self._calls.append({k: v for k, v in call.items() if k not in ("type", "event")})
+            # The reader keeps this very mapping, so a later event can still add the result.
+            self._reader.add({"tool_calls": self._calls[-1:]})
 
     def _add_result(self, fields: dict[str, Any]) -> None:
         """Put a result beside the oldest call that it fits."""
@@ -206,10 +208,9 @@ class EventReply:
             self._reader.add("".join(map(_parsed, self._raw) if quoted else self._raw))
         elif not self._has_answer and self._unread is not None:
             raise _no_answer(self._paths, self._unread)
-        self._reader.add({"tool_calls": self._calls})
         reply = self._reader.finish()
         if self._first_raw_at is not None and not self._has_answer:
-            reply.first_token_at = self._first_raw_at
+            reply.first_token_at = min(self._first_raw_at, reply.first_token_at or math.inf)
         return reply
 
 

@@ -18,6 +18,9 @@ from oloproof.model.errors import SystemContractError, describe
 Wait = Callable[[Any], Any]
 """Gives a value, or what it gives when awaited."""
 
+# These packages hand out a stream inside a context manager.
+_OPEN_STREAMS = ("anthropic", "contextlib", "openai", "pydantic_ai")
+
 
 def receive_turn(
     reply: Any, wait: Wait, *, index: int, asked: str, asked_by: str, started: float
@@ -29,7 +32,7 @@ def receive_turn(
     place = f"turn {index}"
     reply = _drained(reply, wait, asked, place)
     known["latency"] = round(time.perf_counter() - started, 6)
-    if (first_token_at := getattr(reply, "first_token_at", None)) is not None:
+    if isinstance(first_token_at := getattr(reply, "first_token_at", None), float | int):
         known["first_token"] = round(first_token_at - started, 6)
     return _read_turn(reply, asked, place, known)
 
@@ -42,7 +45,7 @@ def receive_output(output: Any, wait: Wait) -> Any:
 
     place = "the output cannot be kept as JSON"
     output = _drained(output, wait, None, place)
-    if getattr(output, "only_text", False):
+    if getattr(output, "only_text", None) is True:
         return output["answer"]
     with understanding(place):
         return as_data(read_live_output(output, None))
@@ -102,7 +105,7 @@ def _drained(value: Any, wait: Wait, asked: str | None, place: str) -> Any:
 
 def _is_stream(value: Any) -> bool:
     kind = type(value)
-    return any(
-        hasattr(kind, name)
-        for name in ("__next__", "__aiter__", "__enter__", "__aenter__", "stream_events")
-    )
+    if any(hasattr(kind, name) for name in ("__next__", "__aiter__", "stream_events")):
+        return True
+    is_manager = hasattr(kind, "__enter__") or hasattr(kind, "__aenter__")
+    return is_manager and kind.__module__.partition(".")[0] in _OPEN_STREAMS

@@ -8,6 +8,7 @@ from typing import Any
 
 from oloproof.messages.live_reply import ReplyMapping
 from oloproof.messages.live_stream import StreamReader
+from oloproof.systems.play import EndConversation
 
 Guard = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -20,10 +21,18 @@ def drain(stream: Any, wait: Callable[[Any], Any], asked: str | None, guard: Gua
         with guard():
             reader.add(chunk)
 
-    if any(hasattr(stream, name) for name in ("__aiter__", "__aenter__", "stream_events")):
-        wait(_drain_async(stream, reader, add))
-    else:
-        _drain_sync(stream, add)
+    try:
+        if any(hasattr(stream, name) for name in ("__aiter__", "__aenter__", "stream_events")):
+            wait(_drain_async(stream, reader, add))
+        else:
+            _drain_sync(stream, add)
+    except EndConversation as end:
+        # Its reply becomes the turn, which must not lose what was said and called before it.
+        if end.reply is not None:
+            with guard():
+                reader.add(end.reply)
+                end.reply = reader.finish()
+        raise
     with guard():
         return reader.finish()
 

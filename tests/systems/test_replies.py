@@ -20,6 +20,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from oloproof import EndConversation
 from oloproof.model.errors import SystemContractError, Unavailable
 from oloproof.systems.replies import receive_opening, receive_output, receive_turn
 
@@ -282,6 +283,24 @@ def test_the_applications_own_error_in_a_stream_is_not_a_broken_contract():
     for stream in (chunks(), later(chunks())):
         with pytest.raises(ValueError, match="its own"):
             turn_for(stream)
+
+
+def test_a_stream_that_ends_the_conversation_keeps_its_calls():
+    def chunks():
+        yield {"answer": "Refunded. ", "tool_calls": [{"name": "refund"}]}
+        raise EndConversation("Goodbye.")
+
+    with pytest.raises(EndConversation) as ended:
+        turn_for(chunks())
+    turn = turn_for(ended.value.reply)
+    assert (turn.answer, turn.tool_calls[0]["name"]) == ("Refunded. Goodbye.", "refund")
+
+
+def test_a_stream_keeps_the_order_of_whole_paragraphs_and_calls():
+    a, b, c = ({"name": name, "arguments": {}} for name in "abc")
+    chunks = ["One.", {"tool_calls": [a]}, "\n\nTw", {"tool_calls": [b]}, "o.", {"tool_calls": [c]}]
+    order = [([], "One."), ([a, b], "Two."), ([c], None)]
+    assert list(turn_for(iter(chunks)).in_order()) == order
 
 
 def test_an_endless_stream_is_given_up(monkeypatch):
