@@ -92,7 +92,8 @@ def _entries(trial: Trial, evaluators: tuple[EvaluatorSpec, ...]) -> Iterator[tu
 
 
 def _log(mlflow: Any, info: Any, entry: _Entry, run_id: str) -> bool:
-    judgment, entities = entry.judgment, mlflow.entities
+    judgment = entry.judgment
+    entities = mlflow.entities
     earlier = [
         found
         for found in info.assessments
