@@ -25,8 +25,9 @@ from oloproof.messages.turns import after_last_user
 from oloproof.model.codec import as_data, fields_of
 
 _PLAIN = (str, int, float, bool, type(None))
+# The Agents SDK's `agents` is left out, since many applications have a package of that name.
 _FRAMEWORKS = frozenset(
-    """agents anthropic autogen_agentchat autogen_core cohere crewai dspy google haystack langchain
+    """anthropic autogen_agentchat autogen_core cohere crewai dspy google haystack langchain
     langchain_core langgraph litellm llama_index mistralai ollama openai pydantic_ai
     semantic_kernel smolagents""".split()  # noqa: SIM905
 )
@@ -34,7 +35,6 @@ _FRAMEWORKS = frozenset(
 _ENVELOPE = frozenset(
     ("usage", "usage_metadata", "token_usage", "response_metadata", "messages", "tool_calls")
 )
-HOW_TO_REPLY = 'return a string, or a mapping with the text under "answer"'
 
 
 def read_live_reply(value: Any, asked: str | None) -> Any:
@@ -85,7 +85,7 @@ def read_framework_result(value: Any, asked: str | None) -> LiveReply | None:
         value = {"role": "assistant", "content": [dumped(block) for block in value]}
     if is_state(value):
         return read_state(value, asked)
-    if isinstance(value, Mapping) or is_model(value):
+    if isinstance(value, Mapping) or is_model(value) or fields_of(value) is not None:
         return read_vendor_response(_json_or_none(value))
     return None
 
@@ -189,7 +189,10 @@ def _unwrapped(value: Any, asked: str | None) -> Any:
 
 def _refuse_envelope(value: Any, fields: dict[str, Any]) -> None:
     if fields.keys() & _ENVELOPE or package_of(value) in _FRAMEWORKS:
-        raise ValueError(f"{type(value).__name__} is no reply that is known; {HOW_TO_REPLY}")
+        raise ValueError(
+            f"{type(value).__name__} is not a known kind of reply; return a string, or a mapping "
+            'with the text under "answer"'
+        )
 
 
 def _is_own(value: Any) -> bool:

@@ -9,7 +9,6 @@ from oloproof.messages.live_reply import (
     LiveReply,
     dumped,
     ending,
-    package_of,
     tool_result,
     usage_of,
 )
@@ -107,7 +106,8 @@ def _read_items(items: list[Any]) -> list[Message]:
 
 
 def _is_structure(output: Any) -> bool:
-    return not isinstance(output, str) and package_of(output) != "agents"
+    """Text, and the SDK's own `ToolOutput` classes, reach the model as they are."""
+    return not isinstance(output, str) and not type(output).__name__.startswith("ToolOutput")
 
 
 def _agents_usages(result: Any) -> list[dict[str, Any] | None]:

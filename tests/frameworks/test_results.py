@@ -199,5 +199,5 @@ def test_a_usage_object_keeps_its_tokens(ask, play):
 
 
 def test_an_object_of_a_frameworks_that_is_no_reply_is_refused(play):
-    with pytest.raises(oloproof.SystemContractError, match="LLMResult is no reply that is known"):
+    with pytest.raises(oloproof.SystemContractError, match="LLMResult is not a known kind"):
         play(lambda text: langchain_model().generate([[AIMessage(text)]]), "Hello.")
