@@ -110,6 +110,7 @@ class EventReply:
         self.ended = False
         """Whether an event said that the reply is complete."""
         self._paths = paths
+        self._done = done
         self._ends = _ENDS if done is None else frozenset((done,))
         self._reader = StreamReader()
         self._pieces: list[str] = []
@@ -121,13 +122,20 @@ class EventReply:
 
     def read(self, events: Iterable[ServerEvent]) -> ReplyMapping:
         for event in events:
-            self._add(event)
-            # After any other ending, a usage or an error may still follow.
-            if event.data == DONE:
+            size = self._size()
+            is_end = self._add(event)
+            # An agent may mark the end of each of its steps, so more of the reply undoes an end.
+            self.ended = is_end or (self.ended and self._size() == size)
+            # Only these ends are sure to be the last. After them, a service may stay connected.
+            if event.data == DONE or (is_end and self._done is not None):
                 break
         return self._finish()
 
-    def _add(self, event: ServerEvent) -> None:
+    def _size(self) -> int:
+        return len(self._pieces) + len(self._raw) + len(self._calls)
+
+    def _add(self, event: ServerEvent) -> bool:
+        """Take an event, and say whether it marks an end."""
         data = _parsed(event.data)
         fields = data if isinstance(data, dict) else {}
         names = {event.name, *(str(fields[key]) for key in ("type", "event") if key in fields)}
@@ -135,7 +143,6 @@ class EventReply:
             raise_reported_error({"error": fields.get("error") or data or "(no details)"})
         raise_reported_error(fields)
         is_end = self._is_end(event, names, fields)
-        self.ended = self.ended or is_end
         if any(vendor.knows(fields) for vendor in VENDOR_STREAMS):
             self._has_answer = True
             self._reader.add(data)
@@ -145,7 +152,7 @@ class EventReply:
         elif "tool_result" in names and self._paths.tool_calls is not None:
             self._add_result(fields)
         elif names & _UNSAID_EVENTS:
-            return
+            pass
         elif fields:
             self._add_parts(fields, is_end)
         elif not is_end and (event.name in _TEXT_EVENTS or event.name == self._paths.answer):
@@ -153,12 +160,13 @@ class EventReply:
             self._first_raw_at = self._first_raw_at or time.perf_counter()
         elif not is_end:
             self._unread = {"event": event.name, "data": event.data}
+        return is_end
 
     def _is_end(self, event: ServerEvent, names: set[str], fields: dict[str, Any]) -> bool:
         if names & self._ends or any(fields.get(name) is True for name in self._ends):
             return True
         # A token may well be the word "done", so data counts only as the one end that was named.
-        return event.data in self._ends and (event.data == DONE or len(self._ends) == 1)
+        return event.data in self._ends and event.data in (DONE, self._done)
 
     def _add_parts(self, fields: dict[str, Any], is_end: bool) -> None:
         parts = _parts(fields, self._paths)

@@ -183,9 +183,17 @@ def test_a_stream_needs_its_last_event_where_there_is_known_to_be_one(service):
     assert HttpChat(service.url, done="<end>").ask("x") == {"answer": "a"}
 
 
+def test_a_service_may_stay_connected_after_its_last_event(service):
+    reply = sse("a", ("bye", ""))
+    reply.headers["Content-Length"] = 1000
+    service.script(reply)
+    assert HttpChat(service.url, done="bye", timeout=5).ask("x") == {"answer": "a"}
+
+
 @pytest.mark.parametrize(
     ("rest", "whole"),
     [
+        (b"\r\ndata: a\n\nevent: done\n\ndata: b\n\n", False),
         (b"\r\ndata: a\n\n", False),
         (b"\r\ndata: a\n\ndata: [DONE]\n\n", True),
         (b"Transfer-Encoding: chunked\r\n\r\n9\r\ndata: a\n\n\r\n", False),
