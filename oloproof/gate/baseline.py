@@ -191,9 +191,12 @@ def _left_out(
             f'if "{stuck[0]}" reads only the stored conversation, make it an evaluator with '
             "transcript_only=True, which is evaluated again"
         )
+    why = ""
+    if (edited - edits.rewritten) & masked:
+        why = " (a conversation that is masked in the baseline cannot be evaluated again)"
     raise SetupError(
         f"{refusal}: the content of {count(len(edited), 'case')} differs: "
-        f"{some(sorted(edited))}; {', or '.join(ways)}"
+        f"{some(sorted(edited))}{why}; {', or '.join(ways)}"
     )
 
 
@@ -239,6 +242,6 @@ def _warnings(edits: _Edits, left_out: set[str], old: Suite, run_id: str) -> tup
         return ()
     allowance = _allowance(len(edits.removed), len({case.id for case in old.cases}))
     return (
-        f"this run lacks {count(len(edits.removed), 'case')} of baseline {run_id}, which count as "
-        f"missing pairs; if they were removed on purpose, allow it with {allowance}",
+        f"this run lacks {count(len(edits.removed), 'case')} of baseline {run_id}; a removed case "
+        f"is a missing pair, unless the policy allows it with {allowance}",
     )

@@ -15,6 +15,9 @@ from oloproof.model.run import Arm
 from oloproof.model.usage import Price, cost_of, replies_in, tokens_in
 from oloproof.model.words import count
 
+_NO_REPLY = {"answer": None}
+"""What stands for a turn on which the application crashed or hung."""
+
 
 def _cells_by_case(rows: list[Row]) -> dict[str, list[Cell]]:
     found: dict[str, list[Cell]] = collections.defaultdict(list)
@@ -110,6 +113,8 @@ def cost(arm: Arm, prices: Mapping[str, Price]) -> tuple[Cost, str | None]:
     problem = None
     for recording in [*planned, *(replay.trial.recording for replay in arm.replays)]:
         for reply in replies_in(recording):
+            if reply == _NO_REPLY:
+                continue
             if isinstance(reply, dict) and "usage" in reply:
                 tokens.update(tokens_in(reply["usage"]))
             if problem is None:

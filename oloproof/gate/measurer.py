@@ -130,7 +130,7 @@ class Measurer:
         if decision.reasons[0].startswith(("interval_overlaps", "no_observations")):
             advice = "run again under this policy: the run stopped before this rule was settled"
             if self._info.capped is not None:
-                advice = "resume the run with a larger budget"
+                advice = "resume the run: its budget ran out before this rule was settled"
             decision = attrs.evolve(decision, advice=advice, more_cases=None)
         return decision
 

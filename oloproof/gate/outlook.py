@@ -129,6 +129,8 @@ def _remedy(rule: Rule, best: Measurement) -> str:
         repeats = math.ceil(times * len(best.rows) / best.n_cases)
         return f"play each case at least {repeats} times{other}"
     cases = count(math.ceil(round(times * best.n_cases, 6)), "case")
+    if best.metric.slice is not None:
+        cases += " in a slice"
     if best.series.power is None:
         other += ", or claim only these cases with population: dataset and repeats"
     return f"use at least {cases}{other}"

@@ -18,6 +18,8 @@ from oloproof.model.run import Arm
 from oloproof.model.words import count
 
 _ENOUGH_TRIALS = 3
+_REMOVED = "the candidate has no such case"
+_BASELINE = "baseline: "
 _REASONS = {
     "observed_failures_within_limit": "regressions_within_limit",
     "observed_failures_exceed_limit": "regressions_exceed_limit",
@@ -64,7 +66,7 @@ def standings(series: Series, arm: Arm, baseline: Arm) -> Iterator[Standing]:
         if _any(before, _Outcome.FAILED, _Outcome.NOT_APPLICABLE) or _any(now, _Outcome.PASSED):
             yield Standing(case=case, cell=1.0)
         elif not now:
-            yield Standing(case=case, cell=_unknown("the candidate has no such case"))
+            yield Standing(case=case, cell=_unknown(_REMOVED))
         elif _any(now, _Outcome.NOT_PLAYED):
             yield Standing(case=case, cell=_unknown(NOT_RUN))
         else:
@@ -82,7 +84,7 @@ def _after_replays(case: Case, before: _Seen, now: _Seen, again: _Seen) -> Stand
         return Standing(case=case, cell=1.0, flaky=True, replays=len(again))
     cell: Cell = 0.0
     # A baseline that was made during an outage must not excuse everything after it.
-    doubts = [f"baseline: {cause}" for outcome, cause in before if outcome is not _Outcome.PASSED]
+    doubts = [_BASELINE + cause for outcome, cause in before if outcome is not _Outcome.PASSED]
     if doubts:
         cell = _unknown(doubts[0])
     elif not _any(now + again, _Outcome.FAILED, _Outcome.CRASHED):
@@ -191,9 +193,22 @@ def reword(decision: Decision, target: Target, found: list[Standing], measured: 
         measured=measured,
         requirement=f"at most {count(int(target.rule.limit), 'regression')}",
         explanation=explanation,
+        advice=_advice(decision, found),
         regressions=regressions,
         notes=tuple(notes),
     )
+
+
+def _advice(decision: Decision, found: list[Standing]) -> str:
+    """Where nothing is wrong with this run, the usual advice to fix its errors would mislead."""
+    causes = {one.cell.cause for one in found if isinstance(one.cell, Unknown)}
+    if decision.reasons != ("missing_could_change_outcome",):
+        return decision.advice
+    if causes == {_REMOVED}:
+        return "put back what was removed, or allow it with max_changed_fraction"
+    if all(cause.startswith(_BASELINE) for cause in causes):
+        return "make the baseline again: it has no verdict on a case that does not pass now"
+    return decision.advice
 
 
 def _counts(regressions: Regressions) -> str:

@@ -1,4 +1,5 @@
 import pytest
+from workshop import shop  # noqa: F401
 
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import within_run

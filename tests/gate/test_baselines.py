@@ -93,7 +93,7 @@ def test_an_evaluator_that_may_read_more_than_is_stored_is_refused():
 def test_a_masked_conversation_is_not_evaluated_again():
     old = arm_of("PP")
     old.trials["c0", 0] = attrs.evolve(old.trials["c0", 0], recording=Recording(masked=True))
-    with pytest.raises(SetupError, match="1 case differs: c0"):
+    with pytest.raises(SetupError, match=r"1 case differs: c0 \(a conversation that is masked"):
         pair(arm_of("PP", rows={"c0": {"expected": 1}}), NONE, old)
     assert reevaluations_needed(pair(arm_of("PP", specs=(NEWER,)), NONE, old)) == []
 

@@ -10,7 +10,7 @@ import attrs
 import pytest
 from staged import JUDGE, SPEC, arm_of, gate, play, policy_of, validation
 
-from oloproof.gate import advice, judge_advice
+from oloproof.gate import advice, conclude, judge_advice
 
 SEEDS = int(os.environ.get("GATE_SEEDS", "30"))
 RISING = [
@@ -70,7 +70,7 @@ def random_setting(chance):
         rule |= chance.choice([{}, {}, {"population": "dataset"}, {"max_missing_fraction": 0.1}])
     # Moving a judged rule's limits is slow, so few settings have both a judge and a stop.
     spec, stop_early = chance.choices(
-        [(SPEC, False), (SPEC, True), (JUDGE, False), (JUDGE, True)], [55, 30, 12, 3]
+        [(SPEC, False), (SPEC, True), (JUDGE, False), (JUDGE, True)], [57, 32, 10, 1]
     )[0]
     grouped = chance.random() < 0.3
 
@@ -131,10 +131,12 @@ def worsened(setting, chance):
 
 
 @pytest.fixture(autouse=True)
-def no_advice(monkeypatch):
-    """Working out what would settle a rule takes most of a gate's time, and decides nothing."""
-    for module, name in (advice, "add_cases"), (judge_advice, "settle"):
-        monkeypatch.setattr(module, name, lambda *_: advice.Step(""))
+def decisions_alone(monkeypatch):
+    """Advice, and the metrics that no rule names, take most of a gate's time and decide nothing."""
+    monkeypatch.setattr(conclude, "_series", lambda *_: [])
+    monkeypatch.setattr(advice, "add_cases", lambda *_: advice.Step(""))
+    for name in "settle", "first_labels":
+        monkeypatch.setattr(judge_advice, name, lambda *_: advice.Step(""))
 
 
 def test_nothing_worse_or_unknown_lets_a_blocked_release_through():

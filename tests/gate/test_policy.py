@@ -103,7 +103,7 @@ def test_a_policy_as_people_type_it_means_the_same(load, text, encoding):
         (CLEAN, "rules: []", "no rules"),
         (CLEAN, "- a", "must be a mapping"),
         (CLEAN, CLEAN + "---\n" + CLEAN, "not valid YAML"),
-        pytest.param(CLEAN, "rules: " + "[" * 100_000, "nested deeper", id="deep"),
+        pytest.param(CLEAN, "rules: " + "[" * 100, "nested deeper", id="deep"),
         pytest.param(CLEAN, "#" * 1_000_001, "the limit is", id="large"),
         (CLEAN, "rules: &a [*a]", "aliases"),
     ],

@@ -58,6 +58,15 @@ def test_a_thin_baseline_and_an_unconfirmed_failure_are_pointed_out():
     assert "--oloproof-repeats=3" in trials
 
 
+def test_the_advice_says_whose_value_is_missing():
+    def advice(new, old):
+        return gate(arm_of(new), NONE, arm_of(old)).decisions[0].advice
+
+    assert advice("P", "PP").startswith("put back")
+    assert advice("PF", "PX").startswith("make the baseline again")
+    assert advice("P-", "PP").startswith("run the whole suite")
+
+
 def test_replays_change_no_metric():
     old = arm_of(["PPP"] * 3)
     plain = gate(arm_of("FFP"), NONE, old)

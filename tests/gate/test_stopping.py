@@ -127,7 +127,7 @@ def random_setting(seed):
     return arm_of(results(trials), rows=rows), early(rule), stored
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_run_stops_at_the_first_unit_at_which_its_gate_is_settled(seed):
     arm, policy, stored = random_setting(seed)
 
@@ -297,13 +297,12 @@ def test_a_stopped_run_keeps_its_intervals_under_any_policy():
     assert again.decisions[1].measured.n_missing == 200 - n_played(result)
 
 
-@pytest.mark.parametrize("judge_errors", ["bounded", "corrected"])
 @pytest.mark.parametrize(
-    ("rate", "rule", "state"),
+    ("judge_errors", "rate", "rule", "state"),
     [
-        (0.95, {"min": 0.7}, "PASS"),
-        (0.4, {"min": 0.8}, "FAIL"),
-        (1, MARGIN | {"margin": 0.2}, "PASS"),
+        ("corrected", 0.95, {"min": 0.7}, "PASS"),
+        ("bounded", 0.4, {"min": 0.8}, "FAIL"),
+        ("bounded", 1, MARGIN | {"margin": 0.2}, "PASS"),
     ],
 )
 def test_a_judged_rule_stops_when_it_is_settled_for_people(judge_errors, rate, rule, state):

@@ -160,6 +160,8 @@ def test_a_timeout_counts_in_the_latency_and_a_crash_does_not():
 def test_the_cost_is_given_only_where_every_reply_has_one():
     tokens = {"model": "small", "input_tokens": 1_000_000, "output_tokens": 500_000}
     arm = recorded(Recording(conversation=talk({"usage": tokens}, {"usage": {"cost": 0.25}})))
+    crashed = Conversation(turns=(Turn(index=1),), declared_turns=2)
+    arm = recorded(arm.trials["c0", 0].recording, Recording(conversation=crashed, error="boom"))
     priced = gate(arm, policy_of(FLOOR), prices={"small": Price(input=1, output=4)})
     assert (priced.costs[0].cost, priced.costs[0].total_tokens) == (3.25, 1_500_000)
     other = gate(arm, policy_of(FLOOR), prices={"large": Price(input=1, output=4)})
