@@ -9,8 +9,10 @@ from selenium import webdriver
 FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync --no-proxy-server --hide-scrollbars "
-    # Headless Chromium would otherwise keep every page alive, and start spare processes.
-    "--disable-features=BackForwardCache,SpareRendererForSitePerProcess,RenderDocument"
+    # These spare the tests processes and work that no page needs.
+    "--disable-extensions --disable-software-rasterizer "
+    "--disable-features=BackForwardCache,SpareRendererForSitePerProcess,RenderDocument,"
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,WebUIReloadButton"
 )
 _loads = itertools.count()
 
@@ -31,7 +33,7 @@ def start():
 
 def show(driver, path, fragment="", *, width=1200, scheme="light", media="screen", scripts=True):
     """Load a file afresh, from file://."""
-    screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
+    screen = {"width": width, "height": 600, "deviceScaleFactor": 1, "mobile": False}
     driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
     colours = [{"name": "prefers-color-scheme", "value": scheme}]
     driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": media, "features": colours})

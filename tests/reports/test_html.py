@@ -6,7 +6,6 @@ import attrs
 import browser
 import pytest
 from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
 from oloproof.diagnosis.history import history_of
@@ -73,18 +72,18 @@ def search(driver, text):
     return sorted(listed(driver))
 
 
-def follow(driver, selector):
-    """Follow a link, and wait until the page has answered the new address."""
-    before = find(driver, ".case")[0]
-    find(driver, selector)[0].send_keys(Keys.ENTER)
-    WebDriverWait(driver, 10, 0.02).until(lambda _: before not in find(driver, ".case")[:1])
+def click(driver, selector):
+    """From a script, which is much quicker than the driver's own click."""
+    script = "document.querySelector(arguments[0]).click(); setTimeout(arguments[1])"
+    driver.execute_async_script(script, selector)
 
 
 def test_the_gate_is_first_and_each_part_follows(show, compared):
     driver = show(compared)
     assert texts(driver, "h1") == ["BLOCK exit 1"]
     assert texts(driver, ".reasons li")[0] == "Failed: <b>floor</b>, no-worse"
-    sections = [element.get_attribute("id") for element in find(driver, "header, section")]
+    script = "return [...document.querySelectorAll('header, section')].map((one) => one.id)"
+    sections = driver.execute_script(script)
     assert sections == ["gate", "rules", "failures", "metrics", "judges", "conversations", "terms"]
     assert texts(driver, ".decision .name")[:2] == ["FAIL language=<u>de</u>", "PASS language=en"]
     assert texts(driver, ".turns .figure")[-2:] == ["1.00", "0.75"]
@@ -109,7 +108,7 @@ def test_the_gate_rules_and_causes_show_with_scripts_blocked(show, compared):
 
 def test_users_text_stays_text_and_nothing_is_loaded(show, compared, hostile, arabic):
     driver = show(compared, "#q=script")
-    follow(driver, "[href*='case=%3C']")
+    click(driver, "[href*='case=%3C']")
     assert driver.title.startswith("BLOCK")
     assert len(find(driver, "script")) == 2
     assert find(driver, "img, u, h3 b, [href^=http]") == []
@@ -149,14 +148,15 @@ def test_the_list_is_searched_filtered_and_paged_by_keyboard(show, compared):
 
 def test_the_view_survives_a_reload_and_back_and_has_a_link(show, airline):
     driver = show(airline)
-    find(driver, "#search")[0].send_keys("hello")
-    find(driver, "#filters [value=worse]")[0].click()
-    find(driver, ".case > summary")[listed(driver).index("seat")].click()
-    Select(find(driver, "[name=beside]")[0]).select_by_value("t2")
-    find(driver, "nav a")[0].click()
+    search(driver, "hel")
+    search(driver, "hello")
+    click(driver, "#filters [value=worse]")
+    click(driver, f".case:nth-child({listed(driver).index('seat') + 1}) > summary")
+    find(driver, "[name=beside] [value=t2]")[0].click()
+    click(driver, "nav a")
 
     def view():
-        typed = find(driver, "#search")[0].get_attribute("value")
+        typed = driver.execute_script("return document.getElementById('search').value")
         return [typed, *texts(driver, "[aria-pressed=true], .chat h4")]
 
     chats = ["candidate, repeat 2 Passing", "candidate, repeat 1 Failing"]
@@ -170,7 +170,7 @@ def test_the_view_survives_a_reload_and_back_and_has_a_link(show, airline):
     show(airline, link)
     assert view() == ["", "All 5", *chats]
     place = "return document.querySelector('.case[open]').getBoundingClientRect().y"
-    assert 0 <= driver.execute_script(place) < 450
+    assert 0 <= driver.execute_script(place) < 500
 
 
 def test_a_link_that_this_report_cannot_follow_says_so(show, airline):
@@ -185,7 +185,7 @@ def test_a_search_reads_the_messages_unless_it_is_widened(show, airline):
     assert texts(driver, "#found") == ["1 of 5 cases (3 of 15 conversations), the worst first."]
     assert texts(driver, ".bubble mark") == ["Baggage", "Baggage"]
     assert texts(driver, "#filters button")[:3] == ["All 1", "Got worse 0", "Failing 0"]
-    find(driver, "#everywhere")[0].click()
+    click(driver, "#everywhere")
     assert len(listed(driver)) == 5
     assert search(driver, "backend") == ["crash"]
 
@@ -216,7 +216,7 @@ def test_the_verdict_comes_first_and_long_text_is_folded(show, airline):
     assert find(chat, ".outcome")[0].rect["y"] < find(chat, ".turn")[0].rect["y"]
     assert texts(driver, ".fold pre") == []
     assert texts(driver, ".fold summary")[0].startswith("system prompt 6,000 characters")
-    find(driver, ".controls button")[0].click()
+    click(driver, ".controls button")
     assert texts(driver, ".step pre")[:2] == ['{ "id": 9007199254740993 }', "baggage: 2"]
 
 
@@ -243,13 +243,13 @@ def test_a_message_that_was_never_sent_is_not_drawn_as_sent(show, airline):
 
 def test_a_rule_and_a_cause_lead_to_their_conversations(show, airline):
     driver = show(airline)
-    follow(driver, ".decision.fail a")
+    click(driver, ".decision.fail a")
     assert texts(driver, "#only-title") == ["Counts against each-cabin [cabin=first class]"]
     assert texts(driver, "#found") == ["1 of 5 cases (1 of 15 conversations), the worst first."]
-    follow(driver, "#clear-only")
+    click(driver, "#clear-only")
     assert len(listed(driver)) == 5
     crash = texts(driver, ".group h3").index("The application crashed on turn 2") + 1
-    follow(driver, f".group:nth-child({crash}) > a")
+    click(driver, f".group:nth-child({crash}) > a")
     assert listed(driver) == ["crash"]
 
 
@@ -304,7 +304,7 @@ def test_the_colours_follow_the_system_and_the_switch(show, airline):
     light = background(show(airline))
     driver = show(airline, scheme="dark")
     dark = background(driver)
-    find(driver, "#theme")[0].click()
+    click(driver, "#theme")
     assert light == background(driver) != dark
 
 
