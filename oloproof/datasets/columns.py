@@ -15,6 +15,7 @@ from oloproof.datasets.native import near_miss
 from oloproof.messages import UnknownShape
 from oloproof.messages.embedded import embedded_json
 from oloproof.messages.keys import holds_call, spelling
+from oloproof.model.files import OtherHeaders
 
 # Each meaning has our own name first, which wins over the others.
 _NAMES = {
@@ -61,11 +62,16 @@ class Columns:
     metadata: tuple[str, ...]
 
 
-def is_header(names: Collection[str]) -> bool:
+def _is_header(names: Collection[str]) -> bool:
     """Whether a row with these cells is the header of a table that can be read."""
     return len(names) > 1 and (
         has_turns(names) or has_messages(names) or holds_conversations(names)
     )
+
+
+HEADERS = OtherHeaders(_is_header, frozenset(name for known in _NAMES.values() for name in known))
+SPOKEN = frozenset((*_NAMES["user"], *_NAMES["assistant"], *_NAMES["content"]))
+"""The columns that hold what someone said."""
 
 
 def _has(names: Collection[str], meaning: str) -> bool:

@@ -23,6 +23,17 @@ class LeftOut:
         return f"{self.where} ({self.why})"
 
 
+def some_left_out(entries: Sequence[LeftOut]) -> str:
+    """The first few with their reasons. Advice that they share is given once."""
+    shown = []
+    given = set()
+    for entry in entries:
+        what, _, advice = entry.why.partition(": ")
+        shown.append(f"{entry.where} ({what})" if advice and advice in given else str(entry))
+        given.add(advice)
+    return some(shown, 3)
+
+
 @attrs.frozen(kw_only=True)
 class Dataset(Sequence[Case]):
     """A sequence of cases, each with its own `Case.key`."""
@@ -71,7 +82,7 @@ class Dataset(Sequence[Case]):
             )
         if self.left_out:
             rows = count(len(self.left_out), "row")
-            found.append(f"{rows} left out of the dataset: {some(map(str, self.left_out), 3)}.")
+            found.append(f"{rows} left out of the dataset: {some_left_out(self.left_out)}.")
         if self.passed_over:
             names = some((entry.where for entry in self.passed_over), 10)
             found.append(f"Passed over, and not in the dataset: {names}.")

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from oloproof.datasets import columns, files, frames, kinds, native
-from oloproof.datasets.dataset import Dataset, LeftOut
+from oloproof.datasets.dataset import Dataset, LeftOut, some_left_out
 from oloproof.datasets.findings import Findings
 from oloproof.datasets.rows import RowReader, inner_rows, looks_like_row
 from oloproof.datasets.table import add_table
@@ -81,7 +81,7 @@ class _Reader:
         if not found.cases:
             names = some(map(str, self.paths.values()))
             unread = [*found.left_out, *found.passed_over]
-            why = f"; left out: {some(map(str, unread), 3)}" if unread else ""
+            why = f"; left out: {some_left_out(unread)}" if unread else ""
             raise DatasetError(f"{names}{': ' if names else ''}the dataset is empty{why}")
         return Dataset(
             cases=_identified(found.cases),
@@ -173,7 +173,7 @@ class _Reader:
                 self.rows.add(where, row)
         elif text.strip():
             try:
-                self.add_table(str(path), read_table(text, str(path), _COLUMNS, columns.is_header))
+                self.add_table(str(path), read_table(text, str(path), _COLUMNS, columns.HEADERS))
             except NoHeader as error:
                 if advice := kinds.advice_for(kinds.suffix_of(path)):
                     raise kinds.NotRead(path, advice) from None
@@ -197,11 +197,14 @@ class _Reader:
         for title, rows in sheets:
             name = f"{path}[{title}]"
             try:
-                self.add_table(name, read_sheet(rows or [], name, _COLUMNS, columns.is_header))
+                self.add_table(name, read_sheet(rows or [], name, _COLUMNS, columns.HEADERS))
             except NoHeader as error:
-                problems.append(LeftOut(where=name, why=str(error).partition(": ")[2]))
-                if rows is None:
-                    problems[-1] = LeftOut(where=name, why="a hidden sheet")
+                why = (
+                    "a hidden sheet"
+                    if rows is None
+                    else f"row {str(error).removeprefix(f'{name}:')}"
+                )
+                problems.append(LeftOut(where=name, why=why))
         if sheets and len(problems) == len(sheets):
             raise kinds.NotRead(path, f"{problems[0].why}. {_OTHER_COLUMNS}")
         self.findings.passed_over += problems

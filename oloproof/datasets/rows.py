@@ -31,6 +31,7 @@ _LISTS = ("traces", "data", "cases", "tests", "goldens", "samples", "scripts", "
 """Keys under which a file may keep its rows."""
 _ABOUT_A_LIST = {"name", "title", "description", "version", "meta", "next_page_token", *_LISTS}
 _OWN_KEYS = ("input", "turns", "messages", "conversations")
+_PLAIN_KEYS = {"id", "input", "expected", "metadata", "group_id", "repeat"}
 _SESSION_KEYS = {"session_id", "conversation_id", "thread_id", "chat_id", "dialogue_id"}
 _ANSWER_KEYS = {"response", "completion", "answer", "reply", "output"}
 
@@ -73,6 +74,9 @@ class RowReader:
     def _recognise(self, where: str, row: Any) -> None:
         if not isinstance(row, dict):
             raise ValueError(f"a row must be an object; found {row!r:.80}")
+        if "input" in row and row.keys() <= _PLAIN_KEYS:  # Most rows need no more telling apart.
+            self._findings.formats["native"] = None
+            return self._findings.add(where, native.native_case(row))
         if langfuse.is_trace(row):
             return self._add_spans("langfuse", self._langfuse.trace_spans(row, where))
         if langfuse.is_observation(row):

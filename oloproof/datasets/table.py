@@ -83,10 +83,7 @@ def _conversations(rows: list[Row], columns: Columns) -> dict[tuple[str, int, in
             check_size(sum(map(len, row.values())))
             for column in needed:
                 if not row[column]:
-                    raise ValueError(
-                        f'"{column}" is empty; every row is one {unit} and needs one, so fill it '
-                        "in, and unmerge any merged cells"
-                    )
+                    raise ValueError(f'"{column}" is empty; every row is one {unit} and needs one')
             if "turn" in of:
                 read_number(row[of["turn"]], of["turn"])
             repeat = read_number(row["repeat"], "repeat") if row.get("repeat") else 0

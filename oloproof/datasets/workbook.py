@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import datetime
 import io
 import re
@@ -11,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from oloproof.datasets import files
-from oloproof.datasets.columns import cell_text
+from oloproof.datasets.columns import HEADERS, SPOKEN, cell_text
 from oloproof.datasets.kinds import NotRead
 from oloproof.model.errors import DatasetError, describe
+from oloproof.model.files import normal_name
 
 Rows = list[tuple[int, list[str]]]
+_MERGED_DOWN = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):\1(\d+)"')
 _NUMBER_FORMAT = re.compile(r'"?([$€£¥]?)"?(#,##)?(0+)(?:\.(0+))?(%?)')
 
 
@@ -57,7 +60,38 @@ def _sheets(path: Path, shown: Any, typed: Any) -> Iterator[tuple[str, Rows | No
             files.check_unpacked(path, size)
             if any(cells):
                 rows.append((number, cells))
+        for cells, column, text in _merged_cells(sheet, rows):
+            size += len(text) + 8 * column + 8
+            files.check_unpacked(path, size)
+            cells += [""] * (column + 1 - len(cells))
+            cells[column] = text
         yield sheet.title, rows
+
+
+def _merged_cells(sheet: Any, rows: Rows) -> Iterator[tuple[list[str], int, str]]:
+    """Each row and column that a cell above is merged into, with that cell's text.
+
+    People merge an id over its conversation's rows. What was said is never repeated that way.
+    """
+    from openpyxl.utils import column_index_from_string
+
+    # A sheet that is read as a stream does not offer its merged cells.
+    with sheet._get_source() as source:
+        ranges = _MERGED_DOWN.findall(source.read())
+    if not ranges:
+        return
+    numbers = [number for number, _ in rows]
+    first_rows = ([normal_name(cell) for cell in cells] for _, cells in rows[:50])
+    header = next(filter(HEADERS.accepts, first_rows), [])
+    spoken = {column for column, name in enumerate(header) if name in SPOKEN}
+    for letters, top, bottom in ranges:
+        column = column_index_from_string(letters.decode()) - 1
+        start = bisect.bisect_left(numbers, int(top))
+        if column in spoken or numbers[start : start + 1] != [int(top)]:
+            continue
+        text = "".join(rows[start][1][column : column + 1])
+        for _, cells in rows[start + 1 : bisect.bisect_right(numbers, int(bottom))]:
+            yield cells, column, text
 
 
 class _Formulas:

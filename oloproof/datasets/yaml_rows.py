@@ -54,6 +54,7 @@ def yaml_rows(
     """
     if len(text) > files.MAX_YAML_CHARACTERS:
         raise DatasetError(f"{name}: {_too_large()}")
+    text = re.sub(r"^```\w*[ \t]*(?=\r?$)", "", text, flags=re.MULTILINE)  # As copied from a page.
     builder = _Builder(text, name)
     try:
         documents = builder.documents()

@@ -12,6 +12,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+import attrs
+
 from oloproof.model.errors import DatasetError, OloproofError
 from oloproof.model.words import some
 
@@ -59,33 +61,39 @@ class NoHeader(DatasetError):
     """A text or a sheet in which no line is the header of the table that was looked for."""
 
 
-IsHeader = Callable[[list[str]], bool]
+@attrs.frozen
+class OtherHeaders:
+    """The headers that will do besides one with the required columns."""
+
+    accepts: Callable[[list[str]], bool]
+    names: frozenset[str]
+    """The columns that they may have, by which a message picks the line that came nearest."""
 
 
 def read_table(
-    text: str, where: str, required: Sequence[str], is_header: IsHeader | None = None
+    text: str, where: str, required: Sequence[str], others: OtherHeaders | None = None
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's first line number, and its trimmed cells by `normal_name` of their column.
 
-    The header is the first line that has every `required` column, or whose names `is_header`
-    accepts. Raises DatasetError.
+    The header is the first line that has every `required` column, or is one of the `others`.
+    Raises DatasetError.
     """
     # The limit is global, so it is only ever raised. No cell is longer than the text.
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = io.StringIO(text, newline=None)
-    header_line, delimiter, names = _header(_splits(lines), where, required, is_header)
+    header_line, delimiter, names = _header(_splits(lines), where, required, others)
     advice = f"put double quotes around text that contains {delimiter!r}"
     rows = _csv_rows(lines, delimiter, where, header_line)
     return _named(rows, names, f"{where}:{header_line}", advice)
 
 
 def read_sheet(
-    rows: Iterable[tuple[int, list[str]]], where: str, required: Sequence[str], is_header: IsHeader
+    rows: Iterable[tuple[int, list[str]]], where: str, required: Sequence[str], others: OtherHeaders
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Like `read_table`, for numbered rows that are in cells already."""
     rows = iter(rows)
     first_rows = ((number, "", cells) for number, cells in itertools.islice(rows, _HEADER_WITHIN))
-    header_line, _, names = _header(first_rows, where, required, is_header)
+    header_line, _, names = _header(first_rows, where, required, others)
     return _named(rows, names, f"{where}:{header_line}", "give every column a name")
 
 
@@ -153,15 +161,17 @@ def _header(
     candidates: Iterator[tuple[int, str, list[str]]],
     where: str,
     required: Sequence[str],
-    is_header: IsHeader | None,
+    others: OtherHeaders | None,
 ) -> tuple[int, str, list[str]]:
     """Consume the lines up to the header: its number, its delimiter and its names."""
     nearest: tuple[tuple[int, int], int, list[str]] = (0, 0), 1, []
     for number, delimiter, cells in candidates:
         names = _names(cells)
         matches = len({*required} & {*names})
-        if matches == len(required) or (is_header is not None and is_header(names)):
+        if matches == len(required) or (others is not None and others.accepts(names)):
             return number, delimiter, names
+        if others is not None:
+            matches = len(others.names.intersection(names))
         if (rank := (matches, min(len(names), 2))) > nearest[0]:
             nearest = rank, number, names
     _, number, names = nearest

@@ -60,6 +60,10 @@ def test_a_workbook_gives_what_its_csv_gives(tmp_path, clean):
     dataset = read_dataset(path)
     assert dataset.cases == clean
     assert [entry.where for entry in dataset.passed_over] == [f"{path}[notes]"]
+    merged = workbook(
+        tmp_path / "m.xlsx", lambda b: b["s"].merge_cells("A2:A3"), s=[HEADER, *CELLS]
+    )
+    assert read_dataset(merged).cases == clean
     split = workbook(tmp_path / "b.xlsx", one=[HEADER, *CELLS[:2]], two=[HEADER, CELLS[2]])
     assert read_dataset(split).cases == clean
 

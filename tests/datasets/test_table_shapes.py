@@ -113,6 +113,7 @@ def test_messages_of_the_user_alone_are_a_script(read):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
+        (["chat_id,role,note", "c,user,Hi"], ":1: .*found chat_id, role, note"),
         (["role,content", "user,Hi"], "which rows belong together"),
         (["id,role,content", "1,user,Hi", "2,assistant,Ho"], 'an "id" of its own'),
         (["session_id,question,prompt", "c,a,b"], 'both "question" and "prompt"'),

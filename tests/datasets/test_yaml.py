@@ -21,6 +21,7 @@ ROWS = [{"id": "a", "turns": ["Größe?", "Two"]}, {"id": "b", "turns": ["Hi"]}]
     "text",
     [
         CLEAN,
+        f"```yaml\n{CLEAN}```\n",
         "\ufeff" + CLEAN.replace("\n", "  \r\n\r\n"),
         "# Refunds\n---\n" + CLEAN.replace("Two", "Two  # the second") + "...\n",
         CLEAN.replace("id:", "ID:").replace("turns:", "Turns:"),
