@@ -62,7 +62,7 @@ def history(
     sources = _oldest_first(project, bundles)
     if not sources:
         raise SetupError(f"there is no run in {project.store} yet; run pytest, or name bundles")
-    found = _masked(history_of(_loaded(project, sources[-limit:]), metric), project)
+    found = history_of(_loaded(project, sources[-limit:]), metric)
     if html is not None:
         _write_page(found, html)
     if as_json:
@@ -109,17 +109,15 @@ def _bundles_in(path: Path) -> list[Path]:
 
 
 def _loaded(project: Project, sources: list[_Source]) -> Iterator[tuple[RunInfo, list[Arm]]]:
+    """Every run is masked alike, so that a redacted bundle's rows match a stored run's."""
+    patterns = [*read_config(project.root).redact]
+    patterns += [pattern for info, _ in sources for pattern in info.redact]
     for info, folder in sources:
         run = project.load(info.id) if folder is None else read_bundle(folder)
+        run = Masker(patterns).record(run)
         if not run.suites:
             console.warn(f"{run.id} measured nothing, so it has no point in any metric")
         yield run.info, run.arms()
-
-
-def _masked(found: History, project: Project) -> History:
-    """Ids, names and branches are the only text of a user's in a history."""
-    stored = (pattern for run in found.runs for pattern in run.redact)
-    return Masker([*read_config(project.root).redact, *stored]).record(found)
 
 
 def _write_page(found: History, path: Path) -> None:

@@ -117,6 +117,16 @@ def test_a_flaky_cases_id_is_redacted(cli):
     assert address not in shown + Path("history.html").read_text("utf-8")
 
 
+def test_a_redacted_bundle_has_the_same_dataset_as_a_stored_run(cli):
+    Path("oloproof.yaml").write_text("redact: [email]\n")
+    play(ids=["ann@example.com"])
+    cli("export latest --output bundle")
+    shutil.rmtree(".oloproof")
+    play(ids=["ann@example.com"])
+    (trend,) = cli("history bundle --json").data["metrics"]
+    assert [point["changes"] for point in trend["points"]] == [{}, {}]
+
+
 def test_a_mistake_is_named(cli):
     assert "there is no run" in cli("history").err
     play()
