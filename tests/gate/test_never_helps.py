@@ -12,7 +12,7 @@ from staged import JUDGE, SPEC, arm_of, gate, play, policy_of, validation
 
 from oloproof.gate import advice, conclude, judge_advice
 
-SEEDS = int(os.environ.get("GATE_SEEDS", "30"))
+SEEDS = int(os.environ.get("GATE_SEEDS", "60"))
 RISING = [
     {"min": 0.3},
     {"min": 0.6},
@@ -45,7 +45,7 @@ class Setting:
     candidate: dict
     baseline: dict
     replays: dict
-    guarded: str
+    guarded: dict
     validated: bool = True
 
     def exit_code(self):
@@ -68,10 +68,9 @@ def random_setting(chance):
     for rule in rules:
         rule |= chance.choice([{}, {}, {"by": "tag"}, {"where": {"tag": 0}}])
         rule |= chance.choice([{}, {}, {"population": "dataset"}, {"max_missing_fraction": 0.1}])
-    # Moving a judged rule's limits is slow, so few settings have both a judge and a stop.
-    spec, stop_early = chance.choices(
-        [(SPEC, False), (SPEC, True), (JUDGE, False), (JUDGE, True)], [57, 32, 10, 1]
-    )[0]
+    spec = chance.choice([SPEC] * 7 + [JUDGE])
+    # Moving a judged rule's limits is slow, so only a longer search stops early on a judge.
+    stop_early = chance.random() < 0.3 and (not spec.is_judge or "GATE_SEEDS" in os.environ)
     grouped = chance.random() < 0.3
 
     def results(trials):
@@ -82,7 +81,7 @@ def random_setting(chance):
     return Setting(
         rules=rules,
         settings={
-            "block_on": chance.choice([["FAIL"], ["FAIL"], ["FAIL", "INSUFFICIENT_EVIDENCE"]]),
+            "block_on": chance.choice([["FAIL"]] * 4 + [["FAIL", "INSUFFICIENT_EVIDENCE"]]),
             "stop_early": stop_early,
             "judge_errors": chance.choice(["bounded", "corrected"]),
         },
@@ -94,14 +93,14 @@ def random_setting(chance):
         candidate=results(trials),
         baseline=results(chance.choice([trials, 3])),
         replays={key: chance.choice(["FF", "FP"]) for key in chance.sample(ids, 2)},
-        guarded=chance.choice(["PP"] * 9 + ["PB"]),
+        guarded={"c0": chance.choice("P" * 11 + "B")},
     )
 
 
 def worsened(setting, chance):
-    """The same run with one thing worse or unknown, in each way that it could be."""
+    """The same run with something worse or unknown, in each way that it could be."""
 
-    def changed(field, old, new):
+    def one(field, old, new):
         results = getattr(setting, field)
         places = [(key, n) for key, text in results.items() for n in range(len(text))]
         if places := [(key, n) for key, n in places if results[key][n] in old]:
@@ -109,23 +108,37 @@ def worsened(setting, chance):
             text = results[key][:n] + chance.choice(new) + results[key][n + 1 :]
             yield attrs.evolve(setting, **{field: {**results, key: text}})
 
-    yield from changed("candidate", "FA", "XE-")
-    yield from changed("candidate", "PN", "XE-")
-    yield from changed("baseline", "PFAN", "XE-")
-    yield from changed("replays", "PF", "XE")
-    first = setting.rules[0]
-    if "max" in first or "direction" in first:
-        yield from changed("candidate", "F", "P")
-        yield from changed("candidate", "PF", "A")
-    elif first.get("kind") != "equivalence":
-        yield from changed("candidate", "P", "FA")
-    removed = chance.choice(list(setting.candidate))
+    def every(field, old, new):
+        """One change seldom tips a gate, and if none can, then neither can many in a row."""
+        table = str.maketrans(old, new * len(old))
+        results = {key: text.translate(table) for key, text in getattr(setting, field).items()}
+        yield attrs.evolve(setting, **{field: results})
+
+    rule = setting.rules[0]
+    falling = "max" in rule or "direction" in rule
+    bad = "P" if falling else "FA"
+    yield from one("candidate", "PFAN", "XE-")
+    yield from one("baseline", "PFAN", "XE-")
+    yield from every("candidate", bad, chance.choice("XE-"))
+    yield from every("candidate", bad, "-")
+    yield from every("baseline", "FA" if falling else "P", chance.choice("XE-"))
+    yield from every("replays", "F", chance.choice("XE"))
+    if falling:
+        yield from one("candidate", "F", "P")
+        yield from every("candidate", "P", "A")
+    elif rule.get("kind") != "equivalence":
+        yield from one("candidate", "P", "FA")
     if all("kind" in rule or "max_regressions" in rule for rule in setting.rules):
-        kept = {key: text for key, text in setting.candidate.items() if key != removed}
-        replays = {key: text for key, text in setting.replays.items() if key != removed}
-        yield attrs.evolve(setting, candidate=kept, replays=replays)
-    if "B" in setting.guarded:
-        yield attrs.evolve(setting, guarded="P" + chance.choice("X-"))
+        # The first two cases stay, so that each slice keeps a row.
+        kept = [
+            k for k, text in setting.candidate.items() if k in ("c0", "c1") or text[0] not in bad
+        ]
+        yield attrs.evolve(
+            setting,
+            candidate={key: setting.candidate[key] for key in kept},
+            replays={key: text for key, text in setting.replays.items() if key in kept},
+        )
+    yield from one("guarded", "B", "X-")
     if setting.spec.is_judge:
         yield attrs.evolve(setting, validated=False)
 
