@@ -241,7 +241,7 @@ def passes(quick):
 
 
 def limits(quick):
-    draws = 3 if quick else 600
+    draws = 3 if quick else 400
     table(
         f"Wrong PASS / wrong FAIL with the truth at the limit, in {draws} simulations",
         ["Data", "Audited", "Bounded", "Corrected"],
@@ -250,7 +250,7 @@ def limits(quick):
 
 
 def advice(quick):
-    draws = 2 if quick else 100
+    draws = 2 if quick else 60
     table(
         f"Following the advice once, in {draws} simulations",
         ["Situation", "Undecided", "Given a plan", "Then settled", "Median labels", "Median cases"],
