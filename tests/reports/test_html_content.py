@@ -7,6 +7,7 @@ import json
 import re
 from pathlib import Path
 
+import attrs
 import pytest
 
 import oloproof
@@ -64,6 +65,11 @@ def test_scores_on_the_wrong_side_of_a_rule_come_first_and_are_not_passing(limit
     assert [case["tags"] for case in cases.values()] == [["beyond"]] * 2 + [["passing"]] * 2
     linked = [name for name, case in cases.items() if "rule-1" in case["plays"][0].get("links", ())]
     assert "".join(linked) == beyond
+
+
+def test_a_case_whose_score_fell_is_not_called_passing(airline):
+    compared_only = attrs.evolve(airline, gate=None)
+    assert cases_of(compared_only)["rude"]["tags"] == ["worse", "scored"]
 
 
 def test_a_crash_is_worse_and_a_filter_is_offered_even_when_it_finds_nothing(airline):
@@ -178,7 +184,8 @@ def test_the_tests_that_fail_outside_any_rule_are_named(shop, metric, named):
     shop.write(
         "test_chat.py",
         """
-        import pytest
+        import attrs
+import pytest
         from oloproof.evaluators import Contains
 
         @pytest.fixture

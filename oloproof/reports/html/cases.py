@@ -147,6 +147,9 @@ class _Candidate:
         key = self._arm.suite.name, self._arm.system, case.id, case.repeat
         tags = _trial_tags(trial)
         notes = [_trouble(trial)]
+        worse = self._pair.worse.get(case.id, ()) if self._pair else ()
+        if tags == ["passing"] and any(name in self._merit.scores for name in worse):
+            tags = ["scored"]  # Its checks passed, but "Passing" would hide that its score fell.
         if key in self._beyond:
             tags.append("beyond")
             notes.append(self._beyond[key])

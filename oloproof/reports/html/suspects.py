@@ -158,7 +158,7 @@ class Merit:
             for spec in arm.suite.evaluators
             if spec.criterion in spec.metrics
         }
-        self._scores = [name for name, one in self._readings.items() if one.spec.score_range]
+        self.scores = [name for name, one in self._readings.items() if one.spec.score_range]
 
     def on_metrics(self, trial: Trial | None, metrics: Iterable[str]) -> float:
         """The sum of each metric's mean, scaled to be 0 at its worst and 1 at its best."""
@@ -176,4 +176,4 @@ class Merit:
         return total
 
     def on_scores(self, trial: Trial | None) -> float:
-        return self.on_metrics(trial, self._scores)
+        return self.on_metrics(trial, self.scores)

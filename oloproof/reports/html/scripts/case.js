@@ -115,7 +115,11 @@ function caseSummary(item, matching, search) {
   const found = search.pattern && excerpt(play, search.pattern, view.everywhere);
   // A crash is worse on every metric, so its error says more than their names.
   const trouble = [!play.error && item.change, play.trouble].filter(Boolean).join("; ");
-  const hint = found || trouble || play.turns?.[0]?.asked || play.input || "";
+  const scores = (play.verdicts ?? [])
+    .filter(([, turn, outcome]) => !turn && !outcome)
+    .map(([criterion, , , word]) => `${criterion}: ${word}`);
+  const opening = play.turns?.[0]?.asked ?? play.input;
+  const hint = found || trouble || [...scores, opening].filter(Boolean).join("; ");
   return make(
     "summary",
     "",
