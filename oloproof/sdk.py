@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from oloproof.engine.budget import check_priced
+from oloproof.engine.collector import collecting_rarely
 from oloproof.engine.execution import Execution, planned_keys
-from oloproof.engine.followups import FollowUps
+from oloproof.engine.followups import after_the_plan, before_the_plan
 from oloproof.engine.job import Job, Opener, Session
 from oloproof.engine.journal import Journal, SplitJournal, joined, new_info
 from oloproof.engine.plan import Plan, is_finished, make_plan
@@ -26,6 +27,7 @@ from oloproof.engine.sources import open_dataset
 from oloproof.engine.stop import Stop
 from oloproof.engine.terms import Terms
 from oloproof.engine.views import ComparedEvaluation, Evaluation, evaluation
+from oloproof.engine.work import Work
 from oloproof.evaluators.catalog import BUILT_IN_TYPES
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.gate.targets import find_targets
@@ -36,7 +38,7 @@ from oloproof.model.usage import Usage
 from oloproof.model.words import suggest
 from oloproof.model.yaml_file import Located
 from oloproof.providers import Models
-from oloproof.store.config import read_prices, read_redact
+from oloproof.store.config import read_config, read_prices, read_redact
 from oloproof.store.project import Project, StoredRun
 from oloproof.store.validations import read_validations
 from oloproof.systems.function import System
@@ -125,12 +127,13 @@ class _Script:
         for name in options.keys() - set(_OPTIONS):
             raise SetupError(f'there is no argument "{name}"; {suggest(name, _OPTIONS)}')
         self._options = options
+        self.project = Project.find(options.get("store"))
+        config = read_config(self.project.root)
         self._settings = Settings(
-            prices=read_prices(Located(options.get("prices") or {}, "prices")),
-            redact=read_redact(Located(options.get("redact") or [], "redact")),
+            prices=config.prices | read_prices(Located(options.get("prices") or {}, "prices")),
+            redact=config.redact + read_redact(Located(options.get("redact") or [], "redact")),
             **read_numbers(options, str),
         )
-        self.project = Project.find(options.get("store"))
         self.policy: Policy | None = None if policy is None else load_policy(policy)
         self._dataset = open_dataset(dataset, Path(), self.project)
         registry = Registry()
@@ -224,7 +227,7 @@ class _Script:
                 job.plan = plans[job.system]
             return schedule.play(((job, openers[job.system]) for job in extra), lambda _: True)
 
-        follow_ups = FollowUps(
+        work = Work(
             project=self.project,
             terms=terms,
             plans={suite.name: plan},
@@ -237,14 +240,17 @@ class _Script:
             self._outlook = execution.outlook()
             for warning in self._outlook:
                 logging.getLogger("oloproof").warning("oloproof: %s", warning)
-            follow_ups.before()
+            before_the_plan(work)
             execution.watch_for_early_stop()
-            with _progress(suite.systems[-1], len(selected)) as advance:
+            with (
+                collecting_rarely(len(selected)),
+                _progress(suite.systems[-1], len(selected)) as advance,
+            ):
                 for job in schedule.play(jobs(), admit, stops_early=terms.stops_early):
                     advance()
                     if terms.stops_early:
                         execution.add(Finished(job.key))
-            follow_ups.after()
+            after_the_plan(work)
         except BaseException as error:
             stop.fail(error)
         schedule.close()

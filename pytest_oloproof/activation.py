@@ -15,6 +15,7 @@ from pytest_oloproof.runloop import RunLoop
 from pytest_oloproof.runtest import Runner
 from pytest_oloproof.session import Controller
 from pytest_oloproof.summary import Conclusion
+from pytest_oloproof.unwanted import PassOver
 from pytest_oloproof.xdist.worker import Worker
 
 
@@ -36,19 +37,20 @@ def register_parts(config: pytest.Config) -> Collection:
     except OloproofError as error:
         pytest.exit(f"oloproof: {error}", error.exit_code)
     loops = FixtureLoops()
-    collection = Collection(config, options, director.terms, models, director)
+    collection = Collection(config, options, director.terms, models, director, loops)
     outcomes = Outcomes(options, stop)
     runner = Runner(options, director.terms, director, outcomes, loops, stop)
     queue = director.items if isinstance(director, Worker) else None
     parts = {
         "collection": collection,
-        "loops": loops,
         "runner": runner,
         "outcomes": outcomes,
         "director": director,
     }
     if isinstance(director, Controller):
         parts["conclusion"] = Conclusion(config, options, director, stop)
+    if director.terms.is_limited and not options.dry:
+        parts["pass-over"] = PassOver(runner)
     # The last to be registered is the outermost, so playing has ended before the run is decided.
     parts["loop"] = RunLoop(options, director.terms, director, collection, runner, models, queue)
     for name, part in parts.items():

@@ -23,6 +23,7 @@ from oloproof.engine.job import NotTheAdapter, Session
 from oloproof.engine.reach import is_self_contained
 from oloproof.model.errors import SetupError
 from oloproof.model.words import suggest
+from oloproof.systems.function import System
 from pytest_oloproof import _compat
 from pytest_oloproof.async_fixtures import is_async
 
@@ -112,6 +113,9 @@ class Fixtures:
             )
         )
         """What is set up on a conversation's thread, in order, where it is played ahead."""
+        behind = [] if recorded else [*self.used_by("adapter"), "adapter"]
+        self.behind_adapter = sorted(behind, key=lambda name: not self._all[name].is_wide)
+        """The adapter and all that it uses, the wider fixtures first."""
         self._for_named = {name for root in self._named for name in self.used_by(root)}
 
         body = _compat.test_arguments(item)
@@ -153,14 +157,16 @@ class Fixtures:
                 yield from self.used_by(argument, (*seen, name))
                 yield argument
 
-    def is_wide(self, name: str) -> bool:
-        return self._all[name].is_wide
-
     def is_async(self, name: str) -> bool:
         return is_async(self._all[name].function)
 
-    def scope(self, name: str) -> str:
-        return self._all[name].scope
+    def check_scope(self, adapter: object) -> None:
+        if self._all["adapter"].is_wide and not isinstance(adapter, System):
+            raise SetupError(
+                f'the "adapter" fixture has {self._all["adapter"].scope} scope, so one session '
+                "would carry history from each conversation into the next; give it function scope "
+                "(and put what is shared in a wider fixture), or make it give an @system function"
+            )
 
     def _is_inert(self, name: str) -> bool:
         """Whether a fixture is ours, a plain parameter, or known to be harmless."""
@@ -211,10 +217,10 @@ class Fixtures:
     def shared_values(self, value_of: Callable[[str], Any]) -> dict[str, Any]:
         """The wider fixtures that conversations use. Only the main thread may call this."""
         wanted = {name for own in self.on_thread for name in self._all[own].arguments}
-        if "adapter" in self._all and self.is_wide("adapter"):
+        if "adapter" in self._all and self._all["adapter"].is_wide:
             wanted.add("adapter")
         values = {
-            name: value_of(name) for name in wanted if name in self._all and self.is_wide(name)
+            name: value_of(name) for name in wanted if name in self._all and self._all[name].is_wide
         }
         if "tmp_path_factory" in values:
             values["tmp_path_factory"] = _TempPaths(values["tmp_path_factory"])

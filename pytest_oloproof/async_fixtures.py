@@ -63,6 +63,11 @@ class FixtureLoops:
     def __init__(self) -> None:
         self._loops: dict[Any, AbstractEventLoop | None] = {}
 
+    def watch(self, config: pytest.Config) -> None:
+        """Only a session with an async fixture behind an adapter pays for the hook below."""
+        if not config.pluginmanager.is_registered(self):
+            config.pluginmanager.register(self, "oloproof-loops")
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
         if not is_async(fixturedef.func):

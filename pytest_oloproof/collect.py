@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from oloproof.engine.budget import check_priced
+from oloproof.engine.collector import collecting_rarely
 from oloproof.engine.job import Job, Sink
 from oloproof.engine.plan import Plan, is_finished, make_plan, shard_of
 from oloproof.engine.reach import does_nothing
@@ -26,6 +27,7 @@ from oloproof.model.words import suggest
 from oloproof.providers import Models
 from pytest_oloproof import _compat, async_fixtures
 from pytest_oloproof.adapter import Fixtures
+from pytest_oloproof.async_fixtures import FixtureLoops
 from pytest_oloproof.hookcalls import Registries, plugin_name
 from pytest_oloproof.manifest import Manifest, Problem
 from pytest_oloproof.options import Options
@@ -47,7 +49,13 @@ _ARGUMENTS = (
 
 class Collection:
     def __init__(
-        self, config: pytest.Config, options: Options, terms: Terms, models: Models, sink: Sink
+        self,
+        config: pytest.Config,
+        options: Options,
+        terms: Terms,
+        models: Models,
+        sink: Sink,
+        loops: FixtureLoops,
     ) -> None:
         self.items: dict[TrialKey, pytest.Function] = {}
         """Every planned item, selected or not."""
@@ -56,6 +64,7 @@ class Collection:
         self._terms = terms
         self._models = models
         self._sink = sink
+        self._loops = loops
         self._earlier = {t.key: t for t in terms.earlier.trials} if terms.earlier else {}
         self._versions = versions(self._earlier.values())
         self._registries = Registries(config, options)
@@ -65,6 +74,8 @@ class Collection:
         self._set_aside: set[TrialKey] = set()
         """Selected, but another shard's, or finished before this resume."""
         self._problem: Problem | None = None
+        self._until_the_end = contextlib.ExitStack()
+        config.add_cleanup(self._until_the_end.close)
 
     @property
     def plans(self) -> dict[str, Plan]:
@@ -85,6 +96,7 @@ class Collection:
             return []
         needs = ["case"] if plan.recordings is not None else ["case", "adapter"]
         needs += async_fixtures.needed_by(collector, function)
+        self._until_the_end.enter_context(collecting_rarely(len(plan.suite.cases)))
         self._parametrizing = plan
         try:
             with _using_fixtures(function, needs):
@@ -169,6 +181,8 @@ class Collection:
         """Give each item its job, and the plan its systems."""
         named = mark.kwargs.get("parallel_fixtures", ())
         fixtures = Fixtures(items[0], named, recorded=plan.recordings is not None)
+        if any(map(fixtures.is_async, fixtures.behind_adapter)):
+            self._loops.watch(self._config)
         names = [_system_of(item) for item in items]
         systems = tuple(dict.fromkeys(names))
         if len(items) != len(systems) * len(plan.suite.cases):

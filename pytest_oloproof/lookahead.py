@@ -130,3 +130,23 @@ class Lookahead:
         if self._shared and stretch_of(following) != self._stretch:
             self._schedule.drain()
             self._shared.clear()
+
+
+def call_on_its_thread(item: pytest.Function) -> None:
+    """Run a test's body on the thread that holds its session open, and wait for it."""
+    errands = item.stash[JOB].errands
+    assert errands is not None
+    arguments = {name: item.funcargs[name] for name in _compat.test_arguments(item)}
+    outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def body() -> None:
+        try:
+            item.obj(**arguments)
+        except BaseException as error:
+            outcome.put(error)
+        else:
+            outcome.put(None)
+
+    errands.put(body)
+    if (error := outcome.get()) is not None:
+        raise error

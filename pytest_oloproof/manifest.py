@@ -6,7 +6,7 @@ from typing import Protocol
 
 import attrs
 
-from oloproof.engine.followups import Keeper
+from oloproof.engine.work import Keeper
 from oloproof.model.case import TrialKey
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.run import Suite

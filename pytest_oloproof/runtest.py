@@ -6,36 +6,33 @@ concurrency, a thread has done both ahead of time, and pytest is handed the valu
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
-import queue
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from oloproof.engine.hangs import Alarm
 from oloproof.engine.job import Job, Unstored
-from oloproof.engine.schedule import Schedule, blocked_loop
+from oloproof.engine.schedule import Schedule
 from oloproof.engine.stop import Stop
 from oloproof.engine.terms import Terms
 from oloproof.model.case import Recording
 from oloproof.model.entries import Finished
-from oloproof.model.errors import OloproofError, SetupError, TimedOut
-from oloproof.systems.function import System
+from oloproof.model.errors import OloproofError
 from pytest_oloproof import _compat
 from pytest_oloproof.adapter import per_item
-from pytest_oloproof.async_fixtures import FixtureLoops, is_async
+from pytest_oloproof.async_fixtures import FixtureLoops
 from pytest_oloproof.capture import report_printed
 from pytest_oloproof.collect import FIXTURES, JOB
-from pytest_oloproof.lookahead import AHEAD, Lookahead, Shared
+from pytest_oloproof.lookahead import AHEAD, Lookahead, Shared, call_on_its_thread
 from pytest_oloproof.manifest import Director
 from pytest_oloproof.options import Options
 from pytest_oloproof.outcomes import Outcomes
+from pytest_oloproof.serial import SerialPlayer, raise_teardown_error
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+    pass
 
 _NOT_OURS = object()
 _STAND_IN = object()
@@ -56,7 +53,7 @@ class Runner:
     ) -> None:
         self.outcomes = outcomes
         self.schedule = Schedule(options.settings, stop)
-        self.alarm = Alarm(options.settings.timeout)
+        self.serial = SerialPlayer(options.settings.timeout, loops, self.schedule.notes)
         self.seconds = 0.0
         """Spent waiting for conversations and their judges."""
         self._options = options
@@ -64,22 +61,20 @@ class Runner:
         self._director = director
         self._loops = loops
         self._stop = stop
-        self._lookahead = self._look_ahead_in(())
+        self.lookahead = self._look_ahead_in(())
         self._setting_up: pytest.Function | None = None
         self._adapter_error: BaseException | None = None
-        self._adapter_seconds = 0.0
         self._last_session: object = None
 
     def _look_ahead_in(self, items: Sequence[pytest.Item]) -> Lookahead:
-        return Lookahead(self.schedule, items, self._admit, stops_early=self._terms.stops_early)
+        return Lookahead(self.schedule, items, self.admit, stops_early=self._terms.stops_early)
 
     def expect(self, items: Sequence[pytest.Item]) -> None:
         """The items that this process will run next, in order."""
-        self._lookahead = self._look_ahead_in(items)
+        self.lookahead = self._look_ahead_in(items)
 
-    def _admit(self, job: Job) -> bool:
-        is_limited = self._terms.stops_early or self._terms.settings.is_capped
-        if not is_limited or isinstance(job.sink, Unstored):
+    def admit(self, job: Job) -> bool:
+        if not self._terms.is_limited or isinstance(job.sink, Unstored):
             return True
         return self._director.admit(job.key, job.needs_adapter)
 
@@ -94,26 +89,6 @@ class Runner:
             self.schedule.notes[f'suite "{suite}" ran serially, because {obstacle}'] = None
         return obstacle is None
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Any:
-        """Pass over a conversation that early stopping or a cap has made unwanted."""
-        job = item.stash.get(JOB, None)
-        if job is None or self._options.dry or self._stop.halted:
-            return None
-        if not (self._terms.stops_early or self._terms.settings.is_capped):
-            return None
-        if _compat.will_not_run(item) or self._admit(job):
-            return None
-        self.schedule.drop(job)
-        item.config.hook.pytest_deselected(items=[item])
-        self._lookahead.leave(nextitem)
-        if nextitem is None or nextitem.parent is not item.parent:
-            call = _compat.tear_down_to(item, nextitem)
-            if call.excinfo is not None:
-                report = item.ihook.pytest_runtest_makereport(item=item, call=call)
-                item.ihook.pytest_runtest_logreport(report=report)
-        return True
-
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Function) -> Generator[None]:
         if JOB not in item.stash or self._options.dry:
@@ -122,7 +97,6 @@ class Runner:
         if self._stop.halted and not job.submitted:
             self._halt(item)
         self._setting_up = item
-        self._adapter_seconds = 0.0
         try:
             yield
         except (KeyboardInterrupt, pytest.skip.Exception):
@@ -165,8 +139,8 @@ class Runner:
             return _NOT_OURS
         if item.stash[JOB].trial and not item.stash[FIXTURES].adapter_is_used:
             return _STAND_IN
-        if self._is_ours_to_await(item, definition):
-            return self._open_async_adapter(item, request)
+        if self.serial.awaits_adapter(item, definition):
+            return self.serial.open_async_adapter(item, request)
         return _NOT_OURS
 
     @pytest.hookimpl(wrapper=True, specname="pytest_fixture_setup")
@@ -180,47 +154,13 @@ class Runner:
         try:
             if not (is_adapter and per_item(fixturedef, item)) or self._plays_ahead(item):
                 return (yield)
-            with self._timing_adapter(request):
+            with self.serial.setting_up(request):
                 return (yield)
         except BaseException as error:
             if is_adapter:
                 self._adapter_error = error
             _compat.settle_failed_fixture(fixturedef, request, error)
             raise
-
-    @contextlib.contextmanager
-    def _timing_adapter(self, request: pytest.FixtureRequest) -> Iterator[None]:
-        """The timeout covers the adapter's set-up with the turns, and its teardown apart."""
-        if self._options.settings.timeout is None:
-            yield
-            return
-        started = time.monotonic()
-        request.addfinalizer(self.alarm.clear)  # Finalizers run in reverse.
-        with self.alarm.running():
-            yield
-        request.addfinalizer(self.alarm.set)
-        self._adapter_seconds = time.monotonic() - started
-
-    def _is_ours_to_await(self, item: pytest.Function, definition: Any) -> bool:
-        """An async adapter goes on its fixtures' loop, unless a plugin's test is to use it."""
-        fixtures = item.stash[FIXTURES]
-        plugin_has_it = not is_async(definition.func)
-        return fixtures.is_async("adapter") and not (plugin_has_it and fixtures.adapter_is_used)
-
-    def _open_async_adapter(self, item: pytest.Function, request: pytest.FixtureRequest) -> Any:
-        job = item.stash[JOB]
-        fixtures = item.stash[FIXTURES]
-        job.loop = self._loop_for(item)
-        arguments = {name: request.getfixturevalue(name) for name in fixtures.arguments("adapter")}
-        request.addfinalizer(lambda: self._close(job))
-        return fixtures.call("adapter", item, arguments, job.open())
-
-    def _loop_for(self, item: pytest.Function) -> AbstractEventLoop | None:
-        fixtures = item.stash[FIXTURES]
-        if item.stash[JOB].plan.recordings is not None:
-            return None
-        names = [*fixtures.used_by("adapter"), "adapter"]
-        return self._loops.loop_of(item, sorted(names, key=fixtures.is_wide, reverse=True))
 
     def _made_ahead(self, item: pytest.Function, name: str) -> Any:
         self._wait_for(item, _compat.fixture_getter(item))
@@ -252,7 +192,7 @@ class Runner:
         started = time.perf_counter()
         try:
             if self._plays_ahead(item):
-                self._lookahead.play(item, lambda: self._share(item, value_of))
+                self.lookahead.play(item, lambda: self._share(item, value_of))
                 report_printed(item, item.stash[AHEAD].printed, "setup")
             elif not job.evaluated:
                 self._play_here(item, value_of)
@@ -263,59 +203,22 @@ class Runner:
             raise KeyboardInterrupt
 
     def _share(self, item: pytest.Function, value_of: Callable[[str], Any]) -> Shared:
-        is_live = item.stash[JOB].plan.recordings is None
-        values = item.stash[FIXTURES].shared_values(value_of) if is_live else {}
-        if "adapter" in values:
-            self._check_scope(item, values["adapter"])
-        return Shared(values, self._loop_for(item), contextvars.copy_context(), self._note_reuse)
+        context = contextvars.copy_context()
+        if item.stash[JOB].plan.recordings is not None:
+            return Shared({}, None, context, self._note_reuse)
+        fixtures = item.stash[FIXTURES]
+        values = fixtures.shared_values(value_of)
+        fixtures.check_scope(values.get("adapter"))
+        loop = self._loops.loop_of(item, fixtures.behind_adapter)
+        return Shared(values, loop, context, self._note_reuse)
 
     def _play_here(self, item: pytest.Function, value_of: Callable[[str], Any]) -> None:
-        job = item.stash[JOB]
-        if job.needs_adapter:
+        adapter = None
+        if item.stash[JOB].needs_adapter:
             adapter = value_of("adapter")
-            self._check_scope(item, adapter)
+            item.stash[FIXTURES].check_scope(adapter)
             self._note_reuse(adapter)
-            job.loop = self._loop_for(item)
-            item.addfinalizer(lambda: self._close(job))
-            if (recording := self._converse(job, adapter)) is None:
-                return
-            job.answered(recording)
-            job.sink.flush()
-        job.check()
-        job.judge()
-        job.evaluated = True
-
-    def _converse(self, job: Job, adapter: object) -> Recording | None:
-        session = job.open()
-        recording = None
-        try:
-            with contextlib.suppress(TimedOut), self.alarm.running(self._adapter_seconds):
-                recording = job.converse(lambda _: adapter)
-        except KeyboardInterrupt:
-            job.session = None  # Its task is still busy with the turn, and stopping must be quick.
-            session.play.abandon()
-            raise
-        if not self.alarm.rang:
-            return recording
-        if session.wait.task and (blocker := session.wait.task.blocker()):
-            self.schedule.notes[blocked_loop(blocker)] = None
-        session.play.abandon()
-        return session.play.lost(self.alarm.error)
-
-    def _close(self, job: Job) -> None:
-        if job.session is not None:
-            with self.alarm.running() if job.session.has_teardown else contextlib.nullcontext():
-                job.close()
-        _raise_teardown_error(job)
-
-    def _check_scope(self, item: pytest.Function, adapter: object) -> None:
-        fixtures = item.stash[FIXTURES]
-        if fixtures.is_wide("adapter") and not isinstance(adapter, System):
-            raise SetupError(
-                f'the "adapter" fixture has {fixtures.scope("adapter")} scope, so one session '
-                "would carry history from each conversation into the next; give it function scope "
-                "(and put what is shared in a wider fixture), or make it give an @system function"
-            )
+        self.serial.play(item, adapter)
 
     def _note_reuse(self, adapter: object) -> None:
         if adapter is self._last_session and hasattr(adapter, "ask"):
@@ -358,20 +261,7 @@ class Runner:
             return True  # The session that it looked at is gone, so the body is not run again.
         if job.errands is None or job.closed or not item.stash[FIXTURES].body_needs_thread:
             return None
-        arguments = {name: item.funcargs[name] for name in _compat.test_arguments(item)}
-        outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-
-        def body() -> None:
-            try:
-                item.obj(**arguments)
-            except BaseException as error:
-                outcome.put(error)
-            else:
-                outcome.put(None)
-
-        job.errands.put(body)
-        if (error := outcome.get()) is not None:
-            raise error
+        call_on_its_thread(item)
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -400,14 +290,8 @@ class Runner:
         self.outcomes.discard_if_skipped(job)
         if self._terms.stops_early:
             job.sink.add(Finished(job.key))
-        self._lookahead.leave(following)
-        _raise_teardown_error(job)
-
-
-def _raise_teardown_error(job: Job) -> None:
-    if (error := job.teardown_error) is not None:
-        job.teardown_error = None
-        raise error
+        self.lookahead.leave(following)
+        raise_teardown_error(job)
 
 
 def _part_given_by(fixturedef: Any) -> str | None:

@@ -8,7 +8,6 @@ from typing import Any
 import pytest
 
 from oloproof.engine.execution import Execution
-from oloproof.engine.followups import Briefing
 from oloproof.engine.job import teardown_fault
 from oloproof.engine.journal import new_info, store_failed_start
 from oloproof.engine.plan import is_finished
@@ -16,12 +15,14 @@ from oloproof.engine.results import pair_up
 from oloproof.engine.resume import find_resumable
 from oloproof.engine.stop import Stop
 from oloproof.engine.terms import Terms
+from oloproof.engine.work import Briefing
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.gate.targets import find_targets, strict_bodies
 from oloproof.model.case import Recording, Trial, TrialKey
 from oloproof.model.entries import Entry, Rerun
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.followups import Fault
+from oloproof.model.redaction import redactor
 from oloproof.model.run import Run
 from oloproof.reports.files import clear_report
 from oloproof.reports.wording import printable
@@ -75,7 +76,8 @@ class Controller:
         try:
             return self._start(self.manifest)
         except SetupError as error:
-            raise pytest.UsageError(printable(str(error))) from None
+            redact = redactor(self._options.settings.redact)
+            raise pytest.UsageError(printable(redact(str(error)))) from None
         except OloproofError as error:
             self.stop.fail(error)
             raise pytest.Session.Interrupted("oloproof stopped the run") from None

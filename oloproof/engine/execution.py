@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 import attrs
 
 from oloproof.engine.budget import Budget
-from oloproof.engine.followups import Briefing
 from oloproof.engine.journal import Journal, new_info
 from oloproof.engine.outbox import Outbox
 from oloproof.engine.results import pair_up
 from oloproof.engine.resume import check_resumable
 from oloproof.engine.stop import Stop
 from oloproof.engine.terms import Terms
+from oloproof.engine.work import Briefing
 from oloproof.gate.pairing import Pairing
 from oloproof.model.case import Trial, TrialKey
 from oloproof.model.entries import Entry, Finished, RunBuilder, SecondPlay
@@ -170,7 +170,7 @@ class Execution:
         `key` is None outside the plan. Work that `plays` has a conversation. Work that is not
         `needed` leaves the run complete without it.
         """
-        if not (self._terms.stops_early or self._terms.settings.is_capped):
+        if not self._terms.is_limited:
             return True
         with self._outbox.lock:
             self.flush()

@@ -205,8 +205,9 @@ class Job:
 
     def judge(self) -> None:
         """Apply the judges of the transcript. Any thread may do this, at any later time."""
-        with Waiter() as wait:
-            self._evaluate(self.plan.judges, wait)
+        if self.plan.judges:
+            with Waiter() as wait:
+                self._evaluate(self.plan.judges, wait)
 
     def _evaluate(self, evaluators: Iterable[Bound], wait: Waiter) -> None:
         trial = self.trial

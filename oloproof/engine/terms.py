@@ -48,6 +48,11 @@ class Terms:
         return [case for unit in play_order(suite, stopping) for case in unit]
 
     @property
+    def is_limited(self) -> bool:
+        """Whether a planned trial may turn out to be unwanted."""
+        return self.stops_early or self.settings.is_capped
+
+    @property
     def stops_early(self) -> bool:
         # Cases that were played in the file's order are no random sample to stop on.
         in_file_order = self.earlier is not None and self.earlier.info.stopping is None

@@ -201,11 +201,16 @@ class Play:
 
     def _begin(self, session: Any) -> None:
         """Give the session the row's history, and let it speak first."""
-        history = self._brief.get("history")
-        history = history if isinstance(history, list) else []
+        history: list[dict[str, Any]] = []
+        # Any other kind of value under that key is the row's own business.
+        given = self._brief.get("history")
+        if isinstance(given, list) and any(isinstance(message, dict) for message in given):
+            from oloproof.messages import history_in
+
+            history = list(history_in(self.case.input))
         start = getattr(session, "start_conversation", None)
         if start is None:
-            if any(isinstance(m, dict) and m.get("role") == "user" for m in history):
+            if any(message["role"] == "user" for message in history):
                 raise Unavailable(
                     "the row has a history, which the session cannot be given; "
                     "add start_conversation(history) to it"

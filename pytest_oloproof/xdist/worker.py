@@ -9,11 +9,11 @@ from typing import Any
 
 import pytest
 
-from oloproof.engine.followups import Briefing
 from oloproof.engine.outbox import Outbox
 from oloproof.engine.schedule import Halted
 from oloproof.engine.stop import Stop
 from oloproof.engine.terms import Terms
+from oloproof.engine.work import Briefing
 from oloproof.model.case import TrialKey
 from oloproof.model.codec import from_data, to_json
 from oloproof.model.entries import Entry

@@ -331,13 +331,14 @@ def test_secrets_in_exceptions_reach_neither_the_output_nor_the_store(shop, monk
     assert b"sk-very-secret-1" not in stored + text.encode()
 
 
-def test_the_interpreter_is_left_as_it_was_found(shop):
+def test_the_interpreter_is_left_as_it_was_found(shop, monkeypatch):
     def state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGVTALRM)]
         collector = gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()
         return collector, handlers, sys.getswitchinterval(), sys.stdout, sys.stderr
 
+    monkeypatch.setattr("oloproof.engine.collector.LARGE", 10)
     before = state()
-    shop.write("conftest.py", "import gc\ndef pytest_runtest_call(): assert gc.isenabled()")
+    shop.suite(prelude="import gc", body="assert gc.isenabled() and gc.get_threshold()[0] > 10_000")
     assert shop.run("--oloproof-concurrency=4", "--oloproof-timeout=30").ret == 0
     assert state() == before

@@ -1,0 +1,127 @@
+"""Evaluate conversations that are stored already: kept labels', a baseline's, and pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from oloproof.engine.plan import Bound
+from oloproof.engine.work import Briefing, Work
+from oloproof.evaluators.apply import apply
+from oloproof.model.case import Case, Judgment, Recording, Trial
+from oloproof.model.followups import Preference, Reevaluation
+from oloproof.model.spec import PAIR
+from oloproof.model.words import count
+from oloproof.systems.waiter import Waiter
+
+
+def measure_judges(work: Work, briefing: Briefing) -> None:
+    """Measure each judge that has no validation record on the labels that were kept."""
+    # A measurement in which calls failed is made again on a resume.
+    measured = {one.fingerprint for one in briefing.run.validations if not one.left_out}
+    for suite in briefing.run.suites:
+        plan = work.plans[suite.name]
+        for bound in (*plan.checks, *plan.judges, *plan.pairwise):
+            if bound[1].is_judge and bound[1].fingerprint not in measured:
+                measured.add(bound[1].fingerprint)
+                _measure_judge(work, bound)
+
+
+def _measure_judge(work: Work, bound: Bound) -> None:
+    from oloproof.validation.kept import measure_kept
+
+    spec = bound[1]
+    before = work.models.usage
+    asked: list[object] = []
+
+    def judge_all(items: Sequence[tuple[Any, Any, Any]]) -> list[Judgment]:
+        asked.extend(items)
+        judge = _judge_pair if spec.scope == PAIR else _judge_kept
+        return work.each(lambda item: judge(bound, *item), items)
+
+    if (record := measure_kept(work.project.root, spec, judge_all)) is None:
+        return
+    work.keeper.add(record)
+    if record.left_out:
+        work.schedule.notes[record.left_out] = None
+    after = work.models.usage
+    spent = [
+        count(after.calls - before.calls, "call"),
+        count(after.cache_hits - before.cache_hits, "cache hit"),
+    ]
+    if after.cost > before.cost:
+        spent.append(f"cost {after.cost - before.cost:.4g}")
+    note = f'judge "{spec.criterion}" was measured on {count(len(asked), "kept transcript")}'
+    work.schedule.notes[f"{note}: {', '.join(spent)}"] = None
+
+
+def reevaluate_baseline(work: Work, briefing: Briefing) -> None:
+    if briefing.baseline is None:
+        return
+    from oloproof.gate.pairing import reevaluations_needed
+
+    wanted = {key[:3] for key in briefing.selected}
+    wanted |= {trial.key[:3] for trial in briefing.run.trials}
+    stale = [s for s in reevaluations_needed(work.pairing(briefing)) if s.key[:3] in wanted]
+
+    def evaluate(one: Any) -> None:
+        plan = work.plans[one.key[0]]
+        with Waiter() as wait:
+            judgments = tuple(
+                judgment
+                for evaluator, spec in (*plan.checks, *plan.judges)
+                if spec.criterion in one.criteria and one.recording.error is None
+                for judgment in apply(evaluator, spec, one.case, one.recording, wait, ())
+            )
+        work.keeper.add(
+            Reevaluation(
+                key=one.key,
+                baseline_run=one.baseline_run,
+                baseline_system=one.baseline_system,
+                judgments=judgments,
+            )
+        )
+
+    work.each(evaluate, stale)
+
+
+def compare_pairs(work: Work, briefing: Briefing) -> None:
+    pairs = []
+    for arm, baseline in work.pairing(briefing).candidates:
+        if baseline is None:
+            continue
+        done = {
+            (one.key, one.judgment.criterion): one.against
+            for one in arm.preferences
+            if one.judgment.error is None
+        }
+        for case, trial in arm:
+            old = baseline.trials.get(case.key)
+            if not trial or not old or trial.recording.error or old.recording.error:
+                continue
+            for bound in work.plans[arm.suite.name].pairwise:
+                if done.get((trial.key, bound[1].criterion)) != old.recording:
+                    pairs.append((bound, case, trial, old.recording))
+
+    def compare(pair: tuple[Bound, Case, Trial, Recording]) -> None:
+        bound, case, trial, against = pair
+        judgment = _judge_pair(bound, case, trial.recording, against)
+        work.keeper.add(Preference(key=trial.key, against=against, judgment=judgment))
+        work.keeper.flush()
+
+    work.each(compare, pairs)
+
+
+def _judge_kept(bound: Bound, case: Case, recording: Recording, turn: int | None) -> Judgment:
+    declared = recording.conversation.declared_turns if recording.conversation else 0
+    others = {*range(1, declared + 1)} - {turn}
+    with Waiter() as wait:
+        found = next(apply(*bound, case, recording, wait, others), None)
+    return found or Judgment(criterion=bound[1].criterion, error="the judge's scope has changed")
+
+
+def _judge_pair(bound: Bound, case: Case, candidate: Recording, baseline: Recording) -> Judgment:
+    from oloproof.evaluators.judges.pairwise import compare
+
+    with Waiter() as wait:
+        return compare(*bound, case, candidate, baseline, wait)

@@ -1,0 +1,72 @@
+"""Run planned items again for jobs outside the plan, with fresh fixtures and with no report."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from oloproof.engine.job import Job, Sink
+from oloproof.model.errors import describe
+from oloproof.model.followups import Fault
+from pytest_oloproof import _compat
+from pytest_oloproof.collect import FIXTURES, JOB, Collection
+from pytest_oloproof.runtest import Runner
+
+
+class Replayer:
+    def __init__(self, collection: Collection, runner: Runner, sink: Sink) -> None:
+        self._collection = collection
+        self._runner = runner
+        self._sink = sink
+        self._last: pytest.Function | None = None
+
+    def play(self, jobs: list[Job]) -> Iterator[Job]:
+        """Give each job back once its item has run. A job's case may have another script."""
+        items = [self._collection.items[job.key] for job in jobs]
+        if not items:
+            return
+        self.tear_down(keep=items[0].parent)
+        self._last = items[-1]
+        plugins = self._last.config.pluginmanager
+        with contextlib.ExitStack() as undo:
+            plugins.register(self, "oloproof-replayer")
+            undo.callback(plugins.unregister, self)
+            for item, job in zip(items, jobs, strict=True):
+                job.node_id = item.nodeid
+                job.has_teardown = item.stash[FIXTURES].has_teardown
+                undo.callback(_assign, item, item.stash[JOB])
+                _assign(item, job)
+            self._runner.expect(items)
+            # The wider fixtures stay up from one call to the next, until `tear_down`.
+            for item, following in zip(items, [*items[1:], self._last.parent], strict=True):
+                _compat.run_unreported(item, following)
+                yield item.stash[JOB]
+
+    def tear_down(self, keep: object = None) -> None:
+        """Close the wider fixtures that replays left up, but those of the collector `keep`."""
+        failure = self._last and _compat.tear_down_to(self._last, keep).excinfo
+        if failure:
+            self._sink.add(Fault(f"a fixture's teardown raised {describe(failure.value)}"))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> object:
+        if fixturedef.argname != "subtests":
+            return None
+        _compat.give_fixture_value(fixturedef, request, _UnreportedSubtests())
+        return True
+
+
+def _assign(item: pytest.Function, job: Job) -> None:
+    item.stash[JOB] = job
+    item.callspec.params["case"] = job.case
+    _compat.prepare_again(item)
+
+
+class _UnreportedSubtests:
+    """In a replay, the first subtest that fails ends the body."""
+
+    def test(self, *_: object, **__: object) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
