@@ -177,29 +177,28 @@ def test_a_run_with_no_suites_blocks_and_names_what_failed():
     assert "BLOCK (exit 2)" in words_in(notebook_html(result))
 
 
+TWO_FAILING_TESTS = """
+import pytest
+from oloproof.evaluators import Contains
+
+@pytest.fixture
+def adapter():
+    return lambda text: text
+
+@pytest.mark.oloproof("rows.jsonl", evaluators=[Contains(criterion="agrees", text="yes")])
+def test_chat(output):
+    assert "!" not in output["answer"]
+
+def test_plain():
+    assert False
+"""
+
+
 @pytest.mark.parametrize(("metric", "named"), [("agrees", True), ("test_chat", False)])
 def test_the_tests_that_fail_outside_any_rule_are_named(shop, metric, named):
     shop.write("rows.jsonl", "\n".join(map(json.dumps, rows("yes", "yes!"))))
     shop.write("policy.yaml", f"rules: [{{metric: {metric}, max_failures: 1}}]")
-    shop.write(
-        "test_chat.py",
-        """
-        import attrs
-import pytest
-        from oloproof.evaluators import Contains
-
-        @pytest.fixture
-        def adapter():
-            return lambda text: text
-
-        @pytest.mark.oloproof("rows.jsonl", evaluators=[Contains(criterion="agrees", text="yes")])
-        def test_chat(output):
-            assert "!" not in output["answer"]
-
-        def test_plain():
-            assert False
-        """,
-    )
+    shop.write("test_chat.py", TWO_FAILING_TESTS)
     shop.run("--oloproof-policy=policy.yaml", "--oloproof-html=report.html", gate=False)
     header = words_in(Path("report.html").read_text("utf-8").partition("</header>")[0])
     assert "test_chat.py::test_plain" in header
