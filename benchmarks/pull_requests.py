@@ -1,12 +1,13 @@
 """How often the pull-request rules decide rightly, and how many conversations they play.
 
-    python benchmarks/pull_requests.py [--quick] [--part regressions|dataset|stopping|limit]
+    python benchmarks/pull_requests.py [--quick] [--part NAME]
 
 Every figure comes from the gate itself: its order of play, its stop, its choice of cases to play
 again and its decision. Only the application is simulated, by a seeded chance that each case passes.
 """
 
 import argparse
+import collections
 import itertools
 import math
 import random
@@ -15,7 +16,7 @@ from unittest import mock
 
 import attrs
 
-from oloproof.gate import advice
+from oloproof.gate import advice, judge_advice
 from oloproof.gate.measurer import Measurer
 from oloproof.gate.pairing import against_stored, within_run
 from oloproof.gate.policy import load_policy
@@ -26,6 +27,7 @@ from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.followups import Replay
 from oloproof.model.run import Arm, RunInfo, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.validation import LabelPattern, Validation
 
 SPEC = EvaluatorSpec(criterion="good", type_name="simulated", fingerprint="")
 INFO = RunInfo(id="candidate", started="", status=Status.COMPLETE)
@@ -68,11 +70,14 @@ def play_all(suite, chances, draw):
     return Arm(suite=suite, system="bot", trials=trials)
 
 
-def decision_on(info, pairing, policy):
+def decision_on(info, pairing, policy, validations=()):
     """The gate's decision, without the metrics that no rule names and without its advice."""
     (target,) = find_targets(policy, pairing)
-    with mock.patch.object(advice, "add_cases", lambda *_: advice.Step("")):
-        return Measurer(info, pairing, policy, ()).decide(target)[0]
+    with (
+        mock.patch.object(advice, "add_cases", lambda *_: advice.Step("")),
+        mock.patch.object(judge_advice, "settle", lambda *_: advice.Step("")),
+    ):
+        return Measurer(info, pairing, policy, validations).decide(target)[0]
 
 
 def against_main(policy, chances, baseline_trials, draw, *, trials=1, confirm=0):
@@ -93,12 +98,12 @@ def against_main(policy, chances, baseline_trials, draw, *, trials=1, confirm=0)
     return decision_on(INFO, pairing, policy).blocks, len(arm.trials) + len(arm.replays)
 
 
-def stop_early(policy, suite, systems, outcomes, seed):
+def stop_early(policy, suite, systems, outcomes, seed, validations=()):
     """The decision under stop_early, and the cases played. `outcomes` has one for each system."""
     arms = [Arm(suite=suite, system=system, trials={}) for system in systems]
     pairing = within_run(arms, None)
     stopping = plan_stopping(policy, [suite], seed)
-    watcher = EarlyStop(policy, pairing, (), stopping)
+    watcher = EarlyStop(policy, pairing, validations, stopping)
     for case in itertools.chain.from_iterable(play_order(suite, stopping)):
         if watcher.stopped:
             break
@@ -106,7 +111,7 @@ def stop_early(policy, suite, systems, outcomes, seed):
             trial = arm.trials[case.key] = trial_of(case, passed, arm.system)
             watcher.add(trial.key, trial)
     info = attrs.evolve(INFO, stopping=attrs.evolve(stopping, reached=watcher.reached()))
-    return decision_on(info, pairing, policy).state, len(arms[0].trials)
+    return decision_on(info, pairing, policy, validations).state, len(arms[0].trials)
 
 
 def share(events):
@@ -238,7 +243,41 @@ def limit(runs):
         row(name, *(share(state == wrong for state in states) for wrong in ("PASS", "FAIL")))
 
 
-PARTS = {"regressions": regressions, "dataset": dataset, "stopping": stopping, "limit": limit}
+def judged(runs):
+    """The judge is right about 95% of good conversations and 85% of bad ones."""
+    heading("A judged rule, min 0.8, corrected, 300 planned", "Mean played", "PASS", "FAIL")
+    policy = policy_of({"min": 0.8}, stop_early=True, judge_errors="corrected")
+    suite = attrs.evolve(suite_of(300), evaluators=(attrs.evolve(SPEC, is_judge=True),))
+    draw = random.Random(0).random
+
+    def verdicts(rate):
+        good = draw() < rate
+        return draw() < (0.95 if good else 0.15), good
+
+    def labels():
+        pairs = collections.Counter(tuple(map(float, verdicts(0.75))) for _ in range(200))
+        return Validation(
+            criterion="good",
+            fingerprint="",
+            parts={},
+            validated_by="",
+            validated_at="",
+            labellers=(),
+            metrics={"good": tuple(LabelPattern(pairs=(p,), count=n) for p, n in pairs.items())},
+        )
+
+    for rate in 0.8, 0.5:
+
+        def outcome(case, rate=rate):
+            return [verdicts(rate)[0]]
+
+        seeds = range(runs // 4 if rate == 0.8 else runs // 10)
+        found = [stop_early(policy, suite, ["bot"], outcome, seed, [labels()]) for seed in seeds]
+        shares = [share(state == wanted for state, _ in found) for wanted in ("PASS", "FAIL")]
+        row(f"true {rate}", f"{statistics.fmean(n for _, n in found):.0f}", *shares)
+
+
+PARTS = {part.__name__: part for part in (regressions, dataset, stopping, limit, judged)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])

@@ -62,7 +62,7 @@ class Setting:
 
 def random_setting(chance):
     ids = [f"c{n}" for n in range(chance.choice([6, 12, 24]))]
-    rules = [dict(rule) for rule in chance.sample(chance.choice([RISING, RISING, FALLING]), 2)]
+    rules = [dict(rule) for rule in chance.sample(chance.choice([RISING, FALLING]), 2)]
     rules = chance.choice([rules, rules[:1], rules[:1], [dict(EITHER[0])]])
     trials = 2 if any("metric" in rule for rule in rules) else chance.choice([1, 2])
     for rule in rules:
