@@ -69,7 +69,7 @@ def evaluate(
     script = _Script(dataset, evaluators, policy, {**options, "concurrency": concurrency})
     project = script.project
     earlier = find_resumable(project, resume) if resume else None
-    before = None if baseline is None else project.resolve(os.fspath(baseline))
+    before = None if baseline is None else project.resolve(os.fspath(baseline), as_baseline=True)
     if earlier is not None and before is not None and before.run.id == earlier.id:
         raise SetupError(f"baseline {baseline} is the run being resumed; give the baseline's id")
     run = script.execute({_name(system, "default"): system}, before, earlier, Journal(project))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import pytest
 
+from oloproof.engine.journal import store_failed_start
 from oloproof.engine.stop import Stop
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.providers import Models
 from pytest_oloproof.async_fixtures import FixtureLoops
 from pytest_oloproof.collect import Collection
-from pytest_oloproof.options import read_options
+from pytest_oloproof.options import is_dry, read_options
 from pytest_oloproof.outcomes import Outcomes
+from pytest_oloproof.plugin import used_store
 from pytest_oloproof.runloop import RunLoop
 from pytest_oloproof.runtest import Runner
 from pytest_oloproof.session import Controller
@@ -32,9 +34,11 @@ def register_parts(config: pytest.Config) -> Collection:
             prices=options.settings.prices,
             on_usage=director.add,
         )
-    except SetupError as error:
-        raise pytest.UsageError(str(error)) from None
     except OloproofError as error:
+        if not (is_dry(config) or config.option.oloproof_resume) and (store := used_store(config)):
+            store_failed_start(store, str(error))
+        if isinstance(error, SetupError):
+            raise pytest.UsageError(str(error)) from None
         pytest.exit(f"oloproof: {error}", error.exit_code)
     loops = FixtureLoops()
     collection = Collection(config, options, director.terms, models, director, loops)

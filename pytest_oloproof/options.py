@@ -15,9 +15,8 @@ from oloproof.model.errors import SetupError
 from oloproof.store.config import Config, read_config
 from oloproof.store.project import STORE, Project
 from pytest_oloproof import _compat
-from pytest_oloproof.plugin import INI_TWINS
+from pytest_oloproof.plugin import INI_TWINS, REPORTS
 
-_REPORTS = ("json", "html", "markdown")
 _DRY = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test", "help")
 
 
@@ -49,6 +48,10 @@ def _flag(name: str) -> str:
     return f"--oloproof-{name.replace('_', '-')}"
 
 
+def is_dry(config: pytest.Config) -> bool:
+    return any(getattr(config.option, name, False) for name in _DRY)
+
+
 def read_options(config: pytest.Config) -> Options:
     option = config.option
     here = config.invocation_params.dir
@@ -65,7 +68,7 @@ def read_options(config: pytest.Config) -> Options:
             raise SetupError(f"{_flag(name.removeprefix('oloproof_'))} is empty; give it a value")
     store = (here if option.oloproof_store else config.rootpath) / (given("store") or STORE)
     file = read_config(config.rootpath)
-    reports = {name: given(name) for name in _REPORTS}
+    reports = {name: given(name) for name in REPORTS}
     return Options(
         project=Project(config.rootpath, store),
         config=file,
@@ -81,7 +84,7 @@ def read_options(config: pytest.Config) -> Options:
         reports={name: here / os.path.expanduser(path) for name, path in reports.items() if path},
         judge=given("judge"),
         cache=not option.oloproof_no_cache,
-        dry=any(getattr(option, name, False) for name in _DRY),
+        dry=is_dry(config),
     )
 
 

@@ -38,6 +38,7 @@ _OPTIONS = {
     "judge": ("PROVIDER:/MODEL", "the model for judges that name none"),
     "store": ("DIR", "where runs are kept (default: .oloproof in the root directory)"),
 }
+REPORTS = ("json", "html", "markdown")
 INI_TWINS = ("concurrency", "judge_concurrency", "timeout", "judge", "store")
 
 
@@ -86,6 +87,8 @@ def activate(config: pytest.Config) -> Collection:
 def used_store(config: pytest.Config) -> Path | None:
     """The store's folder, if it has runs that `latest` could be mistaken to mean."""
     store = config.rootpath / (config.getini("oloproof_store") or ".oloproof")
+    if named := getattr(config.known_args_namespace, "oloproof_store", None):
+        store = config.invocation_params.dir / named
     return store if (store / "runs.sqlite").exists() else None
 
 
@@ -98,6 +101,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
             from oloproof.engine.journal import store_failed_start
 
             store_failed_start(store, "a conftest.py could not be loaded")
+        for kind in REPORTS:
+            if path := getattr(early_config.known_args_namespace, f"oloproof_{kind}", None):
+                from oloproof.reports.files import clear_report
+
+                clear_report(Path(path).expanduser(), f"--oloproof-{kind}")
         raise
 
 

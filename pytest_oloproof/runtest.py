@@ -19,7 +19,7 @@ from oloproof.engine.stop import Stop
 from oloproof.engine.terms import Terms
 from oloproof.model.case import Recording
 from oloproof.model.entries import Finished
-from oloproof.model.errors import OloproofError
+from oloproof.model.errors import OloproofError, describe
 from pytest_oloproof import _compat
 from pytest_oloproof.adapter import per_item
 from pytest_oloproof.async_fixtures import FixtureLoops
@@ -198,6 +198,10 @@ class Runner:
                 self._play_here(item, value_of)
         except OloproofError as error:
             self._halt(item, error)
+        except pytest.fail.Exception as error:
+            # pytest-timeout ended the wait. Serially it would have ended the turn, so do the same.
+            if not self.schedule.give_up(job, describe(error)):
+                raise
         self.seconds += time.perf_counter() - started
         if self._stop.interrupted.is_set():
             raise KeyboardInterrupt

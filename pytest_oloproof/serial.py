@@ -36,7 +36,8 @@ class SerialPlayer:
         request.addfinalizer(self.alarm.clear)  # Finalizers run in reverse.
         with self.alarm.running():
             yield
-        request.addfinalizer(self.alarm.set)
+        # pytest goes on to the other teardowns only after an ordinary exception.
+        request.addfinalizer(lambda: self.alarm.set(kind=TimeoutError))
         self._set_up_seconds = time.monotonic() - started
 
     def awaits_adapter(self, item: pytest.Function, definition: Any) -> bool:
@@ -80,6 +81,7 @@ class SerialPlayer:
             session.play.abandon()
             raise
         finally:
+            self.alarm.clear()  # It may have rung just as it was being cleared.
             self._set_up_seconds = 0.0
         if not self.alarm.rang:
             return recording

@@ -63,6 +63,7 @@ class Controller:
         """The ordinary tests that failed before this resume, and have not been run since."""
         self._measured: list[pytest.TestReport] = []
         self._uncollected: list[str] = []
+        self._refusal: str | None = None
         self._any_failed = False
         self._crashed = False
         self._partial = False
@@ -76,6 +77,7 @@ class Controller:
         try:
             return self._start(self.manifest)
         except SetupError as error:
+            self._refusal = str(error)
             redact = redactor(self._options.settings.redact)
             raise pytest.UsageError(printable(redact(str(error)))) from None
         except OloproofError as error:
@@ -131,7 +133,9 @@ class Controller:
         if name is None or any(name in suite.systems for suite in planned.suites):
             return name
         try:
-            found = self._project.resolve(name, self._config.invocation_params.dir)
+            found = self._project.resolve(
+                name, self._config.invocation_params.dir, as_baseline=True
+            )
         except SetupError as error:
             systems = ", ".join(sorted({arm.system for arm in planned.arms()}))
             raise SetupError(
@@ -260,11 +264,12 @@ class Controller:
     def _keep_failed_start(self, session: pytest.Session) -> None:
         if self._options.dry or self._options.resume:
             return
-        if self.manifest is not None and self.manifest.problem:
-            store_failed_start(self._project.store, self.manifest.problem.message)
-        elif self._uncollected:
-            store_failed_start(
-                self._project.store, f"{self._uncollected[0]} could not be collected"
-            )
+        why = self._refusal
+        if self._uncollected and not (self.manifest and self.manifest.problem):
+            why = f"{self._uncollected[0]} could not be collected"
+        elif self.stop.error is not None:
+            why = self.stop.reason
         elif self.manifest is None and session.exitstatus not in (0, 1, 5):
-            store_failed_start(self._project.store, "pytest stopped while it was collecting")
+            why = "pytest stopped while it was collecting"
+        if why is not None:
+            store_failed_start(self._project.store, why)

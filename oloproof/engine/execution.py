@@ -82,6 +82,7 @@ class Execution:
         settings = self._terms.settings
         earlier = self._terms.earlier
         stopping = self._terms.stopping(suites)
+        revision = read_revision(self._project.root)
         if earlier is None:
             info = new_info(
                 baseline=self.baseline if isinstance(self.baseline, str) else None,
@@ -89,16 +90,22 @@ class Execution:
                 stopping=stopping,
                 prices=settings.prices,
                 redact=settings.redact,
-                revision=read_revision(self._project.root),
+                revision=revision,
             )
             return Run(info=info, suites=suites)
         check_resumable(earlier, suites, settings.shard)
+        notes = earlier.info.notes
+        began_on = earlier.info.revision
+        if began_on and revision and began_on.commit != revision.commit:
+            commits = f"{began_on.commit:.12} and went on with {revision.commit:.12}"
+            notes += (f"the run began on commit {commits}",)
         info = attrs.evolve(
             earlier.info,
             status=Status.INCOMPLETE,
             resumed=earlier.info.resumed + 1,
             stopping=stopping,
             capped=None,
+            notes=notes,
             prices=earlier.info.prices | settings.prices,
             redact=tuple(dict.fromkeys([*earlier.info.redact, *settings.redact])),
         )

@@ -50,6 +50,7 @@ class Alarm:
         """With no `seconds`, or until it is installed, it never rings."""
         self._seconds = seconds or math.inf
         self._deadline: float | None = None
+        self._kind: type[BaseException] = TimedOut
         self._closed = threading.Event()
         self._signalling = threading.Lock()
         """Keeps the signal from being sent once its handler has gone."""
@@ -62,8 +63,8 @@ class Alarm:
         return on_main_thread and hasattr(signal, "pthread_kill")
 
     @property
-    def error(self) -> TimedOut:
-        return TimedOut(f"timed out after {self._seconds:g} s")
+    def error(self) -> BaseException:
+        return self._kind(f"timed out after {self._seconds:g} s")
 
     @contextlib.contextmanager
     def installed(self, stop: Stop) -> Iterator[None]:
@@ -77,8 +78,9 @@ class Alarm:
                 self._closed.set()
             signal.signal(signal.SIGVTALRM, earlier)
 
-    def set(self, used: float = 0.0) -> None:
-        """`used` is how many of the seconds have gone already."""
+    def set(self, used: float = 0.0, kind: type[BaseException] = TimedOut) -> None:
+        """`used` is how many of the seconds have gone already, and `kind` is what it raises."""
+        self._kind = kind
         self.rang = False
         self._deadline = time.monotonic() + self._seconds - used
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from oloproof.engine.hangs import exit_despite_hung_threads
-from oloproof.engine.job import Job, Opener
+from oloproof.engine.job import Job, Opener, Unstored
 from oloproof.engine.settings import Settings
 from oloproof.engine.stop import Stop
 from oloproof.engine.threads import ThreadPool
@@ -28,6 +28,7 @@ R = TypeVar("R")
 
 _INTERRUPT_DELAY = 0.25
 """The seconds in which Ctrl-C is expected to reach us, if it is what killed a child process."""
+_CLOSING_TIME = 1.0
 
 
 class Schedule:
@@ -104,6 +105,11 @@ class Schedule:
         if (session := job.session) is not None and job.trial is None:
             session.play.abandon()
 
+    def give_up(self, job: Job, cause: str) -> bool:
+        """Treat a conversation that is under way as timed out. False if it is not under way."""
+        started = self._clocks.get(job)
+        return started is not None and job.trial is None and self._abandon(job, started, cause)
+
     def drain(self) -> None:
         """Wait until every session is closed."""
         jobs = list(self._open)
@@ -113,12 +119,16 @@ class Schedule:
             self.wait(job, until_closed=True)
 
     def close(self) -> None:
-        """Stop at once. What is under way is given up, and not waited for."""
+        """Stop at once. Turns under way are given up, and other sessions get a moment to close."""
         self._closed.set()
         if self._clocks:
             exit_despite_hung_threads()
-        for job in list(self._open):
+        jobs = list(self._open)
+        for job in jobs:
             self.drop(job)
+        deadline = time.monotonic() + _CLOSING_TIME
+        while time.monotonic() < deadline and any(job.trial and not job.closed for job in jobs):
+            time.sleep(0.01)
         self._players.close()
         self._judges.close()
 
@@ -180,8 +190,8 @@ class Schedule:
             self._mark(job, evaluated=True, closed=True)
             return False
         recording = None
-        self._clocks[job] = started = time.monotonic()
         job.open()
+        self._clocks[job] = started = time.monotonic()
         with self._stopping_on_error():
             recording = job.converse(opener)
         if self._clocks.pop(job, None) is None:
@@ -196,6 +206,8 @@ class Schedule:
                 job.answered(recording)
                 job.check()
         is_kept_open = self._keep_open(job)
+        if self.stop.interrupted.is_set():
+            job.sink = Unstored()  # Ctrl-C may be why this teardown fails.
         self._clocks[job] = time.monotonic()
         with self._stopping_on_error():
             job.close()
@@ -265,18 +277,23 @@ class Schedule:
                     self._clocks[job] = time.monotonic()
                 return
             cause += f", while {blocker} blocked the event loop"
+        self._abandon(job, started, cause)
+
+    def _abandon(self, job: Job, started: float, cause: str) -> bool:
+        session = job.session
         if self._clocks.get(job) != started or self._clocks.pop(job, None) is None:
-            return
+            return False
         exit_despite_hung_threads()
         self._players.replace_one()
         if session is None:
             job.teardown_failed(TimeoutError(f"the adapter's teardown {cause}"))
             self._mark(job, closed=True, evaluated=not job.plan.judges)
-            return
+            return True
         if not job.dropped:
             job.answered(session.play.lost(TimedOut(cause)))
         session.play.abandon()
         self._mark(job, evaluated=True, closed=True)
+        return True
 
 
 class Halted(Exception):

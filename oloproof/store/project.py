@@ -96,18 +96,25 @@ class Project:
         with RunStore(self.store) as store:
             return store.load(run_id)
 
-    def resolve(self, reference: str, base: Path = Path()) -> StoredRun:
-        """An id, a unique prefix, `latest`, `latest~1` or a bundle, perhaps with `:SYSTEM`."""
-        name, system = reference, None
+    def resolve(
+        self, reference: str, base: Path = Path(), *, as_baseline: bool = False
+    ) -> StoredRun:
+        """An id, a unique prefix, `latest`, `latest~1` or a bundle, perhaps with `:SYSTEM`.
+
+        For a baseline, `latest` does not count the sessions that never opened a run.
+        """
+        name = reference
+        system = None
         cuts = [match.start() for match in re.finditer(":", reference)]
         bundles = [cut for cut in (len(reference), *cuts) if bundle_at(base / reference[:cut])]
         if (cut := next(iter(bundles or cuts), len(reference))) < len(reference):
-            name, system = reference[:cut], reference[cut + 1 :]
+            name = reference[:cut]
+            system = reference[cut + 1 :]
         notes: tuple[str, ...] = ()
         if name and (folder := bundle_at(base / name)):
             run = read_bundle(folder)
         else:
-            run_id, notes = self.identify(name)
+            run_id, notes = self.identify(name, as_baseline=as_baseline)
             run = self.load(run_id)
         systems = {system for suite in run.suites for system in suite.systems}
         if system is not None and system not in systems:
@@ -119,9 +126,9 @@ class Project:
         ids = [info.id for info, _ in self.runs()]
         return tuple(ids[: ids.index(run_id)])
 
-    def identify(self, name: str) -> tuple[str, tuple[str, ...]]:
+    def identify(self, name: str, *, as_baseline: bool = False) -> tuple[str, tuple[str, ...]]:
         """A stored run's id, with notes on how it was chosen."""
-        runs = [info for info, _ in self.runs()]
+        runs = [info for info, suites in self.runs() if suites or not as_baseline]
         if latest := re.fullmatch(r"latest(?:~(\d+))?", name):
             return self._latest(runs, int(latest[1] or 0))
         ids = [info.id for info in runs if name and info.id.startswith((name, f"run_{name}"))]

@@ -129,6 +129,39 @@ def test_a_session_that_dies_in_collection_is_a_run_that_blocks(shop, cli, name,
     assert cli("gate latest~1 --policy release.yaml").code == 0
 
 
+@pytest.mark.parametrize("rule", [{"metric": "god", "min": 0.5}, {"metric": "good", "mni": 0.5}])
+def test_a_refused_session_hides_the_older_run_from_the_gate_but_not_as_a_baseline(shop, cli, rule):  # noqa: F811
+    shop.run()
+    shop.policy(rule)
+    assert shop.run().ret == 4
+    shop.policy()
+    assert cli("gate latest --policy release.yaml").code == 2
+    assert shop.run("--oloproof-baseline=latest").ret == 0
+
+
+def test_an_interrupt_closes_waiting_sessions_and_keeps_no_fault_of_theirs(shop):
+    shop.suite(
+        adapter="""
+        @pytest.fixture
+        def adapter():
+            yield Bot()
+            log("closed")
+            assert os.path.exists("go")
+        """,
+        body="os.path.exists('go') or time.sleep(0.1) or exec('raise KeyboardInterrupt')",
+    )
+    shop.run("--oloproof-concurrency=4", interrupted=True)
+    assert len(shop.calls("closed")) == len(shop.calls()) / 2
+    shop.write("go", "")
+    assert shop.run("--oloproof-concurrency=4", "--oloproof-resume=latest").ret == 0
+
+
+def test_a_broken_conftest_leaves_no_green_report(shop):
+    shop.run()
+    shop.write("conftest.py", "syntax error(")
+    assert (shop.run().ret, (shop.path / "result.json").exists()) == (4, False)
+
+
 def start_in_a_group(shop, *options):
     command = [sys.executable, "-m", "pytest", *shop.arguments(options, True, ())]
     return subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL)

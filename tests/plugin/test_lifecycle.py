@@ -335,6 +335,13 @@ def test_the_timeout_covers_the_whole_session(shop, where, code, width):
     assert "timed out after 0.5 s" in run.text
 
 
+@pytest.mark.parametrize("width", [1, 2])
+def test_pytest_timeout_makes_a_hung_conversation_missing(shop, width):
+    shop.cases("sleep 30", *["fine"] * 11)
+    run = shop.run("--timeout=1", f"--oloproof-concurrency={width}", plugins=["timeout"])
+    assert (shop.counts(), run.parseoutcomes()) == ((11, 1), {"passed": 11, "missing": 1})
+
+
 def test_a_timeout_that_cannot_be_applied_says_so(shop):
     assert "timeout cannot be applied" in shop.run("--oloproof-timeout=9", "--pdb").text
 
