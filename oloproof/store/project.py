@@ -119,7 +119,7 @@ class Project:
         systems = {system for suite in run.suites for system in suite.systems}
         if system is not None and system not in systems:
             raise SetupError(f'{run.id} has no system "{system}"; {suggest(system, systems)}')
-        passed_over = self._newer_than(run.id) if notes and name == "latest" else ()
+        passed_over = self._newer_than(run.id) if notes and name in ("latest", "latest~0") else ()
         return StoredRun(run, system, notes, passed_over)
 
     def _newer_than(self, run_id: str) -> tuple[str, ...]:
