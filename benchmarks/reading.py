@@ -41,6 +41,11 @@ def table(n):
     yield from (f"{n},{asked},{answer}" for asked, answer in turns(n))
 
 
+def yaml(n):
+    yield f"- id: {n}\n  turns:"
+    yield from (f"    - {asked}" for asked, _ in turns(n))
+
+
 def mlflow(n):
     for index, (asked, answer) in enumerate(turns(n)):
         sides = {"mlflow.spanInputs": {"question": asked}, "mlflow.spanOutputs": answer}
@@ -57,12 +62,29 @@ def opentelemetry(n):
         yield json.dumps({**span, "attributes": attributes})
 
 
+def write(path, form, size):
+    if form in ("xlsx", "parquet"):
+        import pandas
+
+        write(path, "table", size)
+        frame = pandas.read_csv(path)
+        with path.open("wb") as file:
+            (frame.to_excel if form == "xlsx" else frame.to_parquet)(file, index=False)
+        return
+    with path.open("w") as file:
+        file.writelines(f"{line}\n" for n in range(size) for line in LINES[form](n))
+
+
+LINES = {lines.__name__: lines for lines in (native, messages, table, mlflow, opentelemetry, yaml)}
+
+
 def peak_megabytes():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
 def read(path):
-    before, start = peak_megabytes(), time.process_time()
+    before = peak_megabytes()
+    start = time.process_time()
     try:
         cases = len(read_dataset(path))
     except DatasetError:
@@ -81,13 +103,13 @@ def measure(path, expected):
 def main(sizes, path):
     print(f"| Format | {' | '.join(f'{size:,}' for size in sizes)} | Largest file |")
     print("|---" * (len(sizes) + 2) + "|")
-    for lines in (native, messages, table, mlflow, opentelemetry):
+    for form in (*LINES, "xlsx", "parquet"):
+        path = path.with_suffix(".yaml" if form == "yaml" else ".data")
         cells = []
         for size in sizes:
-            with path.open("w") as file:
-                file.writelines(f"{line}\n" for n in range(size) for line in lines(n))
+            write(path, form, size)
             cells.append("{:.2f} s, {:.0f} MB".format(*measure(path, size)))
-        print(f"| {lines.__name__} | {' | '.join(cells)} | {path.stat().st_size / 1e6:.0f} MB |")
+        print(f"| {form} | {' | '.join(cells)} | {path.stat().st_size / 1e6:.1f} MB |")
 
     print("\n| Refused | After |\n|---|---|")
     for name, text in [
@@ -103,4 +125,4 @@ if __name__ == "__main__":
         read(sys.argv[2])
     else:
         with tempfile.TemporaryDirectory() as folder:
-            main([*map(int, sys.argv[1:])] or [1_000, 10_000, 100_000], Path(folder, "data"))
+            main([*map(int, sys.argv[1:])] or [1_000, 10_000], Path(folder, "data"))

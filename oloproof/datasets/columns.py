@@ -17,6 +17,9 @@ from oloproof.messages.embedded import embedded_json
 from oloproof.messages.keys import holds_call, spelling
 from oloproof.model.files import OtherHeaders
 
+Row = tuple[str, dict[str, str]]
+"""A place, and cells by their column's name."""
+
 # Each meaning has our own name first, which wins over the others.
 _NAMES = {
     meaning: (meaning, *others.split())

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from oloproof.datasets import chats, columns, native, other_tools, references
+from oloproof.datasets.columns import Row
 from oloproof.datasets.dataset import LeftOut
 from oloproof.datasets.findings import Findings, Refusal
-from oloproof.datasets.table import Row, add_table
+from oloproof.datasets.table import add_table
 from oloproof.datasets.traces import langfuse, mlflow, otel
 from oloproof.datasets.traces.sessions import Traces
 from oloproof.datasets.traces.spans import Span

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import datetime
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import attrs
 
 from oloproof.datasets import columns as naming
-from oloproof.datasets.columns import Columns
+from oloproof.datasets.columns import Columns, Row
 from oloproof.datasets.files import check_size
 from oloproof.datasets.findings import Findings, Refusal
 from oloproof.datasets.native import read_number
 from oloproof.datasets.references import expected_by_turn, expected_tools
+from oloproof.datasets.row_order import in_order
 from oloproof.datasets.transcript import context, mark_unseen_calls, transcribe
 from oloproof.messages import Message, UnknownShape, read_dialogue, read_message
 from oloproof.messages.embedded import embedded_json
@@ -25,12 +24,8 @@ from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import Turn
 from oloproof.model.errors import DatasetError
 
-Row = tuple[str, dict[str, str]]
-"""A place, and cells by their column's name."""
-
+T = TypeVar("T")
 _ABOUT_CALLS = re.compile(r"(^|_)(tool|function)s?(_|$)|^actions?$")
-_RANKS: dict[str | None, int] = {"system": 0, "user": 1}
-_CLOCKS = ("timestamp", "created_at", "sent_at", "create_time")
 
 
 def add_table(rows: Iterable[Row], findings: Findings) -> None:
@@ -38,14 +33,16 @@ def add_table(rows: Iterable[Row], findings: Findings) -> None:
     rows = list(rows)
     if not rows:
         return
-    with _at(rows[0][0]):
+    try:
         columns = naming.columns_of(tuple(rows[0][1]), _is_by_message(rows))
+    except ValueError as error:
+        raise DatasetError(f"{rows[0][0]}: {error}") from None
     findings.formats["table"] = None
     conversations = _conversations(rows, columns)
     _check_metadata(rows, columns, len(conversations), findings)
     del rows
     for key in list(conversations):
-        rows = _in_order(conversations.pop(key), columns)
+        rows = in_order(conversations.pop(key), columns)
         try:
             if case := _case(key[0], key[1], rows, columns):
                 findings.add(rows[0][0], case)
@@ -53,14 +50,6 @@ def add_table(rows: Iterable[Row], findings: Findings) -> None:
                 findings.leave_out(rows[0][0], "no user message")
         except Refusal as refusal:
             findings.refuse(refusal)
-
-
-@contextlib.contextmanager
-def _at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise DatasetError(f"{where}: {error}") from None
 
 
 def _is_by_message(rows: list[Row]) -> bool:
@@ -119,58 +108,6 @@ def _check_metadata(rows: list[Row], columns: Columns, cases: int, findings: Fin
         )
 
 
-def _in_order(rows: list[Row], columns: Columns) -> list[Row]:
-    if "turn" not in columns.of:
-        return _by_time(rows, columns) if len(rows) > 1 else rows
-    column = columns.of["turn"]
-    numbers = {id(row): read_number(row[column], column) for _, row in rows}
-    rows = sorted(rows, key=lambda row: numbers[id(row[1])])
-    before = min(numbers[id(rows[0][1])], 1) - 1
-    for place, (where, row) in enumerate(rows):
-        turn = numbers[id(row)]
-        subject = f'{where}: conversation "{row[columns.of["conversation_id"]]}"'
-        if turn == before and not columns.by_message:
-            raise DatasetError(
-                f"{subject} already has a turn {turn}, at {rows[place - 1][0]}; renumber or "
-                "remove one"
-            )
-        if turn > before + 1:  # Closing the gap would make a conversation look complete.
-            raise DatasetError(
-                f"{subject} has a turn {turn} but no turn {before + 1}; add it, or remove the "
-                f'"{column}" column to take the rows in order'
-            )
-        before = turn
-    if not columns.by_message:
-        return rows
-    # A question and its answer may share a number.
-    ranks = {id(row): _RANKS.get(role_of(row[columns.of["role"]]), 2) for _, row in rows}
-    asked = [numbers[key] for key, rank in ranks.items() if rank == _RANKS["user"]]
-    if len(asked) == len(set(asked)):
-        rows.sort(key=lambda row: (numbers[id(row[1])], ranks[id(row[1])]))
-    return rows
-
-
-def _by_time(rows: list[Row], columns: Columns) -> list[Row]:
-    """Exports often have the newest row first. Times of an unknown format leave the order alone."""
-    clock = next((name for name in _CLOCKS if name in columns.metadata), None)
-    if clock is None:
-        return rows
-    try:
-        times = {id(row): _seconds(row[clock]) for _, row in rows}
-    except (ValueError, OverflowError):
-        return rows
-    if times[id(rows[0][1])] > times[id(rows[-1][1])]:
-        rows = rows[::-1]
-    return sorted(rows, key=lambda row: times[id(row[1])])
-
-
-def _seconds(time: str) -> float:
-    if re.fullmatch(r"\d+(\.\d+)?", time):
-        return float(time)
-    moment = datetime.datetime.fromisoformat(time)
-    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
-
-
 def _case(case_id: str, repeat: int, rows: list[Row], columns: Columns) -> Case | None:
     of = columns.of
     metadata: dict[str, Any] = {}
@@ -214,7 +151,8 @@ def _case(case_id: str, repeat: int, rows: list[Row], columns: Columns) -> Case 
     )
 
 
-def _read(reader: Any, row: Row, *more: Any) -> Any:
+def _read(reader: Callable[..., T], row: Row, *more: Any) -> T:
+    """What `reader` makes of a row's cells, with the row's place on any error."""
     try:
         return reader(row[1], *more)
     except ValueError as error:

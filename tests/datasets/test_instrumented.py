@@ -61,6 +61,18 @@ def test_with_no_session_each_turn_is_a_conversation_with_its_whole_tool_loop(tr
     assert [len(case.script) for case in cases] == [1, 1]
 
 
+@pytest.mark.parametrize("path", sorted(HERE.glob("harder/*")), ids=lambda path: path.name)
+def test_parallel_calls_interrupts_and_streams_give_each_call_once(path):
+    """These come from variants of the assistant, whose tool returns `shipped` and the order."""
+    (case,) = read_dataset(path)
+    first, second = case.recording.conversation.turns
+    orders = ["17"] if "responses" in path.name else ["17", "18"]
+    calls = [{**LOOKUP, "arguments": {"order": n}, "result": f"shipped{n}"} for n in orders]
+    opening = [] if "responses" in path.name else [([], "One moment.")]
+    assert list(first.in_order()) == [*opening, (calls, f"ANSWER to {QUESTIONS[0]}")]
+    assert (first.usage["total_tokens"], second.answer) == (16, f"ANSWER to {QUESTIONS[1]}")
+
+
 @pytest.mark.skipif("OLOPROOF_TEST_TRACING" not in os.environ, reason="see this file's docstring")
 @pytest.mark.parametrize("tracer", ["mlflow", "openinference", "otel"])
 @pytest.mark.parametrize("family", ["openai", "anthropic", "langchain", "agents"])

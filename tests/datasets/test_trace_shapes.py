@@ -150,6 +150,7 @@ TITLE = [{"role": "user", "content": "Write a title."}]
         ([span(1, "CHAIN", "Pay", ...), llm(2, [ASK], PAID, 1)], "has no output"),
         ([llm(1, [{"role": "user"} | {"content": None}], PAID)], "without its text"),
         ([llm(1, [ASK], PAID), llm(2, TITLE, PAID)], "asked different things"),
+        ([llm(1, [ASK], PAID), span(2, "CHAIN", "Pay", None)], "but another has"),
     ],
 )
 def test_a_session_whose_question_or_answer_is_not_found_is_left_out(spans, why):

@@ -16,6 +16,8 @@ from oloproof.messages import Message, UnknownShape, after_last_user, total_usag
 from oloproof.messages.turns import retrieval_of, turn_of
 from oloproof.model.conversation import UNSEEN_CALLS, Turn
 
+_WRAP = "give each turn a span with the user's message and the answer"
+
 
 @attrs.define(eq=False)
 class TracedTurn:
@@ -97,15 +99,20 @@ def _check_answer(traced: TracedTurn, tree: _Tree) -> None:
         raise Unclear(
             last.span.gap or "a model answered, but the span with the user's message has no output"
         )
+    earlier = [_said(request.output) for request in traced.requests[:-1]]
+    is_silent = last.output.answer is None and not last.output.reply
+    if is_silent and last.span.kind is not Kind.MODEL and any(earlier):
+        raise Unclear(
+            f"the last span that was sent the question has no answer, but another has; {_WRAP}"
+        )
     own = traced.requests[0].asked
     if len(traced.requests) == 1 or not last.asked or not own or last.asked[-1] == own[-1]:
         return
-    earlier = [_said(request.output) for request in traced.requests[:-1]]
     reviews = any(len(text) > 20 and text in last.asked[-1] for text in earlier)
     if reviews or own[-1] not in last.asked[-1]:
         raise Unclear(
             "its first and last model calls were asked different things, so the question and the "
-            "answer are unclear; give each turn a span with the user's message and the answer"
+            f"answer are unclear; {_WRAP}"
         )
 
 

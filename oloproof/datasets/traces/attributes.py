@@ -10,6 +10,7 @@ from oloproof.datasets.native import read_id
 from oloproof.datasets.traces.spans import Kind, Span, first
 from oloproof.messages import is_message, read_usage
 from oloproof.messages.embedded import embedded_json
+from oloproof.messages.parts import is_item
 from oloproof.model.words import some
 
 _KINDS = {
@@ -140,7 +141,8 @@ def _fill_in_model(span: Span, found: dict[str, Any]) -> None:
     }
     model = first(found, "gen_ai.request.model", "llm.model_name", "gen_ai.response.model")
     span.usage = read_usage({key: embedded_json(value) for key, value in counts.items()}, model)
-    span.response_id = read_id(found.get("gen_ai.response.id"), "gen_ai.response.id")
+    in_response = span.outputs.get("id") if isinstance(span.outputs, dict) else None
+    span.response_id = str(found.get("gen_ai.response.id") or in_response or "") or None
     reason = str(first(found, "gen_ai.response.finish_reasons", "llm.finish_reason")).lower()
     span.called_tools = "tool" in reason or "function" in reason
 
@@ -192,7 +194,20 @@ def _genai(found: dict[str, Any], key: str) -> Any:
     messages = embedded_json(found.get(key) or None)
     if isinstance(messages, str):
         raise ValueError(_CUT_SHORT.format(key))
+    for message in messages if isinstance(messages, list) else ():
+        if isinstance(message, dict) and message.get("role") == "assistant":
+            parts = message.get("parts")
+            if isinstance(parts, list):
+                message["parts"] = [_item_in(part) or part for part in parts]
     return messages
+
+
+def _item_in(part: Any) -> Any:
+    """OpenLLMetry writes a thought or a call that it does not know as text, in JSON."""
+    if not isinstance(part, dict) or part.get("type") != "text":
+        return None
+    item = embedded_json(part.get("content"))
+    return item if isinstance(item, dict) and is_item(item.get("type")) else None
 
 
 def _holds_messages(value: Any) -> bool:

@@ -57,9 +57,12 @@ class CallLedger:
     ) -> None:
         """Take in a source's calls and results. The `main` ones give the text and the order."""
         for message in messages:
+            listed: dict[str | None, ToolCall] = {}
             for part in message.parts:
                 if isinstance(part, ToolCall):
-                    self._add_call(part, source, time, main)
+                    if part.id is None or listed.get(part.id) != part:
+                        self._add_call(part, source, time, main)
+                    listed[part.id] = part
                 elif isinstance(part, ToolResult):
                     self._add_result(part, source, time)
                 elif main and message.role == "assistant" and (part or not message.calls):

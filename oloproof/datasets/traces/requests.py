@@ -8,8 +8,6 @@ from oloproof.datasets.traces.payloads import Output, read_output, request_messa
 from oloproof.datasets.traces.spans import Kind, Span, Unclear
 from oloproof.messages import Message
 
-_MAX_SECONDARY_DEPTH = 50
-
 
 @attrs.define
 class Request:
@@ -37,7 +35,7 @@ def find_requests(ordered: list[Span], spans: dict[str, Span]) -> list[Request]:
     children: dict[str | None, list[Span]] = {}
     for span in ordered:
         children.setdefault(span.parent if span.parent in spans else None, []).append(span)
-    found = _below(None, children, None, None, 0)
+    found = _below(None, children, None, None, with_secondary=True)
     if len(found) > 1:
         found.sort(key=lambda request: (request.span.start, request.span.id))
     return found
@@ -48,7 +46,8 @@ def _below(
     children: dict[str | None, list[Span]],
     session: str | None,
     error: str | None,
-    depth: int,
+    *,
+    with_secondary: bool,
 ) -> list[Request]:
     found = []
     stack = [(span, session, error) for span in children.get(parent, ())]
@@ -58,11 +57,12 @@ def _below(
             continue  # A tool may be another agent, and its "user" is then our assistant.
         session = span.session or session
         error = span.error or error
-        request = _request(span, session, error)
+        is_read = with_secondary or not span.is_secondary
+        request = _request(span, session, error) if is_read else None
         if request is None:
             stack += ((child, session, error) for child in children.get(span.id, ()))
-        elif span.is_secondary and depth < _MAX_SECONDARY_DEPTH:
-            inner = _below(span.id, children, session, error, depth + 1)
+        elif span.is_secondary:
+            inner = _below(span.id, children, session, error, with_secondary=False)
             found += inner if _are_better(inner, request) else [request]
         else:
             found.append(request)
@@ -74,7 +74,7 @@ def _are_better(inner: list[Request], outer: Request) -> bool:
         return False
     if outer.problem or outer.output_problem or not outer.asked:
         return True
-    return all(request.asked == outer.asked for request in inner)
+    return inner[0].asked == inner[-1].asked == outer.asked
 
 
 def _request(span: Span, session: str | None, error: str | None) -> Request | None:
