@@ -136,7 +136,9 @@ def cell_of(series: Series, judgment: Judgment, cause: str) -> Cell:
     if judgment.excluded:
         return Absent.EXCLUDED
     if judgment.asserted and series.low_is_good:
-        return Unknown(*series.value_range, f"the evaluator's assert failed: {judgment.rationale}")
+        # A check for something present also marks the fail that it gives a turn cut off unseen.
+        prefix = "" if judgment.metadata.get("cut_off") else "the evaluator's assert failed: "
+        return Unknown(*series.value_range, prefix + judgment.rationale)
     value = series.spec.value(judgment, series.label)
     if value is None:
         return Unknown(*series.value_range, judgment.error or cause)
