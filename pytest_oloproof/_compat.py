@@ -86,6 +86,23 @@ def finalize_last(item: pytest.Item, finalizer: Callable[[], None]) -> bool:
     return entry is not None
 
 
+@contextlib.contextmanager
+def keeping_wider_fixtures(session: pytest.Session) -> Iterator[None]:
+    """Keep the last item from tearing down its module's and the session's fixtures."""
+    state = session._setupstate
+    tear_down = state.teardown_exact
+
+    def spare(nextitem: Any) -> None:
+        if nextitem is None and not (session.shouldfail or session.shouldstop):
+            collectors = [node for node in state.stack if isinstance(node, pytest.Collector)]
+            nextitem = collectors[-1] if collectors else None
+        tear_down(nextitem)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(state, "teardown_exact", spare)
+        yield
+
+
 def tear_down_to(item: pytest.Item, following: Any) -> pytest.CallInfo[None]:
     """Tear down the wider fixtures that `following`, an item, a collector or None, does not use."""
     capture = item.config.pluginmanager.get_plugin("capturemanager")

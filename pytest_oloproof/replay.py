@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
@@ -22,18 +22,19 @@ class Replayer:
         self._runner = runner
         self._sink = sink
         self._last: pytest.Function | None = None
+        self._last_reported: pytest.Item | None = None
 
     def play(self, jobs: list[Job]) -> Iterator[Job]:
         """Give each job back once its item has run. A job's case may have another script."""
         items = [self._collection.items[job.key] for job in jobs]
         if not items:
             return
-        self.tear_down(keep=items[0].parent)
         self._last = items[-1]
+        self.tear_down(keep=items[0].parent)
         plugins = self._last.config.pluginmanager
         with contextlib.ExitStack() as undo:
-            plugins.register(self, "oloproof-replayer")
-            undo.callback(plugins.unregister, self)
+            plugins.register(subtests := _UnreportedSubtests(), "oloproof-subtests")
+            undo.callback(plugins.unregister, subtests)
             for item, job in zip(items, jobs, strict=True):
                 job.node_id = item.nodeid
                 job.has_teardown = item.stash[FIXTURES].has_teardown
@@ -45,18 +46,32 @@ class Replayer:
                 _compat.run_unreported(item, following)
                 yield item.stash[JOB]
 
-    def tear_down(self, keep: object = None) -> None:
-        """Close the wider fixtures that replays left up, but those of the collector `keep`."""
-        failure = self._last and _compat.tear_down_to(self._last, keep).excinfo
-        if failure:
-            self._sink.add(Fault(f"a fixture's teardown raised {describe(failure.value)}"))
+    @contextlib.contextmanager
+    def expecting_replays(self, session: pytest.Session) -> Iterator[None]:
+        """Around the planned items. A session's fixture may not survive being set up twice."""
+        session.config.pluginmanager.register(self, "oloproof-replayer")
+        with _compat.keeping_wider_fixtures(session):
+            yield
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> object:
-        if fixturedef.argname != "subtests":
-            return None
-        _compat.give_fixture_value(fixturedef, request, _UnreportedSubtests())
-        return True
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._last_reported = item
+        return (yield)
+
+    def tear_down(self, keep: object = None) -> None:
+        """Close the wider fixtures that are still up, but those of the collector `keep`."""
+        if (item := self._last_reported or self._last) is None:
+            return
+        call = _compat.tear_down_to(item, keep)
+        if call.excinfo is not None and item is self._last_reported:
+            report_teardown(item, call)
+        elif call.excinfo is not None:
+            self._sink.add(Fault(f"a fixture's teardown raised {describe(call.excinfo.value)}"))
+
+
+def report_teardown(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    report = item.ihook.pytest_runtest_makereport(item=item, call=call)
+    item.ihook.pytest_runtest_logreport(report=report)
 
 
 def _assign(item: pytest.Function, job: Job) -> None:
@@ -70,3 +85,10 @@ class _UnreportedSubtests:
 
     def test(self, *_: object, **__: object) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> object:
+        if fixturedef.argname != "subtests":
+            return None
+        _compat.give_fixture_value(fixturedef, request, self)
+        return True

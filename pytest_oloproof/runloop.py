@@ -62,7 +62,11 @@ class RunLoop:
             else:
                 first_item = _BeforeItems(lambda: self._begin(session))
                 session.config.pluginmanager.register(first_item, "oloproof-before-items")
-            result = yield
+            if self._terms.may_replay and not self._options.dry:
+                with self._replayer.expecting_replays(session):
+                    result = yield
+            else:
+                result = yield
             self._begin(session)
             if self._is_open and not self._stop.halted and self._director.is_last_to_finish():
                 with self._stopping_on_error():

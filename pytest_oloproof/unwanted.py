@@ -6,6 +6,7 @@ import pytest
 
 from pytest_oloproof import _compat
 from pytest_oloproof.collect import JOB
+from pytest_oloproof.replay import report_teardown
 from pytest_oloproof.runtest import Runner
 
 
@@ -28,6 +29,5 @@ class PassOver:
         if nextitem is None or nextitem.parent is not item.parent:
             call = _compat.tear_down_to(item, nextitem)
             if call.excinfo is not None:
-                report = item.ihook.pytest_runtest_makereport(item=item, call=call)
-                item.ihook.pytest_runtest_logreport(report=report)
+                report_teardown(item, call)
         return True

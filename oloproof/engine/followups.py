@@ -25,7 +25,7 @@ def after_the_plan(work: Work) -> None:
     with contextlib.suppress(Halted):
         if any(plan.pairwise for plan in work.plans.values()):
             rejudging.compare_pairs(work, work.keeper.briefing())
-        if replays.most_replays(work):
+        if work.terms.most_replays:
             replays.confirm(work, work.keeper.briefing())
         if work.terms.settings.shrink and not work.schedule.stop.halted:
             replays.shrink_failures(work, work.keeper.briefing())

@@ -19,8 +19,6 @@ from oloproof.model.followups import Replay
 from oloproof.model.usage import Usage
 from oloproof.store.project import StoredRun
 
-DEFAULT_CONFIRM = 4
-
 
 def check_versions(work: Work, briefing: Briefing) -> None:
     """A system with nothing left to play would otherwise never show that it has changed."""
@@ -42,23 +40,12 @@ def check_versions(work: Work, briefing: Briefing) -> None:
             )
 
 
-def most_replays(work: Work) -> int:
-    if work.terms.settings.confirm is not None:
-        return work.terms.settings.confirm
-    return DEFAULT_CONFIRM if _counts_regressions(work) else 0
-
-
-def _counts_regressions(work: Work) -> bool:
-    rules = work.terms.policy.rules if work.terms.policy else ()
-    return any(rule.kind == "max_regressions" for rule in rules)
-
-
 def confirm(work: Work, briefing: Briefing) -> None:
     """Play each case that seems to have regressed again, until it passes or runs out."""
     from oloproof.gate.regressions import suspects
 
     # Where the policy counts no regressions, or a shard has none, every pass rate counts.
-    policy = work.terms.policy if _counts_regressions(work) else None
+    policy = work.terms.policy if work.terms.counts_regressions else None
     builder = RunBuilder(briefing.run)
     known = versions(briefing.run.trials)
     while not work.schedule.stop.halted:
@@ -67,7 +54,7 @@ def confirm(work: Work, briefing: Briefing) -> None:
         keys = [
             key
             for key in suspects(policy, work.pairing(briefing, run))
-            if played[key[:3]] < most_replays(work) and work.plans[key[0]].recordings is None
+            if played[key[:3]] < work.terms.most_replays and work.plans[key[0]].recordings is None
         ]
         if work.terms.settings.max_cost is not None:
             keys = keys[: work.terms.settings.concurrency]

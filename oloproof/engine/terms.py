@@ -13,6 +13,8 @@ from oloproof.model.case import Case
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Run, Stopping, Suite
 
+_DEFAULT_CONFIRM = 4
+
 
 @attrs.frozen(kw_only=True)
 class Terms:
@@ -59,3 +61,19 @@ class Terms:
         return bool(self.policy and self.policy.stop_early) and not (
             self.settings.shard or in_file_order
         )
+
+    @property
+    def counts_regressions(self) -> bool:
+        rules = self.policy.rules if self.policy else ()
+        return any(rule.kind == "max_regressions" for rule in rules)
+
+    @property
+    def most_replays(self) -> int:
+        """How often a case may be played again before it counts as a regression."""
+        if self.settings.confirm is not None:
+            return self.settings.confirm
+        return _DEFAULT_CONFIRM if self.counts_regressions else 0
+
+    @property
+    def may_replay(self) -> bool:
+        return bool(self.most_replays or self.settings.shrink)

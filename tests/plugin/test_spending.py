@@ -223,6 +223,25 @@ def test_a_flaky_case_passes_only_by_its_replays_and_a_resume_buys_no_more(shop)
     assert shop.run(baseline).ret == 0
 
 
+@pytest.mark.parametrize("mode", [*MODES, ["-n1"]])
+def test_replays_have_the_sessions_fixtures_which_are_set_up_once(shop, mode):
+    baseline = unsteady(shop, "flaky")
+    shop.write(
+        "conftest.py",
+        """
+        import pytest
+        @pytest.fixture(scope="session", autouse=True)
+        def server():
+            print("server up", file=open("calls.log", "a"), flush=True)
+            yield
+            raise OSError("it would not stop")
+        """,
+    )
+    run = shop.run(baseline, *mode)
+    assert (shop.calls("server"), shop.decisions[0][0]) == (["up"], "PASS")
+    assert (run.ret, "OSError: it would not stop" in run.text) == (1, True)
+
+
 def test_shards_confirm_and_their_merge_keeps_the_replays(shop, cli):  # noqa: F811
     baseline = unsteady(shop, "flaky", "flaky")
     for shard in "12":
