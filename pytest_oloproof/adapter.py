@@ -121,6 +121,9 @@ class Fixtures:
         body = _compat.test_arguments(item)
         self.body_needs_thread = bool(set(body) & set(self.on_thread) - {"tmp_path"})
         """Whether the body is given something that may only work on the thread that made it."""
+        self.case_is_used = "case" in body or any(
+            "case" in fixture.arguments for fixture in self._all.values()
+        )
         self.has_followers = bool(followers)
         self.adapter_is_used = "adapter" in body or any(
             "adapter" in fixture.arguments
@@ -130,6 +133,7 @@ class Fixtures:
         self.has_teardown = self.body_needs_thread or any(map(self._may_tear_down, own))
         self.body_is_self_contained = (
             item.cls is None
+            and not followers
             and is_self_contained(item.function)
             and all(name in self._all and self._is_inert(name) for name in body)
         )

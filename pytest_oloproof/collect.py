@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Generator, Iterator
 from types import FunctionType
@@ -190,11 +191,14 @@ class Collection:
         plan = plan.with_systems(systems)
         for item, system in zip(items, names, strict=True):
             case: Any = item.callspec.params["case"]
+            if fixtures.case_is_used:  # What one item changes in its row must not reach another.
+                case = item.callspec.params["case"] = copy.deepcopy(case)
             job = Job(plan, system, case, self._sink, item.nodeid)
             job.has_teardown = fixtures.has_teardown
+            job.body_is_self_contained = fixtures.body_is_self_contained
             job.versions = self._versions.get((plan.suite.name, system), job.versions)
             if stored := self._earlier.get(job.key):
-                job.take_over(stored, body_is_self_contained=fixtures.body_is_self_contained)
+                job.take_over(stored)
             item.stash[JOB] = job
             item.stash[FIXTURES] = fixtures
             self.items[job.key] = item

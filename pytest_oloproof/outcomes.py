@@ -150,8 +150,12 @@ class Outcomes:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: Any) -> None:
         """Mask what pytest has gathered, before the terminal, JUnit or any other plugin sees it."""
-        if report.nodeid != self._reporting or not (report.longrepr or report.sections):
+        if report.nodeid != self._reporting:
             return
+        report.user_properties = [
+            (name, value if self._mask(str(value)) == str(value) else self._mask(str(value)))
+            for name, value in report.user_properties
+        ]
         report.sections = [(title, self._mask(text)) for title, text in report.sections]
         if isinstance(report.longrepr, tuple):
             report.longrepr = (*report.longrepr[:2], self._mask(report.longrepr[2]))

@@ -81,6 +81,8 @@ class Runner:
     def _plays_ahead(self, item: pytest.Function) -> bool:
         if not self._options.is_concurrent or self._options.dry:
             return False
+        if self._options.settings.concurrency == 1 and not item.stash[JOB].plan.suite.judges:
+            return False
         obstacle = item.stash[FIXTURES].obstacle
         if item.config.option.usepdb or getattr(item.config.option, "trace", False):
             obstacle = "the debugger is on"

@@ -93,6 +93,8 @@ class Job:
     """The system's versions in the run being resumed."""
     has_teardown: bool = False
     """Set where pytest, and not the session, holds a teardown."""
+    body_is_self_contained: bool = False
+    """Whether the test's body is known not to look at the application."""
     only_version: bool = False
     """The adapter is opened to check its version, and is asked nothing."""
     loop: AbstractEventLoop | None = None
@@ -119,7 +121,7 @@ class Job:
     def needs_adapter(self) -> bool:
         return self.trial is None and self.plan.recordings is None
 
-    def take_over(self, stored: Trial, *, body_is_self_contained: bool = False) -> None:
+    def take_over(self, stored: Trial) -> None:
         """Go on from a stored trial, or play it again if what is left needs its session."""
         evaluators = {spec.criterion: evaluator for evaluator, spec in self.plan.checks}
 
@@ -131,7 +133,7 @@ class Job:
             if stored.had_teardown:
                 return False
             if spec.type_name == BODY:
-                return body_is_self_contained
+                return self.body_is_self_contained
             return is_self_contained(evaluators[spec.criterion])
 
         left = list(outstanding(self.plan.suite, stored))

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from oloproof.engine.plan import Bound
+from oloproof.engine.resume import settled_reevaluations
 from oloproof.engine.work import Briefing, Work
 from oloproof.evaluators.apply import apply
 from oloproof.model.case import Case, Judgment, Recording, Trial
@@ -62,7 +65,8 @@ def reevaluate_baseline(work: Work, briefing: Briefing) -> None:
 
     wanted = {key[:3] for key in briefing.selected}
     wanted |= {trial.key[:3] for trial in briefing.run.trials}
-    stale = [s for s in reevaluations_needed(work.pairing(briefing)) if s.key[:3] in wanted]
+    run = attrs.evolve(briefing.run, reevaluations=settled_reevaluations(briefing.run))
+    stale = [s for s in reevaluations_needed(work.pairing(briefing, run)) if s.key[:3] in wanted]
 
     def evaluate(one: Any) -> None:
         plan = work.plans[one.key[0]]

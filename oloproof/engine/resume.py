@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from oloproof.engine.plan import is_finished
+from oloproof.engine.plan import is_finished, is_settled
 from oloproof.model.case import Trial
 from oloproof.model.errors import SetupError
+from oloproof.model.followups import Reevaluation
 from oloproof.model.run import Run, Status, Suite
 from oloproof.model.spec import changed_parts
 from oloproof.model.words import some
@@ -43,7 +44,18 @@ def unfinished(run: Run) -> int:
     """How many answers still wait for a verdict."""
     suites = {suite.name: suite for suite in run.suites}
     trials = sum(not is_finished(suites[trial.suite], trial) for trial in run.trials)
-    return trials + sum(pair.judgment.error is not None for pair in run.preferences)
+    pairs = sum(pair.judgment.error is not None for pair in run.preferences)
+    return trials + pairs + len(run.reevaluations) - len(settled_reevaluations(run))
+
+
+def settled_reevaluations(run: Run) -> tuple[Reevaluation, ...]:
+    """Those in which no judge left an error."""
+    specs = {(s.name, spec.criterion): spec for s in run.suites for spec in s.evaluators}
+    return tuple(
+        one
+        for one in run.reevaluations
+        if all(is_settled(specs[one.key[0], j.criterion], j) for j in one.judgments)
+    )
 
 
 def versions(trials: Iterable[Trial]) -> Versions:

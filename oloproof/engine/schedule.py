@@ -220,7 +220,9 @@ class Schedule:
         """Start the judges, and serve the test body if it may look at this session."""
         if job.plan.judges:
             self._judges.give(lambda: self._judge(job))
-        if job.errands is None or not (job.has_teardown or job.open().has_teardown):
+        # One at a time, the next set-up may undo this conversation as surely as a teardown.
+        is_alone = self._settings.concurrency == 1 and not job.body_is_self_contained
+        if job.errands is None or not (is_alone or job.has_teardown or job.open().has_teardown):
             return False
         self._mark(job, evaluated=not job.plan.judges)
         while (errand := job.errands.get()) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -62,7 +63,7 @@ class Work:
     def job(self, key: TrialKey, case: Case | None = None, **fields: Any) -> Job:
         plan = self.plans[key[0]]
         case = case or next(case for case in plan.suite.cases if case.key == key[2:])
-        return Job(plan, key[1], case, Unstored(), **fields)
+        return Job(plan, key[1], copy.deepcopy(case), Unstored(), **fields)
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Apply a function that may call models, concurrently and within the cost cap."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -48,6 +49,8 @@ def apply(
         if recording.masked:
             return Judgment(criterion=criterion, turn=index, error=MASKED)
         subject = subject_of(case, recording, turn)
+        if _runs_users_code(evaluator, spec):
+            subject = copy.deepcopy(subject)  # What it changes must not reach another verdict.
         return settle(spec, index, lambda: value_of(evaluator, subject, wait))
 
     if conversation is None and needs_conversation(evaluator):
@@ -64,6 +67,11 @@ def apply(
                 yield Judgment(criterion=criterion, turn=index, error=UNANSWERED)
             else:
                 yield judge(turn)
+
+
+def _runs_users_code(evaluator: Any, spec: EvaluatorSpec) -> bool:
+    is_built_in = type(evaluator).__module__.startswith("oloproof.")
+    return not is_built_in or spec.type_name in ("function", "every_turn")
 
 
 def subject_of(case: Case, recording: Recording, turn: Turn | None = None) -> Subject:

@@ -32,6 +32,8 @@ class Distributor:
         self._orders: Orders | None = None
         self._playing: set[Any] = set()
         """The workers that may still have items."""
+        self._last: Any = None
+        """The worker that does the work after the plan."""
         self._leaving = threading.Lock()
         self._stop_was_sent = False
 
@@ -115,6 +117,7 @@ class Distributor:
             case "done":
                 with self._leaving:
                     self._playing.discard(node)
+                    self._last = self._last if self._playing else node
                     self.send(node, "reply", not self._playing)
             case "problem":
                 controller.stop.fail(from_data(json.loads(data), Problem).as_error())
@@ -135,8 +138,11 @@ class Distributor:
         self._pass_on_stop()
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
         self._playing.discard(node)
+        if error and node is self._last:
+            crash = f"worker {node.gateway.id} crashed in the replays and judging after the plan"
+            self.controller.stop.fail(OloproofError(crash))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:

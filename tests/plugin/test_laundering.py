@@ -243,7 +243,12 @@ def test_keys_are_masked_on_every_way_out_but_evaluators_see_them(shop, cli, mon
         monkeypatch.setenv(name, f"sk-dummy-{name[::-1]}-0123456789")
     shop.cases("fine", "raise")
     leaks = "[good, Regex(criterion='leaks', pattern='sk-d[u]mmy')]"
-    shop.suite(leaks, adapter=LEAKY, arguments="output", body="assert not output")
+    shop.suite(
+        leaks,
+        adapter=LEAKY,
+        arguments="output, record_property",
+        body="record_property('said', output); assert not output",
+    )
     reports = "--oloproof-html=r.html", "--oloproof-markdown=r.md", "--junitxml=r.xml"
     text = shop.run(mode, *reports).text
     cli("export latest --output bundle")

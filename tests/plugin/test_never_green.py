@@ -337,3 +337,47 @@ def test_a_changed_judge_loses_its_validation_and_its_fail_still_blocks(shop):
     assert [decision[:2] for decision in shop.decisions] == [
         (UNDECIDED, "evaluator_not_validated")
     ] * 2
+
+
+@pytest.mark.parametrize("who", ["evaluator", "body"])
+def test_what_one_trial_changes_in_its_row_reaches_no_other(shop, who):
+    shop.cases(*["fine"] * 4, expected={"words": ["right"]})
+    shop.suite(
+        "[ticked]"
+        if who == "evaluator"
+        else "[Contains(criterion='good', expected_field='words')]",
+        adapter="""
+        @evaluator("good")
+        def ticked(subject):
+            left = subject.expected["words"]
+            if subject.output["answer"] in left:
+                left.remove(subject.output["answer"])
+            return not left
+        @pytest.fixture(params=["baseline", "candidate"])
+        def adapter(request):
+            return lambda text: "right" if request.param == "baseline" else "no idea"
+        """,
+        arguments="case",
+        body="case.expected['words'][:] = ['i']" if who == "body" else "pass",
+    )
+    shop.policy({"metric": "good", "max_failures": 0})
+    assert (shop.run().ret, shop.metric(system="candidate")["estimate"]) == (1, 0)
+
+
+def test_the_judges_concurrency_alone_starts_no_conversation_before_the_last_body(shop):
+    shop.cases("bad", *["fine"] * 3)
+    shop.suite(
+        "[ConversationJudge(criterion='j', rubric_text='r', provider=slow)]",
+        adapter="""
+        said = []
+        def slow(request):
+            time.sleep(0.05)
+            return json.dumps({"rationale": "ok", "pass": True})
+        @pytest.fixture
+        def adapter():
+            said.clear()
+            return lambda text: said.append(text) or "right"
+        """,
+        body="assert 'bad 0' not in said",
+    )
+    shop.run("--oloproof-judge-concurrency=4", gate=False).assert_outcomes(failed=1, passed=3)

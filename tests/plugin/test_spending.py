@@ -272,6 +272,34 @@ def test_an_edited_reference_is_checked_against_the_baselines_stored_answer(shop
     assert len(shop.calls()) == 12
 
 
+def test_a_judges_error_on_the_baseline_is_tried_again(shop):
+    judge = """
+    def judge(request):
+        assert not (os.path.exists("outage") and request.subject.output["answer"] == "right")
+        return json.dumps({"rationale": "ok", "pass": True})
+    """
+    judged = "[ConversationJudge(criterion='j', rubric_text={!r}, provider=judge)]"
+    shop.suite(judged.format("Old."), prelude=judge)
+    shop.run(gate=False)
+    baseline = f"--oloproof-baseline={shop.result['run_id']}"
+    new = "@pytest.fixture\ndef adapter():\n    return str.upper"
+    shop.suite(judged.format("New."), prelude=judge, adapter=new)
+    shop.policy({"metric": "j", "max_regressions": 0}, require_validated_evaluators=False)
+    shop.write("outage", "")
+    assert "to judge 12 stored answers again" in shop.run(baseline).text
+    (shop.path / "outage").unlink()
+    assert shop.run(baseline, "--oloproof-resume=latest").ret == 0
+    assert shop.metric("j", of="differences")["n_observed"] == 12
+
+
+def test_a_worker_that_dies_in_the_replays_leaves_a_run_to_resume(shop):
+    baseline = unsteady(shop, "flaky")
+    dying = "def pytest_runtest_setup(item):\n    assert seen.count(item) == 0 or os._exit(1)"
+    shop.write("conftest.py", f"import os\nseen = []\n{dying}\n    seen.append(item)")
+    run = shop.run(baseline, "-n1")
+    assert (run.ret, shop.result["status"], "crashed in the" in run.text) == (2, "incomplete", True)
+
+
 PAIRWISE = """
 def prefer(request):
     log("judge")
