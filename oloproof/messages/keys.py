@@ -31,6 +31,7 @@ _REMARKS = frozenset(
     provider_options provider_specific_fields description title tags labels label
     timestamp time date datetime author sender speaker username language lang locale country state
     header source rating score feedback comment comments weight markdown intent sentiment category
+    images attachments files
     """.split()  # noqa: SIM905
 )
 _REMARK_ENDINGS = ("_id", "_ids", "_at", "_time", "_timestamp", "_metadata")

@@ -234,7 +234,14 @@ def _with_listed_calls(
 
 
 def _content(role: str, fields: dict[str, Any], more: dict[str, Any]) -> list[Part]:
-    found = [fields.pop(key) for key in _CONTENT if key in fields]
+    found = [fields.pop(key) for key in ("content", "parts") if key in fields]
+    if not any(found) and "value" in fields:
+        found.append(fields.pop("value"))
+        fields.pop("text", None)  # ShareGPT's second rendering of the same message.
+    if "text" in fields and (not any(found) or fields["text"] in found):
+        found.append(fields.pop("text"))
+    if "refusal" in fields:
+        found.append(fields.pop("refusal"))
     if "refusal" in more:
         found.append(more.pop("refusal"))
     if isinstance(audio := fields.pop("audio", None) or more.pop("audio", None), dict):

@@ -133,6 +133,14 @@ def test_native_fields_a_greeting_and_an_image():
     assert case.recording.error == "lost"
 
 
+def test_a_label_on_a_message_is_kept_and_is_not_what_was_said():
+    (case,) = read_dataset([{"messages": [user("a"), assistant("b", value=0.9, mood="calm")]}])
+    assert case.recording.conversation.turns[0].answer == "b"
+    assert case.recording.artifacts == {
+        "message_labels": [{"message": 2, "value": 0.9, "mood": "calm"}]
+    }
+
+
 def test_a_row_with_no_user_is_left_out_visibly():
     rows = [{"messages": [user("a")]}, {"messages": [assistant("b")]}]
     assert read_dataset(rows).warnings == (
@@ -147,6 +155,8 @@ def test_a_row_with_no_user_is_left_out_visibly():
     [
         ({"role": "asistant", "content": "a"}, 'did you mean "assistant"'),
         ({"role": "assistant", "contnet": "a"}, 'needs "content"'),
+        (assistant("a", text="Something else."), 'unknown key "text"'),
+        (assistant({"intent": "pay"}), "a structure, not text"),
         ({"content": "a"}, 'needs a "role"'),
         ("Hello", "is an object"),
         (assistant(None, tool_calls=[{"id": 1}]), 'needs a "name"'),
