@@ -6,6 +6,7 @@ and no verdict that was given for another row or by another evaluator.
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
@@ -62,6 +63,7 @@ def bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: P
     refusal = f'suite "{suite.name}" cannot be paired with baseline {run_id}'
     if suite.user != old.suite.user:
         raise SetupError(f"{refusal}: its simulated user differs; run the baseline with this user")
+    old = _renamed(old, suite)
     edits = _edits(suite, old.suite)
     before = {spec.criterion: spec for spec in old.suite.evaluators}
     masked = {trial.case_id for trial in old.trials.values() if trial.recording.masked}
@@ -114,6 +116,32 @@ def bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: P
         outdated={name: _why(replaced.get(name), before.get(name), edits) for name in waiting},
         warnings=_warnings(edits, left_out, old.suite, run_id),
     )
+
+
+def _renamed(old: Arm, suite: Suite) -> Arm:
+    """A row with no id is named after its content, so any edit renames it. Its input finds it."""
+    before = _unnamed(old.suite, suite)
+    now = _unnamed(suite, old.suite) if before else {}
+    names = {before[key]: now[key] for key in before.keys() & now.keys()}
+    if not names:
+        return old
+    cases = tuple(attrs.evolve(case, id=names.get(case.id, case.id)) for case in old.suite.cases)
+    trials = [attrs.evolve(t, case_id=names.get(t.case_id, t.case_id)) for t in old.trials.values()]
+    return attrs.evolve(
+        old,
+        suite=attrs.evolve(old.suite, cases=cases),
+        trials={(trial.case_id, trial.repeat): trial for trial in trials},
+    )
+
+
+def _unnamed(suite: Suite, other: Suite) -> dict[str, str]:
+    """The made-up ids that `other` lacks, by their input where that tells them apart."""
+    known = {case.id for case in other.cases}
+    ids: dict[str, set[str]] = collections.defaultdict(set)
+    for case in suite.cases:
+        if case.id not in known and case.id == case.content_digest[:12]:
+            ids[digest(case.input)].add(case.id)
+    return {key: min(found) for key, found in ids.items() if len(found) == 1}
 
 
 def _same(spec: EvaluatorSpec, old: EvaluatorSpec | None) -> bool:

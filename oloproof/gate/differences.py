@@ -35,6 +35,8 @@ def paired(candidate: list[Row], baseline: list[Row], series: Series, by_trial: 
     """
     low, high = series.value_range
     width = high - low
+    if len(candidate) == len(baseline) and all(map(_same_trial, candidate, baseline)):
+        return [_pair(new, old, width) for new, old in zip(candidate, baseline, strict=True)]
     mine = by_case(candidate)
     lacking = Unknown(-width, width, _LACKING)
     lost = lacking_trials((case for case, _ in candidate), (case for case, _ in baseline))
@@ -47,10 +49,16 @@ def paired(candidate: list[Row], baseline: list[Row], series: Series, by_trial: 
             columns = list(_by_turn([cells for _, cells in olds]))
             pairs += [(case, _less_means(cells, columns, width)) for case, cells in news]
         else:
-            for (case, new), (_, old) in zip(news, olds, strict=False):
-                both = _by_turn([new, old])
-                pairs.append((case, tuple(_less(one, other, width) for one, other in both)))
+            pairs += [_pair(new, old, width) for new, old in zip(news, olds, strict=False)]
     return pairs
+
+
+def _same_trial(new: Row, old: Row) -> bool:
+    return new[0].id == old[0].id and new[0].repeat == old[0].repeat
+
+
+def _pair(new: Row, old: Row, width: float) -> Row:
+    return new[0], tuple([_less(one, other, width) for one, other in _by_turn([new[1], old[1]])])
 
 
 def lacking_trials(candidate: Iterable[Case], baseline: Iterable[Case]) -> collections.Counter[str]:

@@ -112,6 +112,9 @@ def cost(arm: Arm, prices: Mapping[str, Price]) -> tuple[Cost, str | None]:
     amounts = []
     problem = None
     for recording in [*planned, *(replay.trial.recording for replay in arm.replays)]:
+        turns = recording.conversation.turns if recording.conversation else ()
+        if problem and recording.output is None and not any(turn.usage for turn in turns):
+            continue  # It has no tokens to add, and the cost is already known to be unknown.
         for reply in replies_in(recording):
             if reply == _NO_REPLY:
                 continue

@@ -120,7 +120,7 @@ def measure(
     causes: collections.Counter[str] = collections.Counter()
     excluded = 0
     failures = 0
-    for cells, count in collections.Counter(map(tuple, groups)).items():
+    for cells, count in collections.Counter(groups).items():
         values = [cell for cell in cells if isinstance(cell, float)]
         observed = unit_of(values)
         unit = observed if len(values) == len(cells) else unit_of(cells)

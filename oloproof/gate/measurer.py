@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from oloproof.gate import regressions
+from oloproof.gate.advice import fix_missing
 from oloproof.gate.decide import decide
 from oloproof.gate.measure import Measurement, Sampling, measure
 from oloproof.gate.order import not_reached, played_together
@@ -70,7 +71,7 @@ class Measurer:
         if self._policy.population_of(rule) == "dataset":
             decisions = [_on_these_cases(decision) for decision in decisions]
         if measured[0].level is None:
-            decisions = [self._cut_short(decision) for decision in decisions]
+            decisions = list(map(self._cut_short, decisions, measured))
         return decisions
 
     def _sampling(self, arm: Arm, population: str) -> Sampling:
@@ -113,6 +114,7 @@ class Measurer:
                 target,
                 [standings[case.id] for case, _ in rows],
                 shown.get(name, decision.measured),
+                capped=self._info.capped is not None,
             )
             for decision, (name, rows) in zip(decisions, parts.items(), strict=True)
         ]
@@ -120,7 +122,7 @@ class Measurer:
     def _decide(self, rule: Rule, measured: list[Measurement]) -> list[Decision]:
         return decide(rule, measured, self._policy, self._validations, self._info.id)
 
-    def _cut_short(self, decision: Decision) -> Decision:
+    def _cut_short(self, decision: Decision, measured: Measurement) -> Decision:
         """An undecided rule of a stopped run: the cases that were not reached could fail it."""
         if decision.state is not State.INSUFFICIENT_EVIDENCE:
             return decision
@@ -131,6 +133,8 @@ class Measurer:
             advice = "run again under this policy: the run stopped before this rule was settled"
             if self._info.capped is not None:
                 advice = "resume the run: its budget ran out before this rule was settled"
+            if measured.causes:
+                advice = f"{fix_missing(measured)}; then {advice}"
             decision = attrs.evolve(decision, advice=advice, more_cases=None)
         return decision
 

@@ -163,7 +163,9 @@ def as_rows(found: Iterable[Standing]) -> list[Row]:
     return [(standing.case, (standing.cell,)) for standing in found]
 
 
-def reword(decision: Decision, target: Target, found: list[Standing], measured: Metric) -> Decision:
+def reword(
+    decision: Decision, target: Target, found: list[Standing], measured: Metric, *, capped: bool
+) -> Decision:
     """A `max_failures` decision on those rows, as the decision of a `max_regressions` rule."""
     assert target.baseline is not None
     regressions = Regressions(
@@ -177,9 +179,10 @@ def reword(decision: Decision, target: Target, found: list[Standing], measured: 
         explanation = _counts(regressions)
     notes = list(decision.notes)
     if decision.state is State.FAIL and any(one.cell == 0.0 and not one.replays for one in found):
+        remedy = "resuming the run" if capped else "--oloproof-confirm=4"
         notes.append(
-            "A case that broke was not played again, so it may only be flaky; "
-            "--oloproof-confirm=4 tells the two apart."
+            f"A case that broke was not played again, so it may only be flaky; {remedy} tells "
+            "the two apart."
         )
     trials = collections.Counter(case.id for case in target.baseline.suite.cases)
     if (fewest := min(trials.values())) < _ENOUGH_TRIALS:

@@ -226,14 +226,20 @@ def cluster_of(case: Case) -> tuple[bool, str]:
     return (False, case.id) if case.group_id is None else (True, case.group_id)
 
 
-def units_of(rows: Iterable[Row], by_trial: bool) -> list[list[Cell]]:
+def units_of(rows: Iterable[Row], by_trial: bool) -> list[tuple[Cell, ...]]:
     """The values of each independent unit: a cluster, or with `by_trial` one trial."""
     if by_trial:
-        return [list(cells) for _, cells in rows]
-    clusters: dict[object, list[Cell]] = collections.defaultdict(list)
+        return [cells for _, cells in rows]
+    # Most clusters are one row. Making no new object for those keeps a large run quick.
+    firsts: dict[object, tuple[Cell, ...]] = {}
+    others: dict[object, list[Cell]] = collections.defaultdict(list)
     for case, cells in rows:
-        clusters[cluster_of(case)] += cells
-    return list(clusters.values())
+        key = case.id if case.group_id is None else cluster_of(case)
+        if key in firsts:
+            others[key] += cells
+        else:
+            firsts[key] = cells
+    return [(*cells, *others[key]) if key in others else cells for key, cells in firsts.items()]
 
 
 def range_of(series: Series, baseline: Arm | None) -> tuple[float, float]:

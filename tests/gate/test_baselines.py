@@ -3,9 +3,10 @@ import pytest
 from staged import INFO, SPEC, arm_of, beside, bounds, gate, pair, policy_of, said
 
 from oloproof import stats
+from oloproof.datasets.native import with_id
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import reevaluations_needed
-from oloproof.model.case import Judgment, Recording
+from oloproof.model.case import Case, Judgment, Recording
 from oloproof.model.errors import SetupError
 from oloproof.model.followups import Preference, Reevaluation
 from oloproof.model.result import Preferences
@@ -68,6 +69,18 @@ def test_an_edited_or_added_evaluator_is_applied_to_the_baseline(specs):
     old, new = arm_of("FF"), arm_of("FP", specs=specs)
     result = gate(reevaluated(new, old, policy, True), policy, old)
     assert (result.decisions[0].regressions.broke, result.warnings) == (("c0",), ())
+
+
+def test_a_row_with_no_id_is_found_by_its_input_after_an_edit():
+    def unnamed(letters, expected):
+        cases = [with_id(Case(id="", input=n, expected=one)) for n, one in enumerate(expected)]
+        rows = {case.id: {"input": case.input, "expected": case.expected} for case in cases}
+        return arm_of(dict(zip(rows, letters, strict=True)), rows=rows)
+
+    old, new = unnamed("FP", "ab"), unnamed("FP", "xb")
+    result = gate(reevaluated(new, old, NONE, True), NONE, old)
+    assert result.decisions[0].regressions.broke == (new.suite.cases[0].id,)
+    assert (result.comparisons[0].absent_cases, result.comparisons[0].new_cases) == ((), ())
 
 
 def test_verdicts_on_another_baseline_do_not_count():

@@ -56,6 +56,7 @@ def test_a_thin_baseline_and_an_unconfirmed_failure_are_pointed_out():
     confirm, trials = gate([new, beside(new, "PP")], NONE).decisions[0].notes
     assert "--oloproof-confirm=4" in confirm
     assert "--oloproof-repeats=3" in trials
+    assert "resuming" in gate(new, NONE, arm_of("PP"), capped="the cap").decisions[0].notes[0]
 
 
 def test_the_advice_says_whose_value_is_missing():

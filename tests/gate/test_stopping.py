@@ -165,7 +165,9 @@ def test_deselected_failures_are_missing_and_never_let_the_rest_pass():
     results = [letter.replace("F", "-") for letter in drawn(200, 0.6)]
     result = play(arm_of(results), early({"min": 0.8}))
     assert (result.gate.exit_code, result.metrics[0].n_missing) == (3, results.count("-"))
-    assert play(arm_of(results), early({"min": 0.8}, warn_on=[OPEN])).gate.exit_code == 3
+    lenient = play(arm_of(results), early({"min": 0.8}, warn_on=[OPEN]))
+    assert lenient.gate.exit_code == 3
+    assert lenient.decisions[0].advice.startswith("run the whole suite")
 
 
 def test_removing_the_cases_that_regressed_cannot_be_hidden_by_stopping():
