@@ -30,15 +30,21 @@ def hopeless_rules(
         rule = target.rule
         if rule.requires_manual_review or rule.id in warnings:
             continue
-        update = pairing.updates.get((target.arm.suite.name, target.arm.system))
-        # A baseline's values are known once it has been played and, if need be, evaluated again.
-        known = update is not None and bool(update.baseline.trials) and not update.stale
+        known = _baseline_is_known(target, pairing)
         calibration = calibrate(rule, target.series, policy, validations)
         problem = None if rule.counts else _too_small(target, policy, known, calibration)
         problem = problem or _unvalidated(calibration)
         if problem is not None:
             warnings[rule.id] = f'rule "{rule.id}" {problem}'
     return list(warnings.values())
+
+
+def _baseline_is_known(target: Target, pairing: Pairing) -> bool:
+    """Whether it has been played and, if need be, evaluated again. A resume retries what failed."""
+    update = pairing.updates.get((target.arm.suite.name, target.arm.system))
+    if update is None or not update.baseline.trials or update.stale:
+        return False
+    return not any(j.error for one in target.arm.reevaluations for j in one.judgments)
 
 
 def _unvalidated(calibration: Calibration | None) -> str | None:

@@ -3,6 +3,8 @@ import pytest
 from staged import SPEC, arm_of, beside, gate, pair, policy_of
 
 from oloproof.gate.outlook import hopeless_rules
+from oloproof.model.case import Judgment
+from oloproof.model.followups import Reevaluation
 
 
 def warnings(policy, arms, stored=None):
@@ -61,3 +63,15 @@ def test_counting_rules_can_always_pass_but_not_on_a_judge_with_no_labels():
     assert "until people label" in warnings(policy_of({"max_failures": 0}), judged)[0]
     assert warnings(policy_of({"min": 0.5}, require_validated_evaluators=False), judged) == []
     assert warnings(policy_of({"min": 0.5}, judge_errors="audited"), judged) == []
+
+
+def test_a_baseline_that_a_resume_will_evaluate_again_is_not_given_up():
+    failed = Reevaluation(
+        key=("s", "candidate", "c0", 0),
+        baseline_run="run_old",
+        baseline_system="candidate",
+        judgments=(Judgment(criterion="m", error="503"),),
+    )
+    new = arm_of("-" * 40, rows={"c0": {"expected": 1}})
+    policy = policy_of({"kind": "non_inferiority", "margin": 0.1})
+    assert warnings(policy, attrs.evolve(new, reevaluations=(failed,)), arm_of("P" * 40)) == []
