@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from oloproof.engine.budget import check_priced
 from oloproof.engine.collector import collecting_rarely
 from oloproof.engine.execution import Execution, planned_keys
 from oloproof.engine.followups import after_the_plan, before_the_plan
 from oloproof.engine.job import Job, Opener, Session
-from oloproof.engine.journal import Journal, SplitJournal, joined, new_info
+from oloproof.engine.journal import Journal, SplitJournal, joined, new_info, store_failed_start
 from oloproof.engine.plan import Plan, is_finished, make_plan
 from oloproof.engine.registry import Registry
 from oloproof.engine.results import pair_up, result_of
@@ -32,7 +33,7 @@ from oloproof.evaluators.catalog import BUILT_IN_TYPES
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.gate.targets import find_targets
 from oloproof.model.entries import Finished
-from oloproof.model.errors import SetupError
+from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.run import Run
 from oloproof.model.usage import Usage
 from oloproof.model.words import suggest
@@ -44,9 +45,30 @@ from oloproof.store.validations import read_validations
 from oloproof.systems.function import System
 
 _Path = str | os.PathLike[str]
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_STORED = "What finished is stored"
 _OPTIONS = (*NUMBERS, "name", "stops_on", "user", "judge", "cache", "store", "prices", "redact")
 
 
+def _keeping_failed_starts(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """A call that is refused is stored, so that `latest` cannot mean the run before it."""
+
+    @functools.wraps(function)
+    def keeping(*arguments: _P.args, **named: _P.kwargs) -> _R:
+        try:
+            return function(*arguments, **named)
+        except OloproofError as error:
+            has_run = _STORED in "".join(getattr(error, "__notes__", ()))
+            if not (has_run or named.get("resume")):
+                store: Any = named.get("store")
+                store_failed_start(Project.find(store).store, str(error))
+            raise
+
+    return keeping
+
+
+@_keeping_failed_starts
 def evaluate(
     *,
     system: Any,
@@ -76,6 +98,7 @@ def evaluate(
     return evaluation(result_of(project, script.stored(run), script.policy, before))
 
 
+@_keeping_failed_starts
 def evaluate_comparison(
     *,
     candidate_system: Any,
@@ -257,7 +280,7 @@ class _Script:
         self._models.close()
         run = execution.close([*self._models.notes, *schedule.notes])
         if stop.error is not None:
-            stop.error.add_note(f'What finished is stored; go on with resume="{run.id}".')
+            stop.error.add_note(f'{_STORED}; go on with resume="{run.id}".')
             raise stop.error
         return run
 

@@ -72,10 +72,11 @@ def prepare_again(item: pytest.Function) -> None:
     item._initrequest()
 
 
-def run_unreported(item: pytest.Item, following: Any) -> None:
-    """Set an item up, call it and tear it down as far as `following`, with no report."""
-    runner.runtestprotocol(item, log=False, nextitem=following)
+def run_unreported(item: pytest.Item, following: Any) -> pytest.TestReport:
+    """Set an item up, call it and tear it down. Gives the teardown's report, and logs none."""
+    reports = runner.runtestprotocol(item, log=False, nextitem=following)
     item._report_sections.clear()
+    return reports[-1]
 
 
 def finalize_last(item: pytest.Item, finalizer: Callable[[], None]) -> bool:

@@ -246,10 +246,19 @@ class Collection:
             suite, _, case_id, repeat = item.stash[JOB].key
             return places[suite, case_id, repeat]
 
+        # Each suite keeps the positions that it had, so that none is mixed into another.
         ordered: list[pytest.Item] = []
         for stretch, group in itertools.groupby(items, stretch_of):
             neighbours = list(group)
-            ordered += neighbours if stretch is None else sorted(neighbours, key=place_of)
+            if stretch is None:
+                ordered += neighbours
+                continue
+            suites = [item.stash[JOB].key[0] for item in neighbours]
+            by_suite: dict[str, list[pytest.Item]] = {name: [] for name in suites}
+            for item in sorted(neighbours, key=place_of):
+                by_suite[item.stash[JOB].key[0]].append(item)
+            queues = {name: iter(own) for name, own in by_suite.items()}
+            ordered += [next(queues[name]) for name in suites]
         items[:] = ordered
 
     def manifest(self, session: pytest.Session) -> Manifest:

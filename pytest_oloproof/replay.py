@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from oloproof.engine.job import Job, Sink
+from oloproof.engine.job import Job, Sink, Unstored
 from oloproof.model.errors import describe
 from oloproof.model.followups import Fault
 from pytest_oloproof import _compat
@@ -33,8 +33,8 @@ class Replayer:
         self.tear_down(keep=items[0].parent)
         plugins = self._last.config.pluginmanager
         with contextlib.ExitStack() as undo:
-            plugins.register(subtests := _UnreportedSubtests(), "oloproof-subtests")
-            undo.callback(plugins.unregister, subtests)
+            plugins.register(unreported := _Unreported(), "oloproof-unreported")
+            undo.callback(plugins.unregister, unreported)
             for item, job in zip(items, jobs, strict=True):
                 job.node_id = item.nodeid
                 job.has_teardown = item.stash[FIXTURES].has_teardown
@@ -43,7 +43,8 @@ class Replayer:
             self._runner.expect(items)
             # The wider fixtures stay up from one call to the next, until `tear_down`.
             for item, following in zip(items, [*items[1:], self._last.parent], strict=True):
-                _compat.run_unreported(item, following)
+                # Going through the hook holds a replay to pytest-timeout and to warning filters.
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
                 yield item.stash[JOB]
 
     @contextlib.contextmanager
@@ -55,7 +56,8 @@ class Replayer:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        self._last_reported = item
+        if JOB not in item.stash or not isinstance(item.stash[JOB].sink, Unstored):
+            self._last_reported = item
         return (yield)
 
     def tear_down(self, keep: object = None) -> None:
@@ -80,10 +82,18 @@ def _assign(item: pytest.Function, job: Job) -> None:
     _compat.prepare_again(item)
 
 
-class _UnreportedSubtests:
-    """In a replay, the first subtest that fails ends the body."""
+class _Unreported:
+    """Runs items with no report. It also stands in for `subtests`, which would make some."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        teardown = _compat.run_unreported(item, nextitem)
+        if teardown.failed:
+            item.stash[JOB].teardown_error = RuntimeError(teardown.longreprtext)
+        return True
 
     def test(self, *_: object, **__: object) -> contextlib.nullcontext[None]:
+        """The first subtest that fails ends the body."""
         return contextlib.nullcontext()
 
     @pytest.hookimpl(tryfirst=True)

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from oloproof.engine.budget import application_cost
 from oloproof.engine.job import Job
 from oloproof.engine.results import result_of
-from oloproof.engine.resume import versions
+from oloproof.engine.resume import is_wasted, versions
 from oloproof.engine.schedule import Halted
 from oloproof.engine.work import Briefing, Work
 from oloproof.model.case import Case, Recording, Trial
 from oloproof.model.entries import RunBuilder
 from oloproof.model.errors import OloproofError
 from oloproof.model.failures import FailureGroup
-from oloproof.model.followups import Replay
+from oloproof.model.followups import Fault, Replay
 from oloproof.model.usage import Usage
 from oloproof.store.project import StoredRun
 
@@ -48,9 +48,11 @@ def confirm(work: Work, briefing: Briefing) -> None:
     policy = work.terms.policy if work.terms.counts_regressions else None
     builder = RunBuilder(briefing.run)
     known = versions(briefing.run.trials)
+    played = collections.Counter(
+        replay.key[:3] for replay in briefing.run.replays if not is_wasted(briefing.run, replay)
+    )
     while not work.schedule.stop.halted:
         run = builder.build()
-        played = collections.Counter(replay.key[:3] for replay in run.replays)
         keys = [
             key
             for key in suspects(policy, work.pairing(briefing, run))
@@ -70,7 +72,10 @@ def confirm(work: Work, briefing: Briefing) -> None:
                 return
             replay = Replay(trial=_trial_of(job))
             builder.add(replay)
+            played[job.key[:3]] += 1
             work.keeper.add(replay)
+            if job.teardown_error is not None:
+                work.keeper.add(Fault(f'a replay of case "{job.case.id}" failed in its teardown'))
             work.keeper.flush()
 
 

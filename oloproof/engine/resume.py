@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from oloproof.engine.plan import is_finished, is_settled
 from oloproof.model.case import Trial
 from oloproof.model.errors import SetupError
-from oloproof.model.followups import Reevaluation
+from oloproof.model.followups import Reevaluation, Replay
 from oloproof.model.run import Run, Status, Suite
 from oloproof.model.spec import changed_parts
 from oloproof.model.words import some
@@ -29,7 +29,8 @@ def _newest(project: Project) -> Run:
     runs = [info for info, _ in project.runs()]
     if runs:
         newest = project.load(runs[0].id)
-        if newest.suites and (newest.info.status is Status.INCOMPLETE or unfinished(newest)):
+        has_gaps = unfinished(newest) or any(one.left_out for one in newest.validations)
+        if newest.suites and (newest.info.status is Status.INCOMPLETE or has_gaps):
             return newest
     older = [info.id for info in runs[1:] if info.status is Status.INCOMPLETE]
     if not older:
@@ -45,7 +46,15 @@ def unfinished(run: Run) -> int:
     suites = {suite.name: suite for suite in run.suites}
     trials = sum(not is_finished(suites[trial.suite], trial) for trial in run.trials)
     pairs = sum(pair.judgment.error is not None for pair in run.preferences)
-    return trials + pairs + len(run.reevaluations) - len(settled_reevaluations(run))
+    last_replays = {replay.key: replay for replay in run.replays}.values()
+    replays = sum(is_wasted(run, replay) for replay in last_replays)
+    return trials + pairs + replays + len(run.reevaluations) - len(settled_reevaluations(run))
+
+
+def is_wasted(run: Run, replay: Replay) -> bool:
+    """Whether a replay failed nothing, and would have passed but for a judge's error."""
+    suite = next(suite for suite in run.suites if suite.name == replay.trial.suite)
+    return not replay.trial.failed and not is_finished(suite, replay.trial)
 
 
 def settled_reevaluations(run: Run) -> tuple[Reevaluation, ...]:

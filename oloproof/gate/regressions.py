@@ -53,6 +53,8 @@ class Standing:
     replays: int = 0
     suspect: bool = False
     """Whether a passing replay would clear it."""
+    replays_lost_to: str | None = None
+    """Why no replay gave a verdict, where a planned trial did."""
 
 
 def standings(series: Series, arm: Arm, baseline: Arm) -> Iterator[Standing]:
@@ -89,7 +91,10 @@ def _after_replays(case: Case, before: _Seen, now: _Seen, again: _Seen) -> Stand
         cell = _unknown(doubts[0])
     elif not _any(now + again, _Outcome.FAILED, _Outcome.CRASHED):
         cell = _unknown(now[0][1])
-    return Standing(case=case, cell=cell, replays=len(again), suspect=True)
+    lost_to = None
+    if again and _any(now, _Outcome.FAILED) and not _any(again, _Outcome.FAILED):
+        lost_to = again[-1][1]
+    return Standing(case=case, cell=cell, replays=len(again), suspect=True, replays_lost_to=lost_to)
 
 
 def _unknown(cause: str) -> Unknown:
@@ -183,6 +188,11 @@ def reword(
         notes.append(
             f"A case that broke was not played again, so it may only be flaky; {remedy} tells "
             "the two apart."
+        )
+    if lost := [one.replays_lost_to for one in found if one.cell == 0.0 and one.replays_lost_to]:
+        notes.append(
+            f"No replay of {count(len(lost), 'case')} that broke gave a verdict, so that may only "
+            f"be flaky: {lost[0].splitlines()[0]}"
         )
     trials = collections.Counter(case.id for case in target.baseline.suite.cases)
     if (fewest := min(trials.values())) < _ENOUGH_TRIALS:

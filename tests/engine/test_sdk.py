@@ -433,3 +433,10 @@ def test_conture_gives_its_clustered_interval(shared_data):
     found = (metric.estimate, metric.interval.lower, metric.interval.upper)
     assert found == pytest.approx((0.4700, 0.4170, 0.5238), abs=6e-5)
     assert (metric.n_observed, metric.n_clusters) == (1066, 119)
+
+
+def test_a_refused_call_hides_the_older_run():
+    run(Echo)
+    with pytest.raises(OloproofError, match="no such file"):
+        run(Echo, dataset="absent.jsonl")
+    assert "absent.jsonl" in Project.find().resolve("latest").run.info.fault

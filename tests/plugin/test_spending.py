@@ -242,6 +242,40 @@ def test_replays_have_the_sessions_fixtures_which_are_set_up_once(shop, mode):
     assert (run.ret, "OSError: it would not stop" in run.text) == (1, True)
 
 
+@pytest.mark.parametrize(
+    ("fault", "option", "code"),
+    [("time.sleep(9)", "--timeout=0.3", 1), ("request.addfinalizer(lambda: 1 / 0)", "-q", 1)],
+)
+def test_a_replay_is_held_to_what_a_planned_trial_is(shop, fault, option, code):
+    shop.cases("fine")
+    shop.run(gate=False)
+    shop.suite(
+        adapter=f"""
+        @pytest.fixture
+        def adapter(request):
+            log("play")
+            if open("calls.log").read().count("play") == 1:
+                return str.upper
+            {fault}
+            return Bot()
+        """
+    )
+    shop.policy({"metric": "good", "max_regressions": 0})
+    run = shop.run(
+        "--oloproof-baseline=latest", "--oloproof-confirm=1", option, plugins=["timeout"]
+    )
+    assert run.ret == code
+    assert ("No replay of 1 case" if "sleep" in fault else "failed in its teardown") in run.text
+
+
+def test_stopping_early_does_not_mix_one_suite_into_another(shop):
+    other = "@pytest.mark.oloproof([{'turns': [f'other {n}']} for n in range(9)])"
+    shop.suite(body=f"pass\n{other}\ndef test_other():\n    pass")
+    shop.policy({"metric": "good", "min": 0.7}, stop_early=True)
+    shop.run("--oloproof-seed=1")
+    assert [text.startswith("other") for text in shop.calls()] == [False] * 24 + [True] * 9
+
+
 def test_shards_confirm_and_their_merge_keeps_the_replays(shop, cli):  # noqa: F811
     baseline = unsteady(shop, "flaky", "flaky")
     for shard in "12":
