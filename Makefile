@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
+# The tests start Python many times, and each would otherwise compile everything again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-frameworks lint
 
 # pytest-asyncio is there for the tests, and would open the demo with a warning of its own.

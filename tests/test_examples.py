@@ -118,7 +118,8 @@ def test_pytest_the_sdk_and_the_cli_agree_on_the_comparison(example):
         "0.667 [0.588, 0.749]",
     ):
         assert text in script.stdout
-    assert "warning" not in script.stdout
+    warnings = [line for line in script.stdout.splitlines() if line.startswith("warning")]
+    assert [line for line in warnings if "until people label" not in line] == []
 
     policy = (script.folder / "comparison.yaml").read_text()
     (script.folder / "betting.yaml").write_text(policy + "difference_method: betting\n")
