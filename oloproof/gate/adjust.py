@@ -26,6 +26,8 @@ class RunAudit:
     values: tuple[AuditedValue, ...] = ()
     n_needed: int
     """The labels at which it decides."""
+    outgrown: bool = False
+    """Whether a resume has added verdicts, which had no chance of being drawn."""
 
     @property
     def n_labels(self) -> int:
@@ -33,7 +35,7 @@ class RunAudit:
 
     @property
     def decides(self) -> bool:
-        return self.n_labels >= self.n_needed
+        return self.n_labels >= self.n_needed and not self.outgrown
 
 
 def audit_of(measured: Measurement, calibration: Calibration, run_id: str) -> RunAudit:
@@ -42,9 +44,15 @@ def audit_of(measured: Measurement, calibration: Calibration, run_id: str) -> Ru
     if record is None or not calibration.auditable:
         return RunAudit(n_needed=n_needed)
     series = measured.series
-    audit = audits.find_audit(series.spec, record, run_id, measured.arm)
-    values = audits.audited_values(series.spec, series.name, record, audit) if audit else ()
-    return RunAudit(audit=audit, values=values, n_needed=n_needed)
+    audit = audits.find_audit(record, run_id, measured.arm)
+    if audit is None:
+        return RunAudit(n_needed=n_needed)
+    return RunAudit(
+        audit=audit,
+        values=audits.audited_values(series.spec, series.name, record, audit),
+        n_needed=n_needed,
+        outgrown=audit.n_verdicts < audits.n_verdicts(series.spec, measured.arm),
+    )
 
 
 @attrs.frozen(kw_only=True)
@@ -137,11 +145,15 @@ class Adjustment:
 def adjust(measured: Measurement, calibration: Calibration, audit: RunAudit) -> Adjustment | None:
     """None where neither an audit nor a valid judge can speak for people."""
     if audit.decides:
-        values = values_within(audit.values, measured)
-        return Adjustment(measured=measured, calibration=calibration, values=values)
+        return by_audit(measured, calibration, audit)
     if calibration.carries:
         return Adjustment(measured=measured, calibration=calibration, values=None)
     return None
+
+
+def by_audit(measured: Measurement, calibration: Calibration, audit: RunAudit) -> Adjustment:
+    values = values_within(audit.values, measured)
+    return Adjustment(measured=measured, calibration=calibration, values=values)
 
 
 def values_within(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import attrs
 
 from oloproof.gate import advice, judge_advice
-from oloproof.gate.adjust import Adjustment, RunAudit, adjust, audit_of, describe
+from oloproof.gate.adjust import Adjustment, RunAudit, adjust, audit_of, by_audit, describe
 from oloproof.gate.calibration import Calibration, calibrate
 from oloproof.gate.limits import requirement, verdict, window
 from oloproof.gate.measure import Measurement
@@ -134,6 +134,8 @@ def _allow_for_judge(
     rule: Rule, measured: Measurement, own: _Outcome, judge: _KnownErrors
 ) -> _Outcome:
     """The outcome on what people would have said, given the outcome at the judge's word."""
+    if vetoed := _veto(rule, measured, own, judge):
+        return vetoed
     calibration = judge.calibration
     could_fail = own.could_fail or own.state is State.FAIL
     adjustment = adjust(measured, calibration, judge.audit)
@@ -151,13 +153,31 @@ def _allow_for_judge(
     if state is not _UNDECIDED:
         return _Outcome(state, (reason,), False, own.state, adjustment, adjusted)
     reasons = [reason if own.state is _UNDECIDED else _JUDGE_MATTERS]
-    at_either_end = (adjustment.bounds(missing_at=end) for end in (0, 1))
-    if own.could_fail or (
-        adjustment.has_gaps and any(verdict(rule, x)[0] is State.FAIL for x in at_either_end)
-    ):
+    if own.could_fail or _gaps_could_fail(rule, adjustment):
         reasons.append(MISSING_MATTERS)
         could_fail = True
     return _Outcome(state, tuple(reasons), could_fail, own.state, adjustment, adjusted)
+
+
+def _veto(rule: Rule, measured: Measurement, own: _Outcome, judge: _KnownErrors) -> _Outcome | None:
+    """An audit that cannot decide never helps a rule, but other runs' labels cannot outvote it."""
+    audit = judge.audit
+    if audit.decides or not audit.n_labels:
+        return None
+    needed = _Outcome(_UNDECIDED, (_AUDIT_NEEDED,), could_fail=True, own_state=own.state)
+    if audit.outgrown and audit.n_labels >= FEWEST_LABELS:
+        return needed
+    adjustment = by_audit(measured, judge.calibration, audit)
+    adjusted = adjustment.adjusted()
+    state, reason = verdict(rule, (adjusted.lower, adjusted.upper))
+    if state is State.FAIL and audit.n_labels >= FEWEST_LABELS:
+        return _Outcome(state, (reason,), False, own.state, adjustment, adjusted)
+    return needed if state is State.FAIL or _gaps_could_fail(rule, adjustment) else None
+
+
+def _gaps_could_fail(rule: Rule, adjustment: Adjustment) -> bool:
+    at_either_end = (adjustment.bounds(missing_at=end) for end in (0, 1))
+    return adjustment.has_gaps and any(verdict(rule, x)[0] is State.FAIL for x in at_either_end)
 
 
 def _withhold_chance_failures(
@@ -230,6 +250,11 @@ def _explain(
     if judge is not None and reason == _NOT_VALIDATED:
         return f"the judge cannot decide, since {'; '.join(judge.calibration.trust.problems)}"
     if judge is not None and reason == _AUDIT_NEEDED:
+        if judge.audit.outgrown:
+            return "the run has gained verdicts since it was audited"
+        if not judge.calibration.needs_audit:
+            given = count(judge.audit.n_labels, "label")
+            return f"the {given} on this run could fail it, and cannot yet decide"
         return (
             f"the policy asks for an audit of at least {judge.audit.n_needed} labels on this run, "
             f"and it has {judge.audit.n_labels or 'none'}"
@@ -252,7 +277,7 @@ def _notes(outcome: _Outcome, judge: _KnownErrors, blocks_as_fail: bool) -> tupl
         asked = judge.calibration.asked
         if outcome.adjusted.basis == "bounded" and asked != "bounded":
             notes.append(f"The policy asks for {asked}, which does not apply to this kind of rule.")
-        if judge.audit.n_labels and not judge.audit.decides:
+        if judge.audit.n_labels and outcome.adjusted.basis != "audited":
             notes.append(
                 f"This run's own audit has {count(judge.audit.n_labels, 'label')}, too few to "
                 f"decide: it needs {FEWEST_LABELS}, and a quarter of all the judge's labels."
@@ -277,9 +302,12 @@ def _advise(
     unsettled = reason == _JUDGE_MATTERS or reason.startswith("interval_overlaps")
     step = advice.Step("")
     if judge is not None and {_NOT_VALIDATED, _AUDIT_NEEDED} & set(outcome.reasons):
-        step = judge_advice.first_labels(
-            rule, measured, judge.calibration, judge.audit, policy, run_id
-        )
+        if _AUDIT_NEEDED in outcome.reasons and judge.audit.n_labels:
+            step = judge_advice.finish_audit(measured, judge.audit, run_id)
+        else:
+            step = judge_advice.first_labels(
+                rule, measured, judge.calibration, judge.audit, policy, run_id
+            )
     elif judge is not None and outcome.adjustment and unsettled:
         step = judge_advice.settle(rule, outcome.adjustment, judge.audit, policy, run_id)
     elif reason == WITHHELD:

@@ -16,7 +16,7 @@ from oloproof.gate.measure import Measurement
 from oloproof.gate.policy import Policy, Rule
 from oloproof.model.result import State
 from oloproof.model.words import count
-from oloproof.validation.audit import FEWEST_LABELS
+from oloproof.validation.audit import FEWEST_LABELS, n_verdicts
 from oloproof.validation.trust import MIN_PER_CLASS, labels_to_validate
 
 _MOST_LABELS = 2_000
@@ -62,6 +62,14 @@ def first_labels(
         )
     commands = _commands(measured, calibration.trust.n_labels + more, run_id, audit)
     return Step(f"add about {count(more, 'more label')} and validate the judge again:{commands}")
+
+
+def finish_audit(measured: Measurement, audit: RunAudit, run_id: str) -> Step:
+    """For an audit that was begun, or that a resumed run has outgrown."""
+    if _n_verdicts(measured) < FEWEST_LABELS:
+        return Step(f"add cases: an audit needs {FEWEST_LABELS} verdicts to draw from")
+    commands = _commands(measured, max(_n_asked(audit), audit.n_needed), run_id, audit)
+    return Step(f"finish the audit; the review asks only for what has no label:{commands}")
 
 
 def settle(
@@ -131,9 +139,7 @@ def _n_verdicts(measured: Measurement) -> int:
     """All that a sample of this system is drawn from, of which a slice is a part."""
     if measured.metric.slice is None:
         return measured.metric.n_observed
-    criterion = measured.series.spec.criterion
-    judgments = (j for trial in measured.arm.trials.values() for j in trial.judgments)
-    return sum(j.criterion == criterion and j.error is None and not j.excluded for j in judgments)
+    return n_verdicts(measured.series.spec, measured.arm)
 
 
 def _n_to_label(measured: Measurement) -> int:

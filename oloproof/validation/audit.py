@@ -59,20 +59,24 @@ def labelled_items(record: Validation) -> set[str]:
     return {label.item for label in (*record.labels, *record.reading)}
 
 
-def find_audit(spec: EvaluatorSpec, record: Validation, run_id: str, arm: Arm) -> Audit | None:
+def find_audit(record: Validation, run_id: str, arm: Arm) -> Audit | None:
     """The largest audit of this system's run. What people said plays no part in the choice."""
     key = arm_digest(run_id, arm)
-    audits = [audit for audit in record.audits if audit.arm == key]
-    if not audits:
-        return None
-    verdicts = sum(
+    labelled = labelled_items(record)
+    return max(
+        (audit for audit in record.audits if audit.arm == key),
+        key=lambda audit: (size_of(audit, labelled), audit.n_verdicts, -audit.seed),
+        default=None,
+    )
+
+
+def n_verdicts(spec: EvaluatorSpec, arm: Arm) -> int:
+    """All that a sample of this system is drawn from."""
+    return sum(
         judgment.criterion == spec.criterion and judgment.error is None and not judgment.excluded
         for trial in arm.trials.values()
         for judgment in trial.judgments
     )
-    labelled = labelled_items(record)
-    current = (audit for audit in audits if audit.n_verdicts >= verdicts)
-    return max(current, key=lambda audit: (size_of(audit, labelled), -audit.seed), default=None)
 
 
 def audited_values(

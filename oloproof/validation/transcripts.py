@@ -49,15 +49,15 @@ class Transcript:
         return self.recording.masked or (self.baseline is not None and self.baseline.masked)
 
     def masked(self, masker: Masker) -> Transcript:
-        """A copy that may leave the store. It is marked if any part of it changed."""
+        """A copy that may leave the store. It is marked if what people labelled has changed."""
         copy = attrs.evolve(
             self,
             case=masker.record(self.case),
             recording=masker.record(self.recording),
             baseline=masker.record(self.baseline),
         )
-        if copy == self:
-            return self
+        if (copy.case.input, copy.case.expected) == (self.case.input, self.case.expected):
+            return copy
         return attrs.evolve(copy, recording=attrs.evolve(copy.recording, masked=True))
 
     def text(self, item: str) -> str:

@@ -180,7 +180,28 @@ def test_an_audit_is_void_once_a_resume_adds_verdicts_that_it_could_not_draw():
     partial = built([True] * 50 + [None] * 50)
     labels = [audit(partial, [True] * 40, [])]
     assert decision(partial, labels, {"min": 0.3}).adjusted.basis == "audited"
-    assert decision(built([True] * 100), labels, {"min": 0.3}).adjusted is None
+    valid = [audit(partial, [False] * 40, [], counts(300, 0, 0, 300))]
+    for known in labels, valid:
+        found = decision(built([True] * 100), known, {"min": 0.3}, **ONLY_FAIL)
+        assert (found.reasons, found.blocks) == (("audit_needed",), True)
+        assert "--sample" in found.advice
+
+
+@pytest.mark.parametrize(
+    ("answers", "state", "basis"),
+    [
+        ([False] * 40, "FAIL", "audited"),
+        ([False] * 10, OPEN, None),
+        ([None] * 30 + [True] * 10, OPEN, None),
+        ([True] * 40, "PASS", "bounded"),
+    ],
+)
+def test_an_audit_too_small_to_decide_still_cannot_be_outvoted(answers, state, basis):
+    run = built([True] * 40)
+    labels = [audit(run, answers, [], counts(300, 0, 0, 300))]
+    found = decision(run, labels, {"min": 0.8}, **ONLY_FAIL)
+    assert (found.state, found.adjusted and found.adjusted.basis) == (state, basis)
+    assert found.blocks == (state != "PASS")
 
 
 def test_each_slice_has_its_own_part_of_the_audit():

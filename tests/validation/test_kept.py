@@ -214,3 +214,11 @@ def test_a_second_run_pays_for_no_kept_transcript(server):  # noqa: F811
     assert (len(server.requests), second.run.usage.calls) == (26, 0)
     assert "24 kept transcripts: 24 calls" in str(first)
     assert first.judges == second.judges
+
+
+def test_private_metadata_is_masked_and_its_transcript_still_counts():
+    rows = [row(f"c{n}", pair) for n, pair in enumerate(AGREEING[:3])]
+    for one in rows:
+        one["metadata"]["customer"] = "someone@example.com"
+    kept = keep([], rows=rows, redact=["email"]).kept
+    assert (kept.n_masked, "someone@" in KEPT.read_text()) == (0, False)
