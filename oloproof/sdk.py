@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from oloproof.engine.budget import check_priced
-from oloproof.engine.collector import collecting_rarely
 from oloproof.engine.execution import Execution, planned_keys
 from oloproof.engine.followups import after_the_plan, before_the_plan
+from oloproof.engine.interpreter import collecting_rarely, switching_rarely
 from oloproof.engine.job import Job, Opener, Session
 from oloproof.engine.journal import Journal, SplitJournal, joined, new_info, store_failed_start
 from oloproof.engine.plan import Plan, is_finished, make_plan
@@ -267,6 +267,7 @@ class _Script:
             execution.watch_for_early_stop()
             with (
                 collecting_rarely(len(selected)),
+                switching_rarely(min(len(selected), self._settings.concurrency)),
                 _progress(suite.systems[-1], len(selected)) as advance,
             ):
                 for job in schedule.play(jobs(), admit, stops_early=terms.stops_early):

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from oloproof.engine.budget import check_priced
-from oloproof.engine.collector import collecting_rarely
+from oloproof.engine.interpreter import collecting_rarely
 from oloproof.engine.job import Job, Sink
 from oloproof.engine.plan import Plan, is_finished, make_plan, shard_of
 from oloproof.engine.reach import does_nothing

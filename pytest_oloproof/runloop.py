@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 import pytest
 
 from oloproof.engine.followups import after_the_plan, before_the_plan
+from oloproof.engine.interpreter import switching_rarely
 from oloproof.engine.terms import Terms
 from oloproof.engine.work import Work
 from oloproof.model.errors import OloproofError
@@ -108,6 +109,7 @@ class RunLoop:
             if self._options.is_concurrent:
                 changes.enter_context(_compat.steady_environment())
                 changes.enter_context(capturing_threads(config))
+                changes.enter_context(switching_rarely(self._options.settings.concurrency))
             if self._options.settings.timeout is not None:
                 if self._runner.serial.alarm.is_possible() and not config.option.usepdb:
                     changes.enter_context(self._runner.serial.alarm.installed(self._stop))

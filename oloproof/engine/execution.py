@@ -25,6 +25,7 @@ from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.followups import Fault, Replay
 from oloproof.model.run import Run, Status, Suite
 from oloproof.model.secrets import mask_keys
+from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Usage
 from oloproof.store.project import Project, StoredRun
 from oloproof.store.revision import read_revision
@@ -143,17 +144,21 @@ class Execution:
         if self._terms.policy is None:
             return []
         from oloproof.gate.outlook import hopeless_rules
-        from oloproof.validation.kept import will_measure
 
         run = self.run
         validations = [*read_validations(self._project.root), *run.validations]
         # A judge that is about to be measured on kept labels may yet turn out valid.
         specs = [spec for suite in run.suites for spec in (*suite.evaluators, *suite.pairwise)]
-        pending = [s for s in specs if s.is_judge and will_measure(self._project.root, s)]
+        pending = [s for s in specs if s.is_judge and self._will_measure(s)]
         metrics = {metric for spec in pending for metric in spec.metrics}
         rules = tuple(rule for rule in self._terms.policy.rules if rule.metric not in metrics)
         policy = attrs.evolve(self._terms.policy, rules=rules)
         return hopeless_rules(policy, self._pairing(run), validations)
+
+    def _will_measure(self, judge: EvaluatorSpec) -> bool:
+        from oloproof.validation.kept import will_measure  # A run with no judge never loads it.
+
+        return will_measure(self._project.root, judge)
 
     def watch_for_early_stop(self) -> None:
         """Call this once the judges and the baseline are as the gate will find them."""
