@@ -96,6 +96,7 @@ class Execution:
             return Run(info=info, suites=suites)
         check_resumable(earlier, suites, settings.shard)
         notes = earlier.info.notes
+        gaps = {one.left_out for one in earlier.validations}  # These are measured again.
         began_on = earlier.info.revision
         if began_on and revision and began_on.commit != revision.commit:
             commits = f"{began_on.commit:.12} and went on with {revision.commit:.12}"
@@ -106,7 +107,7 @@ class Execution:
             resumed=earlier.info.resumed + 1,
             stopping=stopping,
             capped=None,
-            notes=notes,
+            notes=tuple(note for note in notes if note not in gaps),
             prices=earlier.info.prices | settings.prices,
             redact=tuple(dict.fromkeys([*earlier.info.redact, *settings.redact])),
         )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
+import contextvars
 import queue
 import threading
 import time
@@ -37,16 +39,38 @@ class _DaemonExecutor(ThreadPoolExecutor):
         return future
 
 
+class _Mailbox:
+    """Calls functions on a loop from other threads, with one wake-up for all that are waiting."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._calls: collections.deque[Callable[[], object]] = collections.deque()
+        self._is_waking = False
+
+    def post(self, call: Callable[[], object]) -> None:
+        self._calls.append(call)
+        if not self._is_waking:
+            self._is_waking = True
+            self.loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_waking = False
+        while self._calls:
+            self._calls.popleft()()
+
+
 class _SharedLoop:
     """The process's loop. Clients outlive a run, so the loop that they are bound to must too."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._mailbox: _Mailbox | None = None
 
-    def get(self) -> asyncio.AbstractEventLoop:
+    def get(self) -> _Mailbox:
+        if (mailbox := self._mailbox) is not None:
+            return mailbox
         with self._lock:
-            if self._loop is None:
+            if self._mailbox is None:
                 loop = asyncio.new_event_loop()
                 loop.set_default_executor(_DaemonExecutor())
                 try:
@@ -55,17 +79,18 @@ class _SharedLoop:
                     ).start()
                 except RuntimeError as error:
                     raise OloproofError(f"the event loop's thread cannot start: {error}") from None
-                self._loop = loop
-            return self._loop
+                self._mailbox = _Mailbox(loop)
+            return self._mailbox
 
     def retire(self, loop: asyncio.AbstractEventLoop) -> None:
         """Give later conversations a new loop, since a blocked one may never come back."""
         with self._lock:
-            if self._loop is loop:
-                self._loop = None
+            if self.is_current(loop):
+                self._mailbox = None
 
     def is_current(self, loop: asyncio.AbstractEventLoop) -> bool:
-        return self._loop is loop
+        mailbox = self._mailbox
+        return mailbox is not None and mailbox.loop is loop
 
 
 def _spin(loop: asyncio.AbstractEventLoop) -> None:
@@ -90,10 +115,12 @@ class LoopTask:
         self._unstarted: list[_Step] = []
         """Holds the step that is waited for, until the loop takes it."""
         self._busy = False
-        self._use(borrowed or _shared.get())
+        self._context = contextvars.copy_context()
+        self._use(_shared.get() if borrowed is None else _Mailbox(borrowed))
 
-    def _use(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
+    def _use(self, mailbox: _Mailbox) -> None:
+        self._mailbox = mailbox
+        self._loop = mailbox.loop
         self._wakes: asyncio.Queue[bool] = asyncio.Queue()
         self._task: asyncio.Task[None] | None = None
 
@@ -114,12 +141,15 @@ class LoopTask:
         if not (self._borrowed or _shared.is_current(self._loop)):
             self._use(_shared.get())
         self._unstarted.append(step)
-        self._loop.call_soon_threadsafe(self._wake, self._wakes)
+        wakes = self._wakes
+        self._mailbox.post(lambda: self._wake(wakes))
 
     def _wake(self, wakes: asyncio.Queue[bool]) -> None:
         if wakes is self._wakes:  # Otherwise this task has moved to another loop.
             wakes.put_nowait(True)
-            self._task = self._task or self._loop.create_task(self._serve(wakes), name=self._name)
+            self._task = self._task or self._loop.create_task(
+                self._serve(wakes), name=self._name, context=self._context.copy()
+            )
 
     async def _serve(self, wakes: asyncio.Queue[bool]) -> None:
         while await wakes.get() and wakes is self._wakes and self._unstarted:
@@ -137,11 +167,11 @@ class LoopTask:
         self._call_soon(lambda: self._busy and self._task and self._task.cancel())
 
     def close(self) -> None:
-        self._call_soon(self._wakes.put_nowait, False)
+        self._call_soon(lambda: self._wakes.put_nowait(False))
 
-    def _call_soon(self, *call: Any) -> None:
+    def _call_soon(self, call: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # A borrowed loop may have been closed by now.
-            self._loop.call_soon_threadsafe(*call)
+            self._mailbox.post(call)
 
     def blocker(self) -> str | None:
         """The name of the task that keeps this one's loop from running, if any does."""
