@@ -4,14 +4,18 @@ BIN := $(CURDIR)/.venv/bin
 # The tests start Python many times, and each would otherwise compile everything again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-frameworks lint
+.PHONY: demo test test-processes test-frameworks lint
 
 # pytest-asyncio is there for the tests, and would open the demo with a warning of its own.
 demo: .venv/installed
 	cd examples/quickstart && "$(BIN)/pytest" -p no:asyncio --oloproof-policy release.yaml
 
 test: .venv/installed
-	"$(BIN)/pytest" -n 2
+	"$(BIN)/pytest" -n 2 -m "not processes"
+
+# Starting pytest again for xdist, signals and kills is slow, so those tests are run apart.
+test-processes: .venv/installed
+	"$(BIN)/pytest" -n 2 -m processes
 
 # The real agent frameworks are large, and no dependency of ours, so they have their own environment.
 test-frameworks: .venv-frameworks/installed

@@ -125,15 +125,17 @@ def main():
     parser.add_argument("venvs", type=lambda text: Path(text).resolve())
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     options = parser.parse_args()
-    for venv in {TOOLS[tool][0] for name in options.only for tool in WORKLOADS[name][-1]}:
+    chosen = {name: [t for t in WORKLOADS[name][-1] if t in options.tools] for name in options.only}
+    for venv in {TOOLS[tool][0] for tools in chosen.values() for tool in tools}:
         install(options.venvs, venv)
     print("| Conversations | Tool | Seconds | Range | Peak MB |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(HERE / "workloads", Path(scratch, "project"))
         (folder / "pytest.ini").touch()
         for name in options.only:
-            compare(options.venvs, folder, options.runs, *WORKLOADS[name])
+            compare(options.venvs, folder, options.runs, *WORKLOADS[name][:-1], chosen[name])
             if name == "huge":
                 python = options.venvs / "ours/bin/python"
                 seconds = float(measure(python, "gate_only.py", folder, 0, 1, fresh=False)[2])

@@ -119,7 +119,7 @@ def test_pytest_the_sdk_and_the_cli_agree_on_the_comparison(example):
     ):
         assert text in script.stdout
     warnings = [line for line in script.stdout.splitlines() if line.startswith("warning")]
-    assert [line for line in warnings if "until people label" not in line] == []
+    assert [line for line in warnings if "cannot pass" not in line] == []
 
     policy = (script.folder / "comparison.yaml").read_text()
     (script.folder / "betting.yaml").write_text(policy + "difference_method: betting\n")

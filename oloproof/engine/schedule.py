@@ -57,7 +57,7 @@ class Schedule:
             return width
         if stops_early:
             # After the first wave, at most a third of what was started can turn out unneeded.
-            return min(2 * width, max(width - position, position // 2, 1))
+            return min(2 * width - 1, max(width - position, position // 2, 1))
         if stops_at_failure:
             return 2 * width
         return max(1024, 4 * width)

@@ -115,6 +115,7 @@ class LoopTask:
         self._unstarted: list[_Step] = []
         """Holds the step that is waited for, until the loop takes it."""
         self._busy = False
+        self._is_last_step = False
         self._context = contextvars.copy_context()
         self._use(_shared.get() if borrowed is None else _Mailbox(borrowed))
 
@@ -139,6 +140,7 @@ class LoopTask:
 
     def _begin(self, step: _Step) -> None:
         if not (self._borrowed or _shared.is_current(self._loop)):
+            self.close()
             self._use(_shared.get())
         self._unstarted.append(step)
         wakes = self._wakes
@@ -160,14 +162,23 @@ class LoopTask:
             except BaseException as error:
                 outcome = (None, error)
             self._busy = False
+            is_last = self._is_last_step
             give(outcome)
+            if is_last:
+                return
 
     def cancel(self) -> None:
         """Cancel what is being awaited. The task lives on, for the clean-up that follows."""
         self._call_soon(lambda: self._busy and self._task and self._task.cancel())
 
     def close(self) -> None:
-        self._call_soon(lambda: self._wakes.put_nowait(False))
+        if self._borrowed and not (self._busy or self._loop.is_closed()):
+            # A fixture's loop may never run again, so the task is ended now.
+            self._is_last_step = True
+            self.wait(asyncio.sleep(0))
+        else:
+            wakes = self._wakes
+            self._call_soon(lambda: wakes.put_nowait(False))
 
     def _call_soon(self, call: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # A borrowed loop may have been closed by now.

@@ -178,6 +178,7 @@ def test_after_exitfirst_no_new_conversation_starts(shop):
     assert shop.counts()[0] == len(started)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("hang", "arguments", "width"),
     [
@@ -240,6 +241,7 @@ def test_a_session_may_read_the_environment_while_pytest_is_between_items(shop):
     assert "PYTEST_CURRENT_TEST" not in os.environ
 
 
+@pytest.mark.processes
 def test_other_plugins_keep_working(shop):
     shop.cases(*MIXED)
     shop.suite(EVALUATORS, marker="stops_on=Handoff")
@@ -258,11 +260,13 @@ def test_other_plugins_keep_working(shop):
     run.stdout.fnmatch_lines(["test_chat.py*%"])
 
 
+@pytest.mark.processes
 def test_a_coverage_floor_blocks_a_passing_gate(shop):
     run = shop.run("--cov=.", "--cov-fail-under=100", plugins=["pytest_cov"], apart=True)
     assert (run.ret, shop.result["gate"]["release_action"]) == (1, "BLOCK")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("width", [1, 4])
 def test_a_rerun_never_replaces_a_measurement(shop, width):
     shop.cases("bad", "raise", "fine", "fine")

@@ -104,6 +104,7 @@ def test_interrupted_and_resumed(project, suite, monkeypatch):
     assert (latest(project)[suite], run.ret) == EXPECTED[suite]
 
 
+@pytest.mark.processes
 def test_killed_in_every_suite_and_resumed(project, monkeypatch):
     monkeypatch.setenv("TRIP", "kill")
     codes = [project.run("--oloproof-concurrency=4", apart=True).ret]
@@ -113,6 +114,7 @@ def test_killed_in_every_suite_and_resumed(project, monkeypatch):
     assert (latest(project), codes) == (VERDICTS, [9] * len(EXPECTED) + [1])
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("width", [1, 3])
 def test_under_xdist(project, width):
     run = project.run("-n2", f"--oloproof-concurrency={width}", apart=True)

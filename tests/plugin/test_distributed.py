@@ -28,6 +28,7 @@ def mixed(shop):
     return shop
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "options", [[], ["--oloproof-concurrency=3"], ["--oloproof-concurrency=3", "--dist=loadfile"]]
 )
@@ -41,6 +42,7 @@ def test_xdist_gives_the_serial_result_and_runs_nothing_twice(mixed, options):
     assert ("ran serially" in run.text) == ("--dist=loadfile" in options)
 
 
+@pytest.mark.processes
 def test_workers_and_concurrency_multiply(shop):
     shop.suite(
         adapter="""
@@ -59,6 +61,7 @@ def test_workers_and_concurrency_multiply(shop):
     shop.run("-n2", "--oloproof-concurrency=6", apart=True).assert_outcomes(passed=12)
 
 
+@pytest.mark.processes
 def test_with_no_option_the_controller_still_learns_of_the_suite(shop):
     shop.write("sub/conftest.py", "def pytest_oloproof_result(): pass")
     run = shop.pytester.runpytest_subprocess("-n2", "-pno:hypothesispytest")
@@ -67,6 +70,7 @@ def test_with_no_option_the_controller_still_learns_of_the_suite(shop):
     )
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("width", [1, 3])
 def test_a_dead_worker_is_both_missing_and_a_failure(shop, width):
     shop.cases("fine", "fine", "crash", *["fine"] * 40)
@@ -77,11 +81,13 @@ def test_a_dead_worker_is_both_missing_and_a_failure(shop, width):
     assert shop.result["gate"]["blockers"][0] == "1 ordinary test failure"
 
 
+@pytest.mark.processes
 def test_selection_under_xdist_leaves_the_rest_missing(shop):
     assert shop.run("-n2", "-k", "c00 or c01", apart=True).ret == 3
     assert shop.counts() == (2, 10)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("fault", "code"), [("dataset", 2), ("import", 2), ("policy", 4), ("contract", 2)]
 )
@@ -123,6 +129,7 @@ def socket_worker(folder):
         process.communicate()
 
 
+@pytest.mark.processes
 def test_socket_workers_need_no_shared_folder(mixed, tmp_path):
     code, numbers = mixed.run().ret, mixed.numbers
     (mixed.path / "calls.log").unlink()

@@ -111,6 +111,7 @@ def test_a_skipped_body_is_not_advised_to_resume(shop):
     assert "--oloproof-resume" not in shop.run().text
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("name", "text", "options"),
     [
@@ -167,6 +168,7 @@ def start_in_a_group(shop, *options):
     return subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL)
 
 
+@pytest.mark.processes
 def test_what_ctrl_c_killed_is_played_again(shop):
     shop.suite(
         adapter="""
@@ -193,6 +195,7 @@ def test_what_ctrl_c_killed_is_played_again(shop):
     assert (shop.run("--oloproof-resume=latest").ret, shop.counts()) == (0, (12, 0))
 
 
+@pytest.mark.processes
 def test_under_xdist_answers_and_verdicts_are_stored_as_they_arrive(shop):
     shop.suite(
         "[good, ConversationJudge(criterion='j', rubric_text='r', scope='turn', provider=judge)]",
@@ -237,6 +240,7 @@ def adapter(case):
 """
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("mode", ["--oloproof-concurrency=1", "--oloproof-concurrency=2", "-n1"])
 def test_keys_are_masked_on_every_way_out_but_evaluators_see_them(shop, cli, monkeypatch, mode):  # noqa: F811
     for name in ("AZURE_KEY", "OPENAI_API_KEY_PROD", "hf_token"):

@@ -199,6 +199,7 @@ pytestmark = pytest.mark.django_db
 """
 
 
+@pytest.mark.processes
 def test_djangos_rollback_is_kept_and_an_unused_django_is_no_obstacle(shop):
     pytest.importorskip("pytest_django")
     shop.suite(adapter=TOGETHER.format(arguments="", body="pass"))
@@ -289,6 +290,7 @@ def test_a_blocked_event_loop_is_named_and_costs_one_conversation(shop, width):
     assert 'warning: case "c03" blocked the event loop' in run.text
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("width", [1, 2])
 def test_a_hung_executor_does_not_keep_the_process_alive(shop, width):
     shop.suite(

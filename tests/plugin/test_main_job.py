@@ -239,6 +239,7 @@ def test_dry_runs_call_nothing_and_decide_nothing(shop, option):
     assert not (shop.path / "result.json").exists()
 
 
+@pytest.mark.processes
 def test_an_unrelated_run_is_untouched(pytester):
     pytester.makepyfile(
         """
@@ -256,6 +257,7 @@ def test_an_unrelated_run_is_untouched(pytester):
     assert not list(pytester.path.rglob("*oloproof*"))
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("has_ini", [True, False])
 @pytest.mark.parametrize(
     "option", [["--oloproof-policy", "../release.yaml"], ["--oloproof-policy=../release.yaml"]]
@@ -271,6 +273,7 @@ def test_the_policy_option_works_from_a_subfolder(shop, monkeypatch, option, has
     assert shop.pytester.run(*command).outlines[-1].startswith("oloproof gate: ALLOW")
 
 
+@pytest.mark.processes
 def test_a_spaced_path_that_moves_the_root_is_refused(shop, tmp_path):
     policy = tmp_path / "release.yaml"
     policy.write_text(json.dumps({"rules": [{"metric": "good", "min": 0.5}]}))
@@ -292,6 +295,7 @@ def test_one_suite_of_a_file_can_be_gated_alone(shop):
     assert shop.decisions == [("INSUFFICIENT_EVIDENCE", "no_observations")]
 
 
+@pytest.mark.processes
 def test_reports_are_written(shop):
     shop.run("--oloproof-html=out/report.html", "--oloproof-markdown=out/report.md", apart=True)
     assert "ALLOW" in (shop.path / "out/report.html").read_text()

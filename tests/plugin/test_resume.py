@@ -44,6 +44,7 @@ def blocked_run(shop, *options):
     return process
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("width", [1, 4])
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_keeps_what_finished_and_resumes_the_rest(shop, stop, width):
@@ -67,6 +68,7 @@ def test_a_stopped_run_keeps_what_finished_and_resumes_the_rest(shop, stop, widt
     assert stored(shop).info.status is Status.COMPLETE
 
 
+@pytest.mark.processes
 def test_a_live_run_cannot_be_resumed_but_others_may_share_its_store(shop):
     process = blocked_run(shop)
     try:
@@ -80,6 +82,7 @@ def test_a_live_run_cannot_be_resumed_but_others_may_share_its_store(shop):
     assert process.returncode == 0
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("options", [[], ["--oloproof-concurrency=4"], ["-n2"]])
 def test_a_judge_outage_never_costs_the_conversations(shop, options):
     shop.suite(
@@ -94,6 +97,7 @@ def test_a_judge_outage_never_costs_the_conversations(shop, options):
     assert (shop.counts("j"), shop.calls(), len(shop.calls("judge"))) == ((12, 0), [], 4)
 
 
+@pytest.mark.processes
 def test_answers_are_stored_before_they_are_judged(shop):
     dying = "evaluator('good')(lambda s: os.path.exists('go') or os._exit(9))"
     shop.suite(f"[{dying}]")
@@ -121,6 +125,7 @@ def adapter(case):
 """
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("width", "gate"), [(1, True), (1, False), (2, True)])
 def test_resuming_keeps_a_failed_teardown_even_after_a_kill(shop, width, gate):
     shop.suite(adapter=LEAKY)
@@ -134,6 +139,7 @@ def test_resuming_keeps_a_failed_teardown_even_after_a_kill(shop, width, gate):
     assert shop.run(f"--oloproof-resume={shop.result['run_id']}").ret == 1
 
 
+@pytest.mark.processes
 def test_resuming_keeps_a_workers_crash(shop):
     shop.cases("crash", *["fine"] * 29)
     assert shop.run("-n1", "--max-worker-restart=0", apart=True).ret == 1
@@ -141,6 +147,7 @@ def test_resuming_keeps_a_workers_crash(shop):
     assert (run.ret, shop.counts(), shop.decisions[0][0]) == (1, (29, 1), "PASS")
 
 
+@pytest.mark.processes
 def test_a_workers_failed_teardown_reaches_the_store(shop):
     shop.suite(adapter=LEAKY)
     shop.write("go", "")
@@ -197,6 +204,7 @@ def adapter():
 """
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("width", [1, 4])
 def test_a_full_disk_stops_the_run_and_keeps_what_was_stored(shop, width):
     # The first answers are slow enough to be committed at once. All together take 1 MB, which

@@ -35,6 +35,7 @@ def large(shop):
     return shop
 
 
+@pytest.mark.processes
 def test_one_seed_gives_one_decision_whatever_the_order_the_speed_or_the_mode(large):
     assert large.run("--oloproof-seed=3").ret == 0
     serial = decision(large)
@@ -118,7 +119,10 @@ def adapter():
 """
 
 
-@pytest.mark.parametrize(("mode", "flying"), [*zip(MODES, (1, 8), strict=True), (XDIST, 6)])
+@pytest.mark.parametrize(
+    ("mode", "flying"),
+    [*zip(MODES, (1, 8), strict=True), pytest.param(XDIST, 6, marks=pytest.mark.processes)],
+)
 def test_a_cost_cap_overshoots_by_no_more_than_what_was_in_flight(shop, mode, flying):
     shop.cases(*["fine"] * 30)
     shop.suite(adapter=COSTLY.format(more="'model': 'Big-1'"))
@@ -195,7 +199,9 @@ def unsteady(shop, *words, obstacle="", params=""):
         (MODES[0], {}),
         (MODES[1], {}),
         (MODES[1], {"obstacle": "monkeypatch"}),
-        (XDIST, {"params": "(params=['baseline', 'candidate'])"}),
+        pytest.param(
+            XDIST, {"params": "(params=['baseline', 'candidate'])"}, marks=pytest.mark.processes
+        ),
     ],
 )
 def test_replays_tell_broken_from_flaky_and_change_no_metric(shop, mode, options):
@@ -223,6 +229,7 @@ def test_a_flaky_case_passes_only_by_its_replays_and_a_resume_buys_no_more(shop)
     assert shop.run(baseline).ret == 0
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("mode", [*MODES, ["-n1"]])
 def test_replays_have_the_sessions_fixtures_which_are_set_up_once(shop, mode):
     baseline = unsteady(shop, "flaky")
@@ -288,7 +295,7 @@ def test_shards_confirm_and_their_merge_keeps_the_replays(shop, cli):  # noqa: F
     )
 
 
-@pytest.mark.parametrize("mode", [MODES[0], XDIST])
+@pytest.mark.parametrize("mode", [MODES[0], pytest.param(XDIST, marks=pytest.mark.processes)])
 def test_an_edited_reference_is_checked_against_the_baselines_stored_answer(shop, mode):
     def rows(wanted):
         return [
@@ -326,6 +333,7 @@ def test_a_judges_error_on_the_baseline_is_tried_again(shop):
     assert shop.metric("j", of="differences")["n_observed"] == 12
 
 
+@pytest.mark.processes
 def test_a_worker_that_dies_in_the_replays_leaves_a_run_to_resume(shop):
     baseline = unsteady(shop, "flaky")
     dying = "def pytest_runtest_setup(item):\n    assert seen.count(item) == 0 or os._exit(1)"
@@ -354,6 +362,7 @@ def adapter(request, case):
 """
 
 
+@pytest.mark.processes
 def test_a_pairwise_judge_gives_the_same_under_xdist_and_after_a_resume(shop):
     shop.suite("[PairwiseJudge(criterion='p', rubric_text='r', provider=prefer)]", adapter=PAIRWISE)
     shop.policy({"metric": "p", "kind": "superiority"}, require_validated_evaluators=False)
