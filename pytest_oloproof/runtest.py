@@ -154,7 +154,8 @@ class Runner:
             return (yield)
         is_adapter = fixturedef.argname == "adapter"
         try:
-            if not (is_adapter and per_item(fixturedef, item)) or self._plays_ahead(item):
+            is_timed = is_adapter and self._options.settings.timeout is not None
+            if not (is_timed and per_item(fixturedef, item)) or self._plays_ahead(item):
                 return (yield)
             with self.serial.setting_up(request):
                 return (yield)
@@ -176,7 +177,8 @@ class Runner:
         if self._options.dry:
             return Recording()
         job = item.stash[JOB]
-        if job.trial is None or job.trial.recording.error is None:
+        is_done = job.evaluated and not job.submitted
+        if not is_done and (job.trial is None or job.trial.recording.error is None):
             for name in item.stash[FIXTURES].before_playing:
                 value_of(name)
             self._wait_for(item, value_of)

@@ -21,7 +21,6 @@ from pytest_oloproof.collect import FIXTURES, JOB
 class SerialPlayer:
     def __init__(self, timeout: float | None, loops: FixtureLoops, notes: dict[str, None]) -> None:
         self.alarm = Alarm(timeout)
-        self._has_timeout = timeout is not None
         self._loops = loops
         self._notes = notes
         self._set_up_seconds = 0.0
@@ -29,9 +28,6 @@ class SerialPlayer:
     @contextlib.contextmanager
     def setting_up(self, request: pytest.FixtureRequest) -> Iterator[None]:
         """The timeout covers the adapter's set-up with the turns, and its teardown apart."""
-        if not self._has_timeout:
-            yield
-            return
         started = time.monotonic()
         request.addfinalizer(self.alarm.clear)  # Finalizers run in reverse.
         with self.alarm.running():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import json
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,7 @@ Deliver = Callable[[list[tuple[Entry, str]]], None]
 """Takes a batch of entries, each with its JSON."""
 
 _INTERVAL = 0.02
-"""The most seconds for which an entry waits, where nobody asks for a flush."""
+"""Where nobody asks for a flush, an entry waits for at most twice these seconds."""
 
 # These fields pair a trial with its plan. They come from the dataset, not from the application.
 _NAMES = ("type", "key", "suite", "system", "case_id", "node_id", "criterion", "label", "test")
@@ -40,6 +41,7 @@ class Outbox:
         self._stop = stop
         self._queue: collections.deque[Entry] = collections.deque()
         self._closed = threading.Event()
+        self._flushed_at = 0.0
         self.lock = threading.RLock()
         """Held during a delivery, so that whatever `deliver` keeps can be read safely."""
         stop.start_thread(self._flush_often, "oloproof-outbox")
@@ -52,6 +54,7 @@ class Outbox:
         with self.lock:
             if not self._queue or self._closed.is_set():
                 return
+            self._flushed_at = time.monotonic()
             entries = [self._queue.popleft() for _ in range(len(self._queue))]
             try:
                 self._deliver(_encoded(_joined(entries)))
@@ -66,8 +69,10 @@ class Outbox:
             self._closed.set()
 
     def _flush_often(self) -> None:
+        # A serial run flushes for itself, and this thread would only take its time.
         while not self._closed.wait(_INTERVAL):
-            self.flush()
+            if time.monotonic() - self._flushed_at >= _INTERVAL:
+                self.flush()
 
 
 def _joined(entries: list[Entry]) -> list[Entry]:
