@@ -29,7 +29,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet -e ".[dev]"
+	"$(BIN)/pip" install --quiet --no-compile -e ".[dev]"
 	touch $@
 
 .venv-frameworks/installed: pyproject.toml tests/frameworks/requirements.txt
