@@ -207,9 +207,9 @@ def adapter():
 @pytest.mark.processes
 @pytest.mark.parametrize("width", [1, 4])
 def test_a_full_disk_stops_the_run_and_keeps_what_was_stored(shop, width):
-    # The first answers are slow enough to be committed at once. All together take 1 MB, which
-    # overflows the limit however few commits they are batched into.
-    shop.cases(*["sleep 0.002"] * 4, *["fine"] * 96)
+    # The first answers are committed alone, while the next ones wait. All together take 1 MB,
+    # which overflows the limit however few commits they are batched into.
+    shop.cases(*["sleep 0.002"] * 4, *["sleep 0.3"] * 4, *["fine"] * 92)
     shop.suite(adapter=WORDY)
     shop.write(
         "conftest.py",
