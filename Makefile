@@ -10,8 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	cd examples/quickstart && "$(BIN)/pytest" -p no:asyncio --oloproof-policy release.yaml
 
+# The tests often wait, so three workers keep two cores busier than two do.
 test: .venv/installed
-	"$(BIN)/pytest" -n 2 -m "not processes"
+	"$(BIN)/pytest" -n 3 -m "not processes"
 
 # Starting pytest again for xdist, signals and kills is slow, so those tests are run apart.
 test-processes: .venv/installed
