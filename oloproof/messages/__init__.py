@@ -4,8 +4,9 @@ Everything here takes JSON data. What is in no table, and could hold text or a t
 UnknownShape, which is a ValueError.
 """
 
-from oloproof.messages.read import is_message, read_message, read_messages, read_response
+from oloproof.messages.read import is_message, read_message, read_messages
 from oloproof.messages.records import Message, ToolCall, ToolResult, UnknownShape
+from oloproof.messages.responses import read_response
 from oloproof.messages.turns import (
     Dialogue,
     after_last_user,

@@ -133,3 +133,7 @@ def holds_call(value: Any) -> bool:
     if value.get("type") in _CALL_TYPES:
         return True
     return any(map(holds_call, value.values()))
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

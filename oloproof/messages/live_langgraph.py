@@ -8,6 +8,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from oloproof.messages.keys import as_list
 from oloproof.messages.live_langchain import (
     details_of,
     is_langchain_message,
@@ -44,10 +45,6 @@ def _is_any_message(value: Any) -> bool:
 
 def _identity(message: Any) -> Any:
     return getattr(message, "id", None) or id(message)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 class GraphSteps:
@@ -121,7 +118,7 @@ class GraphSteps:
             self._unclear = data
         messages = []
         for updates in data.values():
-            for update in filter(_is_mapping, _listed(updates)):
+            for update in filter(_is_mapping, as_list(updates)):
                 if not nested:
                     self._written.update(update)
                 messages += self._of_this_turn(_messages_in(update))
@@ -271,7 +268,7 @@ def _is_mapping(value: Any) -> bool:
 def _messages_in(update: Mapping[str, Any]) -> list[Any]:
     """What a node wrote to `messages`: one message, a list, or an `Overwrite` that holds a list."""
     written = update.get("messages") or []
-    return _listed(getattr(written, "value", written))
+    return as_list(getattr(written, "value", written))
 
 
 def _calls_of(message: Any) -> Any:

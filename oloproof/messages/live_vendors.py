@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from oloproof.messages.live_reply import LiveReply, ending, usage_of
-from oloproof.messages.read import read_response
+from oloproof.messages.responses import read_response
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import Unavailable
 

@@ -1,4 +1,4 @@
-"""The table of roles, and of the wrappers and responses that messages come in."""
+"""The table of roles, and of the wrappers that messages come in."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from oloproof.messages.keys import (
+    as_list,
     fields_of,
     is_bookkeeping,
     labels_in,
@@ -114,7 +115,7 @@ def read_message(item: Any) -> Message:
         message = _tool_message(fields)
     elif role == "call":
         calls = read_arguments(take(fields, *_CONTENT))
-        message = Message("assistant", [read_call(call) for call in _listed(calls)])
+        message = Message("assistant", [read_call(call) for call in as_list(calls)])
     else:
         message = _spoken(role, fields, tagged="value" in fields)
     message.labels = labels_in(fields, "the message", ("tool_call_chunks",)) or None
@@ -146,10 +147,6 @@ def _unwrapped(item: Any) -> dict[str, Any]:
         return fields
     fields.pop("lc", None)
     return labels_in(fields, "the message") | inner
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _only_results(parts: list[Part]) -> bool:
@@ -212,7 +209,7 @@ def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
     passages = fields.pop("retrieval_context", None)
     if role == "user" and _only_results(parts):
         role = "tool"  # Anthropic, Bedrock and Gemini send tools' results in the user's name.
-    return Message(role, parts, usage, None if passages is None else _listed(passages))
+    return Message(role, parts, usage, None if passages is None else as_list(passages))
 
 
 def _with_listed_calls(
@@ -222,13 +219,13 @@ def _with_listed_calls(
     is_summary = "tools_called" in fields or "mcp_tools_called" in fields
     in_content = len(parts)
     for source in (fields, more):
-        lists = [_listed(source.pop(key) or []) for key in _CALL_LISTS if key in source]
+        lists = [as_list(source.pop(key) or []) for key in _CALL_LISTS if key in source]
         _add_calls(parts, [read_call(call) for calls in lists for call in calls])
     added = parts[in_content:]
     if added and (is_summary or all(isinstance(p, ToolCall) and p.outcome for p in added)):
         parts = added + parts[:in_content]  # Calls that have their results led to the text.
     if more:
-        parts += read_parts(_listed(more.pop("tool_outputs", [])))
+        parts += read_parts(as_list(more.pop("tool_outputs", [])))
         fields |= labels_in(more, '"additional_kwargs"')
     return parts
 
@@ -251,7 +248,7 @@ def _content(role: str, fields: dict[str, Any], more: dict[str, Any]) -> list[Pa
         if isinstance(content, dict) and not is_part(content) and content.keys() != {"text"}:
             raise UnknownShape(f"the content is a structure, not text: {as_text(content):.80}")
         if isinstance(content, dict | list):
-            read = read_parts(_listed(content), flowing=role == "assistant")
+            read = read_parts(as_list(content), flowing=role == "assistant")
         else:
             read = [as_text(content)]
         # Some logs have the same text under two keys.
@@ -297,58 +294,3 @@ def _add_calls(parts: list[Part], calls: list[ToolCall]) -> None:
         # A block that was streamed has empty input, and the parsed call has the arguments.
         if isinstance(known, ToolCall) and known.arguments == {}:
             parts[place] = attrs.evolve(known, arguments=call.arguments)
-
-
-def read_response(response: Any) -> Message | None:
-    """The assistant's message in a vendor's whole response, or None for any other shape.
-
-    It knows OpenAI's Chat Completions and Responses, Anthropic, Gemini and Bedrock Converse.
-    """
-    if not isinstance(response, dict):
-        return None
-    if is_message(response):
-        return read_message(response)
-    fields = fields_of(response)
-    items = _response_items(fields)
-    if items is None:
-        return None
-    messages = read_messages(items)
-    if any(message.role == "user" for message in messages):
-        return None
-    usage = read_usage(
-        take(fields, "usage", "usage_metadata"), take(fields, "model", "model_version")
-    )
-    return Message("assistant", [part for message in messages for part in message.parts], usage)
-
-
-def _response_items(fields: dict[str, Any]) -> list[Any] | None:
-    output = fields.get("output")
-    if isinstance(output, list) and (
-        fields.get("object") == "response" or any(map(is_message, output))
-    ):
-        return output
-    if isinstance(output, dict) and is_message(output.get("message")):
-        return [output["message"]]
-    for key, inner in (("choices", "message"), ("candidates", "content")):
-        options = fields.get(key)
-        if isinstance(options, list) and options and isinstance(options[0], dict):
-            message = options[0].get(inner)
-            if isinstance(message, dict):
-                earlier = fields.get("automatic_function_calling_history") or []
-                searches = _searches(fields_of(options[0]).get("grounding_metadata"))
-                return [*_after_last_question(earlier), *searches, {**message, "role": "assistant"}]
-    return None
-
-
-def _searches(grounding: Any) -> list[Any]:
-    """Gemini reports its own web search beside the message, and not as a part of it."""
-    queries = fields_of(grounding).get("web_search_queries") if isinstance(grounding, dict) else []
-    call = {"type": "tool_call", "name": "google_search", "arguments": {"queries": queries}}
-    return [call] if queries else []
-
-
-def _after_last_question(items: Any) -> list[Any]:
-    """Gemini's client runs tools itself, and lists those steps with the history that it sent."""
-    roles = [message.role for message in read_messages(items)]
-    start = len(roles) - roles[::-1].index("user") if "user" in roles else 0
-    return list(items[start:])
