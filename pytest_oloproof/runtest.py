@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextvars
 import time
 from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
@@ -30,9 +30,6 @@ from pytest_oloproof.manifest import Director
 from pytest_oloproof.options import Options
 from pytest_oloproof.outcomes import Outcomes
 from pytest_oloproof.serial import SerialPlayer, raise_teardown_error
-
-if TYPE_CHECKING:
-    pass
 
 _NOT_OURS = object()
 _STAND_IN = object()

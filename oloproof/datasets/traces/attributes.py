@@ -99,7 +99,7 @@ def handoff_tool(agent: str) -> str:
 
 def _fill_in_retriever(span: Span, found: dict[str, Any]) -> None:
     query = first(found, "gen_ai.retrieval.query.text", "input.value", "traceloop.entity.input")
-    span.inputs = _data(query)
+    span.inputs = parsed_if_json(query)
     documents = [
         {**document, "metadata": embedded_json(document.get("metadata"))}
         for document in _numbered(found, "retrieval.documents.")
@@ -119,7 +119,7 @@ def _fill_in_messages(span: Span, found: dict[str, Any]) -> None:
             span.outputs = response.get("content") if isinstance(response, dict) else None
             span.is_secondary = True
         elif "traceloop.entity.input" in found:
-            span.inputs = _data(found["traceloop.entity.input"])
+            span.inputs = parsed_if_json(found["traceloop.entity.input"])
             span.outputs = embedded_json(found.get("traceloop.entity.output"))
             span.is_secondary = True
     span.has_outputs = span.outputs is not None
@@ -161,7 +161,7 @@ def _gap(span: Span, found: dict[str, Any], events: list[str]) -> str | None:
     return _CAPTURE_OFF if span.kind is Kind.MODEL and span.inputs is None else None
 
 
-def _data(value: Any) -> Any:
+def parsed_if_json(value: Any) -> Any:
     data = embedded_json(value)
     return data if isinstance(data, dict | list | str) else value  # "42" is what someone typed.
 
@@ -172,7 +172,7 @@ def _value(found: dict[str, Any], side: str) -> Any:
     kind = found.get(f"{side}.mime_type")
     if kind == "text/plain" or value is None:
         return value
-    data = _data(value)
+    data = parsed_if_json(value)
     if data is value and kind == "application/json" and str(value).startswith(("{", "[")):
         return _Damaged(f"{side}.value")
     return data

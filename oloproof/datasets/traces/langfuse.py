@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from oloproof.datasets.native import read_id
+from oloproof.datasets.traces.attributes import parsed_if_json
 from oloproof.datasets.traces.spans import Kind, Span, first, nanoseconds
 from oloproof.messages import read_usage
 from oloproof.messages.embedded import embedded_json
@@ -111,17 +112,11 @@ def _span(fields: dict[str, Any], where: str, trace_id: str, start: Any) -> Span
         id=str(fields["id"]),
         session=read_id(fields.get("session_id"), "sessionId"),
         start=nanoseconds(start),
-        inputs=_data(fields.get("input")),
-        outputs=_data(fields.get("output")),
+        inputs=parsed_if_json(fields.get("input")),
+        outputs=parsed_if_json(fields.get("output")),
         has_outputs="output" in fields,
         id_key="langfuse_trace_id",
     )
-
-
-def _data(value: Any) -> Any:
-    """Exports to a file have JSON inside strings."""
-    data = embedded_json(value)
-    return data if isinstance(data, dict | list | str) else value
 
 
 def _usage(fields: dict[str, Any]) -> dict[str, Any] | None:
