@@ -30,6 +30,14 @@ def log(*words):
     with open(pathlib.Path(__file__).with_name("calls.log"), "a") as file:
         file.write(" ".join(map(str, words)) + "\\n")
 
+def wait_until_stored(trials):
+    from oloproof.store.project import Project
+    project = Project(pathlib.Path(), pathlib.Path(".oloproof"))
+    deadline = time.monotonic() + 60
+    while len(project.resolve("latest").run.trials) < trials:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
 class Handoff(Exception):
     pass
 

@@ -270,6 +270,7 @@ class Job:
             self.sink.add(Fault(f'case "{self.case.id}" failed in its teardown: {describe(error)}'))
         else:
             self.sink.add(teardown_fault(self.node_id))
+        self.sink.flush()  # A kill must not lose it, since a resume keeps the trial.
 
 
 def teardown_fault(node_id: str) -> Fault:

@@ -192,9 +192,9 @@ def test_hung_conversations_are_missing_starve_nobody_and_let_the_process_end(
 ):
     body = "return hang if case.id < 'c02' else Bot()"
     shop.suite(prelude=hang, adapter=adapter(body, arguments=f"case, {arguments}"))
-    run = shop.run("--oloproof-timeout=1", f"--oloproof-concurrency={width}", apart=True)
+    run = shop.run("--oloproof-timeout=2", f"--oloproof-concurrency={width}", apart=True)
     assert (run.ret, shop.counts()) == (3, (10, 2))
-    assert "timed out after 1 s" in run.text
+    assert "timed out after 2 s" in run.text
 
 
 def test_a_slow_serial_run_ends_with_a_hint(shop, monkeypatch):

@@ -99,7 +99,7 @@ def test_errors_keep_their_exit_codes_under_xdist(shop, fault, code):
     elif fault == "policy":
         shop.policy({"metric": "god", "min": 0.5})
     else:
-        shop.cases("contract", *["sleep 0.2"] * 60)
+        shop.cases("contract", *["sleep 0.5"] * 60)
     run = shop.run("-n2", apart=True)
     assert run.ret == code
     assert "INTERNALERROR" not in run.text

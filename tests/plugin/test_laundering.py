@@ -98,8 +98,16 @@ def test_a_second_play_keeps_what_counted_against_the_first(shop):
 
 
 def test_a_body_that_reads_only_the_transcript_costs_no_second_play(shop):
-    stop = "def pytest_runtest_call(item):\n    if os.environ.pop('STOP', None):\n        "
-    shop.write("conftest.py", f"import os, time\n{stop}time.sleep(0.2); raise KeyboardInterrupt")
+    shop.write(
+        "conftest.py",
+        """
+        import os
+        def pytest_runtest_call(item):
+            if os.environ.pop("STOP", None):
+                item.module.wait_until_stored(12)
+                raise KeyboardInterrupt
+        """,
+    )
     shop.suite(body="assert len(conversation.turns) == 2")
     os.environ["STOP"] = "1"
     shop.run("--oloproof-concurrency=4", interrupted=True)
@@ -149,10 +157,10 @@ def test_an_interrupt_closes_waiting_sessions_and_keeps_no_fault_of_theirs(shop)
             log("closed")
             assert os.path.exists("go")
         """,
-        body="os.path.exists('go') or time.sleep(0.1) or exec('raise KeyboardInterrupt')",
+        body="os.path.exists('go') or wait_until_stored(4) or exec('raise KeyboardInterrupt')",
     )
     shop.run("--oloproof-concurrency=4", interrupted=True)
-    assert len(shop.calls("closed")) == len(shop.calls()) / 2
+    assert (len(shop.calls("closed")), len(shop.calls())) == (4, 8)
     shop.write("go", "")
     assert shop.run("--oloproof-concurrency=4", "--oloproof-resume=latest").ret == 0
 

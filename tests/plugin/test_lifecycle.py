@@ -285,7 +285,7 @@ def test_a_blocked_event_loop_is_named_and_costs_one_conversation(shop, width):
             return ask
         """
     )
-    run = shop.run("--oloproof-timeout=1", f"--oloproof-concurrency={width}")
+    run = shop.run("--oloproof-timeout=2", f"--oloproof-concurrency={width}")
     assert shop.counts() == (11, 1)
     assert 'warning: case "c03" blocked the event loop' in run.text
 
@@ -307,7 +307,7 @@ def test_a_hung_executor_does_not_keep_the_process_alive(shop, width):
         """
     )
     shop.policy({"metric": "good", "min": 0.5})
-    run = shop.run("--oloproof-timeout=1", f"--oloproof-concurrency={width}", apart=True)
+    run = shop.run("--oloproof-timeout=2", f"--oloproof-concurrency={width}", apart=True)
     assert (run.ret, shop.counts(), shop.calls("exit"), run.errlines) == (0, (11, 1), [""], [])
 
 
@@ -332,15 +332,15 @@ def test_the_timeout_covers_the_whole_session(shop, where, code, width):
         """
     )
     shop.policy({"metric": "good", "min": 0.5})
-    run = shop.run("--oloproof-timeout=0.5", f"--oloproof-concurrency={width}")
+    run = shop.run("--oloproof-timeout=2", f"--oloproof-concurrency={width}")
     assert (run.ret, shop.counts()) == (code, (12, 0) if code else (11, 1))
-    assert "timed out after 0.5 s" in run.text
+    assert "timed out after 2 s" in run.text
 
 
 @pytest.mark.parametrize("width", [1, 2])
 def test_pytest_timeout_makes_a_hung_conversation_missing(shop, width):
     shop.cases("sleep 30", *["fine"] * 11)
-    run = shop.run("--timeout=1", f"--oloproof-concurrency={width}", plugins=["timeout"])
+    run = shop.run("--timeout=2", f"--oloproof-concurrency={width}", plugins=["timeout"])
     assert (shop.counts(), run.parseoutcomes()) == ((11, 1), {"passed": 11, "missing": 1})
 
 

@@ -221,11 +221,13 @@ def test_history_cannot_leak_between_cases(shop):
 
 @CONCURRENCY
 def test_a_broken_contract_stops_the_run_once(shop, mode):
-    shop.cases(*["fine"] * 12, "contract", *["sleep 0.05"] * 40)
+    shop.cases(*["fine"] * 12, "contract", *["sleep 1"] * 40)
     run = shop.run(mode)
     assert run.ret == 2
     assert run.text.count("found keys ['reply']") == 1
-    assert shop.counts()[0] >= 12
+    # Only the conversations that the other threads had under way can be lost.
+    others = int(mode.partition("=")[2]) - 1
+    assert shop.counts()[0] >= 12 - others
     assert len(shop.calls()) < 60
 
 

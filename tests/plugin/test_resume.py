@@ -199,7 +199,9 @@ def test_a_damaged_store_stops_the_run_before_anything_is_paid_for(shop):
 
 WORDY = """
 @pytest.fixture
-def adapter():
+def adapter(case):
+    if case.id in ("c04", "c05", "c06", "c07"):
+        wait_until_stored(4)
     return lambda text: Bot().ask(text) + "!" * 5000
 """
 
@@ -209,7 +211,7 @@ def adapter():
 def test_a_full_disk_stops_the_run_and_keeps_what_was_stored(shop, width):
     # The first answers are committed alone, while the next ones wait. All together take 1 MB,
     # which overflows the limit however few commits they are batched into.
-    shop.cases(*["sleep 0.002"] * 4, *["sleep 0.3"] * 4, *["fine"] * 92)
+    shop.cases(*["fine"] * 100)
     shop.suite(adapter=WORDY)
     shop.write(
         "conftest.py",

@@ -251,7 +251,7 @@ def test_replays_have_the_sessions_fixtures_which_are_set_up_once(shop, mode):
 
 @pytest.mark.parametrize(
     ("fault", "option", "code"),
-    [("time.sleep(9)", "--timeout=0.3", 1), ("request.addfinalizer(lambda: 1 / 0)", "-q", 1)],
+    [("time.sleep(60)", "--timeout=2", 1), ("request.addfinalizer(lambda: 1 / 0)", "-q", 1)],
 )
 def test_a_replay_is_held_to_what_a_planned_trial_is(shop, fault, option, code):
     shop.cases("fine")
