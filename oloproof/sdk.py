@@ -33,13 +33,14 @@ from oloproof.evaluators.catalog import BUILT_IN_TYPES
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.gate.targets import find_targets
 from oloproof.model.entries import Finished
-from oloproof.model.errors import OloproofError, SetupError
+from oloproof.model.errors import OloproofError, SetupError, describe
+from oloproof.model.redaction import redactor
 from oloproof.model.run import Run
 from oloproof.model.usage import Usage
 from oloproof.model.words import suggest
 from oloproof.model.yaml_file import Located
 from oloproof.providers import Models
-from oloproof.store.config import read_config, read_prices, read_redact
+from oloproof.store.config import Config, read_config, read_prices, read_redact
 from oloproof.store.project import Project, StoredRun
 from oloproof.store.validations import read_validations
 from oloproof.systems.function import System
@@ -51,24 +52,39 @@ _STORED = "What finished is stored"
 _OPTIONS = (*NUMBERS, "name", "stops_on", "user", "judge", "cache", "store", "prices", "redact")
 
 
-def _keeping_failed_starts(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """A call that is refused is stored, so that `latest` cannot mean the run before it."""
+def _minding_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Store a call that fails to start, so that `latest` cannot mean the run before it.
+
+    Our own errors are also redacted, since an uncaught one is printed.
+    """
 
     @functools.wraps(function)
-    def keeping(*arguments: _P.args, **named: _P.kwargs) -> _R:
+    def minding(*arguments: _P.args, **named: _P.kwargs) -> _R:
         try:
             return function(*arguments, **named)
-        except OloproofError as error:
+        except Exception as error:
+            store: Any = named.get("store")
+            project = Project.find(store)
             has_run = _STORED in "".join(getattr(error, "__notes__", ()))
+            is_ours = isinstance(error, OloproofError)
             if not (has_run or named.get("resume")):
-                store: Any = named.get("store")
-                store_failed_start(Project.find(store).store, str(error))
+                store_failed_start(project.store, str(error) if is_ours else describe(error))
+            if is_ours:
+                # The error may be that the patterns themselves cannot be read.
+                with contextlib.suppress(OloproofError):
+                    error.args = (
+                        redactor(_patterns(read_config(project.root), named))(str(error)),
+                    )
             raise
 
-    return keeping
+    return minding
 
 
-@_keeping_failed_starts
+def _patterns(config: Config, options: Mapping[str, Any]) -> tuple[str, ...]:
+    return config.redact + read_redact(Located(options.get("redact") or [], "redact"))
+
+
+@_minding_errors
 def evaluate(
     *,
     system: Any,
@@ -98,7 +114,7 @@ def evaluate(
     return evaluation(result_of(project, script.stored(run), script.policy, before))
 
 
-@_keeping_failed_starts
+@_minding_errors
 def evaluate_comparison(
     *,
     candidate_system: Any,
@@ -154,7 +170,7 @@ class _Script:
         config = read_config(self.project.root)
         self._settings = Settings(
             prices=config.prices | read_prices(Located(options.get("prices") or {}, "prices")),
-            redact=config.redact + read_redact(Located(options.get("redact") or [], "redact")),
+            redact=_patterns(config, options),
             **read_numbers(options, str),
         )
         self.policy: Policy | None = None if policy is None else load_policy(policy)

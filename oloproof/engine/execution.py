@@ -23,6 +23,7 @@ from oloproof.model.case import Trial, TrialKey
 from oloproof.model.entries import Entry, Finished, RunBuilder, SecondPlay
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.followups import Fault, Replay
+from oloproof.model.redaction import redactor
 from oloproof.model.run import Run, Status, Suite
 from oloproof.model.secrets import mask_keys
 from oloproof.model.spec import EvaluatorSpec
@@ -154,7 +155,8 @@ class Execution:
         metrics = {metric for spec in pending for metric in spec.metrics}
         rules = tuple(rule for rule in self._terms.policy.rules if rule.metric not in metrics)
         policy = attrs.evolve(self._terms.policy, rules=rules)
-        return hopeless_rules(policy, self._pairing(run), validations)
+        redact = redactor(run.info.redact)  # A slice's name is a value from the dataset.
+        return list(map(redact, hopeless_rules(policy, self._pairing(run), validations)))
 
     def _will_measure(self, judge: EvaluatorSpec) -> bool:
         from oloproof.validation.kept import will_measure  # A run with no judge never loads it.

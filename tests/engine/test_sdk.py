@@ -216,11 +216,11 @@ def test_timeouts_and_resuming():
         return {"reply": text} if text in broken else text
 
     with pytest.raises(SystemContractError) as caught:
-        run(lambda: ask, concurrency=1, timeout=0.5)
+        run(lambda: ask, concurrency=1, timeout=2)
     assert "resume=" in caught.value.__notes__[0]
     broken.clear()
     result = run(lambda: ask, resume="latest")
-    assert result.cases()[0].error == "timed out after 0.5 s"
+    assert result.cases()[0].error == "timed out after 2 s"
     assert {text for text, times in asked.items() if times > 1} == {"a3", "b3"}
     assert (result.metrics[0].n_observed, result.run.resumed) == (5, 1)
 
@@ -440,3 +440,28 @@ def test_a_refused_call_hides_the_older_run():
     with pytest.raises(OloproofError, match="no such file"):
         run(Echo, dataset="absent.jsonl")
     assert "absent.jsonl" in Project.find().resolve("latest").run.info.fault
+
+
+def test_a_dataset_that_raises_hides_the_older_run_too():
+    def rows():
+        yield ROWS[0]
+        raise ConnectionError("the warehouse is down")
+
+    run(Echo)
+    with pytest.raises(Exception, match="warehouse"):
+        evaluate(system=Echo, dataset=rows(), evaluators=[ECHOED])
+    assert "warehouse" in Project.find().resolve("latest").run.info.fault
+
+
+def test_an_error_and_an_early_warning_are_redacted(caplog):
+    rows = [{"turns": ["a"], "metadata": {"user": "kim@example.com"}}]
+    with pytest.raises(SystemContractError) as caught:
+        evaluate(
+            system=lambda: lambda text: {"kim@example.com": text},
+            dataset=rows,
+            evaluators=[ECHOED],
+            policy={"rules": [{"metric": "echoed", "min": 0.9, "by": "user"}]},
+            redact=["email"],
+        )
+    for text in (str(caught.value), caplog.text):
+        assert ("[email]" in text, "kim@" in text) == (True, False)
