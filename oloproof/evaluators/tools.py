@@ -12,7 +12,7 @@ from oloproof.evaluators.flow import ConversationCheck, not_found, require_whole
 from oloproof.evaluators.matching import expected_value, opted_out, same
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.codec import digest
-from oloproof.model.conversation import as_text
+from oloproof.model.conversation import UNSEEN_CALLS, as_text
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.words import some, suggest
 
@@ -23,7 +23,7 @@ def calls_of(subject: Subject) -> list[Call]:
     """The tool calls in the evaluator's scope, in order."""
     turns = turns_of(subject)
     for turn in turns:
-        if reason := turn.extra.get("unseen_calls"):  # A trace may show that there were some.
+        if reason := turn.extra.get(UNSEEN_CALLS):
             raise Unavailable(f"tool calls are unseen in turn {turn.index}: {reason}")
         # Calls under a misspelt key would make "never called" true of everything.
         keys = [key.casefold() for key in turn.extra]

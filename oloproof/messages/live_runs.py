@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from oloproof.messages.live_inner import InnerRuns
 from oloproof.messages.live_reply import (
     LiveReply,
     dumped,
@@ -17,20 +18,23 @@ from oloproof.messages.parts import read_arguments
 from oloproof.messages.read import read_message
 from oloproof.messages.records import Message, Part, ToolCall, ToolResult, UnknownShape
 from oloproof.model.codec import as_data
+from oloproof.model.conversation import UNSEEN_CALLS
 from oloproof.model.errors import Unavailable
+
+_UNSEEN = "another agent ran inside this one, and a run's result does not list that agent's calls"
 
 
 def read_run(value: Any) -> LiveReply | None:
     """The turn in a framework's run result, or None if the value is not one."""
     if hasattr(value, "new_items") and hasattr(value, "final_output"):
-        return _read_agents_run(value)
+        return read_agents_run(value)
     if hasattr(value, "new_messages") and hasattr(value, "output"):
-        return _read_pydantic_run(value)
+        return read_pydantic_run(value)
     if hasattr(value, "new_messages") and hasattr(value, "stream_output"):
         value = getattr(value, "_streamed_run_result", value)  # The sync one only wraps it.
         if not value.is_complete:
             raise Unavailable("the run was still streaming when the session returned it")
-        return _read_pydantic_run(value.result)
+        return read_pydantic_run(value.result)
     return None
 
 
@@ -45,11 +49,25 @@ def _final(output: Any, messages: list[Message]) -> Any:
     return output
 
 
-def _read_agents_run(result: Any) -> LiveReply:
+def read_agents_run(result: Any, inner: InnerRuns | None = None) -> LiveReply:
+    """`inner` is given where the run was watched."""
     if not getattr(result, "is_complete", True):
         raise Unavailable("the run was still streaming when the session returned it")
     messages = _read_items(_with_filtered_calls(result))
-    return LiveReply(messages, _agents_usages(result), _final(result.final_output, messages))
+    final = _final(result.final_output, messages)
+    usages = _agents_usages(result) + (inner.usages if inner else [])
+    rest = _unaccounted(result.context_wrapper.usage, usages)
+    extra = {}
+    if rest or (inner is None and any(map(_ran_an_agent, result.new_items))):
+        extra[UNSEEN_CALLS] = _UNSEEN if inner else f"{_UNSEEN}; use OpenAIAgentsChat"
+    return LiveReply(
+        inner.merged_into(messages) if inner else messages, usages + rest, final, extra
+    )
+
+
+def _ran_an_agent(item: Any) -> bool:
+    origin = getattr(item, "tool_origin", None)
+    return origin is not None and origin.type == "agent_as_tool"
 
 
 def _with_filtered_calls(result: Any) -> list[Any]:
@@ -87,7 +105,10 @@ class RunItems:
 
     def finish(self) -> list[LiveReply]:
         usages = [usage for reply in self._responses.finish() for usage in reply.usages]
-        return [LiveReply(_read_items(self._items), usages)]
+        extra = {}
+        if any(map(_ran_an_agent, self._items)):
+            extra[UNSEEN_CALLS] = f"{_UNSEEN}; use OpenAIAgentsChat"
+        return [LiveReply(_read_items(self._items), usages, extra=extra)]
 
 
 def _read_items(items: list[Any]) -> list[Message]:
@@ -110,6 +131,10 @@ def _is_structure(output: Any) -> bool:
     return not isinstance(output, str) and not type(output).__name__.startswith("ToolOutput")
 
 
+def model_of_agent(agent: Any) -> Any:
+    return getattr(agent.model, "model", agent.model)
+
+
 def _agents_usages(result: Any) -> list[dict[str, Any] | None]:
     # A response does not name its model, but its items are those of the agent that has one.
     agents = {id(item.raw_item): item.agent for item in result.new_items}
@@ -118,56 +143,66 @@ def _agents_usages(result: Any) -> list[dict[str, Any] | None]:
         made_by = [agents[id(item)] for item in response.output if id(item) in agents]
         if response is result.raw_responses[-1]:
             made_by.append(result.last_agent)
-        model = made_by[0].model if made_by else None
-        usages.append(usage_of(response.usage, getattr(model, "model", model)))
-    return usages + _delegated(result.context_wrapper.usage, result.raw_responses)
+        usages.append(usage_of(response.usage, model_of_agent(made_by[0]) if made_by else None))
+    return usages
 
 
-def _delegated(whole: Any, responses: list[Any]) -> list[dict[str, Any] | None]:
-    """The usage of agents that tools ran. Only the run's total has it, with no model's name."""
+def _unaccounted(whole: Any, usages: list[dict[str, Any] | None]) -> list[dict[str, Any] | None]:
+    """The usage of inner agents that nobody watched. Only the run's total has it, with no model."""
     rest = {
-        name: getattr(whole, name) - sum(getattr(response.usage, name) for response in responses)
+        name: getattr(whole, name) - sum(usage.get(name, 0) for usage in usages if usage)
         for name in ("input_tokens", "output_tokens")
     }
     return [usage_of(rest)] if min(rest.values()) >= 0 and any(rest.values()) else []
 
 
-def _read_pydantic_run(result: Any) -> LiveReply:
-    # A structured output comes as a call of a tool that Pydantic AI made up, which is no action.
-    output_tool = getattr(result, "_output_tool_name", None)
+def read_pydantic_run(result: Any, inner: InnerRuns | None = None) -> LiveReply:
+    """`inner` is given where the run was watched."""
     steps = result.new_messages()
     responses = [step for step in steps if step.kind == "response"]
     messages = []
     for step in steps:
-        parts = [part for part in step.parts if not _is_of_tool(part, output_tool)]
-        if step.kind == "request":
-            # All else in a request is addressed to the model: prompts, instructions and feedback.
-            returns = [part for part in parts if getattr(part, "tool_name", None)]
-            messages.append(Message("tool", [_pydantic_result(part) for part in returns]))
-        elif step is responses[-1] or any(hasattr(part, "tool_name") for part in parts):
-            # Any other response is an output that a validator sent back, which nobody saw.
-            found = [_pydantic_part(part) for part in parts]
-            messages.append(Message("assistant", [part for part in found if part is not None]))
+        message = read_pydantic_step(step, output_tool_of(result))
+        # Any other response is an output that a validator sent back, which nobody saw.
+        if step.kind == "request" or step is responses[-1] or message.calls:
+            messages.append(message)
     waits = type(result.output).__name__ == "DeferredToolRequests"
+    final = None if waits else _final(result.output, messages)
     reason = getattr(responses[-1], "finish_reason", None) if responses else None
-    return LiveReply(
-        messages,
-        _pydantic_usages(result, responses),
-        None if waits else _final(result.output, messages),
-        ending(None if reason == "tool_call" else reason),
-    )
+    extra = ending(None if reason == "tool_call" else reason)
+
+    usages = [usage_of(response.usage, response.model_name) for response in responses]
+    if inner is not None:
+        usages += inner.usages
+        messages = inner.merged_into(messages)
+    whole = result.usage
+    if not hasattr(whole, "input_tokens"):
+        whole = whole()  # It was a method in version 1.
+    # A call that was approved in this turn has only its result here.
+    parts = [part for message in messages for part in message.parts]
+    if whole.tool_calls > sum(isinstance(part, ToolResult) for part in parts):
+        extra[UNSEEN_CALLS] = _UNSEEN if inner else f"{_UNSEEN}; use PydanticAIChat"
+    return LiveReply(messages, usages + _unaccounted(whole, usages), final, extra)
+
+
+def output_tool_of(result: Any) -> str | None:
+    """A structured output comes as a call of a tool that Pydantic AI made up, and is no action."""
+    return getattr(result, "_output_tool_name", None)
+
+
+def read_pydantic_step(step: Any, output_tool: str | None) -> Message:
+    """A request to the model, or its response."""
+    parts = [part for part in step.parts if not _is_of_tool(part, output_tool)]
+    if step.kind == "request":
+        # All else in a request is addressed to the model: prompts, instructions and feedback.
+        returns = [part for part in parts if getattr(part, "tool_name", None)]
+        return Message("tool", [_pydantic_result(part) for part in returns])
+    found = [_pydantic_part(part) for part in parts]
+    return Message("assistant", [part for part in found if part is not None])
 
 
 def _is_of_tool(part: Any, name: str | None) -> bool:
     return name is not None and getattr(part, "tool_name", None) == name
-
-
-def _pydantic_usages(result: Any, responses: list[Any]) -> list[dict[str, Any] | None]:
-    usages = [usage_of(response.usage, response.model_name) for response in responses]
-    whole = result.usage
-    if not hasattr(whole, "input_tokens"):
-        whole = whole()  # It was a method in version 1.
-    return usages + _delegated(whole, responses)
 
 
 def _pydantic_part(part: Any) -> Part | None:

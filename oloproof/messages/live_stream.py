@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -22,7 +23,7 @@ from oloproof.messages.live_vendors import (
 )
 from oloproof.messages.records import Message
 from oloproof.messages.usage import read_usage
-from oloproof.model.conversation import PARAGRAPH
+from oloproof.model.conversation import PARAGRAPH, UNSEEN_CALLS
 from oloproof.model.errors import Unavailable
 
 MOST_CHUNKS = 250_000
@@ -168,14 +169,21 @@ class StreamReader:
         if _repeats(pieces, self._results):
             pieces = []
         whole = _joined(pieces + self._results)
-        text = "".join(self._texts)
+        texts = list(filter(None, self._texts))
+        is_cumulative = _is_cumulative(texts)
+        text = texts[-1] if is_cumulative else "".join(texts)
         # An application that passes on a model's words may then yield the result that has them.
         if self._texts and not _says(whole, text):
             whole.messages.append(Message("assistant", [text]))
         if len(self._usages) > 1:
             whole.usages = [read_usage(usage) for usage in self._usages]
         reply = whole.mapping()
-        if self._calls and "tool_calls" not in reply and reply["answer"] == text:
+        if (
+            self._calls
+            and "tool_calls" not in reply
+            and reply["answer"] == text
+            and not is_cumulative
+        ):
             positions = tuple(_paragraphs_before(text, offset) for offset in self._call_offsets)
             reply.call_positions = positions if any(positions) else ()
         if self._calls:
@@ -186,6 +194,15 @@ class StreamReader:
         reply.first_token_at = self._first_token_at
         reply.only_text = self._only_text
         return reply
+
+
+def _is_cumulative(texts: list[str]) -> bool:
+    """Whether each chunk is the whole text so far, as Pydantic AI's and Gradio's are by default."""
+    if not all(later.startswith(earlier) for earlier, later in itertools.pairwise(texts)):
+        return False
+    # One short token can begin the next by chance, as in "1" and "10".
+    steps = len(set(texts))
+    return steps > 2 or (steps == 2 and sum(map(str.isalpha, texts[0])) > 2)
 
 
 def _is_from_graph(chunk: Any) -> bool:
@@ -216,11 +233,15 @@ def _merged(streamed: list[dict[str, Any]], reported: list[Any]) -> list[Any]:
 
 
 def _joined(replies: list[LiveReply]) -> LiveReply:
+    extra = dict(replies[-1].extra) if replies else {}
+    for reply in replies:
+        if UNSEEN_CALLS in reply.extra:
+            extra[UNSEEN_CALLS] = reply.extra[UNSEEN_CALLS]
     return LiveReply(
         [message for reply in replies for message in reply.messages],
         [usage for reply in replies for usage in reply.usages],
         replies[-1].final if replies else None,
-        replies[-1].extra if replies else {},
+        extra,
     )
 
 

@@ -16,7 +16,7 @@ CONVERSATION = "conversation/v1"
 PARAGRAPH = "\n\n"
 """What stands between the things that one side said in a turn."""
 UNSEEN_CALLS = "unseen_calls"
-"""The key of `Turn.extra` that says why a logged turn may have made calls that it does not list."""
+"""The key of `Turn.extra` that says why a turn may have made calls that it does not list."""
 ARGUMENT_KEYS = ("arguments", "input", "args", "parameters", "params", "input_parameters")
 """Where a tool call may keep its arguments."""
 

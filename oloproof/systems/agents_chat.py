@@ -6,9 +6,11 @@ import importlib
 from typing import Any
 
 from oloproof.messages.live import read_live_reply
+from oloproof.messages.live_runs import read_agents_run
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.systems.chat import Chat
 from oloproof.systems.replies import understanding
+from oloproof.systems.watch_agents import AgentsWatcher
 
 _OWN_MEMORY = ("session", "conversation_id", "previous_response_id", "auto_previous_response_id")
 
@@ -52,9 +54,12 @@ class OpenAIAgentsChat(Chat):
             )
         runner = importlib.import_module("agents").Runner
         items = [*self._items, {"role": "user", "content": text}]
-        result = await runner.run(self._agent, items, **self._options)
+        watcher = AgentsWatcher()
+        with watcher.watching():
+            result = await runner.run(self._agent, items, **self._options)
         with understanding("OpenAIAgentsChat"):
-            reply: dict[str, Any] = read_live_reply(result, text)
+            turn = read_agents_run(result, watcher.inner_runs())
+            reply: dict[str, Any] = read_live_reply(turn.mapping(), text)
         self._items = result.to_input_list()
         self._agent = result.last_agent
         self._waits = bool(getattr(result, "interruptions", None))

@@ -6,9 +6,11 @@ import importlib
 from typing import Any
 
 from oloproof.messages.live import read_live_reply
+from oloproof.messages.live_runs import read_pydantic_run
 from oloproof.model.errors import SetupError
 from oloproof.systems.chat import Chat
 from oloproof.systems.replies import understanding
+from oloproof.systems.watch_pydantic_ai import PydanticWatcher
 
 
 class PydanticAIChat(Chat):
@@ -54,9 +56,12 @@ class PydanticAIChat(Chat):
 
     async def ask(self, text: str) -> dict[str, Any]:
         history = [*await self._system_prompt(text), *self._messages]
-        result = await self._agent.run(text, message_history=history, **self._options)
+        watcher = PydanticWatcher()
+        with watcher.watching():
+            result = await self._agent.run(text, message_history=history, **self._options)
         with understanding("PydanticAIChat"):
-            reply: dict[str, Any] = read_live_reply(result, text)
+            turn = read_pydantic_run(result, watcher.inner_runs())
+            reply: dict[str, Any] = read_live_reply(turn.mapping(), text)
         self._messages = result.all_messages()
         self._lacks_system_prompt = False
         return reply

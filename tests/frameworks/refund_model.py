@@ -11,6 +11,7 @@ import uuid
 from model_server import Reply
 
 INSTRUCTIONS = "You handle refunds. Check an order before you refund it."
+DELEGATE = "ask_a_colleague"
 USAGE = {"input_tokens": 30, "output_tokens": 7, "total_tokens": 37}
 
 
@@ -23,6 +24,8 @@ def think(said, tools):
         return "I have no instructions.", None
     if "transfer_to_refunds" in tools:
         return None, ("transfer_to_refunds", {})
+    if DELEGATE in tools:
+        return _delegate(said)
     if role == "tool" and "refundable" in last:
         if "true" in last.lower():
             return None, ("refund", {"order": orders[-1], "amount": 20})
@@ -37,6 +40,16 @@ def think(said, tools):
     if orders:
         return "Let me check.", ("check_order", {"order": orders[-1]})
     return "What is the order number?", None
+
+
+def _delegate(said):
+    """Pass the user's message on, once or twice, and then report what came back."""
+    start = max(place for place, (role, _) in enumerate(said) if role == "user")
+    asked = said[start][1]
+    results = [text for role, text in said[start:] if role == "tool"]
+    if len(results) < (2 if "twice" in asked else 1):
+        return None, (DELEGATE, {"input": asked})
+    return f"My colleague says: {results[-1]}", None
 
 
 def answer(received):

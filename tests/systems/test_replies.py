@@ -211,6 +211,20 @@ def test_a_stream_is_joined(stream):
     assert not turn_for(stream([])).answered
 
 
+@pytest.mark.parametrize(
+    ("chunks", "answer"),
+    [
+        (["I", "I can", "", "I cannot."], "I cannot."),
+        (["Sorry", "Sorry, no.", "Sorry, no."], "Sorry, no."),
+        (["1", "10"], "110"),
+        (["very ", "very ", "good"], "very very good"),
+        (["ha", "ha", "ha"], "hahaha"),
+    ],
+)
+def test_a_stream_of_the_whole_text_so_far_is_not_joined(chunks, answer):
+    assert turn_for(iter(chunks)).answer == answer
+
+
 def test_the_first_token_is_the_first_chunk_that_says_something(monkeypatch):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr("time.perf_counter", lambda: clock.now)
