@@ -47,6 +47,12 @@ def fixture_definitions(item: pytest.Function) -> Mapping[str, Sequence[Any]]:
     return item._fixtureinfo.name2fixturedefs
 
 
+def definition_in_force(metafunc: pytest.Metafunc, name: str) -> Any:
+    """The fixture of that name that the test would get, or None."""
+    definitions = metafunc._arg2fixturedefs.get(name)
+    return definitions[-1] if definitions else None
+
+
 def parameter_ids(item: pytest.Function) -> Sequence[str]:
     return item.callspec._idlist
 

@@ -175,7 +175,9 @@ class Collection:
                 shown(case.id) + (f"-r{case.repeat}" if case.id in repeated else "")
                 for case in cases
             ]
-            metafunc.parametrize("case", cases, ids=ids)
+            # A direct parameter is slower, and is needed only to override another `case` fixture.
+            is_ours = is_our_fixture(_compat.definition_in_force(metafunc, "case"))
+            metafunc.parametrize("case", cases, ids=ids, indirect=is_ours)
         return (yield)
 
     def _make_jobs(self, plan: Plan, items: list[pytest.Function], mark: pytest.Mark) -> Plan:
@@ -189,6 +191,7 @@ class Collection:
         if len(items) != len(systems) * len(plan.suite.cases):
             raise SetupError("two sets of parameters have the same ids; give each system its own")
         plan = plan.with_systems(systems)
+        _share_location(items)
         for item, system in zip(items, names, strict=True):
             case: Any = item.callspec.params["case"]
             if fixtures.case_is_used:  # What one item changes in its row must not reach another.
@@ -286,6 +289,19 @@ def stretch_of(item: Any) -> object:
         return None
     indices = item.callspec.indices
     return item.parent, [(name, indices[name]) for name in item.stash[FIXTURES].wide_parameters]
+
+
+def is_our_fixture(definition: Any) -> bool:
+    return definition is not None and definition.func.__module__ == "pytest_oloproof.plugin"
+
+
+def _share_location(items: list[pytest.Function]) -> None:
+    """pytest would look the one function's file and line up again for each of its items."""
+    path, line, name = items[0].location
+    if name.endswith(items[0].name):
+        prefix = name.removesuffix(items[0].name)
+        for item in items:
+            item.location = path, line, prefix + item.name
 
 
 def _system_of(item: pytest.Function) -> str:

@@ -153,7 +153,7 @@ def pytest_oloproof_evaluator_types() -> list[Any]:
     return list(BUILT_IN_TYPES)
 
 
-# In a marked test, parametrization gives `case` and the runner gives the other two.
+# In a marked test, the runner gives these their values.
 
 
 def _unmarked(name: str) -> BaseException:

@@ -24,7 +24,7 @@ from pytest_oloproof import _compat
 from pytest_oloproof.adapter import per_item
 from pytest_oloproof.async_fixtures import FixtureLoops
 from pytest_oloproof.capture import report_printed
-from pytest_oloproof.collect import FIXTURES, JOB
+from pytest_oloproof.collect import FIXTURES, JOB, is_our_fixture
 from pytest_oloproof.lookahead import AHEAD, Lookahead, Shared, call_on_its_thread
 from pytest_oloproof.manifest import Director
 from pytest_oloproof.options import Options
@@ -35,7 +35,6 @@ _NOT_OURS = object()
 _STAND_IN = object()
 """A fixture's value where the real one was not needed, or its conversation was lost."""
 _STOPPED = "oloproof stopped the run"
-_PARTS = {"conversation": "conversation", "output": "final_output"}
 
 
 class Runner:
@@ -120,16 +119,23 @@ class Runner:
         """Give the fixtures whose values are ours to give. None leaves one to pytest."""
         value = _NOT_OURS
         item = self._setting_up
-        if (part := _part_given_by(fixturedef)) and JOB in request.node.stash:
-            value = getattr(self._play(request.node, request.getfixturevalue), part)
+        if is_our_fixture(fixturedef) and JOB in request.node.stash:
+            value = self._our_value(fixturedef.argname, request)
         elif item and fixturedef.argname in item.stash[FIXTURES].on_thread:
-            value = self._own_value(item, fixturedef, request)
+            value = self._users_value(item, fixturedef, request)
         if value is _NOT_OURS:
             return None
         _compat.give_fixture_value(fixturedef, request, value)
         return True
 
-    def _own_value(self, item: pytest.Function, definition: Any, request: Any) -> Any:
+    def _our_value(self, name: str, request: pytest.FixtureRequest) -> Any:
+        """Our fixtures ask for no `request` themselves, since pytest is slow to make one."""
+        if name == "case":
+            return request.param
+        recording = self._play(request.node, request.getfixturevalue)
+        return recording.conversation if name == "conversation" else recording.final_output
+
+    def _users_value(self, item: pytest.Function, definition: Any, request: Any) -> Any:
         if not per_item(definition, item):
             return _NOT_OURS
         if self._plays_ahead(item):
@@ -297,9 +303,3 @@ class Runner:
             job.sink.add(Finished(job.key))
         self.lookahead.leave(following)
         raise_teardown_error(job)
-
-
-def _part_given_by(fixturedef: Any) -> str | None:
-    """For our own fixtures, which ask for no `request`: pytest is slow to make one."""
-    part = _PARTS.get(fixturedef.argname)
-    return part if part and fixturedef.func.__module__ == "pytest_oloproof.plugin" else None

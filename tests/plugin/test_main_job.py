@@ -112,6 +112,35 @@ def test_fixtures(shop):
     shop.run(gate=False).assert_outcomes(passed=1)
 
 
+@pytest.mark.parametrize("width", [1, 4])
+def test_another_fixture_named_case_is_not_used(shop, width):
+    shop.suite(
+        prelude="@pytest.fixture\ndef case():\n    return 'a briefcase'",
+        arguments="case",
+        body="log('case', case.id)",
+    )
+    shop.run(f"--oloproof-concurrency={width}").assert_outcomes(passed=12)
+    assert shop.calls("case") == [f"c{n:02}" for n in range(12)]
+
+
+def test_each_item_has_the_location_that_pytest_would_give_it(shop):
+    shop.write(
+        "test_class.py",
+        """
+        import pytest
+        class TestShop:
+            @pytest.mark.oloproof([{"turns": [word]} for word in "ab"], evaluators=[])
+            def test_it(self): pass
+        @pytest.fixture
+        def adapter(): return str.upper
+        """,
+    )
+    items, _ = shop.pytester.inline_genitems(*shop.arguments([], False, ()))
+    assert len(items) == 14
+    for item in items:
+        assert item.location == (item.path.name, *item.reportinfo()[1:])
+
+
 def test_the_conversation_runs_whether_or_not_the_test_names_it(shop):
     shop.suite(arguments="")
     assert shop.run().ret == 0
