@@ -9,6 +9,7 @@ import attrs
 
 from oloproof import stats
 from oloproof.gate.calibration import Calibration
+from oloproof.gate.copies import Copies
 from oloproof.gate.limits import Bounds
 from oloproof.gate.measure import Measurement
 from oloproof.model.case import Case
@@ -146,9 +147,12 @@ def adjust(measured: Measurement, calibration: Calibration, audit: RunAudit) -> 
     """None where neither an audit nor a valid judge can speak for people."""
     if audit.decides:
         return by_audit(measured, calibration, audit)
-    if calibration.carries:
-        return Adjustment(measured=measured, calibration=calibration, values=None)
-    return None
+    if not calibration.carries:
+        return None
+    copies = Copies(calibration, by_trial=measured.by_trial)
+    copies.add(measured.arm, measured.rows)
+    calibration = attrs.evolve(calibration, copies=copies.chance)
+    return Adjustment(measured=measured, calibration=calibration, values=None)
 
 
 def by_audit(measured: Measurement, calibration: Calibration, audit: RunAudit) -> Adjustment:
@@ -223,6 +227,9 @@ def describe(adjustment: Adjustment, adjusted: Adjusted) -> str:
         skipped = len(adjustment.values) - adjusted.n_labels
         gaps = f", and counts the {skipped:,} skipped as unknown" if skipped else ""
         return f"{opening} That rests on an audit, {labels} drawn at random from this run{gaps}."
+    worth = round(adjusted.n_labels * adjustment.calibration.worth)
+    if worth < adjusted.n_labels:
+        labels += f" (worth {worth:,} here, where the judge's errors repeat with the transcripts)"
     if adjusted.basis == "corrected":
         return (
             f"{opening} That rests on {labels} and corrects for the judge's errors both ways, so "

@@ -38,6 +38,13 @@ class Calibration:
     """With conflicts settled for the judge, so that they earn no credit as false alarms."""
     scale: float = 1.0
     """For planning: as if there were this many times as many labels."""
+    copies: float = 0.0
+    """The chance that two of the measured values are verdicts on one transcript."""
+
+    @property
+    def worth(self) -> float:
+        """What each label counts for, given that the judge's errors repeat with the copies."""
+        return 1 / (1 / self.scale + self.trust.n_labels * self.copies)
 
     @property
     def needs_audit(self) -> bool:
@@ -110,10 +117,10 @@ class Calibration:
     def _meld(self, judged: melding.Ends, tail: float, decided: float, *, rough: bool) -> Bounds:
         from oloproof.stats import melding
 
-        lows = [melding.low(x, rough=rough) for x in class_samples(self.patterns, self.scale)]
+        lows = [melding.low(x, rough=rough) for x in class_samples(self.patterns, self.worth)]
         highs = [melding.constant(1.0)] * 2
         if self.basis == "corrected":
-            samples = class_samples(self.kind_patterns, self.scale)
+            samples = class_samples(self.kind_patterns, self.worth)
             highs = [melding.high(sample, rough=rough) for sample in samples]
         rates = melding.ClassRates(*lows, *highs)
         if self.compares and self.series.spec.scope != "pair":
@@ -127,7 +134,7 @@ class Calibration:
 
     def _widen(self, bounds: Bounds, tail: float) -> Bounds:
         """For scores and pass^j: the judge is taken to be as wrong as its labels allow."""
-        samples = class_samples(self.patterns, self.scale)
+        samples = class_samples(self.patterns, self.worth)
         passes, fails = (stats.dirichlet(sample, 1 - 2 * tail)[0] for sample in samples)
         # All j passes must be seen, while one seen fail is enough.
         passes **= self.series.power or 1

@@ -68,6 +68,8 @@ class Measurement:
     """Works on samples scaled up, which the bootstrap cannot."""
     failures: int
     n_cases: int
+    by_trial: bool
+    """Whether the unit is one trial, and not a cluster."""
     causes: collections.Counter[str]
     level: float | None
     """The confidence level left for a method that needs a fixed size; None in a stopped run."""
@@ -191,6 +193,7 @@ def measure(
         planning_method=exact,
         failures=failures,
         n_cases=len(reached),
+        by_trial=sampling.by_trial,
         causes=causes,
         level=None if sampling.stopped else policy.confidence_level + 2 * tail,
         early_tail=tail,

@@ -163,7 +163,8 @@ class _SuiteProgress:
                 if arm is not None and id(arm) not in parts:
                     parts[id(arm)] = self._part_of(arm)
             baseline = parts.get(id(target.baseline))
-            one.add(table.rows(target.series, parts[id(target.arm)], baseline, self._by_round))
+            part = parts[id(target.arm)]
+            one.add(part, table.rows(target.series, part, baseline, self._by_round))
         self.finished += 1
         # A stop that would spare nothing is no stop, and the whole plan then decides. Only the
         # FAIL of a count is sure to outlast that.

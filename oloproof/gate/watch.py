@@ -9,6 +9,7 @@ import attrs
 
 from oloproof import stats
 from oloproof.gate.calibration import Calibration, calibrate
+from oloproof.gate.copies import Copies
 from oloproof.gate.differences import lacking_trials
 from oloproof.gate.limits import window
 from oloproof.gate.measure import early_tail
@@ -18,6 +19,7 @@ from oloproof.gate.table import Table
 from oloproof.gate.targets import Target
 from oloproof.gate.values import Cell, Row, Unknown, range_of, unit_of, units_of
 from oloproof.model.result import State
+from oloproof.model.run import Arm
 from oloproof.model.validation import Validation
 
 Window = tuple[float | None, float | None]
@@ -86,7 +88,13 @@ class Watch:
     """A rule on an interval. Its bets are won exactly when the gate's own interval decides it."""
 
     def __init__(
-        self, target: Target, policy: Policy, planned: list[Row], by_trial: bool, limits: _Limits
+        self,
+        target: Target,
+        policy: Policy,
+        planned: list[Row],
+        by_trial: bool,
+        limits: _Limits,
+        calibration: Calibration | None,
     ) -> None:
         self.target = target
         self.failed = False
@@ -100,12 +108,15 @@ class Watch:
             for name, rows in slices(target.rule, planned).items()
         }
         self._open = set(self._slices)
+        self._copies: dict[str | None, Copies] = {}
+        if calibration is not None:
+            self._copies = {name: Copies(calibration, by_trial=by_trial) for name in self._slices}
 
     @property
     def passed(self) -> bool:
         return not self._open
 
-    def add(self, rows: list[Row]) -> None:
+    def add(self, arm: Arm, rows: list[Row]) -> None:
         """Take the rows of the next unit of the order, and look again."""
         for name, chosen in slices(self.target.rule, rows).items():
             if not chosen:
@@ -113,6 +124,12 @@ class Watch:
             part = self._slices[name]
             for cells in units_of(chosen, self._by_trial):
                 part.add(cells, self._missing_fails)
+            if copies := self._copies.get(name):
+                copies.add(arm, chosen)
+                # The gate's interval is now wider than the one that the limits were moved for.
+                if copies.chance:
+                    self._open.add(name)
+                    continue
             decidable = part.observed > 0 and (
                 self._allowed is None
                 or part.missing / (part.missing + part.observed) <= self._allowed
@@ -135,7 +152,7 @@ class CountWatch:
         self.failed = False
         self._failures: collections.Counter[str | None] = collections.Counter()
 
-    def add(self, rows: list[Row]) -> None:
+    def add(self, arm: Arm, rows: list[Row]) -> None:
         for name, chosen in slices(self.target.rule, rows).items():
             self._failures[name] += sum(cells.count(0.0) for _, cells in chosen)
             self.failed = self.failed or self._failures[name] > self.target.rule.limit
@@ -166,7 +183,7 @@ def watch(
         )
     else:
         limits = _on_the_judges_scale(target, calibration, pass_tail / 2, fail_tail / 2)
-    return Watch(target, policy, planned, by_round, limits)
+    return Watch(target, policy, planned, by_round, limits, calibration)
 
 
 def _on_the_judges_scale(

@@ -1,4 +1,4 @@
-"""What a judge judged and a person labels, and the digests by which labels find it again."""
+"""What a judge judged and a person labels."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from typing import Any
 import attrs
 
 from oloproof.model.answers import answer_of
-from oloproof.model.case import Case, Judgment, Recording, Subject, TrialKey
+from oloproof.model.case import Case, Judgment, Recording, TrialKey
 from oloproof.model.codec import digest, from_data, to_data
-from oloproof.model.conversation import CONVERSATION, Turn, read_conversation, write_conversation
+from oloproof.model.conversation import CONVERSATION, read_conversation, write_conversation
 from oloproof.model.masking import Masker
 from oloproof.model.run import Arm
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.reports.transcript import evidence
+from oloproof.validation.identity import identity
 
 
 @attrs.frozen(kw_only=True)
@@ -29,14 +30,14 @@ class Transcript:
     @property
     def item(self) -> str:
         """The same in every run that produces this transcript."""
-        own = _identity(self.case, self.recording, self.turn)
+        own = identity(self.case, self.recording, self.turn)
         if self.baseline is None:
             return own
-        return digest([own, _identity(self.case, self.baseline, None)])[:16]
+        return digest([own, identity(self.case, self.baseline, None)])[:16]
 
     @property
     def conversation(self) -> str:
-        return self.item if self.turn is None else _identity(self.case, self.recording, None)
+        return self.item if self.turn is None else identity(self.case, self.recording, None)
 
     @property
     def scope(self) -> str:
@@ -105,36 +106,6 @@ def judged_in(arm: Arm, judge: EvaluatorSpec) -> Iterator[tuple[TrialKey, Transc
                     baseline=baseline,
                 )
                 yield trial.key, transcript, verdict
-
-
-def _identity(case: Case, recording: Recording, index: int | None) -> str:
-    """What was said and expected, up to a turn, without ids, timings or token counts.
-
-    Stored labels are matched by this, so it cannot change between releases. What earlier releases
-    did not record enters only where it is present.
-    """
-
-    def said(turn: Turn) -> list[Any]:
-        calls = [[call["name"], call["arguments"], call.get("result")] for call in turn.tool_calls]
-        found = turn.retrieval["candidates"] if turn.retrieval else ()
-        return [turn.asked, turn.answer, calls, [entry.get("text") for entry in found]]
-
-    conversation = recording.conversation
-    later: dict[str, Any] = {}
-    if conversation is not None and conversation.history:
-        later["history"] = [[entry["role"], entry.get("content")] for entry in conversation.history]
-    state = recording.state if conversation is None else conversation.end_state
-    if state is not None and index is None:
-        later["state"] = state
-    extra = [later] if later else []
-    if conversation is None or not conversation.turns:
-        output = recording.output
-        if isinstance(output, dict):
-            output = {key: value for key, value in output.items() if key != "usage"}
-        return digest([case.input, case.expected, output, *extra])[:16]
-    last = None if index is None else conversation.turns[index - 1]
-    reference = Subject(input=case.input, expected=case.expected, turn=last).reference
-    return digest([[said(turn) for turn in conversation.turns[:index]], reference, *extra])[:16]
 
 
 def write_transcript(transcript: Transcript) -> dict[str, Any]:
