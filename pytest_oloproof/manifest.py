@@ -11,6 +11,9 @@ from oloproof.model.case import TrialKey
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.run import Suite
 
+STOPPED = "oloproof stopped the run"
+"""What either side tells pytest. The reason itself is given once, at the end."""
+
 
 @attrs.frozen
 class Problem:

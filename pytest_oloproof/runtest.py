@@ -26,7 +26,7 @@ from pytest_oloproof.async_fixtures import FixtureLoops
 from pytest_oloproof.capture import report_printed
 from pytest_oloproof.collect import FIXTURES, JOB, is_our_fixture
 from pytest_oloproof.lookahead import AHEAD, Lookahead, Shared, call_on_its_thread
-from pytest_oloproof.manifest import Director
+from pytest_oloproof.manifest import STOPPED, Director
 from pytest_oloproof.options import Options
 from pytest_oloproof.outcomes import Outcomes
 from pytest_oloproof.serial import SerialPlayer, raise_teardown_error
@@ -34,7 +34,6 @@ from pytest_oloproof.serial import SerialPlayer, raise_teardown_error
 _NOT_OURS = object()
 _STAND_IN = object()
 """A fixture's value where the real one was not needed, or its conversation was lost."""
-_STOPPED = "oloproof stopped the run"
 
 
 class Runner:
@@ -243,8 +242,8 @@ class Runner:
             self._stop.fail(error)
         self._stop.halt()
         if not isinstance(item.stash[JOB].sink, Unstored):
-            item.session.shouldstop = item.session.shouldstop or _STOPPED
-        pytest.skip(_STOPPED)
+            item.session.shouldstop = item.session.shouldstop or STOPPED
+        pytest.skip(STOPPED)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None]:

@@ -29,7 +29,7 @@ from oloproof.reports.wording import printable
 from oloproof.store.project import StoredRun
 from oloproof.store.validations import read_validations
 from pytest_oloproof import _compat
-from pytest_oloproof.manifest import Manifest, Orders, Tally
+from pytest_oloproof.manifest import STOPPED, Manifest, Orders, Tally
 from pytest_oloproof.options import Options, check_root
 from pytest_oloproof.outcomes import FAILING, MISSING, kind_of
 
@@ -82,7 +82,7 @@ class Controller:
             raise pytest.UsageError(printable(redact(str(error)))) from None
         except OloproofError as error:
             self.stop.fail(error)
-            raise pytest.Session.Interrupted("oloproof stopped the run") from None
+            raise pytest.Session.Interrupted(STOPPED) from None
 
     def _start(self, manifest: Manifest) -> Orders | None:
         options = self._options

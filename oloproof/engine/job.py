@@ -252,7 +252,8 @@ class Job:
 
     def close(self) -> None:
         """Tear down. An error here is an ordinary failure, and the result is kept."""
-        session, self.session = self.session, None
+        session = self.session
+        self.session = None
         if session is None:
             return
         try:

@@ -30,7 +30,8 @@ def fix_missing(measured: Measurement) -> str:
     if set(measured.causes) == {NOT_RUN}:
         return f"run the whole suite: {missing} did not run"
     ranked = sorted(measured.causes.items(), key=lambda item: (-item[1], item[0]))
-    causes = [f"{n:,} x {cause.partition(chr(10))[0]:.100}" for cause, n in ranked[:2]]
+    first_lines = [(cause.partition("\n")[0], n) for cause, n in ranked[:2]]
+    causes = [f"{n:,} x {line:.100}" for line, n in first_lines]
     if len(ranked) > 2:
         causes.append("...")
     return f"fix the errors behind {missing} ({'; '.join(causes)})"

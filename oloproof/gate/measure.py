@@ -12,6 +12,7 @@ import attrs
 
 from oloproof import stats
 from oloproof.gate.differences import preferences
+from oloproof.gate.limits import Bounds
 from oloproof.gate.policy import Policy
 from oloproof.gate.values import (
     Absent,
@@ -27,7 +28,6 @@ from oloproof.model.interval import Interval
 from oloproof.model.result import Metric, TurnCount
 from oloproof.model.run import Arm
 
-Bounds = tuple[float, float]
 Method = Callable[[stats.Sample], Bounds]
 
 

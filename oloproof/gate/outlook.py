@@ -92,7 +92,9 @@ def _passes(rule: Rule, bounds: tuple[float, float]) -> bool:
 
 def _best_rows(target: Target, known: bool, by_trial: bool) -> list[Row]:
     """The planned values, each as good for the rule as it could be."""
-    rule, series, baseline = target.rule, target.series, target.baseline
+    rule = target.rule
+    series = target.series
+    baseline = target.baseline
     table = Table()
     end = 0 if rule.lower_is_better else 1
     if baseline is None:

@@ -37,7 +37,8 @@ def approximate(sample: Sample, level: float) -> tuple[float, float] | None:
     lower, upper = dirichlet(sample, level)
 
     # A resample is the number of times that each kind of cluster is drawn.
-    random, chances = np.random.default_rng(0), counts / counts.sum()
+    random = np.random.default_rng(0)
+    chances = counts / counts.sum()
     columns = np.array([sizes, residuals, residuals**2, residuals * sizes, sizes**2]).T
     batches = (random.multinomial(clusters, chances, _BATCH) for _ in range(0, _RESAMPLES, _BATCH))
     n, r, rr, rn, nn = np.concatenate([batch @ columns for batch in batches]).T
@@ -48,5 +49,6 @@ def approximate(sample: Sample, level: float) -> tuple[float, float] | None:
     if rank == 0:  # Too few resamples to see that far into the tail.
         return lower, upper
     a, b = sample.value_range
-    low, high = mean - error * max(t[-rank], 0), mean - error * min(t[rank - 1], 0)
+    low = mean - error * max(t[-rank], 0)
+    high = mean - error * min(t[rank - 1], 0)
     return max(lower, float(a + (b - a) * low)), min(upper, float(a + (b - a) * high))

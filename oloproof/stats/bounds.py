@@ -43,7 +43,8 @@ def _remembered(
 
 def _dirichlet(sample: Sample, level: float) -> tuple[float, float]:
     def bound(side: Side, tail: float) -> float:
-        side, z = _with_worst_unit(side, sample.largest), _probit(tail)
+        side = _with_worst_unit(side, sample.largest)
+        z = _probit(tail)
 
         def excess(gap: float) -> float:
             # On the probit scale this is nearly straight, so a few steps find its root.
@@ -82,7 +83,8 @@ def betting(sample: Sample, level: float) -> tuple[float, float]:
         part, below = np.modf(side.gaps * _BETTING_STEPS)
         shares = np.r_[side.counts * (1 - part), side.counts * part]
         counts = np.bincount(np.r_[below, below + 1].astype(int), shares)
-        values, counts = np.flatnonzero(counts) / _BETTING_STEPS, counts[counts != 0]
+        values = np.flatnonzero(counts) / _BETTING_STEPS
+        counts = counts[counts != 0]
 
         def shortfall(mean: float) -> float:
             log_wealth = np.log(1 - STAKES + STAKES * values / mean) @ counts
@@ -127,7 +129,9 @@ def find_root(rising: Callable[[float], float], side: Side, z: float) -> float:
     total = (counts * sizes).sum()
     mean = float((counts * gaps).sum() / total)
     error = math.sqrt((counts * (gaps - mean * sizes) ** 2).sum()) / total
-    low, high, steps = 0.0, 1.0, [2.0, 2.0]
+    low = 0.0
+    high = 1.0
+    steps = [2.0, 2.0]
     x = float(max(mean + z * error, mean / 10))
     previous: tuple[float, float] | None = None
     while high - low > 1e-14:
@@ -144,5 +148,6 @@ def find_root(rising: Callable[[float], float], side: Side, z: float) -> float:
         if not low < x + step < high or (len(steps) > 6 and abs(step) > steps[-2] / 2):
             step = (low + high) / 2 - x
         steps.append(abs(step))
-        previous, x = (x, y), x + float(step)
+        previous = (x, y)
+        x = x + float(step)
     return low

@@ -25,9 +25,11 @@ def chance_positive(weights: Floats, counts: Floats) -> float:
     weights = weights / np.abs(weights).max()  # First, so that squares cannot underflow.
     weights /= math.sqrt((counts * weights**2).sum())
     mean = float((counts * weights).sum())
-    start, end = 1e-4 / max(1, abs(mean)), 8.0
+    start = 1e-4 / max(1, abs(mean))
+    end = 8.0
     # Single precision is several times faster, and enough to find where the integrand dies out.
-    squares, rough_counts = np.square(weights, dtype=np.float32), counts.astype(np.float32)
+    squares = np.square(weights, dtype=np.float32)
+    rough_counts = counts.astype(np.float32)
     while end < 1e12 and (rough_counts * np.log1p(squares * np.float32(end**2))).sum() < 2 * _DECAY:
         end *= 2
 
@@ -36,8 +38,10 @@ def chance_positive(weights: Floats, counts: Floats) -> float:
     series = [0j]
     if len(weights) > _FEW:
         small = np.abs(weights) * end < 0.5
-        ratios, terms = weights[small] * end, counts[small]
-        weights, counts = weights[~small], counts[~small]
+        ratios = weights[small] * end
+        terms = counts[small]
+        weights = weights[~small]
+        counts = counts[~small]
         for power in range(1, 60):
             terms *= ratios
             series.append(1j**power * terms.sum() / power)
@@ -46,7 +50,8 @@ def chance_positive(weights: Floats, counts: Floats) -> float:
 
     def log_phi(step: float) -> tuple[Floats, Floats]:
         u = np.exp(np.arange(math.log(start), math.log(end), step))
-        products, rest = np.outer(u, weights), np.polyval(series[::-1], u / end)
+        products = np.outer(u, weights)
+        rest = np.polyval(series[::-1], u / end)
         log_size = rest.real - np.log1p(products**2) @ counts / 2
         return log_size, rest.imag + np.arctan(products) @ counts
 

@@ -46,7 +46,8 @@ def sides(sample: Sample) -> tuple[Side, Side]:
     table = np.fromiter(itertools.chain.from_iterable(sample.units), float).reshape(-1, 3)
     counts = np.fromiter(sample.units.values(), float)
     present = (counts > 0) & (table[:, 2] > 0)
-    (lowest, highest, sizes), counts = table[present].T, counts[present]
+    (lowest, highest, sizes) = table[present].T
+    counts = counts[present]
 
     def side(distances: Floats) -> Side:
         gaps = distances / (b - a or 1)
@@ -56,7 +57,8 @@ def sides(sample: Sample) -> tuple[Side, Side]:
         # Sorting by gap first is several times faster than one sort on both keys.
         order = gaps.argsort()
         order = order[sizes[order].argsort(kind="stable")]
-        gaps, ordered = gaps[order], sizes[order]
+        gaps = gaps[order]
+        ordered = sizes[order]
         firsts = np.flatnonzero(
             (np.diff(gaps, prepend=-1) != 0) | (np.diff(ordered, prepend=0) != 0)
         )

@@ -18,10 +18,8 @@ from oloproof.model.errors import OloproofError
 from oloproof.model.words import some
 from pytest_oloproof import _compat
 from pytest_oloproof.hookcalls import plugin_name
-from pytest_oloproof.manifest import Manifest, Orders, Problem, Tally
+from pytest_oloproof.manifest import STOPPED, Manifest, Orders, Problem, Tally
 from pytest_oloproof.session import Controller
-
-_STOPPED = "oloproof stopped the run"
 
 
 class Distributor:
@@ -73,7 +71,7 @@ class Distributor:
         elif problem := difference(controller.manifest.suites, manifest.suites):
             differs = f"worker {node.gateway.id} differs from the first: {problem}"
             controller.stop.fail(OloproofError(differs))
-            raise pytest.Session.Interrupted(_STOPPED)
+            raise pytest.Session.Interrupted(STOPPED)
         if self._orders is not None:
             self._playing.add(node)
             self.send(node, "orders", to_json(self._orders))
@@ -128,7 +126,7 @@ class Distributor:
         """xdist lets workers finish the items they hold, which here would cost money."""
         session: Any = self._config.pluginmanager.get_plugin("dsession")
         if self.controller.stop.error is not None:
-            session.shouldstop = session.shouldstop or _STOPPED
+            session.shouldstop = session.shouldstop or STOPPED
         if (session.shouldstop or regardless) and not self._stop_was_sent:
             self._stop_was_sent = True
             for node in list(self._channels):
