@@ -10,7 +10,7 @@ import attrs
 import click
 
 from oloproof.engine.results import with_project_patterns
-from oloproof.model.errors import DatasetError, SetupError
+from oloproof.model.errors import SetupError
 from oloproof.model.masking import Masker
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.secrets import mask_keys
@@ -32,17 +32,20 @@ class Privacy:
     def add(self, patterns: Iterable[str]) -> None:
         self.masker = Masker([*self.masker.patterns, *patterns])
 
+    def masked(self, text: str) -> str:
+        return self.masker.text(mask_keys(text))
+
     def shown(self, text: str) -> str:
-        return printable(self.masker.text(mask_keys(text)))
+        return printable(self.masked(text))
 
 
-def _privacy() -> Privacy:
+def current_privacy() -> Privacy:
     return click.get_current_context().ensure_object(Privacy)
 
 
 def _open_project(_context: object, _option: object, store: str | None) -> Project:
     project = Project.find(store)
-    _privacy().add(read_config(project.root).redact)
+    current_privacy().add(read_config(project.root).redact)
     return project
 
 
@@ -61,7 +64,7 @@ def resolve(project: Project, reference: str) -> StoredRun:
     """The run, with the project's patterns among its own. What is said from now on obeys both."""
     found = project.resolve(reference)
     run = with_project_patterns(project, found.run)
-    _privacy().add(run.info.redact)
+    current_privacy().add(run.info.redact)
     return attrs.evolve(found, run=run)
 
 
@@ -71,18 +74,6 @@ def find(project: Project, reference: str) -> StoredRun:
     for note in found.notes:
         warn(note)
     return found
-
-
-def masker(project: Project, source: object) -> Masker:
-    """What masks the cases of a stored run. The user's own files are converted as they are."""
-    from oloproof.engine.sources import names_run
-
-    if not isinstance(source, str) or not names_run(source, Path()):
-        return Masker(())
-    try:
-        return Masker(resolve(project, source).run.info.redact)
-    except SetupError as error:
-        raise DatasetError(str(error)) from None
 
 
 def stale_latest(found: StoredRun) -> str | None:
@@ -123,7 +114,7 @@ def case_ids(found: StoredRun, arms: Iterable[Arm], typed: Sequence[str]) -> lis
 def say_other_failures(run: RunInfo, *, has_cases: bool) -> None:
     """What went wrong in a run outside its conversations."""
     if not has_cases:
-        why = f": {one_line(_privacy().shown(run.fault), 300)}" if run.fault else ""
+        why = f": {one_line(current_privacy().shown(run.fault), 300)}" if run.fault else ""
         say(f"{run.id} ended before it had any case{why}", "red")
     elif run.ordinary_failures:
         names = f": {some(run.failed_tests)}" if run.failed_tests else ""
@@ -131,11 +122,11 @@ def say_other_failures(run: RunInfo, *, has_cases: bool) -> None:
 
 
 def warn(text: str) -> None:
-    click.secho(f"warning: {_privacy().shown(text)}", err=True, fg="yellow")
+    click.secho(f"warning: {current_privacy().shown(text)}", err=True, fg="yellow")
 
 
 def say(text: str = "", style: str | None = None) -> None:
-    _echo(_privacy().shown(text), style)
+    _echo(current_privacy().shown(text), style)
 
 
 def say_lines(lines: Iterable[Line]) -> None:
@@ -169,5 +160,5 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(" ".join(_privacy().shown(cell).split())) for cell in row))
+        table.add_row(*(Text(" ".join(current_privacy().shown(cell).split())) for cell in row))
     Console(width=10_000).print(table)

@@ -9,18 +9,12 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import click
 
-from oloproof.cli.console import (
-    PATH,
-    json_option,
-    masker,
-    say,
-    say_json,
-    say_lines,
-    store_option,
-    warn,
-)
+from oloproof.cli import console
+from oloproof.cli.console import PATH, json_option, say, say_json, say_lines, store_option, warn
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
+from oloproof.model.masking import Masker
+from oloproof.model.secrets import map_text
 from oloproof.model.words import count
 from oloproof.reports.files import write_new
 from oloproof.store.project import Project
@@ -60,6 +54,15 @@ def _census(found: Dataset) -> dict[str, Any]:
     }
 
 
+def _rows_masker(project: Project, source: str | list[str]) -> Masker:
+    """What masks the cases of a stored run. The user's own files are converted as they are."""
+    from oloproof.engine.sources import names_run
+
+    if isinstance(source, str) and names_run(source, Path()):
+        return Masker(console.resolve(project, source).run.info.redact)
+    return Masker(())
+
+
 @click.command()
 @click.argument("sources", metavar="FILE...", nargs=-1, required=True)
 @click.option("--session", "sessions", metavar="ID", multiple=True, help="Keep only these.")
@@ -86,14 +89,15 @@ def dataset(
 
     source = sources[0] if len(sources) == 1 else list(sources)
     found = open_dataset(source, Path(), project, sessions or None, on_unknown)
-    hidden = masker(project, source)
+    masker = _rows_masker(project, source)
     if output is not None:
-        rows = (write_row(hidden.record(case)) for case in found)
+        rows = (write_row(masker.record(case)) for case in found)
         text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
         write_new(output, text.encode(errors="backslashreplace"))
     census = _census(found)
     if as_json:
-        say_json(hidden.data(census))
+        shown = console.current_privacy().masked
+        say_json({key: map_text(value, shown) for key, value in census.items()})
         return
     say(f"format: {', '.join(found.formats)}")
     repeated = "" if census["cases"] == len(found) else f" ({count(census['cases'], 'case')})"

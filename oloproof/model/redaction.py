@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from oloproof.model.errors import SetupError
 from oloproof.model.words import suggest
@@ -59,6 +59,9 @@ _PHONE = re.compile(
     """,
     re.VERBOSE,
 )
+
+_ESCAPE = re.compile(r"\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4})")
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
 
 def _matches(pattern: re.Pattern[str], text: str) -> Iterator[_Span]:
@@ -138,13 +141,38 @@ def _finder(pattern: object) -> tuple[str, _Finder]:
         raise SetupError(f"redact: {pattern!r:.80} is not a regular expression: {error}") from None
 
 
+def _readings(text: str) -> Iterator[tuple[str, Sequence[int]]]:
+    """The text as it is and with its escapes undone, each with its characters' original places.
+
+    A reason often quotes a repr or JSON, where an escape hides a gap or the start of a word.
+    """
+    yield text, range(len(text) + 1)
+    pieces = []
+    places: list[int] = []
+    done = 0
+    for escape in _ESCAPE.finditer(text):
+        code = escape[0][1:]
+        pieces += [text[done : escape.start()], _CONTROLS.get(code) or chr(int(code[1:], 16))]
+        places += range(done, escape.start() + 1)
+        done = escape.end()
+    if pieces:
+        yield "".join(pieces) + text[done:], [*places, *range(done, len(text) + 1)]
+
+
 def redactor(patterns: Iterable[str]) -> Mask:
     """What masks text by these kinds and regular expressions. Raises SetupError for a bad one."""
     finders = [_finder(pattern) for pattern in patterns]
 
     def mask(text: str) -> str:
+        if not finders:
+            return text
         # Every pattern reads the original, so that one cannot hide half a match from another.
-        found = [(start, end, word) for word, find in finders for start, end in find(text)]
+        found = [
+            (places[start], places[end], word)
+            for reading, places in _readings(text)
+            for word, find in finders
+            for start, end in find(reading)
+        ]
         if not found:
             return text
         spared = {place for span in _matches(_SPARED, text) for place in range(*span)}

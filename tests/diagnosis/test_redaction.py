@@ -53,6 +53,15 @@ def test_figures_dates_and_ids_are_left_alone(text):
     assert ALL(text) == text
 
 
+@pytest.mark.parametrize("quote", [repr, ascii, json.dumps])
+def test_the_escapes_of_quoted_text_hide_nothing(quote):
+    mask = redactor(["card", "phone", r"\b\d{3}-\d\d-\d{4}\b", "Zoë"])
+    for gap in "\n", "\t", "\r\n", "\u00a0", "\u2009":
+        for secret in "078-05-1120", "Zoë", "4155550132", CARD.replace(" ", gap):
+            text = f"It is:{gap}{secret}{gap}no less"
+            assert mask(quote(text)) == quote(mask(text)) != quote(text)
+
+
 def test_masking_twice_or_in_another_order_changes_nothing():
     patterns = ["email", "phone", "card", r"[a-z]{4,}\]?", r"\d{3} x"]
     pieces = [CARD, EMAIL, "+14155550132", "abcde", "123 x", "[card]", "ab"]
@@ -195,3 +204,12 @@ def test_a_masked_bundle_is_not_sliced_by_a_masked_value(cli, private):
     write_policy(min=0.9, by="customer")
     refused = cli("gate bundle --policy p.yaml")
     assert (refused.code, "masked" in refused.err) == (4, True)
+
+
+def test_what_is_said_about_a_users_own_file_is_masked(cli, private):
+    rows = [{"id": name, "turns": ["the same"]} for name in (EMAIL, "other")]
+    Path("log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for option in "", "--json":
+        done = cli(f"dataset log.jsonl {option}")
+        assert "[email]" in done.out + done.err
+        assert EMAIL not in done.out + done.err
