@@ -61,3 +61,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OloproofError as error:
         click.echo(f"error: {privacy.shown(str(error))}", err=True)
         return error.exit_code
+    except OSError as error:  # A traceback would exit 1, which means that a rule failed.
+        click.echo(f"error: {privacy.shown(str(error))}", err=True)
+        return OloproofError.exit_code

@@ -44,18 +44,23 @@ def failures(
         data = result_data(result)
         say_json({key: data[key] for key in ("run_id", "failure_groups", "shrunk")})
         return
-    if result.failure_groups:
-        console.say_redacted(failure_lines(result, limit))
-    elif result.arms:
-        say(f"{result.run.id}: no conversation failed or left a value missing")
-    unplayed = sum(
-        trial is None and (arm.suite.name, arm.system, *case.key) not in result.not_reached
+    counted = [
+        (arm, trial)
         for arm in result.arms
         if not arm.is_baseline
         for case, trial in arm
-    )
+        if (arm.suite.name, arm.system, *case.key) not in result.not_reached
+    ]
+    unplayed = sum(trial is None for _, trial in counted)
+    unevaluated = sum(bool(trial and arm.suite.unevaluated(trial)) for arm, trial in counted)
+    if result.failure_groups:
+        console.say_redacted(failure_lines(result, limit))
+    elif result.arms and not unevaluated:
+        say(f"{result.run.id}: no conversation failed or left a value missing")
     if unplayed:
         say(f"{count(unplayed, 'conversation')} did not run", "yellow")
+    if unevaluated:
+        say(f"{count(unevaluated, 'conversation')} not fully evaluated", "yellow")
     console.say_other_failures(result.run, has_cases=bool(result.arms))
 
 

@@ -104,11 +104,8 @@ def _decide(
     for kind, path in reports.items():
         if path is not None:
             write_report(result, kind, path)
-    if (
-        baseline is not None
-        and result.arms
-        and not any(d.measured.baseline for d in result.decisions)
-    ):
+    compares = any(decision.measured.baseline for decision in result.decisions)
+    if baseline is not None and result.arms and not compares:
         console.warn(f"{policy} has no comparison rule, so the baseline decides nothing")
     if as_json:
         say_json(result_data(result))

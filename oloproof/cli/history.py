@@ -10,13 +10,14 @@ import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, say, say_json, store_option
+from oloproof.engine.masked import check_gateable
+from oloproof.gate.policy import Policy
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.history import FlakyCase, History, Point, Trend
-from oloproof.model.masking import Masker
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.words import count
 from oloproof.reports import wording
-from oloproof.reports.files import clear_report
+from oloproof.reports.files import clear_report, write_rendered
 from oloproof.reports.history import history_data, owner, remarks, revision_words
 from oloproof.store.bundles import bundle_at, read_bundle
 from oloproof.store.config import read_config
@@ -62,9 +63,14 @@ def history(
     sources = _oldest_first(project, bundles)
     if not sources:
         raise SetupError(f"there is no run in {project.store} yet; run pytest, or name bundles")
-    found = history_of(_loaded(project, sources[-limit:]), metric)
+    newest = sources[-limit:]
+    patterns = [*read_config(project.root).redact]
+    patterns += [pattern for info, _ in newest for pattern in info.redact]
+    found = history_of(_loaded(project, newest), metric, patterns)
     if html is not None:
-        _write_page(found, html)
+        from oloproof.reports.html import history_html
+
+        write_rendered(html, history_html(found))
     if as_json:
         say_json(history_data(found))
         return
@@ -109,24 +115,20 @@ def _bundles_in(path: Path) -> list[Path]:
 
 
 def _loaded(project: Project, sources: list[_Source]) -> Iterator[tuple[RunInfo, list[Arm]]]:
-    """Every run is masked alike, so that a redacted bundle's rows match a stored run's."""
-    patterns = [*read_config(project.root).redact]
-    patterns += [pattern for info, _ in sources for pattern in info.redact]
+    """Each run with its arms. One that cannot be measured has none."""
     for info, folder in sources:
         run = project.load(info.id) if folder is None else read_bundle(folder)
-        run = Masker(patterns).record(run)
-        if not run.suites:
+        arms = run.arms()
+        if not arms:
             console.warn(f"{run.id} measured nothing, so it has no point in any metric")
-        yield run.info, run.arms()
-
-
-def _write_page(found: History, path: Path) -> None:
-    from oloproof.reports.html import history_html
-
-    try:
-        path.write_text(history_html(found), encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise OloproofError(f"{path}: cannot write the page: {error.strerror}") from None
+        try:
+            check_gateable(run.info, arms, Policy())
+        except SetupError:
+            console.warn(
+                f"{run.id} stopped early and its ids are masked, so it has no point in any metric"
+            )
+            arms = []
+        yield run.info, arms
 
 
 def _say_table(header: Sequence[str], rows: list[list[str]]) -> None:
@@ -150,7 +152,7 @@ def _say_trend(trend: Trend) -> None:
 def _point_row(point: Point) -> list[str]:
     return [
         point.run.id,
-        point.run.started[:16].replace("T", " "),
+        wording.start_time(point.run.started),
         wording.estimate(point.measured),
         _plot(point),
         revision_words(point.run.revision),

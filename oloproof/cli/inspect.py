@@ -33,7 +33,12 @@ def inspect(
     """Show conversations whole, with the output and every verdict."""
     found = console.find(project, reference)
     wanted = set(console.case_ids(found, found.arms, case_ids))
-    asked = [(a, c, t) for a in found.arms for c, t in a if not wanted or c.id in wanted]
+    asked = [
+        (arm, case, trial)
+        for arm in found.arms
+        for case, trial in arm
+        if not wanted or case.id in wanted
+    ]
     # Only the gate knows which cases a run that stopped early left out on purpose.
     is_whole = not failures and not case_ids
     result = None
@@ -44,7 +49,7 @@ def inspect(
     def is_trouble(arm: Arm, case: Case, trial: Trial | None) -> bool:
         if (arm.suite.name, arm.system, *case.key) in not_reached:
             return False
-        return trial is None or trial.failed or trial.missing
+        return trial is None or trial.failed or _lacks_a_value(arm, trial)
 
     masker = Masker(found.run.info.redact)
     chosen = [
@@ -74,6 +79,10 @@ def inspect(
         console.say_redacted(summary(result))
 
 
+def _lacks_a_value(arm: Arm, trial: Trial) -> bool:
+    return trial.missing or bool(arm.suite.unevaluated(trial))
+
+
 def _follow_ups(run: Run, masker: Masker) -> dict[TrialKey, list[str]]:
     """What the run found out about each trial afterwards, in lines."""
     lines = collections.defaultdict(list)
@@ -88,11 +97,13 @@ def _follow_ups(run: Run, masker: Masker) -> dict[TrialKey, list[str]]:
 
 
 def _show(arm: Arm, case: Case, trial: Trial | None, follow_ups: list[str]) -> None:
-    colour = "yellow" if trial is None or trial.missing else "green"
+    colour = "yellow" if trial is None or _lacks_a_value(arm, trial) else "green"
     if trial and trial.failed:
         colour = "red"
     title = f"=== {wording.trial_name(case)} [{arm.suite.name}, {arm.system}]"
     console.say_lines([(title, colour)])
     say(transcript(arm.suite, case, trial) if trial else "did not run")
+    for criterion in arm.suite.unevaluated(trial) if trial else ():
+        say(f"{criterion}: was not evaluated", "yellow")
     console.say_lines((text, None) for text in follow_ups)
     say()

@@ -18,6 +18,7 @@ from oloproof.model.masking import redacted_run
 from oloproof.model.run import Run, RunInfo, Status, Suite
 from oloproof.model.words import count, some
 from oloproof.reports.json import result_data
+from oloproof.reports.wording import start_time
 from oloproof.store.bundles import write_bundle
 from oloproof.store.project import Project, StoredRun
 from oloproof.store.runs import RunStore
@@ -72,7 +73,7 @@ def _run_row(row: dict[str, Any]) -> list[str]:
         status.append("resumed")
     return [
         row["id"],
-        row["started"][:16].replace("T", " "),
+        start_time(row["started"]),
         ", ".join(status),
         f"{row['answered']:,} of {row['planned']:,}",
         some(row["suites"], 3),

@@ -14,7 +14,7 @@ from oloproof.diagnosis.shortfalls import shortfalls
 from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.failures import Concentration, FailureGroup, FailureKind
 from oloproof.model.masking import Masker
-from oloproof.model.redaction import redactor
+from oloproof.model.redaction import Mask
 from oloproof.model.result import Result
 from oloproof.model.run import Arm
 
@@ -41,7 +41,7 @@ def failure_groups(result: Result) -> tuple[FailureGroup, ...]:
             continue
         counted = [(case, t) for case, t in arm if t and t.key not in result.not_reached]
         baseline = _baseline_of(result, arm)
-        found = _by_cause(arm, list(_members(result, arm, counted, baseline)))
+        found = _by_cause(arm, list(_members(result, arm, counted, baseline, masker.text)))
         if not found:
             continue
         members.update(found)
@@ -65,10 +65,9 @@ def failure_groups(result: Result) -> tuple[FailureGroup, ...]:
 
 
 def _members(
-    result: Result, arm: Arm, counted: list[tuple[Case, Trial]], baseline: Arm | None
+    result: Result, arm: Arm, counted: list[tuple[Case, Trial]], baseline: Arm | None, mask: Mask
 ) -> Iterator[_Member]:
     judges = arm.suite.judges
-    mask = redactor(result.run.redact)
     decisions = [
         decision
         for decision in result.decisions

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
@@ -13,6 +13,7 @@ from oloproof.gate.pairing import within_run
 from oloproof.model.case import Trial
 from oloproof.model.errors import SetupError
 from oloproof.model.history import FlakyCase, History, Point, Trend
+from oloproof.model.masking import Masker
 from oloproof.model.result import Metric
 from oloproof.model.run import Arm, RunInfo, Suite
 from oloproof.model.spec import EvaluatorSpec, changed_parts
@@ -39,11 +40,19 @@ class _Outcomes:
     by_run: list[tuple[RunInfo, list[bool]]] = attrs.Factory(list)
 
 
-def history_of(runs: Iterable[tuple[RunInfo, list[Arm]]], metric: str | None = None) -> History:
-    """`runs` come oldest first, and only one is held at a time. `metric` keeps that one alone."""
+def history_of(
+    runs: Iterable[tuple[RunInfo, list[Arm]]], metric: str | None = None, redact: Sequence[str] = ()
+) -> History:
+    """`runs` come oldest first, and only one is held at a time. `metric` keeps that one alone.
+
+    Every run is masked by `redact`, so that a redacted bundle's rows match a stored run's.
+    """
     tracker = _Tracker(metric)
     for info, arms in runs:
-        tracker.add(info, arms)
+        # A run is measured before it is masked: where it stopped early, its ids say what counts.
+        metrics = conclude(info, within_run(arms, None), None).metrics if arms else ()
+        masker = Masker(redact)
+        tracker.add(masker.record(info), masker.record(arms), metrics)
     if metric is not None and not tracker.trends:
         raise SetupError(f'no run has metric "{metric}"; {suggest(metric, tracker.known_metrics)}')
     found = (_as_flaky(*key, outcomes) for key, outcomes in tracker.outcomes.items())
@@ -62,11 +71,8 @@ class _Tracker:
         self._metric = metric
         self._settings: dict[tuple[str, str, str], _Setting] = {}
 
-    def add(self, info: RunInfo, arms: list[Arm]) -> None:
+    def add(self, info: RunInfo, arms: list[Arm], metrics: Sequence[Metric]) -> None:
         self.runs.append(info)
-        if not arms:
-            return
-        metrics = conclude(info, within_run(arms, None), None).metrics
         self.known_metrics.update(metric.metric for metric in metrics)
         for arm in arms:
             rows = _rows(arm.suite)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from oloproof.model.case import Judgment
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import PAIR, EvaluatorSpec
 
 # Spreadsheets write TRUE and FALSE in their own language.
 _YES = "pass passed p yes y true t 1 1.0 1,0 wahr vrai verdadero verdadeiro vero waar"
@@ -24,7 +24,7 @@ _SIDES = {
 
 def choices(spec: EvaluatorSpec) -> str:
     """What a person may type, in words."""
-    if spec.scope == "pair":
+    if spec.scope == PAIR:
         return "A or B or tie"
     if spec.score_range:
         return "a number from {:g} to {:g}".format(*spec.score_range)
@@ -33,14 +33,14 @@ def choices(spec: EvaluatorSpec) -> str:
 
 def can_give(spec: EvaluatorSpec, answer: str) -> bool:
     """Whether a stored answer is one of this judge's."""
-    if spec.scope == "pair":
+    if spec.scope == PAIR:
         return answer in PREFERENCES
     return read_answer(spec, answer) == answer
 
 
 def extremes(spec: EvaluatorSpec) -> tuple[str, ...]:
     """Answers among which is the furthest from any other, for a verdict that is not known."""
-    if spec.scope == "pair":
+    if spec.scope == PAIR:
         return "candidate", "baseline"
     if spec.score_range:
         return tuple(_number(end) for end in spec.score_range)
@@ -59,7 +59,7 @@ def answer_of(spec: EvaluatorSpec, judgment: Judgment) -> str | None:
         return judgment.label
     if judgment.passed is not None or judgment.score is None:
         return judgment.word
-    if spec.scope == "pair":
+    if spec.scope == PAIR:
         return {1: "candidate", -1: "baseline", 0: TIE}[round(judgment.score)]
     return _number(judgment.score)
 
@@ -67,7 +67,7 @@ def answer_of(spec: EvaluatorSpec, judgment: Judgment) -> str | None:
 def read_answer(spec: EvaluatorSpec, given: object) -> str | None:
     """What a person typed, as an answer; None if it is none of the judge's."""
     text = str(given).strip().removeprefix("'")
-    if spec.scope == "pair":
+    if spec.scope == PAIR:
         return _SIDES.get(text.casefold())
     if spec.score_range:
         low, high = spec.score_range
@@ -77,10 +77,12 @@ def read_answer(spec: EvaluatorSpec, given: object) -> str | None:
                 return _number(score)
         return None
     truth = _TRUTH.get(text.casefold())
-    if not spec.labels:
-        return None if truth is None else "pass" if truth else "fail"
-    named = (x for x in spec.labels if text.casefold() in _spellings(x))
-    return next(named, None) or _binary_labels(spec).get(truth)
+    if spec.labels:
+        named = (label for label in spec.labels if text.casefold() in _spellings(label))
+        return next(named, None) or _binary_labels(spec).get(truth)
+    if truth is None:
+        return None
+    return "pass" if truth else "fail"
 
 
 def _spellings(label: str) -> tuple[str, str]:
@@ -101,7 +103,7 @@ def share(spec: EvaluatorSpec, answer: str, label: str | None = None) -> float:
     """What an answer adds to the pass rate, the score or a label's metric, scaled to [0, 1]."""
     if label is not None:
         return float(answer == label)
-    if spec.scope == "pair":
+    if spec.scope == PAIR:
         return PREFERENCES[answer]
     if spec.score_range:
         low, high = spec.score_range

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
@@ -44,7 +44,7 @@ def from_data(data: object, kind: type[T]) -> T:
 
 
 def to_json(record: object) -> str:
-    return _compact(to_data(record))
+    return compact_json(to_data(record))
 
 
 def digest(data: object) -> str:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
 import attrs
 
 from oloproof.model.case import Judgment, Trial, TrialKey
-from oloproof.model.codec import from_data, to_data
+from oloproof.model.codec import compact_json, from_data, to_data
 from oloproof.model.followups import Fault, Preference, Reevaluation, Replay, Shrunk
 from oloproof.model.run import Run
 from oloproof.model.usage import Usage
@@ -64,7 +63,6 @@ _TYPES: dict[str, type[Entry]] = {
     "finished": Finished,
 }
 _TAGS = {kind: tag for tag, kind in _TYPES.items()}
-_compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def entry_data(entry: Entry) -> dict[str, Any]:
@@ -72,7 +70,7 @@ def entry_data(entry: Entry) -> dict[str, Any]:
 
 
 def entry_json(entry: Entry) -> str:
-    return _compact(entry_data(entry))
+    return compact_json(entry_data(entry))
 
 
 def read_entry(data: dict[str, Any]) -> Entry:

@@ -84,7 +84,7 @@ def read_table(
     header_line, delimiter, names = _header(_splits(lines), where, required, others)
     advice = f"put double quotes around text that contains {delimiter!r}"
     rows = _csv_rows(lines, delimiter, where, header_line)
-    return _named(rows, names, f"{where}:{header_line}", advice)
+    return _named(rows, names, where, header_line, advice)
 
 
 def read_sheet(
@@ -94,7 +94,7 @@ def read_sheet(
     rows = iter(rows)
     first_rows = ((number, "", cells) for number, cells in itertools.islice(rows, _HEADER_WITHIN))
     header_line, _, names = _header(first_rows, where, required, others)
-    return _named(rows, names, f"{where}:{header_line}", "give every column a name")
+    return _named(rows, names, where, header_line, "give every column a name")
 
 
 def _csv_rows(
@@ -114,10 +114,14 @@ def _csv_rows(
 
 
 def _named(
-    rows: Iterator[tuple[int, list[str]]], names: list[str], header: str, advice: str
+    rows: Iterator[tuple[int, list[str]]],
+    names: list[str],
+    where: str,
+    header_line: int,
+    advice: str,
 ) -> Iterator[tuple[int, dict[str, str]]]:
     if twice := [name for name, n in collections.Counter(names).items() if name and n > 1]:
-        raise DatasetError(f'{header}: two columns are named "{twice[0]}"; rename one')
+        raise DatasetError(f'{where}:{header_line}: two columns are named "{twice[0]}"; rename one')
     last = len(names) - 1
     for line, raw in rows:
         cells = [cell.strip() for cell in raw]
@@ -128,7 +132,7 @@ def _named(
             continue
         if any(cells[len(names) :]):
             raise DatasetError(
-                f"{header.rpartition(':')[0]}:{line}: the row has {len(cells)} cells and the "
+                f"{where}:{line}: the row has {len(cells)} cells and the "
                 f"header {len(names)}; {advice}"
             )
         yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}

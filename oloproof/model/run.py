@@ -39,6 +39,13 @@ class Suite:
         """The criteria of the evaluators that ask a model."""
         return {spec.criterion for spec in self.evaluators if spec.is_judge}
 
+    def unevaluated(self, trial: Trial) -> list[str]:
+        """The criteria that never reached an answered trial, as when the run was cut short."""
+        if trial.recording.error is not None:
+            return []
+        judged = {judgment.criterion for judgment in trial.judgments}
+        return [spec.criterion for spec in self.evaluators if spec.criterion not in judged]
+
     def planned_turns(self, case: Case) -> int | None:
         """How many turns a lost conversation would have had, where that is known."""
         if self.max_turns is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
+from oloproof.model.spec import PAIR
 from oloproof.model.validation import Agreement, Keeping, Trust
 from oloproof.model.words import count
 from oloproof.reports import wording
@@ -29,7 +30,7 @@ def agreement_lines(found: Agreement) -> Iterator[Line]:
     if found.n_reading:
         reading = count(found.n_reading, "more kept transcript")
         yield f"  not counted: {reading}, which are for reading", None
-    if judge.scope == "pair":
+    if judge.scope == PAIR:
         yield "  only pairs in which both people and the judge chose a side are counted", None
     if found.n_labels:
         yield from _table(found)

@@ -17,6 +17,7 @@ from oloproof.model.followups import Shrunk
 from oloproof.model.result import Result
 from oloproof.model.run import Arm
 from oloproof.model.words import count, some
+from oloproof.reports import wording
 from oloproof.reports.wording import one_line
 
 _EXCERPT = 60
@@ -88,7 +89,7 @@ def place(cause: Cause, result: Result) -> str:
     """The suite and the system, where the run has several to tell apart."""
     if sum(not arm.is_baseline for arm in result.arms) < 2:
         return ""
-    return ", ".join(name for name in (cause.first.suite, cause.first.system) if name != "default")
+    return wording.place(cause.first.suite, cause.first.system)
 
 
 def concentration(cause: Cause) -> str:

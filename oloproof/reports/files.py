@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from pathlib import Path
 
 from oloproof.model.errors import OloproofError, SetupError
-from oloproof.model.masking import redacted
 from oloproof.model.result import Result
+
+_NEVER_REPORTS = (
+    *(".py", ".ini", ".cfg", ".toml", ".yaml", ".yml"),
+    *(".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".sqlite"),
+)
+"""The endings of code, settings, datasets and the store."""
+
+
+def _is_no_report(path: Path) -> bool:
+    is_in_bundle = path.name == "run.json" and path.with_name("cases.jsonl").exists()
+    return path.is_dir() or is_in_bundle or path.suffix.lower() in _NEVER_REPORTS
 
 
 def clear_report(path: Path, option: str) -> None:
     """So that a command which stops early cannot leave the last one's green report in place."""
-    if path.is_dir() or path.suffix in (".py", ".jsonl", ".yaml", ".yml", ".csv", ".ini"):
-        raise SetupError(f"{option} would overwrite {path}; name a file for the report")
     try:
+        if _is_no_report(path):
+            raise SetupError(f"{option} would overwrite {path}; name a file for the report")
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_symlink() and path.is_file():
             path.write_text("")
@@ -25,9 +34,26 @@ def clear_report(path: Path, option: str) -> None:
 
 
 def write_report(result: Result, kind: str, path: Path) -> None:
-    """`kind` is json, html or markdown. Only that renderer is loaded."""
-    render = getattr(import_module(f"oloproof.reports.{kind}"), f"result_{kind}")
-    text = render(redacted(result))
+    """`kind` is json, html or markdown."""
+    write_rendered(path, _render(result, kind))
+
+
+def _render(result: Result, kind: str) -> str:
+    """Only the renderer that is needed is loaded. Each one redacts the result."""
+    if kind == "html":
+        from oloproof.reports.html import result_html
+
+        return result_html(result)
+    if kind == "markdown":
+        from oloproof.reports.markdown import result_markdown
+
+        return result_markdown(result)
+    from oloproof.reports.json import result_json
+
+    return result_json(result)
+
+
+def write_rendered(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # Lone surrogates have no UTF-8.

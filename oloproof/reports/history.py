@@ -14,8 +14,7 @@ SCHEMA = "oloproof.history/v1"
 
 
 def owner(record: Trend | FlakyCase) -> str:
-    """The suite and the system, where they have names of their own."""
-    return ", ".join(name for name in (record.suite, record.system) if name != "default")
+    return wording.place(record.suite, record.system)
 
 
 def revision_words(revision: Revision | None) -> str:

@@ -10,7 +10,7 @@ import attrs
 from oloproof.model.failures import FailureGroup
 from oloproof.model.followups import Shrunk
 from oloproof.model.masking import redacted
-from oloproof.model.result import Decision, Metric, Result
+from oloproof.model.result import Decision, Gate, Metric, Result
 from oloproof.reports.causes import shrunk_scripts
 
 SCHEMA = "oloproof.result/v1"
@@ -18,7 +18,6 @@ SCHEMA = "oloproof.result/v1"
 
 def result_data(result: Result) -> dict[str, Any]:
     result = redacted(result)
-    gate = result.gate
     run = result.run
     return {
         "schema": SCHEMA,
@@ -26,17 +25,11 @@ def result_data(result: Result) -> dict[str, Any]:
         "status": run.status.value,
         "resumed": bool(run.resumed),
         "shard": run.shard,
-        "seed": run.stopping and run.stopping.seed,
+        "seed": run.stopping.seed if run.stopping else None,
         "capped": run.capped,
         "revision": _record(run.revision),
         "confidence_level": result.confidence_level,
-        "gate": gate
-        and {
-            "release_action": gate.release_action.value,
-            "exit_code": gate.exit_code,
-            "decisions": [decision_data(decision) for decision in gate.decisions],
-            "blockers": gate.blockers,
-        },
+        "gate": _gate(result.gate) if result.gate else None,
         "metrics": [_metric(metric) for metric in result.metrics],
         "differences": [_metric(metric) for metric in result.differences],
         "comparisons": [attrs.asdict(comparison) for comparison in result.comparisons],
@@ -59,6 +52,15 @@ def result_json(result: Result) -> str:
 
 def _record(record: Any) -> dict[str, Any] | None:
     return None if record is None else attrs.asdict(record)
+
+
+def _gate(gate: Gate) -> dict[str, Any]:
+    return {
+        "release_action": gate.release_action.value,
+        "exit_code": gate.exit_code,
+        "decisions": [decision_data(decision) for decision in gate.decisions],
+        "blockers": gate.blockers,
+    }
 
 
 def _metric(metric: Metric) -> dict[str, Any]:

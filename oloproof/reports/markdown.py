@@ -10,12 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from oloproof.model.masking import redacted
 from oloproof.model.result import Action, Decision, Metric, Result, State
 from oloproof.model.words import count, some
-from oloproof.reports import causes, wording
+from oloproof.reports import causes, selection, wording
 from oloproof.reports.transcript import transcript
 
 _BUDGET = 60_000
 """Bytes. A GitHub comment holds 65,536 characters, the tightest limit of those we aim at."""
 _ROWS = 40
+_PARAGRAPHS = 10
 _CAUSES = 10
 _TRANSCRIPT_LENGTH = 2_500
 _MARKS = {State.PASS: "✅", State.FAIL: "❌", Action.ALLOW: "✅", Action.BLOCK: "❌"}
@@ -29,7 +30,8 @@ def result_markdown(result: Result) -> str:
     blocks = []
     size = 0
     for block in itertools.chain.from_iterable(section(result) for section in sections):
-        if (size := size + len(block.encode()) + 2) > _BUDGET:
+        size += len(block.encode()) + 2
+        if size > _BUDGET:
             blocks.append("The rest is left out for size; it is in the HTML report.")
             break
         blocks.append(block)
@@ -89,8 +91,10 @@ def _head(result: Result) -> Iterator[str]:
     if failed := result.run.failed_tests:
         names = some(_code(name, 200) for name in failed)
         yield f"{wording.ordinary_failures(result.run)}: {names}"
-    yield from (f"> ⚠️ {_prose(warning)}" for warning in result.warnings[:10])
-    yield from map(_prose, result.notes[:10])
+    yield from (f"> ⚠️ {_prose(warning)}" for warning in result.warnings[:_PARAGRAPHS])
+    if rest := result.warnings[_PARAGRAPHS:]:
+        yield f"> ⚠️ The HTML report has {count(len(rest), 'more warning')}."
+    yield from map(_prose, result.notes[:_PARAGRAPHS])
     if cost := wording.run_cost(result):
         yield f"Cost: {_prose(cost)}."
 
@@ -111,12 +115,14 @@ def _rule_row(decision: Decision, result: Result) -> list[str]:
 
 
 def _rules(result: Result) -> Iterator[str]:
-    ranked = sorted(result.decisions, key=wording.urgency)
+    ranked = sorted(result.decisions, key=selection.urgency)
     if ranked:
         header = "Decision", "Rule", "Metric", f"Estimate [{wording.level(result)}]", "Wanted"
         yield _table(header, (_rule_row(decision, result) for decision in ranked))
-    telling = [d for d in ranked if d.state is not State.PASS or d.notes or wording.regressions(d)]
-    for decision in telling[:10]:
+    explained = [
+        d for d in ranked if d.state is not State.PASS or d.notes or wording.regressions(d)
+    ]
+    for decision in explained[:_PARAGRAPHS]:
         name = _code(wording.rule_name(decision, result))
         reasons = _code(", ".join(decision.reasons))
         explanation = f"{name}: {_prose(decision.explanation)} ({reasons})."
@@ -153,14 +159,14 @@ def _metric_row(metric: Metric) -> list[str]:
 
 
 def _figures(result: Result, metrics: Iterable[Metric]) -> str:
-    rows = map(_metric_row, wording.telling(result, metrics))
+    rows = map(_metric_row, selection.worth_showing(result, metrics))
     return _table(("Metric", f"Estimate [{wording.level(result)}]", "Counts"), rows)
 
 
 def _comparisons(result: Result) -> Iterator[str]:
     for pair in result.comparisons:
         yield f"### {_code(pair.system)} minus {_code(pair.baseline)}, in {_code(pair.suite)}"
-        yield _figures(result, wording.own(result.differences, pair.suite, pair.system))
+        yield _figures(result, selection.of_arm(result.differences, pair.suite, pair.system))
         for what, ids in wording.pairing(pair).items():
             yield f"- {what} ({len(ids):,}): {some(map(_code, ids), 15) or 'none'}"
 
@@ -169,8 +175,8 @@ def _metrics(result: Result) -> Iterator[str]:
     for arm in result.arms:
         key = arm.suite.name, arm.system
         yield f"### {_code(wording.arm_name(arm))}: {wording.size(arm)}"
-        yield _figures(result, wording.own(result.metrics, *key))
-        for cost in filter(None, map(wording.spending, wording.own(result.costs, *key))):
+        yield _figures(result, selection.of_arm(result.metrics, *key))
+        for cost in filter(None, map(wording.spending, selection.of_arm(result.costs, *key))):
             yield f"- {cost}"
         for what, ids in wording.instability(result, arm):
             yield f"- {_prose(what)} ({len(ids):,}): {some(map(_code, ids), 15)}"

@@ -10,18 +10,18 @@ from oloproof.model.masking import redacted
 from oloproof.model.result import Action, Decision, Gate, Metric, Result, State, TurnCount
 from oloproof.model.run import Arm
 from oloproof.model.words import count, some
-from oloproof.reports import causes, wording
+from oloproof.reports import causes, selection, wording
 
 Line = tuple[str, str | None]
 """Text, and its style: `bold`, `green`, `red` or `yellow`."""
 
-Rerun = Callable[[Trial], str]
+_RerunCommand = Callable[[Trial], str]
 
 _SHOWN = 5
 _COLOURS = {State.PASS: "green", State.FAIL: "red", Action.ALLOW: "green", Action.BLOCK: "red"}
 
 
-def summary(result: Result, rerun: Rerun | None = None) -> Iterator[Line]:
+def summary(result: Result, rerun: _RerunCommand | None = None) -> Iterator[Line]:
     """Everything but the gate's line. `rerun` gives the command that plays one trial again."""
     result = redacted(result)
     sections = [
@@ -64,7 +64,7 @@ def summary_text(result: Result) -> str:
 
 
 def _table(result: Result, metrics: Iterable[Metric]) -> Iterator[Line]:
-    shown = list(wording.telling(result, metrics))
+    shown = list(selection.worth_showing(result, metrics))
     width = max((len(metric.metric) for metric in shown), default=0)
     for metric in shown:
         yield (
@@ -86,8 +86,8 @@ def _on_turn(turn: TurnCount) -> str:
 def _arm(result: Result, arm: Arm) -> Iterator[Line]:
     key = arm.suite.name, arm.system
     yield f"{wording.arm_name(arm)}: {wording.size(arm)}, {wording.level(result)}s", "bold"
-    yield from _table(result, wording.own(result.metrics, *key))
-    for spent in filter(None, map(wording.spending, wording.own(result.costs, *key))):
+    yield from _table(result, selection.of_arm(result.metrics, *key))
+    for spent in filter(None, map(wording.spending, selection.of_arm(result.costs, *key))):
         yield f"  {spent}", None
     for what, ids in wording.instability(result, arm):
         yield f"  {what} ({len(ids)}): {some(ids, 8)}", None
@@ -99,14 +99,14 @@ def _differences(result: Result) -> Iterator[Line]:
             yield "", None
         suite = f"{pair.suite}, " if pair.suite != "default" else ""
         yield f"{suite}{pair.system} minus {pair.baseline}", "bold"
-        yield from _table(result, wording.own(result.differences, pair.suite, pair.system))
+        yield from _table(result, selection.of_arm(result.differences, pair.suite, pair.system))
         for what, ids in wording.pairing(pair).items():
             alarm = "red" if ids and what == "got worse" else None
             yield f"  {what} ({len(ids)}): {some(ids, 8) or 'none'}", alarm
 
 
 def _failures(
-    result: Result, rerun: Rerun | None, limit: int = _SHOWN, *, with_cases: bool = False
+    result: Result, rerun: _RerunCommand | None, limit: int = _SHOWN, *, with_cases: bool = False
 ) -> Iterator[Line]:
     shown = causes.leading(result, limit)
     if not shown:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn, as_text
 from oloproof.model.run import Suite
-from oloproof.reports.wording import judged_what, one_line, printable, steps
+from oloproof.reports.wording import judged_what, one_line, printable
 
 _MARGIN = 15
 
@@ -21,18 +22,23 @@ def _entry(label: str, value: object) -> str:
 def _turn(turn: Turn) -> Iterator[str]:
     user = "user" if turn.asked_by == "script" else "user (sim)"
     yield _entry(f"{turn.index} {user}", "(not recorded)" if turn.asked is None else turn.asked)
-    retrieval = turn.retrieval
+    yield from _retrieved(turn)
     for calls, text in turn.in_order():
-        yield from _steps(Turn(index=turn.index, retrieval=retrieval, tool_calls=calls))
-        retrieval = None
+        yield from map(_tool_call, calls)
         if text is not None:
             yield _entry("  assistant", text)
     if turn.answer is None:
         yield _entry("  assistant", "(no answer)")
 
 
-def _steps(turn: Turn) -> Iterator[str]:
-    return (_entry(f"  {label}", text) for label, text in steps(turn))
+def _retrieved(turn: Turn) -> Iterator[str]:
+    for found in turn.retrieval["candidates"] if turn.retrieval else ():
+        yield _entry("  retrieved", f"{found['doc_id']}: {found.get('text') or ''}")
+
+
+def _tool_call(call: dict[str, Any]) -> str:
+    result = f" -> {as_text(call['result'])}" if "result" in call else ""
+    return _entry("  tool", f"{call['name']}({as_text(call['arguments'])}){result}")
 
 
 def _history(conversation: Conversation) -> Iterator[str]:
@@ -40,7 +46,7 @@ def _history(conversation: Conversation) -> Iterator[str]:
     for message in conversation.history:
         if message["content"] is not None:
             yield _entry(f"0 {one_line(message['role'])}", message["content"])
-        yield from _steps(Turn(index=0, tool_calls=message.get("tool_calls") or []))
+        yield from map(_tool_call, message.get("tool_calls") or ())
 
 
 def _conversation(conversation: Conversation, script: list[str]) -> Iterator[str]:

@@ -4,29 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
 from oloproof.model.case import Case, Judgment, Trial
-from oloproof.model.conversation import Turn, as_text
-from oloproof.model.result import (
-    Action,
-    Comparison,
-    Cost,
-    Decision,
-    Gate,
-    Metric,
-    Result,
-    Stability,
-    State,
-)
+from oloproof.model.result import Action, Comparison, Cost, Decision, Gate, Metric, Result
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Usage
 from oloproof.model.validation import Rate
 from oloproof.model.words import count, some
-
-_Record = TypeVar("_Record", Metric, Cost, Stability)
+from oloproof.reports import selection
 
 _METHODS = {
     "dirichlet_bootstrap_t": "approximate",
@@ -160,25 +147,11 @@ def rule_detail(decision: Decision, result: Result) -> str:
     return ", ".join(filter(None, [system, decision.measured.slice]))
 
 
-def urgency(decision: Decision) -> tuple[bool, bool, bool]:
-    """Sorts what blocks first, and within that what failed."""
-    return not decision.blocks, decision.state is State.PASS, decision.state is not State.FAIL
-
-
 def gate_reason(gate: Gate) -> str:
     """What made the gate do as it did."""
     if gate.release_action is Action.ALLOW:
         return f"{count(len({d.rule_id for d in gate.decisions}), 'rule')} passed"
-    telling = [
-        decision
-        for decision in gate.decisions
-        if decision.blocks or (gate.release_action is Action.WARN and decision.state != State.PASS)
-    ]
-    by_state = {
-        state: list(dict.fromkeys(d.rule_id for d in telling if d.state is state))
-        for state in (State.FAIL, State.MANUAL_REVIEW, State.INSUFFICIENT_EVIDENCE)
-    }
-    named = [f"{state} on {', '.join(ids)}" for state, ids in by_state.items() if ids]
+    named = [f"{state} on {', '.join(ids)}" for state, ids in selection.unmet_rules(gate).items()]
     return "; ".join([*named, *gate.blockers])
 
 
@@ -250,15 +223,6 @@ def run_cost(result: Result) -> str:
     return f"{text}; not known for {some(unknown, 3)}" if unknown else text
 
 
-def steps(turn: Turn) -> Iterator[tuple[str, str]]:
-    """What the assistant did before it answered, each with its label."""
-    for found in turn.retrieval["candidates"] if turn.retrieval else ():
-        yield "retrieved", f"{found['doc_id']}: {found.get('text') or ''}"
-    for call in turn.tool_calls:
-        result = f" -> {as_text(call['result'])}" if "result" in call else ""
-        yield "tool", f"{call['name']}({as_text(call['arguments'])}){result}"
-
-
 def judged_what(judgment: Judgment) -> str:
     turn = "" if judgment.turn is None else f" on turn {judgment.turn}"
     return judgment.criterion + turn
@@ -280,28 +244,14 @@ def trial_name(case: Case) -> str:
     return f"{case.id} (repeat {case.repeat})" if case.repeat else case.id
 
 
-def own(records: Iterable[_Record], suite: str, system: str) -> list[_Record]:
-    return [record for record in records if (record.suite, record.system) == (suite, system)]
-
-
-def telling(result: Result, metrics: Iterable[Metric]) -> Iterator[Metric]:
-    """Of `pass^1` to `pass^k`, the first is the pass rate itself, and few are of interest."""
-    named = {decision.metric for decision in result.decisions}
-    listed = list(metrics)
-    highest = max((metric.power or 0 for metric in listed), default=0)
-    for metric in listed:
-        tells = metric.estimate != 1 and metric.power in (2, 3, 4, highest)
-        if metric.power is None or tells or metric.metric in named:
-            yield metric
+def place(suite: str, system: str) -> str:
+    """The suite and the system, where they have names of their own."""
+    return ", ".join(name for name in (suite, system) if name != "default")
 
 
 def arm_name(arm: Arm) -> str:
-    names = [name for name in (arm.suite.name, arm.system) if name != "default"]
-    return (", ".join(names) or "metrics") + role(arm)
-
-
-def role(arm: Arm) -> str:
-    return " (the baseline)" if arm.is_baseline and arm.system != "baseline" else ""
+    name = place(arm.suite.name, arm.system) or "metrics"
+    return f"{name} (the baseline)" if arm.is_baseline and arm.system != "baseline" else name
 
 
 def size(arm: Arm) -> str:
@@ -313,7 +263,7 @@ def level(result: Result) -> str:
 
 
 def instability(result: Result, arm: Arm) -> Iterator[tuple[str, tuple[str, ...]]]:
-    for found in own(result.stability, arm.suite.name, arm.system):
+    for found in selection.of_arm(result.stability, arm.suite.name, arm.system):
         for what, ids in ("flaky", found.flaky), ("always failing", found.always_failing):
             if ids:
                 yield f"{what} on {found.criterion}", ids
@@ -334,12 +284,13 @@ def ordinary_failures(run: RunInfo) -> str:
     return count(run.ordinary_failures or len(run.failed_tests), "ordinary test failure")
 
 
-def status(run: RunInfo) -> str:
-    return run.status.replace("_", " ")
+def start_time(started: str) -> str:
+    """`2026-01-31 09:30`, from a time in ISO 8601."""
+    return started[:16].replace("T", " ")
 
 
 def run_facts(run: RunInfo) -> str:
-    facts = [status(run)]
+    facts = [run.status.replace("_", " ")]
     if run.resumed:
         facts.append("resumed")
     if run.shard:

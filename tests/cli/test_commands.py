@@ -1,7 +1,12 @@
 import json
 from pathlib import Path
 
+import attrs
 import pytest
+from staged import INFO, JUDGE, SPEC, arm_of
+
+from oloproof.model.run import Run
+from oloproof.store.runs import RunStore
 
 TWO_SYSTEMS = """
 @pytest.fixture(params=["baseline", "candidate"])
@@ -67,7 +72,7 @@ def test_inspect_shows_whole_transcripts_as_text(shop, cli):
     shop.cases("fine", "bad \x1b[2J", "raise")
     shop.run()
     failures = cli("inspect latest --failures").out
-    assert "c00" not in failures
+    assert "=== c00" not in failures
     for text in "hello 1", "bad \\x1b[2J 1", "wrong", "FAIL", "the backend is down", "2 of 3":
         assert text in failures
     assert "fine 0" in cli("inspect latest --case c00").out
@@ -247,3 +252,33 @@ def test_the_parts_of_a_run_keep_its_replays_and_pairwise_verdicts(shop, cli):
         data = cli(f"{command} --policy release.yaml --json").data
         assert data["gate"]["decisions"][0]["regressions"]["flaky"] == ["c00"]
         assert [m["n_observed"] for m in data["differences"] if m["preferences"]] == [2]
+
+
+@pytest.mark.parametrize("command", ["init", "history", "runs --store", "history --html"])
+def test_a_path_that_the_system_refuses_is_an_error_and_no_traceback(shop, cli, command):
+    done = cli(f"{command} {'x' * 300}")
+    assert done.code in (2, 4)
+    assert "too long" in done.err
+
+
+@pytest.mark.parametrize(
+    "name", ["pyproject.toml", "CASES.JSONL", "old/run.json", ".oloproof/runs.sqlite"]
+)
+def test_a_report_never_takes_the_place_of_what_a_run_needs(shop, cli, name):
+    shop.write("old/cases.jsonl", "")
+    shop.write(name, "precious")
+    done = cli(f"gate latest --policy release.yaml --html {name}")
+    assert (done.code, Path(name).read_text()) == (4, "precious")
+
+
+def test_a_conversation_that_an_evaluator_never_saw_is_not_shown_as_passing(shop, cli):
+    arm = arm_of("P")
+    suite = attrs.evolve(arm.suite, evaluators=(SPEC, attrs.evolve(JUDGE, criterion="kind")))
+    with RunStore(Path(".oloproof")) as store:
+        store.create(Run(info=INFO, suites=(suite,), trials=tuple(arm.trials.values())))
+    shown = cli("inspect latest --failures").out
+    assert "1 of 1 conversation failed or left a value missing" in shown
+    assert "kind: was not evaluated" in shown
+    assert cli("failures latest").out == "1 conversation not fully evaluated\n"
+    cli("report latest --output r.html")
+    assert '"id":"c0","tags":["missing"]' in Path("r.html").read_text("utf-8")

@@ -139,3 +139,18 @@ def test_a_mistake_is_named(cli):
         refused = cli(f"history {arguments}")
         assert refused.code == 4
         assert message in refused.err
+
+
+def test_masked_ids_do_not_change_the_figures_of_a_run_that_stopped_early(cli):
+    Path("oloproof.yaml").write_text("redact: [email]\n")
+    policy = {"stop_early": True, "rules": [{"metric": "agrees", "min": 0.8}]}
+    play(ids=[f"{n}@example.com" for n in range(60)], policy=policy)
+    (trend,) = cli("history --json").data["metrics"]
+    assert [(point["n_observed"], point["n_missing"]) for point in trend["points"]] == [(28, 0)]
+
+    # Without the original ids, nothing tells which cases counted.
+    cli("export latest --output bundle")
+    shutil.rmtree(".oloproof")
+    done = cli("history bundle --json")
+    assert done.data["metrics"] == []
+    assert "its ids are masked" in done.err

@@ -74,7 +74,14 @@ def search(driver, text):
 
 def click(driver, selector):
     """From a script, which is much quicker than the driver's own click."""
-    script = "document.querySelector(arguments[0]).click(); setTimeout(arguments[1])"
+    driver.execute_script("document.querySelector(arguments[0]).click()", selector)
+
+
+def follow(driver, selector):
+    """Click a link. The page redraws on `popstate`, which always comes before `hashchange`."""
+    script = """const [selector, done] = arguments;
+        addEventListener("hashchange", () => done(), { once: true });
+        document.querySelector(selector).click()"""
     driver.execute_async_script(script, selector)
 
 
@@ -108,7 +115,7 @@ def test_the_gate_rules_and_causes_show_with_scripts_blocked(show, compared):
 
 def test_users_text_stays_text_and_nothing_is_loaded(show, compared, hostile, arabic):
     driver = show(compared, "#q=script")
-    click(driver, "[href*='case=%3C']")
+    follow(driver, "[href*='case=%3C']")
     assert driver.title.startswith("BLOCK")
     assert len(find(driver, "script")) == 2
     assert find(driver, "img, u, h3 b, [href^=http]") == []
@@ -243,13 +250,13 @@ def test_a_message_that_was_never_sent_is_not_drawn_as_sent(show, airline):
 
 def test_a_rule_and_a_cause_lead_to_their_conversations(show, airline):
     driver = show(airline)
-    click(driver, ".decision.fail a")
+    follow(driver, ".decision.fail a")
     assert texts(driver, "#only-title") == ["Counts against each-cabin [cabin=first class]"]
     assert texts(driver, "#found") == ["1 of 5 cases (1 of 15 conversations), the worst first."]
     click(driver, "#clear-only")
     assert len(listed(driver)) == 5
     crash = texts(driver, ".group h3").index("The application crashed on turn 2") + 1
-    click(driver, f".group:nth-child({crash}) > a")
+    follow(driver, f".group:nth-child({crash}) > a")
     assert listed(driver) == ["crash"]
 
 

@@ -216,7 +216,7 @@ def test_a_redacted_report_keeps_its_links(tmp_path):
     )
     write_report(result, "html", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
-    for text in page, result._repr_html_():
+    for text in page, result_html(result), notebook_html(result), result._repr_html_():
         assert "example.com" not in text
     assert "Read the 2 cases behind this" in page
     assert page.count('"links":["rule-1","cause-1"]') == 2

@@ -11,7 +11,10 @@ from oloproof.reports.markdown import result_markdown
 class Rendered(html.parser.HTMLParser):
     def __init__(self, markdown):
         super().__init__()
-        self.tags, self.in_code, self.prose, self.code = collections.Counter(), False, "", ""
+        self.tags = collections.Counter()
+        self.in_code = False
+        self.prose = ""
+        self.code = ""
         self.feed(MarkdownIt().enable("table").render(markdown))
 
     def handle_starttag(self, tag, _):
@@ -22,8 +25,10 @@ class Rendered(html.parser.HTMLParser):
         self.in_code = False
 
     def handle_data(self, data):
-        self.code += data * self.in_code
-        self.prose += data * (not self.in_code)
+        if self.in_code:
+            self.code += data
+        else:
+            self.prose += data
 
 
 def test_the_gate_is_first_and_what_blocks_leads(compared):
@@ -52,5 +57,5 @@ def test_it_fits_a_pull_request_comment_however_large_the_result(compared):
     )
     text = result_markdown(huge)
     assert 50_000 < len(text.encode()) <= 65_536
-    for part in "BLOCK", "And 460 more.", "left out for size", compared.run.id:
+    for part in "BLOCK", "And 460 more.", "90 more warnings", "left out for size", compared.run.id:
         assert part in text

@@ -9,7 +9,7 @@ from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.followups import Preference
 from oloproof.model.result import Result
 from oloproof.model.run import Arm
-from oloproof.reports import wording
+from oloproof.reports import selection, wording
 from oloproof.reports.html.links import Links
 from oloproof.reports.html.suspects import Merit, beyond_limit
 from oloproof.reports.html.transcripts import Data, Shared, filled, transcript
@@ -95,7 +95,7 @@ class _Candidate:
                 self._counts_regressions = True
                 self._broke.update(decision.regressions.broke)
                 self._flaky.update(decision.regressions.flaky)
-        for stability in wording.own(result.stability, arm.suite.name, arm.system):
+        for stability in selection.of_arm(result.stability, arm.suite.name, arm.system):
             self._flaky.update(stability.flaky)
 
     def facts(self) -> Data:
@@ -147,6 +147,9 @@ class _Candidate:
         key = self._arm.suite.name, self._arm.system, case.id, case.repeat
         tags = _trial_tags(trial)
         notes = [_trouble(trial)]
+        if trial and (unevaluated := self._arm.suite.unevaluated(trial)):
+            tags = ["failing", "missing"] if trial.failed else ["missing"]
+            notes.append(f"not evaluated on {', '.join(unevaluated)}")
         worse = self._pair.worse.get(case.id, ()) if self._pair else ()
         if tags == ["passing"] and any(name in self._merit.scores for name in worse):
             tags = ["scored"]  # Its checks passed, but "Passing" would hide that its score fell.

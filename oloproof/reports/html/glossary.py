@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from oloproof.model.result import Action, Gate, Metric, Result, State
+from oloproof.model.result import Action, Metric, Result, State
 
 STATES = {
     State.PASS: "The evidence shows that the rule is met.",
@@ -17,21 +17,12 @@ ACTIONS = {
     Action.BLOCK: "This version may not be released.",
 }
 
-_LEADS = {
+LEADS = {
     State.FAIL: "Failed",
     State.MANUAL_REVIEW: "Waiting for a person's review",
     State.INSUFFICIENT_EVIDENCE: "Too little evidence to decide",
 }
-
-
-def unmet_rules(gate: Gate) -> dict[str, list[str]]:
-    """The ids of the rules that made the gate block or warn, under what is wrong with them."""
-    telling = [d for d in gate.decisions if d.blocks or gate.release_action is Action.WARN]
-    found = {
-        lead: list(dict.fromkeys(d.rule_id for d in telling if d.state is state))
-        for state, lead in _LEADS.items()
-    }
-    return {lead: rule_ids for lead, rule_ids in found.items() if rule_ids}
+"""What stands before the names of the rules that are in each state."""
 
 
 def meaning(metric: Metric) -> str:

@@ -10,9 +10,10 @@ from importlib import resources
 import jinja2
 
 from oloproof.model.history import History
+from oloproof.model.masking import redacted
 from oloproof.model.result import Decision, Result
 from oloproof.model.words import count, some
-from oloproof.reports import causes, wording
+from oloproof.reports import causes, selection, wording
 from oloproof.reports import history as history_words
 from oloproof.reports.agreement import figures
 from oloproof.reports.html import axis, glossary
@@ -25,6 +26,7 @@ _SCRIPTS = ("elements", "address", "search", "chat", "case", "list")
 
 
 def result_html(result: Result) -> str:
+    result = redacted(result)
     links = Links(result)
     script = "\n".join(_asset(f"scripts/{name}.js") for name in _SCRIPTS)
     data = json.dumps(case_list(result, links), ensure_ascii=False, separators=(",", ":"))
@@ -44,6 +46,7 @@ def result_html(result: Result) -> str:
 
 def notebook_html(result: Result) -> str:
     """The gate, the rules and the metrics as plain tables, which take the notebook's own style."""
+    result = redacted(result)
     return wording.printable(_fill("notebook.html", result=result, rules=_rules(result)))
 
 
@@ -66,6 +69,7 @@ def _fill(template: str, **names: object) -> str:
     )
     environment.globals.update(
         w=wording,
+        selection=selection,
         axis=axis,
         glossary=glossary,
         figures=figures,
@@ -98,4 +102,4 @@ def _rules(result: Result) -> dict[str, list[Decision]]:
     rules: dict[str, list[Decision]] = {}
     for decision in result.decisions:
         rules.setdefault(decision.rule_id, []).append(decision)
-    return dict(sorted(rules.items(), key=lambda rule: min(map(wording.urgency, rule[1]))))
+    return dict(sorted(rules.items(), key=lambda rule: min(map(selection.urgency, rule[1]))))
