@@ -50,8 +50,12 @@ def result_of(
     elif baseline is None and not found.system:
         baseline = info.baseline
     arms = found.arms
-    if policy is not None:
-        check_gateable(info, arms, policy)
+    try:
+        check_gateable(info, arms, policy or Policy())
+    except SetupError as error:
+        if policy is not None:
+            raise
+        notes.append(f"the figures may be wrong, since {error}")
     pairing = pair_up(arms, baseline, policy, info)
     info = attrs.evolve(info, notes=tuple(notes))
     validations = [*read_validations(project.root), *found.run.validations]

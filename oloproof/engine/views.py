@@ -86,10 +86,9 @@ class Evaluation(Result):
         return summary_text(self)
 
     def _repr_html_(self) -> str:
-        from oloproof.model.masking import redacted
         from oloproof.reports.html import notebook_html
 
-        return notebook_html(redacted(self))
+        return notebook_html(self)
 
     def __repr__(self) -> str:
         return f"<Evaluation {self.run.id}>"

@@ -280,7 +280,7 @@ def _read_turn(entry: object, index: int, script: Sequence[str] | None) -> Turn:
     if type(found_index) is not int or found_index != index:
         raise _breach(f'indexes must run 1, 2, 3; turn {index} has "index" {found_index!r}')
     latency = reply.pop("latency", None)
-    if latency is not None and not _is_seconds(latency):
+    if latency is not None and not (isinstance(latency, int | float) and latency >= 0):
         raise _breach(f'turn {index}: "latency" must be seconds; found {latency!r}')
     asked = reply.pop("asked", None)
     if asked is None and script is not None:
@@ -288,7 +288,8 @@ def _read_turn(entry: object, index: int, script: Sequence[str] | None) -> Turn:
     known: dict[str, Any] = {
         "asked": None if asked is None else as_text(snapshot(asked)),
         "asked_by": str(reply.pop("asked_by", "script")),
-        "latency": latency,
+        # Stored runs may hold an infinite or boolean latency, and must still open.
+        "latency": latency if _is_seconds(latency) else None,
     }
     # A reply may have keys of its own with these names. In another shape, they stay in `extra`.
     if _is_seconds(reply.get("first_token")):

@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 from oloproof.model.conversation import read_conversation
-from oloproof.model.errors import SetupError, SystemContractError
+from oloproof.model.errors import SetupError
 from oloproof.model.result import Preferences, Regressions, State
 from oloproof.model.run import Status, Stopping
 from oloproof.model.usage import Usage
@@ -88,10 +88,9 @@ def test_the_json_holds_it_all(full):
 
 
 @pytest.mark.parametrize("latency", [math.inf, 10**400, False], ids=["infinite", "huge", "false"])
-def test_a_latency_that_no_report_could_hold_is_refused(latency):
+def test_a_latency_that_no_report_could_hold_is_unknown(latency):
     payload = {"declared_turns": 1, "turns": [{"index": 1, "answer": "a", "latency": latency}]}
-    with pytest.raises(SystemContractError, match="must be seconds"):
-        read_conversation(payload, None)
+    assert read_conversation(payload, None).turns[0].latency is None
 
 
 def test_a_data_frame_has_a_row_for_each_value_of_each_metric(compared):
