@@ -41,8 +41,8 @@ _TELLING = re.compile(
     "|text|content|answer|reply|response|output|result|message|body"
 )
 _CALL_KEYS = frozenset(("tool_calls", "tool_call", "tools_called", "function_call", "tool_use"))
-_CALL_TYPES = ("tool_use", "tool_call", "function_call")
-_NAME_KEYS = frozenset(("name", "tool", "tool_name", "function", "function_name", "action"))
+CALL_TYPES = ("tool_use", "tool_call", "function_call")
+NAME_KEYS = ("tool_name", "function_name", "tool", "function", "name", "action")
 ARGUMENT_NAMES = frozenset((*ARGUMENT_KEYS, "tool_input", "action_input", "kwargs"))
 
 spelling = functools.lru_cache(maxsize=4096)(normal_name)
@@ -128,9 +128,9 @@ def holds_call(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     keys = {spelling(key) for key, item in value.items() if item not in (None, "", [])}
-    if keys & _CALL_KEYS or (keys & _NAME_KEYS and keys & ARGUMENT_NAMES):
+    if keys & _CALL_KEYS or (keys & ARGUMENT_NAMES and not keys.isdisjoint(NAME_KEYS)):
         return True
-    if value.get("type") in _CALL_TYPES:
+    if value.get("type") in CALL_TYPES:
         return True
     return any(map(holds_call, value.values()))
 

@@ -22,7 +22,9 @@ from oloproof.messages.live_runs import read_run
 from oloproof.messages.live_vendors import read_vendor_response
 from oloproof.messages.read import is_message, read_messages
 from oloproof.messages.turns import after_last_user
+from oloproof.messages.unread_calls import has_unread_calls
 from oloproof.model.codec import as_data, fields_of
+from oloproof.model.conversation import UNSEEN_CALLS
 
 _PLAIN = (str, int, float, bool, type(None))
 # The Agents SDK's `agents` is left out, since many applications have a package of that name.
@@ -46,6 +48,7 @@ def read_live_reply(value: Any, asked: str | None) -> Any:
         reply = _with_answer(fields, asked)
         if isinstance(value, ReplyMapping):
             reply.call_positions = value.call_positions
+        _mark_unread_calls(reply)
         return reply
     if (result := read_framework_result(value, asked)) is not None:
         return read_live_reply(result.mapping(), asked)
@@ -143,6 +146,32 @@ def _with_answer(fields: dict[str, Any], asked: str | None) -> ReplyMapping:
         if key != "answer" and (key not in reply or value):
             reply[key] = plain_usage(value) if key == "usage" else value
     return reply
+
+
+def _mark_unread_calls(reply: ReplyMapping) -> None:
+    """Keep checks on tools from passing on a reply that has its calls under another key."""
+    if "tool_calls" in reply:
+        return
+    rest = {key: value for key, value in reply.items() if key not in ("answer", "retrieval")}
+    for key, value in rest.items():
+        if has_unread_calls(str(key), _since_last_user(value)):
+            why = f'the reply\'s "{key}" holds calls; list this turn\'s under "tool_calls"'
+            reply.setdefault(UNSEEN_CALLS, why)
+
+
+def _since_last_user(value: Any) -> Any:
+    """Of a list of messages as plain data, those of this turn. Any other value, as it is."""
+    if not isinstance(value, list):
+        return value
+    questions = [place for place, item in enumerate(value) if _is_question(item)]
+    return value[max(questions, default=-1) + 1 :]
+
+
+def _is_question(item: Any) -> bool:
+    """A tool's result may come in the user's name too, but as a list of parts."""
+    if not isinstance(item, dict):
+        return False
+    return item.get("role") == "user" and isinstance(item.get("content"), str)
 
 
 def _declared(value: Any, fields: dict[str, Any]) -> dict[str, Any]:

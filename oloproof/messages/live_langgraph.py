@@ -110,10 +110,7 @@ class GraphSteps:
         if not nested:
             self.interrupts += data.get(INTERRUPT) or ()
         if mode == "values" or (mode is None and isinstance(data.get("messages"), list | tuple)):
-            if not nested and data.keys() != {INTERRUPT}:
-                self.state = data
-            new = self._of_this_turn(data.get("messages") or [])
-            return self._add_messages(new, only_objects=True) if not nested else False
+            return self._add_state(data, nested)
         if mode is None:
             self._unclear = data
         messages = []
@@ -123,6 +120,17 @@ class GraphSteps:
                     self._written.update(update)
                 messages += self._of_this_turn(_messages_in(update))
         return self._add_messages(messages)
+
+    def _add_state(self, state: Mapping[str, Any], nested: bool) -> bool:
+        new = list(filter(is_langchain_message, self._of_this_turn(state.get("messages") or [])))
+        if nested:
+            # A subgraph may have a history of its own, which ends with the task that it was given.
+            tasks = [place for place, message in enumerate(new) if role_in(message) == "user"]
+            self._add_messages(new[max(tasks, default=-1) + 1 :])
+            return False
+        if state.keys() != {INTERRUPT}:
+            self.state = state
+        return self._add_messages(new)
 
     def _add_event(self, event: Mapping[str, Any]) -> bool:
         """One of `astream_events`."""
@@ -134,10 +142,10 @@ class GraphSteps:
             return self._add_messages([output])
         return bool(kind == "on_chat_model_stream" and event["data"]["chunk"].content)
 
-    def _add_messages(self, messages: list[Any], only_objects: bool = False) -> bool:
+    def _add_messages(self, messages: list[Any]) -> bool:
         shows = False
         for message in messages:
-            if not is_langchain_message(message) and (only_objects or not is_message(message)):
+            if not _is_any_message(message):
                 continue
             if role_in(message) not in ("assistant", "tool"):
                 continue

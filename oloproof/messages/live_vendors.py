@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from oloproof.messages.keys import fields_of
 from oloproof.messages.live_reply import LiveReply, ending, usage_of
+from oloproof.messages.parts import read_arguments
 from oloproof.messages.responses import read_response
+from oloproof.messages.unread_calls import has_unread_calls
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import Unavailable
 
 CUT_OFF = "the stream was cut off before the model finished"
+_DELTA_KEYS = ("content", "refusal", "tool_calls", "function_call")
 
 
 def read_vendor_response(data: Any) -> LiveReply | None:
@@ -46,7 +50,9 @@ def _first_choice(data: dict[str, Any]) -> dict[str, Any]:
 
 def _stop_reason(data: dict[str, Any]) -> Any:
     if data.get("object") != "response":
-        return _first_choice(data).get("finish_reason") or data.get("stop_reason")
+        candidate = (data.get("candidates") or [{}])[0]
+        reason = fields_of(_first_choice(data) or candidate).get("finish_reason")
+        return reason or data.get("stop_reason") or data.get("stopReason")
     status = data.get("status") or "completed"
     if status == "incomplete":
         return (data.get("incomplete_details") or {}).get("reason") or status
@@ -90,7 +96,7 @@ class CompletionChunks:
         raise_reported_error(data)
         choice = _first_choice(data)
         delta = choice.get("delta") or {}
-        shows = any(delta.get(key) for key in ("content", "refusal", "tool_calls", "function_call"))
+        shows = any(delta.get(key) for key in _DELTA_KEYS)
         if not self._completions or (shows and self._completions[-1].is_over(data.get("id"))):
             self._completions.append(_Completion())
         self._completions[-1].add(data, choice)
@@ -125,6 +131,9 @@ class _Completion:
             self._reason = choice["finish_reason"]
             self._id = data.get("id")
         delta = choice.get("delta") or {}
+        for key in delta.keys() - _DELTA_KEYS:
+            if has_unread_calls(key, delta[key]):
+                raise ValueError(f'a chunk has the unknown key "{key}", which holds a tool call')
         for key in ("content", "refusal"):
             piece = delta.get(key)
             if isinstance(piece, list):  # Mistral's models send their reasoning as parts.
@@ -139,9 +148,7 @@ class _Completion:
     def _add_to_call(self, piece: dict[str, Any]) -> None:
         function = piece.get("function") or piece.get("custom") or {}
         call = self._open_calls.get(piece.get("index"))
-        # Gemini and Ollama give every call the same index, or none, so a new id counts too.
-        is_another = call and function.get("name") and piece.get("id") not in (None, call["id"])
-        if call is None or is_another:
+        if call is None or _begins_another(call, piece.get("id"), function):
             call = {"id": piece.get("id"), "name": None, "arguments": ""}
             self._calls.append(call)
             self._open_calls[piece.get("index")] = call
@@ -154,6 +161,20 @@ class _Completion:
         message = {key: "".join(pieces) for key, pieces in self._texts.items()}
         choice = {"message": {**message, "tool_calls": self._calls}, "finish_reason": self._reason}
         return {"choices": [choice], **self._about}
+
+
+def _begins_another(call: dict[str, Any], call_id: Any, function: dict[str, Any]) -> bool:
+    """Gemini and Ollama give every call the same index, or none, and at times no id either."""
+    name = function.get("name")
+    if not name:
+        return False
+    if call_id not in (None, call["id"]) or call["name"] not in (None, name):
+        return True
+    # Some servers repeat the name with each piece, but whole arguments have no further piece.
+    is_whole = call["arguments"].endswith("}") and isinstance(
+        read_arguments(call["arguments"]), dict
+    )
+    return is_whole and bool(as_text(function.get("arguments") or "").strip())
 
 
 class ResponseEvents:
@@ -201,7 +222,8 @@ class AnthropicEvents:
             raise Unavailable(CUT_OFF)
         if self._message is None:
             self._message = {**data["message"], "usage": _counted(data["message"])}
-            self._blocks = {}
+            # A call that the model's own code makes comes whole, in the message's first event.
+            self._blocks = dict(enumerate(data["message"].get("content") or ()))
         elif kind == "content_block_start":
             self._blocks[data["index"]] = dict(data["content_block"])
         elif kind == "content_block_delta":

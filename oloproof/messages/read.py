@@ -283,8 +283,9 @@ def _add_calls(parts: list[Part], calls: list[ToolCall]) -> None:
             by_id[part.id, part.name].append(place)
             by_content[digest([part.name, part.arguments])].append(place)
     for call in calls:
-        places = by_id.get((call.id, call.name)) if call.id else None
-        if by_content and not call.id:
+        if call.id:
+            places = by_id.get((call.id, call.name))
+        else:
             places = by_content.get(digest([call.name, call.arguments]))
         if not places:
             parts.append(call)

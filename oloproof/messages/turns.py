@@ -130,7 +130,8 @@ def retrieval_of(query: Any, passages: Iterable[Any]) -> dict[str, Any]:
         if passage.get("type") == "constructor" and isinstance(passage.get("kwargs"), dict):
             passage = passage["kwargs"]
         about = passage.get("metadata")
-        fields = {**about, **_given(passage)} if isinstance(about, dict) else _given(passage)
+        fields = dict(about) if isinstance(about, dict) else {}
+        fields |= {key: value for key, value in passage.items() if value is not None}
         doc_id = _first(fields, "doc_id", "id", "doc_uri", "source")
         candidate = {"doc_id": str(number if doc_id is None else doc_id)}
         text = _first(passage, "text", "page_content", "content", "context")
@@ -138,10 +139,6 @@ def retrieval_of(query: Any, passages: Iterable[Any]) -> dict[str, Any]:
             candidate["text"] = text
         candidates.append(candidate)
     return {"query": query, "candidates": candidates}
-
-
-def _given(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _first(fields: dict[str, Any], *keys: str) -> Any:
