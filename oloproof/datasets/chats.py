@@ -6,7 +6,7 @@ from typing import Any
 
 from oloproof.datasets.native import make_case, read_error
 from oloproof.datasets.references import expected_by_turn, expected_tools
-from oloproof.datasets.transcript import context, mark_unseen_calls, transcribe
+from oloproof.datasets.transcript import context, transcribe
 from oloproof.messages import (
     Message,
     UnknownShape,
@@ -15,11 +15,10 @@ from oloproof.messages import (
     read_messages,
     read_response,
 )
-from oloproof.messages.keys import holds_call, spelling
+from oloproof.messages.keys import spelling
 from oloproof.model.case import Case, Recording
 
 _KEYS = ("messages", "conversations", "conversation", "contents")
-_CALL_KEYS = {"tool_calls", "tools_called", "function_call", "function_calls", "tool_uses"}
 _SIDES = {"system": "system", "user": "user", "assistant": "assistant", "bot": "assistant"}
 _BESIDE_SIDES = ("tool_calls", "expected", "expected_tools")
 
@@ -53,15 +52,6 @@ def _case(fields: dict[str, Any], messages: list[Message]) -> Case | None:
     dialogue = read_dialogue(messages)
     if not dialogue.turns:
         return None
-    if not any(turn.tool_calls for turn in dialogue.turns):
-        for key, value in fields.items():
-            if (
-                spelling(key) in _CALL_KEYS
-                and value
-                and (isinstance(value, list) or holds_call(value))
-            ):
-                why = f'"{key}" stands beside the messages; move it into the assistant\'s message'
-                mark_unseen_calls(dialogue.turns, why)
     given, conversation = transcribe(dialogue.turns, history=dialogue.opening)
     labels = [{"message": n, **m.labels} for n, m in enumerate(messages, 1) if m.labels]
     recording = Recording(

@@ -131,8 +131,8 @@ def role_column(names: Collection[str]) -> str | None:
 @functools.lru_cache(maxsize=64)
 def columns_of(names: tuple[str, ...], by_message: bool) -> Columns:
     """Raises ValueError where a column's meaning would be a guess."""
-    # Tables under our own names have always had every other column as metadata, and so in the
-    # digests that pair them with baselines.
+    # A table under our own names keeps every other column as metadata, even one that is read too.
+    # The digests that pair its cases with stored baselines depend on that.
     is_own = "conversation_id" in names and "user" in names and not by_message
     unused = ("user", "assistant") if by_message else ("role", "content", "tool_call_id")
     of = {}
@@ -147,6 +147,8 @@ def columns_of(names: tuple[str, ...], by_message: bool) -> Columns:
                 f'both "{found[0]}" and "{found[1]}" could be the column "{meaning}"; give that '
                 "name to the one that is"
             )
+    if not by_message and of.keys().isdisjoint(("tool_name", "tool_calls")):
+        of.pop("tool_result", None)  # No column says whose result it is.
     for name in names:
         meant = None if name in of.values() else near_miss(name, _OWN[2:] if is_own else _OWN)
         if meant and meant not in of and meant not in unused:
@@ -164,6 +166,7 @@ def columns_of(names: tuple[str, ...], by_message: bool) -> Columns:
 
 def check_structures(row: dict[str, Any]) -> None:
     """Refuse a record whose structure would be taken for text, or whose calls for metadata."""
+    by_message = has_messages(set(map(spelling, row)))
     for key, value in row.items():
         name = spelling(key)
         if not value or not isinstance(value, dict | list):
@@ -171,7 +174,7 @@ def check_structures(row: dict[str, Any]) -> None:
         if name in _NAMES["content"]:
             if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
                 raise UnknownShape(f'"{key}" is a structure, not text')
-        elif name in _NAMES["user"] + _NAMES["assistant"] and not has_messages(row):
+        elif name in _NAMES["user"] + _NAMES["assistant"] and not by_message:
             raise UnknownShape(f'"{key}" is a structure, not text')
         elif not any(name in known for known in _NAMES.values()) and holds_call(value):
             raise UnknownShape(f'the unknown key "{key}" holds a tool call')

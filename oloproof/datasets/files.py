@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import json
 import re
 from collections.abc import Iterator
@@ -37,9 +38,8 @@ def is_json(text: str) -> bool:
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        twice = next(
-            key for (key, _), kept in zip(pairs, [*found, None], strict=False) if key != kept
-        )
+        counts = collections.Counter(key for key, _ in pairs)
+        twice = next(key for key, number in counts.items() if number > 1)
         raise ValueError(f'duplicate key "{twice}"; keep one')
     return found
 

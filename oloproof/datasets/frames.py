@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import decimal
 import io
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +15,21 @@ from oloproof.datasets.kinds import NotRead
 from oloproof.messages.embedded import embedded_json
 from oloproof.model.errors import DatasetError, describe
 
+_CONVERSATIONS = {"messages", "conversations", "turns", "contents"}
+
 
 def is_missing(value: Any) -> bool:
     """Whether this is one of the values with which pandas marks an empty cell."""
     if isinstance(value, float):
-        return value != value
+        return math.isnan(value)
     return type(value).__name__ in ("NAType", "NaTType")
+
+
+def is_blank(row: Any) -> bool:
+    """Whether a row has nothing but spaces. It makes no difference, as in any other table."""
+    if not isinstance(row, dict):
+        return False
+    return all(isinstance(cell, str) and not cell.strip() for cell in row.values())
 
 
 def without_missing(row: Any) -> Any:
@@ -31,9 +42,9 @@ def without_missing(row: Any) -> Any:
 def frame_rows(frame: Any) -> list[Any] | None:
     """The rows of a pandas or Polars data frame or an Arrow table, or None for anything else."""
     if hasattr(frame, "to_pylist"):
-        return [_present(row) for row in frame.to_pylist()]
+        return [_row(row) for row in frame.to_pylist()]
     if hasattr(frame, "to_dicts"):
-        return [_present(row) for row in frame.to_dicts()]
+        return [_row(row) for row in frame.to_dicts()]
     if not hasattr(frame, "columns"):
         return None
     if not hasattr(frame, "reset_index"):
@@ -45,17 +56,34 @@ def frame_rows(frame: Any) -> list[Any] | None:
         frame = frame.reset_index(named)
     if {"trace", "trace_id"} <= set(frame.columns):  # What mlflow.search_traces returns.
         return [embedded_json(trace) for trace in frame["trace"]]
-    return [
-        {key: value for key, value in row.items() if value is not None and not is_missing(value)}
-        for row in frame.to_dict("records")
-    ]
+    return [_decoded(_filled(row)) for row in frame.to_dict("records")]
+
+
+def _row(cells: dict[str, Any]) -> dict[str, Any]:
+    return _decoded(_present(cells))
+
+
+def _filled(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if value is not None and not is_missing(value)}
+
+
+def _decoded(row: dict[str, Any]) -> dict[str, Any]:
+    """A column often has each whole conversation as JSON text, as a CSV file would."""
+    if "input" in row:
+        return row  # Beside an input, such text is metadata.
+    for key in row.keys() & _CONVERSATIONS:
+        if isinstance(row[key], str) and row[key].startswith("["):
+            with contextlib.suppress(ValueError):  # The row is refused later, with its place.
+                row[key] = embedded_json(row[key])
+    return row
 
 
 def _present(value: Any) -> Any:
     """A column of structures gives every row the keys of all the others, as nulls."""
     if isinstance(value, dict):
-        kept = {k: v for k, v in value.items() if v is not None and not is_missing(v)}
-        return {key: _present(item) for key, item in kept.items()}
+        return {key: _present(item) for key, item in _filled(value).items()}
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        return _present(dict(value))  # Arrow gives a map as a list of pairs.
     if isinstance(value, list):
         return [_present(item) for item in value]
     return float(value) if isinstance(value, decimal.Decimal) else value
@@ -73,7 +101,7 @@ def parquet_rows(path: Path, data: bytes) -> Iterator[Any]:
         # pandas keeps an index with no name in a column of its own.
         columns = [name for name in file.schema_arrow.names if "__index_level_" not in name]
         for batch in file.iter_batches(1024, columns=columns, use_threads=False):
-            yield from map(_present, batch.to_pylist())
+            yield from map(_row, batch.to_pylist())
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise DatasetError(f"{path}: the Parquet file is damaged ({describe(error)})") from None
 

@@ -35,6 +35,7 @@ _DETAILS: dict[str, Any] = {
     "timed_out": bool,
     "masked": bool,
 }
+"""The keys of a row's "recording", with their types."""
 _BLANK = Recording()
 
 
@@ -61,8 +62,9 @@ def write_row(case: Case) -> dict[str, Any]:
         row["output"] = recording.output
     if recording.error is not None:
         row["error"] = recording.error
-    if details := {k: v for k in _DETAILS if (v := getattr(recording, k)) != getattr(_BLANK, k)}:
-        row["recording"] = details
+    changed = [key for key in _DETAILS if getattr(recording, key) != getattr(_BLANK, key)]
+    if changed:
+        row["recording"] = {key: getattr(recording, key) for key in changed}
     return row
 
 
@@ -72,7 +74,7 @@ def with_id(case: Case) -> Case:
 
 
 @functools.lru_cache(maxsize=4096)
-def _spelling(key: str) -> str:
+def _own_spelling(key: str) -> str:
     return _KNOWN.get(normal_name(key).replace("_", ""), key)
 
 
@@ -84,10 +86,10 @@ def near_miss(key: str, known: tuple[str, ...]) -> str | None:
 
 def known_keys(row: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of the row in which our keys have our spelling: `groupId` becomes `group_id`."""
-    fields = {_spelling(key): value for key, value in row.items()}
+    fields = {_own_spelling(key): value for key, value in row.items()}
     if len(fields) < len(row):
-        names = [_spelling(key) for key in row]
-        twice = [key for key in row if names.count(_spelling(key)) > 1]
+        names = [_own_spelling(key) for key in row]
+        twice = [key for key in row if names.count(_own_spelling(key)) > 1]
         raise ValueError(f'"{twice[0]}" and "{twice[1]}" are the same key; keep one')
     return fields
 
@@ -105,7 +107,7 @@ def native_case(fields: dict[str, Any]) -> Case:
     script = None
     if isinstance(given, dict):
         if "turns" not in given:
-            given = {"turns" if _spelling(k) == "turns" else k: v for k, v in given.items()}
+            given = {"turns" if _own_spelling(k) == "turns" else k: v for k, v in given.items()}
         if "turns" in given:
             script = _script(given["turns"])
         if "history" in given and (script or "goal" in given):
@@ -115,9 +117,9 @@ def native_case(fields: dict[str, Any]) -> Case:
 
 def make_case(fields: dict[str, Any], given: Any, recording: Recording | None) -> Case:
     """A case from what is left of its row. Its id is empty if the row has none."""
-    case_id = read_id(fields.pop("id", None), "id") or read_id(
-        fields.pop("question_id", None), "question_id"
-    )
+    case_id = read_id(fields.pop("id", None), "id")
+    if case_id is None:
+        case_id = read_id(fields.pop("question_id", None), "question_id")
     group_id = read_id(fields.pop("group_id", None), "group_id")
     repeat = fields.pop("repeat", None)
     expected = fields.pop("expected", None)

@@ -11,6 +11,7 @@ from typing import Any
 
 from oloproof.datasets import references
 from oloproof.datasets.references import expected_by_turn, expected_in, expected_tools
+from oloproof.datasets.transcript import mark_calls_in_answers
 from oloproof.messages import (
     Message,
     UnknownShape,
@@ -27,6 +28,10 @@ _DEEPEVAL = frozenset(
     ("actual_output", "expected_output", "expected_tools", "expected_outcome", "scenario")
 )
 _TELLING = _DEEPEVAL | references.KEYS | {"user_input"}
+_ANSWER_KEYS: dict[str | None, tuple[str, ...]] = {
+    "ragas": ("reference", "ground_truth"),
+    "inspect": ("target",),
+}
 
 
 def convert(fields: dict[str, Any]) -> str | None:
@@ -35,9 +40,8 @@ def convert(fields: dict[str, Any]) -> str | None:
         return None
     given = {spelling(key): value for key, value in fields.items() if value is not None}
     tool = _tool(given)
-    answer_keys = {"ragas": ("reference", "ground_truth"), "inspect": ("target",)}.get(tool or "")
     try:
-        expected = expected_in(fields, answer_keys or ())
+        expected = expected_in(fields, _ANSWER_KEYS.get(tool, ()))
     except ValueError:
         if tool == "ragas":
             raise
@@ -112,7 +116,9 @@ def _deepeval(fields: dict[str, Any], given: dict[str, Any]) -> None:
             fields.pop("turns", None)
             fields["input"] = {"goal": given["scenario"]}
             persona = given.get("user_description") or given.get("persona")
-            if persona := persona.get("characteristics") if isinstance(persona, dict) else persona:
+            if isinstance(persona, dict):
+                persona = persona.get("characteristics")
+            if persona:
                 fields["input"]["persona"] = persona
         return
     asked = given.get("input")
@@ -121,14 +127,15 @@ def _deepeval(fields: dict[str, Any], given: dict[str, Any]) -> None:
         if isinstance(given["actual_output"], dict | list):
             fields["output"] = given["actual_output"]
             return
-        reply = {key: given.get(key) for key in ("tools_called", "mcp_tools_called")}
-        reply |= {"content": given["actual_output"]}
-        _record(fields, asked, {**reply, "retrieval_context": given.get("retrieval_context")})
+        beside = ("tools_called", "mcp_tools_called", "retrieval_context")
+        reply = {key: given.get(key) for key in beside}
+        _record(fields, asked, {**reply, "content": given["actual_output"]})
 
 
 def _record(fields: dict[str, Any], asked: str, reply: dict[str, Any]) -> None:
     messages = [Message("user", [asked]), read_message({"role": "assistant", **reply})]
     turns = tuple(read_dialogue(messages).turns)
+    mark_calls_in_answers(turns)
     fields["conversation"] = write_conversation(Conversation(turns=turns, declared_turns=1))
 
 
@@ -168,7 +175,9 @@ def adk_row(case: dict[str, Any]) -> dict[str, Any]:
             "goal": scenario["conversation_plan"],
         }
         persona = scenario.get("user_persona")
-        if persona := persona.get("description") if isinstance(persona, dict) else persona:
+        if isinstance(persona, dict):
+            persona = persona.get("description")
+        if persona:
             row["input"]["persona"] = persona
     if state := fields.pop("final_session_state", None):
         row["expected"] = {**(row.get("expected") or {}), "state": state}

@@ -71,7 +71,7 @@ class _Reader:
         self.paths: dict[Path, Path] = {}
 
     def read(self, source: Any) -> Dataset:
-        for number, item in enumerate(_items(source), 1):
+        for number, item in _numbered_items(source):
             if isinstance(item, str | os.PathLike):
                 self.add_path(self.base / item)
             else:
@@ -82,7 +82,8 @@ class _Reader:
             names = some(map(str, self.paths.values()))
             unread = [*found.left_out, *found.passed_over]
             why = f"; left out: {some_left_out(unread)}" if unread else ""
-            raise DatasetError(f"{names}{': ' if names else ''}the dataset is empty{why}")
+            where = f"{names}: " if names else ""
+            raise DatasetError(f"{where}the dataset is empty{why}")
         return Dataset(
             cases=_identified(found.cases),
             formats=tuple(found.formats),
@@ -107,7 +108,7 @@ class _Reader:
         self.findings.passed_over.append(LeftOut(where=str(where), why=why))
 
     def add_folder(self, folder: Path) -> None:
-        spans: dict[Path, range] = {}
+        positions: dict[Path, range] = {}  # Where each file's cases are among all the cases.
         for path in kinds.list_folder(folder):
             if os.path.isdir(path):
                 self.pass_over(path, "a hidden or linked folder; name it to read it")
@@ -115,12 +116,12 @@ class _Reader:
                 start = len(self.findings.cases)
                 if self.is_new(path):
                     self.add_listed_file(path)
-                spans[path] = range(start, len(self.findings.cases))
+                positions[path] = range(start, len(self.findings.cases))
             elif advice := kinds.advice_for(kinds.suffix_of(path)):
                 self.findings.leave_out(str(path), advice)
             else:
                 self.pass_over(path, "hidden, or not named as a dataset")
-        self.drop_sources_of_exports(spans)
+        self.drop_sources_of_exports(positions)
 
     def add_listed_file(self, path: Path) -> None:
         data = read_bytes(path, DatasetError, files.MAX_FILE_BYTES)
@@ -132,21 +133,21 @@ class _Reader:
         except kinds.NotRead as refusal:
             self.findings.leave_out(str(path), refusal.why)
 
-    def drop_sources_of_exports(self, spans: dict[Path, range]) -> None:
+    def drop_sources_of_exports(self, positions: dict[Path, range]) -> None:
         """A workbook is often kept beside the CSV that was saved from it. The text file counts."""
         cases = self.findings.cases
         exports = {
-            path.with_suffix(""): path for path in spans if path.suffix.lower() in kinds.TEXT
+            path.with_suffix(""): path for path in positions if path.suffix.lower() in kinds.TEXT
         }
         dropped: set[int] = set()
-        for path, span in spans.items():
+        for path, own in positions.items():
             stem = path.with_name(path.name.removesuffix(".gz")).with_suffix("")
             export = exports.get(stem, path)
-            if export is path:
+            if export is path or path.suffix.lower() in kinds.TEXT:
                 continue
-            exported = {native.with_id(cases[number][1]).key for number in spans[export]}
-            if any(native.with_id(cases[number][1]).key in exported for number in span):
-                dropped.update(span)
+            exported = {native.with_id(cases[number][1]).key for number in positions[export]}
+            if any(native.with_id(cases[number][1]).key in exported for number in own):
+                dropped.update(own)
                 self.findings.leave_out(str(path), f"{export.name} has cases with the same ids")
         cases[:] = [entry for number, entry in enumerate(cases) if number not in dropped]
 
@@ -158,12 +159,13 @@ class _Reader:
             self.add_workbook(path, data)
         elif kind == "parquet":
             for number, row in enumerate(frames.parquet_rows(path, data), 1):
-                self.add_object(f"{path} (row {number})", row, from_file=True)
+                if not frames.is_blank(row):
+                    self.add_object(f"{path} (row {number})", row, from_file=True)
         elif kind == "yaml":
             self.add_yaml(path, decode_text(data, path, DatasetError))
         else:
             text = decode_text(data, path, DatasetError)
-            del data
+            del data  # A large file is then held once, and not twice.
             self.add_text(path, text)
         self.rows.end_source()
 
@@ -199,11 +201,8 @@ class _Reader:
             try:
                 self.add_table(name, read_sheet(rows or [], name, _COLUMNS, columns.HEADERS))
             except NoHeader as error:
-                why = (
-                    "a hidden sheet"
-                    if rows is None
-                    else f"row {str(error).removeprefix(f'{name}:')}"
-                )
+                problem = str(error).removeprefix(f"{name}:")
+                why = "a hidden sheet" if rows is None else f"row {problem}"
                 problems.append(LeftOut(where=name, why=why))
         if sheets and len(problems) == len(sheets):
             raise kinds.NotRead(path, f"{problems[0].why}. {_OTHER_COLUMNS}")
@@ -254,17 +253,17 @@ class _NoRows(kinds.NotRead):
     """A YAML file that holds something else, such as a policy."""
 
 
-def _items(source: Any) -> Iterable[Any]:
+def _numbered_items(source: Any) -> Iterable[tuple[int, Any]]:
     if isinstance(source, str | os.PathLike | Mapping):
-        return [source]
+        return [(1, source)]
     if (rows := frames.frame_rows(source)) is not None:
-        return rows
+        return [(number, row) for number, row in enumerate(rows, 1) if not frames.is_blank(row)]
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         advice = "; call it to get its rows" if callable(source) else ""
         raise DatasetError(
             f"a dataset is a path or an iterable of rows; found {type(source).__name__}{advice}"
         )
-    return source
+    return enumerate(source, 1)
 
 
 def _identified(found: list[tuple[str, Case]]) -> tuple[Case, ...]:
@@ -276,7 +275,8 @@ def _identified(found: list[tuple[str, Case]]) -> tuple[Case, ...]:
     for where, case in found:
         if not case.id:
             case = native.with_id(case)
-            copies[case.key] = copy = copies.get(case.key, 0) + 1
+            copy = copies.get(case.key, 0) + 1
+            copies[case.key] = copy
             if copy > 1:
                 case = attrs.evolve(case, id=f"{case.id}-{copy}")
         if case.key in places:

@@ -13,11 +13,11 @@ from oloproof.datasets.table import add_table
 from oloproof.datasets.traces import langfuse, mlflow, otel
 from oloproof.datasets.traces.sessions import Traces
 from oloproof.datasets.traces.spans import Span
+from oloproof.datasets.transcript import key_with_unread_calls, mark_unseen_calls
 from oloproof.messages import is_message
 from oloproof.messages.embedded import TOO_DEEP
-from oloproof.messages.keys import holds_call, spelling
+from oloproof.messages.keys import spelling
 from oloproof.model.case import Case
-from oloproof.model.conversation import UNSEEN_CALLS, Conversation
 from oloproof.model.errors import DatasetError, describe
 from oloproof.model.words import some
 
@@ -32,6 +32,11 @@ _LISTS = ("traces", "data", "cases", "tests", "goldens", "samples", "scripts", "
 """Keys under which a file may keep its rows."""
 _ABOUT_A_LIST = {"name", "title", "description", "version", "meta", "next_page_token", *_LISTS}
 _OWN_KEYS = ("input", "turns", "messages", "conversations")
+_ROW_KEYS = {
+    *_OWN_KEYS,
+    *("conversation", "contents", "role", "user_input", "scenario", "eval_cases"),
+    *("conversation_id", "id", "question"),
+}
 _PLAIN_KEYS = {"id", "input", "expected", "metadata", "group_id", "repeat"}
 _SESSION_KEYS = {"session_id", "conversation_id", "thread_id", "chat_id", "dialogue_id"}
 _ANSWER_KEYS = {"response", "completion", "answer", "reply", "output"}
@@ -81,7 +86,7 @@ class RowReader:
         if langfuse.is_trace(row):
             return self._add_spans("langfuse", self._langfuse.trace_spans(row, where))
         if langfuse.is_observation(row):
-            return self._add_spans("langfuse", map(self._langfuse.observation_span, [row], [where]))
+            return self._add_spans("langfuse", self._langfuse.lone_spans(row, where))
         if other_tools.is_adk_case(row):
             return self._add_adk_case(where, row)
         fields = native.known_keys(row)
@@ -116,9 +121,10 @@ class RowReader:
         if case is None:
             self._findings.leave_out(where, "no user message")
             return
-        self._findings.add(where, case)
         if fields:
+            _mark_calls_beside(case, fields)
             self._check_metadata(where, fields, case, name)
+        self._findings.add(where, case)
 
     def _check_metadata(self, where: str, rest: dict[str, Any], case: Case, shape: str) -> None:
         """Say so where a key of the row's that is only kept as metadata may be meant as more."""
@@ -135,15 +141,9 @@ class RowReader:
                 own = case.id or where
                 if self._sessions.setdefault((name, str(value)), own) != own:
                     self._findings.note_session(where, key)
-            elif shape == "native" or said is None:
-                continue
-            elif name in _ANSWER_KEYS and said.truncated:
+            elif name in _ANSWER_KEYS and shape != "native" and said and said.truncated:
                 self._findings.note(
                     where, f'"{key}" is only metadata; if it is the reply, add it to the messages'
-                )
-            elif name not in ("tools", "functions") and _has_only_calls(value, said):
-                self._findings.note(
-                    where, f'"{key}" is only metadata, so checks do not see the calls in it'
                 )
 
     def _add_adk_case(self, where: str, case: dict[str, Any]) -> None:
@@ -155,6 +155,7 @@ class RowReader:
         self._findings.add(where, native.native_case(row))
 
     def _add_spans(self, name: str, spans: Iterable[Span]) -> None:
+        """`spans` is a generator, so that what goes wrong in reading them is caught here."""
         self._findings.formats[name] = None
         try:
             for span in spans:
@@ -166,10 +167,13 @@ class RowReader:
             ) from None
 
 
-def _has_only_calls(value: Any, said: Conversation) -> bool:
-    """Whether a value holds tool calls while the conversation shows no sign of any."""
-    has_signs = any(turn.tool_calls or UNSEEN_CALLS in turn.extra for turn in said.turns)
-    return not has_signs and holds_call(value)
+def _mark_calls_beside(case: Case, rest: dict[str, Any]) -> None:
+    if case.recording is None or case.recording.conversation is None:
+        return
+    turns = case.recording.conversation.turns
+    if key := key_with_unread_calls(turns, rest.items()):
+        advice = 'move the calls into the assistant\'s message, or into "metadata" if none was made'
+        mark_unseen_calls(turns, f'"{key}" stands beside the messages; {advice}')
 
 
 def inner_rows(row: dict[str, Any]) -> list[Any] | None:
@@ -193,11 +197,9 @@ def inner_rows(row: dict[str, Any]) -> list[Any] | None:
 
 def looks_like_row(row: Any) -> bool:
     """Whether something has any key by which a row is known. A file of settings has none."""
-    telling = {"input", "turns", "messages", "conversations", "conversation", "contents", "role"}
-    telling |= {"user_input", "scenario", "eval_cases", "conversation_id", "id", "question"}
     if not isinstance(row, dict):
         return False
-    return not telling.isdisjoint(map(spelling, row)) or inner_rows(row) is not None
+    return not _ROW_KEYS.isdisjoint(map(spelling, row)) or inner_rows(row) is not None
 
 
 def _is_table_row(fields: dict[str, Any]) -> bool:

@@ -9,16 +9,22 @@ from typing import Any, TypeVar
 
 import attrs
 
-from oloproof.datasets import columns as naming
-from oloproof.datasets.columns import Columns, Row
+from oloproof.datasets.columns import Columns, Row, columns_of, has_messages, has_turns, role_column
 from oloproof.datasets.files import check_size
 from oloproof.datasets.findings import Findings, Refusal
 from oloproof.datasets.native import read_number
 from oloproof.datasets.references import expected_by_turn, expected_tools
 from oloproof.datasets.row_order import in_order
-from oloproof.datasets.transcript import context, mark_unseen_calls, transcribe
+from oloproof.datasets.transcript import (
+    context,
+    key_with_unread_calls,
+    mark_unseen_calls,
+    transcribe,
+)
 from oloproof.messages import Message, UnknownShape, read_dialogue, read_message
 from oloproof.messages.embedded import embedded_json
+from oloproof.messages.keys import as_list
+from oloproof.messages.parts import read_call
 from oloproof.messages.read import role_of
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import Turn
@@ -26,6 +32,8 @@ from oloproof.model.errors import DatasetError
 
 T = TypeVar("T")
 _ABOUT_CALLS = re.compile(r"(^|_)(tool|function)s?(_|$)|^actions?$")
+_BESIDE_THE_TEXT = ("tool_calls", "tool_name", "tool_arguments", "tool_result", "retrieval_context")
+_is_list_of_parts = re.compile(r'\[\s*\{\s*"').match
 
 
 def add_table(rows: Iterable[Row], findings: Findings) -> None:
@@ -34,13 +42,13 @@ def add_table(rows: Iterable[Row], findings: Findings) -> None:
     if not rows:
         return
     try:
-        columns = naming.columns_of(tuple(rows[0][1]), _is_by_message(rows))
+        columns = columns_of(tuple(rows[0][1]), _is_by_message(rows))
     except ValueError as error:
         raise DatasetError(f"{rows[0][0]}: {error}") from None
     findings.formats["table"] = None
     conversations = _conversations(rows, columns)
     _check_metadata(rows, columns, len(conversations), findings)
-    del rows
+    del rows  # Each conversation's rows are freed once it is a case.
     for key in list(conversations):
         rows = in_order(conversations.pop(key), columns)
         try:
@@ -54,9 +62,9 @@ def add_table(rows: Iterable[Row], findings: Findings) -> None:
 
 def _is_by_message(rows: list[Row]) -> bool:
     names = rows[0][1]
-    if not naming.has_messages(names) or not naming.has_turns(names):
-        return naming.has_messages(names)
-    column = str(naming.role_column(names))
+    if not has_messages(names) or not has_turns(names):
+        return has_messages(names)
+    column = str(role_column(names))
     roles = {row[column].lower() for _, row in rows}
     return roles == {"user"} or {"user", "assistant"} <= set(map(role_of, roles))
 
@@ -78,8 +86,11 @@ def _conversations(rows: list[Row], columns: Columns) -> dict[tuple[str, int, in
             repeat = read_number(row["repeat"], "repeat") if row.get("repeat") else 0
         except ValueError as error:
             raise DatasetError(f"{where}: {error}") from None
-        key = (row[of["conversation_id"]], repeat, 0) if "conversation_id" in of else None
-        conversations.setdefault(key or ("", repeat, number), []).append((where, row))
+        if "conversation_id" in of:
+            key = (row[of["conversation_id"]], repeat, 0)
+        else:
+            key = ("", repeat, number)
+        conversations.setdefault(key, []).append((where, row))
     if columns.by_message and of["conversation_id"] == "id" and len(conversations) == len(rows) > 1:
         raise DatasetError(
             f'{rows[0][0]}: each message has an "id" of its own; name the column that says which '
@@ -131,10 +142,9 @@ def _case(case_id: str, repeat: int, rows: list[Row], columns: Columns) -> Case 
         turns = [_read(_turn, row, of, index) for index, row in enumerate(rows, 1)]
         has_answers = "assistant" in of or "tool_calls" in of
         owners = list(range(len(rows)))
-    for name in columns.metadata:
-        if _ABOUT_CALLS.search(name) and name not in of.values() and any(r[name] for _, r in rows):
-            advice = 'put calls in "tool_calls" as JSON, or in "tool_name" and "tool_arguments"'
-            mark_unseen_calls(turns, f'the column "{name}" could hold calls; {advice}')
+    if name := _column_with_unread_calls(rows, columns, turns):
+        advice = 'put calls in "tool_calls" as JSON, or in "tool_name" and "tool_arguments"'
+        mark_unseen_calls(turns, f'the column "{name}" could hold calls; {advice}')
     given, conversation = transcribe(turns, history=history)
     references: list[dict[str, Any]] = [{} for _ in turns]
     if "expected" in of or "expected_tools" in of:
@@ -149,6 +159,15 @@ def _case(case_id: str, repeat: int, rows: list[Row], columns: Columns) -> Case 
         repeat=repeat,
         recording=Recording(conversation=conversation) if has_answers else None,
     )
+
+
+def _column_with_unread_calls(rows: list[Row], columns: Columns, turns: list[Turn]) -> str | None:
+    unread = [name for name in columns.metadata if name not in columns.of.values()]
+    cells = [(name, row[name]) for name in unread for _, row in rows if row[name]]
+    if not cells:
+        return None
+    named = next((name for name, _ in cells if _ABOUT_CALLS.search(name)), None)
+    return named or key_with_unread_calls(turns, cells)
 
 
 def _read(reader: Callable[..., T], row: Row, *more: Any) -> T:
@@ -187,47 +206,65 @@ def _listed(row: dict[str, Any], of: dict[str, str], meaning: str) -> Any:
     return value
 
 
-def _assistant(row: dict[str, Any], of: dict[str, str], role: str, content: Any) -> dict[str, Any]:
-    calls = _listed(row, of, "tool_calls") or []
-    calls = calls if isinstance(calls, list) else [calls]
-    if name := _cell(row, of, "tool_name"):
-        call = {"name": name, "arguments": _cell(row, of, "tool_arguments")}
-        call |= {"id": _cell(row, of, "tool_call_id"), "result": _cell(row, of, "tool_result")}
-        calls = calls or [call]
-    elif not calls and (_cell(row, of, "tool_arguments") or _cell(row, of, "tool_result")):
-        raise UnknownShape('the row has part of a tool call, but no "tool_name"')
-    passages = embedded_json(_cell(row, of, "retrieval_context"))
-    return {"role": role, "content": content, "tool_calls": calls, "retrieval_context": passages}
+def _calls(row: dict[str, Any], of: dict[str, str]) -> list[Any]:
+    """The calls in a row's list, and the one that is spread over its other columns."""
+    listed = as_list(_listed(row, of, "tool_calls") or [])
+    name = _cell(row, of, "tool_name")
+    arguments = _cell(row, of, "tool_arguments")
+    result = _cell(row, of, "tool_result")
+    if name is None:
+        if not listed and (arguments or result):
+            raise UnknownShape('the row has part of a tool call, but no "tool_name"')
+        return listed
+    if any(read_call(call).name == name for call in listed):
+        return listed
+    call_id = _cell(row, of, "tool_call_id")
+    return [*listed, {"name": name, "arguments": arguments, "id": call_id, "result": result}]
+
+
+def _spoken(row: dict[str, Any], of: dict[str, str], role: str, content: Any) -> Message:
+    message = {"role": role, "content": content}
+    if not of.keys().isdisjoint(_BESIDE_THE_TEXT):
+        message["tool_calls"] = _calls(row, of)
+        message["retrieval_context"] = embedded_json(_cell(row, of, "retrieval_context"))
+    return read_message(message)
 
 
 def _message(row: dict[str, Any], of: dict[str, str]) -> Message:
-    role = row[of["role"]]
+    role = role_of(row[of["role"]])
     content = _cell(row, of, "content")
-    if content and role_of(role) in ("user", "assistant") and re.match(r'\[\s*\{\s*"', content):
-        content = embedded_json(content)
-    if role_of(role) == "tool":
-        result = content or _cell(row, of, "tool_result")
-        if _cell(row, of, "tool_arguments"):  # The row is the call as well as its result.
-            call = _assistant(row, of, "assistant", None)["tool_calls"][0] | {"result": result}
-            return read_message({"role": "assistant", "tool_calls": [call]})
-        name = _cell(row, of, "tool_name") or row.get("name") or None
-        call_id = _cell(row, of, "tool_call_id")
-        return read_message(
-            {"role": role, "content": result, "name": name, "tool_call_id": call_id}
-        )
-    if content is None and role_of(role) == "user":
+    if role == "tool":
+        return _tool_message(row, of, content or _cell(row, of, "tool_result"))
+    if role == "call":
+        return read_message({"role": row[of["role"]], "content": content})
+    if role == "user" and content is None:
         raise ValueError(f'"{of["content"]}" is empty; a user\'s message needs text')
-    if len(of) == 3 or role_of(role) == "call":
-        return read_message({"role": role, "content": content})
-    return read_message(_assistant(row, of, role, content))
+    if content and role in ("user", "assistant") and _is_list_of_parts(content):
+        content = embedded_json(content)
+    return _spoken(row, of, row[of["role"]], content)
+
+
+def _tool_message(row: dict[str, Any], of: dict[str, str], result: str | None) -> Message:
+    if _cell(row, of, "tool_arguments") or _listed(row, of, "tool_calls"):
+        # The row is the call as well as its result.
+        calls = [read_call(call) for call in _calls(row, of)]
+        if len(calls) > 1:
+            raise UnknownShape(
+                "a tool's row has one result, but several calls; list them in the assistant's row"
+            )
+        outcome = calls[0].outcome if result is None else calls[0].outcome | {"result": result}
+        return Message("assistant", [attrs.evolve(calls[0], outcome=outcome)])
+    name = _cell(row, of, "tool_name") or row.get("name") or None
+    call_id = _cell(row, of, "tool_call_id")
+    return read_message({"role": "tool", "content": result, "name": name, "tool_call_id": call_id})
 
 
 def _turn(row: dict[str, Any], of: dict[str, str], index: int) -> Turn:
     asked = row[of["user"]]
     answer = _cell(row, of, "assistant")
-    if of.keys().isdisjoint(("tool_calls", "tool_name", "tool_arguments", "retrieval_context")):
+    if of.keys().isdisjoint(_BESIDE_THE_TEXT):
         return Turn(index=index, asked=asked, answer=answer)
-    reply = read_message(_assistant(row, of, "assistant", None))
+    reply = _spoken(row, of, "assistant", None)
     (turn,) = read_dialogue([Message("user", [asked]), reply]).turns
     return attrs.evolve(turn, index=index, answer=answer)
 

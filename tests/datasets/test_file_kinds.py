@@ -168,3 +168,29 @@ def test_a_folder_lists_every_file_that_gave_no_cases(tmp_path, clean):
     assert [case.id for case in dataset] == ["7", "8", "y"]
     for name in ("clean.xlsx", "release.yaml", "README.md", "old.zip"):
         assert name in " ".join(dataset.warnings)
+
+
+def test_parquet_may_have_json_text_maps_and_blank_rows(tmp_path):
+    text = pyarrow.string()
+    call = pyarrow.struct([("name", text), ("arguments", pyarrow.map_(text, text))])
+    calls = [[{"name": "pay", "arguments": [("to", "Pat")]}], None, None]
+    table = pyarrow.table(
+        {
+            "conversation_id": ["a", " ", None],
+            "user": ["Hi", None, None],
+            "tool_calls": pyarrow.array(calls, pyarrow.list_(call)),
+            "messages": [None, None, '[["user", "Bye"], ["ai", "Go"]]'],
+        }
+    )
+    pyarrow.parquet.write_table(table, tmp_path / "t.parquet")
+    for source in (tmp_path / "t.parquet", table):
+        cases = {case.script[0]: case.recording.conversation for case in read_dataset(source)}
+        assert cases["Hi"].turns[0].tool_calls == [{"name": "pay", "arguments": {"to": "Pat"}}]
+        assert cases["Bye"].turns[0].answer == "Go"
+
+
+def test_a_text_file_is_never_dropped_for_another_of_its_name(tmp_path):
+    (tmp_path / "a.csv").write_text("conversation_id,user\n1,Hi\n2,Bye\n")
+    (tmp_path / "a.jsonl").write_text('{"id": 1, "turns": ["Else"]}')
+    with pytest.raises(DatasetError, match='duplicate id "1"'):
+        read_dataset(tmp_path)

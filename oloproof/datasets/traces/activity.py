@@ -12,6 +12,7 @@ from oloproof.datasets.traces.calls import CallLedger
 from oloproof.datasets.traces.payloads import Output, read_output, request_messages
 from oloproof.datasets.traces.requests import Request
 from oloproof.datasets.traces.spans import Kind, Span, Unclear, first
+from oloproof.datasets.transcript import key_with_unread_calls
 from oloproof.messages import Message, UnknownShape, after_last_user, total_usage
 from oloproof.messages.turns import retrieval_of, turn_of
 from oloproof.model.conversation import UNSEEN_CALLS, Turn
@@ -51,15 +52,16 @@ def read_turn(traced: TracedTurn, index: int, *, retrieves: bool) -> Turn:
         "retrieval": _retrieval(traced) if retrieves else None,
     }
     output = last.output
-    is_plain = not (output.reply or output.record or output.hides_call or last.tail or begun.unseen)
-    if len(traced.spans) == 1 and is_plain and not traced.recalled and begun.has_outputs:
+    has_messages = output.reply or output.record or last.tail or traced.recalled
+    hints_at_calls = output.unread or begun.unseen or begun.called_tools
+    if len(traced.spans) == 1 and begun.has_outputs and not has_messages and not hints_at_calls:
         return Turn(answer=output.answer, usage=begun.usage, **known)
     tree = _Tree(traced.spans)
     _check_answer(traced, tree)
     ledger = _ledger(traced, tree)
-    if unseen := _why_unseen(ledger, traced, tree):
-        known["extra"][UNSEEN_CALLS] = unseen
     turn = turn_of(ledger.steps(), usage=_usage(traced, tree), **known)
+    if unseen := _why_unseen(turn, ledger, traced, tree):
+        turn.extra[UNSEEN_CALLS] = unseen
     if isinstance(output.answer, str | None):
         return turn
     return attrs.evolve(turn, answer=output.answer, call_positions=())
@@ -131,6 +133,7 @@ def _since_question(messages: list[Message], asked: str | None) -> list[Message]
 
 
 def _ledger(traced: TracedTurn, tree: _Tree) -> CallLedger:
+    """Every mention of a call in the turn. Each `object()` stands for a source of its own."""
     ledger = CallLedger()
     last = traced.requests[-1]
     for request in traced.requests:
@@ -156,17 +159,16 @@ def _ledger(traced: TracedTurn, tree: _Tree) -> CallLedger:
             ledger.add(_since_question(request.output.reply or [], traced.asked), object(), None)
     ledger.add(traced.recalled or [], object(), None)
     for span in traced.spans:
-        around = tree.parent(span) if span.kind is Kind.TOOL else None
-        if span.kind is Kind.TOOL and not (around and _is_same_run(around, span)):
+        if span.kind is Kind.TOOL and not _is_same_run(tree.parent(span), span):
             ledger.add_tool_span(span)
     if ledger.lacks_results:  # A result that has no span of its own is in the next request.
         _add_inputs(ledger, [span for span in inner if span.kind is Kind.MODEL])
     return ledger
 
 
-def _is_same_run(outer: Span, inner: Span) -> bool:
+def _is_same_run(outer: Span | None, inner: Span) -> bool:
     """Whether a framework and a decorator both traced one run of a tool."""
-    if outer.tool != inner.tool:
+    if outer is None or outer.tool != inner.tool:
         return False
     return outer.inputs == inner.inputs or not isinstance(outer.inputs, dict)
 
@@ -213,18 +215,19 @@ def _messages_in(span: Span) -> list[Message]:
     return after_last_user(output.reply or output.record or [])
 
 
-def _why_unseen(ledger: CallLedger, traced: TracedTurn, tree: _Tree) -> str | None:
+def _why_unseen(turn: Turn, ledger: CallLedger, traced: TracedTurn, tree: _Tree) -> str | None:
     """Why the turn may have called tools that are not among its calls."""
     if unseen := next((span.unseen for span in traced.spans if span.unseen), None):
         return unseen
+    unread = [pair for request in traced.requests for pair in request.output.unread]
+    if key := key_with_unread_calls([turn], unread):
+        return f'the output\'s "{key}" holds a call of unknown shape; list calls under "tool_calls"'
     if any(span.kind is Kind.TOOL for span in traced.spans):
         return None
     if ledger.has_lost_call:
         return "the trace has a tool's result, but not its call"
     if ledger.has_calls:
         return None
-    if any(request.output.hides_call for request in traced.requests):
-        return 'the output holds a call of unknown shape; list calls under "tool_calls"'
     for span in tree.models:
         if span.called_tools:
             why = f": {span.gap}" if span.gap else ""

@@ -303,7 +303,9 @@ def _message(flat: dict[str, Any], role: str) -> dict[str, Any]:
     message = {key: value for key, value in flat.items() if not key.startswith(lists)}
     parts = [part.get("", part) for part in _numbered(flat, "content.")]
     parts += _numbered(flat, "contents.")
-    content = flat.get("content") or parts or flat.get("content")
+    content = flat.get("content")
+    if parts and not content:
+        content = parts
     if isinstance(content, str) and content.startswith('[{"'):
         data = embedded_json(content)  # OpenLLMetry writes a list of parts as JSON.
         if isinstance(data, list) and all(isinstance(p, dict) and "type" in p for p in data):

@@ -31,6 +31,11 @@ class _Entry:
     time: float | None
     sources: set[object]
 
+    def fill_in(self, outcome: dict[str, Any]) -> None:
+        """Add a result or an error, unless an earlier source gave one."""
+        for key, value in outcome.items():
+            self.call.setdefault(key, value)
+
 
 class CallLedger:
     def __init__(self) -> None:
@@ -102,16 +107,20 @@ class CallLedger:
             (self._main if main else self._others).append(entry)
         elif entry.time is None:
             entry.time = time
-        entry.call = {**entry.call, **call.outcome, **entry.call}
+        entry.fill_in(call.outcome)
+
+    def _key_for(self, result: ToolResult) -> Any:
+        """The key of the calls that a result may answer."""
+        if result.id is not None and ("id", result.id) in self._index:
+            return ("id", result.id)
+        if result.name:
+            return ("name", _plain(result.name))
+        return ("any",) if result.id is None else ("id", None)
 
     def _add_result(self, result: ToolResult, source: object, time: float | None) -> None:
-        keys: list[Any] = [("id", result.id)]
-        if result.id is None or ("id", result.id) not in self._index:
-            keys = [("name", _plain(result.name))] if result.name else [("id", None)]
-            if result.id is None and not result.name:
-                keys = [("any",)]
-        entry = self._claim((source, "results"), *keys)
-        if entry is None and keys[0] in self._index:
+        key = self._key_for(result)
+        entry = self._claim((source, "results"), key)
+        if entry is None and key in self._index:
             return  # The same result, listed again.
         if entry is None and result.name is None:
             self.has_lost_call = True
@@ -119,7 +128,7 @@ class CallLedger:
         if entry is None:
             entry = self._new(ToolCall(str(result.name), {}, result.id), source, time)
             self._others.append(entry)
-        entry.call = {**entry.call, **result.outcome, **entry.call}
+        entry.fill_in(result.outcome)
 
     def add_tool_span(self, span: Span) -> None:
         """A tool's span says what really ran, so it overrules the messages where it knows."""
@@ -183,7 +192,8 @@ def _outcome(outputs: Any) -> tuple[dict[str, Any], str | None]:
     if isinstance(data, str) and "tool_call_id" in data:
         data = embedded_json(data)
     if isinstance(data, dict) and data.keys() == {"output", "kwargs"}:
-        outputs = data = data["output"]
+        outputs = data["output"]
+        data = outputs
     if isinstance(data, dict) and is_message(data) and "tool_call_id" in str(data):
         for part in read_message(data).parts:
             if isinstance(part, ToolResult):

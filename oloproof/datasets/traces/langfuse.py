@@ -62,13 +62,17 @@ class Langfuse:
         yield root
         for item in listed:
             if not isinstance(item, str):
-                span = self.observation_span({**item, "trace_id": root.trace_id}, where)
+                span = self._observation({**item, "trace_id": root.trace_id}, where)
                 span.metadata = metadata
                 if span.end is not None:
                     root.end = max(root.end or 0, span.end)
                 yield span
 
-    def observation_span(self, row: dict[str, Any], where: str) -> Span:
+    def lone_spans(self, row: dict[str, Any], where: str) -> Iterator[Span]:
+        """The span of an observation that is a row of its own."""
+        yield self._observation(row, where)
+
+    def _observation(self, row: dict[str, Any], where: str) -> Span:
         fields = {spelling(key): value for key, value in row.items() if value is not None}
         span = _span(fields, where, str(fields["trace_id"]), fields["start_time"])
         span.parent = str(fields.get("parent_observation_id") or _root_id(span.trace_id))

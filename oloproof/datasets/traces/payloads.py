@@ -9,8 +9,9 @@ import attrs
 
 from oloproof.datasets.traces.spans import Unclear
 from oloproof.messages import Message, is_message, read_message, read_messages, read_response
-from oloproof.messages.keys import holds_call, spelling
+from oloproof.messages.keys import spelling
 from oloproof.messages.parts import is_part
+from oloproof.messages.unread_calls import has_unread_calls
 from oloproof.model.conversation import as_text
 from oloproof.model.words import some
 
@@ -25,6 +26,7 @@ _OUTPUTS = (
     *("response", "reply", "output", "outputs", "message", "messages", "result", "generation"),
     *("completion", "output_text", "content", "text", "update", "return_values"),
 )
+_VENDORS_OWN = frozenset(("choices", "candidates", "output", "usage", "tools", "tool_choice"))
 _SETTINGS = (
     *("session", "user", "model", "self", "language", "locale"),
     *("system", "instructions", "tools", "config", "metadata", "tags"),
@@ -49,8 +51,8 @@ class Output:
     """The messages that hold the answer, which in an agent's state follow the whole history."""
     record: list[Message] | None = None
     """Messages beside the answer, which say what was called on the way."""
-    hides_call: bool = False
-    """Whether something else beside the answer looks like a tool call."""
+    unread: list[tuple[str, Any]] = attrs.Factory(list)
+    """The other keys beside the answer that tell of tool calls, with their values."""
 
 
 def _checked(text: str, what: str) -> str:
@@ -119,6 +121,10 @@ def read_output(outputs: Any) -> Output:
                 if message.role == "assistant" and (text := message.text):
                     _checked(text, "the model's output")
             found.reply = reply
+            if isinstance(outputs, dict) and not is_message(outputs):
+                # An application may add keys of its own to a vendor's response.
+                beside = [pair for pair in outputs.items() if pair[0] not in _VENDORS_OWN]
+                found.unread += [pair for pair in beside if has_unread_calls(*pair)]
             return found
         key = _inner_key(outputs)
         if key is None and is_answer:
@@ -180,5 +186,5 @@ def _read_beside(outputs: dict[str, Any], answer_key: str, found: Output) -> Non
         elif spelling(key) in ("tool_calls", "tools_called"):
             calls = read_message({"role": "assistant", "tool_calls": value})
             found.record = [*(found.record or ()), calls]
-        elif key not in ("tools", "history", "chat_history") and holds_call(value):
-            found.hides_call = True
+        elif has_unread_calls(key, value):
+            found.unread.append((key, value))
