@@ -7,6 +7,7 @@ from typing import Any
 
 from oloproof.messages.live import read_live_reply
 from oloproof.messages.live_runs import read_agents_run
+from oloproof.model.conversation import UNSEEN_CALLS
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.systems.chat import Chat
 from oloproof.systems.replies import understanding
@@ -59,6 +60,8 @@ class OpenAIAgentsChat(Chat):
             result = await runner.run(self._agent, items, **self._options)
         with understanding("OpenAIAgentsChat"):
             turn = read_agents_run(result, watcher.inner_runs())
+            if reason := watcher.why_unseen():
+                turn.extra[UNSEEN_CALLS] = reason
             reply: dict[str, Any] = read_live_reply(turn.mapping(), text)
         self._items = result.to_input_list()
         self._agent = result.last_agent

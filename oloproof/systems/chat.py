@@ -8,6 +8,10 @@ from typing import Any, Self
 from oloproof.model.errors import SetupError
 from oloproof.systems.history import chat_messages
 
+# These say why a session that watches its framework may still have missed tool calls.
+NOT_WATCHED = "the agent did not run through its framework's own runner, where it can be watched"
+STILL_RUNNING = "another agent that was started in the turn was still running when the turn ended"
+
 
 class Chat:
     """One conversation, with a history of its own."""

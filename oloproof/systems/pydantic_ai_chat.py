@@ -7,6 +7,7 @@ from typing import Any
 
 from oloproof.messages.live import read_live_reply
 from oloproof.messages.live_runs import read_pydantic_run
+from oloproof.model.conversation import UNSEEN_CALLS
 from oloproof.model.errors import SetupError
 from oloproof.systems.chat import Chat
 from oloproof.systems.replies import understanding
@@ -38,7 +39,8 @@ class PydanticAIChat(Chat):
             if message["role"] == "assistant":
                 parts = [] if content is None else [kinds.TextPart(content)]
                 for call in message.get("tool_calls", ()):
-                    name = tools[call["id"]] = call["function"]["name"]
+                    name = call["function"]["name"]
+                    tools[call["id"]] = name
                     parts.append(
                         kinds.ToolCallPart(name, call["function"]["arguments"], call["id"])
                     )
@@ -55,12 +57,14 @@ class PydanticAIChat(Chat):
         self._lacks_system_prompt = True
 
     async def ask(self, text: str) -> dict[str, Any]:
-        history = [*await self._system_prompt(text), *self._messages]
         watcher = PydanticWatcher()
         with watcher.watching():
+            history = [*await self._system_prompt(text), *self._messages]
             result = await self._agent.run(text, message_history=history, **self._options)
         with understanding("PydanticAIChat"):
-            turn = read_pydantic_run(result, watcher.inner_runs())
+            turn = read_pydantic_run(result, watcher.inner_runs(result))
+            if reason := watcher.why_unseen(result):
+                turn.extra[UNSEEN_CALLS] = reason
             reply: dict[str, Any] = read_live_reply(turn.mapping(), text)
         self._messages = result.all_messages()
         self._lacks_system_prompt = False

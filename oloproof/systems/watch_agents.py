@@ -6,9 +6,8 @@ import contextlib
 import contextvars
 import functools
 import importlib
-import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -18,6 +17,7 @@ from oloproof.messages.live_reply import dumped, tool_result, usage_of
 from oloproof.messages.live_runs import model_of_agent
 from oloproof.messages.read import read_message
 from oloproof.messages.records import Message, ToolResult
+from oloproof.systems.chat import NOT_WATCHED, STILL_RUNNING
 
 _WATCHER: contextvars.ContextVar[AgentsWatcher] = contextvars.ContextVar("oloproof_agents")
 
@@ -36,8 +36,12 @@ class _Returned:
 
 
 class AgentsWatcher:
+    """The runs of one turn, numbered as they start. The outer one is number 0."""
+
     def __init__(self) -> None:
         self._numbers = itertools.count()
+        self._unfinished: set[int] = set()
+        self._streams: list[Any] = []
         self._events: list[_Response | _Returned] = []
 
     @contextlib.contextmanager
@@ -50,9 +54,22 @@ class AgentsWatcher:
         finally:
             _WATCHER.reset(token)
 
-    def hooks_around(self, given: Any) -> Any:
-        """Hooks for a run that is about to start, which also call the application's own."""
+    @contextlib.contextmanager
+    def following(self, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Goes around the call that makes a run, and gives its options with our hooks in them."""
         run = next(self._numbers)
+        self._unfinished.add(run)
+        try:
+            yield options | {"hooks": self._hooks_around(options.get("hooks"), run)}
+        finally:
+            self._unfinished.remove(run)
+
+    def follow_stream(self, result: Any) -> None:
+        """A streamed run goes on after the call that made it has returned."""
+        self._streams.append(result)
+
+    def _hooks_around(self, given: Any, run: int) -> Any:
+        """Hooks that note what a run does, and also call the application's own."""
         hooks = importlib.import_module("agents").RunHooks()
         own = type(hooks)() if given is None else given
         if not isinstance(own, type(hooks)):
@@ -87,30 +104,41 @@ class AgentsWatcher:
                 inner.usages.append(usage_of(event.response.usage, event.model))
         return inner
 
+    def why_unseen(self) -> str | None:
+        """Why the turn may have had more tool calls than were seen, if it may."""
+        if not self._events:
+            return NOT_WATCHED
+        if self._unfinished or not all(stream.is_complete for stream in self._streams):
+            return STILL_RUNNING
+        return None
+
 
 @functools.cache
 def _wrap_runner() -> None:
-    """The SDK passes no hooks on to a run that a tool starts, so `Runner` itself has to.
+    """The SDK passes no hooks on to a run that a tool starts, so its runner has to.
 
-    Outside a watched turn, the wrappers change nothing.
+    This wraps the class behind `Runner`, since an application may have kept hold of `Runner.run`
+    before now. Its `run_sync` calls its `run`. Outside a watched turn, nothing changes.
     """
-    runner = importlib.import_module("agents").Runner
-    for name in ("run", "run_sync", "run_streamed"):
-        setattr(runner, name, staticmethod(_with_hooks(getattr(runner, name))))
+    runner_class = importlib.import_module("agents.run").AgentRunner
+    run = runner_class.run
+    run_streamed = runner_class.run_streamed
 
-
-def _with_hooks(start: Callable[..., Any]) -> Callable[..., Any]:
-    def watched(options: dict[str, Any]) -> dict[str, Any]:
+    @functools.wraps(run)
+    async def watched_run(*arguments: Any, **options: Any) -> Any:
         if (watcher := _WATCHER.get(None)) is None:
-            return options
-        return options | {"hooks": watcher.hooks_around(options.get("hooks"))}
+            return await run(*arguments, **options)
+        with watcher.following(options) as hooked:
+            return await run(*arguments, **hooked)
 
-    @functools.wraps(start)
-    async def start_async(*arguments: Any, **options: Any) -> Any:
-        return await start(*arguments, **watched(options))
+    @functools.wraps(run_streamed)
+    def watched_run_streamed(*arguments: Any, **options: Any) -> Any:
+        if (watcher := _WATCHER.get(None)) is None:
+            return run_streamed(*arguments, **options)
+        with watcher.following(options) as hooked:
+            result = run_streamed(*arguments, **hooked)
+            watcher.follow_stream(result)
+        return result
 
-    @functools.wraps(start)
-    def start_sync(*arguments: Any, **options: Any) -> Any:
-        return start(*arguments, **watched(options))
-
-    return start_async if inspect.iscoroutinefunction(start) else start_sync
+    runner_class.run = watched_run
+    runner_class.run_streamed = watched_run_streamed

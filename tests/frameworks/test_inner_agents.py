@@ -1,16 +1,23 @@
 """An agent that a tool runs makes its calls in the user's turn, and none may go unseen."""
 
+import asyncio
+
 import agents
 import pydantic_ai
 import pytest
 from frameworks.refund_agents import MODEL, langgraph_agent, openai_agent, pydantic_agent
-from frameworks.refund_model import DELEGATE, INSTRUCTIONS
+from frameworks.refund_model import DELEGATE, INSTRUCTIONS, USAGE
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
+from pydantic_ai.capabilities import AbstractCapability, ProcessHistory
 
 import oloproof
 from oloproof.evaluators import ToolNotCalled
+from oloproof.model.conversation import UNSEEN_CALLS
 from oloproof.systems import LangGraphChat, OpenAIAgentsChat, PydanticAIChat
+
+# This is taken as the module is imported, which is before any session has wrapped anything.
+RUN = agents.Runner.run
 
 
 def boss(tool, **options):
@@ -23,7 +30,7 @@ def as_tool(agent=None, **options):
 
 def by_runner(way):
     async def run(input: str) -> str:
-        return (await agents.Runner.run(openai_agent(), input)).final_output
+        return (await RUN(openai_agent(), input)).final_output
 
     async def streamed(input: str) -> str:
         result = agents.Runner.run_streamed(openai_agent(), input)
@@ -33,6 +40,10 @@ def by_runner(way):
 
     tool = {"run": run, "streamed": streamed}[way]
     return boss(agents.function_tool(tool, name_override=DELEGATE))
+
+
+def with_tool(tool):
+    return pydantic_ai.Agent("openai-chat:boss-model", system_prompt=INSTRUCTIONS, tools=[tool])
 
 
 def pydantic_boss(colleague=None, shares_usage=False, **options):
@@ -45,9 +56,7 @@ def pydantic_boss(colleague=None, shares_usage=False, **options):
         except pydantic_ai.UsageLimitExceeded:
             return "No luck."
 
-    return pydantic_ai.Agent(
-        "openai-chat:boss-model", system_prompt=INSTRUCTIONS, tools=[ask_a_colleague]
-    )
+    return with_tool(ask_a_colleague)
 
 
 def langgraph_boss():
@@ -122,6 +131,63 @@ def test_calls_keep_their_order_at_any_depth_and_stay_in_their_turn(session, pla
 def test_an_inner_agent_that_fails_has_still_made_its_calls(session, play):
     (turn,) = play(session(), "Refund A1.").turns
     assert names(turn) == [DELEGATE, "check_order", "refund"]
+    assert UNSEEN_CALLS not in turn.extra
+
+
+def test_an_agent_that_runs_before_the_outer_one_is_an_inner_one(play):
+    class Guard(AbstractCapability):
+        async def before_run(self, context):
+            await pydantic_agent().run("Refund A7.")
+
+    (turn,) = play(PydanticAIChat(pydantic_agent(capabilities=[Guard()])), "Refund B2.").turns
+    assert names(turn) == ["check_order", "refund", "check_order"]
+    assert turn.usage["input_tokens"] == 5 * USAGE["input_tokens"]
+    assert UNSEEN_CALLS not in turn.extra
+
+
+def test_calls_that_an_inner_agent_dropped_from_its_history_are_unseen(play):
+    forgetful = ProcessHistory(lambda steps: steps[:1] + steps[1:][-2:])
+    session = PydanticAIChat(pydantic_boss(pydantic_agent(capabilities=[forgetful])))
+    (turn,) = play(session, "Refund A1.").turns
+    assert "history" in turn.extra[UNSEEN_CALLS]
+
+
+@pytest.mark.parametrize("kind", ["Runner.run", "Runner.run_streamed", "Pydantic AI"])
+def test_an_agent_that_outlasts_the_turn_may_make_more_calls(kind, play):
+    begun = asyncio.Event()
+    released = asyncio.Event()
+    running = []
+
+    async def check_order(order: str) -> str:
+        begun.set()
+        await released.wait()
+        return "refundable: false"
+
+    async def work(text):
+        agent = openai_agent(tools=[agents.function_tool(check_order)])
+        if kind == "Runner.run":
+            await agents.Runner.run(agent, text)
+        elif kind == "Runner.run_streamed":
+            async for _ in agents.Runner.run_streamed(agent, text).stream_events():
+                pass
+        else:
+            await with_tool(check_order).run(text)
+
+    async def ask_a_colleague(input: str) -> str:
+        if running:  # The second turn lets the first one's agent finish.
+            released.set()
+            await running[0]
+        else:
+            running.append(asyncio.create_task(work(input)))
+            await begun.wait()
+        return "Passed on."
+
+    if kind == "Pydantic AI":
+        session = PydanticAIChat(with_tool(ask_a_colleague))
+    else:
+        session = OpenAIAgentsChat(boss(agents.function_tool(ask_a_colleague)))
+    first, _ = play(session, "Refund A1.", "And now?").turns
+    assert "still running" in first.extra[UNSEEN_CALLS]
 
 
 def test_the_applications_own_hooks_are_still_called(play):
