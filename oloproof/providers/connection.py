@@ -30,6 +30,7 @@ FIRST_DELAY = 0.5
 LONGEST_DELAY = 120
 LARGEST_REPLY = 8 * 2**20
 STOPPED = "the run stopped before the model answered"
+_CHECK_AUTHORITIES = "name the authority's file in SSL_CERT_FILE or REQUESTS_CA_BUNDLE"
 # In units of FIRST_DELAY. Together they outlast a quota that is counted by the minute.
 _QUOTA_DELAYS = (2, 8, 32, 96)
 _QUOTA_ROUNDS = 20
@@ -275,9 +276,6 @@ class Connection:
         if isinstance(error, ssl.SSLCertVerificationError):
             return Unavailable(f"{said}; for a private authority, {_CHECK_AUTHORITIES}")
         return Transient(said)
-
-
-_CHECK_AUTHORITIES = "name the authority's file in SSL_CERT_FILE or REQUESTS_CA_BUNDLE"
 
 
 def _text(content: bytes) -> str:

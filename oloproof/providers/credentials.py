@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import attrs
 
@@ -15,6 +16,9 @@ from oloproof.model.secrets import keep_secret
 
 # A shorter key is a placeholder, such as "x", and may also be a part of ordinary words.
 _SHORTEST_SECRET = 8
+# A message may cut a quotation short in the middle of a secret. From this length, that part counts.
+_SHORTEST_PART = 12
+_KEY_PARAMETER = re.compile(r"(key|token|secret|password|auth|sig|signature|^code)$", re.IGNORECASE)
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _NO_SECRET = ("accept", "content-type")
 
@@ -45,10 +49,25 @@ def read_headers(owner: str, given: Mapping[Any, Any]) -> dict[str, str]:
 
 
 def _secrets_in(name: str, value: str) -> list[str]:
-    """A header's value, and the token in it, which a server may echo without its scheme."""
+    """A header's value, and the token or the cookies in it, which a server may echo alone."""
     if name.lower() in _NO_SECRET or not value:
         return []
+    if name.lower() == "cookie":
+        cookies = [cookie.partition("=")[2].strip() for cookie in value.split(";")]
+        return [value, *(cookie for cookie in cookies if len(cookie) >= _SHORTEST_SECRET)]
     return [value, re.sub(r"(?i)^(bearer|basic|token) +", "", value)]
+
+
+def keys_in_url(url: str) -> tuple[str, ...]:
+    """The keys in a URL's query, as written and as decoded. They are masked from now on."""
+    keys = []
+    for parameter in urlsplit(url).query.split("&"):
+        name, _, value = parameter.partition("=")
+        if _KEY_PARAMETER.search(name) and len(value) >= _SHORTEST_SECRET:
+            keys += [value, unquote(value)]
+    for key in keys:
+        keep_secret(key, "key")
+    return tuple(keys)
 
 
 def provider_headers(provider: str) -> dict[str, str]:
@@ -86,6 +105,8 @@ class Credentials:
     """The user's `api_key=`, which gives a token that may expire."""
     headers: tuple[tuple[str, str], ...] = ()
     """The user's headers. A later one replaces an earlier one, or ours, of the same name."""
+    in_url: tuple[str, ...] = ()
+    """The keys in the URL's query, which only need masking."""
     source: str = attrs.field(default="", eq=False)
     """Where the key comes from, in words that are safe to print."""
     _tokens: list[str] = attrs.field(factory=list, init=False, eq=False)
@@ -118,11 +139,15 @@ class Credentials:
         return [(self.key_header, value), *self.headers] if key else list(self.headers)
 
     def redact(self, text: str, *, headers: bool = True, short: bool = True) -> str:
-        """`text` without the secrets, which servers echo. `short` takes in the short ones too."""
-        secrets = dict.fromkeys([self.key, *self._tokens], "[key]")
+        """`text` without the secrets, which servers echo.
+
+        `short` is for errors. It takes in short secrets too, and the beginning of a long one.
+        """
+        secrets = dict.fromkeys([self.key, *self._tokens, *self.in_url], "[key]")
         for name, value in self.headers if headers else ():
             secrets |= dict.fromkeys(_secrets_in(name, value), f"[{name}]")
-        for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        longest_first = sorted(filter(None, secrets), key=len, reverse=True)
+        for secret in longest_first:
             # Within JSON, a slash, a quote or a backslash may have a backslash before it.
             signs = (rf"\\?{re.escape(c)}" if c in '/"\\' else re.escape(c) for c in secret)
             pattern = "".join(signs)
@@ -130,7 +155,21 @@ class Credentials:
                 text = re.sub(pattern, secrets[secret], text)
             elif short:
                 text = re.sub(rf"\b{pattern}\b", secrets[secret], text)
+        for secret in longest_first if short else ():
+            text = _without_beginning(text, secret, secrets[secret])
         return text
+
+
+def _without_beginning(text: str, secret: str, stand_in: str) -> str:
+    # A header such as Origin holds a URL, which begins as the endpoint's own may.
+    if len(secret) <= _SHORTEST_PART or secret.startswith(("http://", "https://")):
+        return text
+    masked, *others = text.split(secret[:_SHORTEST_PART])
+    rest = secret[_SHORTEST_PART:]
+    for piece in others:
+        shared = os.path.commonprefix([piece, rest])  # noqa: RUF071 (These are not paths.)
+        masked += stand_in + piece.removeprefix(shared)
+    return masked
 
 
 def _ask(ask_for_key: Callable[[], Any]) -> str:

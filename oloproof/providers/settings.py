@@ -15,7 +15,13 @@ from oloproof.model.codec import snapshot
 from oloproof.model.errors import SetupError
 from oloproof.model.secrets import keep_secret
 from oloproof.model.words import suggest
-from oloproof.providers.credentials import Credentials, is_sendable, provider_headers, read_headers
+from oloproof.providers.credentials import (
+    Credentials,
+    is_sendable,
+    keys_in_url,
+    provider_headers,
+    read_headers,
+)
 
 COMPATIBLE = "openai_compatible"
 
@@ -27,7 +33,7 @@ _PROVIDERS = {
 }
 _ANTHROPIC_TOKEN = "ANTHROPIC_AUTH_TOKEN"
 _NAME_A_VARIABLE = "name its variable with api_key_env="
-_NEVER_SHOWN = ("api_key_env", "api_key", "headers")
+_NEVER_SHOWN = ("api_key_env", "api_key", "headers", "base_url")
 
 
 def _is_text(value: object) -> bool:
@@ -37,7 +43,7 @@ def _is_text(value: object) -> bool:
 _REQUIRED: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "provider": ("a provider's name or a callable", lambda v: _is_text(v) or callable(v)),
     "model": ('a name such as "openai:/NAME"', _is_text),
-    "base_url": ("a URL", _is_text),
+    "base_url": ("a URL, as text", _is_text),
     "api_key_env": (
         "the name of an environment variable (never the key itself), or False",
         lambda v: v is False or (isinstance(v, str) and v.isidentifier()),
@@ -66,13 +72,7 @@ class Endpoint:
 
     @property
     def host(self) -> str:
-        """`localhost` for every spelling of this machine."""
-        host = urlsplit(self.url).hostname or ""
-        try:
-            address = ipaddress.ip_address(host)
-        except ValueError:
-            return host
-        return "localhost" if address.is_loopback or address.is_unspecified else host
+        return host_of(self.url)
 
     @property
     def deployment(self) -> str | None:
@@ -163,6 +163,7 @@ class Settings:
                 f"{owner}: the key in {credentials.source} has a space, a line break or a "
                 "character that is not ASCII; copy it again"
             )
+        credentials = attrs.evolve(credentials, in_url=keys_in_url(endpoint.url))
         return attrs.evolve(endpoint, credentials=credentials)
 
     def _credentials(self, endpoint: Endpoint, variable: str) -> Credentials:
@@ -193,6 +194,16 @@ class Settings:
         printable = variable.isupper() or not variable
         source = variable if printable else "the variable that api_key_env names"
         return Credentials(key=key, key_header=key_header, headers=headers, source=source)
+
+
+def host_of(url: str) -> str:
+    """The URL's host, which is `localhost` for every spelling of this machine."""
+    host = urlsplit(url).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host
+    return "localhost" if address.is_loopback or address.is_unspecified else host
 
 
 def _read(variable: str) -> str:

@@ -138,9 +138,10 @@ def _read_anthropic(data: Any) -> Completion:
     usage = data.get("usage")
     category = (data.get("stop_details") or {}).get("category")
     cached = ("cache_creation_input_tokens", "cache_read_input_tokens")
+    reason = f"{stop}: {category}" if category else str(stop)
     return Completion(
         text=_text_of(data["content"]),
-        stop=None if stop == "end_turn" else f"{stop}: {category}" if category else str(stop),
+        stop=None if stop == "end_turn" else reason,
         input_tokens=_tokens(usage, "input_tokens", *cached),
         output_tokens=_tokens(usage, "output_tokens"),
     )

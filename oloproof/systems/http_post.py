@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import json
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
 import requests
 import urllib3
 
-from oloproof.model.errors import SetupError, Unavailable, describe
+from oloproof.model.errors import SetupError, SystemContractError, Unavailable, describe
 from oloproof.providers.connection import LARGEST_REPLY
-from oloproof.providers.credentials import Credentials, certificate_authorities, read_headers
+from oloproof.providers.credentials import (
+    Credentials,
+    certificate_authorities,
+    keys_in_url,
+    read_headers,
+)
+from oloproof.providers.settings import host_of
 
 _OWN_HEADERS = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
 
@@ -60,7 +64,7 @@ class Poster:
             for cookie in filter(str.strip, self._headers.pop(name).split(";")):
                 key, _, value = cookie.strip().partition("=")
                 self._given_cookies[key] = value
-        self._credentials = Credentials(headers=tuple(given.items()))
+        self._credentials = Credentials(headers=tuple(given.items()), in_url=keys_in_url(url))
         self._cookies = requests.cookies.RequestsCookieJar()
         self._timeout = timeout
 
@@ -92,6 +96,8 @@ class Poster:
             ) from None
         except Unavailable as error:
             raise Unavailable(self.masked(str(error))) from None
+        except SystemContractError as error:
+            raise SystemContractError(self.masked(str(error))) from None
 
     def masked(self, text: str) -> str:
         """Services echo the headers that they refuse."""
@@ -103,7 +109,8 @@ class Poster:
         # the turn again, each turn has a new connection.
         with requests.Session() as session:
             session.cookies = self._cookies
-            session.trust_env = not _is_local(self._url)  # Or HTTP_PROXY would get the headers.
+            # Otherwise HTTP_PROXY would get the headers that are meant for this machine.
+            session.trust_env = host_of(self._url) != "localhost"
             replaced = self._cookies.keys()
             with session.post(
                 self._url,
@@ -129,12 +136,3 @@ class Poster:
         while error.__context__:  # The innermost says it plainly, and without the URL's query.
             error = error.__context__
         return self.masked(describe(error))[:200]
-
-
-def _is_local(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified

@@ -81,14 +81,18 @@ def _parts(data: Any, paths: Paths, seen: bool = False) -> dict[str, Any]:
         parts["tool_calls"] = [parts["tool_calls"]]
     if isinstance(data, dict):
         parts |= ending(data.get("finish_reason"))
-    # A check that a tool was not called would pass on calls that nobody read.
-    unread = not seen and paths.tool_calls is not None and not parts.get("tool_calls")
-    if unread and holds_call(data) and not holds_call(parts.get("answer")):
+    if not (seen or parts.get("tool_calls") or holds_call(parts.get("answer"))):
+        _refuse_unread_call(data, paths)
+    return parts
+
+
+def _refuse_unread_call(data: Any, paths: Paths) -> None:
+    """A check that a tool was not called would pass on a call that nobody read."""
+    if paths.tool_calls is not None and holds_call(data):
         raise ValueError(
             f'the service seems to report a tool call, but not under "{paths.tool_calls}": '
             f"{json.dumps(data):.200}. Give tool_calls= its place, or tool_calls=None to ignore it"
         )
-    return parts
 
 
 def _is_retrieval(value: Any) -> bool:
@@ -119,6 +123,9 @@ class EventReply:
         self._has_answer = False
         self._calls: list[Any] = []
         self._unread: Any = None
+        """The last event that may have been meant as the answer, for the error that has none."""
+        self._unused: list[Any] = []
+        """The data of events, such as a status, from which nothing was taken."""
 
     def read(self, events: Iterable[ServerEvent]) -> ReplyMapping:
         for event in events:
@@ -146,20 +153,24 @@ class EventReply:
         if any(vendor.knows(fields) for vendor in VENDOR_STREAMS):
             self._has_answer = True
             self._reader.add(data)
-        elif names & _CALL_EVENTS and self._paths.tool_calls is not None:
+        elif names & {*_CALL_EVENTS, "tool_result"} and self._paths.tool_calls is None:
+            pass  # It may have a key with the answer's name, and yet the user never saw it.
+        elif names & _CALL_EVENTS:
             found = at_path(data, self._paths.tool_calls)
             self._add_calls(data if found is ABSENT else found)
-        elif "tool_result" in names and self._paths.tool_calls is not None:
+        elif "tool_result" in names:
             self._add_result(fields)
         elif names & _UNSAID_EVENTS:
-            pass
+            self._unused.append(data)
         elif fields:
             self._add_parts(fields, is_end)
         elif not is_end and (event.name in _TEXT_EVENTS or event.name == self._paths.answer):
             self._raw.append(event.data)
             self._first_raw_at = self._first_raw_at or time.perf_counter()
-        elif not is_end:
-            self._unread = {"event": event.name, "data": event.data}
+        else:
+            self._unused.append(data)
+            if not is_end:
+                self._unread = {"event": event.name, "data": event.data}
         return is_end
 
     def _is_end(self, event: ServerEvent, names: set[str], fields: dict[str, Any]) -> bool:
@@ -217,6 +228,10 @@ class EventReply:
         elif not self._has_answer and self._unread is not None:
             raise _no_answer(self._paths, self._unread)
         reply = self._reader.finish()
+        if not reply.get("tool_calls"):  # Otherwise a status may only repeat a call that was read.
+            for data in self._unused:
+                if not isinstance(data, str):  # Text, such as reasoning, may only speak of a call.
+                    _refuse_unread_call(data, self._paths)
         if self._first_raw_at is not None and not self._has_answer:
             reply.first_token_at = min(self._first_raw_at, reply.first_token_at or math.inf)
         return reply

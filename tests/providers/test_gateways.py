@@ -168,6 +168,18 @@ def test_no_secret_reaches_a_message_the_cache_or_a_fingerprint(server, ask, tmp
     assert "0123456789" not in f"{settings} {settings.endpoint('judge')!r} {mask_keys(echo)}"
 
 
+def test_a_key_in_the_url_is_a_secret_too(server, ask):
+    server.script(error(308, "Moved to /v2?api-version=2026-01-31&code=in%2Bthe-url (in+the-url)"))
+    with pytest.raises(Unavailable, match=r"2026-01-31&code=\[key\] \(\[key\]\)"):
+        ask(base_url=f"{server.url}?api-version=2026-01-31&code=in%2Bthe-url")
+    assert mask_keys("in+the-url") == "[key]"
+
+
+def test_a_url_that_is_not_text_is_not_shown(ask):
+    with pytest.raises(SetupError, match=r"base_url must be a URL, as text$"):
+        ask(base_url=f"https://me:{VALUE}@models.invalid".encode())
+
+
 def test_a_redirect_gets_no_header(server, ask):
     with ModelServer() as other:
         server.script(Reply(status=307, headers={"Location": other.url}))

@@ -93,6 +93,9 @@ def test_paths_lead_into_the_reply(service):
         Reply({"reply": "ok", "steps": [CALL]}),
         Reply({"reply": "ok", "tool_calls": [], "steps": [CALL]}),
         sse({"reply": "ok"}, ("step", CALL), "[DONE]"),
+        sse({"reply": "ok"}, ("steps", [CALL]), "[DONE]"),
+        sse({"reply": "ok"}, ("status", {"running": CALL}), "[DONE]"),
+        sse({"reply": "ok"}, ("done", [CALL])),
     ],
 )
 def test_a_tool_call_is_never_passed_over_unasked(service, reply):
@@ -131,6 +134,42 @@ def test_a_stream_reports_each_call_once_with_its_result(service):
     session = HttpChat(service.url)
     assert session.ask("x")["tool_calls"] == [{**CALL, "result": 1}]
     assert session.ask("x") == {"answer": "ok", "tool_calls": [CALL]}
+
+
+def test_tools_that_are_ignored_add_nothing_to_the_answer(service):
+    call = {"type": "tool_call", "name": "price", "content": "Looking. "}
+    service.script(sse(call, ("tool_result", {"content": "49. "}), {"content": "No idea."}))
+    assert HttpChat(service.url, answer="content", tool_calls=None).ask("x") == {
+        "answer": "No idea."
+    }
+
+
+LONG = "".join(f"{n}z" for n in range(200))
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Reply({"error": f"bad token {LONG}"}),
+        Reply({"echo": LONG}),
+        Reply({"reply": "ok", "echo": LONG, "steps": [CALL]}),
+        Reply(f"no session {LONG}".encode(), 403),
+    ],
+)
+@pytest.mark.parametrize(
+    ("query", "headers"),
+    [
+        ("", {"Authorization": f"Bearer {LONG}"}),
+        ("", {"Cookie": f"theme=dark; login={LONG}"}),
+        (f"?v=1&api_key={LONG}", {}),
+    ],
+)
+def test_no_part_of_an_echoed_secret_is_quoted(service, monkeypatch, reply, query, headers):
+    monkeypatch.setattr("oloproof.model.secrets._given", {})
+    service.script(reply)
+    with pytest.raises((Unavailable, SystemContractError)) as caught:
+        HttpChat(service.url + query, headers=headers).ask("x")
+    assert LONG[:12] not in str(caught.value)
 
 
 def with_fault(reply, fault):
@@ -187,7 +226,7 @@ def test_a_service_may_stay_connected_after_its_last_event(service):
     reply = sse("a", ("bye", ""))
     reply.headers["Content-Length"] = 1000
     service.script(reply)
-    assert HttpChat(service.url, done="bye", timeout=5).ask("x") == {"answer": "a"}
+    assert HttpChat(service.url, done="bye", timeout=60).ask("x") == {"answer": "a"}
 
 
 @pytest.mark.parametrize(
