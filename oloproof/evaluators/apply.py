@@ -27,9 +27,8 @@ class Asserted(Verdict):
 
 
 def needs_conversation(evaluator: object) -> bool:
-    return getattr(evaluator, "scope", "") == "turn" or getattr(
-        evaluator, "needs_conversation", False
-    )
+    by_turn = getattr(evaluator, "scope", "") == "turn"
+    return by_turn or getattr(evaluator, "needs_conversation", False)
 
 
 def apply(

@@ -89,12 +89,12 @@ class Evaluator:
 
 def flag(evaluator: Evaluator, name: str, value: object) -> bool:
     """Check a true-or-false argument. From YAML it may come as the text "false", which is true."""
-    if not isinstance(value, bool):
+    if value not in (True, False, None):
         raise SetupError(
             f'{type(evaluator).__name__} "{evaluator.criterion}": {name} is true or false; '
             f"found {value!r:.80}"
         )
-    return value
+    return bool(value)
 
 
 def bind(thing: Any, models: Models) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from oloproof.evaluators.base import Evaluator, flag
 from oloproof.evaluators.matching import differences, expected_value, opted_out, same
-from oloproof.evaluators.prose import has_word, json_in, numbers_in, read_number
+from oloproof.evaluators.prose import has_word, json_in, numbers_in, read_number, refuse_constant
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, Unavailable
@@ -57,13 +57,14 @@ class ExactMatch(_FieldCheck):
         super().__init__(criterion=criterion, scope=scope)
         self.field = field
         self.expected_field = expected_field or field
-        self.casefold = casefold
+        self.casefold = flag(self, "casefold", casefold)
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
-        fold = self.casefold and isinstance(found, str) and isinstance(wanted, str)
-        if found.casefold() == wanted.casefold() if fold else same(found, wanted):
-            return None
-        return f"{self.field} is {found!r:.200}, expected {wanted!r:.200}"
+        if self.casefold and isinstance(found, str) and isinstance(wanted, str):
+            is_equal = found.casefold() == wanted.casefold()
+        else:
+            is_equal = same(found, wanted)
+        return None if is_equal else f"{self.field} is {found!r:.200}, expected {wanted!r:.200}"
 
 
 class Contains(_FieldCheck):
@@ -87,7 +88,7 @@ class Contains(_FieldCheck):
             raise SetupError(f'Contains "{criterion}": give a non-empty text, or expected_field')
         self.field = field
         self.text = text
-        self.casefold = casefold
+        self.casefold = flag(self, "casefold", casefold)
         self.whole_word = flag(self, "whole_word", whole_word)
         self.expected_field = (expected_field or field) if text is None else None
 
@@ -243,7 +244,7 @@ class JsonSchema(_FieldCheck):
             return f"{self.field} is null"
         if isinstance(found, str) and not self._wants_text:
             try:
-                found = json.loads(found)
+                found = json.loads(found, parse_constant=refuse_constant)
             except ValueError as error:
                 # A schema with only `required` or `properties` would accept any prose.
                 if not self._validator.is_valid(found) or self._validator.is_valid(0.5):

@@ -129,6 +129,7 @@ class MaxLatency(ConversationCheck):
                 return Verdict(False, rationale=took)
         if not turns or any(turn.latency is None for turn in turns):
             raise Unavailable('no "latency" was recorded for a turn')
+        require_whole(subject)
         return Verdict(True)
 
 

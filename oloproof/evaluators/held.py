@@ -87,13 +87,12 @@ class Holdings:
         for name, value in values.items():
             last = earlier.get(name, _Reading(None, None))
             is_counter = name in effects.assigned and isinstance(value, int | float)
+            is_same_container = value is not None and last.container is value
             if name in effects.assigned and seen_before:
-                data = last.data
+                data = last.data  # Calls may have replaced it since.
             elif is_counter or name in effects.only_added_to:
                 data = None
-            elif (
-                last.container is value and value is not None and (effects.writes or not last.data)
-            ):
+            elif is_same_container and (effects.writes or not last.data):
                 data = last.data  # Calls may have filled it since.
             else:
                 data = self._plain(value, _DEPTH)

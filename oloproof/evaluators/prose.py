@@ -7,7 +7,7 @@ import math
 import re
 import unicodedata
 from decimal import Decimal
-from typing import Any
+from typing import Any, NoReturn
 
 from oloproof.providers.text import unfenced
 
@@ -83,9 +83,16 @@ def json_in(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(unfenced(value), object_pairs_hook=_each_key_once)
+        return json.loads(
+            unfenced(value), object_pairs_hook=_each_key_once, parse_constant=refuse_constant
+        )
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def refuse_constant(name: str) -> NoReturn:
+    """Python reads NaN and Infinity, which JSON lacks. NaN would be within every bound."""
+    raise ValueError(f"{name} is no JSON value")
 
 
 def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -5,13 +5,20 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
+import operator
 import re
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 _DEPTH = 12
+_ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
 
 
 def source_of(code: Any) -> str:
@@ -77,16 +84,32 @@ def literals_in(source: str, arguments: Mapping[str, Any] | None = None) -> dict
 
     A fingerprint that has the source, and the `arguments` of any f-string, has those values too.
     """
-    try:
-        with warnings.catch_warnings(action="ignore"):  # The import has given them already.
-            tree = ast.parse(source)
-    except SyntaxError:  # The lines around a lambda need not be a whole statement.
+    # The lines around a lambda need not be a whole statement.
+    tree = _parsed(source) or _lambda_parameters(source)
+    if tree is None:
         return {}
     found: dict[str, Any] = {}
     for name, expression in _bindings(tree):
-        with contextlib.suppress(ValueError, TypeError, KeyError, re.error):
+        with contextlib.suppress(ArithmeticError, ValueError, TypeError, KeyError, re.error):
             found.setdefault(name, _literal(expression, arguments or {}))
     return found
+
+
+def _parsed(source: str) -> ast.AST | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The import has given them already.
+            return ast.parse(source)
+    except SyntaxError:
+        return None
+
+
+def _lambda_parameters(source: str) -> ast.AST | None:
+    """The first lambda without its body, which begins at the first colon where that parses."""
+    parameters = source.partition("lambda ")[2]
+    for colon in re.finditer(":", parameters):
+        if tree := _parsed(f"(lambda {parameters[: colon.start()]}: None)"):
+            return tree
+    return None
 
 
 def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
@@ -113,6 +136,8 @@ def _literal(expression: ast.expr, arguments: Mapping[str, Any]) -> Any:
             return "".join(str(_literal(piece, arguments)) for piece in pieces)
         case ast.FormattedValue(value=ast.Name(id=name)):
             return arguments[name]
+        case ast.BinOp(left=left, op=sign, right=right):
+            return _ARITHMETIC[type(sign)](_literal(left, arguments), _literal(right, arguments))
         case ast.Call(func=ast.Attribute(attr="strip", value=text), args=[]):
             return str.strip(_literal(text, arguments))
         case ast.Call(func=ast.Attribute(attr="dedent") | ast.Name(id="dedent"), args=[text]):

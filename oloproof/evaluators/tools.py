@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import collections
+import datetime
 import difflib
+import inspect
+import os
 import re
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+from oloproof.evaluators.base import flag
 from oloproof.evaluators.flow import ConversationCheck, not_found, require_whole, turns_of
 from oloproof.evaluators.matching import expected_value, opted_out, same
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
@@ -17,6 +22,9 @@ from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.words import some, suggest
 
 Call = dict[str, Any]
+
+# These define equality, and yet no JSON value is equal to one.
+_NEVER_JSON = (bytes, range, Set, re.Pattern, os.PathLike, uuid.UUID, datetime.date, datetime.time)
 
 
 def calls_of(subject: Subject) -> list[Call]:
@@ -47,6 +55,29 @@ def _matches(found: Any, wanted: Any) -> bool:
             key in found and _matches(found[key], value) for key, value in wanted.items()
         )
     return same(found, wanted)
+
+
+def _equals_no_json(value: object) -> bool:
+    """Other objects may define an equality of their own, as `pytest.approx` does."""
+    equals_only_itself = type(value).__eq__ is object.__eq__ or inspect.isroutine(value)
+    return equals_only_itself or isinstance(value, _NEVER_JSON)
+
+
+def _check_matchable(owner: str, wanted: Any, path: str, *, in_list: bool = False) -> None:
+    """Refuse an argument that no call could have, since "not called" would always be true."""
+    if wanted is None or (callable(wanted) and not in_list):
+        return
+    if isinstance(wanted, Mapping):
+        for key, value in wanted.items():
+            _check_matchable(owner, value, f"{path}.{key}" if path else key, in_list=in_list)
+    elif isinstance(wanted, list | tuple):
+        for position, value in enumerate(wanted):
+            _check_matchable(owner, value, f"{path}[{position}]", in_list=True)
+    elif _equals_no_json(wanted):
+        raise SetupError(
+            f'{owner}: the argument "{path}" is of type {type(wanted).__name__}, which no call '
+            "could match; give JSON data, or a function that tests the whole argument"
+        )
 
 
 def check_spelling(subject: Subject, name: str, arguments: Mapping[str, Any]) -> None:
@@ -94,11 +125,12 @@ class _CallSearch(ConversationCheck):
         criterion: str | None = None,
         scope: str = "case",
     ) -> None:
-        if (name is None) == (expected_name is None):
+        if (name is None) == (expected_name is None) or "" in (name, expected_name):
             raise SetupError(f"{type(self).__name__}: give either name or expected_name")
         super().__init__(criterion=criterion or self.type_name, scope=scope)
         self.name = name
         self.arguments = dict(arguments or {})
+        _check_matchable(f'{type(self).__name__} "{self.criterion}"', self.arguments, "")
         self.expected_name = expected_name
         self.expected_arguments = expected_arguments
 
@@ -174,10 +206,15 @@ class ToolOrder(ConversationCheck):
         scope: str = "case",
     ) -> None:
         super().__init__(criterion=criterion, scope=scope)
-        if isinstance(order, str) or len(order) < 2 or len(set(order)) < len(order):
-            raise SetupError(f'ToolOrder "{criterion}": order lists two or more different tools')
-        self.order = list(order)
-        self.require_all = require_all
+        # A set has another order in each process.
+        is_unordered = isinstance(order, str | set | frozenset)
+        names = [] if is_unordered else list(order)
+        if len({name for name in names if isinstance(name, str)}) < max(len(names), 2):
+            raise SetupError(
+                f'ToolOrder "{criterion}": order lists two or more different tools, by name'
+            )
+        self.order = names
+        self.require_all = flag(self, "require_all", require_all)
 
     def evaluate(self, subject: Subject) -> Verdict:
         reached = 0

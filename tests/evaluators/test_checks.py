@@ -1,4 +1,7 @@
+import datetime
+import enum
 import functools
+import re
 import subprocess
 import sys
 
@@ -171,12 +174,49 @@ def test_what_an_evaluator_may_return(give, score_range, word):
         lambda: schema(schema={"type": "nope"}),
         lambda: ToolCalled(),
         lambda: ToolOrder(order="ab"),
+        lambda: ToolOrder(order={"a", "b"}),
+        lambda: ToolOrder(order=[len, max]),
+        lambda: ToolOrder(order=["a", "b"], require_all="no"),
+        lambda: exact(casefold="false"),
+        lambda: contains(casefold="no"),
+        lambda: ToolNotCalled(name=""),
         lambda: EveryTurn(evaluator("c", score_range=(0, 1))(len)),
     ],
 )
 def test_bad_arguments(make):
     with pytest.raises(SetupError):
         make()
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        re.compile("A"),
+        {"A1", "A2"},
+        datetime.date(2026, 1, 31),
+        enum.Enum("Order", ["A1"]).A1,
+        [lambda item: True],
+        {"inner": b"A1"},
+        [{"inner": len}],
+    ],
+)
+def test_an_argument_that_no_call_could_have_is_refused(value):
+    with pytest.raises(SetupError, match=r'"order.*no call could match'):
+        ToolNotCalled(name="refund", arguments={"order": value})
+
+
+@pytest.mark.parametrize(
+    "value", [pytest.approx([20]), (20,), [enum.IntEnum("Amount", {"ALL": 20}).ALL], bool]
+)
+def test_an_argument_may_be_anything_that_can_equal_json(value):
+    check = ToolNotCalled(name="refund", arguments={"amounts": value, "note": None})
+    assert words(check, calls("refund", amounts=[20], note=None)) == "fail"
+
+
+@pytest.mark.parametrize("text", ['{"n": NaN}', '{"n": -Infinity}'])
+def test_a_number_that_json_lacks_is_within_no_bounds(text):
+    check = schema(schema={"properties": {"n": {"type": "number", "maximum": 5}}})
+    assert words(check, text) == "fail"
 
 
 def shorter_than(limit):

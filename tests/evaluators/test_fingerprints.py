@@ -16,6 +16,8 @@ import pytest
 from oloproof.evaluators import Evaluator, EveryTurn, RubricJudge, evaluator
 from oloproof.evaluators.base import bind
 from oloproof.evaluators.fingerprint import fingerprint, fingerprint_of_user, specify
+from oloproof.evaluators.source import source_of
+from oloproof.model.codec import digest
 from oloproof.model.spec import changed_parts
 from oloproof.providers import Models
 
@@ -110,6 +112,25 @@ def test_held_data_counts_and_is_named(holding):
 
 def test_no_value_passes_for_the_one_in_the_source():
     assert len({fingerprint(Gateway(model)) for model in ("big", "", None, 0)}) == 4
+
+
+def test_what_the_source_spells_out_is_not_counted_again():
+    class Computed:
+        def __init__(self):
+            self.limit = 5 * 60 + 1
+
+        def __call__(self, request):
+            return self.limit
+
+    checks = {
+        "a line that is no statement": lambda subject, words=["a:b"], *, more={"c": 1}: words,
+    }
+    (check,) = checks.values()
+    # The first release took only the source of these two.
+    assert fingerprint(check) == digest([source_of(check), {}])
+    assert fingerprint(Computed()) == digest(source_of(Computed))
+    check.__defaults__ = (["another"],)
+    assert fingerprint(check) != digest([source_of(check), {}])
 
 
 def test_a_key_does_not_count():

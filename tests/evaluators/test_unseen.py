@@ -8,6 +8,7 @@ from oloproof.evaluators import (
     ConversationJudge,
     EndState,
     EveryTurn,
+    MaxLatency,
     MaxTokens,
     NoToolLoop,
     ToolCalled,
@@ -52,6 +53,15 @@ def test_an_absence_needs_the_whole_conversation(judge, check, ending, word):
     found = judge(check, calling("check"), expected={"tools": ["check"]}, **ending)
     assert found.word == word
     assert word == "pass" or "EndConversation(reply)" in found.error
+
+
+def test_a_turn_that_was_cut_off_may_have_been_the_slow_one(judge):
+    def word(latency, cut_off):
+        turns = (Turn(index=1, answer="ok", latency=latency),)
+        conversation = Conversation(turns=turns, declared_turns=2, truncated=True, cut_off=cut_off)
+        return judge(MaxLatency(seconds=2), recording=Recording(conversation=conversation)).word
+
+    assert [word(1, False), word(1, True), word(3, True)] == ["pass", "missing", "fail"]
 
 
 def test_calls_that_a_trace_left_out_are_missing(words):

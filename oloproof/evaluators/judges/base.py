@@ -86,7 +86,9 @@ class Judge(Evaluator):
             raise SetupError(f'{self._owner}: scope must be "case" or "turn"; found {scope!r}')
         self.scope = scope
         self.needs_conversation = self.needs_conversation or scope == "turn"
-        self.rubric = self._rubric = rubric.replace("\r\n", "\n").replace("\r", "\n").strip()
+        # The model is given `_rubric`, and the people who label are shown `rubric`.
+        self._rubric = rubric.replace("\r\n", "\n").replace("\r", "\n").strip()
+        self.rubric = self._rubric
         if not self.rubric:
             raise SetupError(f"{self._owner}: the rubric is empty; say what passes and what fails")
         if scale.minimum is not None:  # People label pass or fail, where the model gives a score.
