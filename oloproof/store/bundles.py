@@ -99,7 +99,8 @@ def read_bundle(folder: Path) -> Run:
                 continue
             where = f"{folder / CASES}:{number}"
             line = json.loads(text)
-            case, arm = from_data(line, Case), cases[line["suite"], line["system"]]
+            case = from_data(line, Case)
+            arm = cases[line["suite"], line["system"]]
             if case.key in arm or line["system"] not in suites[line["suite"]].systems:
                 raise ValueError(f'case "{case.id}" does not belong here')
             arm[case.key] = case

@@ -105,7 +105,7 @@ class LabelStore(Database):
             return {key: json.loads(data) for key in wanted for (data,) in self.read(query, *key)}
 
     def judges(self) -> list[EvaluatorSpec]:
-        """The one most lately sampled comes first."""
+        """Newest first, by when each was first sampled."""
         with self.explaining():
             rows = self.read("SELECT spec FROM judges ORDER BY rowid DESC")
             return [from_data(json.loads(spec), EvaluatorSpec) for (spec,) in rows]

@@ -55,6 +55,16 @@ def _configured_store(root: Path) -> str:
     return STORE
 
 
+def _split_reference(reference: str, base: Path) -> tuple[str, str | None]:
+    """The run's name and the system's. A bundle's path, or a system's name, may hold a colon."""
+    colons = [match.start() for match in re.finditer(":", reference)]
+    if not colons or bundle_at(base / reference):
+        return reference, None
+    after_bundles = (colon for colon in colons if bundle_at(base / reference[:colon]))
+    colon = next(after_bundles, colons[0])
+    return reference[:colon], reference[colon + 1 :]
+
+
 @attrs.frozen
 class StoredRun:
     """A stored run, or the part of it that a reference chose."""
@@ -103,13 +113,7 @@ class Project:
 
         For a baseline, `latest` does not count the sessions that never opened a run.
         """
-        name = reference
-        system = None
-        cuts = [match.start() for match in re.finditer(":", reference)]
-        bundles = [cut for cut in (len(reference), *cuts) if bundle_at(base / reference[:cut])]
-        if (cut := next(iter(bundles or cuts), len(reference))) < len(reference):
-            name = reference[:cut]
-            system = reference[cut + 1 :]
+        name, system = _split_reference(reference, base)
         notes: tuple[str, ...] = ()
         if name and (folder := bundle_at(base / name)):
             run = read_bundle(folder)

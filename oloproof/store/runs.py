@@ -131,6 +131,7 @@ class RunStore(Database):
     def close(self) -> None:
         super().close()
         if self._claim is not None:
-            self._claim[0].close()
+            lock, path = self._claim
+            lock.close()
             with contextlib.suppress(OSError):
-                self._claim[1].unlink()
+                path.unlink()
