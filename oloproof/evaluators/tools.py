@@ -41,6 +41,21 @@ def calls_of(subject: Subject) -> list[Call]:
     return [call for turn in turns for call in turn.tool_calls]
 
 
+def _opening_calls(subject: Subject) -> list[Call]:
+    """The calls that the assistant made by itself before the first turn, which answers for them."""
+    history = subject.conversation.history if subject.conversation else ()
+    if not any("tool_calls" in message for message in history):
+        return []
+    if subject.turn is not None and subject.turn.index > 1:
+        return []
+    from oloproof.messages import history_in
+
+    opening = history[len(history_in(subject.input)) :]
+    if any(message["role"] == "user" for message in opening):
+        return []  # A log has this from an earlier conversation.
+    return [call for message in opening for call in message.get("tool_calls", ())]
+
+
 def is_call(call: Call, name: str, arguments: Mapping[str, Any]) -> bool:
     """Whether it is a call of that tool, with at least those arguments."""
     return call["name"] == name and (not arguments or _matches(call["arguments"], arguments))
@@ -142,6 +157,8 @@ class _CallSearch(ConversationCheck):
             raise Unavailable(f'expected "{self.expected_name}" is {name!r:.80}, not a tool name')
         arguments = self.arguments | self._from_expected(subject)
         calls = calls_of(subject)
+        if not self._wanted:
+            calls = [*_opening_calls(subject), *calls]
         named = [call for call in calls if call["name"] == name]
         found = [call for call in named if is_call(call, name, arguments)]
         if found:

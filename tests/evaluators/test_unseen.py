@@ -2,6 +2,7 @@
 
 import pytest
 
+import oloproof
 from oloproof.evaluators import (
     Contains,
     ConversationCompleted,
@@ -208,3 +209,29 @@ class Promising(Peeking):
 )
 def test_which_evaluators_read_only_the_transcript(check, promised):
     assert specify(check).transcript_only is promised
+
+
+@pytest.mark.parametrize(("opens_with", "estimate"), [("refund", 0), ("greet", 1)])
+def test_an_opening_messages_call_counts_and_a_scripted_one_does_not(
+    opens_with, estimate, tmp_path
+):
+    class Session:
+        def start_conversation(self, history):
+            return calling(opens_with)
+
+        def ask(self, text):
+            return "ok"
+
+    earlier = {
+        "role": "assistant",
+        "content": "Done.",
+        "tool_calls": calling("refund")["tool_calls"],
+    }
+    inputs = [{"turns": ["a"]}, {"turns": ["b"], "history": [earlier]}]
+    result = oloproof.evaluate(
+        system=Session,
+        dataset=[{"input": given} for given in inputs],
+        evaluators=[ToolNotCalled(name="refund")],
+        store=tmp_path,
+    )
+    assert (result.metrics[0].estimate, result.metrics[0].n_observed) == (estimate, 2)
