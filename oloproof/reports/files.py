@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 from oloproof.model.errors import OloproofError, SetupError
@@ -15,8 +16,24 @@ _NEVER_REPORTS = (
 
 
 def _is_no_report(path: Path) -> bool:
-    is_in_bundle = path.name == "run.json" and path.with_name("cases.jsonl").exists()
-    return path.is_dir() or is_in_bundle or path.suffix.lower() in _NEVER_REPORTS
+    if path.is_dir() or path.suffix.lower() in _NEVER_REPORTS:
+        return True
+    if path.name == "run.json" and path.with_name("cases.jsonl").exists():
+        return True
+    return path.suffix.lower() == ".json" and path.is_file() and _is_input(path)
+
+
+def _is_input(path: Path) -> bool:
+    """Whether a JSON file is a list of rows, a policy or a validation record."""
+    try:
+        data = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(data, dict):
+        return isinstance(data, list) and bool(data)
+    if "schema" in data:
+        return str(data["schema"]).startswith("oloproof.validation/")
+    return "rules" in data
 
 
 def clear_report(path: Path, option: str) -> None:

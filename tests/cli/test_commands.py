@@ -271,6 +271,23 @@ def test_a_report_never_takes_the_place_of_what_a_run_needs(shop, cli, name):
     assert (done.code, Path(name).read_text()) == (4, "precious")
 
 
+@pytest.mark.parametrize(
+    ("content", "is_kept"),
+    [
+        ({"version": 1, "rules": [{"metric": "good", "min": 0.5}]}, True),
+        ([{"turns": ["Hi"]}], True),
+        ({"schema": "oloproof.validation/v1"}, True),
+        ({"schema": "oloproof.result/v1", "rules": "added by a later step"}, False),
+        ({}, False),
+    ],
+)
+def test_a_json_report_replaces_a_report_or_a_placeholder_but_no_input(shop, cli, content, is_kept):
+    shop.run()
+    shop.write("mine.json", json.dumps(content))
+    assert cli("report latest --output mine.json").code == (4 if is_kept else 0)
+    assert (json.loads(Path("mine.json").read_text()) == content) is is_kept
+
+
 def test_a_conversation_that_an_evaluator_never_saw_is_not_shown_as_passing(shop, cli):
     arm = arm_of("P")
     suite = attrs.evolve(arm.suite, evaluators=(SPEC, attrs.evolve(JUDGE, criterion="kind")))
