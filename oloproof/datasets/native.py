@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 from oloproof.messages import history_in, is_message
+from oloproof.messages.payload_calls import PayloadCalls
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import Conversation, read_conversation, write_conversation
 from oloproof.model.errors import DatasetError, SystemContractError
@@ -195,6 +196,7 @@ def _recording(fields: dict[str, Any], given: Any, script: list[str] | None) -> 
     conversation = None
     if isinstance(payload, dict) and ("turns" in payload or "declared_turns" in payload):
         conversation = _conversation(fields.pop("conversation"), given, script)
+        PayloadCalls(conversation, payload).mark(fields.get("output"))
     elif "output" not in fields:
         return None
     details = fields.get("recording")

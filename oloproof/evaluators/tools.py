@@ -15,6 +15,7 @@ from typing import Any
 from oloproof.evaluators.base import flag
 from oloproof.evaluators.flow import ConversationCheck, not_found, require_whole, turns_of
 from oloproof.evaluators.matching import expected_value, opted_out, same
+from oloproof.messages.unread_calls import is_call_in_answer
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.codec import digest
 from oloproof.model.conversation import UNSEEN_CALLS, as_text
@@ -30,15 +31,21 @@ _NEVER_JSON = (bytes, range, Set, re.Pattern, os.PathLike, uuid.UUID, datetime.d
 def calls_of(subject: Subject) -> list[Call]:
     """The tool calls in the evaluator's scope, in order."""
     turns = turns_of(subject)
+    calls = [call for turn in turns for call in turn.tool_calls]
+    names = {call["name"] for call in calls}
     for turn in turns:
         if reason := turn.extra.get(UNSEEN_CALLS):
             raise Unavailable(f"tool calls are unseen in turn {turn.index}: {reason}")
+        if not turn.tool_calls and is_call_in_answer(turn.answer, names):
+            raise Unavailable(
+                f'the answer in turn {turn.index} holds a call; list it under "tool_calls"'
+            )
         # Calls under a misspelt key would make "never called" true of everything.
         keys = [key.casefold() for key in turn.extra]
         near = difflib.get_close_matches("tool_calls", keys, 1, 0.85)
         if near and not turn.tool_calls:
             raise Unavailable(f'the reply has "{near[0]}"; did you mean "tool_calls"?')
-    return [call for turn in turns for call in turn.tool_calls]
+    return calls
 
 
 def _opening_calls(subject: Subject) -> list[Call]:

@@ -41,6 +41,17 @@ def is_call_as_text(text: str) -> bool:
     return "{" in text and bool(_begins_structure(text) and _has_call_key(text))
 
 
+def is_call_in_answer(answer: Any, read: Collection[str]) -> bool:
+    """Whether an answer holds a call as text or, if it is a record, has a field that lists calls.
+
+    A record's other fields may well hold a plan, so they are not searched.
+    """
+    if isinstance(answer, dict):
+        listing = [key for key in answer if _lists_calls(spelling(key))]
+        return any(has_unread_calls(key, answer[key], read) for key in listing)
+    return isinstance(answer, str) and is_call_as_text(answer)
+
+
 def _called_under(key: str, value: Any) -> Iterator[str]:
     is_setting = key == "function_call" and value in ("auto", "none")  # Of OpenAI's older requests.
     if not is_setting and not _is_about_other_calls(key):

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from oloproof.messages.payload_calls import PayloadCalls
 from oloproof.model.case import Case
 from oloproof.model.codec import snapshot
 from oloproof.model.conversation import CONVERSATION, Conversation, read_conversation
@@ -53,6 +54,7 @@ class CurrentCase:
         self.repeat = case.repeat
         self._script = case.script
         self.conversations: list[Conversation] = []
+        self.other_calls: PayloadCalls | None = None
         self.artifacts: dict[str, Any] = {}
         self.end_state: Any = None
         self.breach: SystemContractError | None = None
@@ -68,6 +70,7 @@ class CurrentCase:
         except SystemContractError as error:
             self.breach = error
             raise
+        self.other_calls = PayloadCalls(self.conversations[-1], payload)
 
     def state(self, value: Any) -> None:
         """Record the application's end state, a JSON value, for `EndState` and `subject.state`."""

@@ -137,8 +137,9 @@ class Play:
         if len(current.conversations) > 1:
             recorded = len(current.conversations)
             raise Unavailable(f"the system recorded {recorded} conversations for one case")
-        if not current.conversations:
+        if current.other_calls is None:
             return self._record(output=output, artifacts=current.artifacts, state=current.end_state)
+        current.other_calls.mark(output)
         conversation = current.conversations[0]
         if current.end_state is not None:
             conversation = attrs.evolve(conversation, end_state=current.end_state)

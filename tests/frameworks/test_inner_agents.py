@@ -230,3 +230,18 @@ def test_a_result_that_nobody_watched_cannot_pass_a_check_for_an_absence(ask, ad
     (case,) = result.cases()
     assert (case.error, result.metrics[0].n_missing) == (None, 1)
     assert f"use {advice}" in case.judgments["tool_not_called"].outcome.error
+
+
+def test_an_agents_runner_that_goes_round_the_watch_leaves_calls_unseen(play, monkeypatch):
+    play(OpenAIAgentsChat(as_tool()), "Refund A1.")  # The runner is wrapped on first use.
+    runner = agents.run.AgentRunner
+    monkeypatch.setattr(runner, "run", runner.run.__wrapped__)
+    (turn,) = play(OpenAIAgentsChat(as_tool()), "Refund A1.").turns
+    assert "own runner" in turn.extra[UNSEEN_CALLS]
+
+
+def test_a_pydantic_agent_that_goes_round_the_watch_leaves_calls_unseen(play, monkeypatch):
+    play(PydanticAIChat(pydantic_boss()), "Refund A1.")
+    monkeypatch.setattr(pydantic_ai.Agent, "iter", pydantic_ai.Agent.iter.__wrapped__)
+    (turn,) = play(PydanticAIChat(pydantic_boss()), "Refund A1.").turns
+    assert "own runner" in turn.extra[UNSEEN_CALLS]
