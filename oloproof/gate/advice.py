@@ -15,6 +15,7 @@ from oloproof.model.result import State
 from oloproof.model.words import count
 
 MOST_CASES = 1_000_000
+_LONGEST_CAUSE = 120
 
 
 @attrs.frozen
@@ -30,11 +31,16 @@ def fix_missing(measured: Measurement) -> str:
     if set(measured.causes) == {NOT_RUN}:
         return f"run the whole suite: {missing} did not run"
     ranked = sorted(measured.causes.items(), key=lambda item: (-item[1], item[0]))
-    first_lines = [(cause.partition("\n")[0], n) for cause, n in ranked[:2]]
-    causes = [f"{n:,} x {line:.100}" for line, n in first_lines]
+    causes = [f"{n:,} x {_beginning(cause)}" for cause, n in ranked[:2]]
     if len(ranked) > 2:
         causes.append("...")
     return f"fix the errors behind {missing} ({'; '.join(causes)})"
+
+
+def _beginning(cause: str) -> str:
+    """The dots show that text was cut, which also lets redaction find a card number's start."""
+    line = cause.partition("\n")[0]
+    return line if len(line) <= _LONGEST_CAUSE else f"{line[:_LONGEST_CAUSE]}..."
 
 
 def add_cases(rule: Rule, measured: Measurement) -> Step:

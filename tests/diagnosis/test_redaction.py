@@ -213,3 +213,21 @@ def test_what_is_said_about_a_users_own_file_is_masked(cli, private):
         done = cli(f"dataset log.jsonl {option}")
         assert "[email]" in done.out + done.err
         assert EMAIL not in done.out + done.err
+
+
+@pytest.mark.parametrize("padding", range(92, 100, 2))
+def test_advice_shows_where_it_cut_a_cause_so_that_a_cut_card_is_found(padding):
+    @evaluator(criterion="good")
+    def declined(subject):
+        raise RuntimeError(f"{'x' * padding} {CARD} was declined")
+
+    result = oloproof.evaluate(
+        system=lambda: str.upper,
+        dataset=[{"turns": [f"order {n}"]} for n in range(8)],
+        evaluators=[declined],
+        policy={"rules": [{"metric": "good", "min": 0.5}]},
+    )
+    (decision,) = result.decisions
+    assert " 4111" in decision.advice
+    assert CARD not in decision.advice
+    assert "[card]...)" in ALL(decision.advice)
