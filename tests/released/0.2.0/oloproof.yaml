@@ -1,0 +1,3 @@
+prices:
+  small: {input: 1, output: 2}
+redact: [email]

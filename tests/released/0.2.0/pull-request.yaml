@@ -1,0 +1,1 @@
+rules: [{metric: contains, max_regressions: 0}]
