@@ -7,6 +7,10 @@ from collections.abc import Mapping
 import attrs
 
 from oloproof.model.case import Judgment
+from oloproof.model.codec import digest
+
+GLOBAL = "global "
+"""Begins the name of each fingerprint part that covers a function or value of the project's."""
 
 
 @attrs.frozen(kw_only=True)
@@ -28,6 +32,22 @@ class EvaluatorSpec:
     """A digest of each part of the fingerprint (`rubric`, `model`), to name what changed."""
     transcript_only: bool = attrs.field(default=False, eq=False)
     """Whether it reads only what is stored, so that it can run after the session has closed."""
+    tools: tuple[str, ...] = attrs.field(default=(), eq=False)
+    """The tools that a check names, in its arguments or through the suite's rows."""
+
+    @property
+    def fingerprints(self) -> tuple[str, ...]:
+        """The fingerprints under which this evaluator may have been stored.
+
+        Releases before 0.3 did not cover the functions and values that an evaluator names. What
+        they stored is compared on the parts that it has.
+        """
+        own = {name: part for name, part in self.parts.items() if not name.startswith(GLOBAL)}
+        return (self.fingerprint,) if own == self.parts else (self.fingerprint, digest(own))
+
+    def matches(self, stored_fingerprint: str) -> bool:
+        """Whether verdicts or a validation with that fingerprint hold for this evaluator."""
+        return stored_fingerprint in self.fingerprints
 
     @property
     def is_pass_rate(self) -> bool:
