@@ -4,16 +4,11 @@ from __future__ import annotations
 
 import traceback
 
-from oloproof.model.secrets import mask_keys
-
 
 class OloproofError(Exception):
     """A problem whose message says what happened, where and what to do. Needs no traceback."""
 
     exit_code = 2
-
-    def __str__(self) -> str:
-        return mask_keys(super().__str__())
 
 
 class SetupError(OloproofError):
@@ -48,7 +43,7 @@ class TimedOut(BaseException):
 
 def describe(error: BaseException) -> str:
     """An exception as the cause of a missing value."""
-    message = mask_keys(str(error))
+    message = str(error)
     if isinstance(error, Unavailable | TimedOut):
         return message
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
@@ -59,7 +54,7 @@ def trace(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_MACHINERY):
         frames = frames.tb_next
-    return mask_keys("".join(traceback.format_exception(type(error), error, frames))).rstrip()
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
 _MACHINERY = ("oloproof.", "pytest_oloproof.", "_pytest.", "pluggy.", "contextlib")
