@@ -10,14 +10,19 @@ from typing import Any
 
 import attrs
 
+from oloproof.gate.values import Series, pairwise_series, series_of
 from oloproof.model.errors import SetupError
 from oloproof.model.result import State
+from oloproof.model.run import Suite
+from oloproof.model.spec import BODY, EvaluatorSpec
 from oloproof.model.words import suggest
 from oloproof.model.yaml_file import Located, normal_word, read_yaml
 
 COMPARISONS = ("superiority", "non_inferiority", "equivalence")
 _COUNTS = ("max_failures", "max_regressions")
 _THRESHOLDS = ("min", "max", *_COUNTS)
+EVERY = "*"
+"""As a rule's metric or in `report_only`, this stands for every evaluator."""
 NO_VALUE = "(none)"
 """Stands for a metadata key that a row does not have."""
 _BLOCKABLE = frozenset(State) - {State.PASS}
@@ -73,11 +78,38 @@ class Policy:
     maximum_evaluator_bias: float = 0.35
     allow_approximate_methods: bool = False
     difference_method: str = "dirichlet"
-    judge_errors: str = "bounded"
+    judge_errors: str | None = None
+    """None where the policy does not say, since the default depends on the kind of rule."""
     max_missing_fraction: float | None = None
     population: str = "traffic"
     stop_early: bool = False
     max_changed_fraction: float = 0.0
+    report_only: Mapping[str, str] = attrs.Factory(dict)
+    """The metrics that may fail with no rule on them, each with the `file:line` that says so."""
+
+    def named(self, rule: Rule, suite: Suite) -> list[Series]:
+        """The metrics of a suite that a rule names.
+
+        `metric: "*"` names each evaluator's pass rate, but for those that `report_only` lists.
+        """
+        if rule.suite not in (None, suite.name):
+            return []
+        metrics = series_of(suite) | pairwise_series(suite)
+        if rule.metric != EVERY:
+            return [metrics[rule.metric]] if rule.metric in metrics else []
+        return [
+            series
+            for name, series in metrics.items()
+            if series.is_pass_rate
+            and not (series.is_pairwise or series.spec.type_name == BODY)
+            and name not in self.report_only
+        ]
+
+    def waives(self, spec: EvaluatorSpec) -> bool:
+        """Whether `report_only` covers an evaluator. The test's own asserts must be named."""
+        if EVERY in self.report_only and spec.type_name != BODY:
+            return True
+        return spec.criterion in self.report_only
 
     def population_of(self, rule: Rule) -> str:
         return rule.population or self.population
@@ -252,6 +284,10 @@ def _level(key: str, entry: Located) -> float:
     return level
 
 
+def _report_only(key: str, entry: Located) -> dict[str, str]:
+    return {_name(key, item): item.where for item in _listed(key, entry)}
+
+
 def _judge_errors(key: str, entry: Located) -> str:
     return _choice(key, entry, ["bounded", "corrected", "audited"])
 
@@ -277,6 +313,7 @@ _SETTINGS: dict[str, _Reader] = {
     "population": _population,
     "stop_early": _flag,
     "max_changed_fraction": _fraction,
+    "report_only": _report_only,
 }
 _RULE_SETTINGS: dict[str, _Reader] = {
     "suite": _name,

@@ -132,13 +132,49 @@ class Decision:
         return self.measured.system
 
 
+class Treatment(enum.StrEnum):
+    """What the gate did about an adverse fact."""
+
+    MEASURED = "measured"
+    """A rule's decision allows for it."""
+    WAIVED = "waived"
+    """The policy's `report_only` names it, or the test is marked `xfail`."""
+    NOT_GATED = "not_gated"
+    """It is of a judge or a score that no rule names."""
+    BLOCKS = "blocks"
+
+
+@attrs.frozen(kw_only=True)
+class Fact:
+    """One line of the gate's account: something that went wrong, and what the gate did about it."""
+
+    kind: str
+    """`failed`, `missing`, `labelled` (people failed it), `crashed`, `not_played`, `ordinary`
+    (a test, a teardown or another plugin failed) or `stopped`."""
+    treatment: Treatment
+    explanation: str
+    """Such as `"no_leak" failed in 3 conversations, and no rule names it`."""
+    advice: str = ""
+    """What to type or do, where it blocks."""
+    exit_code: int = 0
+    suite: str | None = None
+    system: str | None = None
+    metric: str | None = None
+    """None where the fact is about whole conversations, or the whole run."""
+    case_ids: tuple[str, ...] = ()
+
+
 @attrs.frozen(kw_only=True)
 class Gate:
     release_action: Action
     exit_code: int
     decisions: tuple[Decision, ...]
     blockers: tuple[str, ...] = ()
-    """What blocks besides the rules: ordinary failures, or a run that stopped."""
+    """What blocks besides the rules, in words: the `explanation` of each fact that blocks."""
+    account: tuple[Fact, ...] = ()
+    """Every adverse fact of the run. Those that block come first."""
+    not_gated: tuple[str, ...] = ()
+    """The judges and scores that no rule names and `report_only` does not list."""
 
 
 @attrs.frozen(kw_only=True)
