@@ -88,7 +88,7 @@ def dataset(
     from oloproof.engine.sources import open_dataset
 
     source = sources[0] if len(sources) == 1 else list(sources)
-    found = open_dataset(source, Path(), project, sessions or None, on_unknown)
+    found = open_dataset(source, Path(), project, sessions=sessions or None, on_unknown=on_unknown)
     masker = _rows_masker(project, source)
     if output is not None:
         rows = (write_row(masker.record(case)) for case in found)

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import overload
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol, overload
 
 import attrs
 
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
 from oloproof.model.words import count, some
+
+
+class DatasetFormat(Protocol):
+    name: str
+
+    def claims(self, row: Any) -> bool: ...
+    def read(self, rows: Any) -> Iterable[Any]: ...
 
 
 @attrs.frozen(kw_only=True)

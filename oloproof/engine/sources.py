@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.datasets import Dataset
+from oloproof.datasets import Dataset, DatasetFormat
 from oloproof.datasets import read_dataset as read_rows
 from oloproof.model.case import Recording
 from oloproof.model.errors import DatasetError, SetupError
@@ -27,13 +27,16 @@ def read_dataset(
     `sessions` keeps only the conversations with these ids. A row with a role, part or key of
     unknown meaning is refused, or with `on_unknown="skip"` left out, with a warning.
     """
-    return open_dataset(source, Path(), Project.find(), sessions, on_unknown)
+    return open_dataset(source, Path(), Project.find(), sessions=sessions, on_unknown=on_unknown)
 
 
 def open_dataset(
     source: Any,
     base: Path,
     project: Project,
+    *,
+    format: str | DatasetFormat | None = None,
+    plugins: Iterable[DatasetFormat] = (),
     sessions: Iterable[str] | None = None,
     on_unknown: str = "refuse",
 ) -> Dataset:
