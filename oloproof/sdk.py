@@ -111,7 +111,9 @@ def evaluate(
     if earlier is not None and before is not None and before.run.id == earlier.id:
         raise SetupError(f"baseline {baseline} is the run being resumed; give the baseline's id")
     run = script.execute({_name(system, "default"): system}, before, earlier, Journal(project))
-    return evaluation(result_of(project, script.stored(run), script.policy, before))
+    result = result_of(project, script.stored(run), script.policy, before)
+    project.note_gate(result)
+    return evaluation(result)
 
 
 @_minding_errors
@@ -148,6 +150,7 @@ def evaluate_comparison(
     run = script.execute({old: baseline_system, new: candidate_system}, old, earlier, journal)
     before, after = journal.split(run)
     compared = result_of(project, script.stored(after), script.policy, StoredRun(before))
+    project.note_gate(compared)
     return ComparedEvaluation(
         candidate=evaluation(result_of(project, StoredRun(after), None)),
         baseline=evaluation(result_of(project, StoredRun(before), None)),

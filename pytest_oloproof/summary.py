@@ -82,6 +82,7 @@ class Conclusion:
         self._result = self._result and redacted(self._result)
         try:
             if result := self._settle(session):
+                self._options.project.note_gate(result)
                 log_rules(self._config, result)
                 for kind, path in self._options.reports.items():
                     write_report(result, kind, path)

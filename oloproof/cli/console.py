@@ -60,9 +60,9 @@ store_option = click.option(
 )
 
 
-def resolve(project: Project, reference: str) -> StoredRun:
+def resolve(project: Project, reference: str, *, as_baseline: bool = False) -> StoredRun:
     """The run, with the project's patterns among its own. What is said from now on obeys both."""
-    found = project.resolve(reference)
+    found = project.resolve(reference, as_baseline=as_baseline)
     run = with_project_patterns(project, found.run)
     current_privacy().add(run.info.redact)
     return attrs.evolve(found, run=run)

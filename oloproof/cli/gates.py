@@ -87,8 +87,8 @@ def _baseline(
     if name is None or any(arm.system == name for arm in found.arms):
         return name
     if any(name in suite.systems for suite in found.run.suites):
-        name = f"{reference.removesuffix(f':{found.system}')}:{name}"
-    return console.resolve(project, name)
+        return console.resolve(project, f"{reference.removesuffix(f':{found.system}')}:{name}")
+    return console.resolve(project, name, as_baseline=True)
 
 
 def _decide(
@@ -101,6 +101,7 @@ def _decide(
 ) -> int:
     result = conclude(project, reference, baseline, policy)
     assert result.gate is not None
+    project.note_gate(result)
     for kind, path in reports.items():
         if path is not None:
             write_report(result, kind, path)

@@ -71,6 +71,8 @@ class Execution:
         self._journal = journal or Journal(project)
         try:
             self._journal.open(run, resumed=terms.earlier is not None)
+            if baseline is not None and terms.policy is not None:
+                self._journal.block_until_gated(run.id)
         except BaseException:
             self._journal.close()
             raise

@@ -47,6 +47,11 @@ class Journal:
         else:
             self._store.create(run)
 
+    def block_until_gated(self, run_id: str) -> None:
+        """Keep `latest` from taking this run as a baseline, should it never reach its gate."""
+        assert self._store is not None
+        self._store.set_blocked(run_id, True)
+
     def append(self, batch: Sequence[tuple[Entry, str]]) -> None:
         assert self._store is not None
         self._store.append([text for _, text in batch])

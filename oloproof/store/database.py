@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
 import sqlite3
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -18,21 +21,30 @@ _PATIENCE = 60.0
 
 
 class Database:
-    """`migrations[n]` holds the statements that take version n to n + 1; version 0 is empty."""
+    """An open SQLite file, brought up to the newest version of its format.
+
+    `migrations[n]` holds the statements that take version n to n + 1, and version 0 is empty. A
+    file that cannot be written is read through a temporary copy.
+    """
 
     def __init__(self, path: Path, migrations: Sequence[Sequence[str]]) -> None:
         self.path = path
         self._lock = threading.RLock()
-        with self.explaining():
-            make_folder(path.parent)
+        with self.explaining(), contextlib.ExitStack() as opened:
+            is_read_only = path.exists() and not _can_write(path)
+            if is_read_only:
+                path = _copy(path, Path(opened.enter_context(tempfile.TemporaryDirectory())))
+            else:
+                make_folder(path.parent)
             self._connection = sqlite3.connect(
                 path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False
             )
-            try:
-                self._upgrade(migrations)
-            except BaseException:
-                self._connection.close()
-                raise
+            opened.callback(self._connection.close)
+            self._upgrade(migrations)
+            if is_read_only:
+                # What is written to the copy would be lost with it, so a write must fail.
+                self._connection.execute("PRAGMA query_only = ON")
+            self._opened = opened.pop_all()
 
     def _version(self, newest: int) -> int:
         owner, version, tables = self.read(
@@ -101,13 +113,27 @@ class Database:
 
     def close(self) -> None:
         with self._lock:
-            self._connection.close()
+            self._opened.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _can_write(path: Path) -> bool:
+    return os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+
+
+def _copy(path: Path, folder: Path) -> Path:
+    """Copy a database with its write-ahead log, which holds the last commits of a killed run.
+
+    SQLite must write beside a database to read that log, and an old format must be migrated.
+    """
+    for file in path.parent.glob(f"{path.name}*"):
+        shutil.copyfile(file, folder / file.name)
+    return folder / path.name
 
 
 def make_folder(folder: Path) -> None:

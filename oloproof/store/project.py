@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import attrs
 
-from oloproof.model.errors import SetupError
+from oloproof.model.errors import SetupError, StoreError
+from oloproof.model.result import Result
 from oloproof.model.run import Arm, Run, RunInfo, Status, Suite
 from oloproof.model.words import count, some, suggest
 from oloproof.store.bundles import bundle_at, read_bundle
@@ -106,12 +108,23 @@ class Project:
         with RunStore(self.store) as store:
             return store.load(run_id)
 
+    def note_gate(self, result: Result) -> None:
+        """Remember whether a run was blocked against a baseline, which `latest` depends on."""
+        compared = any(arm.is_baseline for arm in result.arms)
+        if result.gate is None or not compared or not (self.store / FILE_NAME).exists():
+            return
+        # A read-only store may still be gated. No new run can take its baseline from there.
+        with contextlib.suppress(StoreError), RunStore(self.store) as store:
+            store.set_blocked(result.run.id, result.gate.exit_code != 0)
+
     def resolve(
         self, reference: str, base: Path = Path(), *, as_baseline: bool = False
     ) -> StoredRun:
         """An id, a unique prefix, `latest`, `latest~1` or a bundle, perhaps with `:SYSTEM`.
 
-        For a baseline, `latest` does not count the sessions that never opened a run.
+        For a baseline, `latest` does not count the sessions that never opened a run, and passes
+        over a run that was blocked against a baseline. Otherwise the command that has just been
+        blocked would pass when it was run again.
         """
         name, system = _split_reference(reference, base)
         notes: tuple[str, ...] = ()
@@ -134,7 +147,8 @@ class Project:
         """A stored run's id, with notes on how it was chosen."""
         runs = [info for info, suites in self.runs() if suites or not as_baseline]
         if latest := re.fullmatch(r"latest(?:~(\d+))?", name):
-            return self._latest(runs, int(latest[1] or 0))
+            run_id, notes = self._latest(runs, int(latest[1] or 0))
+            return self._not_blocked(runs, run_id, notes) if as_baseline else (run_id, notes)
         ids = [info.id for info in runs if name and info.id.startswith((name, f"run_{name}"))]
         if len(ids) > 1:
             raise SetupError(f'"{name}" could be any of {some(ids)}; give more of the id')
@@ -158,3 +172,18 @@ class Project:
         passed = [info.id for info in runs[: runs.index(chosen)] if info.status is Status.PARTIAL]
         note = f"using {chosen.id}; passed over {count(len(passed), 'newer partial run')}"
         return chosen.id, (f"{note} ({some(passed, 3)})",) if passed else ()
+
+    def _not_blocked(
+        self, runs: list[RunInfo], run_id: str, notes: tuple[str, ...]
+    ) -> tuple[str, tuple[str, ...]]:
+        """This run, or if it was blocked against a baseline, the newest before it that was not."""
+        with RunStore(self.store) as store:
+            blocked = store.blocked()
+        if run_id not in blocked:
+            return run_id, notes
+        older = runs[[info.id for info in runs].index(run_id) :]
+        accept = f"to accept it as the new baseline, give its id, {run_id}"
+        for info in older:
+            if info.id not in blocked and info.status is not Status.PARTIAL:
+                return info.id, (f"using {info.id}, since the newer run was blocked; {accept}",)
+        raise SetupError(f"every stored run was blocked against a baseline; {accept}")

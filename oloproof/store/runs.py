@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import json
-import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
+import filelock
 
 from oloproof.model.case import Case
 from oloproof.model.codec import from_data, to_json
@@ -29,6 +29,8 @@ _MIGRATIONS = [
     ],
     # From version 2, entries have a type tag. Older ones are read as they are.
     [],
+    # From version 3, the store knows which runs a gate has blocked against a baseline.
+    ["ALTER TABLE runs ADD COLUMN blocked INTEGER NOT NULL DEFAULT 0"],
 ]
 _ANSWERS = """(data LIKE '{"type":"trial"%' OR data LIKE '{"suite"%')"""
 _USAGE = """data LIKE '{"type":"usage"%'"""
@@ -37,11 +39,13 @@ _OF_RUN = "FROM entries WHERE id >= ?1 << 32 AND id < (?1 + 1) << 32"
 
 
 class RunStore(Database):
+    """Every run of a project. One object reads any of them, and appends to the one it claimed."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder / FILE_NAME, _MIGRATIONS)
         self._seq = 0
         self._next = 0
-        self._claim: tuple[sqlite3.Connection, Path] | None = None
+        self._claim: filelock.BaseFileLock | None = None
 
     def list(self) -> Sequence[tuple[RunInfo, tuple[Suite, ...]]]:
         """Newest first. The suites come without their cases."""
@@ -54,6 +58,13 @@ class RunStore(Database):
                 )
                 for info, suites in rows
             ]
+
+    def blocked(self) -> set[str]:
+        """The ids of the runs that were set against a baseline, and have not been allowed."""
+        return {run_id for (run_id,) in self.read("SELECT id FROM runs WHERE blocked")}
+
+    def set_blocked(self, run_id: str, blocked: bool) -> None:
+        self.write("UPDATE runs SET blocked = ? WHERE id = ?", blocked, run_id)
 
     def progress(self, run_id: str) -> tuple[int, int]:
         """How many trials have an answer, of how many were planned."""
@@ -100,18 +111,13 @@ class RunStore(Database):
     def claim(self, run_id: str) -> None:
         """Become the run's one writer, with a lock that ends with the process, however it ends."""
         ((self._seq,),) = self.read("SELECT seq FROM runs WHERE id = ?", run_id)
-        path = self.path.with_name(f"{run_id}.lock")
+        lock = filelock.FileLock(self.path.with_name(f"{run_id}.lock"), thread_local=False)
         with self.explaining():
-            lock = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
             try:
-                lock.execute("PRAGMA journal_mode = OFF")
-                lock.execute("BEGIN EXCLUSIVE")
-            except sqlite3.OperationalError as error:
-                lock.close()
-                if error.sqlite_errorname != "SQLITE_BUSY":
-                    raise
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
                 raise SetupError(f"{run_id} is still running in another process") from None
-        self._claim = lock, path
+        self._claim = lock
         ((self._next,),) = self.read(f"SELECT ifnull(max(id) + 1, ?1 << 32) {_OF_RUN}", self._seq)
 
     def append(self, entries: Sequence[str]) -> None:
@@ -131,7 +137,6 @@ class RunStore(Database):
     def close(self) -> None:
         super().close()
         if self._claim is not None:
-            lock, path = self._claim
-            lock.close()
+            self._claim.release()
             with contextlib.suppress(OSError):
-                path.unlink()
+                Path(self._claim.lock_file).unlink()

@@ -98,7 +98,7 @@ def test_kept_labels_measure_a_judge_in_a_fresh_checkout(project):
     shutil.rmtree(project.path / "oloproof-validations")
     shutil.rmtree(project.path / ".oloproof")
     project.run("suite.py")
-    counted = {judge["criterion"]: judge["n_labels"] for judge in project.result["judges"]}
+    counted = {judge["metric"]: judge["n_labels"] for judge in project.result["judges"]}
     assert counted["polite"] == counted["own_judge"] == 30
 
 

@@ -249,3 +249,16 @@ def test_many_threads_lose_and_double_nothing(tmp_path):
     run = execution.close([])
     assert project.load(run.id) == run
     assert (run.info.usage.calls, sum(len(trial.judgments) for trial in run.trials)) == (2400, 2400)
+
+
+def test_a_read_only_store_is_read_with_its_log_and_refuses_a_write(tmp_path, monkeypatch):
+    shutil.copy(FIXTURES / "runs-v1.sqlite", tmp_path / "runs.sqlite")
+    with RunStore(tmp_path) as writer:  # While this is open, its commits are only in the log.
+        writer.create(attrs.evolve(RUN, info=attrs.evolve(RUN.info, id="run_new")))
+        before = {path: path.read_bytes() for path in tmp_path.glob("runs.sqlite*")}
+        # Permissions do not bind root, which CI often is.
+        monkeypatch.setattr("os.access", lambda *_, **__: False)
+        assert [info.id for info, _ in Project(tmp_path, tmp_path).runs()] == ["run_new", RUN.id]
+        with pytest.raises(StoreError, match="can be written"):
+            save(tmp_path, id="run_lost")
+        assert {path: path.read_bytes() for path in before} == before
