@@ -49,6 +49,15 @@ _WORDS = {
 
 
 @attrs.frozen
+class Ruling:
+    """A decision with what it was made from, which is all that advice on it needs."""
+
+    decision: Decision
+    rule: Rule
+    measured: Measurement
+
+
+@attrs.frozen
 class _Outcome:
     state: State
     reasons: tuple[str, ...]

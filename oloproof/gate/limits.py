@@ -70,6 +70,7 @@ def requirement(rule: Rule) -> str:
         "min": f"at least {rule.limit:g}",
         "max": f"at most {rule.limit:g}",
         "max_failures": f"at most {count(int(rule.limit), 'failure')}",
+        "max_regressions": f"at most {count(int(rule.limit), 'regression')}",
         "superiority": f"better than the baseline{way}",
         "non_inferiority": f"no more than {rule.limit:g} worse than the baseline{way}",
         "equivalence": f"within {rule.limit:g} of the baseline",

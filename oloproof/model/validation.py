@@ -120,6 +120,15 @@ class Validation:
     left_out: str = ""
     """Which kept transcripts the judge could not be measured on, as a sentence."""
 
+    @property
+    def is_counted(self) -> bool:
+        """False for the label store's contents, which travel as a record that has no counts.
+
+        Such labels speak for their own transcripts at once. They say how far the judge can be
+        trusted elsewhere only when someone has validated it with them.
+        """
+        return bool(self.metrics)
+
 
 @attrs.frozen(kw_only=True)
 class Keeping:
