@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
-from oloproof.gate.values import cluster_of, pairwise_series, series_of, trial_key
+from oloproof.metrics.values import cluster_of, pairwise_series, series_of, trial_key
 from oloproof.model.case import Case, TrialKey
 from oloproof.model.run import Arm, RunInfo, Stopping, Suite
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.gate.values import Series, pairwise_series, series_of
+from oloproof.metrics.values import Series, pairwise_series, series_of
 from oloproof.model.errors import SetupError
 from oloproof.model.result import State
 from oloproof.model.run import Suite

@@ -11,7 +11,16 @@ import attrs
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
 from oloproof.gate.targets import Target, find_targets, unpairable
-from oloproof.gate.values import NOT_RUN, Cell, Row, Series, Unknown, cells_of, series_of, trial_key
+from oloproof.metrics.values import (
+    NOT_RUN,
+    Cell,
+    Row,
+    Series,
+    Unknown,
+    cells_of,
+    series_of,
+    trial_key,
+)
 from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.result import Decision, Metric, Regressions, State
 from oloproof.model.run import Arm

@@ -14,9 +14,9 @@ from oloproof.gate.asserts import unbounded_cases
 from oloproof.gate.order import plan_stopping, play_order
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
-from oloproof.gate.table import Table
 from oloproof.gate.targets import Target, find_targets
-from oloproof.gate.values import trial_key
+from oloproof.metrics.measure import Table
+from oloproof.metrics.values import trial_key
 from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.result import State
 from oloproof.model.run import Arm, Stopping

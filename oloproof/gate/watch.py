@@ -12,12 +12,10 @@ from oloproof.gate.calibration import Calibration, calibrate
 from oloproof.gate.copies import Copies
 from oloproof.gate.differences import lacking_trials
 from oloproof.gate.limits import window
-from oloproof.gate.measure import early_tail
 from oloproof.gate.policy import Policy
-from oloproof.gate.slices import slices
-from oloproof.gate.table import Table
-from oloproof.gate.targets import Target
-from oloproof.gate.values import Cell, Row, Unknown, range_of, unit_of, units_of
+from oloproof.gate.targets import Target, slices
+from oloproof.metrics.measure import Table, early_tail
+from oloproof.metrics.values import Cell, Row, Unknown, range_of, unit_of, units_of
 from oloproof.model.result import State
 from oloproof.model.run import Arm
 from oloproof.model.validation import Validation

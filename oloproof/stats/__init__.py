@@ -1,10 +1,9 @@
 """Numbers in, intervals out. docs/statistics.md explains the methods."""
 
-from oloproof.stats.bootstrap import approximate
-from oloproof.stats.bounds import betting, clopper_pearson, dirichlet, tail_probability
 from oloproof.stats.classical import kappa, pass_power
+from oloproof.stats.intervals import approximate, clopper_pearson, dirichlet, tail_probability
 from oloproof.stats.sample import Sample, Unit, units_needed
-from oloproof.stats.sequential import Bet, anytime, anytime_probability
+from oloproof.stats.sequential import Bet, anytime, anytime_probability, betting
 
 __all__ = [
     "Bet",

@@ -6,9 +6,9 @@ import attrs
 import pytest
 from staged import INFO, SPEC, arm_of, beside, gate, policy_of, said
 
-from oloproof.gate import values
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import within_run
+from oloproof.metrics import values
 from oloproof.model.case import Judgment, Recording
 from oloproof.model.codec import from_data, to_data
 from oloproof.model.conversation import Conversation, Turn

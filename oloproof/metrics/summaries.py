@@ -6,14 +6,15 @@ import collections
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from oloproof.gate.table import Table
-from oloproof.gate.values import NOT_RUN, Absent, Cell, Row, Series, Unknown, mean, unit_of
+import numpy as np
+
+from oloproof.metrics.measure import Table
+from oloproof.metrics.values import NOT_RUN, Absent, Cell, Row, Series, Unknown, mean, unit_of
 from oloproof.model.case import Recording
 from oloproof.model.errors import Unavailable
 from oloproof.model.result import Comparison, Cost, Stability
 from oloproof.model.run import Arm
 from oloproof.model.usage import Price, cost_of, replies_in, tokens_in
-from oloproof.model.words import count
 
 _NO_REPLY = {"answer": None}
 """What stands for a turn on which the application crashed or hung."""
@@ -90,24 +91,10 @@ def stability(arm: Arm, criterion: str, rows: list[Row]) -> Stability:
     )
 
 
-def blank_answers(arm: Arm) -> Iterator[str]:
-    """A warning for each check that took a blank answer for an answer."""
-    cases: dict[str, set[str]] = collections.defaultdict(set)
-    for trial in arm.trials.values():
-        for judgment in trial.judgments:
-            if judgment.passed and judgment.metadata.get("blank_turns"):
-                cases[judgment.criterion].add(trial.case_id)
-    for criterion, ids in cases.items():
-        yield (
-            f'{count(len(ids), "case")} passed "{criterion}" with a blank answer, such as '
-            f'"{min(ids)}"; ConversationCompleted(allow_blank=False) fails them'
-        )
-
-
 def cost(arm: Arm, prices: Mapping[str, Price]) -> tuple[Cost, str | None]:
     """What one system took, and why its cost is unknown if it is. Replays are paid for too."""
     planned = [trial.recording for trial in arm.trials.values()]
-    latencies = sorted(seconds for recording in planned for seconds in _latencies(recording))
+    latencies = [seconds for recording in planned for seconds in _latencies(recording)]
     tokens: collections.Counter[str] = collections.Counter()
     amounts = []
     problem = None
@@ -128,8 +115,8 @@ def cost(arm: Arm, prices: Mapping[str, Price]) -> tuple[Cost, str | None]:
     spent = Cost(
         suite=arm.suite.name,
         system=arm.system,
-        latency_median=_percentile(latencies, 0.5),
-        latency_p95=_percentile(latencies, 0.95),
+        latency_median=_percentile(latencies, 50),
+        latency_p95=_percentile(latencies, 95),
         input_tokens=tokens.get("input"),
         output_tokens=tokens.get("output"),
         total_tokens=tokens.get("total"),
@@ -157,9 +144,5 @@ def _latencies(recording: Recording) -> list[float]:
     return timed
 
 
-def _percentile(ordered: Sequence[float], share: float) -> float | None:
-    if not ordered:
-        return None
-    part, below = math.modf(share * (len(ordered) - 1))
-    pair = ordered[int(below) : int(below) + 2]
-    return round(pair[0] + part * (pair[-1] - pair[0]), 6)
+def _percentile(seconds: Sequence[float], percent: int) -> float | None:
+    return round(float(np.percentile(seconds, percent)), 6) if seconds else None

@@ -1,0 +1,1 @@
+"""Verdicts to intervals. Nothing here knows of a policy's rules."""
