@@ -95,7 +95,8 @@ def shrink(
         notes.append(f"It is flaky: it failed {failed} of {_LAST_PLAYS} further plays.")
     if search.ran_out:
         notes.append(f"A shorter one may exist, as the search ends at {MAX_PLAYS} plays.")
-    if play_baseline is None:
+    seen_to_pass = turns in search.passed
+    if not seen_to_pass:
         notes.append(_NO_BASELINE)
     return Shrunk(
         key=trial.key,
@@ -104,6 +105,7 @@ def shrink(
         turn_numbers=turns,
         plays=search.plays,
         note=" ".join(notes),
+        seen_to_pass=seen_to_pass,
     )
 
 
@@ -126,6 +128,8 @@ class _Search:
     ) -> None:
         self.plays = 0
         self.ran_out = False
+        self.passed: set[_Turns] = set()
+        """The scripts that some system was seen to pass, be it only once."""
         self._case = case
         self._group = group
         self._play = play
@@ -182,6 +186,7 @@ class _Search:
     def fails(self, turns: _Turns) -> bool:
         self.plays += 1
         trial = self._play(_with_turns(self._case, turns))
+        self._note_pass(trial, turns)
         return any(failure.cause in self._causes for failure in self._failures(trial, turns))
 
     def _failures(self, trial: Trial, turns: _Turns) -> list[Failure]:
@@ -198,11 +203,18 @@ class _Search:
         ]
 
     def _baseline_passes(self, turns: _Turns) -> bool:
-        """It may still fail other criteria, but only those that the whole script failed too."""
         if self._play_baseline is None:
             return True
         self.plays += 1
-        trial = self._play_baseline(_with_turns(self._case, turns))
+        return self._note_pass(self._play_baseline(_with_turns(self._case, turns)), turns)
+
+    def _note_pass(self, trial: Trial, turns: _Turns) -> bool:
+        if passes := self._passes(trial):
+            self.passed.add(turns)
+        return passes
+
+    def _passes(self, trial: Trial) -> bool:
+        """It may still fail other criteria, but only those that the whole script failed too."""
         criterion = self._group.criterion
         failing = {failure.criterion for failure in failures_in(self._case, trial)}
         if not failing <= self._failing_before - {criterion}:

@@ -21,6 +21,8 @@ class Judgments:
 
     key: TrialKey
     judgments: tuple[Judgment, ...]
+    replay: int | None = None
+    """The number of the replay that they are about, or None for the planned trial."""
 
 
 @attrs.frozen
@@ -44,8 +46,15 @@ class Finished:
     key: TrialKey
 
 
+@attrs.frozen
+class Loaded:
+    """More of the project's files that the run has loaded, as `Run.files` has them."""
+
+    files: dict[str, str | None]
+
+
 FollowUp = Replay | Preference | Reevaluation | Shrunk | Validation | Fault
-Entry = Trial | Judgments | SecondPlay | FollowUp | Rerun | Usage | Finished
+Entry = Trial | Judgments | SecondPlay | FollowUp | Rerun | Usage | Loaded | Finished
 
 # These tags are stored data.
 _TYPES: dict[str, type[Entry]] = {
@@ -60,6 +69,7 @@ _TYPES: dict[str, type[Entry]] = {
     "fault": Fault,
     "rerun": Rerun,
     "usage": Usage,
+    "loaded": Loaded,
     "finished": Finished,
 }
 _TAGS = {kind: tag for tag, kind in _TYPES.items()}
@@ -88,6 +98,7 @@ def follow_ups(run: Run) -> list[FollowUp]:
         *run.shrunk,
         *run.validations,
         *run.faults,
+        *run.shrink_plays,
     ]
 
 
@@ -98,6 +109,7 @@ class RunBuilder:
         self._run = run
         self.trials = {trial.key: trial for trial in run.trials}
         self._usage = run.info.usage
+        self._files = dict(run.files)
         self._follow_ups: dict[object, FollowUp] = {}
         self.extend(follow_ups(run))
 
@@ -109,6 +121,10 @@ class RunBuilder:
         match entry:
             case Trial():
                 self.trials.setdefault(entry.key, entry)
+            case Judgments(replay=int()):
+                replay = self._follow_ups[Replay, entry.key, entry.replay]
+                assert isinstance(replay, Replay)
+                self.add(attrs.evolve(replay, trial=replay.trial.judged(entry.judgments)))
             case Judgments():
                 trial = self.trials[entry.key]
                 if trial.recording.error is None:
@@ -117,6 +133,10 @@ class RunBuilder:
                 self.trials[entry.trial.key] = entry.trial
             case Usage():
                 self._usage += entry
+            case Loaded():
+                for name, digest in entry.files.items():
+                    if digest is None or name not in self._files:
+                        self._files[name] = digest
             case Rerun():
                 self._follow_ups.pop((Fault, entry.test), None)
             case Finished():
@@ -132,12 +152,14 @@ class RunBuilder:
             info=attrs.evolve(self._run.info, usage=self._usage),
             suites=self._run.suites,
             trials=tuple(self.trials.values()),
-            replays=all_of(Replay),
+            replays=tuple(one for one in all_of(Replay) if one.shorter_script is None),
             preferences=all_of(Preference),
             reevaluations=all_of(Reevaluation),
             shrunk=all_of(Shrunk),
             validations=all_of(Validation),
             faults=all_of(Fault),
+            shrink_plays=tuple(one for one in all_of(Replay) if one.shorter_script is not None),
+            files=dict(self._files),
         )
 
 
@@ -155,4 +177,4 @@ def _identity(entry: FollowUp) -> object:
         case Fault():
             return Fault, entry.test or entry.text
         case Replay():
-            return object()  # Every replay counts.
+            return object() if entry.number is None else (Replay, entry.key, entry.number)

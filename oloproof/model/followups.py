@@ -21,6 +21,10 @@ class Replay:
     """A case played again, to tell a regression from a flaky case. It enters no metric."""
 
     trial: Trial
+    number: int | None = None
+    """Tells it from the trial's other replays. Those that release 0.2.0 stored have none."""
+    shorter_script: str | None = None
+    """Set where shrinking played it: the digest of the case as it was cut. It decides nothing."""
 
     @property
     def key(self) -> TrialKey:
@@ -62,3 +66,5 @@ class Shrunk:
     """Where those turns stood in the original script, from 1."""
     plays: int
     note: str = ""
+    seen_to_pass: bool = False
+    """Whether any system passed this script. If none did, it may ask for the impossible."""

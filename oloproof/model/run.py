@@ -112,6 +112,10 @@ class RunInfo:
     revision: Revision | None = None
     baseline_run: str | None = None
     """The run that `evaluate_comparison` played beside this one."""
+    unplayed_suites: tuple[Suite, ...] = ()
+    """The suites that pytest collected and of which nothing was selected, without their cases."""
+    shrinking_capped: bool = False
+    """Whether a cap ended the shrinking. The result is whole, and a resume shrinks the rest."""
 
 
 @attrs.frozen(kw_only=True)
@@ -144,6 +148,10 @@ class Run:
     validations: tuple[Validation, ...] = ()
     """This run's measurements of its judges on the kept labels."""
     faults: tuple[Fault, ...] = ()
+    shrink_plays: tuple[Replay, ...] = ()
+    """The shorter scripts that were tried, kept only so that a resume need not pay for them."""
+    files: dict[str, str | None] = attrs.Factory(dict)
+    """The digest of each project file that the run loaded, or None for one that it wrote."""
 
     @property
     def id(self) -> str:
