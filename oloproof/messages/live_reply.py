@@ -38,9 +38,9 @@ class LiveReply:
 
     def mapping(self) -> ReplyMapping:
         turn = reply_turn(self.messages, index=0, usage=_sum(self.usages))
-        reply = ReplyMapping(turn.reply | self.extra)
+        reply = ReplyMapping({"tool_calls": []} | turn.reply | self.extra)
         if self.final is None:
-            reply.call_positions = turn.call_positions
+            reply.call_positions = tuple(turn.to_data().get("call_positions", ()))
         else:
             reply["answer"] = self.final
         return reply

@@ -178,6 +178,8 @@ class StreamReader:
         if len(self._usages) > 1:
             whole.usages = [read_usage(usage) for usage in self._usages]
         reply = whole.mapping()
+        if not (pieces or self._results or reply["tool_calls"]):
+            del reply["tool_calls"]
         if (
             self._calls
             and "tool_calls" not in reply

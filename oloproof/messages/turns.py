@@ -12,6 +12,7 @@ from oloproof.messages.read import read_messages
 from oloproof.messages.records import Message, ToolCall, ToolResult, UnknownShape
 from oloproof.messages.usage import total_usage
 from oloproof.model.conversation import PARAGRAPH, Turn
+from oloproof.model.conversation import ToolCall as Call
 
 Step = str | dict[str, Any]
 """Something that the assistant said, or a call with `name`, `arguments` and maybe `result`."""
@@ -102,23 +103,8 @@ def _steps(messages: Iterable[Message], calls: _Calls) -> list[Step]:
 
 def turn_of(steps: Sequence[Step], **known: Any) -> Turn:
     """The turn in which the assistant took these steps. `known` has its other fields."""
-    texts = []
-    calls = []
-    positions = []
-    paragraphs = 0
-    for step in steps:
-        if not isinstance(step, str):
-            calls.append(step)
-            positions.append(paragraphs)
-        elif step:
-            texts.append(step)
-            paragraphs += step.count(PARAGRAPH) + 1
-    return Turn(
-        answer=PARAGRAPH.join(texts) if len(calls) < len(steps) else None,
-        tool_calls=calls,
-        call_positions=tuple(positions) if any(positions) else (),
-        **known,
-    )
+    parts = [step if isinstance(step, str) else Call.from_data(step) for step in steps]
+    return Turn(parts=parts, calls_reported=True, **known)
 
 
 def retrieval_of(query: Any, passages: Iterable[Any]) -> dict[str, Any]:
@@ -149,13 +135,18 @@ def _turn(messages: Sequence[Message], calls: _Calls, **known: Any) -> Turn:
     if len(messages) == 1 and (only := messages[0]).role == "assistant" and only.passages is None:
         parts = only.parts
         if len(parts) == 1 and isinstance(parts[0], str):  # Most replies are no more than this.
-            return Turn(answer=parts[0], **{"usage": only.usage, **known})
+            return Turn(answer=parts[0], calls_reported=True, **{"usage": only.usage, **known})
     replies = [message for message in messages if message.role == "assistant"]
     known.setdefault("usage", total_usage([reply.usage for reply in replies]))
     if found := [reply.passages for reply in replies if reply.passages is not None]:
         passages = [passage for some in found for passage in some]
         known.setdefault("retrieval", retrieval_of(known.get("asked"), passages))
     return turn_of(_steps(messages, calls), **known)
+
+
+def _known(messages: Sequence[Message], index: int, asked: str) -> dict[str, Any]:
+    turn = _turn([attrs.evolve(m, parts=[]) for m in messages], _Calls(), index=index, asked=asked)
+    return {"index": index, "asked": asked, "usage": turn.usage, "retrieval": turn.retrieval}
 
 
 def reply_turn(messages: Sequence[Message], **known: Any) -> Turn:
@@ -194,8 +185,9 @@ def read_dialogue(messages: Iterable[Message]) -> Dialogue:
     for index, texts in enumerate(asked, 1):
         calls.start_turn()
         question = PARAGRAPH.join(filter(None, texts))
-        turns.append(_turn(replies[index], calls, index=index, asked=question))
-    return Dialogue(turns, opening, PARAGRAPH.join(filter(None, instructions)) or None)
+        turns.append((_steps(replies[index], calls), _known(replies[index], index, question)))
+    made = [turn_of(steps, **known) for steps, known in turns]
+    return Dialogue(made, opening, PARAGRAPH.join(filter(None, instructions)) or None)
 
 
 def _history(messages: Iterable[Message], calls: _Calls) -> list[dict[str, Any]]:

@@ -30,7 +30,16 @@ def _converter() -> cattrs.Converter:
     converter = cattrs.Converter(omit_if_default=True, detailed_validation=False)
     # Fields typed Any hold JSON data already, so walking them would only copy.
     converter.register_unstructure_hook_func(lambda kind: kind is Any, lambda value: value)
+    # A record whose stored form is not simply its fields converts itself.
+    converter.register_unstructure_hook_func(_converts_itself, lambda record: record.to_data())
+    converter.register_structure_hook_func(
+        _converts_itself, lambda data, kind: kind.from_data(data)
+    )
     return converter
+
+
+def _converts_itself(kind: Any) -> bool:
+    return hasattr(kind, "to_data") and hasattr(kind, "from_data")
 
 
 def to_data(record: object) -> Any:
@@ -88,6 +97,8 @@ def _convert(value: Any) -> Any:
         return float(value)
     if _is_a(value, "pathlib", "PurePath") or _is_a(value, "uuid", "UUID"):
         return str(value)
+    if _converts_itself(type(value)) and type(value).__module__.startswith("oloproof."):
+        return value.to_data()
     if (fields := fields_of(value)) is not None:
         return fields
     raise TypeError(f"{type(value).__name__} is not a JSON value")

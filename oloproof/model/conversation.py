@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeGuard
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeGuard, get_args
 
 import attrs
 
@@ -17,39 +18,182 @@ CONVERSATION = "conversation/v1"
 PARAGRAPH = "\n\n"
 """What stands between the things that one side said in a turn."""
 UNSEEN_CALLS = "unseen_calls"
-"""The key of `Turn.extra` that says why a turn may have made calls that it does not list."""
+"""The key under which a reply, and `Turn.extra`, say why some calls may be missing."""
+NOTHING_TO_APPROVE = "nothing_to_approve"
+"""Why a conversation ends when its script answers an approval that was not asked for."""
 ARGUMENT_KEYS = ("arguments", "input", "args", "parameters", "params", "input_parameters")
 """Where a tool call may keep its arguments."""
 
+CallStatus = Literal["ok", "error", "pending", "denied"]
+CALL_STATUSES: tuple[CallStatus, ...] = get_args(CallStatus)
 
-@attrs.frozen(kw_only=True)
+
+class NoResult(enum.Enum):
+    NO_RESULT = "NO_RESULT"
+
+
+NO_RESULT = NoResult.NO_RESULT
+"""The result of a call that has none on record. None cannot say that, since tools return it."""
+
+
+@attrs.frozen
+class ToolCall:
+    """One call of a tool, and what came of it."""
+
+    name: str
+    arguments: Any = attrs.Factory(dict)
+    id: str | None = None
+    """What a vendor's messages know the call by, so that its result finds it."""
+    status: CallStatus = "ok"
+    """A call of which nothing more is known is `ok`. A `pending` one waits for approval."""
+    result: Any = NO_RESULT
+    error: Any = None
+    """What went wrong, where that is told apart from the result."""
+    waited: bool = False
+    """Whether it was held for approval, and has been answered since."""
+    extra: dict[str, Any] = attrs.Factory(dict)
+    """Whatever else the application said of the call."""
+
+    @property
+    def has_result(self) -> bool:
+        return self.result is not NO_RESULT
+
+    def to_data(self) -> dict[str, Any]:
+        """The call as `turn.tool_calls` and stored runs have it."""
+        data = _CallMapping() if self.id is None else _CallMapping(id=self.id)
+        data.update(name=self.name, arguments=self.arguments)
+        if self.has_result:
+            data["result"] = self.result
+        if self.status == "error":
+            data["error"] = self.error or True
+        elif self.status != "ok":
+            data["status"] = self.status
+        if self.waited:
+            data["waited_for_approval"] = True
+        data.update(self.extra)
+        return data
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> ToolCall:
+        """The reverse of `to_data`. A key in a shape that we do not write stays in `extra`."""
+        extra = dict(data)
+        error = extra.pop("error") if extra.get("error") else None
+        status = extra.pop("status") if extra.get("status") in CALL_STATUSES else "ok"
+        return cls(
+            name=extra.pop("name"),
+            arguments=extra.pop("arguments", {}),
+            id=extra.pop("id") if isinstance(extra.get("id"), str) else None,
+            status="error" if error and status == "ok" else status,
+            result=extra.pop("result", NO_RESULT),
+            error=None if error is True else error,
+            waited=bool(extra.pop("waited_for_approval", False)),
+            extra=extra,
+        )
+
+
+class _CallMapping(dict[str, Any]):
+    """A call as a mapping. It always gives `status`, but lists it only where no other key tells.
+
+    A call that simply worked therefore equals `{"name": ..., "arguments": ..., "result": ...}`.
+    """
+
+    def __missing__(self, key: str) -> str:
+        if key != "status":
+            raise KeyError(key)
+        return "error" if self.get("error") else "ok"
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self or key == "status" else default
+
+
+TurnPart = str | ToolCall
+
+
+@attrs.frozen(kw_only=True, init=False)
 class Turn:
-    """One user message and the assistant's reply to it."""
+    """One move of the user's, and the assistant's reply to it."""
 
     index: int
     asked: str | None = None
-    answer: Any = None
-    retrieval: Any = None
-    tool_calls: list[Any] = attrs.Factory(list)
-    """Mappings with `name`, `arguments` and, where known, `result`."""
-    usage: Any = None
-    extra: dict[str, Any] = attrs.Factory(dict)
+    """The user's message. For an approval it is `[approved]` or `[denied]`."""
+    approval: bool | None = None
+    """The user's answer to calls that were pending, where the turn is that and not a message."""
     asked_by: str = "script"
     """`script` or `simulator`."""
+    parts: tuple[TurnPart, ...] = ()
+    """What the assistant said and called, in order. No two texts stand side by side."""
+    structured: Any = None
+    """The answer, where it is data and not text."""
+    refusal: str | None = None
+    """Set where the model refused or a guardrail tripped: its words, or the guardrail's name."""
+    cut_short: bool = False
+    """Whether the reply stopped before its end, as it does at the token limit."""
+    calls_reported: bool = False
+    """Whether the reply came in a form that lists calls, so that none listed means none made."""
+    unseen_calls: str | None = None
+    """Why the turn may have made calls that it does not list."""
+    retrieval: Any = None
+    usage: Any = None
+    extra: dict[str, Any] = attrs.Factory(dict)
     latency: float | None = None
     """Seconds that the assistant took."""
     first_token: float | None = None
     """Seconds to the first chunk of a streamed reply."""
-    call_positions: tuple[int, ...] = ()
-    """How many paragraphs of the answer came before each tool call. Empty if none did.
 
-    A count, unlike a copy of the text or an offset in it, stays right when the text is masked.
-    """
+    def __init__(
+        self,
+        *,
+        answer: Any = None,
+        tool_calls: Iterable[Mapping[str, Any]] | None = None,
+        **fields: Any,
+    ) -> None:
+        """Takes the fields, and two short ways to give `parts`.
+
+        `tool_calls` replaces the calls. `answer` replaces what was said, and follows the calls.
+        """
+        fields.pop("call_positions", None)
+        parts = fields.get("parts", ())
+        if tool_calls is not None:
+            texts = [part for part in parts if isinstance(part, str)]
+            parts = (*map(ToolCall.from_data, tool_calls), *texts)
+            fields["calls_reported"] = True
+        if answer is not None:
+            calls = [part for part in parts if isinstance(part, ToolCall)]
+            parts = (*calls, answer) if isinstance(answer, str) else calls
+            fields["structured"] = None if isinstance(answer, str) else answer
+        fields["parts"] = _with_texts_joined(parts)
+        # The manual shows the reason in `extra`, and a reply gives it among its other keys.
+        if why := fields.get("unseen_calls") or fields.get("extra", {}).get(UNSEEN_CALLS):
+            fields["unseen_calls"] = str(why)
+            fields["extra"] = {**fields.get("extra", {}), UNSEEN_CALLS: why}
+        self.__attrs_init__(**fields)
+
+    @property
+    def answer(self) -> Any:
+        """All that the assistant said, or its structured answer. None if it said nothing."""
+        if self.structured is not None:
+            return self.structured
+        texts = [part for part in self.parts if isinstance(part, str)]
+        return PARAGRAPH.join(filter(None, texts)) if texts else None
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """The calls as mappings, with `name`, `arguments`, `status` and, where known, `result`."""
+        return [call.to_data() for call in self.calls]
 
     @property
     def answered(self) -> bool:
-        """Whether the assistant did anything at all: an answer, or at least a tool call."""
-        return self.answer is not None or bool(self.tool_calls)
+        """Whether the assistant did anything at all: an answer, a call or a refusal."""
+        return bool(self.parts) or self.structured is not None or self.refusal is not None
+
+    @property
+    def script_entry(self) -> str | dict[str, bool] | None:
+        """What a script needs in `input.turns` to play the user's side of this turn again."""
+        return self.asked if self.approval is None else {"approve": self.approval}
 
     @property
     def reply(self) -> dict[str, Any]:
@@ -57,25 +201,127 @@ class Turn:
         parts = {"retrieval": self.retrieval, "tool_calls": self.tool_calls, "usage": self.usage}
         return {"answer": self.answer, **{k: v for k, v in parts.items() if v}, **self.extra}
 
-    def in_order(self) -> Iterator[tuple[list[Any], Any]]:
+    def in_order(self) -> Iterator[tuple[list[dict[str, Any]], Any]]:
         """The assistant's side as it happened: pairs of some calls and what was said after them.
 
         There is always a pair. The first may have no calls, and the last may have None as its text.
         """
-        if not isinstance(self.answer, str) or not self.call_positions:
-            yield self.tool_calls, self.answer
-            return
-        paragraphs = self.answer.split(PARAGRAPH)
-        calls: list[Any] = []
-        said = 0
-        for number, call in enumerate(self.tool_calls):
-            position = self.call_positions[number] if number < len(self.call_positions) else said
-            if position > said:
-                yield calls, PARAGRAPH.join(paragraphs[said:position])
+        calls: list[dict[str, Any]] = []
+        for part in self.parts:
+            if isinstance(part, ToolCall):
+                calls.append(part.to_data())
+            else:
+                yield calls, part
                 calls = []
-                said = position
-            calls.append(call)
-        yield calls, PARAGRAPH.join(paragraphs[said:]) or None
+        if calls or self.structured is not None or not self.parts:
+            yield calls, self.structured
+
+    def to_data(self) -> dict[str, Any]:
+        """The turn as stored runs have it. What is at its default is left out."""
+        data: dict[str, Any] = {"index": self.index}
+        for name, default in _STORED_AS_THEY_ARE.items():
+            if (value := getattr(self, name)) != default:
+                data[name] = value
+        if (answer := self.answer) is not None:
+            data["answer"] = answer
+        if self.extra:
+            data["extra"] = self.extra
+        if self.calls_reported or self.calls:
+            data["tool_calls"] = [dict(call) for call in self.tool_calls]
+            if any(positions := _call_positions(self.parts)):
+                data["call_positions"] = positions
+        return data
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> Turn:
+        """The reverse of `to_data`, which also reads what every release has stored."""
+        fields = {name: data[name] for name in _STORED_AS_THEY_ARE if name in data}
+        answer = data.get("answer")
+        calls = [ToolCall.from_data(call) for call in data.get("tool_calls", ())]
+        if isinstance(answer, str):
+            fields["parts"] = _interleaved(answer, calls, data.get("call_positions", ()))
+        else:
+            fields |= {"parts": calls, "structured": answer}
+        return cls(
+            index=data["index"],
+            calls_reported="tool_calls" in data,
+            extra=dict(data.get("extra", {})),
+            **fields,
+        )
+
+
+_STORED_AS_THEY_ARE: dict[str, Any] = {
+    "asked": None,
+    "approval": None,
+    "asked_by": "script",
+    "refusal": None,
+    "cut_short": False,
+    "retrieval": None,
+    "usage": None,
+    "latency": None,
+    "first_token": None,
+}
+
+
+def _with_texts_joined(parts: Sequence[TurnPart]) -> tuple[TurnPart, ...]:
+    """Neighbouring texts become paragraphs of one. An empty text stays only as the whole answer."""
+    if len(parts) < 2:
+        return tuple(parts)
+    groups: list[list[str] | ToolCall] = []
+    for part in filter(None, parts):
+        if isinstance(part, ToolCall):
+            groups.append(part)
+        elif groups and isinstance(groups[-1], list):
+            groups[-1].append(part)
+        else:
+            groups.append([part])
+    if "" in parts and not any(isinstance(group, list) for group in groups):
+        groups.append([""])
+    return tuple(PARAGRAPH.join(one) if isinstance(one, list) else one for one in groups)
+
+
+def _call_positions(parts: Sequence[TurnPart]) -> list[int]:
+    """Stored turns have the answer whole, and for each call how many paragraphs came before it."""
+    positions = []
+    paragraphs = 0
+    for part in parts:
+        if isinstance(part, ToolCall):
+            positions.append(paragraphs)
+        else:
+            paragraphs += part.count(PARAGRAPH) + 1
+    return positions
+
+
+def _interleaved(answer: str, calls: list[ToolCall], positions: Sequence[int]) -> list[TurnPart]:
+    """The reverse of `_call_positions`."""
+    if not positions:
+        return [*calls, answer]
+    paragraphs = answer.split(PARAGRAPH)
+    parts: list[TurnPart] = []
+    said = 0
+    for number, call in enumerate(calls):
+        if number < len(positions) and positions[number] > said:
+            parts.append(PARAGRAPH.join(paragraphs[said : positions[number]]))
+            said = positions[number]
+        parts.append(call)
+    parts.append(PARAGRAPH.join(paragraphs[said:]))
+    is_whole = PARAGRAPH.join(part for part in parts if part and isinstance(part, str)) == answer
+    return parts if is_whole else [*calls, answer]
+
+
+def approval_in(entry: object) -> bool | None:
+    """What a script's turn answers, if it is `{"approve": true}` or `{"approve": false}`."""
+    if isinstance(entry, Mapping) and len(entry) == 1 and isinstance(entry.get("approve"), bool):
+        return bool(entry["approve"])
+    return None
+
+
+def user_side(entry: Any) -> dict[str, Any]:
+    """A turn's `asked` and `approval`, for one entry of a script."""
+    approval = approval_in(entry)
+    if approval is None:
+        return {"asked": entry}
+    return {"asked": "[approved]" if approval else "[denied]", "approval": approval}
 
 
 @attrs.frozen(kw_only=True)
@@ -86,7 +332,10 @@ class Conversation:
     declared_turns: int
     truncated: bool = False
     ended: str | None = None
-    """Why it ended, unless a script simply ran out: `user_ended`, `max_turns` or what cut it."""
+    """Why it ended, unless a script simply ran out.
+
+    That is `user_ended`, `max_turns`, `nothing_to_approve`, or what cut it.
+    """
     history: tuple[dict[str, Any], ...] = ()
     """What was said before the first turn, an opening message from the assistant included.
 
@@ -99,6 +348,13 @@ class Conversation:
     """
     end_state: Any = None
     state_error: str | None = None
+    tools: dict[str, Any] | None = None
+    """Every tool that the assistant had, by name, with its arguments' JSON schema or None.
+
+    It is None where the whole list is not known.
+    """
+    instructions: str | None = None
+    """The assistant's system prompt, where it is known."""
 
     @property
     def state(self) -> Any:
@@ -106,6 +362,11 @@ class Conversation:
         if self.state_error is not None:
             raise Unavailable(self.state_error)
         return self.end_state
+
+    @property
+    def calls_reported(self) -> bool:
+        """Whether the assistant is known to report its calls, as it is once any turn has."""
+        return any(turn.calls_reported or turn.calls for turn in self.turns)
 
 
 def as_text(value: Any) -> str:
@@ -116,7 +377,8 @@ def as_text(value: Any) -> str:
 def read_reply(reply: object, *, index: int, **known: Any) -> Turn:
     """The turn for an assistant's reply. `known` has the fields that the reply does not decide."""
     if reply is None or isinstance(reply, str):
-        return Turn(index=index, answer=reply if reply is None else str(reply), **known)
+        answer = reply if reply is None else str(reply)
+        return Turn.from_data({"index": index, "answer": answer, **known})
     if not isinstance(reply, Mapping) or "answer" not in reply:
         found = f"keys {list(reply)}" if isinstance(reply, Mapping) else type(reply).__name__
         raise SystemContractError(
@@ -125,14 +387,17 @@ def read_reply(reply: object, *, index: int, **known: Any) -> Turn:
     try:
         answer = snapshot(reply["answer"], strict=True)
         extra = {str(key): _copy(value, key) for key, value in reply.items() if key != "answer"}
-        return Turn(
-            index=index,
-            answer=answer,
-            retrieval=_retrieval(extra.pop("retrieval", None)),
-            tool_calls=_tool_calls(extra.pop("tool_calls", None)),
-            usage=extra.pop("usage", None),
-            extra=extra,
-            **known,
+        if "tool_calls" in extra:
+            known["tool_calls"] = _tool_calls(extra.pop("tool_calls"))
+        return Turn.from_data(
+            {
+                "index": index,
+                "answer": answer,
+                "retrieval": _retrieval(extra.pop("retrieval", None)),
+                "usage": extra.pop("usage", None),
+                "extra": extra,
+                **known,
+            }
         )
     except (TypeError, ValueError, RecursionError) as error:
         raise SystemContractError(f"turn {index}: {error}") from None
@@ -205,7 +470,7 @@ def _breach(problem: str) -> SystemContractError:
     return SystemContractError(f"{CONVERSATION}: {problem}")
 
 
-def read_conversation(payload: object, script: Sequence[str] | None) -> Conversation:
+def read_conversation(payload: object, script: Sequence[Any] | None) -> Conversation:
     """Check a conversation/v1 payload against the contract and the case's script."""
     if not isinstance(payload, Mapping) or not isinstance(payload.get("turns"), list | tuple):
         found = f"keys {list(payload)}" if isinstance(payload, Mapping) else type(payload).__name__
@@ -224,6 +489,7 @@ def read_conversation(payload: object, script: Sequence[str] | None) -> Conversa
     turns = [_read_turn(entry, index, script) for index, entry in enumerate(payload["turns"], 1)]
     ended = payload.get("ended")
     state_error = payload.get("state_error")
+    instructions = payload.get("instructions")
     return Conversation(
         turns=tuple(turns),
         declared_turns=declared,
@@ -233,6 +499,8 @@ def read_conversation(payload: object, script: Sequence[str] | None) -> Conversa
         cut_off=None if payload.get("cut_off") is None else _flag(payload, "cut_off"),
         end_state=_json_at(payload, "state"),
         state_error=None if state_error is None else str(state_error),
+        tools=_json_at(payload, "tools") if isinstance(payload.get("tools"), Mapping) else None,
+        instructions=instructions if isinstance(instructions, str) else None,
     )
 
 
@@ -274,7 +542,7 @@ def _is_seconds(value: object) -> TypeGuard[float]:
     return 0 <= value <= sys.float_info.max
 
 
-def _read_turn(entry: object, index: int, script: Sequence[str] | None) -> Turn:
+def _read_turn(entry: object, index: int, script: Sequence[Any] | None) -> Turn:
     reply = dict(entry) if isinstance(entry, Mapping) else {}
     found_index = reply.pop("index", None)
     if type(found_index) is not int or found_index != index:
@@ -285,8 +553,10 @@ def _read_turn(entry: object, index: int, script: Sequence[str] | None) -> Turn:
     asked = reply.pop("asked", None)
     if asked is None and script is not None:
         asked = script[index - 1]
+    if asked is not None and approval_in(asked) is None:
+        asked = as_text(snapshot(asked))
     known: dict[str, Any] = {
-        "asked": None if asked is None else as_text(snapshot(asked)),
+        **user_side(asked),
         "asked_by": str(reply.pop("asked_by", "script")),
         # Stored runs may hold an infinite or boolean latency, and must still open.
         "latency": latency if _is_seconds(latency) else None,
@@ -294,6 +564,10 @@ def _read_turn(entry: object, index: int, script: Sequence[str] | None) -> Turn:
     # A reply may have keys of its own with these names. In another shape, they stay in `extra`.
     if _is_seconds(reply.get("first_token")):
         known["first_token"] = reply.pop("first_token")
+    if isinstance(reply.get("refusal"), str):
+        known["refusal"] = reply.pop("refusal")
+    if isinstance(reply.get("cut_short"), bool):
+        known["cut_short"] = reply.pop("cut_short")
     positions = reply.get("call_positions")
     if isinstance(positions, list | tuple) and all(type(number) is int for number in positions):
         known["call_positions"] = tuple(reply.pop("call_positions"))
@@ -313,18 +587,13 @@ def write_conversation(conversation: Conversation) -> dict[str, Any]:
         "cut_off": conversation.cut_off,
         "state": conversation.end_state,
         "state_error": conversation.state_error,
+        "tools": conversation.tools,
+        "instructions": conversation.instructions,
     }
     return payload | {key: value for key, value in optional.items() if value is not None}
 
 
 def _write_turn(turn: Turn) -> dict[str, Any]:
-    entry = {**turn.reply, "index": turn.index, "asked": turn.asked}
-    if turn.asked_by != "script":
-        entry["asked_by"] = turn.asked_by
-    if turn.latency is not None:
-        entry["latency"] = turn.latency
-    if turn.first_token is not None:
-        entry["first_token"] = turn.first_token
-    if turn.call_positions:
-        entry["call_positions"] = list(turn.call_positions)
-    return entry
+    data = turn.to_data()
+    data.pop("approval", None)
+    return {"answer": None, **data.pop("extra", {}), **data, "asked": turn.script_entry}
