@@ -119,6 +119,8 @@ def make_plan(
     recordings = _recordings(dataset) if recorded else None
     trials = list(_trials(dataset, repeats))
     cases = tuple(case for case, _ in trials)
+    if not recorded:
+        cases = _with_copies_marked(cases)
     logged = {case.key: log.conversation for case, log in trials if log and log.conversation}
     rows = sorted(f"{case.content_digest} {case.repeat} {case.id}" for case in cases)
     answers = sorted(digest([key, to_data(one)]) for key, one in (recordings or {}).items())
@@ -169,6 +171,21 @@ def _trials(dataset: Dataset, repeats: int) -> Iterator[tuple[Case, Recording | 
             yield attrs.evolve(row, repeat=row.repeat * repeats + n, recording=None), row.recording
 
 
+def _with_copies_marked(cases: tuple[Case, ...]) -> tuple[Case, ...]:
+    """Playing one input many times shows no more of the application than repeats of it do."""
+    inputs: dict[str, str] = {}
+    for case in cases:
+        if case.group_id is None and case.id not in inputs:
+            inputs[case.id] = digest(case.input)
+    originals: dict[str, str] = {}
+    for case_id in sorted(inputs):
+        originals.setdefault(inputs[case_id], case_id)
+    copies = {name: originals[seen] for name, seen in inputs.items() if originals[seen] != name}
+    return tuple(
+        attrs.evolve(case, copy_of=copies[case.id]) if case.id in copies else case for case in cases
+    )
+
+
 def _recordings(dataset: Dataset) -> dict[tuple[str, int], Recording]:
     if not any(case.recording for case in dataset):
         raise DatasetError(
@@ -181,6 +198,6 @@ def _recordings(dataset: Dataset) -> dict[tuple[str, int], Recording]:
 
 def shard_of(suite: Suite, shard: tuple[int, int]) -> set[str]:
     """The ids of one shard's cases. Clusters are dealt out whole, whatever the rows' order."""
-    cluster = {case.id: (case.group_id is None, case.group_id or case.id) for case in suite.cases}
-    mine = set(sorted(set(cluster.values()))[shard[0] - 1 :: shard[1]])
-    return {case_id for case_id, key in cluster.items() if key in mine}
+    clusters = sorted({case.cluster for case in suite.cases})
+    mine = set(clusters[shard[0] - 1 :: shard[1]])
+    return {case.id for case in suite.cases if case.cluster in mine}

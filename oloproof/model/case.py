@@ -53,6 +53,8 @@ class Case:
     repeat: int = 0
     recording: Recording | None = attrs.field(default=None, repr=False)
     """The answers that came with the row, which `recorded=True` scores."""
+    copy_of: str | None = attrs.field(default=None, repr=False)
+    """The least id of the played rows that have this very input and no `group_id`."""
 
     @property
     def script(self) -> list[str] | None:
@@ -63,6 +65,13 @@ class Case:
     @property
     def key(self) -> tuple[str, int]:
         return self.id, self.repeat
+
+    @property
+    def cluster(self) -> tuple[bool, str]:
+        """Equal for cases whose results go together, and so count as one piece of evidence."""
+        if self.group_id is not None:
+            return True, self.group_id
+        return False, self.copy_of or self.id
 
     @property
     def content_digest(self) -> str:

@@ -14,6 +14,8 @@ class Fault:
     text: str
     test: str | None = None
     """The id of an ordinary test. Running that test again settles the fault anew."""
+    key: TrialKey | None = None
+    """The trial in whose teardown, or in a replay of which, it happened."""
 
 
 @attrs.frozen(kw_only=True)

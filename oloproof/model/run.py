@@ -112,8 +112,6 @@ class RunInfo:
     revision: Revision | None = None
     baseline_run: str | None = None
     """The run that `evaluate_comparison` played beside this one."""
-    unplayed_suites: tuple[Suite, ...] = ()
-    """The suites that pytest collected and of which nothing was selected, without their cases."""
     shrinking_capped: bool = False
     """Whether a cap ended the shrinking. The result is whole, and a resume shrinks the rest."""
 
@@ -131,6 +129,8 @@ class Arm:
     preferences: tuple[Preference, ...] = ()
     reevaluations: tuple[Reevaluation, ...] = ()
     shrunk: tuple[Shrunk, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    """Those of the run's faults that belong to one of this system's trials."""
 
     def __iter__(self) -> Iterator[tuple[Case, Trial | None]]:
         return ((case, self.trials.get(case.key)) for case in self.suite.cases)
@@ -172,14 +172,15 @@ class Run:
                 preferences=_own(self.preferences, suite, system),
                 reevaluations=_own(self.reevaluations, suite, system),
                 shrunk=_own(self.shrunk, suite, system),
+                faults=_own(self.faults, suite, system),
             )
             for suite in self.suites
             for system in suite.systems
         ]
 
 
-_FollowUp = TypeVar("_FollowUp", Replay, Preference, Reevaluation, Shrunk)
+_FollowUp = TypeVar("_FollowUp", Replay, Preference, Reevaluation, Shrunk, Fault)
 
 
 def _own(records: Iterable[_FollowUp], suite: Suite, system: str) -> tuple[_FollowUp, ...]:
-    return tuple(record for record in records if record.key[:2] == (suite.name, system))
+    return tuple(one for one in records if one.key and one.key[:2] == (suite.name, system))
