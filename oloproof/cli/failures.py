@@ -69,6 +69,9 @@ def failures(
 @click.option("--case", "case_id", metavar="ID", required=True, help="The case to keep.")
 @click.option("--to", "path", type=PATH, metavar="FILE", required=True, help="A JSONL dataset.")
 @click.option("--shrunk", is_flag=True, help="Keep the shortest script that still failed.")
+@click.option(
+    "--force", is_flag=True, help="Keep that script though no system was seen to pass it."
+)
 @click.option("--suite", metavar="NAME", help="The suite, where several have this id.")
 @click.option("--id", "new_id", metavar="ID", help="The id of the new row.")
 @store_option
@@ -77,6 +80,7 @@ def pin(
     case_id: str,
     path: Path,
     shrunk: bool,
+    force: bool,
     suite: str | None,
     new_id: str | None,
     project: Project,
@@ -87,7 +91,7 @@ def pin(
     found = console.find(project, reference)
     arms = console.in_suite(found, suite)
     (case_id,) = console.case_ids(found, arms, [case_id])
-    case = _shrunk_case(found, arms, case_id) if shrunk else _whole_case(arms, case_id)
+    case = _shrunk_case(found, arms, case_id, force) if shrunk else _whole_case(arms, case_id)
     masker = Masker(found.run.info.redact)
     # A shorter script is another case, and may have to stand beside the original.
     name = masker.id(case_id) + ("-shrunk" if shrunk else "")
@@ -115,7 +119,7 @@ def _whole_case(arms: list[Arm], case_id: str) -> Case:
     return min(rows, key=went_well)[1]
 
 
-def _shrunk_case(found: StoredRun, arms: list[Arm], case_id: str) -> Case:
+def _shrunk_case(found: StoredRun, arms: list[Arm], case_id: str, force: bool) -> Case:
     records = [shrunk for arm in arms for shrunk in arm.shrunk]
     own = [shrunk for shrunk in records if shrunk.key[2] == case_id]
     if not own:
@@ -132,4 +136,10 @@ def _shrunk_case(found: StoredRun, arms: list[Arm], case_id: str) -> Case:
         )
     if len(own) > 1:
         console.warn(f'"{case_id}" was shrunk for several causes; this is for the largest')
+    if not (own[0].seen_to_pass or force):
+        raise SetupError(
+            f'no system was seen to pass the shrunk script of "{case_id}", so it may lack a turn '
+            "that every assistant needs, and would then block for ever; read it with "
+            f"`oloproof failures {found.run.id}`, and add --force if it can be passed"
+        )
     return own[0].case

@@ -103,6 +103,7 @@ def _part(found: StoredRun, suite_name: str | None) -> Run:
         preferences=own(run.preferences),
         reevaluations=own(run.reevaluations),
         shrunk=own(run.shrunk),
+        shrink_plays=own(run.shrink_plays),
     )
 
 

@@ -77,7 +77,6 @@ def case_line(arm: Arm, case: Case, trial: Trial | None) -> dict[str, Any]:
         "artifacts": artifacts,
         "judgments": to_data(trial.judgments),
         "node_id": trial.node_id,
-        **({"had_teardown": True} if trial.had_teardown else {}),
     }
 
 
@@ -145,5 +144,4 @@ def _trial(case: Case, line: dict[str, Any], suite: Suite) -> Trial:
         recording=attrs.evolve(from_data(line, Recording), conversation=conversation),
         judgments=from_data(line["judgments"], tuple[Judgment, ...]),
         node_id=line["node_id"],
-        had_teardown=line.get("had_teardown", False),
     )

@@ -29,7 +29,7 @@ _MIGRATIONS = [
     ],
     # From version 2, entries have a type tag. Older ones are read as they are.
     [],
-    # From version 3, the store knows which runs a gate has blocked against a baseline.
+    # Version 3 has more types of entry, and knows which runs were blocked against a baseline.
     ["ALTER TABLE runs ADD COLUMN blocked INTEGER NOT NULL DEFAULT 0"],
 ]
 _ANSWERS = """(data LIKE '{"type":"trial"%' OR data LIKE '{"suite"%')"""

@@ -64,6 +64,7 @@ def test_every_case_turn_and_verdict_comes_out_again(project, cli, source):  # n
     reference = project.run_id if source == "store" else "bundle"
     assert cli(f"export {reference} --output again").code == 0
     for new, old in zip(lines(project.path / "again"), lines(project.path / "bundle"), strict=True):
+        old.pop("had_teardown", None)  # Only a resume read it, and a bundle cannot be resumed.
         assert holds(new, old), old["id"]
 
 
