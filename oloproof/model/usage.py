@@ -24,13 +24,17 @@ _DATE = re.compile(r"[-@]20\d\d-?\d\d-?\d\d$")
 
 @attrs.frozen(kw_only=True)
 class Price:
-    """For a million tokens."""
+    """What a million tokens cost."""
 
     input: float
     output: float
+    tiers: tuple[tuple[int, float, float], ...] = ()
+    """Long prompts may cost more. Each tier is a count of input tokens, and the prices above it."""
 
     def of(self, input_tokens: int, output_tokens: int) -> float:
-        return (input_tokens * self.input + output_tokens * self.output) / 1_000_000
+        reached = [tier[1:] for tier in self.tiers if input_tokens > tier[0]]
+        input_price, output_price = reached[-1] if reached else (self.input, self.output)
+        return (input_tokens * input_price + output_tokens * output_price) / 1_000_000
 
 
 @attrs.frozen(kw_only=True)

@@ -8,9 +8,9 @@ from pathlib import Path
 import attrs
 
 from oloproof.model.errors import SetupError
-from oloproof.model.redaction import redactor
 from oloproof.model.usage import Price
 from oloproof.model.yaml_file import Located, read_yaml
+from oloproof.privacy import Masker
 
 CONFIG_FILE = "oloproof.yaml"
 
@@ -67,7 +67,7 @@ def read_redact(entry: Located) -> tuple[str, ...]:
                 f"found {item.value!r:.80}"
             )
         try:
-            redactor([item.value])
+            Masker([item.value])
         except SetupError as error:
             raise item.error(str(error)) from None
         patterns.append(str(item.value))
