@@ -7,7 +7,8 @@ from typing import Any
 
 import attrs
 
-from oloproof.model.case import Case, Judgment, Trial
+from oloproof.metrics.values import NOT_RUN, trial_key
+from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation
 from oloproof.model.result import Metric, Result
 from oloproof.model.words import suggest
@@ -32,6 +33,8 @@ class CaseResult:
     artifacts: Mapping[str, Any]
     error: str | None
     judgments: Mapping[str, Assessment]
+    is_replay: bool = False
+    """Whether the case was played again to confirm a regression. Only `failures` lists those."""
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -45,11 +48,30 @@ class Evaluation(Result):
         return found[name]
 
     def cases(self) -> list[CaseResult]:
-        return [self._view(case, trial) for case, trial in self._counted()]
+        """Every trial that was played."""
+        return [self._view(case, trial) for case, trial in self._counted() if trial]
 
     def failures(self) -> list[CaseResult]:
-        """The cases that failed an evaluator or left a value missing."""
-        return [self._view(case, t) for case, t in self._counted() if t.failed or t.missing]
+        """Every trial in which something went wrong, as the gate's account finds them.
+
+        That is a failed or missing verdict, a crash, a trial that was not played, a failed
+        teardown, a person's failing label, or any of those in a replay.
+        """
+        from oloproof.gate.account import troubles
+
+        arm = self.arms[-1]
+        faults = {fault.key: fault.text for fault in arm.faults}
+        found = []
+        for case, trial in self._counted():
+            key = trial_key(arm, case)
+            if key in faults or key in self.failed_by_people or any(troubles(arm.suite, trial)):
+                view = self._view(case, trial)
+                found.append(attrs.evolve(view, error=view.error or faults.get(key)))
+        cases = {case.id: case for case in arm.suite.cases}
+        for trial in (replay.trial for replay in arm.replays):
+            if trial.failed or trial.missing:
+                found.append(attrs.evolve(self._view(cases[trial.case_id], trial), is_replay=True))
+        return found
 
     def to_pandas(self) -> Any:
         """A data frame with a row for each verdict, masked as any report is."""
@@ -57,15 +79,16 @@ class Evaluation(Result):
 
         return result_frame(self)
 
-    def _counted(self) -> list[tuple[Case, Trial]]:
+    def _counted(self) -> list[tuple[Case, Trial | None]]:
         """A trial that was still in flight when the run stopped early counts for nothing."""
-        return [(case, t) for case, t in self.arms[-1] if t and t.key not in self.not_reached]
+        arm = self.arms[-1]
+        return [(case, t) for case, t in arm if trial_key(arm, case) not in self.not_reached]
 
-    def _view(self, case: Case, trial: Trial) -> CaseResult:
+    def _view(self, case: Case, trial: Trial | None) -> CaseResult:
         judgments = {}
-        recording = trial.recording
+        recording = trial.recording if trial else Recording(error=NOT_RUN)
         for spec in self.arms[-1].suite.evaluators:
-            own = [j for j in trial.judgments if j.criterion == spec.criterion]
+            own = [j for j in (trial.judgments if trial else ()) if j.criterion == spec.criterion]
             own = own or [Judgment(criterion=spec.criterion, error=recording.error or "not judged")]
             telling = [j for j in own if j.passed is False] or [j for j in own if j.error]
             observed = [j for j in own if not j.excluded] or own

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import collections
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 
+from oloproof.calibration.labels import failed_by_people, with_labels
 from oloproof.gate import regressions
-from oloproof.gate.advice import fix_missing
-from oloproof.gate.asserts import failed_asserts, guarding_asserts, unrun_asserts
+from oloproof.gate.account import Cover, not_gated, take_account
 from oloproof.gate.baseline import Updated
-from oloproof.gate.decide import decide
+from oloproof.gate.decide import Ruling, decide
 from oloproof.gate.differences import current_preferences
 from oloproof.gate.order import not_reached, played_together
 from oloproof.gate.pairing import Pairing
@@ -19,16 +20,18 @@ from oloproof.gate.stopping import required_trials
 from oloproof.gate.targets import Target, find_targets, slices, unpairable
 from oloproof.metrics import summaries
 from oloproof.metrics.measure import Measurement, Sampling, Table, measure
-from oloproof.metrics.values import Row, Series, pairwise_series, series_of, trial_key
+from oloproof.metrics.values import Row, Series, cells_of, pairwise_series, series_of, trial_key
 from oloproof.model.case import TrialKey
 from oloproof.model.result import (
     Action,
     Comparison,
     Decision,
+    Fact,
     Gate,
     Metric,
     Result,
     State,
+    Treatment,
     worst_exit,
 )
 from oloproof.model.run import Arm, RunInfo, Status
@@ -46,8 +49,13 @@ def conclude(
     validations: Sequence[Validation] = (),
     *,
     stopped: str | None = None,
+    advise: Callable[[Ruling], Decision] | None = None,
 ) -> Result:
-    """`stopped` says why, where the run being concluded has just been cut short."""
+    """Measure a run and, if there is a policy, gate it.
+
+    `stopped` says why the run has just been cut short, if it has. `advise` adds the next step to
+    each decision, once all of them have been made.
+    """
     settings = policy or Policy()
     if not pairing.arms:
         return _without_suites(info, settings, gated=policy is not None)
@@ -81,13 +89,18 @@ def conclude(
     if info.capped is not None:
         warnings.append(_capped(info))
 
+    labels = [x for arm, _ in pairing.candidates for x in failed_by_people(arm, validations)]
     gate = None
-    if policy is not None:
-        decisions = [d for target in targets for d in measurer.decide(target)]
-        gate = _gate(info, decisions, _other_blocks(info, pairing, targets, stopped))
     not_reached = measurer.not_reached
-    if not_reached and policy is not None:
-        not_reached -= required_trials(pairing, targets)
+    if policy is not None:
+        rulings = [ruling for target in targets for ruling in measurer.decide(target)]
+        if not_reached:
+            not_reached -= required_trials(policy, pairing, targets)
+        facts = take_account(
+            info, pairing, policy, targets, labels, not_reached=not_reached, stopped=stopped
+        )
+        decisions = [advise(ruling) if advise else ruling.decision for ruling in rulings]
+        gate = _gate(info, decisions, facts, not_gated(policy, pairing, targets), stopped)
     return Result(
         run=info,
         arms=tuple(_evidence(pairing)),
@@ -105,8 +118,9 @@ def conclude(
         costs=tuple(costs),
         judges=measurer.trust_in(judged),
         warnings=tuple(dict.fromkeys(warnings)),
-        notes=tuple(_notes(info, pairing, targets, not_reached)),
+        notes=tuple(dict.fromkeys(_notes(info, pairing, settings, targets, not_reached))),
         not_reached=not_reached,
+        failed_by_people=frozenset(label.key for label in labels),
     )
 
 
@@ -183,32 +197,21 @@ def _capped(info: RunInfo) -> str:
     return f"the budget left cases unplayed: {info.capped}"
 
 
-def _other_blocks(
-    info: RunInfo, pairing: Pairing, targets: Sequence[Target], stopped: str | None
-) -> list[tuple[int, str]]:
-    """What blocks whatever the rules say, each with its exit code."""
-    blocks = []
-    if failures := info.ordinary_failures + failed_asserts(pairing, targets):
-        blocks.append((1, count(failures, "ordinary test failure")))
-    if stopped is not None:
-        blocks.append((2, f"the run stopped: {stopped}"))
-    elif info.status is not Status.INCOMPLETE or info.capped is not None:
-        for suite, missing in unrun_asserts(pairing, targets).items():
-            conversations = count(missing, "missing conversation")
-            blocks.append((3, f"the asserts of {suite} never ran on {conversations}"))
-    return blocks
-
-
-def _gate(info: RunInfo, decisions: list[Decision], others: list[tuple[int, str]]) -> Gate:
+def _gate(
+    info: RunInfo,
+    decisions: list[Decision],
+    facts: list[Fact],
+    ungated: tuple[str, ...],
+    stopped: str | None,
+) -> Gate:
+    blocking = [fact for fact in facts if fact.treatment is Treatment.BLOCKS]
     codes = [_EXIT_CODES[decision.state] for decision in decisions if decision.blocks]
-    codes += [code for code, _ in others]
-    blockers = [words for _, words in others]
-    if info.capped is not None:
-        if codes:
-            blockers.append(_capped(info))
-    elif info.status is Status.INCOMPLETE and 2 not in codes:
-        codes = codes or [2]
-        blockers.append("the run did not finish")
+    codes += [fact.exit_code for fact in blocking]
+    if stopped is None and len(codes) > 1 and 2 in codes:
+        codes.remove(2)  # A stored run that never finished exits by what it does show.
+    blockers = [fact.explanation for fact in blocking]
+    if codes and info.capped is not None:
+        blockers.append(_capped(info))
     if codes:
         action = Action.BLOCK
     elif all(decision.state is State.PASS for decision in decisions):
@@ -220,14 +223,30 @@ def _gate(info: RunInfo, decisions: list[Decision], others: list[tuple[int, str]
         exit_code=worst_exit(codes),
         decisions=tuple(decisions),
         blockers=tuple(blockers),
+        account=tuple(facts),
+        not_gated=ungated,
     )
 
 
 def _notes(
-    info: RunInfo, pairing: Pairing, targets: Sequence[Target], not_reached: frozenset[TrialKey]
+    info: RunInfo,
+    pairing: Pairing,
+    policy: Policy,
+    targets: Sequence[Target],
+    not_reached: frozenset[TrialKey],
 ) -> Iterator[str]:
-    """What stopping early saved, and what it left unseen."""
-    if info.stopping is None or not not_reached:
+    """What stopping early saved, or why it could not."""
+    if info.stopping is None:
+        return
+    for arm, _ in pairing.candidates:
+        held = Cover(policy, arm, targets).held
+        if held and policy.stop_early:
+            names = some(spec.criterion for spec in held)
+            yield (
+                f"{arm.suite.name} cannot stop early, since no rule names {names}, which must "
+                "therefore pass on every case. Give each a rule, or list it under report_only."
+            )
+    if not not_reached:
         return
     arms = {id(arm): arm for arm, _ in played_together(info, pairing)}.values()
     planned = sum(len(arm.suite.cases) for arm in arms)
@@ -242,14 +261,10 @@ def _notes(
         yield f"Stopped early: {counted}. That saved {saved:,} ({100 * saved // planned}%)."
     else:
         yield f"Only {counted}."
-    cut = {key[0] for key in not_reached}
-    guarded = {arm.suite.name for arm, _ in guarding_asserts(pairing, targets)}
-    if names := sorted(cut & guarded):
-        yield f"The asserts of {some(names)} did not run on the cases that were not reached."
 
 
 class Measurer:
-    """Each whole metric is measured once, however many rules name it."""
+    """Measures one run's metrics, each only once, and puts its rules to them."""
 
     def __init__(
         self, info: RunInfo, pairing: Pairing, policy: Policy, validations: Sequence[Validation]
@@ -261,6 +276,7 @@ class Measurer:
         self.table = Table(self.not_reached)
         # A rule that counts is about every case that it names, wherever the run stopped.
         self._whole_plan = Table() if self.not_reached else self.table
+        self._labelled: dict[int, Arm] = {}
         self._suites = {id(arm): lead.suite.name for arm, lead in played_together(info, pairing)}
         self._measured: dict[object, Measurement] = {}
 
@@ -284,20 +300,30 @@ class Measurer:
             trust_in(one.spec, one.name, self._validations, self._policy) for one in judges.values()
         )
 
-    def decide(self, target: Target) -> list[Decision]:
-        """A decision for each of the rule's slices."""
+    def decide(self, target: Target) -> list[Ruling]:
+        """A ruling for each of the rule's slices."""
         rule = target.rule
-        measured = self._slices(target)
-        if rule.kind == "max_regressions":
-            return self._count_regressions(target, measured)
-        decisions = self._decide(rule, measured)
         if rule.counts:
-            return decisions
+            baseline = target.baseline and self._with_labels(target.baseline)
+            target = attrs.evolve(target, arm=self._with_labels(target.arm), baseline=baseline)
+            if rule.kind == "max_regressions":
+                return self._count_regressions(target)
+            return self._count_failures(target)
+        measured = self._slices(target)
+        decisions = self._decide(rule, measured)
         if self._policy.population_of(rule) == "dataset":
             decisions = [_on_these_cases(decision) for decision in decisions]
         if measured[0].level is None:
-            decisions = list(map(self._cut_short, decisions, measured))
-        return decisions
+            decisions = [self._cut_short(decision) for decision in decisions]
+        return [Ruling(one, rule, on) for one, on in zip(decisions, measured, strict=True)]
+
+    def _with_labels(self, arm: Arm) -> Arm:
+        """The arm with people's labels in place of its judges' verdicts, as counts take it."""
+        if id(arm) not in self._labelled:
+            labelled = self._labelled[id(arm)] = with_labels(arm, self._validations)
+            if id(arm) in self._suites:
+                self._suites[id(labelled)] = self._suites[id(arm)]
+        return self._labelled[id(arm)]
 
     def _sampling(self, arm: Arm, population: str) -> Sampling:
         stopping = self._info.stopping
@@ -322,46 +348,63 @@ class Measurer:
         parts = slices(rule, table.rows(*sides, sampling.by_trial))
         return [measure(rows, *sides, self._policy, name, sampling) for name, rows in parts.items()]
 
-    def _count_regressions(self, target: Target, differences: list[Measurement]) -> list[Decision]:
+    def _count_failures(self, target: Target) -> list[Ruling]:
+        """A replay enters no metric, but a failure that it shows has happened all the same."""
+        arm = target.arm
+        cases = {case.id: case for case in arm.suite.cases}
+        failed: collections.Counter[str] = collections.Counter()
+        for trial in (replay.trial for replay in arm.replays):
+            cells = cells_of(arm.suite, target.series, cases[trial.case_id], trial)
+            failed[trial.case_id] += cells.count(0.0)
+        planned = self._slices(target)
+        extras = [sum(failed[key] for key in {case.id for case, _ in one.rows}) for one in planned]
+        counted = [
+            attrs.evolve(one, failures=one.failures + extra)
+            for one, extra in zip(planned, extras, strict=True)
+        ]
+        rulings = []
+        for decision, one, extra in zip(
+            self._decide(target.rule, counted), counted, extras, strict=True
+        ):
+            if extra:
+                note = f"This counts {count(extra, 'failure')} in replays."
+                decision = attrs.evolve(decision, notes=(*decision.notes, note))
+            rulings.append(Ruling(decision, target.rule, one))
+        return rulings
+
+    def _count_regressions(self, target: Target) -> list[Ruling]:
         assert target.baseline is not None
+        rule = target.rule
         found = regressions.standings(target.series, target.arm, target.baseline)
         standings = {standing.case.id: standing for standing in found}
-        parts = slices(target.rule, regressions.as_rows(standings.values()))
+        parts = slices(rule, regressions.as_rows(standings.values()))
         counted = [
             measure(rows, target.series, target.arm, None, self._policy, name)
             for name, rows in parts.items()
         ]
-        decisions = self._decide(attrs.evolve(target.rule, kind="max_failures"), counted)
-        shown = {difference.metric.slice: difference.metric for difference in differences}
-        return [
-            regressions.reword(
-                decision,
-                target,
-                [standings[case.id] for case, _ in rows],
-                shown.get(name, decision.measured),
-                capped=self._info.capped is not None,
+        differences = {one.metric.slice: one.metric for one in self._slices(target)}
+        rulings = []
+        for decision, one in zip(self._decide(rule, counted), counted, strict=True):
+            own = [standings[case.id] for case, _ in one.rows]
+            doubts = regressions.doubts(rule, own, capped=self._info.capped is not None)
+            decision = attrs.evolve(
+                regressions.complete(decision, own, self._policy, len(parts)),
+                measured=differences.get(one.metric.slice, one.metric),
+                notes=(*decision.notes, *doubts),
             )
-            for decision, (name, rows) in zip(decisions, parts.items(), strict=True)
-        ]
+            rulings.append(Ruling(decision, rule, one))
+        return rulings
 
     def _decide(self, rule: Rule, measured: list[Measurement]) -> list[Decision]:
         return decide(rule, measured, self._policy, self._validations, self._info.id)
 
-    def _cut_short(self, decision: Decision, measured: Measurement) -> Decision:
-        """An undecided rule of a stopped run: the cases that were not reached could fail it."""
-        if decision.state is not State.INSUFFICIENT_EVIDENCE:
+    def _cut_short(self, decision: Decision) -> Decision:
+        """An undecided rule of a stopped run blocks, since the unplayed cases could fail it."""
+        undecided = decision.state is State.INSUFFICIENT_EVIDENCE
+        if not undecided or decision.blocks or State.FAIL not in self._policy.block_on:
             return decision
-        if not decision.blocks and State.FAIL in self._policy.block_on:
-            note = "It blocks as a FAIL does, since the cases that were not reached could fail it."
-            decision = attrs.evolve(decision, blocks=True, notes=(*decision.notes, note))
-        if decision.reasons[0].startswith(("interval_overlaps", "no_observations")):
-            advice = "run again under this policy: the run stopped before this rule was settled"
-            if self._info.capped is not None:
-                advice = "resume the run: its budget ran out before this rule was settled"
-            if measured.causes:
-                advice = f"{fix_missing(measured)}; then {advice}"
-            decision = attrs.evolve(decision, advice=advice, more_cases=None)
-        return decision
+        note = "It blocks as a FAIL does, since the cases that were not reached could fail it."
+        return attrs.evolve(decision, blocks=True, notes=(*decision.notes, note))
 
 
 def _on_these_cases(decision: Decision) -> Decision:

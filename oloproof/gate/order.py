@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
-from oloproof.metrics.values import cluster_of, pairwise_series, series_of, trial_key
+from oloproof.metrics.values import trial_key
 from oloproof.model.case import Case, TrialKey
 from oloproof.model.run import Arm, RunInfo, Stopping, Suite
 
@@ -17,14 +17,10 @@ def plan_stopping(policy: Policy, suites: Sequence[Suite], seed: int) -> Stoppin
     """A suite is played round by round if a rule about its dataset is to be settled by repeats."""
     by_round = []
     for suite in suites:
-        metrics = series_of(suite) | pairwise_series(suite)
         if any(
-            rule.suite in (None, suite.name)
-            and policy.population_of(rule) == "dataset"
-            and not rule.counts
-            and rule.metric in metrics
-            and metrics[rule.metric].power is None
+            policy.population_of(rule) == "dataset" and not rule.counts and series.power is None
             for rule in policy.rules
+            for series in policy.named(rule, suite)
         ):
             by_round.append(suite.name)
     return Stopping(seed=seed, by_round=tuple(by_round))
@@ -37,7 +33,7 @@ def play_order(suite: Suite, stopping: Stopping) -> list[list[Case]]:
     """
     clusters: dict[tuple[bool, str], list[Case]] = collections.defaultdict(list)
     for case in sorted(suite.cases, key=lambda case: case.key):
-        clusters[cluster_of(case)].append(case)
+        clusters[case.cluster].append(case)
 
     def place(cluster: tuple[bool, str]) -> bytes:
         name = f"{stopping.seed} {cluster[0]:d} {cluster[1]}"

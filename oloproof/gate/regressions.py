@@ -1,16 +1,22 @@
-"""The cases that always passed on the baseline and now do not, for `max_regressions`."""
+"""`max_regressions`: the cases that used to pass and no longer do, and the test for a broad drop.
+
+A case that fails is played again before it counts, so that one flaky case does not block a release.
+Replays would also clear a system that has become flaky everywhere, so the planned trials are
+tested against the baseline's as a whole.
+"""
 
 from __future__ import annotations
 
 import collections
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
+from oloproof import stats
 from oloproof.gate.pairing import Pairing
-from oloproof.gate.policy import Policy
-from oloproof.gate.targets import Target, find_targets, unpairable
+from oloproof.gate.policy import Policy, Rule
+from oloproof.gate.targets import find_targets, unpairable
 from oloproof.metrics.values import (
     NOT_RUN,
     Cell,
@@ -22,13 +28,16 @@ from oloproof.metrics.values import (
     trial_key,
 )
 from oloproof.model.case import Case, Trial, TrialKey
-from oloproof.model.result import Decision, Metric, Regressions, State
+from oloproof.model.result import Decision, Regressions, State
 from oloproof.model.run import Arm
 from oloproof.model.words import count
 
+_DROP_CHANCE = 0.005
+"""How often the test for a broad drop may fail a system that has not changed."""
 _ENOUGH_TRIALS = 3
 _REMOVED = "the candidate has no such case"
 _BASELINE = "baseline: "
+_MISSING_MATTERS = "missing_could_change_outcome"
 _REASONS = {
     "observed_failures_within_limit": "regressions_within_limit",
     "observed_failures_exceed_limit": "regressions_exceed_limit",
@@ -36,7 +45,7 @@ _REASONS = {
 
 
 class _Outcome(enum.Enum):
-    """What one trial shows on one pass rate."""
+    """What one trial, or one turn of it, shows on one pass rate."""
 
     PASSED = enum.auto()
     FAILED = enum.auto()
@@ -46,8 +55,26 @@ class _Outcome(enum.Enum):
     NOT_PLAYED = enum.auto()
 
 
-_Seen = list[tuple[_Outcome, str]]
-"""Each trial's outcome, with the cause where it has no verdict."""
+_FAILURES = _Outcome.FAILED, _Outcome.CRASHED
+_GAPS = _Outcome.UNJUDGED, _Outcome.NOT_PLAYED
+
+
+@attrs.frozen
+class _Seen:
+    """One trial's outcome."""
+
+    outcome: _Outcome
+    cause: str = ""
+    """Why there is no verdict."""
+    turns: tuple[Cell, ...] = ()
+    """Each turn's value, under a turn metric."""
+
+    def at(self, turn: int, unjudged: _Outcome) -> _Seen:
+        """The outcome of one turn, counted from 0. It is `unjudged` where the turn has no value."""
+        if self.outcome in (_Outcome.CRASHED, _Outcome.NOT_PLAYED):
+            return self
+        seen = _seen_in(self.turns[turn : turn + 1])
+        return _Seen(unjudged) if seen.outcome is _Outcome.NOT_APPLICABLE else seen
 
 
 @attrs.frozen(kw_only=True)
@@ -57,86 +84,99 @@ class Standing:
     case: Case
     cell: Cell
     """0 if it has regressed, 1 if it has not, and missing if that is not known."""
+    watched: bool = False
+    """Whether the baseline always passed it, or one of its turns, so that it could regress."""
     flaky: bool = False
     """Whether only a replay passed."""
     replays: int = 0
     suspect: bool = False
-    """Whether a passing replay would clear it."""
+    """Whether a passing replay could clear it."""
     replays_lost_to: str | None = None
     """Why no replay gave a verdict, where a planned trial did."""
+    before: Sequence[_Seen] = ()
+    now: Sequence[_Seen] = ()
+    """The planned trials of the baseline and of the candidate, in order."""
 
 
 def standings(series: Series, arm: Arm, baseline: Arm) -> Iterator[Standing]:
+    """A standing for each of the baseline's cases."""
     mine = _by_case(arm)
-    replays = _by_id(replay.trial for replay in arm.replays)
+    replays = collections.defaultdict(list)
+    for replay in arm.replays:
+        replays[replay.trial.case_id].append(replay.trial)
     for case_id, olds in _by_case(baseline).items():
         news = mine.get(case_id, [])
         case = (news or olds)[0][0]
-        before = [_outcome(baseline, series, *pair) for pair in olds]
-        now = [_outcome(arm, series, *pair) for pair in news]
-        if _any(before, _Outcome.FAILED, _Outcome.NOT_APPLICABLE) or _any(now, _Outcome.PASSED):
-            yield Standing(case=case, cell=1.0)
-        elif not now:
-            yield Standing(case=case, cell=_unknown(_REMOVED))
-        elif _any(now, _Outcome.NOT_PLAYED):
-            yield Standing(case=case, cell=_unknown(NOT_RUN))
-        else:
-            again = [_outcome(arm, series, case, trial) for trial in replays.get(case_id, ())]
-            yield _after_replays(case, before, now, again)
+        before = [_seen(baseline, series, *pair) for pair in olds]
+        now = [_seen(arm, series, *pair) for pair in news]
+        again = [_seen(arm, series, case, trial) for trial in replays.get(case_id, ())]
+        parts = [_standing(case, before, now, again)]
+        # Each turn is also held by itself, so one that always fails cannot hide the others.
+        for turn in range(max(len(seen.turns) for seen in before)):
+            parts.append(
+                _standing(
+                    case,
+                    [seen.at(turn, _Outcome.NOT_APPLICABLE) for seen in before],
+                    [seen.at(turn, _Outcome.PASSED) for seen in now],
+                    [seen.at(turn, _Outcome.PASSED) for seen in again],
+                )
+            )
+        worst = max(parts, key=lambda part: (part.cell == 0.0, part.cell != 1.0, part.flaky))
+        watched = any(part.watched for part in parts)
+        yield attrs.evolve(worst, watched=watched, before=before, now=now)
 
 
-def _any(seen: _Seen, *outcomes: _Outcome) -> bool:
-    return any(outcome in outcomes for outcome, _ in seen)
-
-
-def _after_replays(case: Case, before: _Seen, now: _Seen, again: _Seen) -> Standing:
-    """For a case that no planned trial passed, and that the baseline is not known to fail."""
-    if _any(again, _Outcome.PASSED):
-        return Standing(case=case, cell=1.0, flaky=True, replays=len(again))
+def _standing(case: Case, before: list[_Seen], now: list[_Seen], again: list[_Seen]) -> Standing:
+    """Of a whole case or of one turn, from the baseline's trials, the planned ones and replays."""
+    doubts = [_BASELINE + seen.cause for seen in before if seen.outcome is not _Outcome.PASSED]
+    clear = Standing(case=case, cell=1.0, watched=not doubts)
+    if _count(before, _Outcome.FAILED, _Outcome.NOT_APPLICABLE) or _count(now, _Outcome.PASSED):
+        return clear
+    if not now or _count(now, _Outcome.NOT_PLAYED):
+        return attrs.evolve(clear, cell=Unknown(0.0, 1.0, NOT_RUN if now else _REMOVED))
+    if _count(again, _Outcome.PASSED):
+        return attrs.evolve(clear, flaky=True, replays=len(again))
     cell: Cell = 0.0
-    # A baseline that was made during an outage must not excuse everything after it.
-    doubts = [_BASELINE + cause for outcome, cause in before if outcome is not _Outcome.PASSED]
-    if doubts:
-        cell = _unknown(doubts[0])
-    elif not _any(now + again, _Outcome.FAILED, _Outcome.CRASHED):
-        cell = _unknown(now[0][1])
+    if doubts:  # A baseline that was made during an outage must not excuse everything after it.
+        cell = Unknown(0.0, 1.0, doubts[0])
+    elif not _count(now + again, *_FAILURES):
+        cell = Unknown(0.0, 1.0, now[0].cause)
     lost_to = None
-    if again and _any(now, _Outcome.FAILED) and not _any(again, _Outcome.FAILED):
-        lost_to = again[-1][1]
-    return Standing(case=case, cell=cell, replays=len(again), suspect=True, replays_lost_to=lost_to)
+    if again and _count(now, _Outcome.FAILED) and not _count(again, _Outcome.FAILED):
+        lost_to = again[-1].cause
+    return attrs.evolve(clear, cell=cell, replays=len(again), suspect=True, replays_lost_to=lost_to)
 
 
-def _unknown(cause: str) -> Unknown:
-    return Unknown(0.0, 1.0, cause)
+def _count(trials: Iterable[_Seen], *outcomes: _Outcome) -> int:
+    return sum(seen.outcome in outcomes for seen in trials)
 
 
-def _outcome(arm: Arm, series: Series, case: Case, trial: Trial | None) -> tuple[_Outcome, str]:
+def _seen(arm: Arm, series: Series, case: Case, trial: Trial | None) -> _Seen:
     if trial is None:
-        return _Outcome.NOT_PLAYED, NOT_RUN
+        return _Seen(_Outcome.NOT_PLAYED, NOT_RUN)
     if trial.recording.error is not None:
-        return _Outcome.CRASHED, trial.recording.error
+        return _Seen(_Outcome.CRASHED, trial.recording.error)
     cells = cells_of(arm.suite, series, case, trial)
+    seen = _seen_in(cells)
+    return attrs.evolve(seen, turns=cells) if series.spec.scope == "turn" else seen
+
+
+def _seen_in(cells: Sequence[Cell]) -> _Seen:
+    """Several turns fail if any of them does."""
     if 0.0 in cells:
-        return _Outcome.FAILED, ""
+        return _Seen(_Outcome.FAILED)
     for cell in cells:
         if isinstance(cell, Unknown):
-            return _Outcome.UNJUDGED, cell.cause
+            return _Seen(_Outcome.UNJUDGED, cell.cause)
     if 1.0 in cells:
-        return _Outcome.PASSED, ""
-    return _Outcome.NOT_APPLICABLE, "only one side has a value"
+        return _Seen(_Outcome.PASSED)
+    return _Seen(_Outcome.NOT_APPLICABLE, "only one side has a value")
 
 
 def _by_case(arm: Arm) -> dict[str, list[tuple[Case, Trial | None]]]:
     found = collections.defaultdict(list)
     for case, trial in arm:
         found[case.id].append((case, trial))
-    return found
-
-
-def _by_id(trials: Iterable[Trial]) -> dict[str, list[Trial]]:
-    found = collections.defaultdict(list)
-    for trial in trials:
-        found[trial.case_id].append(trial)
     return found
 
 
@@ -177,60 +217,110 @@ def as_rows(found: Iterable[Standing]) -> list[Row]:
     return [(standing.case, (standing.cell,)) for standing in found]
 
 
-def reword(
-    decision: Decision, target: Target, found: list[Standing], measured: Metric, *, capped: bool
+def _exchangeable(standing: Standing) -> Iterator[tuple[Sequence[_Seen], Sequence[_Seen]]]:
+    """The sets of the baseline's and the candidate's trials that are alike if nothing changed.
+
+    All of a case's trials are independent plays of it, so they form one set.
+    """
+    yield standing.before, standing.now
+
+
+def _strata(found: Iterable[Standing], *, at_worst: bool) -> list[stats.Stratum]:
+    """The planned trials' passes and failures. A crash is a failure.
+
+    A trial with no verdict is left out, unless `at_worst`. Then it counts as a pass of the
+    baseline's or a failure of the candidate's.
+    """
+    gaps = _GAPS if at_worst else ()
+    return [
+        stats.Stratum(
+            old_passes=_count(before, _Outcome.PASSED, *gaps),
+            old_failures=_count(before, *_FAILURES),
+            new_passes=_count(now, _Outcome.PASSED),
+            new_failures=_count(now, *_FAILURES, *gaps),
+        )
+        for standing in found
+        for before, now in _exchangeable(standing)
+    ]
+
+
+def _objection(found: Sequence[Standing], n_slices: int) -> tuple[State, str, str] | None:
+    """What speaks against a count that is within its limit: a state, a reason and its words."""
+    # The broken cases are those that the rule's limit allows, so they are no sign of a drop.
+    rest = [standing for standing in found if standing.cell != 0.0]
+    seen = _strata(rest, at_worst=False)
+    chance = stats.chance_of_so_many_failures(seen)
+    if chance <= _DROP_CHANCE / n_slices:
+        old_passes, old_failures, new_passes, new_failures = map(sum, zip(*seen, strict=True))
+        words = (
+            f"{new_failures:,} of {count(new_passes + new_failures, 'trial')} failed, against the "
+            f"baseline's {old_failures:,} of {old_passes + old_failures:,}, which is too many for "
+            f"chance (p {'< 0.0001' if chance < 1e-4 else f'= {chance:.4f}'})"
+        )
+        return State.FAIL, "more_failures_than_baseline", words
+    unpassed = any(_count(standing.now, *_FAILURES, *_GAPS) for standing in found)
+    if unpassed and not any(standing.watched for standing in found):
+        words = "no case always passed on the baseline, so the rule watches none"
+        return State.INSUFFICIENT_EVIDENCE, "no_observations", words
+    worst = _strata(rest, at_worst=True)
+    if worst != seen and stats.chance_of_so_many_failures(worst) <= _DROP_CHANCE / n_slices:
+        words = "it would be a broad drop if the trials with no verdict had failed"
+        return State.INSUFFICIENT_EVIDENCE, _MISSING_MATTERS, words
+    return None
+
+
+def complete(
+    counted: Decision, found: Sequence[Standing], policy: Policy, n_slices: int
 ) -> Decision:
-    """A `max_failures` decision on those rows, as the decision of a `max_regressions` rule."""
-    assert target.baseline is not None
+    """The decision of a `max_regressions` rule, given the one on its count of broken cases."""
     regressions = Regressions(
         broke=tuple(sorted(one.case.id for one in found if one.cell == 0.0)),
         flaky=tuple(sorted(one.case.id for one in found if one.flaky)),
         unknown=tuple(sorted(one.case.id for one in found if isinstance(one.cell, Unknown))),
     )
-    reasons = tuple(_REASONS.get(reason, reason) for reason in decision.reasons)
-    explanation = decision.explanation
-    if set(reasons) <= {*_REASONS.values(), "missing_could_change_outcome"}:
-        explanation = _counts(regressions)
-    notes = list(decision.notes)
-    if decision.state is State.FAIL and any(one.cell == 0.0 and not one.replays for one in found):
+    reasons = tuple(_REASONS.get(reason, reason) for reason in counted.reasons)
+    decision = attrs.evolve(counted, reasons=reasons, regressions=regressions)
+    # Otherwise the judge or the policy keeps the values from deciding, and the decision says so.
+    by_values = set(reasons) <= {*_REASONS.values(), _MISSING_MATTERS}
+    if by_values:
+        decision = attrs.evolve(decision, explanation=_counts(regressions))
+    if decision.state is State.FAIL or not (objection := _objection(found, n_slices)):
+        return decision
+    state, reason, words = objection
+    blocks = bool({state, State.FAIL} & policy.block_on) or reason == "no_observations"
+    decision = attrs.evolve(decision, blocks=decision.blocks or blocks)
+    if not by_values or (decision.state is state and reason == _MISSING_MATTERS):
+        return decision
+    advice = {
+        "no_observations": "make the baseline again, from a version that passes some cases",
+        _MISSING_MATTERS: "fix the errors that left those trials without a verdict",
+    }.get(reason, "")
+    if decision.state is state:  # It was undecided already, for its unknown cases.
+        return attrs.evolve(decision, explanation=f"{decision.explanation}; {words}")
+    return attrs.evolve(decision, state=state, reasons=(reason,), explanation=words, advice=advice)
+
+
+def doubts(rule: Rule, found: Sequence[Standing], *, capped: bool) -> Iterator[str]:
+    """Notes on why the cases that broke may only be flaky."""
+    broke = [one for one in found if one.cell == 0.0]
+    if not broke:
+        return
+    if len(broke) > rule.limit and any(not one.replays for one in broke):
         remedy = "resuming the run" if capped else "--oloproof-confirm=4"
-        notes.append(
+        yield (
             f"A case that broke was not played again, so it may only be flaky; {remedy} tells "
             "the two apart."
         )
-    if lost := [one.replays_lost_to for one in found if one.cell == 0.0 and one.replays_lost_to]:
-        notes.append(
+    if lost := [one.replays_lost_to for one in broke if one.replays_lost_to]:
+        yield (
             f"No replay of {count(len(lost), 'case')} that broke gave a verdict, so that may only "
             f"be flaky: {lost[0].splitlines()[0]}"
         )
-    trials = collections.Counter(case.id for case in target.baseline.suite.cases)
-    if (fewest := min(trials.values())) < _ENOUGH_TRIALS:
-        notes.append(
+    if (fewest := min(len(one.before) for one in broke)) < _ENOUGH_TRIALS:
+        yield (
             f"The baseline has {count(fewest, 'trial')} of a case, so a flaky case may have passed "
             f"there by luck; make it with --oloproof-repeats={_ENOUGH_TRIALS}."
         )
-    return attrs.evolve(
-        decision,
-        reasons=reasons,
-        measured=measured,
-        requirement=f"at most {count(int(target.rule.limit), 'regression')}",
-        explanation=explanation,
-        advice=_advice(decision, found),
-        regressions=regressions,
-        notes=tuple(notes),
-    )
-
-
-def _advice(decision: Decision, found: list[Standing]) -> str:
-    """Where nothing is wrong with this run, the usual advice to fix its errors would mislead."""
-    causes = {one.cell.cause for one in found if isinstance(one.cell, Unknown)}
-    if decision.reasons != ("missing_could_change_outcome",):
-        return decision.advice
-    if causes == {_REMOVED}:
-        return "put back what was removed, or allow it with max_changed_fraction"
-    if all(cause.startswith(_BASELINE) for cause in causes):
-        return "make the baseline again: it has no verdict on a case that does not pass now"
-    return decision.advice
 
 
 def _counts(regressions: Regressions) -> str:

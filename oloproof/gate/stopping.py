@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 import attrs
 
-from oloproof.gate.asserts import unbounded_cases
+from oloproof.gate.account import Cover
 from oloproof.gate.order import plan_stopping, play_order
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
@@ -25,14 +25,17 @@ from oloproof.model.validation import Validation
 __all__ = ["EarlyStop", "plan_stopping", "play_order", "required_trials"]
 
 
-def required_trials(pairing: Pairing, targets: Sequence[Target]) -> set[TrialKey]:
-    """What is played wherever the run stops: all that a counting rule or an assert alone guards."""
+def required_trials(policy: Policy, pairing: Pairing, targets: Sequence[Target]) -> set[TrialKey]:
+    """The trials that are played wherever the run stops, since any one of them could block.
+
+    A sample can settle a rule on an interval. It cannot settle a count, nor a check that must pass
+    on every case because no rule names it.
+    """
     baselines = {id(arm): baseline for arm, baseline in pairing.candidates}
-    needed = list(unbounded_cases(pairing, targets))
-    needed += [(t.arm, case) for t in targets if t.rule.counts for case in t.cases()]
+    needed = [(t.arm, case) for t in targets if t.rule.counts for case in t.cases()]
     on_intervals = {target.arm.suite.name for target in targets if not target.rule.counts}
     for arm, _ in pairing.candidates:
-        if arm.suite.name not in on_intervals:
+        if arm.suite.name not in on_intervals or Cover(policy, arm, targets).held:
             needed += [(arm, case) for case in arm.suite.cases]
     keys = set()
     for arm, case in needed:
@@ -54,7 +57,7 @@ class EarlyStop:
         idle: Collection[str] = (),
     ) -> None:
         targets = find_targets(policy, pairing, idle)
-        self._required = required_trials(pairing, targets)
+        self._required = required_trials(policy, pairing, targets)
         self._failed = False
         self._suites: list[_SuiteProgress] = []
         self._places: dict[TrialKey, tuple[_SuiteProgress, int]] = {}

@@ -6,24 +6,26 @@ None of this needs results, so a policy that does not fit is refused before anyt
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 
 from oloproof.gate.pairing import Pairing
-from oloproof.gate.policy import NO_VALUE, Policy, Rule, percent_hint, slice_value
+from oloproof.gate.policy import EVERY, NO_VALUE, Policy, Rule, percent_hint, slice_value
 from oloproof.metrics.values import Row, Series, pairwise_series, series_of
 from oloproof.model.case import Case
-from oloproof.model.run import Arm
+from oloproof.model.errors import SetupError
+from oloproof.model.run import Arm, Suite
 from oloproof.model.spec import BODY, changed_parts
 from oloproof.model.words import some, suggest
 
 
 @attrs.frozen
 class Target:
-    """One rule, and one system that it decides on."""
+    """One rule, with one metric and one system that it decides on."""
 
     rule: Rule
+    """Its `metric` is the series' name, also where the policy has `"*"`."""
     series: Series
     arm: Arm
     baseline: Arm | None
@@ -39,25 +41,69 @@ class Target:
 
 
 def find_targets(policy: Policy, pairing: Pairing, idle: Collection[str] = ()) -> list[Target]:
-    """An `idle` suite has no test selected: a rule only means it if no other has the metric."""
+    """Each rule with each metric and system that it decides on. One that fits none is refused."""
     suites = {arm.suite.name: arm.suite for arm, _ in pairing.candidates}
-    metrics = {name: series_of(suite) | pairwise_series(suite) for name, suite in suites.items()}
+    _check_report_only(policy, suites.values())
     targets = []
     for rule in policy.rules:
-        name = _suite_for(rule, metrics, idle)
-        series = attrs.evolve(metrics[name][rule.metric], low_is_good=rule.lower_is_better)
-        _check_test(rule, series)
-        for arm, baseline in pairing.candidates:
-            if arm.suite.name != name:
-                continue
-            if not rule.needs_baseline:
-                check_slices(rule, arm.suite.cases)
-                targets.append(Target(rule, series, arm, None))
-                continue
-            checked = _check_baseline(rule, series, baseline)
-            check_slices(rule, [*arm.suite.cases, *checked.suite.cases])
-            targets.append(Target(rule, series, arm, checked))
+        if rule.suite is not None and rule.suite not in suites:
+            raise rule.error("suite", f'names suite "{rule.suite}"; {suggest(rule.suite, suites)}')
+        named = {name: found for name in suites if (found := policy.named(rule, suites[name]))}
+        if not named:
+            raise _unknown_metric(rule, suites.values())
+        if len(named) > 1 and rule.metric != EVERY:
+            raise rule.error(
+                "metric",
+                f'names metric "{rule.metric}", which several suites have ({some(named)}); '
+                f'add "suite: {next(iter(named))}"',
+            )
+        targets += _targets_of(rule, named, pairing)
     return targets
+
+
+def _targets_of(rule: Rule, named: Mapping[str, list[Series]], pairing: Pairing) -> list[Target]:
+    """`named` has the rule's metrics, by suite."""
+    found = []
+    for arm, baseline in pairing.candidates:
+        for series in named.get(arm.suite.name, ()):
+            own = attrs.evolve(rule, metric=series.name)
+            series = attrs.evolve(series, low_is_good=rule.lower_is_better)
+            _check_test(own, series)
+            found.append(Target(own, series, arm, baseline if rule.needs_baseline else None))
+    if rule.needs_baseline:
+        if rule.metric == EVERY:
+            # A new suite or check has nothing to be compared with. The account then holds it.
+            found = list(filter(_baseline_has_metric, found)) or found
+        for target in found:
+            _check_baseline(target)
+    sides = {id(arm): arm for target in found for arm in (target.arm, target.baseline) if arm}
+    check_slices(rule, [case for arm in sides.values() for case in arm.suite.cases])
+    # With several suites, `where` may pick rows from only some of them.
+    return [t for t in found if any(selects(rule, case) for case in t.arm.suite.cases)] or found
+
+
+def _baseline_has_metric(target: Target) -> bool:
+    return target.baseline is not None and target.series.name in series_of(target.baseline.suite)
+
+
+def _unknown_metric(rule: Rule, suites: Iterable[Suite]) -> SetupError:
+    if rule.metric == EVERY:
+        return rule.error("metric", 'names "*", but no evaluator has a pass rate for it to gate')
+    eligible = [suite for suite in suites if rule.suite in (None, suite.name)]
+    known = {name for suite in eligible for name in series_of(suite) | pairwise_series(suite)}
+    criterion, _, power = rule.metric.partition(".pass^")
+    hint = suggest(rule.metric, known)
+    if power.isdigit() and criterion in known:
+        hint = f"that needs a case-scope pass rate and repeats={max(int(power), 2)} or more"
+    return rule.error("metric", f'names metric "{rule.metric}"; {hint}')
+
+
+def _check_report_only(policy: Policy, suites: Collection[Suite]) -> None:
+    known = {spec.criterion for suite in suites for spec in (*suite.evaluators, *suite.pairwise)}
+    known.update(suite.name for suite in suites)
+    for name, place in policy.report_only.items():
+        if name != EVERY and name not in known:
+            raise SetupError(f'{place}: report_only names "{name}"; {suggest(name, known)}')
 
 
 def strict_bodies(pairing: Pairing, targets: Iterable[Target]) -> set[tuple[str, str]]:
@@ -68,28 +114,6 @@ def strict_bodies(pairing: Pairing, targets: Iterable[Target]) -> set[tuple[str,
         for arm, _ in pairing.candidates
         if arm.suite.name not in measured
     }
-
-
-def _suite_for(rule: Rule, metrics: dict[str, dict[str, Series]], idle: Collection[str]) -> str:
-    if rule.suite is not None and rule.suite not in metrics:
-        raise rule.error("suite", f'names suite "{rule.suite}"; {suggest(rule.suite, metrics)}')
-    eligible = [name for name in metrics if rule.suite in (None, name)]
-    having = [name for name in eligible if rule.metric in metrics[name]]
-    having = [name for name in having if name not in idle] or having
-    if not having:
-        known = {metric for name in eligible for metric in metrics[name]}
-        criterion, _, power = rule.metric.partition(".pass^")
-        hint = suggest(rule.metric, known)
-        if power.isdigit() and criterion in known:
-            hint = f"that needs a case-scope pass rate and repeats={max(int(power), 2)} or more"
-        raise rule.error("metric", f'names metric "{rule.metric}"; {hint}')
-    if len(having) > 1:
-        raise rule.error(
-            "metric",
-            f'names metric "{rule.metric}", which several suites have ({some(having)}); '
-            f'add "suite: {having[0]}"',
-        )
-    return having[0]
 
 
 def _check_test(rule: Rule, series: Series) -> None:
@@ -117,16 +141,16 @@ def _check_test(rule: Rule, series: Series) -> None:
         )
 
 
-def _check_baseline(rule: Rule, series: Series, baseline: Arm | None) -> Arm:
-    if baseline is None:
+def _check_baseline(target: Target) -> None:
+    rule = target.rule
+    if target.baseline is None:
         raise rule.error(
             "kind" if rule.compares else rule.kind,
             'compares, but there is no baseline; add a system named "baseline", or name one '
             "(--oloproof-baseline=SYSTEM, RUN or BUNDLE; oloproof compare CANDIDATE BASELINE)",
         )
-    if problem := unpairable(series, series_of(baseline.suite)):
+    if problem := unpairable(target.series, series_of(target.baseline.suite)):
         raise rule.error("metric", f"cannot compare: {problem}; evaluate the baseline again")
-    return baseline
 
 
 def unpairable(series: Series, baseline: dict[str, Series]) -> str | None:
@@ -142,7 +166,15 @@ def unpairable(series: Series, baseline: dict[str, Series]) -> str | None:
 
 
 def selects(rule: Rule, case: Case) -> bool:
-    return all(not _values(case, key).isdisjoint(wanted) for key, wanted in rule.where.items())
+    """Whether a case has what the rule's `where` asks for."""
+    for key, wanted in rule.where.items():
+        values = _values(case, key)
+        # A tag that is switched off is no tag, also as a spreadsheet writes that.
+        if all(_folded(value) in ("", "false") for value in values):
+            values.add(NO_VALUE)
+        if values.isdisjoint(wanted):
+            return False
+    return True
 
 
 def slices(rule: Rule, rows: list[Row]) -> dict[str | None, list[Row]]:

@@ -8,13 +8,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from oloproof.messages.costs import cost_of, replies_in, tokens_in
 from oloproof.metrics.measure import Table
 from oloproof.metrics.values import NOT_RUN, Absent, Cell, Row, Series, Unknown, mean, unit_of
 from oloproof.model.case import Recording
 from oloproof.model.errors import Unavailable
 from oloproof.model.result import Comparison, Cost, Stability
 from oloproof.model.run import Arm
-from oloproof.model.usage import Price, cost_of, replies_in, tokens_in
+from oloproof.model.usage import Price
 
 _NO_REPLY = {"answer": None}
 """What stands for a turn on which the application crashed or hung."""

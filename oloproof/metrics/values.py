@@ -135,9 +135,11 @@ def cell_of(series: Series, judgment: Judgment, cause: str) -> Cell:
     """`cause` explains a judgment that has neither a value nor an error of its own."""
     if judgment.excluded:
         return Absent.EXCLUDED
+    if series.low_is_good and "said_in_turn" in judgment.metadata:
+        return 1.0  # The last answer lacks a text that the rule wants absent, but another has it.
     if judgment.asserted and series.low_is_good:
-        # A check for something present also marks the fail that it gives a turn cut off unseen.
-        prefix = "" if judgment.metadata.get("cut_off") else "the evaluator's assert failed: "
+        # A built-in check marks its fail in this way too, where it could not see everything.
+        prefix = "" if judgment.metadata else "the evaluator's assert failed: "
         return Unknown(*series.value_range, prefix + judgment.rationale)
     value = series.spec.value(judgment, series.label)
     if value is None:
@@ -223,7 +225,7 @@ def unit_of(cells: Collection[Cell]) -> tuple[float, float, int]:
 
 def cluster_of(case: Case) -> tuple[bool, str]:
     """What a case shares with the others that are not independent of it."""
-    return (False, case.id) if case.group_id is None else (True, case.group_id)
+    return case.cluster
 
 
 def units_of(rows: Iterable[Row], by_trial: bool) -> list[tuple[Cell, ...]]:
@@ -234,7 +236,7 @@ def units_of(rows: Iterable[Row], by_trial: bool) -> list[tuple[Cell, ...]]:
     firsts: dict[object, tuple[Cell, ...]] = {}
     others: dict[object, list[Cell]] = collections.defaultdict(list)
     for case, cells in rows:
-        key = case.id if case.group_id is None else cluster_of(case)
+        key = (case.copy_of or case.id) if case.group_id is None else case.cluster
         if key in firsts:
             others[key] += cells
         else:

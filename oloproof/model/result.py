@@ -54,7 +54,7 @@ class Preferences:
     ties: int
     losses: int
     order_mattered: int
-    """The ties in which the judge's choice changed with the order of the two."""
+    """The pairs that are missing, since the judge's choice changed with the order of the two."""
 
 
 @attrs.frozen(kw_only=True)
@@ -239,6 +239,8 @@ class Result:
     failure_groups: tuple[FailureGroup, ...] = ()
     not_reached: frozenset[TrialKey] = attrs.field(default=frozenset(), repr=False)
     """Planned trials that count for nothing, since the run stopped before their turn."""
+    failed_by_people: frozenset[TrialKey] = attrs.field(default=frozenset(), repr=False)
+    """The candidates' trials to which a person gave a failing label."""
 
     @property
     def decisions(self) -> tuple[Decision, ...]:

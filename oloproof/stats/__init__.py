@@ -1,6 +1,6 @@
 """Numbers in, intervals out. docs/statistics.md explains the methods."""
 
-from oloproof.stats.classical import kappa, pass_power
+from oloproof.stats.counts import Stratum, chance_of_so_many_failures, kappa, pass_power
 from oloproof.stats.intervals import approximate, clopper_pearson, dirichlet, tail_probability
 from oloproof.stats.sample import Sample, Unit, units_needed
 from oloproof.stats.sequential import Bet, anytime, anytime_probability, betting
@@ -8,11 +8,13 @@ from oloproof.stats.sequential import Bet, anytime, anytime_probability, betting
 __all__ = [
     "Bet",
     "Sample",
+    "Stratum",
     "Unit",
     "anytime",
     "anytime_probability",
     "approximate",
     "betting",
+    "chance_of_so_many_failures",
     "clopper_pearson",
     "dirichlet",
     "kappa",

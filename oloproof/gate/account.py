@@ -1,0 +1,341 @@
+"""The gate's last step: every adverse fact of a run is measured by a rule, is waived, or blocks.
+
+The rules decide on what they name. This module goes through everything else that went wrong, so
+that a release is never allowed just because no rule happened to be looking. A baseline's own
+faults are exempt, since they must not block their own fix.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Collection, Iterator, Sequence
+
+import attrs
+
+from oloproof.calibration.labels import FailedLabel
+from oloproof.gate.pairing import Pairing
+from oloproof.gate.policy import EVERY, Policy
+from oloproof.gate.targets import Target
+from oloproof.metrics.values import Unknown, cells_of, trial_key
+from oloproof.model.case import Case, Judgment, Trial, TrialKey
+from oloproof.model.conversation import Conversation
+from oloproof.model.result import Fact, Treatment
+from oloproof.model.run import Arm, RunInfo, Status, Suite
+from oloproof.model.spec import BODY, EvaluatorSpec
+from oloproof.model.words import count, some
+
+_EXIT_CODES = {"failed": 1, "labelled": 1, "missing": 3, "crashed": 3, "not_played": 3}
+
+
+@attrs.frozen
+class Trouble:
+    """Something that went wrong in one trial."""
+
+    kind: str
+    """As in `Fact.kind`."""
+    spec: EvaluatorSpec | None = None
+    """None where the whole conversation was lost."""
+    judgment: Judgment | None = None
+
+
+def troubles(suite: Suite, trial: Trial | None) -> Iterator[Trouble]:
+    """Everything adverse in one trial, whatever a policy makes of it."""
+    if trial is None or trial.recording.error is not None:
+        yield Trouble("not_played" if trial is None else "crashed")
+        return
+    conversation = trial.recording.conversation
+    for spec in suite.evaluators:
+        due = conversation.declared_turns if conversation and spec.scope == "turn" else 1
+        for judgment in trial.judgments:
+            if judgment.criterion != spec.criterion:
+                continue
+            due -= 1
+            # A test body that raised has no verdict, and has failed all the same.
+            raised = spec.type_name == BODY and "outcome" in judgment.metadata
+            if judgment.passed is False or raised:
+                yield Trouble("failed", spec, judgment)
+            elif judgment.error is not None:
+                yield Trouble("missing", spec, judgment)
+        if due > 0 and _can_fail(suite, spec):
+            yield Trouble("missing", spec)
+
+
+def _can_fail(suite: Suite, spec: EvaluatorSpec) -> bool:
+    """An empty test body is stored as an evaluator too, and checks nothing."""
+    return spec.type_name != BODY or suite.has_asserts
+
+
+def _is_cut_short(conversation: Conversation | None) -> bool:
+    if conversation is None:
+        return False
+    return conversation.truncated or any(turn.cut_short for turn in conversation.turns)
+
+
+class Cover:
+    """What a policy does about whatever may go wrong with one candidate system."""
+
+    def __init__(self, policy: Policy, arm: Arm, targets: Sequence[Target]) -> None:
+        self._policy = policy
+        self._arm = arm
+        self._targets = [target for target in targets if target.arm is arm]
+        self._named = {target.series.spec.criterion for target in self._targets}
+
+    def treatment(self, spec: EvaluatorSpec, label: str | None = None) -> Treatment:
+        """What becomes of an evaluator's failure, which may have one of its labels."""
+        for target in self._targets:
+            counted = target.series.label
+            # A rule on one failing label says nothing of the evaluator's other failing labels.
+            sees = counted is None or label in (None, counted) or counted in spec.passing
+            if target.series.spec.criterion == spec.criterion and sees:
+                return Treatment.MEASURED
+        if self._policy.waives(spec):
+            return Treatment.WAIVED
+        is_check = spec.is_pass_rate and not spec.is_judge and spec.scope != "pair"
+        return Treatment.BLOCKS if is_check else Treatment.NOT_GATED
+
+    @functools.cached_property
+    def held(self) -> list[EvaluatorSpec]:
+        """The checks that must pass on every case, since no rule measures their failures."""
+        suite = self._arm.suite
+        return [
+            spec
+            for spec in suite.evaluators
+            for labels in [set(spec.labels).difference(spec.passing) or {None}]
+            if _can_fail(suite, spec)
+            and any(self.treatment(spec, label) is Treatment.BLOCKS for label in labels)
+        ]
+
+    def settle(self, trouble: Trouble, case: Case, trial: Trial | None) -> Treatment:
+        """Whether one trouble is measured, is waived, or blocks."""
+        spec = trouble.spec
+        judgment = trouble.judgment
+        if trouble.kind != "failed" and trial is not None and self._counts_loss(case, trial):
+            return Treatment.MEASURED
+        if spec is None:
+            return self._loss
+        if spec.type_name == BODY and judgment and judgment.metadata.get("outcome") == "xfailed":
+            return Treatment.WAIVED
+        if trouble.kind == "missing" and spec in self.held:
+            return Treatment.BLOCKS
+        return self.treatment(spec, judgment.label if judgment else None)
+
+    @functools.cached_property
+    def _loss(self) -> Treatment:
+        """A lost conversation leaves every evaluator without its verdict."""
+        suite = self._arm.suite
+        if not self._arm.trials and suite.name in self._policy.report_only:
+            return Treatment.WAIVED
+        if self.held:
+            return Treatment.BLOCKS
+        if self._named:
+            return Treatment.MEASURED
+        waived = EVERY in self._policy.report_only or any(
+            map(self._policy.waives, suite.evaluators)
+        )
+        return Treatment.WAIVED if waived else Treatment.BLOCKS
+
+    @functools.cached_property
+    def _resting(self) -> list[tuple[Target, set[str]]]:
+        """Each rule that decides by its values, with the ids of the cases that it rests on."""
+        deciding = (target for target in self._targets if not target.rule.requires_manual_review)
+        return [(target, {case.id for case in target.cases()}) for target in deciding]
+
+    def _counts_loss(self, case: Case, trial: Trial) -> bool:
+        """Whether the conversation crashed or was cut short, and that counts against some rule."""
+        crashed = trial.recording.error is not None
+        if not crashed and not _is_cut_short(trial.recording.conversation):
+            return False
+        for target, case_ids in self._resting:
+            series = target.series
+            if case.id not in case_ids or (series.is_pairwise and not crashed):
+                continue
+            worst = series.value_range[series.low_is_good]
+            cells = cells_of(self._arm.suite, series, case, trial)
+            if any(isinstance(cell, Unknown) or cell == worst for cell in cells):
+                return True
+        return False
+
+
+def strict_bodies(
+    policy: Policy, pairing: Pairing, targets: Sequence[Target]
+) -> set[tuple[str, str]]:
+    """The suites and systems whose failed asserts block, and so show as failed tests."""
+    return {
+        (arm.suite.name, arm.system)
+        for arm, _ in pairing.candidates
+        for spec in arm.suite.evaluators
+        if spec.type_name == BODY
+        and Cover(policy, arm, targets).treatment(spec) is Treatment.BLOCKS
+    }
+
+
+def not_gated(policy: Policy, pairing: Pairing, targets: Sequence[Target]) -> tuple[str, ...]:
+    """The judges and scores that only report, although the policy does not say that they should."""
+    names = (
+        spec.criterion
+        for arm, _ in pairing.candidates
+        for spec in (*arm.suite.evaluators, *arm.suite.pairwise)
+        if Cover(policy, arm, targets).treatment(spec) is Treatment.NOT_GATED
+    )
+    return tuple(dict.fromkeys(names))
+
+
+def take_account(
+    info: RunInfo,
+    pairing: Pairing,
+    policy: Policy,
+    targets: Sequence[Target],
+    labels: Sequence[FailedLabel],
+    *,
+    not_reached: Collection[TrialKey],
+    stopped: str | None,
+) -> list[Fact]:
+    """Every adverse fact of a run, with those that block first.
+
+    `not_reached` has the trials that an early stop spared, and `stopped` says why the run has
+    just been cut short, if it has.
+    """
+    unfinished = stopped is not None or (info.status is Status.INCOMPLETE and not info.capped)
+    facts = []
+    failed_asserts = []
+    for arm, _ in pairing.candidates:
+        cover = Cover(policy, arm, targets)
+        for line, case_ids in _gather(arm, cover, labels, not_reached).items():
+            if unfinished and line.kind in ("not_played", "missing"):
+                continue  # The run's end blocks by itself, and is the cause of these.
+            fact = _fact(line, case_ids, arm, cover, info)
+            is_assert = line.kind == "failed" and line.metric == arm.suite.name
+            if is_assert and line.treatment is Treatment.BLOCKS:
+                failed_asserts.append((fact, len(case_ids)))
+            else:
+                facts.append(fact)
+    facts.sort(key=lambda fact: (fact.treatment is not Treatment.BLOCKS, fact.exit_code))
+    whole_run = list(_ordinary(info, failed_asserts))
+    if unfinished:
+        whole_run.append(
+            Fact(
+                kind="stopped",
+                treatment=Treatment.BLOCKS,
+                explanation=f"the run stopped: {stopped}" if stopped else "the run did not finish",
+                advice=f"go on with --oloproof-resume={info.id}",
+                exit_code=2,
+            )
+        )
+    return [*whole_run, *facts]
+
+
+@attrs.frozen
+class _Line:
+    """What the troubles that share a line of the account have in common."""
+
+    kind: str
+    metric: str | None
+    treatment: Treatment
+    in_replay: bool = False
+
+
+def _gather(
+    arm: Arm, cover: Cover, labels: Sequence[FailedLabel], not_reached: Collection[TrialKey]
+) -> dict[_Line, list[str]]:
+    """One system's troubles, with a case id for each conversation that had one."""
+    lines: dict[_Line, list[str]] = collections.defaultdict(list)
+
+    def enter(case: Case, trial: Trial | None, in_replay: bool) -> None:
+        own = {}
+        for trouble in troubles(arm.suite, trial):
+            if in_replay and trouble.kind == "missing" and trouble.judgment is None:
+                continue  # A replay is no planned trial, so no verdict is due of it.
+            metric = trouble.spec.criterion if trouble.spec else None
+            treatment = cover.settle(trouble, case, trial)
+            own[_Line(trouble.kind, metric, treatment, in_replay)] = None
+        for line in own:
+            lines[line].append(case.id)
+
+    for case, trial in arm:
+        # A stop spares only what rules measure. A run that is gated again may lack more than that.
+        if cover.held or not not_reached or trial_key(arm, case) not in not_reached:
+            enter(case, trial, in_replay=False)
+    cases = {case.id: case for case in arm.suite.cases} if arm.replays else {}
+    for replay in arm.replays:
+        enter(cases[replay.trial.case_id], replay.trial, in_replay=True)
+
+    specs = {spec.criterion: spec for spec in arm.suite.evaluators}
+    own = {(x.key, x.criterion) for x in labels if x.key[:2] == (arm.suite.name, arm.system)}
+    for key, criterion in sorted(own):
+        treatment = cover.treatment(specs[criterion])
+        # A judge with no rule only reports, since it may be wrong. A person's word is evidence.
+        if treatment is Treatment.NOT_GATED:
+            treatment = Treatment.BLOCKS
+        lines[_Line("labelled", criterion, treatment)].append(key[2])
+    return lines
+
+
+def _fact(line: _Line, case_ids: list[str], arm: Arm, cover: Cover, info: RunInfo) -> Fact:
+    suite = arm.suite
+    some_played = count(len(case_ids), "replay" if line.in_replay else "conversation")
+    subject = f"the asserts of {suite.name}" if line.metric == suite.name else f'"{line.metric}"'
+    explanation = {
+        "failed": f"{subject} failed in {some_played}",
+        "missing": f"{subject} gave no verdict on {some_played}",
+        "labelled": f"people failed {some_played} on {subject}",
+        "crashed": f"{some_played} of {suite.name} crashed",
+        "not_played": f"{some_played} of {suite.name} did not run",
+    }[line.kind]
+    if sum(system != "baseline" for system in suite.systems) > 1:
+        explanation += f" [{arm.system}]"
+    fact = Fact(
+        kind=line.kind,
+        treatment=line.treatment,
+        explanation=explanation,
+        suite=suite.name,
+        system=arm.system,
+        metric=line.metric,
+        case_ids=tuple(dict.fromkeys(case_ids)),
+    )
+    if line.treatment is not Treatment.BLOCKS:
+        return fact
+    if line.metric is not None:
+        explanation += ", and no rule measures that"
+    elif cover.held:
+        unchecked = ("its asserts" if s.type_name == BODY else s.criterion for s in cover.held)
+        explanation += f", which leaves {some(unchecked, 3)} unchecked"
+    return attrs.evolve(
+        fact,
+        explanation=explanation,
+        advice=_way_on(line, arm, cover, info),
+        exit_code=_EXIT_CODES[line.kind],
+    )
+
+
+def _way_on(line: _Line, arm: Arm, cover: Cover, info: RunInfo) -> str:
+    """What to type: mend the cause, or else have the policy measure or waive it."""
+    names = [line.metric] if line.metric else [spec.criterion for spec in cover.held]
+    mend = f"read why with: oloproof inspect {info.id} --failures"
+    if line.kind == "not_played":
+        mend = "run every test, with none skipped or deselected"
+        if info.capped:
+            mend = f"go on with --oloproof-resume={info.id}"
+        elif info.status is Status.STOPPED_EARLY:
+            mend = "run again under this policy"
+        elif not arm.trials:
+            mend = "run it, or give pytest only the other files"
+            names = []
+    waive = f"report_only: [{', '.join(names or [arm.suite.name])}]"
+    if not names:
+        return f"{mend}; or waive it with {waive}"
+    rule = f"{{metric: {names[0]}, max_failures: N}}"
+    return f"{mend}; or add a rule such as {rule}, or waive it with {waive}"
+
+
+def _ordinary(info: RunInfo, failed_asserts: Sequence[tuple[Fact, int]]) -> Iterator[Fact]:
+    """The tests that pytest shows as failed: marked tests' asserts, teardowns and all others."""
+    failures = info.ordinary_failures + sum(times for _, times in failed_asserts)
+    if not failures:
+        return
+    fact = Fact(kind="ordinary", treatment=Treatment.BLOCKS, explanation="", exit_code=1)
+    if failed_asserts:
+        fact = failed_asserts[0][0]
+    if info.ordinary_failures:
+        fact = attrs.evolve(fact, kind="ordinary", advice="fix the tests that pytest reports")
+    yield attrs.evolve(fact, explanation=count(failures, "ordinary test failure"))
