@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from oloproof.model.case import NotApplicable, Subject, Verdict
+from oloproof.model.case import Case, NotApplicable, Subject, Verdict
 from oloproof.model.errors import SetupError
 
 if TYPE_CHECKING:
@@ -71,6 +71,10 @@ class Evaluator:
         """Return a bool, a score, a label, a `Verdict` or `NOT_APPLICABLE`. May be async."""
         raise NotImplementedError
 
+    def tools_named(self, expected: Any) -> Iterable[str]:
+        """The tools that this evaluator checks by name, for a row with this `expected`."""
+        return ()
+
     def _bind(self, models: Models) -> Evaluator:
         """This evaluator as one run uses it. Judges return a copy that has a model to call."""
         return self
@@ -102,13 +106,25 @@ def bind(thing: Any, models: Models) -> Any:
     return thing._bind(models) if hasattr(type(thing), "_bind") else thing
 
 
+def tools_named_by(evaluator: Any, cases: Iterable[Case]) -> set[str]:
+    """The tools that an evaluator names, in its arguments or through any of these rows."""
+    if getattr(type(evaluator), "tools_named", Evaluator.tools_named) is Evaluator.tools_named:
+        return set()
+    references = (None, *(case.expected for case in cases))
+    return {name for expected in references for name in evaluator.tools_named(expected)}
+
+
 def is_ours(kind: type) -> bool:
     """Whether a class is this package's or the language's, so that its code is not the user's."""
     return kind.__module__.partition(".")[0] in ("oloproof", "builtins", "abc", "typing")
 
 
 def reads_only_transcript(evaluator: object) -> bool:
-    """Whether the evaluator promises so. Our promise does not cover methods that a user adds."""
+    """Whether the evaluator is `transcript_only`.
+
+    A built-in class promises that only for its own code, so a subclass that adds methods must
+    make the promise again.
+    """
     if getattr(evaluator, "transcript_only", False) is not True:
         return False
     if "transcript_only" in getattr(evaluator, "__dict__", {}):
@@ -119,7 +135,7 @@ def reads_only_transcript(evaluator: object) -> bool:
 
 
 def has_users_methods(evaluator: object) -> bool:
-    """Whether a user's class does more to it than to set it up."""
+    """Whether a class of the user's gives the evaluator any method besides `__init__`."""
     return any(
         hasattr(member, "__get__") and not name.startswith("__")
         for kind in type(evaluator).__mro__

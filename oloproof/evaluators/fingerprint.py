@@ -1,45 +1,150 @@
 """Say whether two evaluators are the same, across processes, machines and releases.
 
-Fingerprints are stored with runs and validations. So whatever a later release adds to one is added
-only where there is something new to cover, and every other fingerprint stays as it was.
+A fingerprint is a digest of named parts: an evaluator's arguments, its source, the plain data that
+its callables hold, and the project's functions and values that its code names. Settings count, such
+as a model's name. Notes that a callable keeps as it works do not, or a second run in one process
+would take it for another evaluator.
+
+Fingerprints are stored with runs and validations, so the way in which an existing part is computed
+must never change. A release may only add parts: see `EvaluatorSpec.fingerprints`.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import dis
+import dataclasses
+import datetime
 import enum
 import functools
 import inspect
+import numbers
 import os
 import re
-from collections.abc import Mapping
-from typing import Any
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from oloproof.evaluators.base import Evaluator, is_ours, reads_only_transcript
-from oloproof.evaluators.held import Holdings
-from oloproof.evaluators.source import literals_in, source_of, steady
+import attrs
+
+from oloproof.evaluators.base import Evaluator, is_ours, reads_only_transcript, tools_named_by
+from oloproof.evaluators.source import (
+    DEPTH,
+    Writes,
+    attributes_of,
+    functions_of,
+    globals_named_by,
+    is_in_project,
+    literals_in,
+    source_of,
+    steady,
+    writes_of,
+    writes_of_method,
+)
+from oloproof.model.case import Case
 from oloproof.model.codec import digest
 from oloproof.model.errors import SetupError
-from oloproof.model.spec import PAIR, EvaluatorSpec
+from oloproof.model.spec import BODY, GLOBAL, PAIR, EvaluatorSpec
 
-_DEPTH = 12
 # Making this promise changes no verdict, so it must not cost a validation or a baseline.
 _PROMISE = re.compile(r"(?m)^ *transcript_only ?= ?True,?\n|, transcript_only=True")
+_VALUES = (
+    *(str, bytes, numbers.Number, enum.Enum, re.Pattern, os.PathLike, range),
+    *(datetime.date, datetime.time, datetime.timedelta),
+)
+# A key is no part of what an evaluator means, and differs between a laptop and CI.
+_SECRET = re.compile(
+    r"(^|[_-])(api[_-]?key|secret|password|credentials?|headers|authorization)$"
+    r"|(^|(access|auth|api|bearer|refresh)_)token$",
+    re.IGNORECASE,
+)
+# A port and the folder of a checkout differ between runs, and change no verdict.
+_LOCAL_PORT = re.compile(r"(//(?:localhost|127\.0\.0\.1|\[::1\])):\d+")
 
 
-def fingerprint(thing: object) -> str:
-    return digest(_Describer().describe(thing, _DEPTH))
+class _Reading(NamedTuple):
+    """What one variable or attribute held when a fingerprint last read it."""
+
+    container: Any
+    """The list, mapping or record that was read, by which it is known again."""
+    data: Any
 
 
-def fingerprint_of_user(user: object, max_turns: int) -> str:
-    """A simulated user, with the most turns that it may take."""
-    return digest(_Describer(user).describe([user, max_turns], _DEPTH))
+_readings: dict[int, dict[str, _Reading]] = {}
+"""What each living holder, by its id, was found to hold."""
+_kept_alive: list[object] = []
+
+
+def specify(evaluator: Any, cases: Iterable[Case] = ()) -> EvaluatorSpec:
+    """Check an evaluator's settings and describe it as data. `cases` are its suite's rows."""
+    name = type(evaluator).__name__
+    criterion = getattr(evaluator, "criterion", None)
+    if isinstance(evaluator, type):
+        raise SetupError(f"{evaluator.__name__} is a class; write {evaluator.__name__}(...)")
+    if not callable(getattr(evaluator, "evaluate", None)):
+        raise SetupError(
+            f"{evaluator!r:.100} is not an evaluator, since it has no evaluate(subject); "
+            'for a function, add @evaluator(criterion="...")'
+        )
+    if not isinstance(criterion, str) or not criterion.strip() or "^" in criterion:
+        raise SetupError(f'{name}: criterion must be a name without "^"; found {criterion!r}')
+    scope = getattr(evaluator, "scope", "case")
+    if scope not in ("case", "turn") and not (scope == PAIR and hasattr(evaluator, "prefer")):
+        raise SetupError(f'evaluator "{criterion}": scope is "case" or "turn"; found {scope!r}')
+    match span := getattr(evaluator, "score_range", None):
+        case None:
+            pass
+        case [int() | float() as low, int() | float() as high] if 0 < high - low < float("inf"):
+            span = (float(low), float(high))
+        case _:
+            raise SetupError(
+                f'evaluator "{criterion}": score_range is (lowest, highest); found {span!r}'
+            )
+    labels = tuple(getattr(evaluator, "labels", ()))
+    passing = tuple(getattr(evaluator, "passing", ())) if labels else ()
+    if not set(passing) <= set(labels):
+        raise SetupError(f'evaluator "{criterion}": passing {passing} must be among {labels}')
+    named = {**_parts(evaluator), "scope": scope, "values": [span, labels, passing]}
+    describer = _Describer()
+    describer.code += type(evaluator).__mro__
+    parts = {part: digest(describer.describe(value))[:12] for part, value in named.items()}
+    parts |= describer.global_parts()
+    return EvaluatorSpec(
+        criterion=criterion,
+        type_name=named["type"],
+        scope=scope,
+        score_range=span,
+        labels=labels,
+        passing=passing,
+        is_judge=bool(getattr(evaluator, "is_judge", False)),
+        rubric=getattr(evaluator, "rubric", ""),
+        fingerprint=digest(parts),
+        parts=parts,
+        transcript_only=reads_only_transcript(evaluator),
+        tools=tuple(sorted(tools_named_by(evaluator, cases))),
+    )
+
+
+def specify_body(function: Any, *, criterion: str) -> EvaluatorSpec:
+    """Describe a marked test's own asserts as an evaluator."""
+    describer = _Describer()
+    describer.code.append(function)
+    own = fingerprint_of_body(function)[:12]
+    parts = {"test body": own, **describer.global_parts()}
+    whole = digest(parts) if len(parts) > 1 else own
+    return EvaluatorSpec(criterion=criterion, type_name=BODY, fingerprint=whole, parts=parts)
 
 
 def fingerprint_of_body(function: object) -> str:
-    """Without its decorators, which for a test name the dataset and the systems."""
+    """The decorators are left out, since those of a test name its dataset and its systems."""
     return digest(re.split(r"(?m)^(?:async )?def \w+", source_of(function), maxsplit=1)[-1])
+
+
+def fingerprint_of_user(user: object, max_turns: int) -> str:
+    """The fingerprint of a simulated user, with the most turns that it may take."""
+    return digest(_Describer(user).describe([user, max_turns]))
 
 
 def _source(code: Any) -> str:
@@ -72,13 +177,15 @@ def _is_covered(name: str, text: str, arguments: Mapping[str, Any], sources: lis
 
 
 class _Describer:
-    """Makes JSON data that changes when a value means something else, and holds no address."""
+    """Turns values into JSON data that changes with their meaning and holds no address."""
 
     def __init__(self, user: object = None) -> None:
         self._user = user
-        self._holdings = Holdings(lambda value: self.describe(value, _DEPTH))
+        self._open: list[int] = []
+        self.code: list[Any] = []
+        """The functions and classes that were described, whose globals are then to be covered."""
 
-    def describe(self, value: Any, depth: int) -> Any:
+    def describe(self, value: Any, depth: int = DEPTH) -> Any:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if depth == 0:
@@ -99,19 +206,63 @@ class _Describer:
         if isinstance(value, os.PathLike):
             return os.path.basename(value)  # The folder differs from one checkout to the next.
         if hasattr(type(value), "_identity"):
+            self.code += type(value).__mro__
             return inner(_parts(value))
         if inspect.isroutine(value) or isinstance(value, type):
             return self._routine(value, depth - 1)
         if callable(value):
+            self.code += [value, *type(value).__mro__]
             source = _source(getattr(value, "__wrapped__", type(value)))
             held = self._held_by(value)
             return [source, held] if held else source
         return steady(repr(value), value)
 
+    def global_parts(self) -> dict[str, str]:
+        """A part for each function and value of the project's that the described code names.
+
+        Describing a function adds it to `self.code`, so helpers of helpers are covered too.
+        """
+        found = collections.defaultdict(set)
+        done = set()
+        while self.code:
+            for function in functions_of(self.code.pop()):
+                if function not in done:
+                    done.add(function)
+                    for name, data in self._globals_of(function).items():
+                        found[GLOBAL + name].add(digest(data))
+        return {name: digest(sorted(digests))[:12] for name, digests in sorted(found.items())}
+
+    def _globals_of(self, function: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        values = {}
+        for name, value in globals_named_by(function).items():
+            code = inspect.unwrap(value) if callable(value) else None
+            if inspect.isroutine(code) or inspect.isclass(code):
+                if is_in_project(code):
+                    found[name] = [self.describe(value), self._class_of(value)]
+            elif _SECRET.search(name.rpartition(".")[2]) or inspect.ismodule(value):
+                continue
+            elif is_in_project(type(value)) and not hasattr(type(value), "_identity"):
+                found[name] = [self._class_of(value), self._held_by(value)]
+            elif _is_plain(value):
+                values[name] = _portable(value)
+        writes = attrs.evolve(writes_of(function), attributes=frozenset())
+        # An empty value gets a part too, or filling it would pass for a part that is new.
+        return found | dict.fromkeys(values) | self._read(function.__code__, values, None, writes)
+
+    def _class_of(self, value: Any) -> list[Any]:
+        """The source and settings of a class, or of the class behind an object or a method."""
+        owner = getattr(value, "__self__", value) if inspect.ismethod(value) else value
+        kind = owner if inspect.isclass(owner) else type(owner)
+        bases = [base for base in kind.__mro__ if is_in_project(base)]
+        self.code += bases
+        return [*map(_source, bases), self._plain(_class_settings(kind), DEPTH)] if bases else []
+
     def _routine(self, routine: Any, depth: int) -> list[Any]:
+        self.code.append(routine)
         if inspect.isfunction(routine):
             constants, others = _split(routine, _closed_over(routine))
-            held = self._holdings.of_function(routine, others)
+            held = self._held_by_function(routine, others)
         else:
             constants = {}
             held = self._held_by(routine)
@@ -121,11 +272,106 @@ class _Describer:
     def _held_by(self, thing: Any) -> dict[str, Any]:
         """The plain data of a callable that is not a function."""
         if inspect.ismethod(thing):
-            return self._holdings.of_object(thing.__self__, thing.__name__)
-        held = self._holdings.of_object(thing, but=["max_turns"] if thing is self._user else [])
+            return self._held_by_object(thing.__self__, thing.__name__)
+        held = self._held_by_object(thing)
         if inspect.isfunction(wrapped := getattr(thing, "__wrapped__", None)):  # functools.cache
-            held |= self._holdings.of_function(wrapped, _closed_over(wrapped))
+            held |= self._held_by_function(wrapped, _closed_over(wrapped))
         return held
+
+    def _held_by_function(self, function: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The plain data among `values`, which are the function's defaults and closure."""
+        values = {name: value for name, value in values.items() if _counts(name)}
+        return self._read(function, values, function, writes_of(function)) if values else {}
+
+    def _held_by_object(self, thing: Any, method: str = "__call__") -> dict[str, Any]:
+        """The plain data in the attributes of an object of which `method` will be called."""
+        kind = type(thing)
+        if inspect.isclass(thing) or kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+            return {}
+        self.code += kind.__mro__
+        values = _class_settings(kind) | attributes_of(thing)
+        values = {name: value for name, value in values.items() if _counts(name)}
+        if thing is self._user:
+            values.pop("max_turns", None)  # It is covered beside the user.
+        # A method's fingerprint has only that method's source, and so none of the class's literals.
+        covered = kind if method == "__call__" else None
+        return self._read(thing, values, covered, writes_of_method(kind, method))
+
+    def _read(
+        self, holder: Any, values: Mapping[str, Any], covered: Any, writes: Writes
+    ) -> dict[str, Any]:
+        """The settings among a holder's values, without the notes that it keeps as it works.
+
+        `covered` is the function or class whose source is in the fingerprint already.
+        """
+        if not values or id(holder) in self._open:
+            return {}
+        literals = literals_in(source_of(covered)) if covered else {}
+        seen_before = id(holder) in _readings
+        earlier = _readings_of(holder)
+        found = {}
+        self._open.append(id(holder))
+        for name, value in values.items():
+            last = earlier.get(name, _Reading(None, None))
+            is_counter = name in writes.attributes and isinstance(value, int | float)
+            is_same_container = value is not None and last.container is value
+            if name in writes.attributes and seen_before:
+                data = last.data  # Calls may have replaced it since.
+            elif is_counter or name.rpartition(".")[2] in writes.logs:
+                data = None
+            elif is_same_container and (writes.anything or not last.data):
+                data = last.data  # Calls may have filled it since.
+            else:
+                data = self._plain(value, DEPTH)
+                if writes.anything and _is_tally(data):
+                    data = None
+                elif name in literals:
+                    # The value that the source spells out is covered, and so every other must show.
+                    spelt_out = digest(data) == digest(self._plain(literals[name], DEPTH))
+                    data = None if spelt_out else [data]
+            changeable = isinstance(value, list | dict | set) or _is_record(value)
+            earlier[name] = _Reading(value if changeable else None, data)
+            if data is not None:
+                found[name] = data
+        self._open.pop()
+        return found
+
+    def _plain(self, value: Any, depth: int) -> Any:
+        """JSON data for the plain data in `value`, or None if there is none."""
+        if value is None or depth == 0 or id(value) in self._open:
+            return None
+        if isinstance(value, _VALUES) or inspect.isfunction(value):
+            return self.describe(value)
+        if inspect.ismethod(value):
+            return self._held_by_object(value.__self__, value.__name__) or None
+        if inspect.isclass(value):
+            return None
+        if hasattr(type(value), "_identity") or isinstance(value, functools.partial):
+            return self._within(value, lambda: self.describe(value))
+        if callable(value):
+            return self._held_by_object(value) or None
+        return self._within(value, lambda: self._contents(value, depth - 1))
+
+    def _within(self, value: Any, read: Callable[[], Any]) -> Any:
+        """Read a container, and note meanwhile that it is open, since it may hold itself."""
+        self._open.append(id(value))
+        reading = read()
+        self._open.pop()
+        return reading
+
+    def _contents(self, value: Any, depth: int) -> Any:
+        if _is_record(value):
+            value = {name: item for name, item in attributes_of(value).items() if _counts(name)}
+        if isinstance(value, Mapping):
+            named = {_key(key): item for key, item in value.items()}
+            read = {k: self._plain(v, depth) for k, v in named.items() if not _SECRET.search(k)}
+            return {key: item for key, item in read.items() if item is not None} or None
+        if isinstance(value, list | tuple | set | frozenset):
+            items = [self._plain(item, depth) for item in value]
+            if all(item is None for item in items):
+                return None
+            return items if isinstance(value, list | tuple) else sorted(map(digest, items))
+        return None
 
 
 def _key(key: object) -> str:
@@ -144,13 +390,11 @@ def _closed_over(function: Any) -> dict[str, Any]:
     code = function.__code__
     found = dict(zip(_defaulted(function), function.__defaults__ or (), strict=False))
     found |= function.__kwdefaults__ or {}
-    steps = dis.get_instructions(code)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It may not have been assigned yet.
             found[name] = cell.cell_contents
     # A variable that the function assigns is its state, and no setting.
-    state = {step.argval for step in steps if step.opname == "STORE_DEREF"}
-    state.difference_update(_defaulted(function))
+    state = writes_of(function).variables
     return {name: one for name, one in found.items() if name not in state and one is not function}
 
 
@@ -167,47 +411,60 @@ def _split(function: Any, values: dict[str, Any]) -> tuple[dict[str, Any], dict[
     return constants, others
 
 
-def specify(evaluator: Any) -> EvaluatorSpec:
-    """Check an evaluator's settings and describe it as data."""
-    name = type(evaluator).__name__
-    criterion = getattr(evaluator, "criterion", None)
-    if isinstance(evaluator, type):
-        raise SetupError(f"{evaluator.__name__} is a class; write {evaluator.__name__}(...)")
-    if not callable(getattr(evaluator, "evaluate", None)):
-        raise SetupError(
-            f"{evaluator!r:.100} is not an evaluator, since it has no evaluate(subject); "
-            'for a function, add @evaluator(criterion="...")'
-        )
-    if not isinstance(criterion, str) or not criterion.strip() or "^" in criterion:
-        raise SetupError(f'{name}: criterion must be a name without "^"; found {criterion!r}')
-    scope = getattr(evaluator, "scope", "case")
-    if scope not in ("case", "turn") and not (scope == PAIR and hasattr(evaluator, "prefer")):
-        raise SetupError(f'evaluator "{criterion}": scope is "case" or "turn"; found {scope!r}')
-    match span := getattr(evaluator, "score_range", None):
-        case None:
-            pass
-        case [int() | float() as low, int() | float() as high] if 0 < high - low < float("inf"):
-            span = (float(low), float(high))
-        case _:
-            raise SetupError(
-                f'evaluator "{criterion}": score_range is (lowest, highest); found {span!r}'
-            )
-    labels = tuple(getattr(evaluator, "labels", ()))
-    passing = tuple(getattr(evaluator, "passing", ())) if labels else ()
-    if not set(passing) <= set(labels):
-        raise SetupError(f'evaluator "{criterion}": passing {passing} must be among {labels}')
-    named = {**_parts(evaluator), "scope": scope, "values": [span, labels, passing]}
-    parts = {part: fingerprint(value)[:12] for part, value in named.items()}
-    return EvaluatorSpec(
-        criterion=criterion,
-        type_name=named["type"],
-        scope=scope,
-        score_range=span,
-        labels=labels,
-        passing=passing,
-        is_judge=bool(getattr(evaluator, "is_judge", False)),
-        rubric=getattr(evaluator, "rubric", ""),
-        fingerprint=digest(parts),
-        parts=parts,
-        transcript_only=reads_only_transcript(evaluator),
+def _is_plain(value: object) -> bool:
+    """Whether a module-level value is data or an evaluator, and not a client or a connection."""
+    if hasattr(type(value), "_identity") or isinstance(value, types.SimpleNamespace):
+        return True
+    if isinstance(value, enum.Enum):
+        return False  # It is a library's constant, such as NOT_APPLICABLE.
+    kinds = (*_VALUES, dict, list, tuple, set, frozenset, types.MappingProxyType, functools.partial)
+    return value is None or isinstance(value, kinds)
+
+
+def _portable(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if os.path.isabs(value) and os.path.exists(value):
+        return "a path"
+    return _LOCAL_PORT.sub(r"\1", value)
+
+
+def _counts(name: str) -> bool:
+    """Whether an attribute or a closure's variable of this name can be a setting."""
+    return not name.startswith("_") and not _SECRET.search(name)
+
+
+def _is_tally(data: Any) -> bool:
+    """Whether it holds only zeros, as `{"calls": 0}` does, and so is as good as empty."""
+    counts = list(data.values()) if isinstance(data, dict) else data
+    return isinstance(counts, list) and all(type(count) is int and not count for count in counts)
+
+
+def _is_record(value: object) -> bool:
+    """Whether it is a dataclass, or the same from attrs or pydantic, or a bare namespace."""
+    return (
+        dataclasses.is_dataclass(value)
+        or isinstance(value, types.SimpleNamespace)
+        or any(hasattr(type(value), mark) for mark in ("__attrs_attrs__", "__pydantic_fields__"))
     )
+
+
+def _class_settings(kind: type) -> dict[str, Any]:
+    """Values such as `model = os.environ["MODEL"]` in a class, or in its bases in that package."""
+    package = kind.__module__.partition(".")[0]
+    return {
+        name: value
+        for base in reversed(kind.__mro__)
+        if base.__module__.partition(".")[0] == package
+        for name, value in vars(base).items()
+        if isinstance(value, _VALUES)
+    }
+
+
+def _readings_of(holder: object) -> dict[str, _Reading]:
+    if id(holder) not in _readings:
+        try:
+            weakref.finalize(holder, _readings.pop, id(holder), None)
+        except TypeError:  # It has slots. Keeping it stops another object from taking its id.
+            _kept_alive.append(holder)
+    return _readings.setdefault(id(holder), {})

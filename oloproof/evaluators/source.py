@@ -1,18 +1,33 @@
-"""What a user's code says, for fingerprints. Nothing here may vary with the hash seed."""
+"""Read the source of a user's code for its fingerprint.
+
+This finds a function's text, the values that the text spells out, the variables that it assigns,
+and the project's functions and values that it names. Nothing here may vary with the hash seed.
+"""
 
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
+import functools
+import importlib
+import importlib.util
 import inspect
 import operator
 import re
+import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-_DEPTH = 12
+import attrs
+
+DEPTH = 12
+"""How far a fingerprint looks into nested data."""
+_ADDING = ("add", "append", "extend")
+_CHANGING = (*_ADDING, "clear", "insert", "pop", "remove", "setdefault", "update")
 _ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -53,7 +68,7 @@ def steady(text: str, value: object) -> str:
 def _with_sorted_sets(text: str, value: object) -> str:
     if "{" not in text:
         return text
-    for members in _sets_in(value, _DEPTH, set()):
+    for members in _sets_in(value, DEPTH, set()):
         # Numbers come in the same order in every process, and stored fingerprints have that order.
         if not all(isinstance(member, int | float) for member in members):
             shown = ", ".join(map(repr, members))
@@ -147,3 +162,162 @@ def _literal(expression: ast.expr, arguments: Mapping[str, Any]) -> Any:
         case ast.Call(func=ast.Attribute(value=ast.Name(id="re"), attr="compile"), args=[text]):
             return re.compile(_literal(text, arguments))
     return ast.literal_eval(expression)
+
+
+@attrs.frozen(kw_only=True)
+class Writes:
+    """What a function's source assigns to. Such a variable is its notes, and not its settings."""
+
+    attributes: frozenset[str] = frozenset()
+    variables: frozenset[str] = frozenset()
+    """The names that it declares `global` or `nonlocal`."""
+    logs: frozenset[str] = frozenset()
+    """The containers that it adds to and never reads."""
+    anything: bool = False
+    """Whether it changes any attribute or container."""
+
+
+def writes_of(function: Any) -> Writes:
+    return _writes(_body_of(function))
+
+
+def writes_of_method(kind: type, name: str) -> Writes:
+    """What a method writes, together with the other methods of the class that it names."""
+    nodes: list[ast.AST] = []
+    seen = {"__init__"}
+    waiting = [name]
+    while waiting:
+        name = waiting.pop()
+        method = inspect.getattr_static(kind, name, None)
+        if name not in seen and inspect.isfunction(method):
+            seen.add(name)
+            body = _body_of(inspect.unwrap(method))
+            nodes += body
+            waiting += [node.attr for node in body if isinstance(node, ast.Attribute)]
+    return _writes(nodes)
+
+
+def _writes(nodes: list[ast.AST]) -> Writes:
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    stored = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    added_to = {node.value for node in attributes if node.attr in _ADDING}
+    read = {_last_name(node) for node in nodes if node not in added_to}
+    declarations = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
+    sets_item = any(isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store) for n in nodes)
+    return Writes(
+        attributes=frozenset(stored),
+        variables=frozenset(name for node in declarations for name in node.names),
+        logs=frozenset(map(_last_name, added_to)) - read,
+        anything=bool(stored) or sets_item or any(node.attr in _CHANGING for node in attributes),
+    )
+
+
+def _last_name(node: ast.AST) -> str:
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
+def _body_of(function: Any) -> list[ast.AST]:
+    """Every node of a function's body, or none if it has no source."""
+    try:
+        lines, _ = inspect.findsource(function.__code__)
+    except (OSError, AttributeError):
+        return []
+    bodies = _bodies_by_line("".join(lines)).get(function.__code__.co_firstlineno, [])
+    return [node for statement in bodies for node in ast.walk(statement)]
+
+
+@functools.lru_cache(maxsize=32)
+def _bodies_by_line(text: str) -> dict[int, list[ast.AST]]:
+    """The bodies of a file's functions, by the line on which each function begins."""
+    bodies: dict[int, list[ast.AST]] = collections.defaultdict(list)
+    for node in ast.walk(_parsed(text) or ast.Pass()):
+        if isinstance(node, ast.Lambda):
+            bodies[node.lineno].append(node.body)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            bodies[min(one.lineno for one in (node, *node.decorator_list))] += node.body
+    return dict(bodies)
+
+
+def is_in_project(thing: Any) -> bool:
+    """Whether a module, class or function is the user's own, and not from an installed package."""
+    name = thing.__name__ if inspect.ismodule(thing) else getattr(thing, "__module__", None) or ""
+    code = getattr(thing, "__code__", None)
+    file = code.co_filename if code else getattr(sys.modules.get(name), "__file__", None)
+    return _is_project_file(name, file)
+
+
+def _is_project_file(module: str, file: str | None) -> bool:
+    if module.partition(".")[0] in ("oloproof", "pytest_oloproof", *sys.stdlib_module_names):
+        return False
+    return not {"site-packages", "dist-packages"} & set(Path(file or "").parts)
+
+
+def functions_of(code: Any) -> list[Any]:
+    """The project's functions that make up a function, a method or a class."""
+    members = list(vars(code).values()) if inspect.isclass(code) else [code]
+    found = []
+    for member in members:
+        for wrapper in ("__func__", "fget", "func"):  # A method or a property wraps its function.
+            member = getattr(member, wrapper, member)
+        found += [member, inspect.unwrap(member)] if callable(member) else []
+    return [one for one in found if inspect.isfunction(one) and is_in_project(one)]
+
+
+def globals_named_by(function: Any) -> dict[str, Any]:
+    """The module-level things that a function reads, by names such as `rules.LIMIT`."""
+    nodes = _body_of(function)
+    code = function.__code__
+    own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *_writes(nodes).variables}
+    visible = {name: value for name, value in function.__globals__.items() if name not in own}
+    visible |= _imported(nodes, function.__globals__.get("__package__"))
+    if not nodes:  # It was typed at a prompt, so only its compiled names are known.
+        return {name: visible[name] for name in code.co_names if name in visible}
+    following = {node.value: node for node in nodes if isinstance(node, ast.Attribute)}
+    found = {}
+    for node in nodes:
+        if isinstance(node, ast.Name) and node.id in visible and not node.id.startswith("__"):
+            name = node.id
+            value = visible[name]
+            step = following.get(node)
+            while step and _has_own(value, step.attr):
+                name = f"{name}.{step.attr}"
+                value = attributes_of(value)[step.attr]
+                step = following.get(step)
+            found[name] = value
+    return found
+
+
+def _has_own(holder: Any, name: str) -> bool:
+    """Whether it is a module or an object of the project's that has this attribute."""
+    kind = holder if inspect.ismodule(holder) else type(holder)
+    return not inspect.isclass(holder) and is_in_project(kind) and name in attributes_of(holder)
+
+
+def _imported(nodes: list[ast.AST], package: str | None) -> dict[str, Any]:
+    """What a function imports from the project within its own body."""
+    found = {}
+    for node in nodes:
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        for alias in node.names:
+            # An import that fails here fails in the evaluator too, where it is reported.
+            with contextlib.suppress(Exception):
+                found |= _import(node, alias, package)
+    return found
+
+
+def _import(
+    node: ast.Import | ast.ImportFrom, alias: ast.alias, package: str | None
+) -> dict[str, Any]:
+    module = alias.name
+    if isinstance(node, ast.ImportFrom):
+        module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+    top = module.partition(".")[0]
+    spec = importlib.util.find_spec(top)
+    if spec is None or not _is_project_file(top, spec.origin):
+        return {}
+    if isinstance(node, ast.ImportFrom):
+        holder = __import__(module, fromlist=[alias.name])
+        return {alias.asname or alias.name: getattr(holder, alias.name)}
+    loaded = importlib.import_module(module)
+    return {alias.asname: loaded} if alias.asname else {top: sys.modules[top]}

@@ -1,7 +1,8 @@
 """A stored baseline, brought up to date with the candidate's dataset and evaluators.
 
 The result has the candidate's rows and evaluators wherever they can stand in for the old ones,
-and no verdict that was given for another row or by another evaluator.
+and no verdict that was given for another row or by another evaluator. A code check that reads only
+the transcript is always applied again, since no fingerprint covers all that it may depend on.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from oloproof.model.words import count, some
 
 @attrs.frozen
 class Stale:
-    """A baseline's trial whose verdicts no longer hold, and can be given again."""
+    """A trial of the baseline that the candidate's run is to evaluate again."""
 
     key: TrialKey
     """The candidate's suite and system, and the baseline's case id and repeat."""
@@ -37,9 +38,13 @@ class Stale:
 
 @attrs.frozen(kw_only=True)
 class Updated:
+    """A baseline as it may be compared, with what has changed since it was made."""
+
     baseline: Arm
     left_out: tuple[str, ...]
     """The ids of the edited and removed cases, where the policy allows that many."""
+    rewritten: tuple[str, ...]
+    """The ids of the cases whose input was edited. The baseline keeps their old row and result."""
     stale: tuple[Stale, ...]
     outdated: Mapping[str, str]
     """Why, for each criterion that needed evaluating again and got none of it."""
@@ -67,21 +72,23 @@ def bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: P
     edits = _edits(suite, old.suite)
     before = {spec.criterion: spec for spec in old.suite.evaluators}
     masked = {trial.case_id for trial in old.trials.values() if trial.recording.masked}
+    same = {spec.criterion: spec for spec in suite.evaluators if _same(spec, before)}
     replaced = {
         spec.criterion: spec
         for spec in suite.evaluators
-        if spec.transcript_only and not masked and not _same(spec, before.get(spec.criterion))
+        if spec.transcript_only and not masked and spec.criterion not in same
     }
-    kept = [spec for spec in suite.evaluators if _same(spec, before.get(spec.criterion))]
     # An empty test body reads nothing, so no edit to a row changes its verdict.
-    kept = [spec for spec in kept if suite.has_asserts or spec.type_name != BODY]
+    kept = [spec for spec in same.values() if suite.has_asserts or spec.type_name != BODY]
     left_out = _left_out(edits, old.suite, _compared(kept, suite, policy), masked, policy, refusal)
 
     cases = [case for case in _as_now(old.suite, suite, edits) if case.id not in left_out]
     renewed = _renewed(candidates, run_id, old.system)
     repeatable = {*replaced, *(spec.criterion for spec in kept if spec.transcript_only)}
+    always = [spec.criterion for spec in kept if spec.transcript_only and not spec.is_judge]
     trials = {}
     stale = []
+    waiting: set[str] = set()
     for case in cases:
         trial = old.trials.get(case.key)
         if trial is None:
@@ -89,19 +96,20 @@ def bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: P
         void = list(replaced)
         if case.id in edits.restated:
             void += [spec.criterion for spec in kept]
-        if void and trial.recording.error is None:
-            fresh = [j for j in renewed.get(case.key, ()) if j.criterion in void]
-            lacking = [name for name in void if all(j.criterion != name for j in fresh)]
-            again = tuple(name for name in lacking if name in repeatable)
-            if again and case.id not in masked:
+        wanted = list(dict.fromkeys([*void, *always]))
+        if wanted and trial.recording.error is None:
+            fresh = [j for j in renewed.get(case.key, ()) if j.criterion in wanted]
+            given = {judgment.criterion for judgment in fresh}
+            again = tuple(name for name in wanted if name in repeatable and name not in given)
+            if again and not trial.recording.masked:
+                waiting.update(name for name in again if name in void and not renewed)
                 for arm in candidates:
                     key = suite.name, arm.system, case.id, case.repeat
                     stale.append(Stale(key, case, trial.recording, again, run_id, old.system))
-            trial = _with_verdicts(trial, void, fresh, lacking)
+            trial = _with_verdicts(trial, void, fresh)
         trials[case.key] = trial
 
-    evaluators = {**before, **replaced}
-    waiting = set() if renewed else {name for one in stale for name in one.criteria}
+    evaluators = {**before, **same, **replaced}
     return Updated(
         baseline=Arm(
             suite=attrs.evolve(
@@ -112,6 +120,7 @@ def bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: P
             is_baseline=True,
         ),
         left_out=tuple(sorted(left_out)),
+        rewritten=tuple(sorted(edits.rewritten - left_out)),
         stale=tuple(stale),
         outdated={name: _why(replaced.get(name), before.get(name), edits) for name in waiting},
         warnings=_warnings(edits, left_out, old.suite, run_id),
@@ -119,7 +128,10 @@ def bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: P
 
 
 def _renamed(old: Arm, suite: Suite) -> Arm:
-    """A row with no id is named after its content, so any edit renames it. Its input finds it."""
+    """The baseline with today's ids for its edited rows that have no id of their own.
+
+    Such a row is named after its content, so an edit renames it. It is found again by its input.
+    """
     before = _unnamed(old.suite, suite)
     now = _unnamed(suite, old.suite) if before else {}
     names = {before[key]: now[key] for key in before.keys() & now.keys()}
@@ -144,8 +156,8 @@ def _unnamed(suite: Suite, other: Suite) -> dict[str, str]:
     return {key: min(found) for key, found in ids.items() if len(found) == 1}
 
 
-def _same(spec: EvaluatorSpec, old: EvaluatorSpec | None) -> bool:
-    return old is not None and old.fingerprint == spec.fingerprint
+def _same(spec: EvaluatorSpec, before: Mapping[str, EvaluatorSpec]) -> bool:
+    return spec.criterion in before and spec.matches(before[spec.criterion].fingerprint)
 
 
 def _edits(suite: Suite, old: Suite) -> _Edits:
@@ -165,6 +177,7 @@ def _edits(suite: Suite, old: Suite) -> _Edits:
             edits.rewritten.add(was.id)
         elif digest([now.expected, now.metadata]) != digest([was.expected, was.metadata]):
             edits.restated.add(was.id)
+    edits.restated.difference_update(edits.rewritten)
     return edits
 
 
@@ -203,24 +216,27 @@ def _left_out(
     if edits.removed == ids:
         raise SetupError(f"{refusal}: they have no case id in common")
     stuck = [spec.criterion for spec in compared if not spec.transcript_only]
-    edited = set(edits.rewritten)
+    edited: set[str] = set()
     if compared:
-        edited |= edits.restated if stuck else edits.restated & masked
+        edited = edits.restated if stuck else edits.restated & masked
     changed = edited | edits.removed
-    if changed != ids and len(changed) / len(ids) <= policy.max_changed_fraction:
-        return changed
+    # Only a margin needs an edited input left out. A count holds the case to its old result.
+    has_margin = any(rule.compares for rule in policy.rules)
+    for leaving in (changed | edits.rewritten if has_margin else changed, changed):
+        if leaving != ids and len(leaving) / len(ids) <= policy.max_changed_fraction:
+            return leaving
     if not edited:
         return set()  # Removed cases stay in, as missing pairs.
     ways = ["run the baseline on this dataset"]
     if changed != ids:
         ways.append(f"allow it with {_allowance(len(changed), len(ids))}")
-    if stuck and not edits.rewritten:
+    if stuck:
         ways.append(
             f'if "{stuck[0]}" reads only the stored conversation, make it an evaluator with '
             "transcript_only=True, which is evaluated again"
         )
     why = ""
-    if (edited - edits.rewritten) & masked:
+    if edited & masked:
         why = " (a conversation that is masked in the baseline cannot be evaluated again)"
     raise SetupError(
         f"{refusal}: the content of {count(len(edited), 'case')} differs: "
@@ -245,17 +261,17 @@ def _renewed(
     return found
 
 
-def _with_verdicts(
-    trial: Trial, void: Sequence[str], fresh: Sequence[Judgment], lacking: Sequence[str]
-) -> Trial:
+def _with_verdicts(trial: Trial, void: Sequence[str], fresh: Sequence[Judgment]) -> Trial:
+    """The trial with its fresh verdicts. A `void` criterion that got none is missing."""
+    given = {judgment.criterion for judgment in fresh}
     cause = "its row or evaluator changed, and it was not evaluated again"
-    holding = tuple(j for j in trial.judgments if j.criterion not in void)
-    missing = [Judgment(criterion=name, error=cause) for name in lacking]
+    holding = tuple(j for j in trial.judgments if j.criterion not in (*void, *given))
+    missing = [Judgment(criterion=name, error=cause) for name in void if name not in given]
     return attrs.evolve(trial, judgments=holding).judged([*fresh, *missing])
 
 
 def _why(spec: EvaluatorSpec | None, old: EvaluatorSpec | None, edits: _Edits) -> str:
-    """`spec` is None where the evaluator is the same, and only rows were edited."""
+    """Why stored verdicts do not hold. `spec` is None where only rows were edited."""
     if spec is None:
         edited = sorted(edits.restated)
         return f"the content of {count(len(edited), 'case')} differs: {some(edited)}"

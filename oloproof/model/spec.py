@@ -43,7 +43,9 @@ class EvaluatorSpec:
         they stored is compared on the parts that it has.
         """
         own = {name: part for name, part in self.parts.items() if not name.startswith(GLOBAL)}
-        return (self.fingerprint,) if own == self.parts else (self.fingerprint, digest(own))
+        if own == self.parts:
+            return (self.fingerprint,)
+        return self.fingerprint, own["test body"] if self.type_name == BODY else digest(own)
 
     def matches(self, stored_fingerprint: str) -> bool:
         """Whether verdicts or a validation with that fingerprint hold for this evaluator."""

@@ -15,11 +15,16 @@ import pytest
 
 from oloproof.evaluators import Evaluator, EveryTurn, RubricJudge, evaluator
 from oloproof.evaluators.base import bind
-from oloproof.evaluators.fingerprint import fingerprint, fingerprint_of_user, specify
+from oloproof.evaluators.fingerprint import _Describer, fingerprint_of_user, specify
 from oloproof.evaluators.source import source_of
 from oloproof.model.codec import digest
 from oloproof.model.spec import changed_parts
 from oloproof.providers import Models
+
+
+def fingerprint(thing):
+    return digest(_Describer().describe(thing))
+
 
 # These were printed by release 0.1.0.
 RELEASED = [
@@ -260,7 +265,7 @@ def test_promising_to_read_only_the_transcript_costs_nothing(tmp_path):
 
 SETS = """
 import dataclasses
-from oloproof.evaluators.fingerprint import fingerprint
+from oloproof.evaluators.fingerprint import fingerprint_of_user
 
 @dataclasses.dataclass
 class Rules:
@@ -274,7 +279,7 @@ words = frozenset("abcdefgh")
 holding = lambda value: lambda: value
 typed_in = lambda text: text in {"a", "b", "c", "d", "e"}
 values = [Rules(words), Rules([Rules({words, None})]), {words: 1, object(): 2}, Located(), typed_in]
-print([fingerprint(value) for value in values + [holding(value) for value in values]])
+print([fingerprint_of_user(value, 1) for value in values + [holding(value) for value in values]])
 """
 
 
