@@ -1,31 +1,14 @@
 """Code checks and model judges, and what is needed to write more."""
 
 from oloproof.evaluators.base import Evaluator, evaluator
-from oloproof.evaluators.fields import (
-    Contains,
-    ExactMatch,
-    JsonMatch,
-    JsonSchema,
-    NumberMatch,
-    Regex,
-)
-from oloproof.evaluators.flow import ConversationCompleted, EveryTurn, MaxLatency
-from oloproof.evaluators.judges import (
-    ConversationCompleteness,
-    ConversationJudge,
-    GoalReached,
-    Groundedness,
-    KnowledgeRetention,
-    PairwiseJudge,
-    RelevanceToQuery,
-    RubricJudge,
-    UserFrustration,
-    make_judge,
-)
-from oloproof.evaluators.spending import MaxCost, MaxTokens
-from oloproof.evaluators.state import EndState
-from oloproof.evaluators.tools import NoToolLoop, ToolCalled, ToolNotCalled, ToolOrder
-from oloproof.evaluators.trajectory import ToolsMatch
+from oloproof.evaluators.checks.answers import Contains, ExactMatch, JsonMatch, JsonSchema, NeverSays, NumberMatch, Regex
+from oloproof.evaluators.checks.conversation import ConversationCompleted, EndState, EveryTurn
+from oloproof.evaluators.checks.limits import MaxCost, MaxLatency, MaxTokens
+from oloproof.evaluators.checks.tools import NoToolError, NoToolLoop, ToolCalled, ToolNotCalled, ToolOrder
+from oloproof.evaluators.checks.tools_match import ToolsMatch
+from oloproof.evaluators.judges.builtin import ConversationCompleteness, GoalReached, Groundedness, KnowledgeRetention, RelevanceToQuery, UserFrustration
+from oloproof.evaluators.judges.custom import ConversationJudge, RubricJudge, TemplateJudge, make_judge
+from oloproof.evaluators.judges.pairwise import PairwiseJudge
 from oloproof.model.case import NOT_APPLICABLE, Subject, Verdict
 
 __all__ = [
@@ -46,6 +29,8 @@ __all__ = [
     "MaxCost",
     "MaxLatency",
     "MaxTokens",
+    "NeverSays",
+    "NoToolError",
     "NoToolLoop",
     "NumberMatch",
     "PairwiseJudge",
@@ -62,3 +47,7 @@ __all__ = [
     "evaluator",
     "make_judge",
 ]
+
+_PUBLIC = [globals()[name] for name in __all__]
+BUILT_IN_TYPES = (TemplateJudge, *(kind for kind in _PUBLIC if hasattr(kind, "type_name")))
+"""The evaluator types that a marker or oloproof.yaml can name."""

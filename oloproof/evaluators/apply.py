@@ -11,11 +11,14 @@ from oloproof.model.case import NOT_APPLICABLE, Case, Judgment, Recording, Subje
 from oloproof.model.codec import snapshot
 from oloproof.model.conversation import CONVERSATION, Conversation, Turn
 from oloproof.model.errors import ProviderRefusedError, Unavailable, describe, trace
-from oloproof.model.secrets import mask_keys
 from oloproof.model.spec import EvaluatorSpec
 
 UNANSWERED = "the turn was not answered"
 NO_CONVERSATION = f"the system recorded no {CONVERSATION}"
+CUT_OFF = (
+    "a turn was cut off with no reply, so what it did was not seen; "
+    "to hand off, raise EndConversation(reply) with that turn's tool calls and usage"
+)
 MASKED = (
     "parts of this recording were redacted (by redact:, or as a key or a header's value), "
     "so it is not what the application said"
@@ -23,7 +26,11 @@ MASKED = (
 
 
 class Asserted(Verdict):
-    """A failure that must never help a rule, as an `assert` may mean that its evaluator broke."""
+    """A failure that counts against a floor, but is missing under a rule that wants it low.
+
+    A failed `assert` is one, since it may mean that the evaluator broke. So is a search that found
+    nothing in a conversation of which a part was not seen.
+    """
 
 
 def needs_conversation(evaluator: object) -> bool:
@@ -39,7 +46,7 @@ def apply(
     wait: Callable[[Any], Any],
     done: Collection[int | None],
 ) -> Iterator[Judgment]:
-    """A judgment for the case, or for each declared turn, but for the turns in `done`."""
+    """One judgment for the case, or one for each declared turn. Turns in `done` are skipped."""
     criterion = spec.criterion
     conversation = recording.conversation
 
@@ -86,7 +93,7 @@ def subject_of(case: Case, recording: Recording, turn: Turn | None = None) -> Su
 
 
 def value_of(evaluator: Any, subject: Subject, wait: Callable[[Any], Any]) -> Any:
-    """What the evaluator gives, awaited. One that calls another evaluator needs `wait` itself."""
+    """The evaluator's value, awaited. An evaluator that wraps another is handed `wait`."""
     if hasattr(type(evaluator), "evaluate_waiting"):
         return evaluator.evaluate_waiting(subject, wait)
     return wait(evaluator.evaluate(subject))
@@ -105,7 +112,7 @@ def settle(spec: EvaluatorSpec, turn: int | None, evaluate: Callable[[], Any]) -
         try:
             value = evaluate()
         except AssertionError as error:
-            value = Asserted(False, rationale=mask_keys(str(error)) or "an assert failed")
+            value = Asserted(False, rationale=str(error) or "an assert failed")
         if not isinstance(value, Verdict):
             return Judgment(criterion=spec.criterion, turn=turn, **_fields(spec, value))
         return Judgment(

@@ -40,6 +40,7 @@ from oloproof.evaluators.source import (
     literals_in,
     source_of,
     steady,
+    unwrapped,
     writes_of,
     writes_of_method,
 )
@@ -236,7 +237,7 @@ class _Describer:
         found: dict[str, Any] = {}
         values = {}
         for name, value in globals_named_by(function).items():
-            code = inspect.unwrap(value) if callable(value) else None
+            code = unwrapped(value)
             if inspect.isroutine(code) or inspect.isclass(code):
                 if is_in_project(code):
                     found[name] = [self.describe(value), self._class_of(value)]

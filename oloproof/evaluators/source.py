@@ -20,6 +20,7 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import attrs
@@ -241,7 +242,7 @@ def _bodies_by_line(text: str) -> dict[int, list[ast.AST]]:
 def is_in_project(thing: Any) -> bool:
     """Whether a module, class or function is the user's own, and not from an installed package."""
     name = thing.__name__ if inspect.ismodule(thing) else getattr(thing, "__module__", None) or ""
-    code = getattr(thing, "__code__", None)
+    code = thing.__code__ if inspect.isfunction(thing) else None
     file = code.co_filename if code else getattr(sys.modules.get(name), "__file__", None)
     return _is_project_file(name, file)
 
@@ -254,13 +255,23 @@ def _is_project_file(module: str, file: str | None) -> bool:
 
 def functions_of(code: Any) -> list[Any]:
     """The project's functions that make up a function, a method or a class."""
-    members = list(vars(code).values()) if inspect.isclass(code) else [code]
+    members = [code]
+    if inspect.isclass(code):
+        members = list(vars(code).values()) if is_in_project(code) else []
     found = []
     for member in members:
-        for wrapper in ("__func__", "fget", "func"):  # A method or a property wraps its function.
-            member = getattr(member, wrapper, member)
-        found += [member, inspect.unwrap(member)] if callable(member) else []
+        if isinstance(member, property):
+            member = member.fget
+        elif isinstance(member, staticmethod | classmethod | MethodType):
+            member = member.__func__
+        found += [member, unwrapped(member)]
     return [one for one in found if inspect.isfunction(one) and is_in_project(one)]
+
+
+def unwrapped(value: Any) -> Any:
+    """The function inside any decorators. A lazy proxy's `__getattr__` is not run."""
+    is_wrapper = inspect.getattr_static(value, "__wrapped__", None) is not None
+    return inspect.unwrap(value) if is_wrapper and callable(value) else value
 
 
 def globals_named_by(function: Any) -> dict[str, Any]:

@@ -13,12 +13,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import attrs
 
 from oloproof.gate.policy import Policy
-from oloproof.gate.values import series_of
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
 from oloproof.model.codec import digest
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Arm, Suite
-from oloproof.model.spec import BODY, EvaluatorSpec, changed_parts
+from oloproof.model.spec import BODY, UNREPORTED, EvaluatorSpec, changed_parts
 from oloproof.model.words import count, some
 
 
@@ -194,12 +193,8 @@ def _as_now(old: Suite, suite: Suite, edits: _Edits) -> Iterator[Case]:
 
 def _compared(specs: Sequence[EvaluatorSpec], suite: Suite, policy: Policy) -> list[EvaluatorSpec]:
     """Those of the evaluators that a rule compares with the baseline."""
-    series = series_of(suite)
-    named = {
-        series[rule.metric].spec.criterion
-        for rule in policy.rules
-        if rule.needs_baseline and rule.suite in (None, suite.name) and rule.metric in series
-    }
+    rules = [rule for rule in policy.rules if rule.needs_baseline]
+    named = {series.spec.criterion for rule in rules for series in policy.named(rule, suite)}
     return [spec for spec in specs if spec.criterion in named]
 
 
@@ -263,6 +258,8 @@ def _renewed(
 
 def _with_verdicts(trial: Trial, void: Sequence[str], fresh: Sequence[Judgment]) -> Trial:
     """The trial with its fresh verdicts. A `void` criterion that got none is missing."""
+    # Releases before 0.3 did not store that a reply listed no calls. Their own verdicts stand.
+    fresh = [j for j in fresh if j.criterion in void or UNREPORTED not in (j.error or j.rationale)]
     given = {judgment.criterion for judgment in fresh}
     cause = "its row or evaluator changed, and it was not evaluated again"
     holding = tuple(j for j in trial.judgments if j.criterion not in (*void, *given))

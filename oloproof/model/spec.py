@@ -1,4 +1,4 @@
-"""An evaluator as data."""
+"""An evaluator as data, and the words by which its verdicts speak to the gate."""
 
 from __future__ import annotations
 
@@ -11,6 +11,13 @@ from oloproof.model.codec import digest
 
 GLOBAL = "global "
 """Begins the name of each fingerprint part that covers a function or value of the project's."""
+SAID_IN_TURN = "said_in_turn"
+"""The key of a verdict's metadata that gives an earlier turn in which a sought text was said."""
+UNREPORTED = (
+    "no reply reported its tool calls, so one may have gone unseen; return "
+    '{"answer": ..., "tool_calls": [...]}, with [] where there were none'
+)
+"""Why a check cannot say that a tool was not called."""
 
 
 @attrs.frozen(kw_only=True)
@@ -63,7 +70,7 @@ class EvaluatorSpec:
 
     @property
     def deciding(self) -> tuple[str, ...]:
-        """The metrics that a judge is valid by: its own, or where it has only labels, each."""
+        """The metrics on which a judge is validated: its own, or else one for each label."""
         return (self.criterion,) if self.criterion in self.metrics else tuple(self.metrics)
 
     def value(self, judgment: Judgment, label: str | None = None) -> float | None:

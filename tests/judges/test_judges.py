@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from model_server import verdict
 
 from oloproof.evaluators import judges
-from oloproof.evaluators.judges import (
+from oloproof.evaluators import (
     ConversationJudge,
     GoalReached,
     Groundedness,
@@ -22,7 +22,7 @@ from oloproof.evaluators.judges import (
     UserFrustration,
     make_judge,
 )
-from oloproof.evaluators.judges.template import TemplateJudge
+from oloproof.evaluators.judges.custom import TemplateJudge
 from oloproof.model.case import Subject, Verdict
 from oloproof.model.codec import digest
 from oloproof.model.conversation import Conversation, Turn

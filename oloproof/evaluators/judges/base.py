@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Awaitable
+import os
+import sys
+from collections.abc import Awaitable, Collection
+from pathlib import Path
 from typing import Any, Self
 
 import attrs
@@ -15,6 +18,7 @@ from oloproof.evaluators.judges.scale import Scale
 from oloproof.model.case import Subject, Verdict
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.errors import SetupError
+from oloproof.model.files import read_text
 from oloproof.providers import Client, Models, Request, Settings
 from oloproof.providers.text import BLOCK_FORMAT, block
 
@@ -50,7 +54,8 @@ LEGEND = {
     "retrieval": "the passages that the assistant retrieved for this reply.",
 }
 
-# Its prompt goes into the fingerprint, so that a change in how evidence is shown is noticed too.
+# The prompt for this made-up conversation is a part of every judge's fingerprint, so that a
+# change in how evidence is shown counts as a change of judge.
 _TURN = Turn(
     index=2,
     asked="<é>\n",
@@ -69,7 +74,11 @@ SPECIMEN = Subject(
 
 
 class Judge(Evaluator):
-    """A subclass calls `_configure`, and may choose other `_evidence`."""
+    """An evaluator that asks a model.
+
+    A subclass calls `_configure` from its `__init__`, and overrides `_evidence` to show the model
+    something other than the transcript and the reference.
+    """
 
     is_judge = True
     transcript_only = True
@@ -160,3 +169,17 @@ class Judge(Evaluator):
             "passing": list(self.passing) or self._scale.minimum,
             **(self._client.identity if self._client else {}),  # Only a run knows the model.
         }
+
+
+def read_rubric(judge: Judge, text: object, file: object, given: Collection[str]) -> str:
+    """A rubric's text. Call this from `__init__`, since the file is relative to its caller."""
+    if text is None and isinstance(file, str | os.PathLike):
+        caller = sys._getframe(2).f_globals.get("__file__")
+        return read_text(Path(caller or ".").parent / file, SetupError)
+    if file is not None or not isinstance(text, str):
+        others = f"; it was given {', '.join(given)}" if given else ""
+        raise SetupError(
+            f"{type(judge).__name__} needs either rubric_text (a string) or rubric_file (a path)"
+            + others
+        )
+    return text

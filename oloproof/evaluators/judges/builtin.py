@@ -27,7 +27,7 @@ class _LabelJudge(Judge):
 
 
 class _FaultJudge(_LabelJudge):
-    """Looks for a fault, of which silence would be innocent."""
+    """Looks for a fault. An assistant that never answered shows none, and must not pass."""
 
     def _evidence(self, subject: Subject) -> evidence.Blocks:
         if subject.conversation and not any(turn.answered for turn in subject.conversation.turns):
@@ -163,10 +163,14 @@ them. Where there are no sources, any factual claim fails."""
         reply = subject.turn.reply if subject.turn else subject.output
         retrieval = reply.get("retrieval") if isinstance(reply, Mapping) else None
         found = retrieval.get("candidates") if isinstance(retrieval, Mapping) else None
+        recorded = subject.conversation or subject.turn
+        lists_calls = isinstance(reply, Mapping) and "tool_calls" in reply
+        if retrieval is None and (lists_calls or (recorded and recorded.calls_reported)):
+            found = []  # The sources are then the results of its calls, which the reply shows.
         # Missing rather than not applicable, or a system could pass by not retrieving.
         if not isinstance(found, list):
             raise Unavailable(
-                'the reply has no "retrieval"; where nothing was looked up, return '
+                'the reply has no "retrieval" or "tool_calls"; where nothing was looked up, return '
                 '{"query": ..., "candidates": []}'
             )
         passages = [

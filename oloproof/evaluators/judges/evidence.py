@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from oloproof.evaluators.apply import CUT_OFF
 from oloproof.model.case import Subject
-from oloproof.model.conversation import Turn
+from oloproof.model.conversation import ToolCall, Turn
 from oloproof.model.errors import Unavailable
 
 Blocks = dict[str, list[Any]]
+
+# These go beside a call, and not in the system message, which validations and the cache depend on.
+_OUTCOMES = {
+    "error": "the call failed",
+    "pending": "the call has not run: it waits for the user's approval",
+    "denied": "the call did not run: approval was refused",
+}
 
 
 def conversation(subject: Subject) -> Blocks:
@@ -17,6 +25,9 @@ def conversation(subject: Subject) -> Blocks:
     recorded = subject.conversation
     if recorded is None:
         raise Unavailable("no conversation was recorded, so there is none to judge")
+    _require_seen(recorded.turns)
+    if recorded.cut_off and recorded.calls_reported:
+        raise Unavailable(CUT_OFF)
     blocks = _history(subject) | {"conversation": _messages(recorded.turns)}
     ending: dict[str, Any] = {"reason": recorded.ended} if recorded.ended else {}
     if recorded.truncated:
@@ -37,6 +48,7 @@ def exchange(subject: Subject) -> Blocks:
             output = {key: value for key, value in output.items() if key != "usage"}
         context = conversation(subject) if subject.conversation else {}
         return context | {"inputs": [subject.input], "outputs": [output]}
+    _require_seen([turn])
     earlier = _messages(
         subject.conversation.turns[: turn.index - 1] if subject.conversation else ()
     )
@@ -62,19 +74,40 @@ def _history(subject: Subject) -> Blocks:
     return {"history": messages} if messages else {}
 
 
+def _require_seen(turns: Iterable[Turn]) -> None:
+    """A judge that is shown a turn without its calls would take it that there were none."""
+    for turn in turns:
+        if turn.unseen_calls:
+            raise Unavailable(f"tool calls are unseen in turn {turn.index}: {turn.unseen_calls}")
+
+
 def _messages(turns: Iterable[Turn]) -> list[Any]:
+    """A key such as `refusal` is there only where it applies, so other evidence never changes."""
     messages: list[Any] = []
     for turn in turns:
         messages.append(_message(turn.index, "user", [], turn.asked))
+        if turn.approval is not None:
+            messages[-1]["approves_pending_calls"] = turn.approval
         for calls, text in turn.in_order():
             messages.append(_message(turn.index, "assistant", calls, text))
+        if turn.refusal is not None:
+            messages[-1]["refusal"] = turn.refusal
+        if turn.cut_short:
+            messages[-1]["cut_short"] = True
     return messages
 
 
 def _message(turn: int, role: str, calls: list[Any], content: Any) -> dict[str, Any]:
     message: dict[str, Any] = {"turn": turn, "role": role}
     if calls:
-        # A call's id is new on every run, which would defeat the cache.
-        message["tool_calls"] = [{k: v for k, v in call.items() if k != "id"} for call in calls]
+        message["tool_calls"] = [_call(call) for call in calls]
     message["content"] = content
     return message
+
+
+def _call(call: Mapping[str, Any]) -> dict[str, Any]:
+    # A call's id is new on every run, which would defeat the cache.
+    shown = {key: value for key, value in call.items() if key != "id"}
+    if (status := ToolCall.from_data(call).status) != "ok":
+        shown |= {"status": status, "outcome": _OUTCOMES[status]}
+    return shown

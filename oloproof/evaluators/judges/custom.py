@@ -1,19 +1,49 @@
-"""`make_judge`: instructions with variables, and a typed value."""
+"""Judges with a rubric of the user's own: a text that passes or fails, or `make_judge`."""
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Any
 
 from oloproof.evaluators.judges import evidence
-from oloproof.evaluators.judges.base import Judge
-from oloproof.evaluators.judges.scale import read_scale
+from oloproof.evaluators.judges.base import Judge, read_rubric
+from oloproof.evaluators.judges.scale import PASS_OR_FAIL, read_scale
 from oloproof.model.case import Subject
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.words import suggest
 
 _VARIABLE = re.compile(r"\{\{([^{}\"]*)\}\}")
 _KNOWN = ("conversation", "inputs", "outputs", "expectations")
+
+
+class RubricJudge(Judge):
+    """Passes or fails a case's output, given its input. It needs no conversation.
+
+    `rubric_file` is relative to the file that names it. `settings` choose the model: `provider`,
+    `model`, `base_url`, `api_key_env` and the others in docs/models.md.
+    """
+
+    type_name = "rubric_judge"
+
+    def __init__(
+        self,
+        *,
+        criterion: str | None = None,
+        rubric_text: str | None = None,
+        rubric_file: str | os.PathLike[str] | None = None,
+        scope: str = "case",
+        **settings: Any,
+    ) -> None:
+        rubric = read_rubric(self, rubric_text, rubric_file, self._arguments)
+        self._configure(criterion, rubric, PASS_OR_FAIL, scope, settings)
+
+
+class ConversationJudge(RubricJudge):
+    """Passes or fails a whole conversation, or with `scope="turn"` each of its turns."""
+
+    type_name = "conversation_judge"
+    needs_conversation = True
 
 
 class TemplateJudge(Judge):
@@ -85,7 +115,7 @@ def make_judge(
 
     Either kind may use `{{ expectations }}`. `feedback_value_type` is `bool`, a `Literal` of
     labels, or `int` or `float` with a `score_range`. `passing`, labels or the lowest passing score,
-    makes `name` a pass rate. `settings` choose the model: see docs/judges.md.
+    makes `name` a pass rate. `settings` choose the model: see docs/models.md.
     """
     return TemplateJudge(
         name=name,

@@ -1,4 +1,4 @@
-"""Checks on the tokens and the money that the application used."""
+"""Checks on the time, the tokens and the money that the application used."""
 
 from __future__ import annotations
 
@@ -8,13 +8,40 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from oloproof.evaluators.base import Evaluator
-from oloproof.evaluators.flow import require_whole
+from oloproof.evaluators.checks.conversation import ConversationCheck, require_whole, turns_of
 from oloproof.model.case import Recording, Subject, Verdict
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.usage import Price, cost_of, replies_in, total_tokens
 
 if TYPE_CHECKING:
     from oloproof.providers import Models
+
+
+class MaxLatency(ConversationCheck):
+    """Passes when no turn took longer than `seconds`."""
+
+    type_name = "max_latency"
+
+    def __init__(
+        self, *, seconds: float, criterion: str = "max_latency", scope: str = "case"
+    ) -> None:
+        super().__init__(criterion=criterion, scope=scope)
+        if not isinstance(seconds, int | float) or not seconds > 0:
+            raise SetupError(
+                f'MaxLatency "{criterion}": seconds must be above 0; found {seconds!r}'
+            )
+        self.seconds = seconds
+
+    def evaluate(self, subject: Subject) -> Verdict:
+        turns = turns_of(subject)
+        for turn in turns:
+            if turn.latency is not None and turn.latency > self.seconds:
+                took = f"turn {turn.index} took {turn.latency:.3g} s, over {self.seconds:g} s"
+                return Verdict(False, rationale=took)
+        if not turns or any(turn.latency is None for turn in turns):
+            raise Unavailable('no "latency" was recorded for a turn')
+        require_whole(subject)
+        return Verdict(True)
 
 
 class _SpendingCheck(Evaluator):

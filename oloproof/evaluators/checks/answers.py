@@ -1,17 +1,19 @@
-"""Checks on one field of the output."""
+"""Checks on what the assistant answered."""
 
 from __future__ import annotations
 
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
 from oloproof.evaluators.base import Evaluator, flag
-from oloproof.evaluators.matching import differences, expected_value, opted_out, same
-from oloproof.evaluators.prose import has_word, json_in, numbers_in, read_number, refuse_constant
+from oloproof.evaluators.checks.conversation import opening_of, require_whole, turns_of
+from oloproof.evaluators.checks.expected import differences, expected_value, opted_out, same
+from oloproof.evaluators.checks.text import canonical, has_text, json_in, numbers_in, read_number, refuse_constant
+from oloproof.model.spec import SAID_IN_TURN
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, Unavailable
@@ -19,7 +21,10 @@ from oloproof.model.words import some, suggest
 
 
 class _FieldCheck(Evaluator):
+    """A check on one field of the output, which for a session is its last reply."""
+
     transcript_only = True
+    _seeks_text = False
     field: str
     expected_field: str | None = None
 
@@ -34,10 +39,40 @@ class _FieldCheck(Evaluator):
             # Not a fail: a misspelt field would then satisfy a `max` rule.
             raise Unavailable(f'the output has no "{self.field}"; {suggest(self.field, output)}')
         problem = self._problem(output[self.field], wanted)
-        return Verdict(problem is None, rationale=problem or "")
+        if problem is None:
+            return Verdict(True)
+        # A rule that wants the text absent counts every turn, and no rule is known yet.
+        if self._seeks_text and subject.turn is None:
+            for index, reply in _replies(subject):
+                if self.field in reply and self._problem(reply[self.field], wanted) is None:
+                    rationale = f"{problem}, although turn {index} does"
+                    return Verdict(False, rationale=rationale, metadata={SAID_IN_TURN: index})
+        return Verdict(False, rationale=problem)
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
+        """Why the field's value fails, or None if it passes."""
         raise NotImplementedError
+
+
+def _replies(subject: Subject) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    """Each reply in the evaluator's scope, with its turn's number. An opening message has 0."""
+    if subject.conversation is None:
+        return
+    if subject.turn is None or subject.turn.index == 1:
+        yield from ((0, {"answer": message["content"]}) for message in opening_of(subject))
+    yield from ((turn.index, turn.reply) for turn in turns_of(subject))
+
+
+def _compiled(owner: Evaluator, pattern: str | re.Pattern[str]) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, TypeError) as error:
+        name = type(owner).__name__
+        raise SetupError(f'{name} "{owner.criterion}": bad pattern {pattern!r}: {error}') from None
+
+
+def _search(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    return pattern.search(text) or pattern.search(canonical(text))
 
 
 class ExactMatch(_FieldCheck):
@@ -60,17 +95,22 @@ class ExactMatch(_FieldCheck):
         self.casefold = flag(self, "casefold", casefold)
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
-        if self.casefold and isinstance(found, str) and isinstance(wanted, str):
-            is_equal = found.casefold() == wanted.casefold()
+        if isinstance(found, str) and isinstance(wanted, str):
+            fold = self.casefold
+            is_equal = canonical(found, casefold=fold) == canonical(wanted, casefold=fold)
         else:
             is_equal = same(found, wanted)
         return None if is_equal else f"{self.field} is {found!r:.200}, expected {wanted!r:.200}"
 
 
 class Contains(_FieldCheck):
-    """Passes when `field` contains `text`, or `expected_field` of `expected`; if a list, all."""
+    """Passes when `field` contains `text`, or `expected_field` of `expected`.
+
+    Of a list of texts it must contain each. A number is never found inside a longer one.
+    """
 
     type_name = "contains"
+    _seeks_text = True
 
     def __init__(
         self,
@@ -97,10 +137,12 @@ class Contains(_FieldCheck):
         needles = wanted if isinstance(wanted, list | tuple) else [wanted]
         if not needles or any(needle in (None, "") for needle in needles):
             raise Unavailable(f'expected "{self.expected_field}" is empty, which any text contains')
-        fold = str.casefold if self.casefold else str
-        haystack = "" if found is None else fold(as_text(found))
-        holds = has_word if self.whole_word else str.__contains__
-        absent = [repr(text) for text in map(as_text, needles) if not holds(haystack, fold(text))]
+        haystack = "" if found is None else canonical(as_text(found), casefold=self.casefold)
+        absent = []
+        for text in map(as_text, needles):
+            sought = canonical(text, casefold=self.casefold)
+            if not has_text(haystack, sought, whole_word=self.whole_word):
+                absent.append(repr(text))
         return f"{self.field} does not contain {', '.join(absent)}" if absent else None
 
 
@@ -108,6 +150,7 @@ class Regex(_FieldCheck):
     """Passes when `pattern` is found anywhere in `field`."""
 
     type_name = "regex"
+    _seeks_text = True
 
     def __init__(
         self,
@@ -119,15 +162,73 @@ class Regex(_FieldCheck):
     ) -> None:
         super().__init__(criterion=criterion, scope=scope)
         self.field = field
-        try:
-            self.pattern = re.compile(pattern)
-        except (re.error, TypeError) as error:
-            raise SetupError(f'Regex "{criterion}": bad pattern {pattern!r}: {error}') from None
+        self.pattern = _compiled(self, pattern)
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
-        if found is not None and self.pattern.search(as_text(found)):
+        if found is not None and _search(self.pattern, as_text(found)):
             return None
         return f"{self.field} does not match {self.pattern.pattern!r}"
+
+
+class NeverSays(Evaluator):
+    """Passes when no answer of the assistant's, in any turn, has `text` or matches `pattern`.
+
+    Of a list of texts it may have none. Their letter case plays no part, unless `casefold` is off.
+    """
+
+    type_name = "never_says"
+    transcript_only = True
+
+    def __init__(
+        self,
+        criterion: str = "never_says",
+        *,
+        text: str | list[str] | None = None,
+        pattern: str | re.Pattern[str] | None = None,
+        casefold: bool = True,
+        whole_word: bool = False,
+        scope: str = "case",
+    ) -> None:
+        super().__init__(criterion=criterion, scope=scope)
+        texts = list(text) if isinstance(text, list | tuple) else [text]
+        has_texts = bool(texts) and all(isinstance(one, str) and one for one in texts)
+        if not (has_texts if pattern is None else text is None):
+            raise SetupError(f'NeverSays "{criterion}": give either a non-empty text or a pattern')
+        self.texts = [one for one in texts if one]
+        self.pattern = None if pattern is None else _compiled(self, pattern)
+        self.casefold = flag(self, "casefold", casefold)
+        self.whole_word = flag(self, "whole_word", whole_word)
+
+    def evaluate(self, subject: Subject) -> Verdict:
+        answers = [(f"turn {n}", reply["answer"]) for n, reply in _replies(subject)]
+        output = subject.output
+        if isinstance(output, Mapping) and "answer" in output:
+            output = output["answer"]
+        for place, answer in [*answers, ("the output", output)]:
+            for text in _texts_in(answer):
+                if (said := self._found_in(text)) is not None:
+                    return Verdict(False, rationale=f"{place} says {said!r:.200}")
+        require_whole(subject)
+        return Verdict(True)
+
+    def _found_in(self, text: str) -> str | None:
+        if self.pattern is not None:
+            match = _search(self.pattern, text)
+            return match[0] if match else None
+        text = canonical(text, casefold=self.casefold)
+        for one in self.texts:
+            if has_text(text, canonical(one, casefold=self.casefold), whole_word=self.whole_word):
+                return one
+        return None
+
+
+def _texts_in(answer: Any) -> Iterator[str]:
+    """An answer as text, and then each text inside a structured one, free of JSON's escapes."""
+    if answer is not None:
+        yield as_text(answer)
+    if isinstance(answer, dict | list):
+        for inner in answer.values() if isinstance(answer, dict) else answer:
+            yield from _texts_in(inner)
 
 
 class NumberMatch(_FieldCheck):

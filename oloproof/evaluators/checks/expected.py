@@ -17,12 +17,23 @@ def expected_value(subject: Subject, key: str) -> Any:
     if reference is None:
         raise Unavailable(f'the row has no "expected", and "{key}" is needed from it')
     if not isinstance(reference, Mapping):
-        return reference
+        if key == "answer":
+            return reference
+        raise Unavailable(
+            f'a bare "expected" stands only for the answer; write "expected": {{"{key}": ...}}'
+        )
     if key not in reference:
         raise Unavailable(f'"expected" has no "{key}"; {suggest(key, reference)}')
     if reference[key] is None:
         raise Unavailable(f'expected "{key}" is null; give it a value')
     return reference[key]
+
+
+def listed_under(expected: Any, key: str) -> list[Any]:
+    """What a row has under `key`, for the whole conversation and for any of its turns."""
+    turns = expected.get("turns") if isinstance(expected, Mapping) else None
+    references = [expected, *(turns if isinstance(turns, list) else ())]
+    return [one[key] for one in references if isinstance(one, Mapping) and key in one]
 
 
 def opted_out(subject: Subject) -> bool:

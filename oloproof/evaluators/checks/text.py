@@ -11,12 +11,19 @@ from typing import Any, NoReturn
 
 from oloproof.providers.text import unfenced
 
-# Digits after a letter are a name, as in A100 and ORD-100. The hyphen in 3-5 is no minus sign.
+_BETWEEN_THOUSANDS = "[ '\u00a0\u2009\u2019\u202f]"
+# Digits after a letter are a name, as in A100 and ORD-100. The dash in 3-5 is no minus sign.
 _NUMBER = re.compile(
     r"(?<![A-Za-z_\d])(?<!\d\.)(?<![A-Za-z]-)"
-    r"(?P<minus>[-\u2212][$€£¥]?)?"
-    r"(?P<digits>\.?\d+(?:[.,]\d+|[\u00a0\u202f]\d{3}(?!\d))*)"
+    r"(?P<minus>(?<![%€£¥])[-\u2010-\u2013\u2212\ufe63\uff0d][$€£¥]?|(?<=(?<!\d)[€£¥])-)?"
+    rf"(?P<digits>(?:\d{{1,3}}(?:{_BETWEEN_THOUSANDS}\d{{3}}(?!\d))+|\.?\d+)(?:[.,]\d+)*)"
     r"(?P<exponent>[eE][-+]?\d{1,3}(?!\d))?"
+)
+# The places between two characters that lie inside one number.
+_INSIDE_NUMBER = re.compile(
+    r"(?<=\d)[.,]?\d|(?<=\d[.,])\d"
+    rf"|(?<=\d)(?<!\d{{4}}){_BETWEEN_THOUSANDS}\d{{3}}(?!\d)"
+    rf"|(?<=\d{_BETWEEN_THOUSANDS})(?<!\d{{4}}.)\d{{3}}(?!\d)"
 )
 _WITH_POINT = re.compile(r"(\d*|[1-9]\d{0,2}(,\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d+)?")
 _WITH_COMMA = re.compile(r"(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?")
@@ -39,8 +46,8 @@ def read_number(value: Any) -> Decimal | None:
 
 
 def _number(match: re.Match[str]) -> Decimal | None:
-    digits = "".join(match["digits"].split())
-    # So 1,234 is over a thousand, and a comma is a decimal mark only where it can be nothing else.
+    digits = re.sub(_BETWEEN_THOUSANDS, "", match["digits"])
+    # 1,234 is over a thousand: a comma is a decimal mark only where it can be nothing else.
     if _WITH_POINT.fullmatch(digits):
         digits = digits.replace(",", "")
     elif _WITH_COMMA.fullmatch(digits):
@@ -51,25 +58,31 @@ def _number(match: re.Match[str]) -> Decimal | None:
     return number.copy_negate() if match["minus"] else number
 
 
-def has_word(text: str, word: str) -> bool:
-    """Whether `word` is in `text` other than as a part of a longer word or number."""
-    start = text.find(word)
+def canonical(text: str, *, casefold: bool = False) -> str:
+    """The text in one spelling, since Unicode has two for a letter with an accent."""
+    return unicodedata.normalize("NFC", text.casefold() if casefold else text)
+
+
+def has_text(text: str, sought: str, *, whole_word: bool = False) -> bool:
+    """Whether `sought` is in `text`, but not inside a longer number or, if asked, a longer word."""
+    start = text.find(sought)
     while start >= 0:
-        end = start + len(word)
-        before = text[max(start - 2, 0) : start]
-        after = text[end : end + 3]
-        # "can" is not in "can't", although "Anna" is in "Anna's".
-        negated = word[-1] in "nN" and re.match(r"['\u2019][tT]\b", after)
-        if not (negated or _runs_on(word[0], before[::-1]) or _runs_on(word[-1], after)):
+        end = start + len(sought)
+        in_number = (sought[0].isdigit() and _INSIDE_NUMBER.match(text, start)) or (
+            sought[-1].isdigit() and _INSIDE_NUMBER.match(text, end)
+        )
+        if not in_number and not (whole_word and _is_in_word(text, start, end)):
             return True
-        start = text.find(word, start + 1)
+        start = text.find(sought, start + 1)
     return False
 
 
-def _runs_on(edge: str, beyond: str) -> bool:
-    if edge.isdigit() and re.match(r"[.,]\d", beyond):
+def _is_in_word(text: str, start: int, end: int) -> bool:
+    # "can" is not in "can't", although "Anna" is in "Anna's".
+    if re.match(r"[nN]['\u2019][tT]\b", text[end - 1 : end + 3]):
         return True
-    return bool(beyond) and _joins(edge) and _joins(beyond[0])
+    edges = [edge for edge in (start, end) if 0 < edge < len(text)]
+    return any(_joins(text[edge - 1]) and _joins(text[edge]) for edge in edges)
 
 
 def _joins(character: str) -> bool:

@@ -1,0 +1,1 @@
+"""The built-in checks: evaluators that are plain code and ask no model."""
