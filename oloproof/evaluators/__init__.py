@@ -1,13 +1,39 @@
 """Code checks and model judges, and what is needed to write more."""
 
 from oloproof.evaluators.base import Evaluator, evaluator
-from oloproof.evaluators.checks.answers import Contains, ExactMatch, JsonMatch, JsonSchema, NeverSays, NumberMatch, Regex
+from oloproof.evaluators.checks.answers import (
+    Contains,
+    ExactMatch,
+    JsonMatch,
+    JsonSchema,
+    NeverSays,
+    NumberMatch,
+    Regex,
+)
 from oloproof.evaluators.checks.conversation import ConversationCompleted, EndState, EveryTurn
 from oloproof.evaluators.checks.limits import MaxCost, MaxLatency, MaxTokens
-from oloproof.evaluators.checks.tools import NoToolError, NoToolLoop, ToolCalled, ToolNotCalled, ToolOrder
+from oloproof.evaluators.checks.tools import (
+    NoToolError,
+    NoToolLoop,
+    ToolCalled,
+    ToolNotCalled,
+    ToolOrder,
+)
 from oloproof.evaluators.checks.tools_match import ToolsMatch
-from oloproof.evaluators.judges.builtin import ConversationCompleteness, GoalReached, Groundedness, KnowledgeRetention, RelevanceToQuery, UserFrustration
-from oloproof.evaluators.judges.custom import ConversationJudge, RubricJudge, TemplateJudge, make_judge
+from oloproof.evaluators.judges.builtin import (
+    ConversationCompleteness,
+    GoalReached,
+    Groundedness,
+    KnowledgeRetention,
+    RelevanceToQuery,
+    UserFrustration,
+)
+from oloproof.evaluators.judges.custom import (
+    ConversationJudge,
+    RubricJudge,
+    TemplateJudge,
+    make_judge,
+)
 from oloproof.evaluators.judges.pairwise import PairwiseJudge
 from oloproof.model.case import NOT_APPLICABLE, Subject, Verdict
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from model_server import verdict
 
-from oloproof.evaluators import judges
 from oloproof.evaluators import (
+    ConversationCompleteness,
     ConversationJudge,
     GoalReached,
     Groundedness,
@@ -52,6 +52,14 @@ MESSAGES = [
     {"turn": 3, "role": "user", "content": "q3"},
     {"turn": 3, "role": "assistant", "content": None},
 ]
+BUILT_IN = (
+    ConversationCompleteness,
+    KnowledgeRetention,
+    UserFrustration,
+    GoalReached,
+    RelevanceToQuery,
+    Groundedness,
+)
 RUBRIC = {"criterion": "c", "rubric_text": "r"}
 LABELS = {"feedback_value_type": Literal["good", "bad"], "passing": "good"}
 STARS = {"feedback_value_type": int, "score_range": (1, 5)}
@@ -351,7 +359,7 @@ def test_the_fingerprint_names_what_changed(server):
     )
 
 
-@pytest.mark.parametrize("kind", judges.JUDGE_TYPES[4:])
+@pytest.mark.parametrize("kind", BUILT_IN)
 def test_built_ins_need_no_argument_and_describe_their_labels(kind):
     judge = kind()
     assert (judge.criterion, judge.is_judge, judge.needs_conversation) == (
@@ -409,5 +417,5 @@ def test_goal_reached_needs_a_goal():
 
 def test_prompts_change_only_on_purpose():
     """A new digest voids users' validations and cached replies: say so in the changelog."""
-    built_in = [kind()._identity() for kind in judges.JUDGE_TYPES[4:]]
+    built_in = [kind()._identity() for kind in BUILT_IN]
     assert digest(built_in) == "3c2547abbbb3029324eee06bd16142ea"

@@ -12,11 +12,18 @@ from typing import Any
 from oloproof.evaluators.base import Evaluator, flag
 from oloproof.evaluators.checks.conversation import opening_of, require_whole, turns_of
 from oloproof.evaluators.checks.expected import differences, expected_value, opted_out, same
-from oloproof.evaluators.checks.text import canonical, has_text, json_in, numbers_in, read_number, refuse_constant
-from oloproof.model.spec import SAID_IN_TURN
+from oloproof.evaluators.checks.text import (
+    canonical,
+    has_text,
+    json_in,
+    numbers_in,
+    read_number,
+    refuse_constant,
+)
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, Unavailable
+from oloproof.model.spec import SAID_IN_TURN
 from oloproof.model.words import some, suggest
 
 

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from oloproof.evaluators.apply import CUT_OFF, UNANSWERED, Asserted, answered_turns, settle, value_of
+from oloproof.evaluators.apply import (
+    CUT_OFF,
+    UNANSWERED,
+    Asserted,
+    answered_turns,
+    settle,
+    value_of,
+)
 from oloproof.evaluators.base import Evaluator, bind, flag
 from oloproof.evaluators.checks.expected import differences, expected_value
 from oloproof.evaluators.fingerprint import specify
@@ -197,7 +204,9 @@ class EveryTurn(ConversationCheck):
                 if not judgment.asserted:
                     return Verdict(False, rationale=rationale)
                 # A plain failure in a later turn would count under every rule, so look on.
-                asserted = asserted or Asserted(False, rationale=rationale, metadata=judgment.metadata)
+                asserted = asserted or Asserted(
+                    False, rationale=rationale, metadata=judgment.metadata
+                )
             if judgment.error is not None:
                 gap = gap or f"turn {index}: {judgment.error}"
             applicable = applicable or not judgment.excluded

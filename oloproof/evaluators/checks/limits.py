@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from oloproof.evaluators.base import Evaluator
 from oloproof.evaluators.checks.conversation import ConversationCheck, require_whole, turns_of
+from oloproof.messages.costs import cost_of, replies_in, total_tokens
 from oloproof.model.case import Recording, Subject, Verdict
 from oloproof.model.errors import SetupError, Unavailable
-from oloproof.model.usage import Price, cost_of, replies_in, total_tokens
+from oloproof.model.usage import Price
 
 if TYPE_CHECKING:
     from oloproof.providers import Models
@@ -131,4 +132,4 @@ class MaxCost(_SpendingCheck):
         return super()._identity() | {"model": self.model, "prices": prices}
 
     def _spent_on(self, reply: Any) -> float:
-        return cost_of(reply, self._prices, self.model or "")
+        return cost_of(reply, self._prices, self.model or "", listed=True)

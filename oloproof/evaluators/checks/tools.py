@@ -17,7 +17,12 @@ from typing import Any
 
 from oloproof.evaluators.apply import CUT_OFF, Asserted
 from oloproof.evaluators.base import Evaluator, flag
-from oloproof.evaluators.checks.conversation import ConversationCheck, is_cut_off, opening_of, turns_of
+from oloproof.evaluators.checks.conversation import (
+    ConversationCheck,
+    is_cut_off,
+    opening_of,
+    turns_of,
+)
 from oloproof.evaluators.checks.expected import expected_value, listed_under, opted_out, same
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.codec import digest
@@ -41,7 +46,9 @@ class Calls:
         turns = turns_of(subject)
         for turn in turns:
             if turn.unseen_calls:
-                raise Unavailable(f"tool calls are unseen in turn {turn.index}: {turn.unseen_calls}")
+                raise Unavailable(
+                    f"tool calls are unseen in turn {turn.index}: {turn.unseen_calls}"
+                )
         self.made = [call for turn in turns for call in turn.calls]
         # The first turn answers for the calls of an opening message.
         if with_opening and (subject.turn is None or subject.turn.index == 1):
@@ -104,7 +111,9 @@ def _letters(name: str) -> str:
 
 def _is_one_edit_from(one: str, other: str) -> bool:
     """Whether at most one letter was added, dropped, replaced or swapped with its neighbour."""
-    alike = len(os.path.commonprefix([one, other]))
+    alike = 0
+    while alike < len(one) and one[alike] == other[alike : alike + 1]:
+        alike += 1
     one = one[alike:]
     other = other[alike:]
     is_swap = one[:2] == other[1::-1] and one[2:] == other[2:]
@@ -224,7 +233,9 @@ class _CallSearch(ConversationCheck):
         """Whether there is such a call, and what was called, in words."""
         named = [call for call in calls.made if call.name == name]
         for call in named:
-            if call.status in self.statuses and (not arguments or _matches(call.arguments, arguments)):
+            if call.status in self.statuses and (
+                not arguments or _matches(call.arguments, arguments)
+            ):
                 return True, f"called {show_call(call)}"
         if named:
             return False, f"only called {some(map(show_call, named), 3)}"

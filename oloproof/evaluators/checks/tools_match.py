@@ -116,9 +116,9 @@ class ToolsMatch(ConversationCheck):
         key = self.expected_field
         reference = subject.reference
         # ADK lists the calls turn by turn, and a whole conversation expects them all.
-        if isinstance(reference, dict) and key not in reference and subject.turn is None:
-            if lists := listed_under(reference, key):
-                return [entry for listed in lists for entry in _as_list(listed, key)]
+        lists = listed_under(reference, key)
+        if lists and key not in reference and subject.turn is None:
+            return [entry for listed in lists for entry in _as_list(listed, key)]
         return _as_list(expected_value(subject, key), key)
 
 
@@ -175,7 +175,9 @@ def _fitting_calls(wanted: Sequence[_ExpectedCall], calls: Sequence[ToolCall]) -
         if (one.name, shape) not in indexes:
             index = indexes[one.name, shape] = collections.defaultdict(list)
             for position in by_name[one.name]:
-                index[_values_at(shape, calls[position].arguments) if shape else ()].append(position)
+                index[_values_at(shape, calls[position].arguments) if shape else ()].append(
+                    position
+                )
         fits.append(indexes[one.name, shape][_values_at(shape, one.arguments)])
     return fits
 
