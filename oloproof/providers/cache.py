@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,28 @@ class ReplyCache:
         stored = json.dumps(reply)  # Unlike SQLite, JSON can hold half a surrogate pair.
         self._execute(_PUT, key, stored, digest([key, stored]))
 
+    @contextmanager
+    def asking(self, key: str, check_running: Callable[[], None]) -> Iterator[None]:
+        """Wait until no other thread or process is asking for this reply, and keep them waiting.
+
+        Those who waited then find the reply here. The system frees a killed process's lock.
+        """
+        import filelock
+
+        path = self.path.with_name("asking") / key
+        lock = filelock.FileLock(path)
+        with suppress(OSError, NotImplementedError):  # Without a lock, a reply may cost twice.
+            while not lock.is_locked:
+                check_running()
+                with suppress(filelock.Timeout):
+                    lock.acquire(timeout=0.2, poll_interval=0.02)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+            lock.release()
+
     def _execute(self, statement: str, *values: str) -> Any:
         import sqlite3
 
@@ -41,6 +63,7 @@ class ReplyCache:
             with closing(sqlite3.connect(self.path, timeout=5, isolation_level=None)) as database:
                 # The journal still covers a killed process, and the checksum a power cut.
                 database.execute("PRAGMA synchronous = OFF")
+                database.execute("PRAGMA secure_delete = ON")  # A replaced reply may hold a key.
                 database.execute(_TABLE)
                 return database.execute(statement, values).fetchone()
         except (OSError, sqlite3.Error) as error:

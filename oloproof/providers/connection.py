@@ -1,105 +1,133 @@
-"""HTTP to one endpoint: a deadline on each attempt, and a back-off that every thread shares."""
+"""Get a reply from one model: retry what may pass, and stop waiting for an outage that lasts."""
 
 from __future__ import annotations
 
 import itertools
-import json
-import queue
+import re
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from oloproof.model.errors import ProviderRefusedError, Unavailable, describe
+from oloproof.model.errors import Unavailable
 from oloproof.model.words import count
 from oloproof.providers import wire
-from oloproof.providers.credentials import certificate_authorities
-from oloproof.providers.failures import KeyRefused, RateLimited, Transient, failure, failure_within
-from oloproof.providers.settings import Endpoint
+from oloproof.providers.failures import (
+    KeyRefused,
+    NeedsResponsesApi,
+    RateLimited,
+    Rejected,
+    failure,
+    failure_within,
+)
+from oloproof.providers.settings import Endpoint, Settings
+from oloproof.providers.transport import EVENT_STREAM, STOPPED, Response, Transient, Transport
 
 if TYPE_CHECKING:
-    import requests
     import tenacity
-
-T = TypeVar("T")
 
 FIRST_DELAY = 0.5
 LONGEST_DELAY = 120
-LARGEST_REPLY = 8 * 2**20
-STOPPED = "the run stopped before the model answered"
-_CHECK_AUTHORITIES = "name the authority's file in SSL_CERT_FILE or REQUESTS_CA_BUNDLE"
 # In units of FIRST_DELAY. Together they outlast a quota that is counted by the minute.
 _QUOTA_DELAYS = (2, 8, 32, 96)
 _QUOTA_ROUNDS = 20
 
+# After this many requests in a row have failed, retries stop. After twice as many, if trying once
+# has also wasted some seconds, requests are no longer sent.
+_FAILURES_IN_OUTAGE = 3
+_MOST_WASTED_SECONDS = 10
+_SHORTEST_REST = 30
 
-@attrs.define(kw_only=True, eq=False)
-class _Attempt:
-    """One request, between the thread that sends it and the thread that waits for it."""
+# A server that refuses one of these fields may take the other.
+_OTHER_NAMES = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 
-    data: bytes
-    timeout: float
-    deadline: float
-    streamed: bool
-    received: queue.SimpleQueue[bytes | BaseException | None] = attrs.Factory(queue.SimpleQueue)
-    """Pieces of the reply, and then None or what went wrong."""
-    abandoned: bool = False
+
+@attrs.define(kw_only=True)
+class _Outage:
+    """The requests that have been given up since one last succeeded."""
+
+    began: float = attrs.Factory(lambda: time.monotonic())
+    failures: int = 0
+    cause: str = ""
+    wasted: float = 0.0
+    """The seconds spent on requests that were only tried once."""
+    next_try: float | None = None
+    """Set once requests are no longer sent. One may go at this time, to see if it is over."""
+
+    def rest(self) -> None:
+        """Send nothing for as long again as the outage has lasted. A day has at most 12 rests."""
+        now = time.monotonic()
+        self.next_try = now + max(now - self.began, _SHORTEST_REST)
 
 
 class Connection:
-    """Safe to share between threads."""
+    """The way to one model. Threads share it, and so they back off together."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
+        """Where requests go. It moves to the Responses API if only that serves the model."""
+        self.changes: dict[str, str | None] = {}
+        """The optional fields that the server refused, each with the name that it took, if any."""
+        self._transport = Transport()
         self._changed = threading.Condition()
         self._closed = False
         self._resume_at = 0.0
-        self._idle: list[requests.Session] = []  # A session serves one thread at a time.
-        self._attempts: set[_Attempt] = set()
-        self._ever_answered = False
-        self._ever_gave_up = False
+        self._in_flight: set[object] = set()
         self._successes = 0
-        self._quota_is_spent = False
+        self._ever_answered = False
+        self._outage: _Outage | None = None
 
     def close(self) -> None:
         """Fail every waiting and later request, without waiting for any."""
+        self._transport.close()
         with self._changed:
             self._closed = True
-            for attempt in self._attempts:
-                attempt.received.put(Unavailable(STOPPED))
-            idle = self._idle
-            self._idle = []
             self._changed.notify_all()
-        for session in idle:
-            session.close()
 
-    def complete(self, body: dict[str, Any], timeout: float, max_retries: int) -> wire.Completion:
-        """Raises `Unavailable`, or `ProviderRefusedError` where no later request can succeed."""
-        reply = self._retry(lambda: b"".join(self._exchange(body, timeout, False)), max_retries)
-        return wire.read_completion(self.endpoint, _text(reply))
+    @contextmanager
+    def post(
+        self, body: dict[str, Any], settings: Settings, optional: Collection[str] = ()
+    ) -> Iterator[Response]:
+        """A successful response. Only a stream of events can still fail while it is read.
 
-    def stream(self, body: dict[str, Any], timeout: float, max_retries: int) -> Iterator[bytes]:
-        """The reply's bytes as they arrive. Once any has, a failure is no longer retried."""
+        The `optional` fields are left out or renamed if the server refuses them. This raises
+        `Unavailable`, or `ProviderRefusedError` where no later request can succeed.
+        """
+        optional = set(optional).intersection(body).difference(settings.parameters)
+        refused = optional.intersection(self.changes)
+        with ExitStack() as opened:
+            while True:
+                endpoint = self.endpoint
+                try:
+                    response = self._retry(endpoint, _without(body, refused), settings, opened)
+                    break
+                except NeedsResponsesApi:
+                    if endpoint.api != "chat":
+                        raise
+                    self.endpoint = endpoint.at_responses_api()
+                except Rejected as error:
+                    named = optional.intersection(re.findall(r"\w+", error.complaint))
+                    if named <= refused:
+                        raise
+                    refused |= named
+            # A change is remembered only now that it has helped.
+            with self._changed:
+                self.changes = self.changes | {name: _OTHER_NAMES.get(name) for name in refused}
+            yield response
 
-        def begin() -> tuple[bytes, Iterator[bytes]]:
-            pieces = self._exchange(body, timeout, True)
-            return next(pieces, b""), pieces
-
-        first, rest = self._retry(begin, max_retries)
-        yield first
-        yield from rest
-
-    def _retry(self, attempt: Callable[[], T], max_retries: int) -> T:
+    def _retry(
+        self, endpoint: Endpoint, body: dict[str, Any], settings: Settings, opened: ExitStack
+    ) -> Response:
         import tenacity
 
-        # Where waiting has been tried and was no use, do not make every case sit through it.
-        hopeless = self._quota_is_spent or (self._ever_gave_up and not self._ever_answered)
-        attempts = 1 if hopeless else max_retries + 1
+        started = time.monotonic()
+        in_outage = self._check_outage()
+        attempts = 1 if in_outage else settings.max_retries + 1
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(Transient),
+            retry=tenacity.retry_if_exception(_is_worth_waiting_for),
             stop=tenacity.stop_after_attempt(attempts),
             wait=_back_off,
             sleep=self._hold,
@@ -110,26 +138,51 @@ class Connection:
             rounds += 1
             successes_before = self._successes
             try:
-                return retrying(attempt)
+                return retrying(self._attempt, endpoint, body, settings.timeout, opened)
             except Transient as error:
-                if isinstance(error, RateLimited) and attempts > len(_QUOTA_DELAYS):
-                    self._quota_is_spent = not self._others_succeed(successes_before)
-                    # The quota was renewed and other threads used it up, so our turn will come.
-                    if not self._quota_is_spent and rounds < _QUOTA_ROUNDS:
-                        continue
-                self._ever_gave_up = True
+                if not _is_worth_waiting_for(error):
+                    wait = f"{error.delay:.0f} s"
+                    raise Unavailable(f"{error}. It asks for a wait of {wait}; run later") from None
+                outlasted_quota = isinstance(error, RateLimited) and attempts > len(_QUOTA_DELAYS)
+                # If other threads used up the renewed quota, our turn will come.
+                may_wait_again = outlasted_quota and rounds < _QUOTA_ROUNDS
+                if may_wait_again and self._others_succeed(successes_before, settings.timeout):
+                    continue
                 self._hold(error.delay or 0)
+                wasted = time.monotonic() - started if in_outage else 0
+                is_hopeless = outlasted_quota or not self._ever_answered
+                self._note_failure(str(error), wasted, settings.timeout, is_hopeless)
                 made = count(rounds * attempts, "attempt")
                 raise Unavailable(f"{error} (gave up after {made})") from None
 
-    def _others_succeed(self, successes_before: int) -> bool:
+    def _check_outage(self) -> bool:
+        """Whether a request gets only one attempt. Raises `Unavailable` if it gets none."""
+        with self._changed:
+            outage = self._outage
+            if outage is None:
+                return False
+            if outage.next_try is not None:
+                if time.monotonic() < outage.next_try:
+                    raise Unavailable(f"{outage.cause} (not asked again during this outage)")
+                outage.rest()
+            return outage.failures >= _FAILURES_IN_OUTAGE
+
+    def _note_failure(self, cause: str, wasted: float, timeout: float, is_hopeless: bool) -> None:
+        with self._changed:
+            outage = self._outage = self._outage or _Outage()
+            outage.failures = max(outage.failures + 1, _FAILURES_IN_OUTAGE if is_hopeless else 0)
+            outage.cause = cause
+            outage.wasted += wasted
+            is_costly = outage.wasted >= min(timeout, _MOST_WASTED_SECONDS)
+            if outage.failures >= 2 * _FAILURES_IN_OUTAGE and is_costly:
+                outage.rest()
+
+    def _others_succeed(self, successes_before: int, timeout: float) -> bool:
         """A refusal comes sooner than a reply, so this waits for the requests now in flight."""
         with self._changed:
-            in_flight = set(self._attempts)
-            longest = max((attempt.timeout for attempt in in_flight), default=0)
+            others = set(self._in_flight)
             self._changed.wait_for(
-                lambda: self._successes > successes_before or not in_flight & self._attempts,
-                longest,
+                lambda: self._successes > successes_before or not others & self._in_flight, timeout
             )
             return self._successes > successes_before
 
@@ -138,148 +191,80 @@ class Connection:
         with self._changed:
             self._resume_at = max(self._resume_at, time.monotonic() + seconds)
 
-    def _exchange(self, body: dict[str, Any], timeout: float, streamed: bool) -> Iterator[bytes]:
-        """One attempt. A socket's timeout restarts with each byte, so a second thread sends it."""
-        data = json.dumps(body, ensure_ascii=False).encode(errors="replace")
+    def _attempt(
+        self, endpoint: Endpoint, body: dict[str, Any], timeout: float, opened: ExitStack
+    ) -> Response:
+        """Send the request once, and once more if a fresh token may help."""
+        credentials = endpoint.credentials
+        keys: list[str] = []
+
+        def headers() -> dict[str, str]:
+            keys.append(credentials.renew(keys[0]) if keys else credentials.current_key())
+            return wire.headers(endpoint, keys[-1])
+
+        if endpoint.api == "responses":
+            body = wire.for_responses_api(body)
+        with self._taking_turn():
+            try:
+                return self._open(endpoint, body, headers, timeout, opened)
+            except KeyRefused:
+                if credentials.ask_for_key is None:
+                    raise
+                return self._open(endpoint, body, headers, timeout, opened)
+
+    @contextmanager
+    def _taking_turn(self) -> Iterator[None]:
+        """Wait out the shared back-off, and then tell the other threads how the attempt went."""
+        attempt = object()
         with self._changed:
             while not self._closed and (left := self._resume_at - time.monotonic()) > 0:
                 self._changed.wait(left)
             if self._closed:
                 raise Unavailable(STOPPED)
-            deadline = time.monotonic() + timeout
-            attempt = _Attempt(data=data, timeout=timeout, deadline=deadline, streamed=streamed)
-            self._attempts.add(attempt)
-        succeeded = False
+            self._in_flight.add(attempt)
         try:
-            threading.Thread(
-                target=self._send, args=(attempt,), name="oloproof-request", daemon=True
-            ).start()
-            while (piece := self._next_piece(attempt)) is not None:
-                yield piece
-            succeeded = True
-        finally:
-            attempt.abandoned = True
+            yield
             with self._changed:
-                self._attempts.discard(attempt)
-                if succeeded:
-                    self._successes += 1
-                    self._quota_is_spent = False
+                self._successes += 1
+                self._outage = None
+        finally:
+            with self._changed:
+                self._in_flight.discard(attempt)
                 self._changed.notify_all()
 
-    def _next_piece(self, attempt: _Attempt) -> bytes | None:
-        try:
-            piece = attempt.received.get(timeout=max(attempt.deadline - time.monotonic(), 0))
-        except queue.Empty:
-            raise self._late(attempt) from None
-        if isinstance(piece, BaseException):
-            raise piece
-        return piece
-
-    def _late(self, attempt: _Attempt) -> Transient:
-        return Transient(f"{self.endpoint} timed out after {attempt.timeout:g} s; raise timeout=")
-
-    # The methods below run on the attempt's own thread.
-
-    def _send(self, attempt: _Attempt) -> None:
-        credentials = self.endpoint.credentials
-        try:
-            key = credentials.current_key()
-            try:
-                self._post(attempt, key)
-            except KeyRefused:
-                if credentials.ask_for_key is None:
-                    raise
-                self._post(attempt, credentials.renew(key))
-            attempt.received.put(None)
-        except Exception as error:
-            attempt.received.put(error)
-
-    def _post(self, attempt: _Attempt, key: str) -> None:
-        if attempt.abandoned:  # The key was slow to come, and nobody would read a paid reply.
-            return
-        with (
-            self._session() as session,
-            session.post(
-                self.endpoint.url,
-                data=attempt.data,
-                headers=wire.headers(self.endpoint, key),
-                auth=lambda request: request,  # Otherwise .netrc would replace the key.
-                allow_redirects=False,  # Otherwise our headers would follow to another host.
-                verify=certificate_authorities(),
-                timeout=attempt.timeout + 1,  # This only ends a thread that was given up on.
-                stream=True,
-            ) as response,
-        ):
-            self._ever_answered = True
-            pieces = self._read(response, attempt)
-            first = next(pieces, b"")
-            # A JSON object is no stream of events, and may be an error in spite of the status.
-            if attempt.streamed and response.status_code == 200 and not first.startswith(b"{"):
-                for piece in itertools.chain([first], pieces):
-                    attempt.received.put(piece)
-                return
-            content = first + b"".join(pieces)
-        problem: Exception | None
-        if response.status_code == 200:
-            problem = failure_within(self.endpoint, response.headers, _text(content))
-        else:
-            problem = failure(self.endpoint, response.status_code, response.headers, _text(content))
-        if isinstance(problem, Transient) and (problem.delay or 0) > LONGEST_DELAY:
-            raise Unavailable(f"{problem}. It asks for a wait of {problem.delay:.0f} s; run later")
-        if problem is not None:
+    def _open(
+        self,
+        endpoint: Endpoint,
+        body: dict[str, Any],
+        headers: Callable[[], dict[str, str]],
+        timeout: float,
+        opened: ExitStack,
+    ) -> Response:
+        """Read as much of the reply as shows whether it is an error."""
+        opened.close()  # It holds the attempt before this one.
+        response = opened.enter_context(self._transport.post(endpoint.url, body, headers, timeout))
+        self._ever_answered = True
+        first = next(response.pieces, b"")
+        response = attrs.evolve(response, pieces=itertools.chain([first], response.pieces))
+        # Some servers answer with one JSON object although a stream was asked for.
+        if body.get("stream") and response.status == 200 and not first.startswith(b"{"):
+            return attrs.evolve(response, headers={"Content-Type": EVENT_STREAM})
+        text = response.text()
+        if response.status != 200:
+            raise failure(endpoint, response.status, response.headers, text)
+        if problem := failure_within(endpoint, response.headers, text):
             raise problem
-        attempt.received.put(content)
-
-    def _read(self, response: requests.Response, attempt: _Attempt) -> Iterator[bytes]:
-        pieces = response.iter_content(8192)
-        if attempt.streamed:  # `iter_content` may wait until it has filled a piece.
-            pieces = iter(lambda: response.raw.read1(8192, decode_content=True), b"")
-        size = 0
-        for piece in pieces:
-            size += len(piece)
-            if size > LARGEST_REPLY:
-                raise Unavailable(f"{self.endpoint} sent more than 8 MiB")
-            if attempt.abandoned or time.monotonic() > attempt.deadline:
-                raise self._late(attempt)
-            yield piece
-
-    @contextmanager
-    def _session(self) -> Iterator[requests.Session]:
-        """Lend a session, and put its errors into words that hold no secret."""
-        import requests
-        import urllib3
-
-        with self._changed:
-            session = self._idle.pop() if self._idle else requests.Session()
-        session.trust_env = self.endpoint.host != "localhost"  # Or HTTP_PROXY would get the key.
-        session.cookies.clear()  # They could carry one conversation into the next.
-        try:
-            yield session
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise self._broken(error) from None
-        except OSError as error:  # The file of certificate authorities is not there.
-            raise ProviderRefusedError(f"{error}; {_CHECK_AUTHORITIES}") from None
-        finally:
-            with self._changed:
-                if self._closed:
-                    session.close()
-                else:
-                    self._idle.append(session)
-
-    def _broken(self, error: BaseException) -> Unavailable:
-        import ssl
-
-        while error.__context__:  # The innermost says it plainly, and without the URL's query.
-            error = error.__context__
-        reason = self.endpoint.credentials.redact(describe(error))
-        said = f"the connection to {self.endpoint} failed: {reason:.200}"
-        if isinstance(error, ssl.SSLCertVerificationError):
-            return Unavailable(f"{said}; for a private authority, {_CHECK_AUTHORITIES}")
-        return Transient(said)
+        return Response(status=200, headers={}, pieces=iter([text.encode()]))
 
 
-def _text(content: bytes) -> str:
-    return content.decode("utf-8-sig", errors="replace")
+def _without(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
+    """The body with each refused field under its other name, or else left out."""
+    kept = {name: value for name, value in body.items() if name not in refused}
+    return kept | {_OTHER_NAMES[name]: body[name] for name in refused & _OTHER_NAMES.keys()}
+
+
+def _is_worth_waiting_for(error: BaseException) -> bool:
+    return isinstance(error, Transient) and (error.delay or 0) <= LONGEST_DELAY
 
 
 def _back_off(state: tenacity.RetryCallState) -> float:

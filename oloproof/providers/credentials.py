@@ -1,23 +1,20 @@
-"""Keys, tokens and headers: checked before they are sent, and kept out of everything we print."""
+"""Keys, tokens and headers. Each is checked before it is sent, and made known to the masker."""
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import re
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import attrs
 
 from oloproof.model.errors import ProviderRefusedError, SetupError, describe
-from oloproof.model.secrets import keep_secret
+from oloproof.privacy import keep_secret
 
-# A shorter key is a placeholder, such as "x", and may also be a part of ordinary words.
-_SHORTEST_SECRET = 8
-# A message may cut a quotation short in the middle of a secret. From this length, that part counts.
-_SHORTEST_PART = 12
 _KEY_PARAMETER = re.compile(r"(key|token|secret|password|auth|sig|signature|^code)$", re.IGNORECASE)
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _NO_SECRET = ("accept", "content-type")
@@ -50,24 +47,44 @@ def read_headers(owner: str, given: Mapping[Any, Any]) -> dict[str, str]:
 
 def _secrets_in(name: str, value: str) -> list[str]:
     """A header's value, and the token or the cookies in it, which a server may echo alone."""
-    if name.lower() in _NO_SECRET or not value:
+    if name.lower() in _NO_SECRET:
         return []
     if name.lower() == "cookie":
-        cookies = [cookie.partition("=")[2].strip() for cookie in value.split(";")]
-        return [value, *(cookie for cookie in cookies if len(cookie) >= _SHORTEST_SECRET)]
+        return [value, *(cookie.partition("=")[2] for cookie in value.split(";"))]
     return [value, re.sub(r"(?i)^(bearer|basic|token) +", "", value)]
 
 
-def keys_in_url(url: str) -> tuple[str, ...]:
-    """The keys in a URL's query, as written and as decoded. They are masked from now on."""
-    keys = []
-    for parameter in urlsplit(url).query.split("&"):
+def read_url(url: object) -> SplitResult | None:
+    """The parts of an HTTP URL that has no user name or password, or None for anything else.
+
+    Its password, and any key in its query, are masked from now on.
+    """
+    if not isinstance(url, str):
+        return None
+    try:
+        parts = urlsplit(url.strip())
+        is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return None
+    keys = [parts.password or ""]
+    for parameter in parts.query.split("&"):
         name, _, value = parameter.partition("=")
-        if _KEY_PARAMETER.search(name) and len(value) >= _SHORTEST_SECRET:
-            keys += [value, unquote(value)]
+        if _KEY_PARAMETER.search(name):
+            keys.append(value)
     for key in keys:
         keep_secret(key, "key")
-    return tuple(keys)
+        keep_secret(unquote(key), "key")
+    return parts if is_http and "@" not in parts.netloc else None
+
+
+def host_of(url: str) -> str:
+    """The URL's host, which is `localhost` for every spelling of this machine."""
+    host = urlsplit(url).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host
+    return "localhost" if address.is_loopback or address.is_unspecified else host
 
 
 def provider_headers(provider: str) -> dict[str, str]:
@@ -87,14 +104,6 @@ def provider_headers(provider: str) -> dict[str, str]:
     return headers
 
 
-def certificate_authorities() -> str | bool:
-    """The `verify` argument for `requests`, which by itself ignores SSL_CERT_FILE."""
-    for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"):
-        if path := os.environ.get(variable):
-            return path
-    return True
-
-
 @attrs.frozen(kw_only=True, repr=False)
 class Credentials:
     """What proves who we are to one endpoint. Safe to share between threads."""
@@ -105,8 +114,6 @@ class Credentials:
     """The user's `api_key=`, which gives a token that may expire."""
     headers: tuple[tuple[str, str], ...] = ()
     """The user's headers. A later one replaces an earlier one, or ours, of the same name."""
-    in_url: tuple[str, ...] = ()
-    """The keys in the URL's query, which only need masking."""
     source: str = attrs.field(default="", eq=False)
     """Where the key comes from, in words that are safe to print."""
     _tokens: list[str] = attrs.field(factory=list, init=False, eq=False)
@@ -137,39 +144,6 @@ class Credentials:
     def headers_with(self, key: str) -> list[tuple[str, str]]:
         value = f"Bearer {key}" if self.key_header == "Authorization" else key
         return [(self.key_header, value), *self.headers] if key else list(self.headers)
-
-    def redact(self, text: str, *, headers: bool = True, short: bool = True) -> str:
-        """`text` without the secrets, which servers echo.
-
-        `short` is for errors. It takes in short secrets too, and the beginning of a long one.
-        """
-        secrets = dict.fromkeys([self.key, *self._tokens, *self.in_url], "[key]")
-        for name, value in self.headers if headers else ():
-            secrets |= dict.fromkeys(_secrets_in(name, value), f"[{name}]")
-        longest_first = sorted(filter(None, secrets), key=len, reverse=True)
-        for secret in longest_first:
-            # Within JSON, a slash, a quote or a backslash may have a backslash before it.
-            signs = (rf"\\?{re.escape(c)}" if c in '/"\\' else re.escape(c) for c in secret)
-            pattern = "".join(signs)
-            if len(secret) >= _SHORTEST_SECRET:
-                text = re.sub(pattern, secrets[secret], text)
-            elif short:
-                text = re.sub(rf"\b{pattern}\b", secrets[secret], text)
-        for secret in longest_first if short else ():
-            text = _without_beginning(text, secret, secrets[secret])
-        return text
-
-
-def _without_beginning(text: str, secret: str, stand_in: str) -> str:
-    # A header such as Origin holds a URL, which begins as the endpoint's own may.
-    if len(secret) <= _SHORTEST_PART or secret.startswith(("http://", "https://")):
-        return text
-    masked, *others = text.split(secret[:_SHORTEST_PART])
-    rest = secret[_SHORTEST_PART:]
-    for piece in others:
-        shared = os.path.commonprefix([piece, rest])  # noqa: RUF071 (These are not paths.)
-        masked += stand_in + piece.removeprefix(shared)
-    return masked
 
 
 def _ask(ask_for_key: Callable[[], Any]) -> str:

@@ -11,10 +11,12 @@ from typing import Any
 
 from oloproof.model.errors import ProviderRefusedError, Unavailable
 from oloproof.providers.settings import Endpoint
+from oloproof.providers.transport import Transient, quoted
 
 _OVERFLOW = (
     "context_length_exceeded|exceed_context_size_error|prompt is too long|Request too large"
     "|maximum context length is|exceeds the maximum number of tokens"
+    "|greater than max_model_len|longer than the context length"
 )
 _SPENT = (
     "insufficient_quota|credit_balance_exhausted|credit balance is too low"
@@ -24,16 +26,11 @@ _SPENT = (
 )
 # LiteLLM and OpenRouter answer 400 where others answer 404.
 _UNKNOWN_MODEL = "Invalid model name passed in|is not a valid model ID"
+_NEEDS_RESPONSES_API = "only supported in v1/responses|not supported in the v1/chat/completions"
+# vLLM refuses a request whose prompt fits, if the prompt and the token limit together do not.
+_LIMIT_TOO_HIGH = "max_(completion_)?tokens|output tokens|in the completion"
 _MODERATED = "flagged_input|requires moderation|was flagged|content_policy_violation"
 _BAD_KEY = "API_KEY_INVALID|API key not valid|valid API key"  # Gemini's come as 400.
-
-
-class Transient(Unavailable):
-    """A failure that may pass. `delay` is how long the server asked us to wait."""
-
-    def __init__(self, message: str, delay: float | None = None) -> None:
-        super().__init__(message)
-        self.delay = delay
 
 
 class RateLimited(Transient):
@@ -48,6 +45,14 @@ class EmptyReply(Unavailable):
     """The model finished, and had written nothing."""
 
 
+class NeedsResponsesApi(ProviderRefusedError):
+    """The model exists, but OpenAI's Chat Completions API does not serve it."""
+
+
+class LimitTooHigh(Unavailable):
+    """The context cannot hold the prompt together with a reply as long as the token limit."""
+
+
 class Rejected(Unavailable):
     """A request that the server would not take. `complaint` may name the field at fault."""
 
@@ -59,8 +64,8 @@ class Rejected(Unavailable):
 def failure(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: str) -> Exception:
     """The exception for any status but 200. Envelopes vary, so codes are sought in the body."""
     error = _envelope(body)
-    message = " ".join(endpoint.credentials.redact(str(error.get("message") or body)).split())
-    said = f"{endpoint} answered HTTP {status}: {message!r:.400}"
+    message = str(error.get("message") or body)
+    said = f"{endpoint} answered HTTP {status}: {quoted(message)}"
     override = headers.get("x-should-retry")
     delay = _delay(headers, body)
     # This comes first because its body quotes the prompt, in which any other code could stand.
@@ -71,12 +76,15 @@ def failure(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: s
     if status == 402 or (status in (400, 403, 422, 429) and re.search(_SPENT, body)):
         return ProviderRefusedError(f"{said}. The quota or credit is spent; raise it and run again")
     if status == 413 or re.search(_OVERFLOW, body):
-        return Unavailable(f"the prompt overflowed the model's context or size limit: {said}")
+        overflow = LimitTooHigh if re.search(_LIMIT_TOO_HIGH, body) else Unavailable
+        return overflow(f"the prompt overflowed the model's context or size limit: {said}")
     if override == "true" or (override != "false" and (status in (408, 409, 429) or status >= 500)):
         return RateLimited(said) if status == 429 and delay is None else Transient(said, delay)
     if status in (401, 403) or (status == 400 and re.search(_BAD_KEY, body)):
         expired = status == 401 or "expired" in body.lower()
         return (KeyRefused if expired else ProviderRefusedError)(f"{said}. {_key_advice(endpoint)}")
+    if status in (400, 404) and re.search(_NEEDS_RESPONSES_API, body):
+        return NeedsResponsesApi(said)
     if status == 404 or (status == 400 and re.search(_UNKNOWN_MODEL, body)):
         return ProviderRefusedError(
             f"{said}. Check the model's name, and the base URL, which usually ends in /v1"

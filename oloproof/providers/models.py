@@ -1,24 +1,69 @@
-"""What one run's judges and simulated users share."""
+"""How a run's judges and simulated users ask their models, and what they share in doing so."""
 
 from __future__ import annotations
 
+import inspect
+import json
+import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
-from oloproof.model.errors import ProviderRefusedError, Unavailable
-from oloproof.model.usage import Price, Usage, price_of
+import attrs
+
+from oloproof.messages.costs import price_of
+from oloproof.model.codec import digest
+from oloproof.model.errors import ProviderRefusedError, Unavailable, describe
+from oloproof.model.usage import Price, Usage
+from oloproof.privacy import Masker, mask_keys
+from oloproof.providers import wire
 from oloproof.providers.cache import ReplyCache
-from oloproof.providers.clients import CallableClient, Client, HttpClient
-from oloproof.providers.connection import STOPPED, Connection
-from oloproof.providers.settings import Endpoint, Settings
+from oloproof.providers.connection import Connection
+from oloproof.providers.failures import LimitTooHigh
+from oloproof.providers.settings import COMPATIBLE, Endpoint, Settings
+from oloproof.providers.text import read_object
+from oloproof.providers.transport import STOPPED
+
+T = TypeVar("T")
+
+MAX_TOKENS = 4096
+
+# Some models refuse these fields. A reply is checked whether or not they were sent.
+_OPTIONAL = ("temperature", "store", "response_format", "output_config")
+_LIMITS = ("max_tokens", "max_completion_tokens")
+# Google warns that from version 3 on, Gemini may loop or reason worse at a lower temperature.
+_WANTS_OWN_TEMPERATURE = re.compile(r"gemini-(?![12]\b)", re.IGNORECASE)
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """What a callable provider receives."""
+
+    messages: list[dict[str, str]]
+    """A system message and a user message, each with `role` and `content`."""
+    schema: dict[str, Any]
+    """The JSON Schema of the reply."""
+    subject: Any
+    """What is judged, or what a simulated user sees."""
+
+
+class Client(Protocol):
+    """One judge's or simulated user's way to its model."""
+
+    identity: dict[str, Any]
+    """The parts of a fingerprint that say who answers."""
+
+    def ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]:
+        """What `read` makes of the reply. It raises `Unavailable` for one that is not valid."""
 
 
 class Models:
     """One run's cache, connections and counts. Safe to share between threads.
 
-    `on_usage` hears of each call and each cache hit, on the thread that asked.
+    `on_usage` hears of each call and each cache hit, on the thread that asked. `redact` holds the
+    patterns of personal data that must stay out of the cache.
     """
 
     def __init__(
@@ -28,30 +73,32 @@ class Models:
         *,
         check_keys: bool = True,
         prices: Mapping[str, Price] | None = None,
+        redact: Iterable[str] = (),
         on_usage: Callable[[Usage], None] | None = None,
     ) -> None:
         Settings.read("--oloproof-judge", {"model": default or None})
         self.usage = Usage()
         self.notes: tuple[str, ...] = ()
         self.prices = dict(prices or {})
+        self.masker = Masker(redact)
         self._on_usage = on_usage
         self._default = default
         self._check_keys = check_keys
         self._cache = None if cache_dir is None else ReplyCache(Path(cache_dir), self.note)
         self._lock = threading.Lock()
         self._connections: dict[Endpoint, Connection] = {}
-        self._refused_fields: dict[Endpoint, frozenset[str]] = {}
         self._refusal: str | None = None
         self._closed = False
 
     def client(self, owner: str, settings: Settings, *, judging: bool) -> Client:
         """Raises `SetupError`, and sends nothing. Only `judging` is cached and made repeatable."""
         if callable(settings.provider):
-            return CallableClient(self, settings.provider, settings.model)
+            return _CallableClient(self, settings.provider, settings.model)
         endpoint = settings.endpoint(owner, self._default, self._check_keys)
         with self._lock:
             connection = self._connections.setdefault(endpoint, Connection(endpoint))
-        return HttpClient(self, settings, connection, self._cache if judging else None, judging)
+        cache = self._cache if judging else None
+        return _HttpClient(self, settings, endpoint, connection, cache, judging)
 
     def close(self) -> None:
         """Wake every waiting request, and make later ones fail at once. Does not block."""
@@ -63,7 +110,7 @@ class Models:
         """The models that judges and simulated users will call, and that have no price."""
         with self._lock:
             names = {endpoint.model for endpoint in self._connections}
-        return sorted(name for name in names if price_of(name, self.prices) is None)
+        return sorted(name for name in names if price_of(name, self.prices, listed=True) is None)
 
     # The methods below are for clients.
 
@@ -79,20 +126,15 @@ class Models:
             if note not in self.notes:
                 self.notes += (note,)
 
-    def refused_fields(self, endpoint: Endpoint) -> frozenset[str]:
-        """The optional fields of a request that this endpoint has turned out to refuse."""
-        return self._refused_fields.get(endpoint, frozenset())
-
-    def add_refused_fields(self, endpoint: Endpoint, names: frozenset[str]) -> None:
-        with self._lock:
-            self._refused_fields[endpoint] = self.refused_fields(endpoint) | names
+    def check_running(self) -> None:
+        if self._closed:
+            raise Unavailable(STOPPED)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """After the first refusal nothing more is sent, and everyone reports that refusal."""
         try:
-            if self._closed:
-                raise Unavailable(STOPPED)
+            self.check_running()
             yield
         except (ProviderRefusedError, Unavailable) as error:
             if isinstance(error, ProviderRefusedError):
@@ -102,3 +144,161 @@ class Models:
             if self._refusal is None:
                 raise
             raise ProviderRefusedError(self._refusal) from None
+
+
+class _CallableClient:
+    """Asks a function of the user's own, sync or async."""
+
+    def __init__(self, models: Models, provider: Callable[[Any], Any], model: str | None) -> None:
+        self._models = models
+        self._provider = provider
+        self.identity: dict[str, Any] = {"provider": provider, "model": model}
+
+    def ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]:
+        def finish(reply: object) -> T:
+            if not isinstance(reply, str):
+                raise Unavailable(f"a provider returns the reply as text; found {reply!r:.200}")
+            return read(reply)
+
+        async def later() -> T:
+            with self._calling():
+                text = await reply
+            return finish(text)
+
+        with self._calling():
+            self._models.record(Usage(calls=1, unpriced=("a callable provider",)))
+            reply = self._provider(request)
+        return later() if inspect.isawaitable(reply) else finish(reply)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        with self._models.running():
+            try:
+                yield
+            except (ProviderRefusedError, Unavailable):
+                raise
+            except Exception as error:  # Or a provider's own assert would count as a verdict.
+                raise Unavailable(f"the provider raised {describe(error)}") from error
+
+
+class _HttpClient:
+    """Asks a model over HTTP, unless the cache has its reply.
+
+    The fingerprint and the cache's key are stored data. Both come from the request as it was set
+    up, before any change that is made to suit the server.
+    """
+
+    def __init__(
+        self,
+        models: Models,
+        settings: Settings,
+        endpoint: Endpoint,
+        connection: Connection,
+        cache: ReplyCache | None,
+        judging: bool,
+    ) -> None:
+        self._models = models
+        self._settings = settings
+        self._endpoint = endpoint
+        self._connection = connection
+        self._cache = cache
+        temperature = settings.temperature
+        if temperature is None and judging and endpoint.provider != "anthropic":
+            temperature = 0
+        self._sampling: dict[str, Any] = {
+            "temperature": None if temperature is None else float(temperature),
+            "max_tokens": settings.max_tokens or MAX_TOKENS,
+        }
+        self.identity: dict[str, Any] = {
+            "provider": f"{endpoint.provider} at {endpoint.host}",
+            "model": endpoint.model,
+            "parameters": self._sampling | settings.parameters,
+        }
+        # At Azure's dated URLs the path says who answers, whatever `model` is.
+        if endpoint.deployment not in (None, endpoint.model):
+            self.identity["deployment"] = endpoint.deployment
+
+    def ask(self, request: Request, read: Callable[[str], T]) -> T:
+        body = wire.request_body(
+            self._endpoint, request.messages, schema=request.schema, **self._sampling
+        )
+        body = wire.with_parameters(body, self._settings.parameters)
+        with self._models.running():
+            if self._cache is None:
+                return read(self._reply_to(request, body))
+            key = digest([self._endpoint.url, json.dumps(body)])
+            with self._cache.asking(key, self._models.check_running):
+                if (kept := self._cache.get(key)) is not None:
+                    with suppress(Unavailable):
+                        value = read(mask_keys(kept))
+                        self._models.record(Usage(cache_hits=1))
+                        if self._models.masker.text(kept) != kept:  # It was kept with less masking.
+                            self._keep(self._cache, key, kept)
+                        return value
+                text = self._reply_to(request, body)
+                value = read(text)
+                self._keep(self._cache, key, text)
+                return value
+
+    def _keep(self, cache: ReplyCache, key: str, reply: str) -> None:
+        """Cache a valid reply. CI shares the cache, and a judge's reason quotes the transcript."""
+        cache.put(key, json.dumps(self._models.masker.data(read_object(reply)), ensure_ascii=False))
+
+    def _reply_to(self, request: Request, body: dict[str, Any]) -> str:
+        """The whole text of the model's reply to the whole prompt, with keys masked."""
+        settings = self._settings
+        is_ours = settings.temperature is None and "temperature" not in settings.parameters
+        if is_ours and _WANTS_OWN_TEMPERATURE.search(self._endpoint.model):
+            body = wire.with_parameters(body, {"temperature": None})
+        completion = self._complete(body)
+
+        def count_padded() -> int:
+            *earlier, last = request.messages
+            padded = [*earlier, last | {"content": last["content"] + " ." * 16}]
+            one_token = dict.fromkeys(body.keys() & _LIMITS, 1)
+            return self._complete(body | {"messages": padded} | one_token).input_tokens
+
+        prompt = "\n".join(message["content"] for message in request.messages)
+        wire.check_prompt_was_read(self._endpoint, prompt, completion, count_padded)
+        return mask_keys(completion.whole_text())
+
+    def _complete(self, body: dict[str, Any]) -> wire.Completion:
+        """Make one call, and count it."""
+        try:
+            try:
+                completion = self._send(body)
+            except LimitTooHigh:
+                if self._settings.max_tokens or self._endpoint.provider != COMPATIBLE:
+                    raise
+                # The limit was only our default. Without one, the rest of the context is the limit.
+                completion = self._send(wire.with_parameters(body, dict.fromkeys(_LIMITS)))
+        except Exception:
+            self._models.record(Usage(calls=1))
+            raise
+        self._models.record(self._usage_of(completion))
+        return completion
+
+    def _send(self, body: dict[str, Any]) -> wire.Completion:
+        connection = self._connection
+        optional = _OPTIONAL if self._endpoint.api == "anthropic" else (*_OPTIONAL, *_LIMITS)
+        with connection.post(body, self._settings, optional) as response:
+            completion = wire.read_completion(connection.endpoint, response.text())
+        for name, other in sorted(connection.changes.items()):
+            done = f"sent as {other}" if other else "left out"
+            self._models.note(f"{self._endpoint} refused the parameter {name}, so it was {done}.")
+        return completion
+
+    def _usage_of(self, completion: wire.Completion) -> Usage:
+        model = self._endpoint.model
+        cost = completion.usage.get("cost")
+        price = price_of(model, self._models.prices, listed=True) if cost is None else None
+        # A server that reports no tokens has not thereby worked for nothing.
+        if price is not None and (completion.input_tokens or not price.of(1, 1)):
+            cost = price.of(completion.input_tokens, completion.output_tokens)
+        return Usage(
+            calls=1,
+            input_tokens=completion.input_tokens,
+            output_tokens=completion.output_tokens,
+            cost=cost or 0.0,
+            unpriced=(model,) if cost is None else (),
+        )

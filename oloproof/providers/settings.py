@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import ipaddress
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -13,14 +12,15 @@ import attrs
 
 from oloproof.model.codec import snapshot
 from oloproof.model.errors import SetupError
-from oloproof.model.secrets import keep_secret
 from oloproof.model.words import suggest
+from oloproof.privacy import keep_secret
 from oloproof.providers.credentials import (
     Credentials,
+    host_of,
     is_sendable,
-    keys_in_url,
     provider_headers,
     read_headers,
+    read_url,
 )
 
 COMPATIBLE = "openai_compatible"
@@ -80,6 +80,17 @@ class Endpoint:
         _, found, rest = urlsplit(self.url).path.partition("/openai/deployments/")
         return rest.partition("/")[0] if found else None
 
+    @property
+    def api(self) -> Literal["anthropic", "responses", "chat"]:
+        """The wire format: Anthropic's Messages, or OpenAI's Responses or Chat Completions."""
+        if self.provider == "anthropic":
+            return "anthropic"
+        return "responses" if urlsplit(self.url).path.endswith("/responses") else "chat"
+
+    def at_responses_api(self) -> Endpoint:
+        """The same model at the same server's Responses API."""
+        return attrs.evolve(self, url=self.url.replace("/chat/completions", "/responses", 1))
+
     def __str__(self) -> str:
         return f"{self.model} at {self.url.partition('?')[0]}"
 
@@ -122,6 +133,7 @@ class Settings:
             raise SetupError(f"{owner}: give the token limit as max_tokens=, not in parameters")
         if "api_key" in values and values.get("api_key_env"):
             raise SetupError(f"{owner}: give api_key or api_key_env, and not both")
+        read_url(values.get("base_url"))  # Its keys are masked even if it is never called.
         values["headers"] = read_headers(owner, values.get("headers", {}))
         settings = cls(**values)
         if not callable(settings.provider):
@@ -163,7 +175,6 @@ class Settings:
                 f"{owner}: the key in {credentials.source} has a space, a line break or a "
                 "character that is not ASCII; copy it again"
             )
-        credentials = attrs.evolve(credentials, in_url=keys_in_url(endpoint.url))
         return attrs.evolve(endpoint, credentials=credentials)
 
     def _credentials(self, endpoint: Endpoint, variable: str) -> Credentials:
@@ -196,16 +207,6 @@ class Settings:
         return Credentials(key=key, key_header=key_header, headers=headers, source=source)
 
 
-def host_of(url: str) -> str:
-    """The URL's host, which is `localhost` for every spelling of this machine."""
-    host = urlsplit(url).hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host
-    return "localhost" if address.is_loopback or address.is_unspecified else host
-
-
 def _read(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
@@ -226,18 +227,14 @@ def _split(owner: str, provider: str | None, model: str | None) -> tuple[str | N
 
 
 def _url(owner: str, provider: str, base_url: str) -> str:
-    try:
-        parts = urlsplit(base_url.strip())
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or "@" in parts.netloc:
+    parts = read_url(base_url)
+    if parts is None:
         raise SetupError(  # Not quoted, since it may hold a password.
             f"{owner}: the base URL must look like https://host/v1, with no user name or password"
         )
     path = parts.path.rstrip("/")
     if provider == "anthropic":
         path = path.removesuffix("/messages").removesuffix("/v1") + "/v1/messages"
-    else:
+    elif not path.endswith("/responses"):
         path = path.removesuffix("/chat/completions") + "/chat/completions"
     return parts._replace(path=path, fragment="").geturl()

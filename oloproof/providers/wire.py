@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import json
-import math
 import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 
+from oloproof.messages.usage import read_usage
 from oloproof.model.errors import Unavailable
 from oloproof.providers.failures import EmptyReply
 from oloproof.providers.settings import COMPATIBLE, Endpoint
+from oloproof.providers.transport import quoted
 
 _CUT_OFF = "the reply was cut off at the token limit; raise max_tokens, which reasoning also uses"
 _STOPS = {
     "length": _CUT_OFF,
     "max_tokens": _CUT_OFF,
+    "max_output_tokens": _CUT_OFF,
     "content_filter": "the provider's content filter withheld the reply",
     "refusal": "the model refused",
     "error": "the provider failed in the middle of the reply",
@@ -29,17 +32,24 @@ _PIECE = rf"[{_MARK}]?[^\s\d{_MARK}]+|\d{{1,3}}|[{_MARK}]+"
 
 @attrs.frozen(kw_only=True)
 class Completion:
-    """A reply without its reasoning."""
+    """What a judge or a simulated user answered, without its reasoning."""
 
     text: str | None
     stop: str | None = None
     """The provider's reason, unless the model simply finished."""
     refusal: str | None = None
-    tool_calls: list[Any] = attrs.Factory(list)
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cost: float | None = None
-    """What a gateway says that it charged."""
+    usage: dict[str, Any] = attrs.Factory(dict)
+    """The tokens and the cost, under the names that `read_usage` gives them."""
+    from_ollama: bool = False
+
+    @property
+    def input_tokens(self) -> int:
+        return int(self.usage.get("input_tokens", 0))
+
+    @property
+    def output_tokens(self) -> int:
+        """Gemini counts its thinking in the total only, and charges for it as output."""
+        return max(int(self.usage.get("total_tokens", 0)) - self.input_tokens, 0)
 
     def whole_text(self) -> str:
         """The text, provided that the model finished it."""
@@ -99,72 +109,108 @@ def with_parameters(body: dict[str, Any], parameters: dict[str, Any]) -> dict[st
     return {name: value for name, value in merged.items() if value is not None}
 
 
+def for_responses_api(body: dict[str, Any]) -> dict[str, Any]:
+    """A Chat Completions request, in the form that the Responses API takes."""
+    body = {"store": False, **body}  # This API keeps what it is sent, unless told not to.
+    body["input"] = [item for message in body.pop("messages") for item in _input_items(message)]
+    body.pop("stream_options", None)
+    for name in ("max_tokens", "max_completion_tokens"):
+        if name in body:
+            body["max_output_tokens"] = body.pop(name)
+    if form := body.pop("response_format", None):
+        text_format = {"type": form["type"], **form.get("json_schema", {})}
+        body["text"] = {**body.get("text", {}), "format": text_format}
+    if effort := body.pop("reasoning_effort", None):
+        body["reasoning"] = {**body.get("reasoning", {}), "effort": effort}
+    if "tools" in body:
+        body["tools"] = [
+            {"type": "function", **tool["function"]} if "function" in tool else tool
+            for tool in body["tools"]
+        ]
+    return body
+
+
+def _input_items(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A message as input to the Responses API, where each call and result is an item of its own."""
+    if message["role"] == "tool":
+        result = {"call_id": message["tool_call_id"], "output": message["content"]}
+        yield {"type": "function_call_output", **result}
+    elif message.get("content"):
+        yield {"role": message["role"], "content": message["content"]}
+    for call in message.get("tool_calls") or ():
+        yield {"type": "function_call", "call_id": call["id"], **call["function"]}
+
+
 def read_completion(endpoint: Endpoint, content: str) -> Completion:
     """Read the body of an HTTP 200."""
-    # A header's value may be an ordinary word, and an application's answer must stay as it is.
-    content = endpoint.credentials.redact(content, headers=False, short=False)
-    read = _read_anthropic if endpoint.provider == "anthropic" else _read_openai
+    readers = {"anthropic": _read_anthropic, "responses": _read_response, "chat": _read_chat}
     try:
-        return read(json.loads(content))
+        data = json.loads(content)
+        completion = readers[endpoint.api](data)
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-        found = endpoint.credentials.redact(content)
-        raise Unavailable(f"{endpoint} sent no chat completion: {found!r:.200}") from None
+        raise Unavailable(f"{endpoint} sent no chat completion: {quoted(content)}") from None
+    return attrs.evolve(completion, usage=read_usage(data.get("usage")) or {})
 
 
-def _read_openai(data: Any) -> Completion:
+def _read_chat(data: Any) -> Completion:
     choice = data["choices"][0]
     message = choice.get("message") or {}
     text = message.get("content")
     refusal = message.get("refusal")
     stop = choice.get("finish_reason")
-    usage = data.get("usage")
-    cost = usage.get("cost") if isinstance(usage, dict) else None
-    input_tokens = _tokens(usage, "prompt_tokens")
-    # Gemini counts its thinking in the total only.
-    beyond_input = _tokens(usage, "total_tokens") - input_tokens
     return Completion(
-        text=text if isinstance(text, str | None) else _text_of(text),
+        text=text if isinstance(text, str | None) else _joined(text, "text"),
         stop=None if stop in (None, "stop", "eos") else str(stop),
         refusal=str(refusal) if refusal else None,
-        tool_calls=list(message.get("tool_calls") or ()),
-        input_tokens=input_tokens,
-        output_tokens=max(_tokens(usage, "completion_tokens"), beyond_input),
-        cost=cost if isinstance(cost, int | float) and 0 <= cost < math.inf else None,
+        from_ollama=data.get("system_fingerprint") == "fp_ollama",
+    )
+
+
+def _read_response(data: Any) -> Completion:
+    messages = [item for item in data["output"] if item["type"] == "message"]
+    parts = messages[-1]["content"] if messages else []  # Any before the last are commentary.
+    reason = (data.get("incomplete_details") or {}).get("reason") or data.get("status")
+    return Completion(
+        text=_joined(parts, "output_text"),
+        stop=None if reason == "completed" else str(reason),
+        refusal=_joined(parts, "refusal", key="refusal") or None,
     )
 
 
 def _read_anthropic(data: Any) -> Completion:
     stop = data.get("stop_reason")
-    usage = data.get("usage")
     category = (data.get("stop_details") or {}).get("category")
-    cached = ("cache_creation_input_tokens", "cache_read_input_tokens")
     reason = f"{stop}: {category}" if category else str(stop)
     return Completion(
-        text=_text_of(data["content"]),
-        stop=None if stop == "end_turn" else reason,
-        input_tokens=_tokens(usage, "input_tokens", *cached),
-        output_tokens=_tokens(usage, "output_tokens"),
+        text=_joined(data["content"], "text"), stop=None if stop == "end_turn" else reason
     )
 
 
-def _text_of(blocks: Any) -> str:
-    return "".join(part["text"] for part in blocks if part["type"] == "text")
+def _joined(parts: Any, kind: str, key: str = "text") -> str:
+    return "".join(part[key] for part in parts if part["type"] == kind)
 
 
-def _tokens(usage: Any, *names: str) -> int:
-    counts = [usage.get(name) for name in names] if isinstance(usage, dict) else []
-    return sum(count for count in counts if type(count) is int and count > 0)
+def check_prompt_was_read(
+    endpoint: Endpoint, prompt: str, completion: Completion, count_padded: Callable[[], int]
+) -> None:
+    """Raise `Unavailable` if the server dropped part of the prompt and answered all the same.
 
-
-def check_prompt_was_read(endpoint: Endpoint, prompt: str, completion: Completion) -> None:
-    """Ollama answers 200 after cutting a long prompt to half its context, rubric and all."""
-    if endpoint.provider != COMPATIBLE or not completion.input_tokens:
+    Ollama does so when a prompt exceeds its context, and the rubric is the first thing to go. It
+    cuts every such prompt to one length. So where the tokens that it read leave a doubt,
+    `count_padded` sends a longer prompt: if that has as many tokens, both were cut.
+    """
+    read = completion.input_tokens
+    if endpoint.provider != COMPATIBLE or not 0 < read < len(prompt.encode(errors="replace")):
         return
-    # A floor on the prompt's tokens: tokenizers do not merge across words.
+    # Tokenizers do not merge across words, so the prompt has at least about this many tokens.
     rest, ideographs = re.subn(_IDEOGRAPH, " ", prompt)
     floor = len(re.findall(_PIECE, rest)) + int(0.6 * ideographs)
-    if floor > 1500 and completion.input_tokens < 0.75 * floor:  # Less fits any context.
+    is_far_too_short = floor > 1500 and read < 0.75 * floor
+    # Behind a gateway, Ollama shows only by reading just a usual context, or half of one.
+    is_round = min(read % 1024, -read % 1024) <= 4
+    is_doubtful = read > 1000 and (completion.from_ollama or is_round)
+    if is_far_too_short or (is_doubtful and count_padded() == read):
         raise Unavailable(
-            f"the prompt overflowed the context: {endpoint} read {completion.input_tokens:,} "
-            f"tokens of about {floor:,} or more; enlarge it (for Ollama, OLLAMA_CONTEXT_LENGTH)"
+            f"the prompt overflowed the context: {endpoint} read {read:,} tokens of it and "
+            "dropped the rest; enlarge the context (for Ollama, OLLAMA_CONTEXT_LENGTH)"
         )

@@ -7,19 +7,16 @@ import json
 import re
 import uuid
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from typing import Any
 
 from oloproof.model.codec import snapshot
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, Unavailable
+from oloproof.providers.credentials import read_headers, read_url
+from oloproof.providers.transport import EVENT_STREAM, Response, Transport, quoted
 from oloproof.systems.chat import Chat
-from oloproof.systems.events import read_events
 from oloproof.systems.http_replies import EventReply, Paths, read_json_reply
 from oloproof.systems.replies import understanding
-
-if TYPE_CHECKING:
-    from oloproof.systems.http_post import Body
 
 _BODY = {"session": "{session}", "text": "{text}"}
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -49,10 +46,10 @@ class HttpChat(Chat):
         timeout: float = 120,
         greeting: str | None = None,
     ) -> None:
-        from oloproof.systems.http_post import Poster  # It loads `requests`.
-
         super().__init__(greeting)
-        _check_arguments(url, timeout, answer=answer, tool_calls=tool_calls, usage=usage, done=done)
+        _check_arguments(
+            url, timeout, answer=answer, tool_calls=tool_calls, usage=usage, done=done or None
+        )
         if not isinstance(body, Mapping | list | None):
             raise SetupError("HttpChat: body must be a mapping, which is sent as JSON")
         self.session = str(uuid.uuid4())
@@ -69,8 +66,14 @@ class HttpChat(Chat):
             )
         self._paths = Paths(answer=answer, tool_calls=tool_calls, usage=usage)
         self._done = done
-        self._needs_end = done is not None
-        self._poster = Poster(url, headers, self.session, timeout)
+        if not isinstance(headers, Mapping | None):
+            raise SetupError("HttpChat: headers must be a mapping of names to their values")
+        self._url = url
+        self._place = url.partition("?")[0]
+        self._timeout = timeout
+        self._headers = {"Accept": f"application/json, {EVENT_STREAM}"}
+        self._headers |= read_headers("HttpChat", headers or {})
+        self._transport = Transport(_take_cookies(self._headers, self.session))
         self._history: list[dict[str, Any]] = []
 
     def _remember(self, messages: list[dict[str, Any]]) -> None:
@@ -90,49 +93,52 @@ class HttpChat(Chat):
             "history": self._history,
             "messages": messages,
         }
+        url = _filled(self._url, values)
+        headers = _filled(self._headers, values)
+        body = _filled(self._body, values)
         with (
-            self._poster.post(_filled(self._body, values)) as body,
-            understanding(f"HttpChat at {self._poster.place}"),
+            self._transport.post(url, body, lambda: headers, self._timeout) as response,
+            understanding(f"HttpChat at {self._place}"),
         ):
-            is_stream = body.kind == "text/event-stream"
-            reply = self._read_events(body) if is_stream else self._read_json(body)
+            self._check_status(response)
+            is_stream = response.media_type == EVENT_STREAM
+            reply = self._read_events(response) if is_stream else self._read_json(response)
         said = "" if reply["answer"] is None else as_text(reply["answer"])
         self._history = [*messages, {"role": "assistant", "content": said}]
         return reply
 
-    def _read_json(self, body: Body) -> dict[str, Any]:
-        content = b"".join(body)
+    def _check_status(self, response: Response) -> None:
+        if 200 <= response.status < 300:
+            return
+        problem = f"{self._place} answered HTTP {response.status}: {quoted(response.text())}"
+        if 300 <= response.status < 400:
+            problem += ". A redirect is never followed, so give its target as the URL"
+        raise Unavailable(problem)
+
+    def _read_json(self, response: Response) -> dict[str, Any]:
+        text = response.text()
         try:
-            data = json.loads(content)
+            data = json.loads(text)
         except (ValueError, RecursionError):
-            found = content.decode(errors="replace")
             raise Unavailable(
-                f"{self._poster.place} sent neither JSON nor server-sent events, but "
-                f"{body.kind or 'this'}: {self._poster.masked(found)!r:.200}"
+                f"{self._place} sent neither JSON nor server-sent events, but "
+                f"{response.media_type or 'this'}: {quoted(text)}"
             ) from None
         return read_json_reply(data, self._paths)
 
-    def _read_events(self, body: Body) -> dict[str, Any]:
-        events = EventReply(self._paths, self._done)
-        reply = events.read(read_events(body))
-        # Where only the closing of the connection ends a reply, a crash looks just the same.
-        if not events.ended and (self._needs_end or not body.is_framed):
+    def _read_events(self, response: Response) -> dict[str, Any]:
+        events = EventReply(self._paths, self._done or None)
+        reply = events.read(response.events())
+        if not events.ended and self._done is not False:
             raise Unavailable(
-                f"the stream from {self._poster.place} was cut off: it has no last event, such as "
+                f"the stream from {self._place} was cut off: it has no last event, such as "
                 f'"{self._done or "[DONE]"}". If the service has another, name that in done='
             )
-        # A service that marks the end of one reply marks them all.
-        self._needs_end = events.ended
         return reply
 
 
 def _check_arguments(url: Any, timeout: Any, **paths: Any) -> None:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except (AttributeError, TypeError, ValueError):
-        valid = False
-    if not valid or "@" in parts.netloc:
+    if read_url(url) is None:
         # It is not quoted, since it may hold a password.
         raise SetupError(
             "HttpChat: the URL must look like http://localhost:8000/chat, with no user name or "
@@ -179,3 +185,13 @@ def _filled(body: Any, values: dict[str, Any]) -> Any:
     if (whole := _PLACEHOLDER.fullmatch(body)) is not None:
         return values[whole[1]]
     return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), body)
+
+
+def _take_cookies(headers: dict[str, str], session: str) -> dict[str, str]:
+    """Take the cookies out of the headers, where they would displace those of the service."""
+    cookies = {}
+    for name in [name for name in headers if name.lower() == "cookie"]:
+        for cookie in filter(str.strip, headers.pop(name).split(";")):
+            key, _, value = cookie.strip().partition("=")
+            cookies[key] = value.replace("{session}", session)
+    return cookies

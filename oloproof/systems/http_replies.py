@@ -20,7 +20,7 @@ from oloproof.messages.live_vendors import (
 )
 from oloproof.model.errors import Unavailable
 from oloproof.model.words import suggest
-from oloproof.systems.events import DONE, ServerEvent
+from oloproof.providers.transport import DONE, Event
 
 ABSENT = object()
 _ENDS = frozenset(
@@ -127,7 +127,7 @@ class EventReply:
         self._unused: list[Any] = []
         """The data of events, such as a status, from which nothing was taken."""
 
-    def read(self, events: Iterable[ServerEvent]) -> ReplyMapping:
+    def read(self, events: Iterable[Event]) -> ReplyMapping:
         for event in events:
             size = self._size()
             is_end = self._add(event)
@@ -141,7 +141,7 @@ class EventReply:
     def _size(self) -> int:
         return len(self._pieces) + len(self._raw) + len(self._calls)
 
-    def _add(self, event: ServerEvent) -> bool:
+    def _add(self, event: Event) -> bool:
         """Take an event, and say whether it marks an end."""
         data = _parsed(event.data)
         fields = data if isinstance(data, dict) else {}
@@ -173,7 +173,7 @@ class EventReply:
                 self._unread = {"event": event.name, "data": event.data}
         return is_end
 
-    def _is_end(self, event: ServerEvent, names: set[str], fields: dict[str, Any]) -> bool:
+    def _is_end(self, event: Event, names: set[str], fields: dict[str, Any]) -> bool:
         if names & self._ends or any(fields.get(name) is True for name in self._ends):
             return True
         # A token may well be the word "done", so data counts only as the one end that was named.

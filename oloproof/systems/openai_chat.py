@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import json
-import time
-from collections.abc import Iterator
 from typing import Any
 
-from oloproof.messages.live_reply import ReplyMapping, ending
-from oloproof.messages.live_vendors import CompletionChunks
-from oloproof.model.conversation import read_tool_call
+from oloproof.messages.live_stream import StreamReader
+from oloproof.messages.live_vendors import read_vendor_response
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Settings, wire
 from oloproof.providers.connection import Connection
 from oloproof.providers.settings import COMPATIBLE
+from oloproof.providers.transport import DONE, EVENT_STREAM, Response, quoted
 from oloproof.systems.chat import Chat
-from oloproof.systems.events import DONE, read_events
 
 # Sessions are made by users' fixtures, which know no run, yet must back off together.
 _shared_connection = functools.lru_cache(maxsize=32)(Connection)
@@ -80,51 +76,28 @@ class OpenAIChat(Chat):
         if self._stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         body = wire.with_parameters(body, settings.parameters)
-        reply = ReplyMapping()
-        if self._stream:
-            completion, reply.first_token_at = self._streamed(body)
-        else:
-            completion = self._connection.complete(body, settings.timeout, settings.max_retries)
-        reply["answer"] = completion.text or completion.refusal
-        if usage := self._usage(completion):
-            reply["usage"] = usage
-        if completion.tool_calls:
-            reply["tool_calls"] = [read_tool_call(call) for call in completion.tool_calls]
-        reply |= ending(completion.stop)
+        with self._connection.post(body, settings, optional=["stream_options"]) as response:
+            reply = self._read(response)
+        if "usage" in reply:
+            reply["usage"].setdefault("model", self._connection.endpoint.model)
         # No tool is run here, and servers refuse a history with calls that have no results.
         self._history = [*messages, {"role": "assistant", "content": reply["answer"] or ""}]
         return reply
 
-    def _usage(self, completion: wire.Completion) -> dict[str, Any]:
-        usage: dict[str, Any] = {}
-        if completion.input_tokens or completion.output_tokens:
-            usage["input_tokens"] = completion.input_tokens
-            usage["output_tokens"] = completion.output_tokens
-            usage["model"] = self._connection.endpoint.model
-        if completion.cost is not None:
-            usage["cost"] = completion.cost
-        return usage
-
-    def _streamed(self, body: dict[str, Any]) -> tuple[wire.Completion, float | None]:
-        """The completion, and when its first words came."""
+    def _read(self, response: Response) -> dict[str, Any]:
         endpoint = self._connection.endpoint
-        pieces = self._connection.stream(body, self._settings.timeout, self._settings.max_retries)
-        first = next(pieces, b"")
-        if first.startswith(b"{"):  # The server cannot stream, and sent it all at once.
-            return wire.read_completion(endpoint, first.decode(errors="replace")), None
+        found = "a stream of something else"
         try:
-            whole, first_token_at = _gather(itertools.chain([first], pieces))
+            if response.media_type == EVENT_STREAM:
+                reader = StreamReader()
+                for event in response.events():
+                    if event.data and event.data != DONE:
+                        reader.add(json.loads(event.data))
+                return reader.finish()
+            text = response.text()
+            found = quoted(text)
+            if (whole := read_vendor_response(json.loads(text))) is not None:
+                return whole.mapping()
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-            raise Unavailable(f"{endpoint} sent no stream of chat completions") from None
-        except Unavailable as error:
-            raise Unavailable(endpoint.credentials.redact(str(error))) from None
-        return wire.read_completion(endpoint, json.dumps(whole)), first_token_at
-
-
-def _gather(pieces: Iterator[bytes]) -> tuple[dict[str, Any], float | None]:
-    chunks = CompletionChunks()
-    first_token_at = None
-    for event in read_events(pieces):
-        if event.data and event.data != DONE and chunks.add(json.loads(event.data)):
-            first_token_at = first_token_at or time.perf_counter()
-    return chunks.whole(), first_token_at
+            pass
+        raise Unavailable(f"{endpoint} sent no chat completion: {found}")

@@ -1,7 +1,6 @@
 """Headers, tokens, private authorities, and the errors of gateways."""
 
 import itertools
-import json
 import shutil
 import ssl
 import subprocess
@@ -16,10 +15,9 @@ from oloproof.evaluators import RubricJudge
 from oloproof.evaluators.base import bind
 from oloproof.evaluators.fingerprint import specify
 from oloproof.model.errors import ProviderRefusedError, SetupError, Unavailable
-from oloproof.model.secrets import mask_keys
 from oloproof.model.usage import Price, Usage
+from oloproof.privacy import mask_keys
 from oloproof.providers import Models, Settings
-from oloproof.providers.connection import Connection
 
 PASS = verdict()
 TOKEN = "token/0123456789"
@@ -318,25 +316,3 @@ def test_each_call_is_priced_on_its_own_thread(server, ask, tmp_path):
     assert heard == [(usage, threading.current_thread()) for usage in expected]
     bind(RubricJudge(criterion="c", rubric_text="r", model="n", base_url=server.url), models)
     assert models.unpriced() == ["n"]
-
-
-def stream(server, **settings):
-    settings = Settings.read("chat", {"model": "m", "base_url": server.url, **settings})
-    return Connection(settings.endpoint("chat")).stream({"stream": True}, 20, 3)
-
-
-def test_a_stream_is_retried_until_it_begins(server):
-    events = b"data: %s\n\n" % json.dumps({"error": {"code": 502}}).encode()
-    server.script(error(401), error(503), error(200, code=429), Reply(events))
-    assert b"".join(stream(server, api_key=tokens())) == events
-    assert len({request.client_port for request in server.requests}) == 1
-
-
-def test_a_stream_comes_as_it_arrives_and_is_never_sent_twice(server):
-    server.script(
-        Reply(b"data: 1\n\n", fault="stall body"), Reply(b"data: 1\n\n", fault="cut body")
-    )
-    assert next(stream(server)) == b"data:"
-    with pytest.raises(Unavailable, match="connection"):
-        list(stream(server))
-    assert len(server.requests) == 2

@@ -3,8 +3,9 @@ import json
 import pytest
 from model_server import Reply, chat, error
 
+from oloproof.messages.costs import cost_of
 from oloproof.model.errors import ProviderRefusedError, SetupError, Unavailable
-from oloproof.model.usage import Price, cost_of
+from oloproof.model.usage import Price
 from oloproof.systems import OpenAIChat
 
 

@@ -197,7 +197,8 @@ def test_loopback_bypasses_a_proxy(server, ask, monkeypatch, host):
 
 
 def test_another_host_uses_the_proxy_but_not_netrc(server, ask, monkeypatch, tmp_path):
-    monkeypatch.setattr(Endpoint, "host", "elsewhere")  # Both ends are still our own servers.
+    # Both ends are still our own servers.
+    monkeypatch.setattr("oloproof.providers.transport.host_of", lambda url: "elsewhere")
     (tmp_path / "netrc").write_text("default login me password other")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("MY_KEY", KEY)
@@ -293,12 +294,12 @@ def test_a_judge_works_outside_a_run(server):
 def test_a_callable_provider_loads_no_heavy_library(tmp_path):
     program = """
 import sys
-import oloproof.systems.openai_chat, oloproof.systems.simulated
+import oloproof.systems.openai_chat, oloproof.systems.user
 from oloproof.evaluators import RubricJudge, Subject
 from oloproof.providers import Models
 judge = RubricJudge(criterion="c", rubric_text="r", provider=lambda _: '{"pass": true}')
 assert judge._bind(Models(cache_dir="store")).evaluate(Subject(input=1)).value
-print({"requests", "tenacity", "jsonschema", "jinja2", "asyncio", "sqlite3"} & set(sys.modules))
+print({"requests", "tenacity", "jsonschema", "jinja2", "asyncio", "sqlite3", "httpx2"} & set(sys.modules))
 """
     assert (
         subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path).strip() == b"set()"

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from model_server import Reply, chat, server  # noqa: F401
 
 from oloproof.model.errors import SetupError, SystemContractError, Unavailable
+from oloproof.providers.transport import Event, Response
 from oloproof.systems import HttpChat
-from oloproof.systems.events import ServerEvent, read_events
 
 CALL = {"name": "refund", "arguments": {"order": "A1"}}
 TOKEN = "0123456789-secret"
@@ -267,7 +267,9 @@ def test_events_are_the_same_however_the_bytes_arrive(texts, newline, size):
         lines += ["id: 1", "event:word", *(f"data: {line}" for line in text.split("\n")), ""]
     body = "".join(line + newline for line in lines).encode()
     pieces = [body[start : start + size] for start in range(0, len(body), size)]
-    assert list(read_events(pieces)) == [ServerEvent("word", text) for text in texts]
+    assert list(Response(status=200, headers={}, pieces=iter(pieces)).events()) == [
+        Event("word", text) for text in texts
+    ]
 
 
 @pytest.mark.parametrize(
