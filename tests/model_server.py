@@ -56,6 +56,31 @@ def claude(content, stop_reason="end_turn", **fields):
     return Reply({"type": "message", "content": blocks, "stop_reason": stop_reason, **fields})
 
 
+def response(text, **fields):
+    """A 200 of OpenAI's Responses API."""
+    content = [{"type": "output_text", "text": text}]
+    output = [{"type": "reasoning"}, {"type": "message", "role": "assistant", "content": content}]
+    usage = {"input_tokens": 100, "output_tokens": 10}
+    body = {"object": "response", "status": "completed", "output": output, "usage": usage}
+    return Reply(body | fields)
+
+
+def responses_only(reply):
+    """Answers as OpenAI does for a model that Chat Completions does not serve."""
+    refusal = "This model is only supported in v1/responses and not in v1/chat/completions."
+    return lambda sent: reply if sent.path.endswith("/responses") else error(404, refusal)
+
+
+def sse(*events):
+    """A stream of server-sent events. Each is its data, or a pair of its name and data."""
+    text = ""
+    for event in events:
+        name, data = event if isinstance(event, tuple) else (None, event)
+        text += f"event: {name}\n" if name else ""
+        text += f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
+    return Reply(text.encode(), headers={"Content-Type": "text/event-stream; charset=utf-8"})
+
+
 def error(status, message="no", headers=None, **fields):
     return Reply({"error": {"message": message, **fields}}, status, headers or {})
 

@@ -46,12 +46,12 @@ def read_headers(owner: str, given: Mapping[Any, Any]) -> dict[str, str]:
 
 
 def _secrets_in(name: str, value: str) -> list[str]:
-    """A header's value, and the token or the cookies in it, which a server may echo alone."""
+    """The secret part of a header's value: its token, or each of its cookies."""
     if name.lower() in _NO_SECRET:
         return []
     if name.lower() == "cookie":
-        return [value, *(cookie.partition("=")[2] for cookie in value.split(";"))]
-    return [value, re.sub(r"(?i)^(bearer|basic|token) +", "", value)]
+        return [cookie.partition("=")[2] for cookie in value.split(";")]
+    return [re.sub(r"(?i)^(bearer|basic|token) +", "", value)]
 
 
 def read_url(url: object) -> SplitResult | None:

@@ -1,6 +1,9 @@
+import shutil
 import sqlite3
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -107,7 +110,7 @@ def test_an_unusable_cache_costs_only_calls(server, ask, folder, damage):
     if damage == "folder":
         path.mkdir()
     elif damage == "parent is a file":
-        folder.rmdir()
+        shutil.rmtree(folder)
         folder.touch()
     elif damage == "other table":
         sql(folder, "CREATE TABLE replies (x)")
@@ -153,3 +156,37 @@ time.sleep(60)
     assert (folder / "replies-v1.sqlite-journal").exists()
     assert ask().value is True
     assert (models.usage.cache_hits, models.notes) == (1, ())
+
+
+def test_identical_requests_in_flight_are_paid_for_once(server, ask, folder, monkeypatch):
+    everyone_waits = threading.Barrier(8, timeout=20)
+    asking = ReplyCache.asking
+
+    def asking_together(*arguments):
+        everyone_waits.wait()
+        return asking(*arguments)
+
+    monkeypatch.setattr(ReplyCache, "asking", asking_together)
+    runs = [
+        Models(cache_dir=folder) for _ in range(8)
+    ]  # They share only the folder, as workers do.
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda models: ask(models=models).value, runs))
+    assert len(server.requests) == 1
+    assert sum(models.usage.cache_hits for models in runs) == 7
+    assert [path.name for path in folder.rglob("*") if path.is_file()] == ["replies-v1.sqlite"]
+
+
+def test_it_holds_no_key_and_nothing_that_is_redacted(server, ask, folder, monkeypatch):
+    key = "sk-Q7mZ2xV9bN4cL8kJ3hG6"
+    said = f"It told {key}, postgres://shop:Tr0ub4dor@db/shop and ann@example.com."
+    server.script(chat(f"<think>ann@example.com</think>{verdict(False, said)}"))
+    ask()
+    assert key.encode() in (folder / "replies-v1.sqlite").read_bytes()  # Nothing names it yet.
+    monkeypatch.setenv("SHOP_API_KEY", key)
+    for output in ("hello", "another"):
+        found = ask(output, models=Models(cache_dir=folder, redact=["email"]))
+        assert found.value is False and "[SHOP_API_KEY]" in found.rationale
+    kept = (folder / "replies-v1.sqlite").read_bytes()
+    assert not [text for text in (key, "Tr0ub4dor", "ann@example") if text.encode() in kept]
+    assert len(server.requests) == 2

@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 from model_server import Reply, chat, claude, error, verdict
@@ -45,7 +46,7 @@ THINKING = {"type": "thinking", "thinking": PASS}
             Reply([error(400, "exceeds the maximum number of tokens allowed").body], 400),
             "overflowed",
         ),
-        (error(400, "max_tokens: this model's maximum context length is 8"), "overflowed"),
+        (error(400, "This model's maximum context length is 8"), "overflowed"),
         (error(500, type="exceed_context_size_error", code=500), "overflowed"),
         (error(429, "Request too large for m on tokens per min"), "overflowed"),
         (error(500, headers={"x-should-retry": "false"}), "HTTP 500"),
@@ -270,3 +271,77 @@ def test_sixteen_threads_keep_their_replies_and_connections(server, ask, models)
             assert output in found.rationale
     assert len({sent.client_port for sent in server.requests}) == 16
     assert models.usage == Usage(calls=48, input_tokens=4800, output_tokens=480, unpriced=("m",))
+
+
+def attempts_for(server, ask, cases, **settings):
+    """How many requests each of some cases sends before it is given up."""
+    counts = []
+    for case in range(cases):
+        before = len(server.requests)
+        with pytest.raises(Unavailable):
+            ask(case, **settings)
+        counts.append(len(server.requests) - before)
+    return counts
+
+
+def test_retries_stop_in_an_outage_and_return_after_it(server, ask):
+    server.script(chat(PASS), error(503))
+    ask()
+    assert attempts_for(server, ask, 8, max_retries=2) == [3, 3, 3, 1, 1, 1, 1, 1]
+    server.script(chat(PASS), error(503), chat(PASS))
+    assert ask().value and ask().value
+
+
+def test_an_outage_that_wastes_time_is_tried_ever_more_rarely(server, ask, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    monkeypatch.setattr("oloproof.providers.connection.time", clock)
+
+    def slow_gateway(request):
+        clock.now += 60
+        return error(504)
+
+    server.script(slow_gateway)
+    assert attempts_for(server, ask, 100, max_retries=0) == [1] * 6 + [0] * 94
+    for _ in range(24 * 60):
+        clock.now += 60
+        with pytest.raises(Unavailable, match="HTTP 504"):
+            ask(max_retries=0)
+    assert len(server.requests) <= 6 + 12
+    server.script(chat(PASS))
+    clock.now *= 3
+    assert ask().value and ask().value
+
+
+def test_a_cut_that_the_count_alone_does_not_show_is_found_by_asking(server, ask):
+    def ollama(context, fingerprint):
+        def answer(sent):
+            tokens = len(sent.json["messages"][1]["content"]) // 2
+            reply = chat(PASS, usage={"prompt_tokens": min(tokens, context)})
+            return Reply({**reply.body, "system_fingerprint": fingerprint})
+
+        return answer
+
+    text = "キャンセル" * 2000
+    for context, fingerprint in [(3000, "fp_ollama"), (4098, "a gateway's")]:
+        server.script(ollama(context, fingerprint))
+        with pytest.raises(Unavailable, match=f"read {context:,} tokens"):
+            ask(text)
+        assert server.requests[-1].json["max_tokens"] == 1
+    server.script(ollama(100_000, "fp_ollama"))
+    assert ask(text).value is True
+
+
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "This model's maximum context length is 4096 tokens. However, you requested 4096 output "
+        "tokens and your prompt contains at least 1 input tokens",
+        "max_tokens=4096 cannot be greater than max_model_len=2048.",
+    ],
+)
+def test_our_default_limit_gives_way_to_a_small_context(server, ask, complaint):
+    server.script(lambda sent: error(400, complaint) if "max_tokens" in sent.json else chat(PASS))
+    assert ask().value is True
+    with pytest.raises(Unavailable, match="overflowed"):
+        ask(max_tokens=4096)

@@ -6,7 +6,7 @@ import sys
 import traceback
 
 import pytest
-from model_server import ModelServer, Reply, chat, claude, error, verdict
+from model_server import ModelServer, Reply, chat, claude, error, response, responses_only, verdict
 
 from oloproof.evaluators import RubricJudge, Subject
 from oloproof.model.errors import ProviderRefusedError, SetupError, Unavailable
@@ -299,9 +299,50 @@ from oloproof.evaluators import RubricJudge, Subject
 from oloproof.providers import Models
 judge = RubricJudge(criterion="c", rubric_text="r", provider=lambda _: '{"pass": true}')
 assert judge._bind(Models(cache_dir="store")).evaluate(Subject(input=1)).value
-print({"requests", "tenacity", "jsonschema", "jinja2", "asyncio", "sqlite3", "httpx2"} & set(sys.modules))
+heavy = {"requests", "tenacity", "jsonschema", "jinja2", "asyncio", "sqlite3", "httpx2"}
+print(heavy & set(sys.modules))
 """
     assert (
         subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path).strip() == b"set()"
     )
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("settings", "temperature"),
+    [
+        ({"model": "gemini-2.5-pro"}, 0),
+        ({"model": "google/gemini-3.1-pro"}, None),
+        ({"model": "gemini-flash-latest"}, None),
+        ({"model": "gemini-3.1-pro", "temperature": 0}, 0),
+    ],
+)
+def test_newer_gemini_models_keep_their_own_temperature(server, ask, settings, temperature):
+    ask(**settings)
+    assert server.requests[0].json.get("temperature") == temperature
+
+
+def test_a_model_that_only_the_responses_api_serves(server, ask, models):
+    server.script(responses_only(response(verdict(False))))
+    assert ask("one", parameters={"reasoning_effort": "high"}).value is False
+    assert ask("two").value is False
+    assert ask(base_url=f"{server.url}/responses").value is False
+    paths = [sent.path for sent in server.requests]
+    assert paths == ["/v1/chat/completions", *["/v1/responses"] * 3]
+    body = server.requests[1].json
+    assert [message["role"] for message in body.pop("input")] == ["system", "user"]
+    assert body == {
+        "model": "m",
+        "store": False,
+        "temperature": 0,
+        "max_output_tokens": 4096,
+        "reasoning": {"effort": "high"},
+        "text": {
+            "format": {"type": "json_schema", "name": "reply", "strict": True, "schema": SCHEMA}
+        },
+    }
+    assert (models.usage.calls, models.usage.input_tokens) == (3, 300)
+    cut = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    server.script(response(verdict(), **cut))
+    with pytest.raises(Unavailable, match="cut off at the token limit"):
+        ask()
