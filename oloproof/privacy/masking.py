@@ -29,6 +29,7 @@ _NAMES = frozenset(
         *("criterion", "metric", "label", "labels", "passing", "type_name", "scope", "rule_id"),
         *("digest", "fingerprint", "parts", "user", "method", "reasons", "basis", "population"),
         *("started", "asked_by", "stopping", "prices", "commit", "validations", "requirement"),
+        *("kind", "not_gated"),
     }
 )
 """Fields that hold names from the code or the policy, by which records find each other."""
@@ -49,6 +50,7 @@ _OUR_KEYS = frozenset(
     {
         *("turns", "history", "role", "content", "tool_calls", "name", "arguments", "result"),
         *("answer", "query", "candidates", "doc_id", "text", "usage", "outcome", "order_mattered"),
+        *("orders", "status"),
     }
 )
 

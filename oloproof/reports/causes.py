@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from oloproof.model.case import Case, Trial, TrialKey
-from oloproof.model.failures import FailureGroup, FailureKind
+from oloproof.model.failures import Divergence, FailureGroup, FailureKind
 from oloproof.model.followups import Shrunk
 from oloproof.model.result import Result
 from oloproof.model.run import Arm
@@ -55,8 +55,10 @@ def causes(groups: Iterable[FailureGroup]) -> list[Cause]:
 
 
 def leading(result: Result, limit: int) -> list[Cause]:
-    """The largest causes. One that a blocking rule measures is never crowded out by others."""
-    blocking = {d.metric.partition(".")[0] for d in result.decisions if d.blocks}
+    """The largest causes. One that makes the gate block is never crowded out by others."""
+    metrics = [decision.metric for decision in result.decisions if decision.blocks]
+    metrics += [fact.metric or "" for fact in wording.unmeasured(result) if wording.blocks(fact)]
+    blocking = {metric.partition(".")[0] for metric in metrics}
 
     def is_aside(cause: Cause) -> bool:
         criterion = cause.first.criterion
@@ -75,6 +77,12 @@ def headline(result: Result) -> str:
 
 def title(cause: Cause) -> str:
     """`failed polite on turns 2, 3: answer does not contain ...`."""
+    why = cause.first.cause
+    return f"{what_failed(cause)}: {one_line(why)}" if why else what_failed(cause)
+
+
+def what_failed(cause: Cause) -> str:
+    """`failed polite on turns 2, 3`."""
     group = cause.first
     turns = sorted(own.turn for own in cause.groups if own.turn is not None)
     text = "crashed" if group.criterion is None else f"{group.kind} {group.criterion}"
@@ -82,7 +90,7 @@ def title(cause: Cause) -> str:
         text = str(group.criterion)
     if turns:
         text += f" on {'turn' if len(turns) == 1 else 'turns'} {some(map(str, turns))}"
-    return f"{text}: {one_line(group.cause)}" if group.cause else text
+    return text
 
 
 def place(cause: Cause, result: Result) -> str:
@@ -114,12 +122,16 @@ def example(cause: Cause) -> str:
     return f"example {name}: {one_line(group.reason)}"
 
 
+def divergence_place(found: Divergence) -> str:
+    """`turn 3's answer`."""
+    return f"the {found.part}" if found.turn is None else f"turn {found.turn}'s {found.part}"
+
+
 def divergence(cause: Cause) -> str:
     """Where the example parts from the baseline's conversation. Empty without a baseline."""
     found = cause.first.divergence
     if found is None:
         return ""
-    where = f"the {found.part}" if found.turn is None else f"turn {found.turn}'s {found.part}"
     # Two long texts that begin alike are shown from shortly before they part.
     pairs = zip(found.candidate, found.baseline, strict=False)
     start = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)) - _LEAD_IN
@@ -131,7 +143,7 @@ def divergence(cause: Cause) -> str:
         return f'"{one_line(shown, _EXCERPT)}"'
 
     return (
-        f"first differs in {where}: {excerpt(found.candidate)}, "
+        f"first differs in {divergence_place(found)}: {excerpt(found.candidate)}, "
         f"where the baseline has {excerpt(found.baseline)}"
     )
 

@@ -1,53 +1,80 @@
-"""Write reports and exports to files."""
+"""Write reports and exports to files, without ever losing a file that is not ours."""
 
 from __future__ import annotations
 
-import json
+import contextlib
+import os
+import re
+import uuid
+from collections.abc import Mapping
 from pathlib import Path
 
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.result import Result
 
+_OUR_REPORT = re.compile(
+    r"""
+    \{\s*"schema":\s*"oloproof\.result/                                       # JSON
+    | \#\#\ (?:\S+\ )?oloproof(?:\ gate)?:\ .*\n<sub>[^\n]*</sub>\s*\Z        # Markdown
+    | <!doctype\ html>.{0,600}<title>\w+\ ·\ oloproof                         # HTML
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+"""How the reports of every release begin. Markdown to which text was added is no longer ours."""
+_ENOUGH = 100_000
+"""Bytes. This holds a whole Markdown report."""
+
 _NEVER_REPORTS = (
     *(".py", ".ini", ".cfg", ".toml", ".yaml", ".yml"),
     *(".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".sqlite"),
 )
-"""The endings of code, settings, datasets and the store."""
+"""The endings of code, settings and data. Such a file matters even when it is empty."""
 
 
-def _is_no_report(path: Path) -> bool:
+def _may_replace(path: Path) -> bool:
+    """An empty file may be replaced, since CI systems hand over a job's summary as one."""
     if path.is_dir() or path.suffix.lower() in _NEVER_REPORTS:
-        return True
-    if path.name == "run.json" and path.with_name("cases.jsonl").exists():
-        return True
-    return path.suffix.lower() == ".json" and path.is_file() and _is_input(path)
-
-
-def _is_input(path: Path) -> bool:
-    """Whether a JSON file is a list of rows, a policy or a validation record."""
-    try:
-        data = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
         return False
-    if not isinstance(data, dict):
-        return isinstance(data, list) and bool(data)
-    if "schema" in data:
-        return str(data["schema"]).startswith("oloproof.validation/")
-    return "rules" in data
+    if not path.is_file():
+        return True
+    with path.open("rb") as file:
+        start = file.read(_ENOUGH).decode(errors="replace")
+    return not start or _OUR_REPORT.match(start) is not None
+
+
+def _not_ours(path: Path, writer: str) -> SetupError:
+    return SetupError(
+        f"{writer} would overwrite {path}, which is not one of our reports; name a new .html, .md "
+        "or .json file, or delete that one yourself"
+    )
 
 
 def clear_report(path: Path, option: str) -> None:
-    """So that a command which stops early cannot leave the last one's green report in place."""
+    """Remove the last report, so that a command which stops early leaves no green one behind."""
     try:
-        if _is_no_report(path):
-            raise SetupError(f"{option} would overwrite {path}; name a file for the report")
+        if not _may_replace(path):
+            raise _not_ours(path, option)
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_symlink() and path.is_file():
-            path.write_text("")
-        elif path.is_file():
+            path.write_bytes(b"")
+        elif path.is_file() and path.stat().st_size:
             path.unlink()
     except OSError as error:
         raise SetupError(f"{option}: cannot write {path}: {error.strerror}") from None
+
+
+def clear_reports(paths: Mapping[str, Path]) -> None:
+    """Clear each option's report. One that is refused does not keep the others in place."""
+    refusals = []
+    for option, path in paths.items():
+        try:
+            clear_report(path, option)
+        except SetupError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise SetupError(f"{' and '.join(paths)} must each name a file of their own")
 
 
 def write_report(result: Result, kind: str, path: Path) -> None:
@@ -72,9 +99,9 @@ def _render(result: Result, kind: str) -> str:
 
 def write_rendered(path: Path, text: str) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Lone surrogates have no UTF-8.
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+        if not _may_replace(path):
+            raise _not_ours(path, "the report")
+        _write_whole(path, text.encode(errors="backslashreplace"))  # Lone surrogates have no UTF-8.
     except OSError as error:
         raise OloproofError(f"{path}: cannot write the report: {error.strerror}") from None
 
@@ -83,9 +110,24 @@ def write_new(path: Path, content: bytes) -> None:
     """For files that people then edit: one that is there, and differs, is never replaced."""
     try:
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+            _write_whole(path, content)
         elif path.read_bytes() != content:
             raise SetupError(f"{path} exists, and may hold someone's work; name a new file")
     except OSError as error:
         raise OloproofError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    """Write a draft and rename it, so that a full disk or a kill leaves no half of a file."""
+    if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout.
+        path.write_bytes(content)
+        return
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".oloproof-{uuid.uuid4().hex[:8]}.part")
+    try:
+        draft.write_bytes(content)
+        os.replace(draft, target)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

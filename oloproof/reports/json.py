@@ -9,9 +9,12 @@ import attrs
 
 from oloproof.model.failures import FailureGroup
 from oloproof.model.followups import Shrunk
-from oloproof.model.masking import redacted
+from oloproof.privacy import redacted
 from oloproof.model.result import Decision, Gate, Metric, Result
 from oloproof.reports.causes import shrunk_scripts
+from oloproof.reports.scoreboard import compared_arms
+from oloproof.reports.wording import of_arm
+from oloproof.model.run import Arm
 
 SCHEMA = "oloproof.result/v1"
 
@@ -35,6 +38,7 @@ def result_data(result: Result) -> dict[str, Any]:
         "comparisons": [attrs.asdict(comparison) for comparison in result.comparisons],
         "stability": [attrs.asdict(stability) for stability in result.stability],
         "costs": [attrs.asdict(cost) for cost in result.costs],
+        "scoreboard": [_entrant(result, arm) for arm in compared_arms(result)],
         "judges": [attrs.asdict(trust) for trust in result.judges],
         "model_usage": attrs.asdict(run.usage),
         "warnings": result.warnings,
@@ -60,12 +64,21 @@ def _gate(gate: Gate) -> dict[str, Any]:
         "exit_code": gate.exit_code,
         "decisions": [decision_data(decision) for decision in gate.decisions],
         "blockers": gate.blockers,
+        "account": [attrs.asdict(fact) for fact in gate.account],
+        "not_gated": gate.not_gated,
     }
 
 
 def _metric(metric: Metric) -> dict[str, Any]:
     data = attrs.asdict(metric, filter=attrs.filters.exclude("case_ids"))
     return {**data.pop("interval"), **data}
+
+
+def _entrant(result: Result, arm: Arm) -> dict[str, Any]:
+    """One system's line of the scoreboard: what it cost, and its estimate of each metric."""
+    (cost,) = of_arm(result.costs, arm)
+    estimates = {metric.metric: metric.estimate for metric in of_arm(result.metrics, arm)}
+    return {**attrs.asdict(cost), "metrics": estimates}
 
 
 def decision_data(decision: Decision) -> dict[str, Any]:

@@ -1,24 +1,31 @@
-"""The result for a pull-request comment or a job summary."""
+"""The result for a pull-request comment or a job summary.
+
+Many more people read those than may read customers' conversations. So it has figures, causes and
+case ids, and nothing that was said, called or returned.
+"""
 
 from __future__ import annotations
 
-import html
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from oloproof.model.masking import redacted
+from oloproof.privacy import redacted
+from oloproof.privacy.keys import replaced
 from oloproof.model.result import Action, Decision, Metric, Result, State
 from oloproof.model.words import count, some
-from oloproof.reports import causes, selection, wording
-from oloproof.reports.transcript import transcript
+from oloproof.reports import causes, wording
+from oloproof.reports.scoreboard import scoreboard
+from oloproof.reports.transcript import MARGIN, evidence
 
 _BUDGET = 60_000
 """Bytes. A GitHub comment holds 65,536 characters, the tightest limit of those we aim at."""
 _ROWS = 40
 _PARAGRAPHS = 10
 _CAUSES = 10
-_TRANSCRIPT_LENGTH = 2_500
+_QUOTE = 3
+"""This many words in a row, if a conversation has them too, are taken for a quote of it."""
+_WORD = re.compile(r"\w+")
 _MARKS = {State.PASS: "✅", State.FAIL: "❌", Action.ALLOW: "✅", Action.BLOCK: "❌"}
 _BREAK = "\N{ZERO WIDTH SPACE}"
 
@@ -26,7 +33,7 @@ _BREAK = "\N{ZERO WIDTH SPACE}"
 def result_markdown(result: Result) -> str:
     """The gate first. Whole blocks are left off the end where they would not fit."""
     result = redacted(result)
-    sections = _head, _rules, _failures, _shrunk, _comparisons, _metrics, _judges, _examples
+    sections = _head, _rules, _account, _scoreboard, _failures, _comparisons, _metrics, _judges
     blocks = []
     size = 0
     for block in itertools.chain.from_iterable(section(result) for section in sections):
@@ -67,9 +74,6 @@ def _cell(text: str) -> str:
 
 
 def _block(text: str) -> str:
-    if len(text) > _TRANSCRIPT_LENGTH:  # The verdicts are at the end.
-        half = _TRANSCRIPT_LENGTH // 2
-        text = f"{text[:half]}\n[...]\n{text[-half:]}"
     fence = _fence(text, 3)
     return f"{fence}text\n{wording.printable(text)}\n{fence}"
 
@@ -115,7 +119,7 @@ def _rule_row(decision: Decision, result: Result) -> list[str]:
 
 
 def _rules(result: Result) -> Iterator[str]:
-    ranked = sorted(result.decisions, key=selection.urgency)
+    ranked = sorted(result.decisions, key=wording.urgency)
     if ranked:
         header = "Decision", "Rule", "Metric", f"Estimate [{wording.level(result)}]", "Wanted"
         yield _table(header, (_rule_row(decision, result) for decision in ranked))
@@ -133,24 +137,80 @@ def _rules(result: Result) -> Iterator[str]:
             yield _block(f"next: {decision.advice}")
 
 
+def _account(result: Result) -> Iterator[str]:
+    facts = wording.unmeasured(result)
+    if facts:
+        yield "### Outside the rules"
+    for fact in facts[:_ROWS]:
+        mark = "❌ " if wording.blocks(fact) else ""
+        cases = f" Cases: {some(map(_code, fact.case_ids), 15)}" if fact.case_ids else ""
+        yield f"{mark}{wording.treatment(fact)}: {_prose(fact.explanation)}.{cases}"
+        if fact.advice:
+            yield _block(f"next: {fact.advice}")
+    if facts[_ROWS:]:
+        yield f"And {len(facts) - _ROWS:,} more."
+
+
+def _scoreboard(result: Result) -> Iterator[str]:
+    if board := scoreboard(result):
+        yield f"### Systems, with {wording.level(result)}s"
+        yield _table(["", *map(_cell, board.systems)], ([*map(_cell, row)] for row in board.rows))
+
+
 def _failures(result: Result) -> Iterator[str]:
     shown = causes.leading(result, _CAUSES)
-    if shown:
-        yield f"### Failing or missing: {causes.headline(result)}"
-    for cause in shown:
-        place = causes.place(cause, result)
-        where = f" in {_code(place)}" if place else ""
-        lines = [f"- {len(cause.trials):,}: {_code(causes.title(cause), 250)}{where}"]
-        lines += [f"  - {_prose(phrase)}" for phrase in causes.details(cause)]
-        yield "\n".join(lines)
+    if not shown:
+        return
+    yield f"### Failing or missing: {causes.headline(result)}"
+    yield from (_cause(cause, result) for cause in shown)
     if hidden := len(causes.causes(result.failure_groups)) - len(shown):
         yield f"And {count(hidden, 'other cause')}."
-
-
-def _shrunk(result: Result) -> Iterator[str]:
     for shrunk in causes.shrunk_scripts(result):
-        yield f"Shrunk: {_prose(causes.shrunk_title(shrunk))}. {_prose(shrunk.note)}".rstrip()
-        yield _block("\n".join(causes.shrunk_turns(shrunk)))
+        turns = ", ".join(map(str, shrunk.turn_numbers))
+        note = f" {_prose(shrunk.note)}" if shrunk.note else ""
+        yield f"Shrunk: {_prose(causes.shrunk_title(shrunk))}, turns {turns}.{note}"
+    command = _code(f"oloproof inspect {result.run.id} --failures")
+    yield f"The conversations are in the HTML report, and {command} prints them."
+
+
+def _cause(cause: causes.Cause, result: Result) -> str:
+    group = cause.first
+    title = causes.what_failed(cause)
+    if group.cause:
+        _, case, trial = causes.find_trial(result, group.example)
+        title += f": {_without_quotes(group.cause, evidence(case, trial.recording))}"
+    place = causes.place(cause, result)
+    where = f" in {_code(place)}" if place else ""
+    details = [f"cases: {some(map(_code, cause.case_ids), 15)}"]
+    if concentration := causes.concentration(cause):
+        details.append(_prose(concentration))
+    if group.divergence:
+        part = causes.divergence_place(group.divergence)
+        details.append(f"{_code(group.example[2])} first differs from the baseline in {part}")
+    return "\n  - ".join([f"- {len(cause.trials):,}: {_code(title, 250)}{where}", *details])
+
+
+def _without_quotes(cause: str, conversation: str) -> str:
+    """The cause, less what it repeats of the conversation.
+
+    What stood in quotation marks is gone already, but a user's own reason or exception may hold
+    an answer bare. A run of words counts as a quote, and so does any word that is unlike plain
+    lower-case English, such as a name.
+    """
+    said = _WORD.findall(conversation)
+    runs = {tuple(said[start : start + _QUOTE]) for start in range(len(said))}
+    # Each line of the transcript has a label, and then what was said.
+    runs |= {tuple(_WORD.findall(line[MARGIN:])) for line in conversation.splitlines()}
+    names = {word for word in said if not (word.isascii() and word.islower())}
+    found = list(_WORD.finditer(cause))
+    words = [word[0] for word in found]
+    spans = [
+        (found[start].start(), found[end - 1].end(), "...")
+        for start in range(len(words))
+        for end in range(start + 1, min(start + _QUOTE, len(words)) + 1)
+        if tuple(words[start:end]) in runs or (end == start + 1 and words[start] in names)
+    ]
+    return re.sub(r"\.\.\.(?:\W*\.\.\.)+", "...", replaced(cause, spans))
 
 
 def _metric_row(metric: Metric) -> list[str]:
@@ -159,24 +219,23 @@ def _metric_row(metric: Metric) -> list[str]:
 
 
 def _figures(result: Result, metrics: Iterable[Metric]) -> str:
-    rows = map(_metric_row, selection.worth_showing(result, metrics))
+    rows = map(_metric_row, wording.worth_showing(result, metrics))
     return _table(("Metric", f"Estimate [{wording.level(result)}]", "Counts"), rows)
 
 
 def _comparisons(result: Result) -> Iterator[str]:
     for pair in result.comparisons:
         yield f"### {_code(pair.system)} minus {_code(pair.baseline)}, in {_code(pair.suite)}"
-        yield _figures(result, selection.of_arm(result.differences, pair.suite, pair.system))
+        yield _figures(result, wording.of_arm(result.differences, pair))
         for what, ids in wording.pairing(pair).items():
             yield f"- {what} ({len(ids):,}): {some(map(_code, ids), 15) or 'none'}"
 
 
 def _metrics(result: Result) -> Iterator[str]:
     for arm in result.arms:
-        key = arm.suite.name, arm.system
         yield f"### {_code(wording.arm_name(arm))}: {wording.size(arm)}"
-        yield _figures(result, selection.of_arm(result.metrics, *key))
-        for cost in filter(None, map(wording.spending, selection.of_arm(result.costs, *key))):
+        yield _figures(result, wording.of_arm(result.metrics, arm))
+        for cost in filter(None, map(wording.spending, wording.of_arm(result.costs, arm))):
             yield f"- {cost}"
         for what, ids in wording.instability(result, arm):
             yield f"- {_prose(what)} ({len(ids):,}): {some(map(_code, ids), 15)}"
@@ -195,17 +254,3 @@ def _judges(result: Result) -> Iterator[str]:
     if rows:
         yield "### Judges"
         yield _table(("Metric", "Validated", "Labels", "Agreement with people"), rows)
-
-
-def _examples(result: Result) -> Iterator[str]:
-    examples = dict.fromkeys(cause.first.example for cause in causes.leading(result, _CAUSES))
-    if examples:
-        yield "### An example of each cause"
-    for key in examples:
-        arm, case, trial = causes.find_trial(result, key)
-        words = filter(None, [wording.trial_name(case), wording.trouble(trial)])
-        title = _plain(": ".join(words), 200)
-        # Markdown is not read inside the tag, but mentions and links are, unless they are code.
-        body = _block(transcript(arm.suite, case, trial))
-        summary = f"<summary><code>{html.escape(title)}</code></summary>"
-        yield f"<details>{summary}\n\n{body}\n\n</details>"

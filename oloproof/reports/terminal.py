@@ -1,53 +1,126 @@
-"""The summary that a person reads in ten seconds, as lines for any terminal writer."""
+"""The summary that a person reads in ten seconds, as lines for any terminal writer.
+
+A red summary fits one screen. It is built in passages, each with a need, and the least needed
+ones are left out until the rest fit.
+"""
 
 from __future__ import annotations
 
+import bisect
+import enum
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import attrs
 
 from oloproof.model.case import Trial
-from oloproof.model.masking import redacted
-from oloproof.model.result import Action, Decision, Gate, Metric, Result, State, TurnCount
+from oloproof.model.result import Action, Decision, Fact, Gate, Metric, Result, State, TurnCount
 from oloproof.model.run import Arm
 from oloproof.model.words import count, some
-from oloproof.reports import causes, selection, wording
+from oloproof.privacy import redacted
+from oloproof.reports import causes, wording
+from oloproof.reports.scoreboard import scoreboard
 
 Line = tuple[str, str | None]
 """Text, and its style: `bold`, `green`, `red` or `yellow`."""
 
+SCREEN = 30
+"""The lines of a red summary, with the gate's line and whatever stands around them."""
+
 _RerunCommand = Callable[[Trial], str]
 
-_SHOWN = 5
+_CAUSES = 5
 _COLOURS = {State.PASS: "green", State.FAIL: "red", Action.ALLOW: "green", Action.BLOCK: "red"}
 
 
-def summary(result: Result, rerun: _RerunCommand | None = None) -> Iterator[Line]:
-    """Everything but the gate's line. `rerun` gives the command that plays one trial again."""
+class _Need(enum.IntEnum):
+    """How much the reader of a red summary needs a passage, the most first."""
+
+    ALWAYS = enum.auto()
+    FIRST = enum.auto()
+    """The main cause, the first warnings, and the way to read a conversation."""
+    SOON = enum.auto()
+    """Further blocks, and the figures that they rest on."""
+    LATER = enum.auto()
+    """Further causes, and what passed."""
+    LAST = enum.auto()
+
+
+@attrs.frozen(eq=False)
+class _Passage:
+    need: _Need
+    lines: Sequence[Line]
+
+
+@attrs.frozen
+class _Section:
+    title: str | None
+    passages: list[_Passage] = attrs.field(converter=list[_Passage])
+
+
+def _plain(need: _Need, *texts: str) -> _Passage:
+    return _Passage(need, [(text, None) for text in texts])
+
+
+def summary(
+    result: Result, rerun: _RerunCommand | None = None, room: int | None = SCREEN - 2
+) -> list[Line]:
+    """Everything but the gate's line.
+
+    `rerun` gives the command that plays one trial again. Where the gate blocks, the summary keeps
+    to `room` lines, unless that is None. The first decision of each rule that blocks always stays.
+    """
     result = redacted(result)
     sections = [
         *(_arm(result, arm) for arm in result.arms),
-        _differences(result),
+        _Section("systems", _scoreboard(result)),
+        *_differences(result),
         _failures(result, rerun),
-        _shrunk(result),
-        _rules(result),
-        _notes(result),
+        *_shrunk(result),
+        _Section("rules", _rules(result)),
+        _Section("outside the rules", _account(result)),
+        _Section(None, _notes(result)),
     ]
-    return _joined(sections)
+    whole = _lines(sections)
+    is_red = result.gate is not None and result.gate.release_action is Action.BLOCK
+    if room is None or not is_red or len(whole) <= room:
+        return whole
+    lines = _fitted(sections, room - 1)
+    left_out = count(len(whole) - len(lines), "line")
+    return [*lines, (f"left out {left_out}, which -v and the reports show", None)]
 
 
-def failure_lines(result: Result, limit: int) -> Iterator[Line]:
+def _fitted(sections: list[_Section], room: int) -> list[Line]:
+    """The lines of as many of the most needed passages as there is room for."""
+    ranked = sorted((p for section in sections for p in section.passages), key=lambda p: p.need)
+    always = sum(passage.need is _Need.ALWAYS for passage in ranked)
+
+    def keeping(number: int) -> list[Line]:
+        kept = set(ranked[:number])
+        return _lines(_Section(s.title, filter(kept.__contains__, s.passages)) for s in sections)
+
+    too_many = bisect.bisect(range(len(ranked) + 1), room, key=lambda n: len(keeping(n)))
+    return keeping(max(always, too_many - 1))
+
+
+def _lines(sections: Iterable[_Section]) -> list[Line]:
+    lines: list[Line] = []
+    for section in sections:
+        if not section.passages:
+            continue
+        if lines:
+            lines.append(("", None))
+        if section.title:
+            lines.append((section.title, "bold"))
+        lines += [line for passage in section.passages for line in passage.lines]
+    # Only the indent starts a line: a name with a line break cannot pose as our output.
+    return [(wording.printable(text).replace("\n", "\\n"), style) for text, style in lines]
+
+
+def failure_lines(result: Result, limit: int) -> list[Line]:
     """The causes alone, each with its cases."""
     result = redacted(result)
-    return _joined([_failures(result, None, limit, with_cases=True), _shrunk(result)])
-
-
-def _joined(sections: Iterable[Iterable[Line]]) -> Iterator[Line]:
-    for position, lines in enumerate(filter(None, map(list, sections))):
-        if position:
-            yield "", None
-        for text, style in lines:
-            # Only the indent starts a line: a name with a line break cannot pose as our output.
-            yield wording.printable(text).replace("\n", "\\n"), style
+    return _lines([_failures(result, None, limit, with_cases=True), *_shrunk(result)])
 
 
 def gate_line(gate: Gate) -> Line:
@@ -57,24 +130,25 @@ def gate_line(gate: Gate) -> Line:
     return text, _COLOURS.get(gate.release_action, "yellow")
 
 
-def summary_text(result: Result) -> str:
+def summary_text(result: Result, room: int | None = SCREEN - 2) -> str:
     result = redacted(result)
     closing = [("", None), gate_line(result.gate)] if result.gate else []
-    return "\n".join(text for text, _ in [*summary(result), *closing])
+    return "\n".join(text for text, _ in [*summary(result, room=room), *closing])
 
 
-def _table(result: Result, metrics: Iterable[Metric]) -> Iterator[Line]:
-    shown = list(selection.worth_showing(result, metrics))
+def _table(result: Result, metrics: Iterable[Metric], least: _Need) -> Iterator[_Passage]:
+    """A passage for each metric. None is needed more than `least`."""
+    shown = list(wording.worth_showing(result, metrics))
+    blocking = {decision.metric for decision in result.decisions if decision.blocks}
     width = max((len(metric.metric) for metric in shown), default=0)
     for metric in shown:
-        yield (
-            f"  {metric.metric:<{width}}  {wording.estimate(metric)}  {wording.counts(metric)}",
-            None,
-        )
+        texts = [f"{metric.metric:<{width}}  {wording.estimate(metric)}  {wording.counts(metric)}"]
         if len(metric.by_turn) > 1:
-            yield f"  {'':<{width}}  by turn {some(map(_on_turn, metric.by_turn), 8)}", None
+            texts.append(f"{'':<{width}}  by turn {some(map(_on_turn, metric.by_turn), 8)}")
         if tally := wording.preferences(metric):
-            yield f"  {'':<{width}}  {tally}", None
+            texts.append(f"{'':<{width}}  {tally}")
+        need = _Need.SOON if metric.metric in blocking else _Need.LATER
+        yield _plain(max(need, least), *(f"  {text}" for text in texts))
 
 
 def _on_turn(turn: TurnCount) -> str:
@@ -83,71 +157,89 @@ def _on_turn(turn: TurnCount) -> str:
     return f"{turn.turn}: {value}{missing}"
 
 
-def _arm(result: Result, arm: Arm) -> Iterator[Line]:
-    key = arm.suite.name, arm.system
-    yield f"{wording.arm_name(arm)}: {wording.size(arm)}, {wording.level(result)}s", "bold"
-    yield from _table(result, selection.of_arm(result.metrics, *key))
-    for spent in filter(None, map(wording.spending, selection.of_arm(result.costs, *key))):
-        yield f"  {spent}", None
+def _arm(result: Result, arm: Arm) -> _Section:
+    least = _Need.LAST if arm.is_baseline else _Need.LATER
+    passages = list(_table(result, wording.of_arm(result.metrics, arm), least))
+    for spent in filter(None, map(wording.spending, wording.of_arm(result.costs, arm))):
+        passages.append(_plain(_Need.LAST, f"  {spent}"))
     for what, ids in wording.instability(result, arm):
-        yield f"  {what} ({len(ids)}): {some(ids, 8)}", None
+        passages.append(_plain(_Need.LAST, f"  {what} ({len(ids)}): {some(ids, 8)}"))
+    title = f"{wording.arm_name(arm)}: {wording.size(arm)}, {wording.level(result)}s"
+    return _Section(title, passages)
 
 
-def _differences(result: Result) -> Iterator[Line]:
-    for position, pair in enumerate(result.comparisons):
-        if position:
-            yield "", None
-        suite = f"{pair.suite}, " if pair.suite != "default" else ""
-        yield f"{suite}{pair.system} minus {pair.baseline}", "bold"
-        yield from _table(result, selection.of_arm(result.differences, pair.suite, pair.system))
+def _scoreboard(result: Result) -> Iterator[_Passage]:
+    if (board := scoreboard(result)) is None:
+        return
+    rows = [["", *board.systems], *board.rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    texts = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    # Two systems are a candidate and its baseline, whose differences say more.
+    yield _plain(_Need.SOON if len(board.systems) > 2 else _Need.LAST, *texts)
+
+
+def _differences(result: Result) -> Iterator[_Section]:
+    for pair in result.comparisons:
+        passages = list(_table(result, wording.of_arm(result.differences, pair), _Need.SOON))
         for what, ids in wording.pairing(pair).items():
+            text = f"  {what} ({len(ids)}): {some(ids, 8) or 'none'}"
             alarm = "red" if ids and what == "got worse" else None
-            yield f"  {what} ({len(ids)}): {some(ids, 8) or 'none'}", alarm
+            passages.append(_Passage(_Need.SOON if ids else _Need.LAST, [(text, alarm)]))
+        suite = f"{pair.suite}, " if pair.suite != "default" else ""
+        yield _Section(f"{suite}{pair.system} minus {pair.baseline}", passages)
 
 
 def _failures(
-    result: Result, rerun: _RerunCommand | None, limit: int = _SHOWN, *, with_cases: bool = False
-) -> Iterator[Line]:
+    result: Result, rerun: _RerunCommand | None, limit: int = _CAUSES, *, with_cases: bool = False
+) -> _Section:
     shown = causes.leading(result, limit)
     if not shown:
-        return
-    yield f"failing or missing: {causes.headline(result)}", "bold"
+        return _Section(None, [])
+    (main,) = causes.leading(result, 1)
     width = len(f"{len(shown[0].trials):,}")
     margin = " " * (width + 4)
+    passages = []
     for cause in shown:
         place = causes.place(cause, result)
         where = f" [{place}]" if place else ""
-        yield f"  {len(cause.trials):>{width},}  {causes.title(cause)}{where}", None
-        for phrase in causes.details(cause):
-            yield margin + phrase, None
+        texts = [f"  {len(cause.trials):>{width},}  {causes.title(cause)}{where}"]
+        texts += [margin + phrase for phrase in causes.details(cause)]
         if with_cases and len(cause.case_ids) > 1:
-            yield f"{margin}cases: {some(cause.case_ids, 12)}", None
-    if hidden := len(causes.causes(result.failure_groups)) - len(shown):
-        every = f"oloproof failures {result.run.id} --limit {hidden + len(shown)}"
-        yield f"  and {count(hidden, 'other cause')}: {every}", None
-    _, _, trial = causes.find_trial(result, shown[0].first.example)
+            texts.append(f"{margin}cases: {some(cause.case_ids, 12)}")
+        passages.append(_plain(_Need.FIRST if cause == main else _Need.LATER, *texts))
+    commands = []
+    if (total := len(causes.causes(result.failure_groups))) > len(shown):
+        every = f"oloproof failures {result.run.id} --limit {total}"
+        commands.append(f"  all {total:,} causes: {every}")
+    _, _, trial = causes.find_trial(result, main.first.example)
     if trial.node_id:
         command = rerun(trial) if rerun else shlex.join(["pytest", trial.node_id])
-        yield f"  rerun one: {command}", None
+        commands.append(f"  rerun one: {command}")
     reading = ["oloproof", "inspect", result.run.id, "--case", trial.case_id]
-    yield f"  read one:  {shlex.join(reading)}", None
+    passages.append(_plain(_Need.FIRST, *commands, f"  read one:  {shlex.join(reading)}"))
+    return _Section(f"failing or missing: {causes.headline(result)}", passages)
 
 
-def _shrunk(result: Result) -> Iterator[Line]:
+def _shrunk(result: Result) -> Iterator[_Section]:
     for shrunk in causes.shrunk_scripts(result):
-        yield f"shrunk: {causes.shrunk_title(shrunk)}", "bold"
-        for text in causes.shrunk_turns(shrunk):
-            yield f"  {text}", None
-        if shrunk.note:
-            yield f"  {shrunk.note}", None
-        yield f"  keep it: {causes.pin_command(shrunk, result)}", None
+        keep = f"keep it: {causes.pin_command(shrunk, result)}"
+        texts = (f"  {text}" for text in [*causes.shrunk_turns(shrunk), shrunk.note, keep] if text)
+        yield _Section(f"shrunk: {causes.shrunk_title(shrunk)}", [_plain(_Need.SOON, *texts)])
 
 
-def _rules(result: Result) -> Iterator[Line]:
-    if result.decisions:
-        yield "rules", "bold"
+def _rules(result: Result) -> Iterator[_Passage]:
+    """A rule with several blocking decisions, as by slice, is sure to keep only its worst."""
+    worst = {d.rule_id: d for d in reversed(sorted(result.decisions, key=wording.urgency))}
     for decision in result.decisions:
-        yield from decision_lines(decision, result)
+        heading, *details = decision_lines(decision, result)
+        if decision.blocks and worst[decision.rule_id] is decision:
+            yield _Passage(_Need.ALWAYS, [heading, *details])
+        elif decision.blocks:
+            yield _Passage(_Need.SOON, [heading])
+            yield _Passage(_Need.LATER, details)
+        else:
+            yield _Passage(_Need.LATER, [heading])
+            yield _Passage(_Need.LAST, details)
 
 
 def decision_lines(decision: Decision, result: Result) -> Iterator[Line]:
@@ -166,20 +258,42 @@ def decision_lines(decision: Decision, result: Result) -> Iterator[Line]:
         yield f"    {what} ({len(ids)}): {some(ids, 8)}", "red" if what == "broke" else None
     for note in decision.notes:
         yield f"    {note}", None
-    for position, line in enumerate(decision.advice.splitlines()):
+    yield from _next(decision.advice)
+
+
+def _next(advice: str) -> Iterator[Line]:
+    for position, line in enumerate(advice.splitlines()):
         yield f"    {'' if position else 'next: '}{line}", None
 
 
-def _notes(result: Result) -> Iterator[Line]:
+def _account(result: Result) -> Iterator[_Passage]:
+    for position, fact in enumerate(wording.unmeasured(result)):
+        if not wording.blocks(fact):
+            yield _Passage(_Need.LAST, list(fact_lines(fact))[:1])
+        else:
+            yield _Passage(_Need.SOON if position else _Need.ALWAYS, list(fact_lines(fact)))
+
+
+def fact_lines(fact: Fact) -> Iterator[Line]:
+    colour = "red" if wording.blocks(fact) else None
+    yield f"  {wording.treatment(fact)}  {fact.explanation}", colour
+    if fact.case_ids:
+        yield f"    cases: {some(fact.case_ids, 8)}", None
+    yield from _next(fact.advice)
+
+
+def _notes(result: Result) -> Iterator[_Passage]:
     run = result.run
     if run.failed_tests:
-        yield f"{wording.ordinary_failures(run)}: {some(run.failed_tests, 3)}", "red"
-    for warning in result.warnings:
-        yield f"warning: {warning}", "yellow"
+        text = f"{wording.ordinary_failures(run)}: {some(run.failed_tests, 3)}"
+        yield _Passage(_Need.ALWAYS, [(text, "red")])
+    for position, warning in enumerate(result.warnings):
+        need = _Need.FIRST if position < 2 else _Need.SOON
+        yield _Passage(need, [(f"warning: {warning}", "yellow")])
     for note in result.notes:
-        yield note, None
+        yield _plain(_Need.SOON, note)
     if usage := wording.model_usage(run.usage):
-        yield f"models: {usage}", None
+        yield _plain(_Need.LATER, f"models: {usage}")
     if cost := wording.run_cost(result):
-        yield f"cost: {cost}", None
-    yield f"run: {run.id} ({wording.run_facts(run)})", None
+        yield _plain(_Need.SOON, f"cost: {cost}")
+    yield _plain(_Need.ALWAYS, f"run: {run.id} ({wording.run_facts(run)})")

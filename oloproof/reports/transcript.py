@@ -10,13 +10,14 @@ from oloproof.model.conversation import Conversation, Turn, as_text
 from oloproof.model.run import Suite
 from oloproof.reports.wording import judged_what, one_line, printable
 
-_MARGIN = 15
+MARGIN = 15
+"""The column in which each entry's text begins, after its label."""
 
 
 def _entry(label: str, value: object) -> str:
     """Further lines are indented, so that no text can pass for another entry."""
-    text = printable(as_text(value)).replace("\n", "\n" + " " * _MARGIN)
-    return f"{label:<{_MARGIN - 1}} {text}"
+    text = printable(as_text(value)).replace("\n", "\n" + " " * MARGIN)
+    return f"{label:<{MARGIN - 1}} {text}"
 
 
 def _turn(turn: Turn) -> Iterator[str]:

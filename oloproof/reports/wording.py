@@ -1,19 +1,21 @@
-"""Numbers and findings in words, the same in every report."""
+"""What every report shows of a result, and in which words, so that they all say the same."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from oloproof.model.case import Case, Judgment, Trial
-from oloproof.model.result import Action, Comparison, Cost, Decision, Gate, Metric, Result
+from oloproof.model.result import Action, Comparison, Cost, Decision, Fact, Gate, Metric, Result, Stability, State, Treatment
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Usage
 from oloproof.model.validation import Rate
 from oloproof.model.words import count, some
-from oloproof.reports import selection
+
+_OfArm = TypeVar("_OfArm", Metric, Cost, Stability)
 
 _METHODS = {
     "dirichlet_bootstrap_t": "approximate",
@@ -26,16 +28,91 @@ _STORED = re.compile(r"run_\w+:")
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+_CI_COMMAND = re.compile(
+    r"""
+    ^[^\S\n]*:(?=:\S)                                   # GitHub reads any such line,
+    | :(?=:(?:error|warning|notice|debug|add-mask|stop-commands|set-output)(?:::|\ ))
+    | \#(?=\#(?:vso|teamcity)?\[)                      # and these three read anywhere in one.
+    """,
+    re.VERBOSE | re.MULTILINE | re.IGNORECASE,
+)
+"""The first character of a command that a CI system would obey in a job's log."""
 
 
 def printable(text: str) -> str:
-    """Text that cannot move a terminal's cursor, recolour it or reorder what follows."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+    """Text that cannot move a terminal's cursor, recolour it, or give a CI system a command."""
+    text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+    return _CI_COMMAND.sub(r"\g<0> ", text)
+
+
+def printable_json(text: str) -> str:
+    """The same JSON, in which an escape hides each command from a CI system."""
+    return _CI_COMMAND.sub(lambda match: f"\\u{ord(match[0][-1]):04x}", text)
 
 
 def one_line(text: str, limit: int = 120) -> str:
-    text = " ".join(text[: 4 * limit].split())
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    """The text on one line, ending in an ellipsis if any of it is left out."""
+    line = " ".join(text.split(maxsplit=limit))
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def of_arm(records: Iterable[_OfArm], arm: Arm | Comparison) -> list[_OfArm]:
+    """The records that are about one system on one suite."""
+    suite = arm.suite if isinstance(arm, Comparison) else arm.suite.name
+    return [record for record in records if (record.suite, record.system) == (suite, arm.system)]
+
+
+def worth_showing(result: Result, metrics: Iterable[Metric]) -> Iterator[Metric]:
+    """The metrics that a rule names, and those of the others that tell the reader something.
+
+    `pass^1` is the pass rate itself, and a baseline's `pass^k` decides nothing. A test with an
+    empty body always passes.
+    """
+    named = {decision.metric for decision in result.decisions}
+    baselines = {(arm.suite.name, arm.system) for arm in result.arms if arm.is_baseline}
+    empty_bodies = {arm.suite.name for arm in result.arms if not arm.suite.has_asserts}
+    listed = list(metrics)
+    highest = max((metric.power or 0 for metric in listed), default=0)
+    for metric in listed:
+        is_empty = metric.suite in empty_bodies and metric.metric.split(".pass^")[0] == metric.suite
+        is_telling = metric.power is None or (
+            metric.estimate != 1
+            and metric.power in (2, 3, 4, highest)
+            and (metric.suite, metric.system) not in baselines
+        )
+        if metric.metric in named or (is_telling and not is_empty):
+            yield metric
+
+
+def urgency(decision: Decision) -> tuple[bool, bool, bool]:
+    """Sorts what blocks first, and within that what failed."""
+    return not decision.blocks, decision.state is State.PASS, decision.state is not State.FAIL
+
+
+def unmet_rules(gate: Gate) -> dict[State, list[Decision]]:
+    """The decisions that made the gate block or warn, by their state, the worst first."""
+    warns = gate.release_action is Action.WARN
+    decisions = [decision for decision in gate.decisions if decision.blocks or warns]
+    found = {
+        state: [decision for decision in decisions if decision.state is state]
+        for state in (State.FAIL, State.MANUAL_REVIEW, State.INSUFFICIENT_EVIDENCE)
+    }
+    return {state: own for state, own in found.items() if own}
+
+
+def unmeasured(result: Result) -> list[Fact]:
+    """The facts of the gate's account that no rule's decision shows. Those that block are first."""
+    account = result.gate.account if result.gate else ()
+    return [fact for fact in account if fact.treatment is not Treatment.MEASURED]
+
+
+def blocks(fact: Fact) -> bool:
+    return fact.treatment is Treatment.BLOCKS
+
+
+def treatment(fact: Fact) -> str:
+    """`BLOCKS`, `WAIVED`, `NOT GATED` or `MEASURED`."""
+    return fact.treatment.upper().replace("_", " ")
 
 
 def estimate(metric: Metric, limits: tuple[float | None, ...] = ()) -> str:
@@ -110,15 +187,17 @@ def preferences(metric: Metric) -> str:
     if found is None:
         return ""
     losses = "1 loss" if found.losses == 1 else f"{found.losses:,} losses"
-    return (
-        f"{count(found.wins, 'win')}, {count(found.ties, 'tie')}, {losses}; "
-        f"the order mattered in {found.order_mattered:,}"
-    )
+    tally = f"{count(found.wins, 'win')}, {count(found.ties, 'tie')}, {losses}"
+    if found.order_mattered:
+        tally += f"; {found.order_mattered:,} missing, since the two orders disagree"
+    return tally
 
 
 def preference(judgment: Judgment) -> str:
     """A pairwise judge's verdict on one trial."""
-    if judgment.score is None:
+    if judgment.metadata.get("order_mattered"):
+        outcome = "missing: the two orders disagree"
+    elif judgment.score is None:
         outcome = f"missing: {judgment.error}" if judgment.error else judgment.word
     else:
         outcome = {1.0: "won", -1.0: "lost"}.get(judgment.score, "tied")
@@ -141,18 +220,42 @@ def rule_name(decision: Decision, result: Result) -> str:
 
 
 def rule_detail(decision: Decision, result: Result) -> str:
-    """The system and slice, where the rule was decided more than once."""
-    systems = {other.system for other in result.decisions if other.rule_id == decision.rule_id}
-    system = decision.system if len(systems) > 1 else None
-    return ", ".join(filter(None, [system, decision.measured.slice]))
+    """What tells a decision from the others of its rule: its suite, metric, system or slice."""
+    siblings = [other.measured for other in result.decisions if other.rule_id == decision.rule_id]
+    measured = decision.measured
+    parts = [
+        getattr(measured, field)
+        for field in ("suite", "metric", "system")
+        if any(getattr(other, field) != getattr(measured, field) for other in siblings)
+    ]
+    # A `where` that only leaves some cases out, such as `quarantine=(none)`, names nothing.
+    is_only_slice = all(other.slice == measured.slice for other in siblings)
+    conditions = (measured.slice or "").split(", ")
+    parts += [one for one in conditions if not (is_only_slice and one.endswith("=(none)"))]
+    return ", ".join(filter(None, parts))
+
+
+def rule_ids(decisions: Sequence[Decision], gate: Gate) -> list[str]:
+    """The rules of these decisions. One that covers several metrics names those that are meant."""
+    names = []
+    for rule_id in dict.fromkeys(decision.rule_id for decision in decisions):
+        meant = dict.fromkeys(d.metric for d in decisions if d.rule_id == rule_id)
+        covered = {d.metric for d in gate.decisions if d.rule_id == rule_id}
+        names.append(f"{rule_id} [{some(meant)}]" if len(covered) > 1 else rule_id)
+    return names
 
 
 def gate_reason(gate: Gate) -> str:
-    """What made the gate do as it did."""
+    """What made the gate do as it did, and what it did not look at."""
     if gate.release_action is Action.ALLOW:
-        return f"{count(len({d.rule_id for d in gate.decisions}), 'rule')} passed"
-    named = [f"{state} on {', '.join(ids)}" for state, ids in selection.unmet_rules(gate).items()]
-    return "; ".join([*named, *gate.blockers])
+        parts = [f"{count(len({d.rule_id for d in gate.decisions}), 'rule')} passed"]
+    else:
+        unmet = unmet_rules(gate).items()
+        parts = [f"{state} on {', '.join(rule_ids(own, gate))}" for state, own in unmet]
+        parts += gate.blockers
+    if gate.not_gated:
+        parts.append(f"not gated: {', '.join(gate.not_gated)}")
+    return "; ".join(parts)
 
 
 def seconds(value: float) -> str:
@@ -196,15 +299,20 @@ def model_usage(usage: Usage) -> str:
     return ", ".join(parts)
 
 
+def was_played(result: Result, system: str) -> bool:
+    """False for a stored baseline, whose name begins with the id of the run that paid for it."""
+    return not _STORED.match(system) or system.startswith(f"{result.run.baseline_run}:")
+
+
+def own_name(arm: Arm) -> str:
+    """The system's name, without the id of the run that it comes from."""
+    return _STORED.sub("", arm.system, count=1)
+
+
 def run_cost(result: Result) -> str:
     """What this run spent, and what that leaves out. Empty where no cost is known."""
     usage = result.run.usage
-    # A baseline from another run has that run's id in its name, and was paid for then.
-    played = [
-        cost.cost
-        for cost in result.costs
-        if not _STORED.match(cost.system) or cost.system.startswith(f"{result.run.baseline_run}:")
-    ]
+    played = [cost.cost for cost in result.costs if was_played(result, cost.system)]
     known = {}
     unknown = []
     if played and None not in played:
@@ -263,7 +371,7 @@ def level(result: Result) -> str:
 
 
 def instability(result: Result, arm: Arm) -> Iterator[tuple[str, tuple[str, ...]]]:
-    for found in selection.of_arm(result.stability, arm.suite.name, arm.system):
+    for found in of_arm(result.stability, arm):
         for what, ids in ("flaky", found.flaky), ("always failing", found.always_failing):
             if ids:
                 yield f"{what} on {found.criterion}", ids
