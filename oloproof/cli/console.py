@@ -11,12 +11,11 @@ import click
 
 from oloproof.engine.results import with_project_patterns
 from oloproof.model.errors import SetupError
-from oloproof.model.masking import Masker
 from oloproof.model.run import Arm, RunInfo
-from oloproof.model.secrets import mask_keys
 from oloproof.model.words import count, some, suggest
+from oloproof.privacy import Masker
 from oloproof.reports.terminal import Line
-from oloproof.reports.wording import one_line, ordinary_failures, printable
+from oloproof.reports.wording import one_line, ordinary_failures, printable, printable_json
 from oloproof.store.config import read_config
 from oloproof.store.project import Project, StoredRun
 
@@ -27,13 +26,13 @@ class Privacy:
     """What one command must mask: the project's patterns, and those of each run that it opens."""
 
     def __init__(self) -> None:
-        self.masker = Masker(())
+        self.masker = Masker()
 
     def add(self, patterns: Iterable[str]) -> None:
         self.masker = Masker([*self.masker.patterns, *patterns])
 
     def masked(self, text: str) -> str:
-        return self.masker.text(mask_keys(text))
+        return self.masker.text(text)
 
     def shown(self, text: str) -> str:
         return printable(self.masked(text))
@@ -41,6 +40,10 @@ class Privacy:
 
 def current_privacy() -> Privacy:
     return click.get_current_context().ensure_object(Privacy)
+
+
+def current_masker() -> Masker:
+    return current_privacy().masker
 
 
 def _open_project(_context: object, _option: object, store: str | None) -> Project:
@@ -137,7 +140,7 @@ def say_lines(lines: Iterable[Line]) -> None:
 def say_redacted(lines: Iterable[Line]) -> None:
     """For the lines of a redacted result, whose figures a pattern must not take for its own."""
     for text, style in lines:
-        _echo(printable(mask_keys(text)).replace("\n", "\\n"), style)
+        _echo(printable(text).replace("\n", "\\n"), style)
 
 
 def _echo(text: str, style: str | None) -> None:
@@ -149,7 +152,7 @@ def _echo(text: str, style: str | None) -> None:
 
 def say_json(data: object) -> None:
     """The data must be masked already: only its maker knows which strings are the user's."""
-    click.echo(json.dumps(data, indent=2))
+    click.echo(printable_json(json.dumps(data, indent=2)))
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,12 @@ from oloproof.cli.console import PATH, json_option, run_argument, say, say_json,
 from oloproof.engine.results import result_of
 from oloproof.gate.policy import load_policy
 from oloproof.model.errors import SetupError
-from oloproof.model.masking import redacted
 from oloproof.model.result import Action, Result, State
 from oloproof.model.words import count
-from oloproof.reports.files import clear_report, write_report
+from oloproof.privacy import redacted
+from oloproof.reports.files import clear_reports, write_report
 from oloproof.reports.json import decision_data, result_data
-from oloproof.reports.terminal import decision_lines, gate_line, summary
+from oloproof.reports.terminal import SCREEN, decision_lines, gate_line, summary
 from oloproof.store.project import Project, StoredRun
 
 _KINDS = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"}
@@ -31,23 +30,27 @@ baseline_option = click.option(
 )
 
 
-def _cleared(_context: object, option: click.Parameter, path: Path | None) -> Path | None:
-    """This is eager, so that no later error can leave the last command's report in place."""
-    if path is None:
-        return None
-    if option.name == "output" and path.suffix.lower() not in _KINDS:
-        raise SetupError(f"--output {path}: end the name in .html, .md or .json")
-    clear_report(path, f"--{option.name}")
-    return path
+class ReportingCommand(click.Command):
+    """Clears its reports before it checks anything, so that no refusal leaves an old one."""
 
-
-_report_option = functools.partial(click.option, type=PATH, callback=_cleared, is_eager=True)
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # A first, lenient reading passes over unknown options and runs no callback.
+        lenient = click.Context(self, resilient_parsing=True, ignore_unknown_options=True)
+        given, _, _ = self.make_parser(lenient).parse_args(list(args))
+        named = {name: given.get(name) for name in ("html", "markdown", "output")}
+        paths = {f"--{name}": Path(path) for name, path in named.items() if isinstance(path, str)}
+        if "--output" in paths and paths["--output"].suffix.lower() not in _KINDS:
+            raise SetupError(f"--output {paths['--output']}: end the name in .html, .md or .json")
+        if not {"-h", "--help"}.intersection(args):
+            clear_reports(paths)
+        return super().parse_args(ctx, args)
 
 
 def _gate_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    html = _report_option("--html", help="Also write the HTML report.")
-    markdown = _report_option("--markdown", help="Also write the Markdown report.")
-    return _policy_option(html(markdown(json_option(store_option(command)))))
+    html = click.option("--html", type=PATH, help="Also write the HTML report.")
+    markdown = click.option("--markdown", type=PATH, help="Also write the Markdown report.")
+    verbose = click.option("-v", "--verbose", is_flag=True, help="Print the whole summary.")
+    return _policy_option(html(markdown(verbose(json_option(store_option(command))))))
 
 
 def conclude(
@@ -96,6 +99,7 @@ def _decide(
     baseline: str | None,
     policy: Path,
     as_json: bool,
+    verbose: bool,
     project: Project,
     **reports: Path | None,
 ) -> int:
@@ -111,11 +115,12 @@ def _decide(
     if as_json:
         say_json(result_data(result))
     else:
-        console.say_redacted([*summary(result), ("", None), gate_line(result.gate)])
+        lines = summary(result, room=None if verbose else SCREEN - 2)
+        console.say_redacted([*lines, ("", None), gate_line(result.gate)])
     return result.gate.exit_code
 
 
-@click.command()
+@click.command(cls=ReportingCommand)
 @run_argument
 @baseline_option
 @_gate_options
@@ -124,7 +129,7 @@ def gate(**arguments: Any) -> int:
     return _decide(**arguments)
 
 
-@click.command()
+@click.command(cls=ReportingCommand)
 @click.argument("reference", metavar="CANDIDATE")
 @click.argument("baseline")
 @_gate_options
@@ -157,9 +162,9 @@ def plan(
     console.say_other_failures(result.run, has_cases=bool(result.arms))
 
 
-@click.command()
+@click.command(cls=ReportingCommand)
 @run_argument
-@_report_option("--output", required=True, help="A .html, .md or .json file.")
+@click.option("--output", type=PATH, required=True, help="A .html, .md or .json file.")
 @click.option("--policy", type=PATH, help="Show this policy's gate.")
 @baseline_option
 @store_option

@@ -10,6 +10,7 @@ import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, say, say_json, store_option
+from oloproof.cli.gates import ReportingCommand
 from oloproof.engine.masked import check_gateable
 from oloproof.gate.policy import Policy
 from oloproof.model.errors import OloproofError, SetupError
@@ -17,8 +18,8 @@ from oloproof.model.history import FlakyCase, History, Point, Trend
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.words import count
 from oloproof.reports import wording
-from oloproof.reports.files import clear_report, write_rendered
-from oloproof.reports.history import history_data, owner, remarks, revision_words
+from oloproof.reports.files import write_rendered
+from oloproof.reports.trends import history_data, owner, remarks, revision_words
 from oloproof.store.bundles import bundle_at, read_bundle
 from oloproof.store.config import read_config
 from oloproof.store.project import Project
@@ -30,7 +31,7 @@ _Source = tuple[RunInfo, Path | None]
 """A run, with its bundle's folder unless it is in the store."""
 
 
-@click.command()
+@click.command(cls=ReportingCommand)
 @click.argument("bundles", metavar="[BUNDLE]...", type=PATH, nargs=-1)
 @click.option("--metric", metavar="M", help="Show only this metric.")
 @click.option("--html", type=PATH, metavar="FILE", help="Also write a page with a plot of each.")
@@ -56,10 +57,8 @@ def history(
 
     A BUNDLE may also be a folder of bundles.
     """
-    from oloproof.diagnosis.history import history_of  # It loads numpy.
+    from oloproof.diagnosis.tracking import history_of  # It loads numpy.
 
-    if html is not None:
-        clear_report(html, "--html")
     sources = _oldest_first(project, bundles)
     if not sources:
         raise SetupError(f"there is no run in {project.store} yet; run pytest, or name bundles")

@@ -11,9 +11,9 @@ from oloproof.cli import console
 from oloproof.cli.console import json_option, run_argument, say, say_json, store_option
 from oloproof.engine.results import result_of
 from oloproof.model.case import Case, Trial, TrialKey
-from oloproof.model.masking import Masker
 from oloproof.model.run import Arm, Run
 from oloproof.model.words import count, some
+from oloproof.privacy import Masker
 from oloproof.reports import causes, wording
 from oloproof.reports.terminal import summary
 from oloproof.reports.transcript import transcript

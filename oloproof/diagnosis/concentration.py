@@ -40,7 +40,7 @@ class Population:
     def __init__(self, cases: Iterable[Case]) -> None:
         distinct = {case.id: case for case in cases}
         self._values = {case.id: values_of(case) for case in distinct.values()}
-        self._cluster = {case.id: case.group_id or (case.id,) for case in distinct.values()}
+        self._cluster = {case.id: case.cluster for case in distinct.values()}
         members = collections.defaultdict(list)
         for case_id, cluster in self._cluster.items():
             members[cluster].append(case_id)

@@ -55,11 +55,17 @@ def _documents(turn: Turn) -> str:
 
 
 def _calls(turn: Turn) -> str:
-    return ", ".join(f"{call['name']}({_text(call['arguments'])})" for call in turn.tool_calls)
+    return ", ".join(f"{call.name}({_text(call.arguments)})" for call in turn.calls)
 
 
 def _results(turn: Turn) -> str:
-    return ", ".join(_text(call["result"]) for call in turn.tool_calls if "result" in call)
+    outcomes = []
+    for call in turn.calls:
+        if call.status != "ok":
+            outcomes.append(f"[{call.status}]")
+        if call.has_result:
+            outcomes.append(_text(call.result))
+    return ", ".join(outcomes)
 
 
 def _output(recording: Recording) -> str:

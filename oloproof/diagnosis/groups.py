@@ -9,14 +9,12 @@ import attrs
 
 from oloproof.diagnosis.concentration import Population, concentrations, values_of
 from oloproof.diagnosis.divergence import first_difference
-from oloproof.diagnosis.reasons import Failure, failures_in, generalised
-from oloproof.diagnosis.shortfalls import shortfalls
+from oloproof.diagnosis.reasons import Failure, Mask, failures_in, generalised, shortfalls
 from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.failures import Concentration, FailureGroup, FailureKind
-from oloproof.model.masking import Masker
-from oloproof.model.redaction import Mask
 from oloproof.model.result import Result
 from oloproof.model.run import Arm
+from oloproof.privacy import Masker
 
 
 @attrs.frozen

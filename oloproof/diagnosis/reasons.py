@@ -5,14 +5,20 @@ from __future__ import annotations
 import collections
 import functools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import PureWindowsPath
 
 import attrs
 
-from oloproof.model.case import Case, Trial
+from oloproof.diagnosis.divergence import first_difference
+from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.failures import FailureKind
-from oloproof.model.redaction import Mask
+from oloproof.model.result import Decision, State
+from oloproof.model.run import Arm
+from oloproof.model.spec import EvaluatorSpec
+
+Mask = Callable[[str], str]
+_Trials = Sequence[tuple[Case, Trial]]
 
 BLANK = "…"
 """What stands for a value that is taken out. It ends as three dots, which any console shows."""
@@ -34,6 +40,7 @@ _UNCLOSED = re.compile(r"[{\[].*")
 _ADDRESS = re.compile(r"(?<!\S)\S+(?:@|://)[^\s,;)]+")
 _WITH_DIGIT = re.compile(r"(?<![^\s,;:().=…])[^\s,;:().=…\d]*\d[^\s,;:().=…]*")
 _CONSTANT = re.compile(r"\b(?:None|null|True|False|true|false)\b")
+_TELLING_WORD = re.compile(r"[a-zA-Z]{4}|[^\W\x00-\x7f]")
 _BLANKS = re.compile(r"…(?:[ ,:.]*…)+")
 _FURTHER = re.compile(
     r"""
@@ -100,6 +107,91 @@ def failures_in(
             )
 
 
+def shortfalls(
+    arm: Arm, trials: _Trials, decisions: Sequence[Decision], baseline: Arm | None, mask: Mask
+) -> Iterator[tuple[Case, Trial, Failure]]:
+    """The values that are no fail by themselves, and yet keep a rule from passing.
+
+    A score of 2 is bad only under a rule that wants 4, and so is a label or a pairwise judge's
+    loss. `decisions` are those on this arm. A pairwise judge's missing verdicts are given here too.
+    """
+    unmet = [decision for decision in decisions if decision.state is not State.PASS]
+    for decision in unmet:
+        if decision.measured.baseline is None:
+            yield from _past_a_limit(arm, trials, decision)
+    if baseline is not None and arm.preferences:
+        yield from _lost(arm, trials, {decision.metric for decision in unmet}, baseline, mask)
+
+
+def _outside(judgment: Judgment, cause: str) -> Failure:
+    return Failure(
+        kind=FailureKind.OUTSIDE,
+        criterion=judgment.criterion,
+        turn=judgment.turn,
+        cause=cause,
+        reason=judgment.rationale,
+    )
+
+
+def _past_a_limit(
+    arm: Arm, trials: _Trials, decision: Decision
+) -> Iterator[tuple[Case, Trial, Failure]]:
+    spec = next((spec for spec in arm.suite.evaluators if decision.metric in spec.metrics), None)
+    if spec is None:
+        return
+    in_slice = None if decision.measured.case_ids is None else set(decision.measured.case_ids)
+    for case, trial in trials:
+        if in_slice is not None and case.id not in in_slice:
+            continue
+        for judgment in trial.judgments:
+            if judgment.criterion != spec.criterion or judgment.passed is False:
+                continue
+            if cause := _wrong_side(decision, spec, judgment):
+                yield case, trial, _outside(judgment, cause)
+
+
+def _wrong_side(decision: Decision, spec: EvaluatorSpec, judgment: Judgment) -> str | None:
+    low, high = decision.limits
+    value = spec.value(judgment, spec.metrics[decision.metric])
+    if value is None:
+        return None
+    if low is not None and value < low:
+        cause = f"scored below {low:g}"
+    elif high is not None and value > high:
+        cause = f"scored above {high:g}"
+    else:
+        return None
+    if judgment.label is not None:
+        return f"labelled {judgment.label}"
+    return cause if spec.score_range else "true, where a rule limits how often it may be"
+
+
+def _lost(
+    arm: Arm, trials: _Trials, unmet: set[str], baseline: Arm, mask: Mask
+) -> Iterator[tuple[Case, Trial, Failure]]:
+    by_key = {trial.key: (case, trial) for case, trial in trials}
+    for preference in arm.preferences:
+        judgment = preference.judgment
+        disagree = judgment.metadata.get("order_mattered") and "the two orders disagree"
+        if error := judgment.error or disagree:
+            failure = Failure(
+                kind=FailureKind.MISSING,
+                criterion=judgment.criterion,
+                turn=None,
+                cause=error_cause(mask(error), judgment.rationale),
+                reason=error,
+            )
+        elif judgment.score == -1 and judgment.criterion in unmet:
+            failure = _outside(judgment, "the judge preferred the baseline")
+        else:
+            continue
+        # The verdict may be about another baseline than the one that is compared now.
+        old = baseline.trials.get(preference.key[2:])
+        is_current = old and first_difference(preference.against, old.recording) is None
+        if is_current and preference.key in by_key:
+            yield *by_key[preference.key], failure
+
+
 def _crashed_turn(case: Case, trial: Trial) -> int | None:
     """The turn that got no reply. None where the crash was not within a turn, or may not be."""
     conversation = trial.recording.conversation
@@ -128,13 +220,15 @@ def without_values(reason: str) -> str:
     """The reason's first line, less what is quoted or bracketed, numbers, ids and addresses."""
     text = _ARGUMENTS.sub(f"({BLANK})", reason.strip().partition("\n")[0][: 4 * _LONGEST])
     if len(text) > _LONGEST:
-        text = text[:_LONGEST].rpartition(" ")[0]
+        text = text[:_LONGEST].rpartition(" ")[0] + f" {BLANK}"
     text = _QUOTED.sub(BLANK, text)
     replaced = 1
     while replaced:  # From the innermost brackets outwards.
         text, replaced = _BRACKETED.subn(BLANK, text)
     for value in _UNCLOSED, _ADDRESS, _WITH_DIGIT, _CONSTANT, _BLANKS:
         text = value.sub(BLANK, text)
+    if BLANK in text and not _TELLING_WORD.search(text):
+        return ""  # `... of ...` says nothing, and the example's own reason is shown anyway.
     return " ".join(_FURTHER.sub("", text).replace(BLANK, "...").split())
 
 

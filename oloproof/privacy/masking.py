@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 import attrs
 
 from oloproof.model.case import Case, Recording, Trial, TrialKey
-from oloproof.model.codec import digest
+from oloproof.model.codec import digest, to_json
+from oloproof.model.conversation import ToolCall, Turn
 from oloproof.model.errors import OloproofError
 from oloproof.model.failures import Divergence, FailureGroup
 from oloproof.model.result import Result
 from oloproof.model.run import Arm, Run, RunInfo, Suite
-from oloproof.privacy.keys import find_keys, replaced
+from oloproof.privacy.keys import find_keys, holds_key, replaced
 from oloproof.privacy.redaction import KINDS, PLACEHOLDER, PersonalData
 
 _Record = TypeVar("_Record")
@@ -29,20 +30,24 @@ _NAMES = frozenset(
         *("criterion", "metric", "label", "labels", "passing", "type_name", "scope", "rule_id"),
         *("digest", "fingerprint", "parts", "user", "method", "reasons", "basis", "population"),
         *("started", "asked_by", "stopping", "prices", "commit", "validations", "requirement"),
-        *("kind", "not_gated"),
+        *("kind", "not_gated", "status", "files", "shorter_script"),
     }
 )
 """Fields that hold names from the code or the policy, by which records find each other."""
+_NOT_NAMES = {(Turn, "parts"), (Divergence, "baseline")}
+"""Fields that are called like one of those, and hold what was said."""
 _IDS = frozenset(
     {
         *("id", "case_id", "group_id", "new_cases", "absent_cases", "changed_cases"),
         *("flaky", "always_failing", "broke", "unknown", "worse", "better", "case_ids"),
+        "copy_of",
     }
 )
 _DATA = frozenset(
     {
         *("input", "expected", "metadata", "output", "artifacts", "state", "end_state"),
         *("answer", "retrieval", "tool_calls", "extra", "history"),
+        *("structured", "arguments", "result", "tools"),
     }
 )
 """Fields that hold the user's own JSON, where a card or a phone may also be a number."""
@@ -50,7 +55,7 @@ _OUR_KEYS = frozenset(
     {
         *("turns", "history", "role", "content", "tool_calls", "name", "arguments", "result"),
         *("answer", "query", "candidates", "doc_id", "text", "usage", "outcome", "order_mattered"),
-        *("orders", "status"),
+        *("orders", "status", "error", "approve", "mocks", "waited_for_approval"),
     }
 )
 
@@ -151,10 +156,9 @@ class Masker:
     def _field(self, record: Any, name: str, value: Any) -> Any:
         if isinstance(value, Suite):
             return self._suite(value)
-        # A divergence's `baseline` is what the baseline said, and not a system's name.
-        if name in _NAMES and not isinstance(record, Divergence):
+        if name in _NAMES and (type(record), name) not in _NOT_NAMES:
             return value
-        if name in _DATA:
+        if name in _DATA or (type(record), name) == (ToolCall, "error"):
             return self.data(value)
         if name in _IDS and not self.patterns:
             return value
@@ -228,14 +232,21 @@ def with_patterns(info: RunInfo, patterns: Iterable[str]) -> RunInfo:
     return attrs.evolve(info, redact=tuple(dict.fromkeys([*info.redact, *patterns])))
 
 
-def redacted(result: _Result) -> _Result:
-    """The result as it may be shown. It has no patterns left, so a second call costs little."""
-    if not result.run.redact:
-        # Keys were masked in the trials as they were stored, so the bulk needs no second look.
+def redacted(result: _Result, *, with_rows: bool = False) -> _Result:
+    """The result as it may be shown. It has no patterns left, so a second call costs little.
+
+    Trials had their keys masked as they were stored. So where there are no patterns, the bulk of
+    a result is passed over, unless the dataset's rows are to be shown too: that is `with_rows`.
+    """
+    if not (result.run.redact or (with_rows and _rows_hold_key(result))):
         masked = Masker().record(attrs.evolve(result, arms=(), not_reached=frozenset()))
         return attrs.evolve(masked, arms=result.arms, not_reached=result.not_reached)
     masked = Masker(result.run.redact).record(result)
     return attrs.evolve(masked, run=attrs.evolve(masked.run, redact=()))
+
+
+def _rows_hold_key(result: Result) -> bool:
+    return any(holds_key(to_json(arm.suite)) for arm in result.arms)
 
 
 def redacted_run(run: Run) -> Run:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from oloproof.model.case import Case, Trial, TrialKey
+from oloproof.model.conversation import user_side
 from oloproof.model.failures import Divergence, FailureGroup, FailureKind
 from oloproof.model.followups import Shrunk
 from oloproof.model.result import Result
@@ -170,10 +171,37 @@ def shrunk_title(shrunk: Shrunk) -> str:
     return f"{shrunk.key[2]} still {what} with {turns} (found in {count(shrunk.plays, 'play')})"
 
 
-def shrunk_turns(shrunk: Shrunk) -> Iterator[str]:
-    """The messages that are left, each with its number in the original script."""
-    for number, message in zip(shrunk.turn_numbers, shrunk.case.script or (), strict=True):
-        yield f"turn {number}: {one_line(message)}"
+def shrunk_messages(shrunk: Shrunk) -> Iterator[tuple[int, str]]:
+    """The messages that are left, each after its number in the original script."""
+    for number, entry in zip(shrunk.turn_numbers, shrunk.case.script or (), strict=True):
+        yield number, user_side(entry)["asked"]
+
+
+def shrunk_turns(shrunk: Shrunk) -> list[str]:
+    return [f"turn {number}: {one_line(text)}" for number, text in shrunk_messages(shrunk)]
+
+
+def shrunk_for(cause: Cause, result: Result) -> list[Shrunk]:
+    """The shortest scripts that were found for this cause."""
+    own = (s for s in shrunk_scripts(result) if s.criterion == cause.first.criterion)
+    return [shrunk for shrunk in own if shrunk.key in cause.trials]
+
+
+def why_not_shrunk(cause: Cause, result: Result) -> str:
+    _, case, trial = find_trial(result, cause.first.example)
+    conversation = trial.recording.conversation
+    if cause.first.kind not in (FailureKind.FAILED, FailureKind.CRASHED):
+        return "only failed checks and crashes are shrunk"
+    if wording.was_recorded(case, trial.recording):
+        return "a recorded conversation cannot be played again"
+    if conversation and any(turn.asked_by != "script" for turn in conversation.turns):
+        return "a simulated user's conversation has no script"
+    if len(case.script or ()) < 2:
+        return "the example has no turn to take out"
+    if result.run.shrinking_capped:
+        return "the budget ended the shrinking"
+    option = f"--oloproof-shrink={result.failure_groups.index(cause.first) + 1}"
+    return f"this run has none; {option} looks for one, if the case fails again"
 
 
 def pin_command(shrunk: Shrunk, result: Result) -> str:

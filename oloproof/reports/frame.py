@@ -7,9 +7,9 @@ from typing import Any
 
 from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.errors import SetupError
-from oloproof.model.masking import redacted
 from oloproof.model.result import Result
 from oloproof.model.run import Arm
+from oloproof.privacy import redacted
 
 _COLUMNS = {
     "suite": "string",
@@ -35,7 +35,7 @@ def result_frame(result: Result) -> Any:
     except ImportError:
         raise SetupError("to_pandas needs pandas; run: pip install pandas") from None
 
-    result = redacted(result)
+    result = redacted(result, with_rows=True)
     rows = [
         _row(arm, case, judgment)
         for arm in result.arms

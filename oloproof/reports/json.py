@@ -9,12 +9,12 @@ import attrs
 
 from oloproof.model.failures import FailureGroup
 from oloproof.model.followups import Shrunk
-from oloproof.privacy import redacted
 from oloproof.model.result import Decision, Gate, Metric, Result
+from oloproof.model.run import Arm
+from oloproof.privacy import redacted
 from oloproof.reports.causes import shrunk_scripts
 from oloproof.reports.scoreboard import compared_arms
 from oloproof.reports.wording import of_arm
-from oloproof.model.run import Arm
 
 SCHEMA = "oloproof.result/v1"
 

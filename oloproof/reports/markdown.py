@@ -10,10 +10,10 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from oloproof.privacy import redacted
-from oloproof.privacy.keys import replaced
 from oloproof.model.result import Action, Decision, Metric, Result, State
 from oloproof.model.words import count, some
+from oloproof.privacy import redacted
+from oloproof.privacy.keys import replaced
 from oloproof.reports import causes, wording
 from oloproof.reports.scoreboard import scoreboard
 from oloproof.reports.transcript import MARGIN, evidence

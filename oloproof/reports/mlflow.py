@@ -9,10 +9,10 @@ import attrs
 
 from oloproof.model.case import Judgment, Trial
 from oloproof.model.errors import SetupError, StoreError
-from oloproof.model.masking import Masker
 from oloproof.model.result import Result
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.words import count, some
+from oloproof.privacy import Masker
 
 _SOURCE = "oloproof"
 _SESSION = "mlflow.trace.session"

@@ -143,8 +143,8 @@ def _table(result: Result, metrics: Iterable[Metric], least: _Need) -> Iterator[
     width = max((len(metric.metric) for metric in shown), default=0)
     for metric in shown:
         texts = [f"{metric.metric:<{width}}  {wording.estimate(metric)}  {wording.counts(metric)}"]
-        if len(metric.by_turn) > 1:
-            texts.append(f"{'':<{width}}  by turn {some(map(_on_turn, metric.by_turn), 8)}")
+        if len(turns := wording.checked_turns(metric)) > 1:
+            texts.append(f"{'':<{width}}  by turn {some(map(_on_turn, turns), 8)}")
         if tally := wording.preferences(metric):
             texts.append(f"{'':<{width}}  {tally}")
         need = _Need.SOON if metric.metric in blocking else _Need.LATER
@@ -158,6 +158,8 @@ def _on_turn(turn: TurnCount) -> str:
 
 
 def _arm(result: Result, arm: Arm) -> _Section:
+    if not arm.trials:
+        return _Section(None, [_plain(_Need.SOON, f"{wording.arm_name(arm)}: no case was played")])
     least = _Need.LAST if arm.is_baseline else _Need.LATER
     passages = list(_table(result, wording.of_arm(result.metrics, arm), least))
     for spent in filter(None, map(wording.spending, wording.of_arm(result.costs, arm))):

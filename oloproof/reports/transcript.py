@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from oloproof.model.case import Case, Judgment, Recording, Trial
-from oloproof.model.conversation import Conversation, Turn, as_text
+from oloproof.model.conversation import Conversation, ToolCall, Turn, as_text, user_side
 from oloproof.model.run import Suite
-from oloproof.reports.wording import judged_what, one_line, printable
+from oloproof.reports.wording import call_status, judged_what, one_line, printable, turn_remarks
 
 MARGIN = 15
 """The column in which each entry's text begins, after its label."""
@@ -24,12 +24,13 @@ def _turn(turn: Turn) -> Iterator[str]:
     user = "user" if turn.asked_by == "script" else "user (sim)"
     yield _entry(f"{turn.index} {user}", "(not recorded)" if turn.asked is None else turn.asked)
     yield from _retrieved(turn)
-    for calls, text in turn.in_order():
-        yield from map(_tool_call, calls)
-        if text is not None:
-            yield _entry("  assistant", text)
-    if turn.answer is None:
+    for part in turn.parts:
+        yield _entry("  assistant", part) if isinstance(part, str) else _tool_call(part)
+    if turn.structured is not None:
+        yield _entry("  assistant", turn.structured)
+    elif turn.answer is None and turn.refusal is None:
         yield _entry("  assistant", "(no answer)")
+    yield from (_entry("  note", remark) for remark in turn_remarks(turn))
 
 
 def _retrieved(turn: Turn) -> Iterator[str]:
@@ -37,9 +38,15 @@ def _retrieved(turn: Turn) -> Iterator[str]:
         yield _entry("  retrieved", f"{found['doc_id']}: {found.get('text') or ''}")
 
 
-def _tool_call(call: dict[str, Any]) -> str:
-    result = f" -> {as_text(call['result'])}" if "result" in call else ""
-    return _entry("  tool", f"{call['name']}({as_text(call['arguments'])}){result}")
+def _tool_call(call: ToolCall) -> str:
+    text = f"{call.name}({as_text(call.arguments)})"
+    if status := call_status(call):
+        text += f" [{status}]"
+    if call.has_result:
+        text += f" -> {as_text(call.result)}"
+    if call.error is not None:
+        text += f" -> {as_text(call.error)}"
+    return _entry("  tool", text)
 
 
 def _history(conversation: Conversation) -> Iterator[str]:
@@ -47,10 +54,10 @@ def _history(conversation: Conversation) -> Iterator[str]:
     for message in conversation.history:
         if message["content"] is not None:
             yield _entry(f"0 {one_line(message['role'])}", message["content"])
-        yield from map(_tool_call, message.get("tool_calls") or ())
+        yield from map(_tool_call, map(ToolCall.from_data, message.get("tool_calls") or ()))
 
 
-def _conversation(conversation: Conversation, script: list[str]) -> Iterator[str]:
+def _conversation(conversation: Conversation, script: list[Any]) -> Iterator[str]:
     yield from _history(conversation)
     for turn in conversation.turns:
         yield from _turn(turn)
@@ -58,7 +65,7 @@ def _conversation(conversation: Conversation, script: list[str]) -> Iterator[str
     if conversation.truncated:
         why = f": {conversation.ended}" if conversation.ended else ""
         yield _entry("truncated", f"after {played} of {conversation.declared_turns} turns{why}")
-        yield from (_entry("  unanswered", text) for text in script[played:])
+        yield from (_entry("  unanswered", user_side(entry)["asked"]) for entry in script[played:])
     elif conversation.ended:
         yield _entry("ended", conversation.ended)
     if conversation.state_error is not None:

@@ -7,8 +7,22 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from oloproof.model.case import Case, Judgment, Trial
-from oloproof.model.result import Action, Comparison, Cost, Decision, Fact, Gate, Metric, Result, Stability, State, Treatment
+from oloproof.model.case import Case, Judgment, Recording, Trial
+from oloproof.model.conversation import ToolCall, Turn
+from oloproof.model.result import (
+    Action,
+    Comparison,
+    Cost,
+    Decision,
+    Fact,
+    Gate,
+    Metric,
+    Result,
+    Stability,
+    State,
+    Treatment,
+    TurnCount,
+)
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Usage
@@ -82,6 +96,11 @@ def worth_showing(result: Result, metrics: Iterable[Metric]) -> Iterator[Metric]
         )
         if metric.metric in named or (is_telling and not is_empty):
             yield metric
+
+
+def checked_turns(metric: Metric) -> list[TurnCount]:
+    """The turns on which a check was seen to apply. A crash leaves the others missing as well."""
+    return [turn for turn in metric.by_turn if turn.n_observed]
 
 
 def urgency(decision: Decision) -> tuple[bool, bool, bool]:
@@ -329,6 +348,28 @@ def run_cost(result: Result) -> str:
     ]
     text = f"{money(sum(known.values()))} ({', '.join(parts)})"
     return f"{text}; not known for {some(unknown, 3)}" if unknown else text
+
+
+def was_recorded(case: Case, recording: Recording) -> bool:
+    """Whether the conversation came with its row, from a log, and was not played."""
+    return case.recording is not None and case.recording.conversation == recording.conversation
+
+
+def call_status(call: ToolCall) -> str:
+    """Such as `denied` or `approved, error`. Empty for a call that simply worked."""
+    words = {"ok": "", "pending": "waits for approval"}.get(call.status, call.status)
+    was_approved = call.waited and call.status in ("ok", "error")
+    return ", ".join(filter(None, ["approved" if was_approved else "", words]))
+
+
+def turn_remarks(turn: Turn) -> Iterator[str]:
+    """What a reader must know of a reply besides its words and its calls."""
+    if turn.refusal is not None:
+        yield f"refused: {turn.refusal}"
+    if turn.cut_short:
+        yield "the reply was cut short"
+    if turn.unseen_calls:
+        yield f"some calls may not be shown: {turn.unseen_calls}"
 
 
 def judged_what(judgment: Judgment) -> str:

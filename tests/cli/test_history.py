@@ -5,7 +5,7 @@ import attrs
 import pytest
 
 import oloproof
-from oloproof.diagnosis.history import history_of
+from oloproof.diagnosis.tracking import history_of
 from oloproof.evaluators import Contains
 from oloproof.model.run import Revision
 from oloproof.store.project import Project

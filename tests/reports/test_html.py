@@ -8,7 +8,7 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
-from oloproof.diagnosis.history import history_of
+from oloproof.diagnosis.tracking import history_of
 from oloproof.model.followups import Shrunk
 from oloproof.model.validation import Adjusted
 from oloproof.reports.files import write_report

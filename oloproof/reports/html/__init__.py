@@ -1,5 +1,99 @@
 """Results as HTML that needs no network: the report, a notebook's table and the history page."""
 
-from oloproof.reports.html.pages import history_html, notebook_html, result_html
+from __future__ import annotations
 
-__all__ = ["history_html", "notebook_html", "result_html"]
+import base64
+import hashlib
+import json
+
+import jinja2
+
+from oloproof.model.history import History
+from oloproof.model.result import Decision, Result
+from oloproof.model.words import count, some
+from oloproof.privacy import redacted
+from oloproof.reports import causes, trends, wording
+from oloproof.reports.agreement import figures
+from oloproof.reports.html import axis, glossary
+from oloproof.reports.html.cases import case_list
+from oloproof.reports.html.conversation import asset, conversation_script, conversation_style
+from oloproof.reports.html.links import Links
+from oloproof.reports.scoreboard import scoreboard
+
+
+def result_html(result: Result) -> str:
+    result = redacted(result, with_rows=True)
+    links = Links(result)
+    script = conversation_script() + asset("scripts/search.js") + asset("scripts/report.js")
+    cases = case_list(result, links)
+    data = json.dumps(cases, ensure_ascii=False, separators=(",", ":"))
+    return _fill(
+        "report.html",
+        result=result,
+        rules=_rules(result),
+        links=links,
+        # The script draws the list, so the glossary cannot find its words in the page.
+        list_words=" ".join(["trial turn", *(cases["tags"][tag][0] for tag in cases["filters"])]),
+        style=conversation_style() + asset("styles/report.css"),
+        script=script,
+        # The page's policy lets this one script run, and nothing load.
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=data.replace("<", "\\u003c"),
+    )
+
+
+def notebook_html(result: Result) -> str:
+    """The gate, the rules and the metrics as plain tables, which take the notebook's own style."""
+    result = redacted(result)
+    return wording.printable(_fill("notebook.html", result=result, rules=_rules(result)))
+
+
+def history_html(history: History) -> str:
+    style = "".join(asset(f"styles/{name}.css") for name in ("base", "report", "history"))
+    return _fill("history.html", history=history, words=trends, style=style)
+
+
+def _fill(template: str, **names: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: asset(f"templates/{name}")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        w=wording,
+        scoreboard=scoreboard,
+        axis=axis,
+        glossary=glossary,
+        figures=figures,
+        count=count,
+        some=some,
+        causes=causes,
+        revision_words=trends.revision_words,
+    )
+    environment.filters.update(capital=_capital, sentence=_sentence, tone=_tone)
+    return environment.get_template(template).render(names)
+
+
+def _capital(text: str) -> str:
+    """Changes only a plain first word, since the rest may be a user's names."""
+    first, space, rest = text.partition(" ")
+    return first.capitalize() + space + rest if first.isalpha() and first.islower() else text
+
+
+def _sentence(text: str) -> str:
+    return _capital(text) if text.endswith((".", "?", "!")) else _capital(text) + "."
+
+
+def _tone(state: str) -> str:
+    """The CSS class that colours a decision's state or the gate's action."""
+    return {"PASS": "pass", "ALLOW": "pass", "FAIL": "fail", "BLOCK": "fail"}.get(state, "open")
+
+
+def _rules(result: Result) -> dict[str, list[Decision]]:
+    """Each rule's decisions, the rules that block first."""
+    rules: dict[str, list[Decision]] = {}
+    for decision in result.decisions:
+        rules.setdefault(decision.rule_id, []).append(decision)
+    return dict(sorted(rules.items(), key=lambda rule: min(map(wording.urgency, rule[1]))))

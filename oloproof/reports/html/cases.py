@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import collections
+import statistics
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from oloproof.model.case import Case, Trial, TrialKey
+from oloproof.model.case import Case, Recording, Trial
 from oloproof.model.followups import Preference
-from oloproof.model.result import Result
+from oloproof.model.result import Decision, Result
 from oloproof.model.run import Arm
-from oloproof.reports import selection, wording
-from oloproof.reports.html.links import Links
-from oloproof.reports.html.suspects import Merit, beyond_limit
-from oloproof.reports.html.transcripts import Data, Shared, filled, transcript
+from oloproof.reports import wording
+from oloproof.reports.html.conversation import Data, conversation_data, filled, verdict_data
+from oloproof.reports.html.links import Links, evaluator_of, is_beyond, preference_outcome
 
 # Each tag's label and tone, in the order of the list.
 _TAGS = {
@@ -34,15 +35,43 @@ _RANKS = {tag: rank for rank, tag in enumerate(_TAGS)}
 _Planned = tuple[Case, Trial | None]
 
 
+class _Shared:
+    """Keeps each value once and numbers it, since a page opens in proportion to its size.
+
+    A system prompt is the same in every conversation, and most lists of verdicts are alike.
+    scripts/report.js puts the values back.
+    """
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self._numbers: dict[str, int] = {}
+
+    def _number(self, value: Any) -> int:
+        number = self._numbers.setdefault(repr(value), len(self.values))
+        if number == len(self.values):
+            self.values.append(value)
+        return number
+
+    def take_from(self, play: Data) -> None:
+        for name in "about", "history", "turns":
+            if name in play:
+                play[name] = [self._number(item) for item in play[name]]
+        for name in "verdicts", "metadata":
+            if name in play:
+                play[name] = self._number(play[name])
+
+
 def case_list(result: Result, links: Links) -> Data:
-    shared = Shared()
-    candidates = [_Candidate(result, arm, links, shared) for arm in links.candidates]
+    candidates = [_Candidate(result, arm, links) for arm in links.candidates]
     ranked = [
         (rank, filled(arm=number) | case)
         for number, candidate in enumerate(candidates)
         for rank, case in candidate.cases()
     ]
     cases = [case for _, case in sorted(ranked, key=lambda pair: pair[0])]
+    shared = _Shared()
+    for play in (play for case in cases for play in case["plays"]):
+        shared.take_from(play)
     # A filter that could have matched is offered even if nothing does, since "none" is an answer.
     offered = {tag for candidate in candidates for tag in candidate.possible_tags()}
     offered.update(tag for case in cases for tag in case["tags"])
@@ -66,11 +95,10 @@ def _by_case(planned: Iterable[_Planned]) -> dict[str, list[_Planned]]:
 class _Candidate:
     """One system on one suite, with its baseline where it has one."""
 
-    def __init__(self, result: Result, arm: Arm, links: Links, shared: Shared) -> None:
+    def __init__(self, result: Result, arm: Arm, links: Links) -> None:
         self._arm = arm
         self._links = links
-        self._shared = shared
-        self._merit = Merit(result, arm)
+        self._scores = {s.criterion: s.score_range for s in arm.suite.evaluators if s.score_range}
         self._not_reached = result.not_reached
         self._pair = links.comparison_of(arm)
         self._baseline = links.baseline_of(arm)
@@ -83,19 +111,19 @@ class _Candidate:
         self._preferences = collections.defaultdict(list)
         for preference in arm.preferences:
             self._preferences[preference.key].append(preference)
-        self._beyond: dict[TrialKey, str] = {}
-        self._broke: set[str] = set()
-        self._flaky: set[str] = set()
-        self._counts_regressions = False
-        for decision in result.decisions:
-            if (decision.measured.suite, decision.system) != (arm.suite.name, arm.system):
-                continue
-            self._beyond |= beyond_limit(decision, arm)
-            if decision.regressions is not None:
-                self._counts_regressions = True
-                self._broke.update(decision.regressions.broke)
-                self._flaky.update(decision.regressions.flaky)
-        for stability in selection.of_arm(result.stability, arm.suite.name, arm.system):
+        decisions = [d for d in result.decisions if wording.of_arm([d.measured], arm)]
+        self._limits = [
+            (decision, spec, decision.measured.case_ids and set(decision.measured.case_ids))
+            for decision in decisions
+            if (spec := evaluator_of(decision, arm))
+        ]
+        """Each rule, with its evaluator and the cases of its slice."""
+        self._low_is_good = {d.metric for d in decisions if _wants_low(d)}
+        regressions = [decision.regressions for decision in decisions if decision.regressions]
+        self._counts_regressions = bool(regressions)
+        self._broke = {case_id for found in regressions for case_id in found.broke}
+        self._flaky = {case_id for found in regressions for case_id in found.flaky}
+        for stability in wording.of_arm(result.stability, arm):
             self._flaky.update(stability.flaky)
 
     def facts(self) -> Data:
@@ -131,62 +159,74 @@ class _Candidate:
                 id=case_id,
                 tags=tags,
                 change=self._change(case_id),
+                worse=self._worse_on(case_id),
                 plays=plays,
-                pair=self._opening_pair(case_id, own, plays),
+                pair=self._opening_pair(case_id, own, plays, is_flaky="flaky" in tags),
                 shrunk=[
                     f"shrunk-{self._links.number_of(self._arm)}-{number}"
                     for number, shrunk in enumerate(self._arm.shrunk)
                     if shrunk.key[2] == case_id
                 ],
             )
-            score = min(self._merit.on_scores(trial) for _, trial in own)
+            score = min(self._merit(trial, self._scores) for _, trial in own)
             n_passing = sum(play["tags"] == ["passing"] for play in plays[: len(own)])
             yield (_RANKS[tags[0]], n_passing / len(own), score), case
 
-    def _trial(self, case: Case, trial: Trial | None) -> Data:
-        key = self._arm.suite.name, self._arm.system, case.id, case.repeat
+    def _worse_on(self, case_id: str) -> tuple[str, ...]:
+        return self._pair.worse.get(case_id, ()) if self._pair else ()
+
+    def _play(self, case: Case, trial: Trial | None) -> Data:
+        """Any trial, the baseline's or a replay too. All are held to the same limits."""
         tags = _trial_tags(trial)
-        notes = [_trouble(trial)]
+        notes = [wording.trouble(trial) if trial else "did not run"]
+        verdicts = []
+        for judgment in trial.judgments if trial else ():
+            missed = [
+                f"{judgment.criterion} is {judgment.word}, wanted {decision.requirement}"
+                for decision, spec, in_slice in self._limits
+                if judgment.passed is not False
+                and (in_slice is None or case.id in in_slice)
+                and is_beyond(decision, spec, judgment)
+            ]
+            verdicts.append(verdict_data(judgment, is_beyond=bool(missed)))
+            if missed and "beyond" not in tags:
+                tags.append("beyond")
+                notes.append(missed[0])
+        if trial is None and self._key(case) in self._not_reached:
+            tags = ["unreached"]
+            notes = ["not played, since the gate was already settled"]
+        data = conversation_data(case, trial.recording if trial else Recording(), verdicts)
+        data |= filled(repeat=case.repeat or None)
+        return _tagged(data, tags, notes)
+
+    def _key(self, case: Case) -> tuple[str, str, str, int]:
+        return self._arm.suite.name, self._arm.system, case.id, case.repeat
+
+    def _trial(self, case: Case, trial: Trial | None) -> Data:
+        """One of the candidate's own trials, with what only those have."""
+        key = self._key(case)
+        play = self._play(case, trial)
+        tags = play["tags"]
+        notes = [play.pop("trouble", "")]
         if trial and (unevaluated := self._arm.suite.unevaluated(trial)):
-            tags = ["failing", "missing"] if trial.failed else ["missing"]
+            tags.append("missing")
             notes.append(f"not evaluated on {', '.join(unevaluated)}")
-        worse = self._pair.worse.get(case.id, ()) if self._pair else ()
-        if tags == ["passing"] and any(name in self._merit.scores for name in worse):
+        if tags == ["passing"] and any(name in self._scores for name in self._worse_on(case.id)):
             tags = ["scored"]  # Its checks passed, but "Passing" would hide that its score fell.
-        if key in self._beyond:
-            tags.append("beyond")
-            notes.append(self._beyond[key])
         preferences = [_preference(one) for one in self._preferences.get(key, ())]
         if any(outcome == "fail" for _, _, outcome, _, _ in preferences):
             tags.append("lost")
-        if trial is None and key in self._not_reached:
-            tags = ["unreached"]
-            notes = ["not played, since the gate was already settled"]
-        elif key in self._not_reached:
+        if trial and key in self._not_reached:
             notes.append("not counted, since the gate was already settled")
-        if len(tags) > 1:
-            tags = [tag for tag in tags if tag not in ("passing", "scored")]
-        return transcript(case, trial, self._shared) | filled(
-            repeat=case.repeat or None,
-            tags=sorted(tags, key=_RANKS.__getitem__),
-            trouble="; ".join(filter(None, notes)),
-            preferences=preferences,
-            links=self._links.to_trial(key),
-        )
+        play |= filled(preferences=preferences, links=self._links.to_trial(key))
+        return _tagged(play, tags, notes)
 
     def _others(self, case: Case) -> Iterator[Data]:
         """The baseline's trials of a case, and then its replays."""
-        others = [("baseline", *one) for one in self._baseline_trials.get(case.id, ())]
-        others += [("replay", case, trial) for trial in self._replays.get(case.id, ())]
-        for kind, row, trial in others:
-            key = self._arm.suite.name, self._arm.system, row.id, row.repeat
-            is_unreached = trial is None and key in self._not_reached
-            yield transcript(row, trial, self._shared) | filled(
-                kind=kind,
-                repeat=row.repeat or None,
-                tags=["unreached"] if is_unreached else _trial_tags(trial),
-                trouble=_trouble(trial),
-            )
+        for row, trial in self._baseline_trials.get(case.id, ()):
+            yield self._play(row, trial) | {"kind": "baseline"}
+        for replay in self._replays.get(case.id, ()):
+            yield self._play(case, replay) | {"kind": "replay"}
 
     def _case_tags(self, case_id: str, trials: list[Data]) -> list[str]:
         tags = {tag for trial in trials for tag in trial["tags"]}
@@ -212,26 +252,63 @@ class _Candidate:
         sides = {"worse": self._pair.worse.get(case_id), "better": self._pair.better.get(case_id)}
         return "; ".join(f"{way} on {', '.join(names)}" for way, names in sides.items() if names)
 
-    def _opening_pair(self, case_id: str, own: list[_Planned], plays: list[Data]) -> list[int]:
-        """The plays to show first: the worst trial, after the best one to compare it with."""
+    def _opening_pair(
+        self, case_id: str, own: list[_Planned], plays: list[Data], *, is_flaky: bool
+    ) -> list[int]:
+        """The plays to show first: the worst trial, after the best one to compare it with.
+
+        That is the baseline's, except where the case is flaky: then it is one of its own.
+        """
         if len(plays) == 1:
             return [0]
-        worse = self._pair.worse.get(case_id, ()) if self._pair else ()
-        trials = [trial for _, trial in own]
-        trials += [trial for _, trial in self._baseline_trials.get(case_id, ())]
+        trials = [trial for _, trial in (*own, *self._baseline_trials.get(case_id, ()))]
         trials += self._replays.get(case_id, ())
 
-        def merit(index: int) -> tuple[bool, float, int, float]:
-            tag = plays[index]["tags"][0]
-            on_worse = self._merit.on_metrics(trials[index], worse) if worse else 0
-            return tag == "unreached", on_worse, _RANKS[tag], self._merit.on_scores(trials[index])
+        def merit(index: int) -> tuple[bool, float, int, int, float]:
+            play = plays[index]
+            failures = sum(verdict[2] == "fail" for verdict in play.get("verdicts", ()))
+            tag = play["tags"][0]
+            on_worse = self._merit(trials[index], self._worse_on(case_id)) if self._pair else 0
+            on_scores = self._merit(trials[index], self._scores)
+            return tag == "unreached", on_worse, _RANKS[tag], -failures, on_scores
 
         worst = min(range(len(own)), key=merit)
         baseline = [index for index, play in enumerate(plays) if play.get("kind") == "baseline"]
-        if baseline:
-            return [max(baseline, key=merit), worst]
-        passing = [index for index, play in enumerate(plays) if play["tags"] == ["passing"]]
-        return [passing[0], worst] if passing and worst not in passing else [worst]
+        better = [
+            index
+            for index, play in enumerate(plays)
+            if index not in baseline
+            and not {"missing", "unreached"}.intersection(play["tags"])
+            and merit(index) > merit(worst)
+        ]
+        choice = better if better and (is_flaky or not baseline) else baseline
+        return [max(choice, key=merit), worst] if choice else [worst]
+
+    def _merit(self, trial: Trial | None, criteria: Iterable[str]) -> float:
+        """The sum of each criterion's mean, scaled to be 0 at its worst and 1 at its best."""
+        if trial is None or trial.recording.error is not None:
+            return -1
+        total = 0.0
+        for name in criteria:
+            low, high = self._scores.get(name, (0, 1))
+            own = [j for j in trial.judgments if j.criterion == name]
+            values = [j.score if j.passed is None else j.passed for j in own]
+            if seen := [(value - low) / (high - low) for value in values if value is not None]:
+                share = statistics.fmean(seen)
+                total += 1 - share if name in self._low_is_good else share
+        return total
+
+
+def _wants_low(decision: Decision) -> bool:
+    least, most = decision.limits
+    return least is None and most is not None
+
+
+def _tagged(play: Data, tags: list[str], notes: list[str]) -> Data:
+    """Any trouble takes the place of `passing` and `scored`."""
+    troubles = set(tags) - {"passing", "scored"}
+    ordered = sorted(troubles or tags, key=_RANKS.__getitem__)
+    return play | filled(tags=ordered, trouble="; ".join(filter(None, notes)))
 
 
 def _baseline_name(arm: Arm) -> str:
@@ -249,18 +326,8 @@ def _trial_tags(trial: Trial | None) -> list[str]:
     return tags or ["passing" if any(j.passed for j in trial.judgments) else "scored"]
 
 
-def _trouble(trial: Trial | None) -> str:
-    return wording.trouble(trial) if trial else "did not run"
-
-
 def _preference(preference: Preference) -> list[object]:
     """In the shape of a verdict on the whole case."""
     judgment = preference.judgment
-    if judgment.score is None:
-        return [judgment.criterion, 0, "missing", "missing", judgment.error or ""]
-    if judgment.score > 0:
-        return [judgment.criterion, 0, "pass", "better than the baseline", judgment.rationale]
-    if judgment.score < 0:
-        return [judgment.criterion, 0, "fail", "worse than the baseline", judgment.rationale]
-    word = "tie: the order swayed the judge" if judgment.metadata.get("order_mattered") else "tie"
-    return [judgment.criterion, 0, "", word, judgment.rationale]
+    reason = judgment.error or judgment.rationale
+    return [judgment.criterion, 0, *preference_outcome(judgment), reason]

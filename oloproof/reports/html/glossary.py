@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from oloproof.model.result import Action, Metric, Result, State
+import re
+
+from oloproof.model.result import Action, Metric, State
 
 STATES = {
     State.PASS: "The evidence shows that the rule is met.",
@@ -34,43 +36,66 @@ def meaning(metric: Metric) -> str:
     return f"the chance that a case passes {metric.power} tries out of {metric.power}"
 
 
-def terms(result: Result) -> dict[str, str]:
-    """Those that this report uses."""
-    metrics = [*result.metrics, *result.differences]
-    found = {
-        state.replace("_", " "): STATES[state]
-        for state in State
-        if any(decision.state is state for decision in result.decisions)
-    }
-    found["Interval"] = (
-        "The range in which the true value lies, with "
-        f"{result.confidence_level * 100:g}% confidence. More cases make it narrower."
-    )
-    found["Missing"] = (
+_TERMS = {
+    "Interval": "The range in which the true value lies. More cases make it narrower.",
+    "Estimate": "The mean of the values that were seen.",
+    "Case": "One row of the dataset: what the user says, and what is expected.",
+    "Trial": "One conversation of a case. A case that is repeated has several.",
+    "Turn": "One message from the user, and the assistant's reply.",
+    "Observed": "A value that was seen, and counts.",
+    "Missing": (
         "A value that was planned and not seen, because of a crash, a timeout or a skip. The "
         "interval allows for its being as bad, or as good, as it could have been."
-    )
-    found["Excluded"] = "A value to which the check does not apply. It counts neither way."
-    if any(metric.n_clusters != metric.n_observed + metric.n_missing for metric in metrics):
-        found["Cluster"] = (
-            "Values that tend to pass or fail together: the turns of a conversation, the trials "
-            "of a case, or the cases of a group. Each cluster is one piece of evidence."
-        )
-    if result.differences:
-        found["Pair"] = "A value of the candidate beside the baseline's for the same case."
-    if any(metric.power for metric in metrics):
-        found["pass^k"] = (
-            "The chance that a case passes every one of k tries. It is lower than the pass rate "
-            "where the assistant is inconsistent."
-        )
-    counts_regressions = any(decision.regressions for decision in result.decisions)
-    if counts_regressions:
-        found["Broke"] = "A case that always passed on the baseline, and now never does."
-    if counts_regressions or result.stability:
-        found["Flaky"] = "A case that passes some tries and fails others."
-    if result.not_reached:
-        found["Not reached"] = (
-            "A case that was not needed, since those before it had settled the gate. It is "
-            "neither missing nor failed."
-        )
-    return found
+    ),
+    "Excluded": "A value to which the check does not apply. It counts neither way.",
+    "Cluster": (
+        "Values that tend to pass or fail together: the turns of a conversation, the trials of a "
+        "case, or the cases of a group. Each cluster is one piece of evidence."
+    ),
+    "Baseline": "The version that the candidate is compared with, such as the released one.",
+    "Candidate": "The version that is being decided on.",
+    "Pair": "A value of the candidate beside the baseline's for the same case.",
+    "Margin": "How much worse than the baseline a rule lets the candidate be.",
+    "Regression": "A case that passed on the baseline and fails now.",
+    "Broke": "A case that always passed on the baseline, and now never does.",
+    "Flaky": "A case that passes some tries and fails others.",
+    "Replay": "A case played again, to tell one that broke from a flaky one. No metric counts it.",
+    "pass^": (
+        "pass^k is the chance that a case passes every one of k tries. It is lower than the pass "
+        "rate where the assistant is inconsistent."
+    ),
+    "Approximate": "An interval found by resampling, whose confidence is close to the stated one.",
+    "Betting": "An interval whose confidence holds exactly, however the values are spread.",
+    "On these cases": "The claim is about the cases of this dataset, and not about others.",
+    "Concentrated": "More common with this metadata value than chance explains. It is a clue.",
+    "Shortest script": "A case with turns taken out for as long as it still failed the same way.",
+    "Beyond a limit": "A score or a label on the wrong side of a rule's limit.",
+    "Judge": "A model that reads a conversation and gives a verdict.",
+    "Label": "A person's verdict on a conversation, or the category that a check gave it.",
+    "Valid": "The judge agreed with people's labels as often as the policy asks.",
+    "Agreement": "How often the judge and people gave the same verdict.",
+    "Bias": "By how much the judge's rate is above that of people.",
+    "Audited": "Corrected by people's labels on a random sample of these very conversations.",
+    "Bounded": "Widened by the errors that the judge made on earlier, labelled conversations.",
+    "Waived": "A failure that the policy lets pass by name, under report_only.",
+    "Not gated": "A judge or a score that no rule names. It is reported, and decides nothing.",
+    "Not reached": (
+        "A case that was not needed, since those before it had settled the gate. It is neither "
+        "missing nor failed."
+    ),
+    "Latency": "The time that the assistant took for a turn. Half take less than the median.",
+    "p95": "The latency that 95 turns in 100 stay under.",
+    "Token": "A piece of a word, the unit in which a model's use is counted and paid for.",
+    "Exit": "The command's exit code. Only 0 lets a release go on.",
+}
+
+
+def terms(page: str) -> dict[str, str]:
+    """The terms that a page uses, each with its meaning."""
+    text = re.sub(r"<[^>]*>", " ", page)
+    states = {state.replace("_", " "): STATES[state] for state in State}
+    used = {state: meaning for state, meaning in states.items() if state in text}
+    for term, meaning in _TERMS.items():
+        if re.search(rf"\b{re.escape(term)}", text, re.IGNORECASE):
+            used[term.replace("^", "^k")] = meaning
+    return used

@@ -1,33 +1,44 @@
+
 // Finds the trials that a search asks for.
 
-const TERM = /(?:(case|failed|turn|tool|meta):)?(?:"([^"]*)"?|(\S+))/giu;
+const TERM = /(?:(case|failed|turn|tool|meta):(?:"([^"]*)"?|(\S*))|"([^"]*)"?|(\S+))/giu;
+
+// A phone or a word processor curls quotation marks, and so do many models.
+const straight = (text) => text.replace(/[“”„«»]/g, '"').replace(/[‘’]/g, "'");
+
+// What highlights any of the words, or null. The group keeps each match when a text is split on it.
+function patternOf(wanted) {
+  const escaped = wanted
+    .toSorted((one, other) => other.length - one.length)
+    .map((word) => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/'/g, "['‘’]"));
+  return escaped.length ? new RegExp(`(${escaped.join("|")})`, "iu") : null;
+}
 
 function parseSearch(text) {
   const search = { words: [], case: [], failed: [], turn: [], tool: [], meta: [] };
-  for (const [, field, phrase, word] of (text ?? "").matchAll(TERM)) {
-    const value = (phrase ?? word).toLowerCase();
-    if (value) search[field?.toLowerCase() ?? "words"].push(value);
+  for (const [, field, ...spellings] of straight(text ?? "").matchAll(TERM)) {
+    const name = field?.toLowerCase() ?? "words";
+    const value = (spellings.find(Boolean) ?? "").toLowerCase();
+    // `failed:` alone asks for a failure of any check.
+    if (value || name === "failed") search[name].push(value);
   }
-  const longestFirst = search.words.toSorted((one, other) => other.length - one.length);
-  const escaped = longestFirst.map((word) => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
-  // The group keeps each match among the pieces when a text is split on this.
-  search.pattern = escaped.length ? new RegExp(`(${escaped.join("|")})`, "iu") : null;
+  search.pattern = patternOf(search.words);
+  search.inCalls = patternOf([...search.words, ...search.tool]);
   return search;
 }
 
 const isTrial = (play) => !play.kind;
-const stepsOf = (turn) => turn.steps ?? [];
 
 function saidIn(turn) {
   const answers = stepsOf(turn).filter(([kind]) => kind === "said");
-  return [turn.asked ?? "", ...answers.map(([, text]) => text)];
+  return [turn.asked ?? "", ...answers.map(([, text]) => text), ...(turn.remarks ?? [])];
 }
 
 // What the user and the assistant said, or else the input and the output.
 function messagesOf(play) {
   const earlier = (play.history ?? []).filter(({ role }) => role === "user" || role === "assistant");
   return [
-    ...earlier.map(({ text }) => report.shared[text] ?? ""),
+    ...earlier.map(({ text }) => text ?? ""),
     ...(play.turns ?? []).flatMap(saidIn),
     play.input ?? "",
     play.output ?? "",
@@ -39,15 +50,15 @@ function allTextOf(play) {
   const verdicts = [...(play.verdicts ?? []), ...(play.preferences ?? [])];
   return [
     ...messagesOf(play),
-    ...(play.about ?? []).map(([, text]) => report.shared[text]),
-    ...(play.history ?? []).map(({ text }) => report.shared[text] ?? ""),
-    ...steps.flatMap((step) => step.slice(1)),
+    ...(play.about ?? []).map(([, text]) => text),
+    ...(play.history ?? []).map(({ text }) => text ?? ""),
+    ...steps.flatMap((step) => step.slice(1).filter(Boolean)),
     ...verdicts.flatMap(([criterion, , , word, reason]) => [criterion, word, reason]),
     ...[play.error, play.traceback, play.ended, play.state].filter(Boolean),
   ];
 }
 
-const folded = (texts) => texts.join("\n").toLowerCase();
+const folded = (texts) => straight(texts.join("\n")).toLowerCase();
 
 function textToSearch(item, play, turns, everywhere) {
   if (turns) {
@@ -61,14 +72,24 @@ function textToSearch(item, play, turns, everywhere) {
 
 // `wanted` is `language=de`, or `language` for any value.
 function hasMetadata(play, wanted) {
-  const metadata = JSON.parse(report.shared[play.metadata] ?? "{}");
-  return Object.entries(metadata).some(([key, values]) => {
+  return Object.entries(play.metadata ?? {}).some(([key, values]) => {
     const start = `${key.toLowerCase()}=`;
     if (!wanted.startsWith(start)) return wanted === key.toLowerCase();
     const text = wanted.slice(start.length);
     const isIt = (value) => String(value).toLowerCase() === text || (text && value === Number(text));
     return [values].flat().some(isIt);
   });
+}
+
+// What went wrong, as pairs of a criterion and a turn. The criterion of a crash is empty.
+function troublesOf(item, play) {
+  const verdicts = [...(play.verdicts ?? []), ...(play.preferences ?? [])];
+  // A score has no failure of its own. It counts where it misses a limit, or where it fell.
+  const isBad = ([criterion, , outcome]) =>
+    outcome === "fail" || outcome === "missing" || (!outcome && item.worse?.includes(criterion));
+  const found = verdicts.filter(isBad).map(([criterion, turn]) => [criterion.toLowerCase(), turn]);
+  const crashed = (play.turns ?? []).findIndex(({ fate }) => fate && fate !== "unsent");
+  return play.error || crashed >= 0 ? [...found, ["", crashed + 1]] : found;
 }
 
 // `turn:` confines the other terms to those turns. Alone, it asks for a failure there.
@@ -79,10 +100,10 @@ function isMatch(item, play, search, everywhere) {
   const numbers = search.turn.map(Number);
   const turns = numbers.length ? numbers.flatMap((n) => play.turns?.[n - 1] ?? []) : null;
   if (turns || search.failed.length) {
-    const failed = (play.verdicts ?? [])
-      .filter(([, turn, outcome]) => outcome === "fail" && (!turns || numbers.includes(turn)))
-      .map(([criterion]) => criterion.toLowerCase());
-    if (!search.failed.every((criterion) => failed.includes(criterion))) return false;
+    const failed = troublesOf(item, play)
+      .filter(([, turn]) => !turns || numbers.includes(turn))
+      .map(([criterion]) => criterion);
+    if (!search.failed.every((name) => (name ? failed.includes(name) : failed.length))) return false;
     if (!search.words.length && !search.tool.length && !failed.length) return false;
   }
   if (search.tool.length) {
@@ -128,7 +149,7 @@ function excerpt(play, pattern, everywhere) {
     if (at < 0) continue;
     const start = at > 30 ? text.lastIndexOf(" ", at - 20) + 1 : 0;
     const from = at - start > 40 ? at - 20 : start;
-    return (from ? "…" : "") + text.slice(from, at + 160);
+    return (from ? "…" : "") + shortened(text.slice(from), at - from + 160);
   }
   return null;
 }

@@ -13,11 +13,11 @@ from oloproof.gate.pairing import within_run
 from oloproof.model.case import Trial
 from oloproof.model.errors import SetupError
 from oloproof.model.history import FlakyCase, History, Point, Trend
-from oloproof.model.masking import Masker
 from oloproof.model.result import Metric
 from oloproof.model.run import Arm, RunInfo, Suite
 from oloproof.model.spec import EvaluatorSpec, changed_parts
 from oloproof.model.words import count, some, suggest
+from oloproof.privacy import Masker
 
 _Rows = dict[str, frozenset[str]]
 """The digests of each case's content. They do not depend on how often a case is repeated."""

@@ -1,16 +1,36 @@
-"""One trial as data for the page's script, which draws only those in view."""
+"""One conversation for a web page: its data, and the script and the style that draw it.
+
+This piece knows nothing of the report around it. A page includes `conversation_script()` and
+`conversation_style()`, and gives the script's `drawConversation` what `conversation_data` made.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from importlib import resources
 from typing import Any
 
-from oloproof.model.case import Case, Judgment, Recording, Trial
-from oloproof.model.conversation import Conversation, Turn, as_text
+from oloproof.model.case import Case, Judgment, Recording
+from oloproof.model.conversation import Conversation, ToolCall, Turn, as_text, user_side
+from oloproof.reports import wording
 
 Data = dict[str, Any]
 
 _LONG_TEXT = 200
+
+
+def asset(name: str) -> str:
+    """A script, a style sheet or a template that comes with this package."""
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def conversation_script() -> str:
+    return asset("scripts/conversation.js")
+
+
+def conversation_style() -> str:
+    """With the colours and the type that it rests on, in light and dark."""
+    return asset("styles/base.css") + asset("styles/conversation.css")
 
 
 def filled(**fields: Any) -> Data:
@@ -18,29 +38,11 @@ def filled(**fields: Any) -> Data:
     return {name: value for name, value in fields.items() if value or type(value) is int}
 
 
-class Shared:
-    """Keeps each value once and numbers it, since a page opens in proportion to its size.
+def conversation_data(case: Case, recording: Recording, verdicts: Iterable[list[Any]] = ()) -> Data:
+    """What was asked and answered, as JSON data. Mask the case and the recording first.
 
-    A system prompt is the same in every conversation, and most lists of verdicts are alike.
+    `verdicts` come from `verdict_data`. Without them, nothing shows what any evaluator thought.
     """
-
-    def __init__(self) -> None:
-        self.values: list[Any] = []
-        self._numbers: dict[str, int] = {}
-
-    def number(self, value: Any) -> int:
-        number = self._numbers.setdefault(repr(value), len(self.values))
-        if number == len(self.values):
-            self.values.append(value)
-        return number
-
-    def text(self, value: Any) -> int:
-        return self.number(as_text(value))
-
-
-def transcript(case: Case, trial: Trial | None, shared: Shared) -> Data:
-    """What was asked, answered and judged. A trial that did not run still has its script."""
-    recording = trial.recording if trial else Recording()
     conversation = recording.conversation
     turns = [_turn(turn) for turn in conversation.turns] if conversation else []
     # An `@system` may answer a script without recording a conversation. Its input is then data.
@@ -49,22 +51,25 @@ def transcript(case: Case, trial: Trial | None, shared: Shared) -> Data:
         turns += _unanswered(case, recording)
     return filled(
         input=None if is_chat or case.input is None else as_text(case.input),
-        about=[[label, shared.text(value)] for label, value in _about(case, recording, is_chat)],
-        metadata=shared.text(_short_metadata(case)) if case.metadata else None,
-        history=[_earlier(message, shared) for message in _history(conversation)],
-        turns=[shared.number(turn) for turn in turns],
+        about=[[label, as_text(value)] for label, value in _about(case, recording, is_chat)],
+        metadata=_short_metadata(case),
+        history=[_earlier(message) for message in _history(conversation)],
+        turns=turns,
         ended=_ending(conversation),
         output=None if recording.output is None else as_text(recording.output),
         error=recording.error,
         traceback=recording.traceback,
         state=_end_state(recording),
-        verdicts=shared.number(list(map(_verdict, trial.judgments))) if trial else None,
+        verdicts=list(verdicts),
     )
 
 
-def _verdict(judgment: Judgment) -> list[Any]:
-    """Criterion, turn (0 for the whole case), outcome, word and reason."""
-    outcome = {True: "pass", False: "fail", None: ""}[judgment.passed]
+def verdict_data(judgment: Judgment, *, is_beyond: bool = False) -> list[Any]:
+    """Criterion, turn (0 for the whole case), outcome, word and reason.
+
+    A value that `is_beyond` a rule's limit is drawn as a failure.
+    """
+    outcome = "fail" if is_beyond else {True: "pass", False: "fail", None: ""}[judgment.passed]
     if judgment.error is not None:
         outcome = "missing"
     reason = "\n".join(filter(None, [judgment.error, judgment.rationale]))
@@ -80,6 +85,9 @@ def _about(case: Case, recording: Recording, is_chat: bool) -> Iterator[tuple[st
                 yield "system prompt" if key == "system" else key, value
     elif is_chat and case.input is not None:
         yield "input", case.input
+    conversation = recording.conversation
+    if conversation and conversation.instructions and "system" not in case.metadata:
+        yield "instructions", conversation.instructions
     if case.expected is not None:
         yield "expected", case.expected
     if metadata := _short_metadata(case):
@@ -102,12 +110,12 @@ def _history(conversation: Conversation | None) -> tuple[Data, ...]:
     return conversation.history if conversation else ()
 
 
-def _earlier(message: Data, shared: Shared) -> Data:
+def _earlier(message: Data) -> Data:
     content = message.get("content")
     return filled(
         role=str(message.get("role")),
-        text=shared.text(content) if content else None,
-        steps=[_tool_call(call) for call in message.get("tool_calls") or ()],
+        text=as_text(content) if content else None,
+        steps=[_tool_call(ToolCall.from_data(call)) for call in message.get("tool_calls") or ()],
     )
 
 
@@ -117,17 +125,25 @@ def _turn(turn: Turn) -> Data:
         ["retrieved", as_text(found["doc_id"]), as_text(found.get("text") or "")]
         for found in (turn.retrieval["candidates"] if turn.retrieval else ())
     ]
-    for calls, text in turn.in_order():
-        steps += [_tool_call(call) for call in calls]
-        if text is not None:
-            steps.append(["said", as_text(text)])
-    return filled(asked=turn.asked, simulated=turn.asked_by != "script", steps=steps)
+    steps += [["said", part] if isinstance(part, str) else _tool_call(part) for part in turn.parts]
+    if turn.structured is not None:
+        steps.append(["said", as_text(turn.structured)])
+    return filled(
+        asked=turn.asked,
+        approval=turn.approval is not None,
+        simulated=turn.asked_by != "script",
+        steps=steps,
+        remarks=list(wording.turn_remarks(turn)),
+    )
 
 
-def _tool_call(call: Data) -> list[str]:
-    """`tool`, its name, its arguments and, where it is known, its result."""
-    step = ["tool", as_text(call.get("name")), as_text(call.get("arguments", {}))]
-    return [*step, as_text(call["result"])] if "result" in call else step
+def _tool_call(call: ToolCall) -> list[Any]:
+    """`tool`, its name, its arguments, its result or error where that is known, and its status."""
+    outcomes = [call.result] if call.has_result else []
+    if call.error is not None:
+        outcomes.append(call.error)
+    outcome = "\n".join(map(as_text, outcomes)) if outcomes else None
+    return ["tool", call.name, as_text(call.arguments), outcome, wording.call_status(call)]
 
 
 def _unanswered(case: Case, recording: Recording) -> list[Data]:
@@ -138,10 +154,14 @@ def _unanswered(case: Case, recording: Recording) -> list[Data]:
     played = conversation.turns if conversation else ()
     if any(turn.asked_by != "script" for turn in played):
         return []  # A simulated user had taken over from the script.
-    # An `@system` sends the messages itself, and may have sent them all before it failed.
-    fate = "unknown" if conversation is None and recording.error is not None else "unsent"
-    rest = [{"asked": as_text(text), "fate": fate} for text in case.script or ()]
-    rest = rest[len(played) :]
+    if wording.was_recorded(case, recording):
+        fate = "no reply"  # A log has only messages that were sent.
+    elif conversation is None and recording.error is not None:
+        fate = "unknown"  # An `@system` sends the messages itself, and may have sent them all.
+    else:
+        fate = "unsent"
+    messages = [as_text(user_side(entry)["asked"]) for entry in case.script or ()]
+    rest = [{"asked": message, "fate": fate} for message in messages[len(played) :]]
     if rest and conversation is not None and conversation.cut_off:
         rest[0]["fate"] = "cut off"
     elif rest and recording.error is not None:
@@ -152,7 +172,11 @@ def _unanswered(case: Case, recording: Recording) -> list[Data]:
 def _ending(conversation: Conversation | None) -> str | None:
     if conversation is None:
         return None
-    words = {"user_ended": "the user had no more to say", "max_turns": "at the limit of turns"}
+    words = {
+        "user_ended": "the user had no more to say",
+        "max_turns": "at the limit of turns",
+        "nothing_to_approve": "the script answers an approval that the assistant did not ask for",
+    }
     if conversation.ended:
         return words.get(conversation.ended, conversation.ended)
     return "cut short" if conversation.truncated else None

@@ -1,15 +1,58 @@
-// Draws one trial as a chat, with its verdicts first.
+// Draws one conversation as a chat, with its verdicts first. It needs nothing else on the page.
 //
-// `style` says how to draw: `judges` are the criteria that a model decided, `inMessages` is the
-// pattern to highlight in what was said, and `elsewhere` the pattern for everything else.
+// Call drawConversation(play, style). `play` is what conversation.py made. `style` is optional:
+// `judges` are the criteria that a model decided, `inMessages` is a pattern to highlight in what
+// was said, `inCalls` one for tool calls, and `elsewhere` one for everything else.
+// A user's text only ever enters the page as text nodes.
+"use strict";
 
 const LONG_TEXT = 200;
 const UNANSWERED = {
   unsent: "never sent",
   unknown: "not recorded as sent",
   "cut off": "sent, but the conversation ended with no reply",
+  "no reply": "no reply was recorded",
   error: "the error came before any reply",
 };
+const CALL_TONES = { error: "fail", "approved, error": "fail", denied: "open", "waits for approval": "open" };
+
+const stepsOf = (turn) => turn.steps ?? [];
+const shortened = (text, limit) => (text.length > limit ? `${text.slice(0, limit)}…` : text);
+
+function make(name, className, ...children) {
+  const element = document.createElement(name);
+  if (className) element.className = className;
+  element.append(...children.flat(Infinity).filter(Boolean));
+  return element;
+}
+
+function button(className, onClick, ...children) {
+  const element = make("button", className, children);
+  element.type = "button";
+  element.addEventListener("click", onClick);
+  return element;
+}
+
+// A user's text, which sets its own direction and cannot reorder what is around it.
+// Whatever `pattern` matches is highlighted.
+function words(name, className, text, pattern) {
+  const pieces = pattern ? text.split(pattern) : [text];
+  const marked = pieces.map((piece, index) => (index % 2 ? make("mark", "", piece) : piece));
+  const element = make(name, className, marked);
+  element.dir = "auto";
+  return element;
+}
+
+// Scrolls to an element and takes the focus along, so that a keyboard goes on from there.
+function goTo(element, block = "start") {
+  element.scrollIntoView({ block });
+  if (element.tabIndex < 0) element.tabIndex = -1;
+  element.focus({ preventScroll: true });
+}
+
+function count(number, noun) {
+  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}
 
 // Lays out JSON. Its numbers stay as they were written, since a long id would be rounded.
 function indented(text) {
@@ -29,7 +72,7 @@ function keepNumber(_, value, context) {
 
 // One line that opens to the whole. It starts open if the search has a match inside.
 function fold(className, label, preview, parts, pattern) {
-  const summary = make("summary", "", label, words("span", "hint", preview.slice(0, LONG_TEXT)));
+  const summary = make("summary", "", label, words("span", "hint", shortened(preview, LONG_TEXT)));
   const element = make("details", `fold ${className}`, summary, parts);
   element.open = Boolean(pattern && element.querySelector("mark"));
   return element;
@@ -45,20 +88,22 @@ function labelled(label, text, pattern, className = "") {
   return fold(className, [name, size], text, words("pre", "", indented(text), pattern), pattern);
 }
 
-function step([kind, title, text, result], style) {
+function step([kind, title, text, result, status], style) {
   if (kind === "said") return words("p", "bubble assistant", title, style.inMessages);
-  const { elsewhere } = style;
-  const label = [make("small", "", kind), words("b", "", title, elsewhere)];
-  const parts = [words("pre", "", indented(text), elsewhere)];
-  if (result !== undefined) {
-    parts.push(make("small", "", "result"), words("pre", "", indented(result), elsewhere));
-  }
-  const preview = result === undefined ? text : `${text} → ${result}`;
-  return fold("step", label, preview, parts, elsewhere);
+  const pattern = style.inCalls;
+  const label = [
+    make("small", "", kind),
+    words("b", "", title, pattern),
+    status && make("span", `badge ${CALL_TONES[status] ?? "plain"}`, status),
+  ];
+  const parts = [words("pre", "", indented(text), pattern)];
+  const hasResult = typeof result === "string";
+  if (hasResult) parts.push(make("small", "", "result"), words("pre", "", indented(result), pattern));
+  return fold("step", label, hasResult ? `${text} → ${result}` : text, parts, pattern);
 }
 
 function verdict([criterion, , outcome, word, reason], style, where) {
-  const isJudges = reason && outcome !== "missing" && style.judges.includes(criterion);
+  const isJudges = reason && outcome !== "missing" && style.judges?.includes(criterion);
   return make(
     "div",
     `verdict ${outcome === "missing" ? "open" : outcome || "plain"}`,
@@ -74,14 +119,18 @@ function exchange(play, turn, number, style) {
   const own = (play.verdicts ?? []).filter(([, at]) => at === number);
   const who = `${turn.simulated ? "simulated user" : "user"}, turn ${number}`;
   const element = make("div", "turn", make("small", "who", who));
-  element.append(words("p", "bubble user", turn.asked ?? "(not recorded)", style.inMessages));
+  const bubble = turn.approval ? "bubble user approval" : "bubble user";
+  element.append(words("p", bubble, turn.asked ?? "(not recorded)", style.inMessages));
   if (turn.fate === "unsent" || turn.fate === "unknown") {
     element.classList.add("unsent");
     element.firstChild.textContent = `turn ${number}, ${UNANSWERED[turn.fate]}`;
     return element;
   }
   element.append(...stepsOf(turn).map((one) => step(one, style)));
-  if (!stepsOf(turn).some(([kind]) => kind === "said")) {
+  const remarks = turn.remarks ?? [];
+  element.append(...remarks.map((text) => words("p", "remark", text, style.inMessages)));
+  const explains = ([kind, , , , status]) => kind === "said" || status === "waits for approval";
+  if (!stepsOf(turn).some(explains) && !remarks.length) {
     element.append(make("p", "bubble assistant absent", UNANSWERED[turn.fate] ?? "no answer"));
   }
   element.append(...own.map((one) => verdict(one, style)));
@@ -89,8 +138,7 @@ function exchange(play, turn, number, style) {
   return element;
 }
 
-function earlier({ role, text, steps = [] }, style) {
-  const said = report.shared[text];
+function earlier({ role, text: said, steps = [] }, style) {
   const calls = steps.map((one) => step(one, style));
   if (role !== "user" && role !== "assistant") return [labelled(role, said, style.elsewhere), calls];
   return [said && words("p", `bubble ${role}`, said, style.inMessages), calls];
@@ -103,7 +151,7 @@ function preamble(play, style) {
     "div",
     "preamble",
     labelled("input", play.input, style.inMessages),
-    (play.about ?? []).map(([label, text]) => labelled(label, report.shared[text], style.elsewhere)),
+    (play.about ?? []).map(([label, text]) => labelled(label, text, style.elsewhere)),
     history.length > 0 && make("div", "history", make("small", "", "before the first turn"), history),
   );
 }
@@ -116,10 +164,10 @@ function outcome(play, style, turns) {
   const order = ["fail", "missing", "", "pass"];
   telling.sort((one, other) => order.indexOf(one[2]) - order.indexOf(other[2]));
   const wayTo = (number) => {
-    const go = () => turns[number - 1].scrollIntoView({ block: "center" });
+    const go = () => goTo(turns[number - 1], "center");
     return turns[number - 1] && button("jump", go, `turn ${number} ↓`);
   };
-  const isPlain = play.tags[0] === "failing" || play.error;
+  const isPlain = play.tags?.[0] === "failing" || play.error;
   return make(
     "div",
     "outcome",
@@ -130,8 +178,7 @@ function outcome(play, style, turns) {
   );
 }
 
-// Chats share the rows of one grid, so that a turn stands beside the same turn.
-function chat(play, heading, style, nTurns) {
+function drawConversation(play, style = {}) {
   const turns = (play.turns ?? []).map((turn, index) => exchange(play, turn, index + 1, style));
   const ending = make(
     "div",
@@ -140,8 +187,5 @@ function chat(play, heading, style, nTurns) {
     labelled("output", play.output, style.inMessages),
     labelled("end state", play.state, style.elsewhere),
   );
-  const parts = [heading, outcome(play, style, turns), preamble(play, style), turns, ending];
-  const element = make("div", "chat", parts);
-  element.style.gridRowEnd = `span ${nTurns + 4}`;
-  return element;
+  return make("div", "chat", outcome(play, style, turns), preamble(play, style), turns, ending);
 }
