@@ -43,6 +43,7 @@ _IDS = frozenset(
         "copy_of",
     }
 )
+_TRIAL_KEYS = frozenset({"not_reached", "failed_by_people"})
 _DATA = frozenset(
     {
         *("input", "expected", "metadata", "output", "artifacts", "state", "end_state"),
@@ -166,7 +167,7 @@ class Masker:
             return self._ids(value)
         if name == "key" and isinstance(value, tuple):
             return self._key(value)
-        if name == "not_reached" or (name == "trials" and isinstance(record, FailureGroup)):
+        if name in _TRIAL_KEYS or (name == "trials" and isinstance(record, FailureGroup)):
             return type(value)(map(self._key, value))
         if name == "trials" and isinstance(record, Arm):
             return {(self.id(key[0]), key[1]): self._value(value[key]) for key in value}

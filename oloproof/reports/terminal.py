@@ -231,7 +231,9 @@ def _shrunk(result: Result) -> Iterator[_Section]:
 
 def _rules(result: Result) -> Iterator[_Passage]:
     """A rule with several blocking decisions, as by slice, is sure to keep only its worst."""
-    worst = {d.rule_id: d for d in reversed(sorted(result.decisions, key=wording.urgency))}
+    worst: dict[str, Decision] = {}
+    for decision in sorted(result.decisions, key=wording.urgency):
+        worst.setdefault(decision.rule_id, decision)
     for decision in result.decisions:
         heading, *details = decision_lines(decision, result)
         if decision.blocks and worst[decision.rule_id] is decision:

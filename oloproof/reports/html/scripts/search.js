@@ -81,13 +81,15 @@ function hasMetadata(play, wanted) {
   });
 }
 
-// What went wrong, as pairs of a criterion and a turn. The criterion of a crash is empty.
+// What went wrong, as pairs of a criterion and a turn. A crash or a missing value names none.
 function troublesOf(item, play) {
   const verdicts = [...(play.verdicts ?? []), ...(play.preferences ?? [])];
   // A score has no failure of its own. It counts where it misses a limit, or where it fell.
   const isBad = ([criterion, , outcome]) =>
     outcome === "fail" || outcome === "missing" || (!outcome && item.worse?.includes(criterion));
-  const found = verdicts.filter(isBad).map(([criterion, turn]) => [criterion.toLowerCase(), turn]);
+  const found = verdicts
+    .filter(isBad)
+    .map(([criterion, turn, outcome]) => [outcome === "missing" ? "" : criterion.toLowerCase(), turn]);
   const crashed = (play.turns ?? []).findIndex(({ fate }) => fate && fate !== "unsent");
   return play.error || crashed >= 0 ? [...found, ["", crashed + 1]] : found;
 }
