@@ -3,17 +3,16 @@
 `coverage.py` prints the tables. People's labels are the simulated truth.
 """
 
-import contextlib
 import random
 import re
 import statistics
 from collections import Counter
-from unittest import mock
 
 import attrs
 
-from oloproof.gate import decide
-from oloproof.gate.advice import Step
+from oloproof.advice.next_steps import Adviser
+from oloproof.calibration.audits import choose
+from oloproof.calibration.records import count_patterns
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import within_run
 from oloproof.gate.policy import load_policy
@@ -23,8 +22,6 @@ from oloproof.model.followups import Preference
 from oloproof.model.run import Run, RunInfo, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Label, Validation
-from oloproof.validation.counts import count_patterns
-from oloproof.validation.sampling import choose
 
 UNDECIDED = "INSUFFICIENT_EVIDENCE"
 
@@ -194,7 +191,7 @@ class Simulation:
                 )
                 self.labels.append(label)
 
-    def decide(self, rule, *bases):
+    def decide(self, rule, *bases, advise=False):
         record = Validation(
             criterion="good",
             fingerprint="f",
@@ -209,14 +206,9 @@ class Simulation:
         rules = [{"id": basis, "metric": "good", "judge_errors": basis, **rule} for basis in bases]
         pairing = within_run(self.run.arms(), None)
         records = [record] if self.labels else []
-        return conclude(self.run.info, pairing, load_policy({"rules": rules}), records).decisions
-
-
-@contextlib.contextmanager
-def without_advice():
-    """Advice changes no decision, and takes most of an undecided rule's time."""
-    with mock.patch.object(decide, "_advise", return_value=Step("")):
-        yield
+        policy = load_policy({"rules": rules})
+        adviser = Adviser(self.run.info, policy, records) if advise else None
+        return conclude(self.run.info, pairing, policy, records, advise=adviser).decisions
 
 
 def shares(name, world, bases, draws, rule):
@@ -227,14 +219,13 @@ def shares(name, world, bases, draws, rule):
         simulation = Simulation(world, f"{name} {seed}")
         limit = rule or {"min": simulation.truth}
         decisions = []
-        with without_advice():
-            if carried:
-                simulation.label_another_run(world.labels)
-                decisions += simulation.decide(limit, *carried)
-            if "audited" in bases:
-                simulation.labels = []
-                simulation.label_this_run(world.audit)
-                decisions += simulation.decide(limit, "audited")
+        if carried:
+            simulation.label_another_run(world.labels)
+            decisions += simulation.decide(limit, *carried)
+        if "audited" in bases:
+            simulation.labels = []
+            simulation.label_this_run(world.audit)
+            decisions += simulation.decide(limit, "audited")
         states.update((decision.rule_id, decision.state) for decision in decisions)
     return {x: (states[x, "PASS"] / draws, states[x, "FAIL"] / draws) for x in bases}
 
@@ -335,6 +326,7 @@ UNDECIDED_RULES = {
 def following_advice(draws):
     """Does what the advice says, to the letter, and decides again."""
     for name, (world, rule) in UNDECIDED_RULES.items():
+        basis = "audited" if "min" in rule else "bounded"
         undecided = 0
         followed = []
         for seed in range(draws):
@@ -342,18 +334,17 @@ def following_advice(draws):
             simulation.label_another_run(world.labels)
             if world.audit:
                 simulation.label_this_run(world.audit)
-            (first,) = simulation.decide(rule, "bounded")
+            (first,) = simulation.decide(rule, basis, advise=True)
             undecided += first.state == UNDECIDED
             sample = re.search(r"--sample (\d+)", first.advice)
-            if first.state != UNDECIDED or not (sample or first.more_cases):
+            if not first.advice or "improve the system" in first.advice:
                 continue
             known = len(set(simulation.labels))
             if first.more_cases:
                 simulation.add_cases(first.more_cases)
             if sample:
                 simulation.label_this_run(int(sample[1]))
-            with without_advice():
-                (second,) = simulation.decide(rule, "bounded")
+            (second,) = simulation.decide(rule, basis)
             labels = len(set(simulation.labels)) - known
             followed.append((second.state != UNDECIDED, labels, first.more_cases or 0))
         settled, labels, cases = zip(*followed or [(0, 0, 0)], strict=True)

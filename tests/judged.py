@@ -3,6 +3,9 @@
 import json
 
 import oloproof
+from oloproof.advice.next_steps import Adviser
+from oloproof.calibration.audits import arm_digest, case_digest
+from oloproof.calibration.records import count_patterns
 from oloproof.evaluators import make_judge
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import within_run
@@ -11,8 +14,6 @@ from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.run import Run, RunInfo, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Audit, Draw, Label, Validation
-from oloproof.validation.audit import arm_digest, case_digest
-from oloproof.validation.counts import count_patterns
 
 
 def parrot(request):
@@ -120,6 +121,7 @@ def record(pairs=(), audited=None, answers=(), spec=SPEC):
     )
 
 
-def gated(run, records, rule, **settings):
+def gated(run, records, rule, advise=True, **settings):
     policy = load_policy({"rules": [{"metric": "good", **rule}], **settings})
-    return conclude(run.info, within_run(run.arms(), None), policy, records)
+    adviser = Adviser(run.info, policy, records) if advise else None
+    return conclude(run.info, within_run(run.arms(), None), policy, records, advise=adviser)

@@ -7,7 +7,7 @@ one version of a judge, so it holds wherever that transcript turns up again.
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -32,9 +32,14 @@ def identity(case: Case, recording: Recording, index: int | None) -> str:
     """
 
     def said(turn: Turn) -> list[Any]:
-        calls = [[call["name"], call["arguments"], call.get("result")] for call in turn.tool_calls]
+        calls = [
+            [call.name, call.arguments, call.result if call.has_result else None]
+            + ([call.status] if call.status in ("pending", "denied") else [])
+            for call in turn.calls
+        ]
+        refusal = [turn.refusal] if turn.answer is None and turn.refusal is not None else []
         found = turn.retrieval["candidates"] if turn.retrieval else ()
-        return [turn.asked, turn.answer, calls, [entry.get("text") for entry in found]]
+        return [turn.asked, turn.answer, calls, [entry.get("text") for entry in found], *refusal]
 
     conversation = recording.conversation
     later: dict[str, Any] = {}
@@ -52,15 +57,6 @@ def identity(case: Case, recording: Recording, index: int | None) -> str:
     last = None if index is None else conversation.turns[index - 1]
     reference = Subject(input=case.input, expected=case.expected, turn=last).reference
     return digest([[said(turn) for turn in conversation.turns[:index]], reference, *extra])[:16]
-
-
-def arm_digest(run_id: str, arm: Arm) -> str:
-    """Names one system's part of a run in a committed record, which holds no user's text."""
-    return digest([run_id, arm.suite.name, arm.system])[:16]
-
-
-def case_digest(case_id: str) -> str:
-    return digest(case_id)[:8]
 
 
 @attrs.frozen(kw_only=True)
@@ -107,14 +103,16 @@ class Judged:
     answer: str
 
 
-def judged_in(arm: Arm, judge: EvaluatorSpec, cases: Iterable[Case]) -> Iterator[Judged]:
-    """The verdicts that a judge gave on these trials of one system."""
+def judged_in(
+    arm: Arm, judge: EvaluatorSpec, cases: Iterable[Case] | None = None
+) -> Iterator[Judged]:
+    """The verdicts given under a judge's criterion on one system's trials, or on some of them."""
     preferences = {
         preference.key: preference
         for preference in arm.preferences
         if preference.judgment.criterion == judge.criterion
     }
-    for case in cases:
+    for case in arm.suite.cases if cases is None else cases:
         trial = arm.trials.get(case.key)
         if trial is None:
             continue
@@ -131,6 +129,20 @@ def judged_in(arm: Arm, judge: EvaluatorSpec, cases: Iterable[Case]) -> Iterator
                 yield Judged(
                     key=trial.key, transcript=transcript, item=transcript.item, answer=answer
                 )
+
+
+def uncounted(judge: EvaluatorSpec, labels: Iterable[Label]) -> Validation:
+    """A record that only carries labels, and says nothing of how far the judge can be trusted."""
+    return Validation(
+        criterion=judge.criterion,
+        fingerprint=judge.fingerprint,
+        parts=judge.parts,
+        validated_by="",
+        validated_at="",
+        labellers=(),
+        metrics={},
+        labels=tuple(labels),
+    )
 
 
 def on_same_scale(judge: EvaluatorSpec, validations: Iterable[Validation]) -> list[Validation]:
@@ -161,52 +173,10 @@ def labels_by_item(
     standing: dict[tuple[str, str], list[Label]] = {}
     for rank in sorted(ranked):
         standing.update(ranked[rank])
-    items = collections.defaultdict(list)
+    items: dict[str, list[Label]] = collections.defaultdict(list)
     for (item, _), labels in standing.items():
         items[item] += labels
     return dict(items)
-
-
-class _Relabeller:
-    """Puts people's labels in place of one pass/fail judge's verdicts."""
-
-    def __init__(self, judge: EvaluatorSpec, validations: Sequence[Validation]) -> None:
-        self._judge = judge
-        self.labels = labels_by_item(judge, validations)
-        self._drawn = collections.defaultdict(set)
-        for record in on_same_scale(judge, validations):
-            for draw in (draw for audit in record.audits for draw in audit.draws):
-                self._drawn[draw.case].add(draw.item)
-
-    def _label(self, case: Case, recording: Recording, turn: int | None) -> Label | None:
-        """Where people disagree, a failing label stands."""
-        labels = self.labels.get(identity(case, recording, turn), [])
-        if not labels and recording.masked:
-            # Masking changed this transcript's digest, and it may be one that people failed. The
-            # samples say which transcripts of this case they were shown.
-            shown = sorted(self._drawn[case_digest(case.id)])
-            labels = [x for item in shown for x in self.labels.get(item, ()) if self._fails(x)]
-        return max(labels, key=self._fails, default=None)
-
-    def _fails(self, label: Label) -> bool:
-        return not share(self._judge, label.people)
-
-    def judgment(self, case: Case, recording: Recording, judgment: Judgment) -> Judgment:
-        turns = recording.conversation.turns if recording.conversation else ()
-        played = judgment.turn is None if self._judge.scope == "case" else bool(judgment.turn)
-        if not played or (judgment.turn or 0) > len(turns):
-            return judgment
-        label = self._label(case, recording, judgment.turn)
-        if label is None or (judgment.excluded and not self._fails(label)):
-            return judgment
-        return Judgment(
-            criterion=judgment.criterion,
-            turn=judgment.turn,
-            passed=not self._fails(label),
-            label=label.people if self._judge.labels else None,
-            rationale=f"{label.by} labelled it {label.people}",
-            metadata={BY_PEOPLE: True, "by": label.by},
-        )
 
 
 def with_labels(arm: Arm, validations: Sequence[Validation]) -> Arm:
@@ -215,28 +185,50 @@ def with_labels(arm: Arm, validations: Sequence[Validation]) -> Arm:
     Rules that count are decided on this. Intervals are not, since the transcripts that happen to
     have labels are no random sample.
     """
-    judges = (spec for spec in arm.suite.evaluators if spec.is_judge and spec.is_pass_rate)
-    relabellers = {judge.criterion: _Relabeller(judge, validations) for judge in judges}
-    relabellers = {criterion: one for criterion, one in relabellers.items() if one.labels}
-    if not relabellers:
-        return arm
-    cases = {case.id: case for case in arm.suite.cases}
-    planned = {case.key: case for case in arm.suite.cases}
+    for judge in arm.suite.evaluators:
+        if judge.is_judge and judge.is_pass_rate and (labels := labels_by_item(judge, validations)):
+            arm = _relabelled(arm, judge, labels)
+    return arm
 
-    def relabelled(trial: Trial) -> Trial:
-        case = planned.get((trial.case_id, trial.repeat)) or cases.get(trial.case_id)
+
+def _relabelled(arm: Arm, judge: EvaluatorSpec, labels: Mapping[str, list[Label]]) -> Arm:
+    planned = {case.key: case for case in arm.suite.cases}
+    by_id = {case.id: case for case in arm.suite.cases}
+
+    def by_people(trial: Trial) -> Iterator[Judgment]:
+        # A replay is numbered after the planned trials of its case.
+        case = planned.get((trial.case_id, trial.repeat)) or by_id.get(trial.case_id)
         if case is None or trial.recording.error is not None:
-            return trial
-        return trial.judged(
-            relabellers[judgment.criterion].judgment(case, trial.recording, judgment)
-            for judgment in trial.judgments
-            if judgment.criterion in relabellers
-        )
+            return
+        conversation = trial.recording.conversation
+        played = range(1, len(conversation.turns) + 1) if conversation else ()
+        turns = [None] if judge.scope == "case" else played
+        for judgment in trial.judgments:
+            if judgment.criterion != judge.criterion or judgment.turn not in turns:
+                continue
+            given = labels.get(identity(case, trial.recording, judgment.turn), ())
+            # Where people disagree, the failing label stands.
+            label = min(given, key=lambda label: share(judge, label.people), default=None)
+            if label is None:
+                continue
+            passed = bool(share(judge, label.people))
+            if not (passed and judgment.excluded):
+                yield Judgment(
+                    criterion=judge.criterion,
+                    turn=judgment.turn,
+                    passed=passed,
+                    label=label.people if judge.labels else None,
+                    rationale=f"{label.by} labelled it {label.people}",
+                    metadata={BY_PEOPLE: True, "by": label.by},
+                )
 
     return attrs.evolve(
         arm,
-        trials={key: relabelled(trial) for key, trial in arm.trials.items()},
-        replays=tuple(attrs.evolve(one, trial=relabelled(one.trial)) for one in arm.replays),
+        trials={key: trial.judged(by_people(trial)) for key, trial in arm.trials.items()},
+        replays=tuple(
+            attrs.evolve(replay, trial=replay.trial.judged(by_people(replay.trial)))
+            for replay in arm.replays
+        ),
     )
 
 

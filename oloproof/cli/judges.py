@@ -13,6 +13,8 @@ import click
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
 from oloproof.gate.policy import Policy, load_policy
+from oloproof.labelling import samples, validating
+from oloproof.labelling.samples import ToLabel
 from oloproof.model.answers import read_answer
 from oloproof.model.errors import DatasetError
 from oloproof.model.files import read_table, read_text
@@ -23,8 +25,6 @@ from oloproof.reports.files import write_new
 from oloproof.reports.sheet import sheet
 from oloproof.reports.wording import judge_id, printable, rate
 from oloproof.store.project import Project
-from oloproof.validation import labelling, sampling, validating
-from oloproof.validation.sampling import ToLabel
 
 _LARGEST_SHEET = 200_000_000  # bytes
 _MOVES = ("skip", "back", "rubric", "quit")
@@ -46,15 +46,15 @@ def _draw(
     project: Project, reference: str, criterion: str, sample: int, seed: int
 ) -> tuple[EvaluatorSpec, dict[str, ToLabel]]:
     found = console.find(project, reference)
-    judge = sampling.judge_in(found, criterion)
-    drawn = sampling.draw(project, found, judge, sample, seed)
+    judge = samples.judge_in(found, criterion)
+    drawn = samples.draw(project, found, judge, sample, seed)
     if len(drawn) < sample:
         console.warn(f"the run has only {count(len(drawn), 'distinct transcript')} to label")
     return judge, drawn
 
 
 def _next_validate(project: Project, judge: EvaluatorSpec, by: str) -> None:
-    newest = sampling.choose_judge(validating.known_evaluators(project), judge.criterion, "")[0]
+    newest = samples.choose_judge(validating.known_evaluators(project), judge.criterion, "")[0]
     name = judge.criterion if newest == judge else judge_id(judge)
     say(f"next: {shlex.join(['oloproof', 'evaluators', 'validate', name, '--by', by])}", "bold")
 
@@ -64,7 +64,7 @@ def _next_validate(project: Project, judge: EvaluatorSpec, by: str) -> None:
 @_sample_options
 def review(by: str, project: Project, **drawing: Any) -> None:
     """Label a random sample in the terminal, blind to the judge's verdicts."""
-    by = labelling.person(by)
+    by = samples.person(by)
     judge, drawn = _draw(project, **drawing)
 
     def unlabelled() -> list[ToLabel]:
@@ -82,7 +82,7 @@ def review(by: str, project: Project, **drawing: Any) -> None:
         say(item.transcript)
         answer, move = _ask(judge, item)
         if answer is not None:
-            labelling.store_labels(project, [("review", item.label_id, answer)], by, replace=True)
+            samples.store_labels(project, [("review", item.label_id, answer)], by, replace=True)
         if move == "quit":
             break
         position = max(0, position - 1) if move == "back" else position + 1
@@ -157,7 +157,7 @@ def import_labels(path: Path, by: str, replace: bool, project: Project) -> None:
     rows = [(f"{path}:{n}", row["label_id"], row["label"]) for n, row in table if row["label"]]
     if not rows:
         raise DatasetError(f"{path}: its label column is empty; fill it in and save the file")
-    given = labelling.store_labels(project, rows, by, replace=replace)
+    given = samples.store_labels(project, rows, by, replace=replace)
     known = len({label_id.casefold() for _, label_id, _ in rows}) - given.new
     say(
         f"{count(given.new, 'new label')}, {known:,} already stored, {len(table) - len(rows)} blank"

@@ -11,9 +11,10 @@ from oloproof.engine.masked import check_gateable, match_masked_rows
 from oloproof.gate.pairing import Pairing, against_stored, within_run
 from oloproof.gate.policy import Policy
 from oloproof.model.errors import SetupError
-from oloproof.model.masking import with_patterns
 from oloproof.model.result import Result
 from oloproof.model.run import Arm, Run, RunInfo, Status
+from oloproof.model.validation import Validation
+from oloproof.privacy import with_patterns
 from oloproof.store.config import read_config
 from oloproof.store.project import Project, StoredRun
 from oloproof.store.validations import read_validations
@@ -36,7 +37,9 @@ def result_of(
 
     The result holds the original text. `redacted` gives the copy that may be shown.
     """
-    from oloproof.gate.conclude import conclude  # It loads numpy, which only this step needs.
+    # These load numpy, which only this step needs.
+    from oloproof.advice.next_steps import Adviser
+    from oloproof.gate.conclude import conclude
 
     info = with_project_patterns(project, found.run).info
     notes = [*info.notes, *found.notes]
@@ -58,9 +61,22 @@ def result_of(
         notes.append(f"the figures may be wrong, since {error}")
     pairing = pair_up(arms, baseline, policy, info)
     info = attrs.evolve(info, notes=tuple(notes))
-    validations = [*read_validations(project.root), *found.run.validations]
-    result = conclude(info, pairing, policy, validations, stopped=stopped)
+    validations = known_labels(project, found.run)
+    advise = Adviser(info, policy or Policy(), validations)
+    result = conclude(info, pairing, policy, validations, stopped=stopped, advise=advise)
     return attrs.evolve(result, failure_groups=failure_groups(result))
+
+
+def known_labels(project: Project, run: Run) -> list[Validation]:
+    """All that people have said of a run's judges: committed, kept, or only in the label store."""
+    records = [*read_validations(project.root), *run.validations]
+    if not any(suite.judges or suite.pairwise for suite in run.suites):
+        return records
+    from oloproof.calibration.audits import labels_under_masks
+    from oloproof.labelling.validating import uncounted_labels
+
+    records += uncounted_labels(project)
+    return [*records, *labels_under_masks(run, records)]
 
 
 def pair_up(

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from oloproof.gate.policy import Rule
+from oloproof.metrics.measure import Bounds
 from oloproof.model.result import State
 from oloproof.model.words import count
-
-Bounds = tuple[float, float]
 
 _REASONS = {
     "min": (

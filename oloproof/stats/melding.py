@@ -10,7 +10,9 @@ This module loads scipy, so it is imported by name and only where a judge decide
 
 from __future__ import annotations
 
+import bisect
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,8 +20,7 @@ import attrs
 import numpy as np
 from scipy import special
 
-from oloproof.stats.bounds import dirichlet
-from oloproof.stats.imhof import ACCURACY, chance_positive
+from oloproof.stats.intervals import ACCURACY, chance_positive, dirichlet
 from oloproof.stats.sample import Floats, Sample, Side, sides
 
 Bounds = tuple[float, float]
@@ -166,6 +167,25 @@ def audited_rate(
         alone = dirichlet(passed if verdict else failed, 1 - 2 * tail)
         return min(lower, alone[0]), max(1 - complement, alone[1])
     return lower, 1 - complement
+
+
+def unseen_errors(seen: float, caught: Variable, most: float, tail: float) -> float:
+    """How many more cases of one class a judge may have missed than its error rate expects.
+
+    It was seen to find `seen` of them, and finds each with the chance `caught`. The number that it
+    missed is then negative binomial, and this is its upper quantile, at most `most`, less the
+    number expected. It matters where errors come in a few large lumps, which do not average out.
+    """
+    weights = np.exp(-(_FINE_SCORES**2) / 2)
+    chances = np.clip(_at(caught, _FINE_SCORES), 1e-9, 1)
+
+    def covers(missed: int) -> bool:
+        at_most = special.betainc(seen + 1, missed + 1, chances)
+        return bool(np.average(at_most, weights=weights) >= 1 - tail)
+
+    missed = bisect.bisect_left(range(math.ceil(most)), True, key=covers)
+    usual = float(np.average(chances, weights=weights))
+    return max(min(missed, most) - seen * (1 - usual) / usual, 0.0)
 
 
 def _pass_share(judged: Sample, rough: bool) -> Variable:

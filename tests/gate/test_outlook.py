@@ -2,7 +2,7 @@ import attrs
 import pytest
 from staged import SPEC, arm_of, beside, gate, pair, policy_of
 
-from oloproof.gate.outlook import hopeless_rules
+from oloproof.advice.before_run import hopeless_rules
 from oloproof.model.case import Judgment
 from oloproof.model.followups import Reevaluation
 

@@ -8,20 +8,11 @@ import pytest
 from judged import SPEC, built, counts, gated, record
 
 from oloproof import stats
-from oloproof.gate import judge_advice
-from oloproof.gate.advice import Step
 from oloproof.stats import melding
 
 OPEN = "INSUFFICIENT_EVIDENCE"
 JUDGE_MATTERS = "judge_error_could_change_outcome"
 ONLY_FAIL = {"block_on": ["FAIL"]}
-
-
-@pytest.fixture(autouse=True)
-def no_advice(monkeypatch):
-    """Advice takes most of an undecided rule's time, and has tests of its own."""
-    for name in "settle", "first_labels":
-        monkeypatch.setattr(judge_advice, name, lambda *_: Step(""))
 
 
 def passing(passes, total):

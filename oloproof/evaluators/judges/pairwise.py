@@ -54,10 +54,10 @@ class Pair:
 
 
 class PairwiseJudge(Judge):
-    """Gives +1 where the candidate did better than the baseline, -1 where worse, and otherwise 0.
+    """Gives +1 where the candidate did better than the baseline, -1 where worse, and 0 for a tie.
 
-    The model is asked in both orders, and a win counts only if it holds in both. `rubric_file` and
-    `settings` are as for `RubricJudge`.
+    The model is asked in both orders. Where the two answers differ, the pair counts as missing.
+    `rubric_file` and `settings` are as for `RubricJudge`.
     """
 
     type_name = "pairwise_judge"
@@ -94,13 +94,17 @@ class PairwiseJudge(Judge):
         ahead, behind = verdicts
         when_first = _FIRST_WINS[ahead.value]
         when_second = -_FIRST_WINS[behind.value]
+        # Where the orders disagree, the gate reads `orders` and not the score of 0.
+        metadata: dict[str, Any] = {"order_mattered": when_first != when_second}
+        if when_first != when_second:
+            metadata["orders"] = [when_first, when_second]
         return Verdict(
             when_first if when_first == when_second else 0,
             rationale=(
                 f"With the candidate first, it chose {ahead.value}: {ahead.rationale}\n"
                 f"With the baseline first, it chose {behind.value}: {behind.rationale}"
             ),
-            metadata={"order_mattered": when_first != when_second},
+            metadata=metadata,
         )
 
     def _specimen_prompt(self) -> list[dict[str, str]]:

@@ -15,14 +15,14 @@ from statistics import NormalDist
 import attrs
 
 from oloproof import stats
-from oloproof.gate.adjust import RunAudit, people_rates, values_within
-from oloproof.gate.advice import resized
-from oloproof.gate.calibration import Calibration
-from oloproof.gate.limits import Bounds, verdict
-from oloproof.gate.measure import Measurement
+from oloproof.advice.cases import resized
+from oloproof.calibration.adjustment import people_rates, values_within
+from oloproof.calibration.audits import RunAudit, n_labelled
+from oloproof.calibration.judge_errors import Calibration
+from oloproof.gate.limits import verdict
 from oloproof.gate.policy import Rule
+from oloproof.metrics.measure import Bounds, Measurement
 from oloproof.model.result import State
-from oloproof.validation.audit import n_labelled
 
 _LIKELY = 0.64
 """A plan aims at this chance, which leaves room for the forecast's own error."""
@@ -54,7 +54,7 @@ class Forecast:
 
 @attrs.frozen(kw_only=True, slots=False)
 class Forecaster:
-    """Assumes that missing values get fixed, and then look like the observed."""
+    """Tries plans on one slice of a rule. Missing values are taken to get fixed."""
 
     rule: Rule
     measured: Measurement

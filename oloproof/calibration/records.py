@@ -1,13 +1,15 @@
-"""People's labels and a judge's verdicts as counts, and the record that holds for a judge."""
+"""Validation records: labels and verdicts as counts, and the record that holds for a judge."""
 
 from __future__ import annotations
 
 import collections
+import datetime
 import itertools
 from collections.abc import Iterable, Sequence
 
 import attrs
 
+from oloproof import stats
 from oloproof.model.answers import TIE, can_give, extremes, share
 from oloproof.model.spec import EvaluatorSpec, changed_parts
 from oloproof.model.validation import Label, LabelPattern, Validation
@@ -60,7 +62,10 @@ def without_retried(labels: Iterable[Label]) -> list[Label]:
 def count_patterns(
     spec: EvaluatorSpec, metric: str, labels: Iterable[Label], *, kindly: bool = False
 ) -> Patterns:
-    """An item counts once, however many runs and people are behind its labels."""
+    """The labels as counts for one metric, grouped by conversation.
+
+    A transcript counts once, however many runs and people are behind its labels.
+    """
     counted = spec.metrics[metric]
     conversations = collections.defaultdict(list)
     for own in by_item(spec, labels):
@@ -82,6 +87,25 @@ def two_by_two(patterns: Patterns) -> list[list[int]]:
         for judge, people in pattern.pairs:
             table[people >= 0.5][judge >= 0.5] += pattern.count
     return table
+
+
+def make_record(
+    spec: EvaluatorSpec, labels: Sequence[Label], reading: Sequence[Label], *, by: str
+) -> Validation:
+    """The record of these labels. Those in `reading` are carried along and not counted."""
+    metrics = {metric: count_patterns(spec, metric, labels) for metric in spec.metrics}
+    return Validation(
+        criterion=spec.criterion,
+        fingerprint=spec.fingerprint,
+        parts=spec.parts,
+        validated_by=by,
+        validated_at=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        labellers=tuple(sorted({label.by for label in (*labels, *reading)})),
+        metrics=metrics,
+        kappa={metric: stats.kappa(two_by_two(patterns)) for metric, patterns in metrics.items()},
+        labels=tuple(labels),
+        reading=tuple(reading),
+    )
 
 
 def has_foreign_answer(spec: EvaluatorSpec, record: Validation) -> bool:
@@ -114,12 +138,16 @@ class NoRecord:
 def find_record(spec: EvaluatorSpec, validations: Iterable[Validation]) -> Validation | NoRecord:
     """All that is known of exactly this version of a judge, as one record."""
     records = sorted(
-        (record for record in validations if record.criterion == spec.criterion),
+        (
+            record
+            for record in validations
+            if record.criterion == spec.criterion and record.is_counted
+        ),
         key=lambda record: record.validated_at,
     )
     if not records:
         return NoRecord("it has not been validated")
-    own = [record for record in records if record.fingerprint == spec.fingerprint]
+    own = [record for record in records if spec.matches(record.fingerprint)]
     if not own:
         return NoRecord(what_changed(records[-1].parts, spec) + " after it was validated")
     if any(contradicts_itself(spec, record) for record in own):
@@ -132,7 +160,7 @@ def what_changed(old_parts: dict[str, str], spec: EvaluatorSpec) -> str:
 
 
 def _merged(spec: EvaluatorSpec, records: list[Validation]) -> Validation:
-    """A committed record and a run's own measurement add up, so that no bad news is lost."""
+    """Add up a committed record and a run's own measurement, so that no bad news is lost."""
     newest = records[-1]
     reading = dict.fromkeys(label for record in records for label in record.reading)
     tuned_on = {label.item for label in reading}

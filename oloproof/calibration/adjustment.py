@@ -1,59 +1,22 @@
-"""A judge's metric as people would have given it, from an audit or from labels of any run."""
+"""A judge's metric as people would have given it, from an audit or from labels of other runs."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import attrs
 
 from oloproof import stats
-from oloproof.gate.calibration import Calibration
-from oloproof.gate.copies import Copies
-from oloproof.gate.limits import Bounds
-from oloproof.gate.measure import Measurement
+from oloproof.calibration.audits import AuditedValue, RunAudit, case_digest, n_labelled
+from oloproof.calibration.judge_errors import Calibration, Copies
+from oloproof.calibration.labels import judged_in, labels_by_item
+from oloproof.metrics.measure import Bounds, Measurement
+from oloproof.model.answers import share
 from oloproof.model.case import Case
-from oloproof.model.validation import Adjusted, Audit
+from oloproof.model.run import Arm
+from oloproof.model.validation import Adjusted, Validation
 from oloproof.model.words import count
-from oloproof.validation import audit as audits
-from oloproof.validation.audit import AuditedValue
-
-
-@attrs.frozen(kw_only=True)
-class RunAudit:
-    """A system's audit, as it counts for one metric."""
-
-    audit: Audit | None = None
-    values: tuple[AuditedValue, ...] = ()
-    n_needed: int
-    """The labels at which it decides."""
-    outgrown: bool = False
-    """Whether a resume has added verdicts, which had no chance of being drawn."""
-
-    @property
-    def n_labels(self) -> int:
-        return audits.n_labelled(self.values)
-
-    @property
-    def decides(self) -> bool:
-        return self.n_labels >= self.n_needed and not self.outgrown
-
-
-def audit_of(measured: Measurement, calibration: Calibration, run_id: str) -> RunAudit:
-    record = calibration.record
-    n_needed = audits.labels_to_decide(record, required=calibration.needs_audit)
-    if record is None or not calibration.auditable:
-        return RunAudit(n_needed=n_needed)
-    series = measured.series
-    audit = audits.find_audit(record, run_id, measured.arm)
-    if audit is None:
-        return RunAudit(n_needed=n_needed)
-    return RunAudit(
-        audit=audit,
-        values=audits.audited_values(series.spec, series.name, record, audit),
-        n_needed=n_needed,
-        outgrown=audit.n_verdicts < audits.n_verdicts(series.spec, measured.arm),
-    )
 
 
 @attrs.frozen(kw_only=True)
@@ -125,7 +88,7 @@ class Adjustment:
             return None
         if self.values is None:
             return self.calibration.estimate(judged, self.decided)
-        if not audits.n_labelled(self.values):
+        if not n_labelled(self.values):
             return None
         on_passes, on_fails = people_rates(self.values)
         return judged * on_passes + (1 - judged) * on_fails
@@ -137,25 +100,22 @@ class Adjustment:
         n_labels = self.calibration.trust.n_labels
         if self.values is not None:
             basis = "audited"
-            n_labels = audits.n_labelled(self.values)
+            n_labels = n_labelled(self.values)
         if estimate is not None:
             estimate = min(max(estimate, lower), upper)
         return Adjusted(basis=basis, estimate=estimate, lower=lower, upper=upper, n_labels=n_labels)
 
 
-def adjust(measured: Measurement, calibration: Calibration, audit: RunAudit) -> Adjustment | None:
-    """None where neither an audit nor a valid judge can speak for people."""
-    if audit.decides:
-        return by_audit(measured, calibration, audit)
-    if not calibration.carries:
-        return None
-    copies = Copies(calibration, by_trial=measured.by_trial)
+def by_older_labels(measured: Measurement, calibration: Calibration) -> Adjustment:
+    """Assumes that the judge errs on this run as it did where it was validated."""
+    copies = Copies(calibration, by_trial=measured.by_trial, baseline=measured.baseline)
     copies.add(measured.arm, measured.rows)
-    calibration = attrs.evolve(calibration, copies=copies.chance)
+    calibration = attrs.evolve(calibration, lumps=copies.lumps())
     return Adjustment(measured=measured, calibration=calibration, values=None)
 
 
 def by_audit(measured: Measurement, calibration: Calibration, audit: RunAudit) -> Adjustment:
+    """Assumes nothing about the judge: a poor one only widens the interval."""
     values = values_within(audit.values, measured)
     return Adjustment(measured=measured, calibration=calibration, values=values)
 
@@ -164,7 +124,7 @@ def values_within(
     values: Iterable[AuditedValue], measured: Measurement
 ) -> tuple[AuditedValue, ...]:
     """The draws from the cases that were measured, each named after the unit that it is in."""
-    cases = {audits.case_digest(case.id): case for case, _ in measured.rows}
+    cases = {case_digest(case.id): case for case, _ in measured.rows}
     by_trial = measured.population == "dataset" and measured.level is not None
 
     def unit(number: int, case: Case) -> str:
@@ -214,6 +174,42 @@ def people_rates(values: Iterable[AuditedValue]) -> tuple[float, float]:
     return sum(on_passes) / len(on_passes), sum(on_fails) / len(on_fails)
 
 
+def with_known_errors(
+    bounds: Bounds, measured: Measurement, validations: Sequence[Validation]
+) -> Bounds:
+    """An interval, moved by every verdict of this run that people have overturned.
+
+    Those are facts and no sample, so they hold whatever the judge's error rates are said to be.
+    """
+    series = measured.series
+    labels = labels_by_item(series.spec, validations)
+    if not labels:
+        return bounds
+    counted = {case.id for case, cells in measured.rows if any(isinstance(x, float) for x in cells)}
+
+    def moves(arm: Arm) -> Bounds:
+        """How far people move a system's mean, with their disagreements settled low and high."""
+        cases = (case for case in arm.suite.cases if case.id in counted)
+        verdicts = list(judged_in(arm, series.spec, cases))
+        least = most = 0.0
+        for verdict in verdicts:
+            if given := labels.get(verdict.item):
+                people = [share(series.spec, label.people, series.label) for label in given]
+                judged = share(series.spec, verdict.answer, series.label)
+                least += (min(people) - judged) / len(verdicts)
+                most += (max(people) - judged) / len(verdicts)
+        return least, most
+
+    least, most = moves(measured.arm)
+    if measured.baseline is not None and not series.is_pairwise:
+        old_least, old_most = moves(measured.baseline)
+        least, most = least - old_most, most - old_least
+    low, high = series.value_range
+    # One overturned trial can move the pass^j of its case j times as far as the pass rate.
+    scale = (high - low) * (series.power or 1)
+    return bounds[0] + least * scale, bounds[1] + most * scale
+
+
 def describe(adjustment: Adjustment, adjusted: Adjusted) -> str:
     """The adjusted figure and what it rests on, for a reader who knows no statistics."""
     sign = "+z" if adjustment.calibration.compares else "z"
@@ -227,9 +223,8 @@ def describe(adjustment: Adjustment, adjusted: Adjusted) -> str:
         skipped = len(adjustment.values) - adjusted.n_labels
         gaps = f", and counts the {skipped:,} skipped as unknown" if skipped else ""
         return f"{opening} That rests on an audit, {labels} drawn at random from this run{gaps}."
-    worth = round(adjusted.n_labels * adjustment.calibration.worth)
-    if worth < adjusted.n_labels:
-        labels += f" (worth {worth:,} here, where the judge's errors repeat with the transcripts)"
+    if adjustment.calibration.lumps:
+        labels += ", allows for errors that repeat with a transcript or a case"
     if adjusted.basis == "corrected":
         return (
             f"{opening} That rests on {labels} and corrects for the judge's errors both ways, so "

@@ -1,0 +1,1 @@
+"""What to do next: before a run, and about each decision that is not a PASS."""

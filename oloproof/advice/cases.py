@@ -1,0 +1,101 @@
+"""Advice about cases: how many more would settle a rule, and what to do about missing values."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+
+from oloproof import stats
+from oloproof.gate.limits import verdict
+from oloproof.gate.policy import Rule
+from oloproof.metrics.differences import ORDER_MATTERED
+from oloproof.metrics.measure import Measurement
+from oloproof.metrics.values import NOT_RUN
+from oloproof.model.result import State
+from oloproof.model.words import count
+
+MOST_CASES = 1_000_000
+_LONGEST_CAUSE = 120
+
+
+@attrs.frozen
+class Step:
+    """What to do next."""
+
+    words: str
+    more_cases: int | None = None
+
+
+def fix_missing(measured: Measurement) -> str:
+    missing = count(measured.metric.n_missing, "missing value")
+    if set(measured.causes) == {NOT_RUN}:
+        return f"run the whole suite: {missing} did not run"
+    if set(measured.causes) == {ORDER_MATTERED}:
+        return (
+            f"sharpen the judge's rubric, or use a stronger model: in "
+            f"{count(measured.metric.n_missing, 'pair')}, {ORDER_MATTERED}"
+        )
+    ranked = sorted(measured.causes.items(), key=lambda item: (-item[1], item[0]))
+    causes = [f"{n:,} x {_beginning(cause)}" for cause, n in ranked[:2]]
+    if len(ranked) > 2:
+        causes.append("...")
+    return f"fix the errors behind {missing} ({'; '.join(causes)})"
+
+
+def _beginning(cause: str) -> str:
+    """A cause's first line, with dots where it was cut."""
+    line = cause.partition("\n")[0]
+    return line if len(line) <= _LONGEST_CAUSE else f"{line[:_LONGEST_CAUSE]}..."
+
+
+def improve(why: str, run_id: str) -> str:
+    """For a rule that more evidence would not pass."""
+    return f"improve the system: {why}. See what fails with: oloproof inspect {run_id} --failures"
+
+
+def add_cases(rule: Rule, measured: Measurement, run_id: str) -> Step:
+    """For an undecided rule whose values are taken as they are.
+
+    It assumes that new cases, and the missing ones once fixed, behave like the observed.
+    """
+
+    def state(sample: stats.Sample) -> State:
+        return verdict(rule, measured.planning_method(sample))[0]
+
+    def settled(sample: stats.Sample) -> bool:
+        return state(sample) is not State.INSUFFICIENT_EVIDENCE
+
+    seen = measured.observed
+    total = stats.units_needed(seen, settled, MOST_CASES)
+    already_planned = total is not None and total <= measured.metric.n_clusters
+    if measured.causes and (already_planned or settled(seen)):
+        return Step("", 0)
+    more = "repeats" if measured.population == "dataset" else "cases"
+    if total is None:
+        return Step(improve(f"it is too near the limit for more {more} to settle this", run_id))
+    step = grow_to(measured, total)
+    if state(resized(seen, total)) is State.FAIL:
+        words = improve(
+            f"it falls short so far, and more {more} like these would confirm it", run_id
+        )
+        return Step(words, step.more_cases)
+    return Step(f"{step.words}; at this rate it would PASS", step.more_cases)
+
+
+def grow_to(measured: Measurement, units: int) -> Step:
+    """How to come by this many units in all: more cases or, on these cases only, more repeats."""
+    if measured.population == "dataset":
+        repeats = math.ceil(units / measured.n_cases)
+        sides = ", for the baseline too" if measured.baseline else ""
+        return Step(f"play each case about {repeats:,} times (--oloproof-repeats={repeats}{sides})")
+    clusters = measured.metric.n_clusters
+    more = math.ceil((units - clusters) * measured.n_cases / clusters)
+    grouped = f" in {count(units - clusters, 'new group')}" if measured.n_cases > clusters else ""
+    return Step(f"add about {count(more, 'more case')}{grouped}", more)
+
+
+def resized(sample: stats.Sample, units: float) -> stats.Sample:
+    """A sample of that many units, which look like these."""
+    scale = units / sum(sample.units.values())
+    return attrs.evolve(sample, units={unit: n * scale for unit, n in sample.units.items()})

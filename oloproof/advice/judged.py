@@ -1,0 +1,319 @@
+"""The cheapest way to settle a judged rule: labels, cases, or a better judge."""
+
+from __future__ import annotations
+
+import math
+import shlex
+
+from oloproof.advice.cases import MOST_CASES, Step, grow_to, improve
+from oloproof.advice.forecast import Forecast, Forecaster, Plan, ladder
+from oloproof.calibration.adjustment import by_older_labels, values_within
+from oloproof.calibration.audits import FEWEST_LABELS, RunAudit, n_verdicts
+from oloproof.calibration.judge_errors import Calibration
+from oloproof.calibration.trust import MIN_PER_CLASS, labels_to_validate
+from oloproof.gate.judged import n_unlabelled_passes
+from oloproof.gate.limits import verdict
+from oloproof.gate.policy import Policy, Rule
+from oloproof.metrics.measure import Measurement
+from oloproof.model.result import State
+from oloproof.model.words import count
+
+_MOST_LABELS = 2_000
+_USUAL_AUDIT = 100
+
+
+class JudgedAdvice:
+    """Advice on one slice of a judged rule. A label and a case are taken to cost the same."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        measured: Measurement,
+        calibration: Calibration,
+        audit: RunAudit,
+        policy: Policy,
+        run_id: str,
+    ) -> None:
+        self._rule = rule
+        self._measured = measured
+        self._audit = audit
+        self._policy = policy
+        self._run_id = run_id
+        self._units = measured.metric.n_clusters
+        decided = 1.0
+        if calibration.carries and not rule.counts:
+            adjustment = by_older_labels(measured, calibration)
+            calibration = adjustment.calibration
+            decided = adjustment.decided
+        self._calibration = calibration
+        # A run that stopped early has only the bets, which are about as wide as this smaller tail.
+        level = measured.level or 1 - (1 - policy.confidence_level) / 50
+        self._forecaster = Forecaster(
+            rule=rule,
+            measured=measured,
+            calibration=calibration,
+            audit=audit,
+            tail=(1 - level) / 2,
+            decided=decided,
+        )
+
+    def audit(self) -> Step:
+        """For a rule that waits for labels on these transcripts."""
+        audit = self._audit
+        if audit.n_labels:
+            commands = self._commands(max(audit.n_asked, audit.n_needed))
+            return Step(f"finish the audit; the review asks only for what has no label:{commands}")
+        interval = self._measured.metric.interval
+        own = verdict(self._rule, (interval.lower, interval.upper))[0]
+        found = self._forecaster.smallest(self._audits())
+        commands = self._commands(self._first_size(found))
+        if own is State.FAIL:
+            words = improve("it fails at the judge's word", self._run_id)
+            return Step(f"{words}\nor, if you doubt the judge, audit this run:{commands}")
+        step = Step(f"label about {self._first_size(found):,} of these transcripts:{commands}")
+        if found is None and own is not State.PASS and (larger := self._larger_audit()):
+            # The run is too small for any audit of it to settle the rule.
+            step = self._in_words(larger) if larger.state is State.PASS else step
+        first = "" if self._calibration.trust.valid else "once the judge is valid, "
+        return Step(
+            f"{step.words}\nor {first}set judge_errors: bounded, which rests on labels from other "
+            "runs and assumes that this one has no new kind of failure that the judge misses",
+            step.more_cases,
+        )
+
+    def validate(self) -> Step:
+        """For a rule that could rest on a valid judge, and has none."""
+        calibration = self._calibration
+        if calibration.refused:
+            return Step(f"count the record's labels again with: {self._validate_command()}")
+        found = self._forecaster.smallest(self._audits())
+        if not calibration.patterns:
+            sample, caveat = self._sample_to_validate()
+            size = self._first_size(found) if calibration.auditable else 0
+            commands = self._commands(max(sample, size))
+            return Step(f"validate the judge against people{caveat}:{commands}")
+        if found:
+            commands = self._commands(self._first_size(found))
+            return Step(f"audit this run, which needs no valid judge:{commands}")
+        more = labels_to_validate(calibration.patterns, self._policy)
+        if more is None:
+            return Step(
+                "more labels like these will not validate the judge; see its disagreements with: "
+                + self._validate_command()
+            )
+        commands = self._commands(calibration.trust.n_labels + more)
+        return Step(
+            f"add about {count(more, 'more label')} and validate the judge again:{commands}"
+        )
+
+    def label_all(self) -> Step:
+        """For `max_failures` under a judge that is not shown to catch enough failures."""
+        passed = count(n_unlabelled_passes(self._measured), "verdict")
+        everything = n_verdicts(self._measured.series.spec, self._measured.arm)
+        trust = self._calibration.trust
+        other = "validate the judge on a run with many failures, such as a weaker system's"
+        caught = trust.fail_rate.estimate if trust.fail_rate else None
+        if caught is not None and caught < self._policy.minimum_evaluator_agreement:
+            other = f"improve the judge, which missed {1 - caught:.0%} of what people failed"
+        return Step(
+            f"label the whole run, where {passed} passed on the judge's word alone:"
+            f"{self._commands(everything)}\nor {other}"
+        )
+
+    def settle(self) -> Step:
+        """For a rule whose adjusted interval holds its limit."""
+        audit = self._audit
+        skipped = len(audit.values) - audit.n_labels if audit.decides else 0
+        if self._measured.causes or skipped:
+            drawn = len(values_within(audit.values, self._measured)) if audit.decides else None
+            if self._forecaster.forecast(Plan(units=self._units, audit=drawn)).chance > 0.5:
+                words = f"label the {skipped:,} that were skipped:{self._commands(audit.n_asked)}"
+                return Step(words if skipped else "", 0)
+        found = self._ways_to_settle()
+        better_judge = self._better_judge()
+        if not found:
+            too_near = "it is too near the limit for more labels or cases to settle this"
+            return Step(better_judge or improve(too_near, self._run_id))
+        cheapest = min(found, key=lambda forecast: self._work(forecast.plan))
+        step = self._in_words(cheapest)
+        if cheapest.state is State.FAIL:
+            why = "it falls short so far, and more evidence like this would confirm it"
+            return Step(improve(why, self._run_id), step.more_cases)
+        return Step(f"{step.words}\nor {better_judge}", step.more_cases) if better_judge else step
+
+    def _ways_to_settle(self) -> list[Forecast]:
+        """The smallest plan of each kind that is likely to be enough."""
+        calibration = self._calibration
+        known = calibration.trust.n_labels
+        ways = [self._audits()]
+        if calibration.carries:
+            ways.append([Plan(units=n) for n in self._larger_runs()])
+        if calibration.carries and not calibration.auditable:
+            sizes = ladder(1.1 * known, min(self._n_to_label(), _MOST_LABELS))
+            ways.append([Plan(units=self._units, labels=n) for n in sizes])
+            ways.append(
+                [Plan(units=n, labels=self._in_step(known, n)) for n in self._larger_runs()]
+            )
+        found = [forecast for plans in ways if (forecast := self._forecaster.smallest(plans))]
+        if calibration.auditable and not any(forecast.plan.audit for forecast in found):
+            found += filter(None, [self._larger_audit()])
+        return found
+
+    def _audits(self) -> list[Plan]:
+        """Ever larger audits of this run, from the least that would decide."""
+        audit = self._audit
+        calibration = self._calibration
+        if not calibration.auditable:
+            return []
+        least = max(audit.n_needed, 1.1 * len(audit.values))
+        if not audit.decides and not calibration.needs_audit:
+            # The new labels count among all of the judge's, of which the audit must be a quarter.
+            least = max(least, (calibration.trust.n_labels - audit.n_labels) / 3 + 1)
+        verdicts = self._n_verdicts()
+        share = self._measured.metric.n_observed / verdicts
+        return [
+            Plan(units=self._units, audit=max(round(size * share), 1))
+            for size in ladder(least, min(verdicts, _MOST_LABELS))
+        ]
+
+    def _larger_runs(self) -> list[int]:
+        return ladder(1.1 * self._units, min(100 * self._units, MOST_CASES))
+
+    def _larger_audit(self) -> Forecast | None:
+        """A larger run needs an audit of its own. Half of its values is about the best mix."""
+        half = max(self._measured.metric.n_observed // 2, self._audit.n_needed)
+        plans = [Plan(units=n, audit=self._in_step(half, n)) for n in self._larger_runs()]
+        return self._forecaster.smallest(plans)
+
+    def _in_step(self, labels: int, units: int) -> int:
+        """So many labels, grown in proportion to a run of that many units."""
+        return max(labels, min(round(labels * units / self._units), _MOST_LABELS))
+
+    def _n_verdicts(self) -> int:
+        """All that a sample of this system is drawn from, of which a slice is a part."""
+        measured = self._measured
+        if measured.metric.slice is None:
+            return measured.metric.n_observed
+        return n_verdicts(measured.series.spec, measured.arm)
+
+    def _n_to_label(self) -> int:
+        """The most labels that count which this run could yield."""
+        if preferences := self._measured.metric.preferences:
+            return preferences.wins + preferences.losses
+        return self._n_verdicts() * (2 if self._measured.baseline else 1)
+
+    def _first_size(self, found: Forecast | None) -> int:
+        usual = max(min(self._n_verdicts(), _USUAL_AUDIT), self._audit.n_asked)
+        if found is None:
+            return usual
+        size = self._sample_size(found.plan)
+        # Until people have labelled some, nobody knows what the judge's own figure is worth.
+        return size if self._calibration.patterns else min(size, usual)
+
+    def _sample_size(self, plan: Plan) -> int:
+        """`--sample` counts the whole run's distinct transcripts, and a plan a slice's draws."""
+        audit = self._audit
+        draws = (plan.audit or 0) * self._n_verdicts() / self._measured.metric.n_observed
+        if not audit.decides:
+            return max(round(draws), audit.n_needed)
+        return max(math.ceil(draws * audit.n_asked / len(audit.values) - 1e-9), audit.n_asked + 1)
+
+    def _work(self, plan: Plan) -> float:
+        """The new cases and labels that a plan needs."""
+        work = (plan.units - self._units) * self._measured.n_cases / self._units
+        if plan.labels is not None:
+            work += plan.labels - self._calibration.trust.n_labels
+        if plan.audit is not None:
+            given = self._audit.n_asked if plan.units == self._units else 0
+            work += self._sample_size(plan) - given
+        return work
+
+    def _in_words(self, forecast: Forecast) -> Step:
+        plan = forecast.plan
+        steps = []
+        more_cases = None
+        run_id = self._run_id
+        if plan.units > self._units:
+            growth = grow_to(self._measured, plan.units)
+            steps.append(growth.words)
+            more_cases = growth.more_cases
+            run_id = "latest"
+        commands = ""
+        if plan.audit is not None:
+            size = self._sample_size(plan)
+            if steps:
+                steps.append(f"give {count(size, 'label')} on that run")
+            else:
+                noun = "more label" if self._audit.values else "label"
+                steps.append(f"give about {count(size - self._audit.n_asked, noun)} on this run")
+            commands = f":{self._commands(size, run_id)}"
+        elif plan.labels is not None:
+            more = count(plan.labels - self._calibration.trust.n_labels, "more label")
+            steps.append(f"add about {more} on any run")
+            # Pairs that either side calls a tie count for nothing, so more must be drawn.
+            size = math.ceil(plan.labels / max(self._forecaster.decided, 0.1))
+            commands = f":{self._commands(size, run_id)}"
+        return Step(f"{', and '.join(steps)}; at this rate it would PASS{commands}", more_cases)
+
+    def _better_judge(self) -> str:
+        """Advice for when false alarms, which `bounded` gives no credit for, are the cause."""
+        calibration = self._calibration
+        judged = self._measured.metric.estimate
+        if not calibration.carries or self._audit.decides or judged is None:
+            return ""
+        truth = calibration.estimate(judged, self._forecaster.decided)
+        if truth is None or calibration.compares or calibration.basis != "bounded":
+            return ""
+        own = self._measured.metric.interval
+        moved = own.lower + truth - judged, own.upper + truth - judged
+        trust = calibration.trust
+        rate = trust.fail_rate if self._rule.lower_is_better else trust.pass_rate
+        if verdict(self._rule, moved)[0] is not State.PASS or not rate or not rate.estimate:
+            return ""
+        if rate.estimate > 0.98:
+            return ""
+        return (
+            "use a judge with fewer false alarms: this one raises them on "
+            f"{1 - rate.estimate:.0%} of what people found good"
+        )
+
+    def _sample_to_validate(self) -> tuple[int, str]:
+        """A sample that should hold enough of the rarer verdict, or a caveat where none could."""
+        measured = self._measured
+        metric = measured.metric
+        if metric.preferences is not None:
+            rarer = min(metric.preferences.wins, metric.preferences.losses)
+            if rarer >= MIN_PER_CLASS:
+                return math.ceil(2 * MIN_PER_CLASS * metric.n_observed / rarer), ""
+            caveat = (
+                f" (each side must win {MIN_PER_CLASS} pairs, so label a closer comparison too)"
+            )
+            return FEWEST_LABELS, caveat
+        if not measured.series.is_pass_rate or metric.baseline or metric.slice:
+            return FEWEST_LABELS, ""
+        failed = measured.failures
+        passed = metric.n_observed - failed
+        rarer = min(failed, passed)
+        if rarer >= MIN_PER_CLASS:
+            return max(FEWEST_LABELS, math.ceil(MIN_PER_CLASS * metric.n_observed / rarer)), ""
+        return FEWEST_LABELS, (
+            f" (it passed {passed:,} and failed {failed:,}; {MIN_PER_CLASS} of each are needed, so "
+            f"label a {'weaker' if failed <= passed else 'better'} system's run too)"
+        )
+
+    def _validate_command(self) -> str:
+        criterion = shlex.quote(self._measured.series.spec.criterion)
+        return f"oloproof evaluators validate {criterion} --by NAME"
+
+    def _commands(self, sample: int, run_id: str | None = None) -> str:
+        measured = self._measured
+        run = run_id or self._run_id
+        # A comparison's judge must be right about both systems, so its sample is drawn from both.
+        if len(measured.arm.suite.systems) > 1 and not self._rule.needs_baseline:
+            run = shlex.quote(f"{run}:{measured.arm.system}")
+        criterion = shlex.quote(measured.series.spec.criterion)
+        seed = f" --seed {self._audit.seed}" if self._audit.seed else ""
+        return (
+            f"\n  oloproof review {run} --criterion {criterion} --by NAME{seed} --sample {sample}"
+            f"\n  {self._validate_command()}"
+        )

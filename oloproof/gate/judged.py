@@ -1,0 +1,289 @@
+"""Rules on a judge's metric: from what the judge says to what people would have said.
+
+`decide` first settles a rule at the judge's word. This module then says whether people's labels
+bear that out, and explains what the decision rests on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from oloproof.calibration.adjustment import (
+    Adjustment,
+    by_audit,
+    by_older_labels,
+    describe,
+    with_known_errors,
+)
+from oloproof.calibration.audits import (
+    FEWEST_LABELS,
+    RunAudit,
+    can_audit,
+    find_audit,
+    labels_to_decide,
+    n_verdicts,
+)
+from oloproof.calibration.judge_errors import Calibration
+from oloproof.calibration.labels import BY_PEOPLE
+from oloproof.calibration.records import NoRecord, count_patterns, find_record
+from oloproof.calibration.trust import trust_from
+from oloproof.gate.limits import verdict
+from oloproof.gate.policy import Policy, Rule
+from oloproof.metrics.measure import Measurement
+from oloproof.metrics.values import Series
+from oloproof.model.case import Judgment
+from oloproof.model.result import State
+from oloproof.model.validation import Adjusted, Validation
+from oloproof.model.words import count
+
+MISSING_MATTERS = "missing_could_change_outcome"
+NOT_VALIDATED = "evaluator_not_validated"
+AUDIT_NEEDED = "audit_needed"
+JUDGE_MATTERS = "judge_error_could_change_outcome"
+UNDECIDED = State.INSUFFICIENT_EVIDENCE
+
+
+@attrs.frozen
+class Outcome:
+    """How a rule stands on one slice, before that is put into words."""
+
+    state: State
+    reasons: tuple[str, ...]
+    could_fail: bool = False
+    """Whether it is undecided only for want of something that could hide a FAIL."""
+    own_state: State | None = None
+    """What the values say as they are, which for a judge is at its word."""
+    adjustment: Adjustment | None = None
+    adjusted: Adjusted | None = None
+    overturned: bool = False
+    """Whether a PASS was withheld since people have overturned verdicts that it rests on."""
+
+
+def calibrate(
+    rule: Rule, series: Series, policy: Policy, validations: Sequence[Validation]
+) -> Calibration | None:
+    """What is known of the judge behind a rule. None where the rule takes values as they are."""
+    spec = series.spec
+    asked = rule.judge_errors or policy.judge_errors
+    auditable = can_audit(spec) and not (series.power or rule.compares or rule.counts)
+    checked = policy.require_validated_evaluators or (asked == "audited" and auditable)
+    if not spec.is_judge or not checked:
+        return None
+    metric = spec.criterion if series.power else series.name
+    found = find_record(spec, validations)
+    record = None if isinstance(found, NoRecord) else found
+    patterns = record.metrics.get(metric, ()) if record else ()
+    kind_patterns = patterns
+    if record and record.labels and asked == "corrected":
+        kind_patterns = count_patterns(spec, metric, record.labels, kindly=True)
+    return Calibration(
+        series=series,
+        compares=rule.compares,
+        asked=asked,
+        auditable=auditable,
+        trust=trust_from(spec, metric, found, policy),
+        record=record,
+        refused=isinstance(found, NoRecord) and found.refused,
+        patterns=patterns,
+        kind_patterns=kind_patterns,
+    )
+
+
+class Scrutiny:
+    """Holds one rule on one system's judged metric against people's labels."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        measured: Measurement,
+        policy: Policy,
+        validations: Sequence[Validation],
+        run_id: str,
+    ) -> None:
+        """`measured` is any of the rule's slices, since an audit is of the whole system."""
+        self._rule = rule
+        self._policy = policy
+        self._validations = validations
+        self.calibration = calibration = calibrate(rule, measured.series, policy, validations)
+        self.audit = RunAudit(n_needed=FEWEST_LABELS)
+        if calibration is not None and calibration.auditable:
+            spec = measured.series.spec
+            verdicts = n_verdicts(spec, measured.arm)
+            needed = labels_to_decide(
+                calibration.record, verdicts, required=calibration.needs_audit
+            )
+            metric = measured.series.name
+            self.audit = find_audit(run_id, measured.arm, spec, metric, validations, needed)
+
+    def review(self, measured: Measurement, own: Outcome) -> Outcome:
+        """The outcome on what people would have said, given the outcome at the judge's word."""
+        if self._rule.counts:
+            return own if self.calibration is None else self._count(measured, own, self.calibration)
+        if self.calibration is not None and self.audit.decides:
+            return self._on(by_audit(measured, self.calibration, self.audit), own)
+        outcome = own
+        if self.calibration is not None:
+            vetoed = self._veto(measured, own, self.calibration)
+            outcome = vetoed or self._without_audit(measured, own, self.calibration)
+        if outcome.state is not State.PASS:
+            return outcome
+        interval = measured.metric.interval
+        bounds = interval.lower, interval.upper
+        if outcome.adjusted and outcome.adjusted.basis == "corrected":
+            # A correction can pass a rule that the judge's own interval does not.
+            bounds = outcome.adjusted.lower, outcome.adjusted.upper
+        known = verdict(self._rule, with_known_errors(bounds, measured, self._validations))[0]
+        if known is State.PASS:
+            return outcome
+        could_fail = known is State.FAIL
+        return Outcome(UNDECIDED, (JUDGE_MATTERS,), could_fail, own.state, overturned=True)
+
+    def _count(self, measured: Measurement, own: Outcome, calibration: Calibration) -> Outcome:
+        """A count has no interval to widen, so each verdict in it must be worth believing.
+
+        People's labels are already in place of the verdicts that have one.
+        """
+        if self._rule.kind == "max_failures":
+            if _n_labelled_failures(measured) > self._rule.limit:
+                return own
+            if own.state is not State.FAIL and not n_unlabelled_passes(measured):
+                return own
+        if not calibration.trust.valid:
+            could_fail = own.could_fail or own.state is State.FAIL or calibration.refused
+            return Outcome(UNDECIDED, (NOT_VALIDATED,), could_fail, own.state)
+        is_leaky = _caught_at_least(calibration) < self._policy.minimum_evaluator_agreement
+        if is_leaky and self._rule.kind == "max_failures" and own.state is State.PASS:
+            return Outcome(UNDECIDED, (JUDGE_MATTERS,), own_state=own.state)
+        return own
+
+    def _veto(
+        self, measured: Measurement, own: Outcome, calibration: Calibration
+    ) -> Outcome | None:
+        """An audit too small to decide never helps a rule, but older labels cannot outvote it."""
+        audit = self.audit
+        if not audit.n_labels:
+            return None
+        needed = Outcome(UNDECIDED, (AUDIT_NEEDED,), could_fail=True, own_state=own.state)
+        is_sizeable = audit.n_labels >= FEWEST_LABELS
+        if audit.outgrown:
+            return needed
+        adjustment = by_audit(measured, calibration, audit)
+        outcome = self._on(adjustment, own)
+        if outcome.state is State.FAIL:
+            return outcome if is_sizeable else needed
+        return needed if self._gaps_could_fail(adjustment) else None
+
+    def _without_audit(
+        self, measured: Measurement, own: Outcome, calibration: Calibration
+    ) -> Outcome:
+        if calibration.trust.valid:
+            outcome = self._on(by_older_labels(measured, calibration), own)
+            if outcome.state is State.FAIL or not calibration.needs_audit:
+                return outcome
+        # An audit or a correction can fail what the judge passes. Where the rule rests on one, or
+        # a record was refused, losing the labels must not be a way past the gate.
+        could_fail = own.could_fail or own.state is State.FAIL or calibration.refused
+        could_fail = could_fail or calibration.needs_audit or calibration.basis == "corrected"
+        reasons = []
+        if not (calibration.trust.valid or (calibration.needs_audit and calibration.asked)):
+            reasons.append(NOT_VALIDATED)
+        if calibration.needs_audit:
+            reasons.append(AUDIT_NEEDED)
+        return Outcome(UNDECIDED, tuple(reasons), could_fail, own.state)
+
+    def _on(self, adjustment: Adjustment, own: Outcome) -> Outcome:
+        """The outcome on an adjusted interval."""
+        adjusted = adjustment.adjusted()
+        state, reason = verdict(self._rule, (adjusted.lower, adjusted.upper))
+        if state is not UNDECIDED:
+            return Outcome(state, (reason,), False, own.state, adjustment, adjusted)
+        reasons = [reason if own.state is UNDECIDED else JUDGE_MATTERS]
+        if own.could_fail or self._gaps_could_fail(adjustment):
+            reasons.append(MISSING_MATTERS)
+        could_fail = own.state is State.FAIL or MISSING_MATTERS in reasons
+        return Outcome(state, tuple(reasons), could_fail, own.state, adjustment, adjusted)
+
+    def _gaps_could_fail(self, adjustment: Adjustment) -> bool:
+        at_either_end = (adjustment.bounds(missing_at=end) for end in (0, 1))
+        states = (verdict(self._rule, bounds)[0] for bounds in at_either_end)
+        return adjustment.has_gaps and State.FAIL in states
+
+    def explain(self, outcome: Outcome, reason: str) -> str | None:
+        """A reason in words, if it is one that is about the judge."""
+        calibration = self.calibration
+        if outcome.overturned and reason == JUDGE_MATTERS:
+            return "it passes only on verdicts that people have overturned"
+        if calibration is None:
+            return None
+        if reason == NOT_VALIDATED:
+            return f"the judge cannot decide, since {'; '.join(calibration.trust.problems)}"
+        if reason == AUDIT_NEEDED:
+            return self._why_audit(calibration)
+        if reason != JUDGE_MATTERS:
+            return None
+        if self._rule.counts:
+            return (
+                f"the judge may fail as few as {_caught_at_least(calibration):.0%} of what people "
+                f"fail, and a count needs {self._policy.minimum_evaluator_agreement:.0%}"
+            )
+        does = "fails" if outcome.own_state is State.FAIL else "passes"
+        return f"it {does} only if the judge's measured error is ignored"
+
+    def _why_audit(self, calibration: Calibration) -> str:
+        audit = self.audit
+        if audit.outgrown:
+            return "the run has gained verdicts since it was audited"
+        if not calibration.needs_audit:
+            given = count(audit.n_labels, "label")
+            return f"the {given} on this run could fail it, and cannot yet decide"
+        return (
+            f"a PASS needs people's labels on at least {audit.n_needed} of these transcripts, "
+            f"drawn at random, and there are {audit.n_labels or 'none'}"
+        )
+
+    def notes(self, outcome: Outcome) -> list[str]:
+        """What the decision rests on, in whole sentences."""
+        calibration = self.calibration
+        if calibration is None:
+            return []
+        if self._rule.kind == "max_regressions" and calibration.trust.valid:
+            return [
+                f"The judge fails at least {_caught_at_least(calibration):.0%} of what people "
+                "fail. A regression that it misses is not counted."
+            ]
+        if outcome.adjustment is None or outcome.adjusted is None:
+            return []
+        notes = [describe(outcome.adjustment, outcome.adjusted)]
+        basis = outcome.adjusted.basis
+        asked = calibration.asked
+        if basis == "bounded" and asked not in (None, "bounded") and not calibration.auditable:
+            notes.append(f"The policy asks for {asked}, which does not apply to this kind of rule.")
+        if self.audit.n_labels and basis != "audited" and not calibration.needs_audit:
+            notes.append(
+                f"This run's own audit has {count(self.audit.n_labels, 'label')}, too few to "
+                f"decide: it needs {FEWEST_LABELS}, and a quarter of all the judge's labels."
+            )
+        return notes
+
+
+def _verdicts(measured: Measurement) -> Iterator[Judgment]:
+    for case, _ in measured.rows:
+        if trial := measured.arm.trials.get(case.key):
+            yield from (x for x in trial.judgments if x.criterion == measured.series.spec.criterion)
+
+
+def _n_labelled_failures(measured: Measurement) -> int:
+    return sum(x.passed is False and BY_PEOPLE in x.metadata for x in _verdicts(measured))
+
+
+def n_unlabelled_passes(measured: Measurement) -> int:
+    """How many of a count's passes rest on the judge's word alone."""
+    return sum(x.passed is True and BY_PEOPLE not in x.metadata for x in _verdicts(measured))
+
+
+def _caught_at_least(calibration: Calibration) -> float:
+    """The lower bound of the share of people's failures that the judge also fails."""
+    rate = calibration.trust.fail_rate
+    return rate.interval.lower if rate else 0.0

@@ -1,0 +1,1 @@
+"""Gathering people's labels, keeping them, and validating a judge with them."""
