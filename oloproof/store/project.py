@@ -110,7 +110,7 @@ class Project:
 
     def note_gate(self, result: Result) -> None:
         """Remember whether a run was blocked against a baseline, which `latest` depends on."""
-        compared = any(arm.is_baseline for arm in result.arms)
+        compared = any(decision.measured.baseline for decision in result.decisions)
         if result.gate is None or not compared or not (self.store / FILE_NAME).exists():
             return
         # A read-only store may still be gated. No new run can take its baseline from there.

@@ -64,8 +64,8 @@ def test_a_latest_that_passed_over_a_newer_run_releases_nothing(shop, cli):
         assert "BLOCK" in Path("r.md").read_text()
     refused = cli("export latest --output bundle")
     assert (refused.code, full in refused.err, Path("bundle").exists()) == (4, True, False)
-    as_baseline = cli(f"compare {full} latest --policy release.yaml")
-    assert (as_baseline.code, "passed over" in as_baseline.out) == (0, True)
+    itself = cli(f"compare {full} latest --policy release.yaml")
+    assert (itself.code, "with itself" in itself.err) == (4, True)
 
 
 def test_inspect_shows_whole_transcripts_as_text(shop, cli):
@@ -91,6 +91,7 @@ def test_systems_of_one_run_are_compared_exported_and_used_as_baselines(shop, cl
     shop.suite(adapter=TWO_SYSTEMS)
     shop.policy({"metric": "good", "kind": "superiority"})
     assert shop.run().ret == 0
+    candidate = f"{shop.result['run_id']}:candidate"
     assert cli("export latest:baseline --output old").code == 0
     lines = [json.loads(line) for line in Path("old/cases.jsonl").read_text().splitlines()]
     assert [line["system"] for line in lines] == ["baseline"] * 12
@@ -99,14 +100,11 @@ def test_systems_of_one_run_are_compared_exported_and_used_as_baselines(shop, cl
         "gate latest --baseline candidate": 1,
         "gate latest:candidate --baseline baseline": 0,
         "compare latest:candidate old": 0,
-        "compare old latest:candidate": 1,
+        f"compare old {candidate}": 1,
         "gate old": 4,
     }.items():
         assert cli(f"{command} --policy release.yaml").code == code, command
-    assert (
-        "got worse (12): c00 (good)"
-        in cli("compare old latest:candidate --policy release.yaml").out
-    )
+    assert "got worse (12): c00 (good)" in cli(f"compare old {candidate} --policy release.yaml").out
 
 
 def test_a_comparison_with_no_comparison_rule_says_so(shop, cli):
@@ -209,10 +207,11 @@ def test_every_command_copes_with_a_run_that_died_in_collection(shop, cli):
     shop.write("test_chat.py", "import nowhere")
     shop.run()
     assert "incomplete, not collected" in cli("runs").out
+    died = shop.project.resolve("latest").run.id
     for command, code in {
         "gate latest --policy release.yaml --html r.html --markdown r.md": 2,
         f"compare latest {whole} --policy release.yaml": 2,
-        f"compare {whole} latest --policy release.yaml": 4,
+        f"compare {whole} {died} --policy release.yaml": 4,
         "plan latest --policy release.yaml": 0,
         "report latest --output r.json": 0,
         "inspect latest": 0,

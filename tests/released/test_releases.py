@@ -77,8 +77,10 @@ def test_every_evaluator_still_pairs_and_the_judge_stays_validated(project, sour
     assert {differences[metric["metric"]] for metric in project.gate["metrics"]} == {0}
     old, new = (project.project.resolve(name).run.suites[0] for name in (baseline, "latest"))
     assert (new.digest, new.user) == (old.digest, old.user)
-    for before, after in [(old.evaluators, new.evaluators), (old.pairwise, new.pairwise)]:
-        assert [e.fingerprint for e in after] == [e.fingerprint for e in before]
+    pairs = zip(old.evaluators + old.pairwise, new.evaluators + new.pairwise, strict=True)
+    assert [
+        after.criterion for before, after in pairs if not after.matches(before.fingerprint)
+    ] == []
 
 
 def test_hosted_judges_keep_their_fingerprints(project):
@@ -100,7 +102,7 @@ def test_kept_labels_measure_a_judge_in_a_fresh_checkout(project):
     shutil.rmtree(project.path / ".oloproof")
     project.run("suite.py")
     counted = {judge["metric"]: judge["n_labels"] for judge in project.result["judges"]}
-    assert counted["polite"] == counted["own_judge"] == 30
+    assert counted["polite"] == counted["own_judge"] == 24  # The other six are kept for reading.
 
 
 @only_second
