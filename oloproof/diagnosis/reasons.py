@@ -39,6 +39,7 @@ _BRACKETED = re.compile(r"\{[^{}]*\}|\[[^\[\]]*\]|<[^<>\s][^<>]*>")
 _UNCLOSED = re.compile(r"[{\[].*")
 _ADDRESS = re.compile(r"(?<!\S)\S+(?:@|://)[^\s,;)]+")
 _WITH_DIGIT = re.compile(r"(?<![^\s,;:().=…])[^\s,;:().=…\d]*\d[^\s,;:().=…]*")
+_SHARE = re.compile(r"\b\d[\d,]*(?: of | out of )\d[\d,]*\b")
 _CONSTANT = re.compile(r"\b(?:None|null|True|False|true|false)\b")
 _TELLING_WORD = re.compile(r"[a-zA-Z]{4}|[^\W\x00-\x7f]")
 _BLANKS = re.compile(r"…(?:[ ,:.]*…)+")
@@ -225,10 +226,11 @@ def without_values(reason: str) -> str:
     replaced = 1
     while replaced:  # From the innermost brackets outwards.
         text, replaced = _BRACKETED.subn(BLANK, text)
+    text = _SHARE.sub("N of M", text)
     for value in _UNCLOSED, _ADDRESS, _WITH_DIGIT, _CONSTANT, _BLANKS:
         text = value.sub(BLANK, text)
     if BLANK in text and not _TELLING_WORD.search(text):
-        return ""  # `... of ...` says nothing, and the example's own reason is shown anyway.
+        return ""  # `... > ...` says nothing, and the example's own reason is shown anyway.
     return " ".join(_FURTHER.sub("", text).replace(BLANK, "...").split())
 
 

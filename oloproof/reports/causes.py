@@ -192,7 +192,7 @@ def why_not_shrunk(cause: Cause, result: Result) -> str:
     conversation = trial.recording.conversation
     if cause.first.kind not in (FailureKind.FAILED, FailureKind.CRASHED):
         return "only failed checks and crashes are shrunk"
-    if wording.was_recorded(case, trial.recording):
+    if wording.was_recorded(trial.recording):
         return "a recorded conversation cannot be played again"
     if conversation and any(turn.asked_by != "script" for turn in conversation.turns):
         return "a simulated user's conversation has no script"

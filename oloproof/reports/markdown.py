@@ -25,6 +25,7 @@ _PARAGRAPHS = 10
 _CAUSES = 10
 _QUOTE = 3
 """This many words in a row, if a conversation has them too, are taken for a quote of it."""
+_PLACE_IN_CODE = re.compile(r"[\w.]+ at \S+:\d+ in \S+")
 _WORD = re.compile(r"\w+")
 _MARKS = {State.PASS: "✅", State.FAIL: "❌", Action.ALLOW: "✅", Action.BLOCK: "❌"}
 _BREAK = "\N{ZERO WIDTH SPACE}"
@@ -166,9 +167,9 @@ def _failures(result: Result) -> Iterator[str]:
     if hidden := len(causes.causes(result.failure_groups)) - len(shown):
         yield f"And {count(hidden, 'other cause')}."
     for shrunk in causes.shrunk_scripts(result):
-        turns = ", ".join(map(str, shrunk.turn_numbers))
+        turns = ", ".join(f"turn {number}" for number in shrunk.turn_numbers)
         note = f" {_prose(shrunk.note)}" if shrunk.note else ""
-        yield f"Shrunk: {_prose(causes.shrunk_title(shrunk))}, turns {turns}.{note}"
+        yield f"Shrunk: {_prose(causes.shrunk_title(shrunk))}: {turns}.{note}"
     command = _code(f"oloproof inspect {result.run.id} --failures")
     yield f"The conversations are in the HTML report, and {command} prints them."
 
@@ -197,6 +198,8 @@ def _without_quotes(cause: str, conversation: str) -> str:
     an answer bare. A run of words counts as a quote, and so does any word that is unlike plain
     lower-case English, such as a name.
     """
+    if _PLACE_IN_CODE.fullmatch(cause):
+        return cause
     said = _WORD.findall(conversation)
     runs = {tuple(said[start : start + _QUOTE]) for start in range(len(said))}
     # Each line of the transcript has a label, and then what was said.
@@ -210,7 +213,7 @@ def _without_quotes(cause: str, conversation: str) -> str:
         for end in range(start + 1, min(start + _QUOTE, len(words)) + 1)
         if tuple(words[start:end]) in runs or (end == start + 1 and words[start] in names)
     ]
-    return re.sub(r"\.\.\.(?:\W*\.\.\.)+", "...", replaced(cause, spans))
+    return re.sub(r"\.\.\.(?:[ ,:?!.]*\.\.\.)+", "...", replaced(cause, spans))
 
 
 def _metric_row(metric: Metric) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
-from oloproof.model.result import Cost, Metric, Result
+from oloproof.model.result import Metric, Result
 from oloproof.model.run import Arm
 from oloproof.reports import wording
 
@@ -34,7 +34,7 @@ def compared_arms(result: Result) -> list[Arm]:
     return [arm for arm in played if suites.count(arm.suite.name) > 1]
 
 
-def scoreboard(result: Result) -> Scoreboard | None:
+def scoreboard(result: Result, *, with_intervals: bool = True) -> Scoreboard | None:
     """None where there is only one system. It names no winner, since that is a rule's job."""
     arms = compared_arms(result)
     if not arms:
@@ -44,7 +44,8 @@ def scoreboard(result: Result) -> Scoreboard | None:
     rows = []
     for suite in suites:
         prefix = f"{suite}: " if len(suites) > 1 else ""
-        for name, cells in _measures(result, [arm for arm in arms if arm.suite.name == suite]):
+        own = [arm for arm in arms if arm.suite.name == suite]
+        for name, cells in _measures(result, own, with_intervals):
             rows.append([prefix + name, *(cells.get(system, _UNKNOWN) for system in systems)])
     names = {arm.system: wording.own_name(arm) for arm in arms}
     if len(set(names.values())) == len(systems):
@@ -52,18 +53,23 @@ def scoreboard(result: Result) -> Scoreboard | None:
     return Scoreboard(systems, rows)
 
 
-def _measures(result: Result, arms: list[Arm]) -> Iterator[tuple[str, dict[str, str]]]:
+def _measures(
+    result: Result, arms: list[Arm], with_intervals: bool
+) -> Iterator[tuple[str, dict[str, str]]]:
     """The rows of one suite, each with its cells by system."""
     metrics = [metric for arm in arms for metric in wording.of_arm(result.metrics, arm)]
-    for name in dict.fromkeys(metric.metric for metric in wording.worth_showing(result, metrics)):
-        yield name, {m.system: _estimate(m) for m in metrics if m.metric == name}
-    costs: list[Cost] = [cost for arm in arms for cost in wording.of_arm(result.costs, arm)]
+    named = {decision.metric for decision in result.decisions}
+    shown = (m for m in wording.worth_showing(result, metrics) if not m.power or m.metric in named)
+    for name in dict.fromkeys(metric.metric for metric in shown):
+        yield name, {m.system: _estimate(m, with_intervals) for m in metrics if m.metric == name}
+    costs = [cost for arm in arms for cost in wording.of_arm(result.costs, arm)]
     for name, (field, write) in _SPENDING.items():
         values = {cost.system: getattr(cost, field) for cost in costs}
         yield name, {system: write(value) for system, value in values.items() if value is not None}
 
 
-def _estimate(metric: Metric) -> str:
+def _estimate(metric: Metric, with_interval: bool) -> str:
     """A system that crashed on its hard cases must not look the best."""
-    missing = f", {metric.n_missing:,} missing" if metric.n_missing else ""
-    return wording.estimate(metric) + missing
+    estimate, _, interval = wording.estimate(metric).partition(" ")
+    missing = f"({metric.n_missing:,} missing)" if metric.n_missing else ""
+    return " ".join(filter(None, [estimate, interval if with_interval else "", missing]))

@@ -6,7 +6,6 @@ ones are left out until the rest fit.
 
 from __future__ import annotations
 
-import bisect
 import enum
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,6 +29,7 @@ SCREEN = 30
 _RerunCommand = Callable[[Trial], str]
 
 _CAUSES = 5
+_WIDEST = 140
 _COLOURS = {State.PASS: "green", State.FAIL: "red", Action.ALLOW: "green", Action.BLOCK: "red"}
 
 
@@ -38,11 +38,11 @@ class _Need(enum.IntEnum):
 
     ALWAYS = enum.auto()
     FIRST = enum.auto()
-    """The main cause, the first warnings, and the way to read a conversation."""
+    """The main cause's example, the first warnings, and the table of several systems."""
     SOON = enum.auto()
-    """Further blocks, and the figures that they rest on."""
+    """Further blocks and causes, and the figures that they rest on."""
     LATER = enum.auto()
-    """Further causes, and what passed."""
+    """Their details, and what passed."""
     LAST = enum.auto()
 
 
@@ -52,7 +52,7 @@ class _Passage:
     lines: Sequence[Line]
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class _Section:
     title: str | None
     passages: list[_Passage] = attrs.field(converter=list[_Passage])
@@ -91,16 +91,18 @@ def summary(
 
 
 def _fitted(sections: list[_Section], room: int) -> list[Line]:
-    """The lines of as many of the most needed passages as there is room for."""
-    ranked = sorted((p for section in sections for p in section.passages), key=lambda p: p.need)
-    always = sum(passage.need is _Need.ALWAYS for passage in ranked)
-
-    def keeping(number: int) -> list[Line]:
-        kept = set(ranked[:number])
-        return _lines(_Section(s.title, filter(kept.__contains__, s.passages)) for s in sections)
-
-    too_many = bisect.bisect(range(len(ranked) + 1), room, key=lambda n: len(keeping(n)))
-    return keeping(max(always, too_many - 1))
+    """The lines of the passages that there is room for, taken in the order of their need."""
+    passages = [(passage, section) for section in sections for passage in section.passages]
+    kept: set[_Passage] = set()
+    begun: set[_Section] = set()
+    used = -1  # The first section has no blank line before it.
+    for passage, section in sorted(passages, key=lambda pair: pair[0].need):
+        heading = 0 if section in begun else 1 + bool(section.title)
+        if passage.need is _Need.ALWAYS or used + heading + len(passage.lines) <= room:
+            used += heading + len(passage.lines)
+            kept.add(passage)
+            begun.add(section)
+    return _lines(_Section(s.title, filter(kept.__contains__, s.passages)) for s in sections)
 
 
 def _lines(sections: Iterable[_Section]) -> list[Line]:
@@ -171,13 +173,20 @@ def _arm(result: Result, arm: Arm) -> _Section:
 
 
 def _scoreboard(result: Result) -> Iterator[_Passage]:
-    if (board := scoreboard(result)) is None:
+    """A line for each system, or a column where its many metrics would not fit on a line."""
+    if (board := scoreboard(result, with_intervals=False)) is None:
         return
     rows = [["", *board.systems], *board.rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    texts = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    texts = _aligned(list(zip(*rows, strict=True)))
+    if len(texts[0]) > _WIDEST:
+        texts = _aligned(rows)
     # Two systems are a candidate and its baseline, whose differences say more.
-    yield _plain(_Need.SOON if len(board.systems) > 2 else _Need.LAST, *texts)
+    yield _plain(_Need.FIRST if len(board.systems) > 2 else _Need.LATER, *texts)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _differences(result: Result) -> Iterator[_Section]:
@@ -208,7 +217,10 @@ def _failures(
         texts += [margin + phrase for phrase in causes.details(cause)]
         if with_cases and len(cause.case_ids) > 1:
             texts.append(f"{margin}cases: {some(cause.case_ids, 12)}")
-        passages.append(_plain(_Need.FIRST if cause == main else _Need.LATER, *texts))
+        if cause == main:
+            passages += [_plain(_Need.ALWAYS, texts[0]), _plain(_Need.FIRST, *texts[1:])]
+        else:
+            passages += [_plain(_Need.SOON, texts[0]), _plain(_Need.LATER, *texts[1:])]
     commands = []
     if (total := len(causes.causes(result.failure_groups))) > len(shown):
         every = f"oloproof failures {result.run.id} --limit {total}"
@@ -218,7 +230,8 @@ def _failures(
         command = rerun(trial) if rerun else shlex.join(["pytest", trial.node_id])
         commands.append(f"  rerun one: {command}")
     reading = ["oloproof", "inspect", result.run.id, "--case", trial.case_id]
-    passages.append(_plain(_Need.FIRST, *commands, f"  read one:  {shlex.join(reading)}"))
+    passages.append(_plain(_Need.FIRST, *commands))
+    passages.append(_plain(_Need.ALWAYS, f"  read one:  {shlex.join(reading)}"))
     return _Section(f"failing or missing: {causes.headline(result)}", passages)
 
 

@@ -350,9 +350,9 @@ def run_cost(result: Result) -> str:
     return f"{text}; not known for {some(unknown, 3)}" if unknown else text
 
 
-def was_recorded(case: Case, recording: Recording) -> bool:
-    """Whether the conversation came with its row, from a log, and was not played."""
-    return case.recording is not None and case.recording.conversation == recording.conversation
+def was_recorded(recording: Recording) -> bool:
+    """Whether the conversation comes from a log. Whatever we play, we also time."""
+    return recording.conversation is not None and recording.seconds is None
 
 
 def call_status(call: ToolCall) -> str:

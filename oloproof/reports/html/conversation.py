@@ -154,7 +154,7 @@ def _unanswered(case: Case, recording: Recording) -> list[Data]:
     played = conversation.turns if conversation else ()
     if any(turn.asked_by != "script" for turn in played):
         return []  # A simulated user had taken over from the script.
-    if wording.was_recorded(case, recording):
+    if wording.was_recorded(recording):
         fate = "no reply"  # A log has only messages that were sent.
     elif conversation is None and recording.error is not None:
         fate = "unknown"  # An `@system` sends the messages itself, and may have sent them all.
