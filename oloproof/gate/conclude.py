@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
@@ -20,7 +19,15 @@ from oloproof.gate.stopping import required_trials
 from oloproof.gate.targets import Target, find_targets, slices, unpairable
 from oloproof.metrics import summaries
 from oloproof.metrics.measure import Measurement, Sampling, Table, measure
-from oloproof.metrics.values import Row, Series, cells_of, pairwise_series, series_of, trial_key
+from oloproof.metrics.values import (
+    Row,
+    Series,
+    Unknown,
+    cells_of,
+    pairwise_series,
+    series_of,
+    trial_key,
+)
 from oloproof.model.case import TrialKey
 from oloproof.model.result import (
     Action,
@@ -349,26 +356,28 @@ class Measurer:
         return [measure(rows, *sides, self._policy, name, sampling) for name, rows in parts.items()]
 
     def _count_failures(self, target: Target) -> list[Ruling]:
-        """A replay enters no metric, but a failure that it shows has happened all the same."""
+        """A replay enters no metric, but whatever went wrong in it counts all the same."""
         arm = target.arm
         cases = {case.id: case for case in arm.suite.cases}
-        failed: collections.Counter[str] = collections.Counter()
+        replayed: list[Row] = []
         for trial in (replay.trial for replay in arm.replays):
             cells = cells_of(arm.suite, target.series, cases[trial.case_id], trial)
-            failed[trial.case_id] += cells.count(0.0)
+            if adverse := tuple(x for x in cells if x == 0.0 or isinstance(x, Unknown)):
+                replayed.append((cases[trial.case_id], adverse))
+        extra = slices(target.rule, replayed)
         planned = self._slices(target)
-        extras = [sum(failed[key] for key in {case.id for case, _ in one.rows}) for one in planned]
         counted = [
-            attrs.evolve(one, failures=one.failures + extra)
-            for one, extra in zip(planned, extras, strict=True)
+            measure([*one.rows, *rows], target.series, arm, None, self._policy, one.metric.slice)
+            if (rows := extra.get(one.metric.slice))
+            else one
+            for one in planned
         ]
         rulings = []
-        for decision, one, extra in zip(
-            self._decide(target.rule, counted), counted, extras, strict=True
-        ):
-            if extra:
-                note = f"This counts {count(extra, 'failure')} in replays."
-                decision = attrs.evolve(decision, notes=(*decision.notes, note))
+        decisions = self._decide(target.rule, counted)
+        for decision, one, shown in zip(decisions, counted, planned, strict=True):
+            if rows := extra.get(shown.metric.slice):
+                notes = (*decision.notes, f"This includes {count(len(rows), 'replay')}.")
+                decision = attrs.evolve(decision, measured=shown.metric, notes=notes)
             rulings.append(Ruling(decision, target.rule, one))
         return rulings
 

@@ -69,12 +69,11 @@ class _Seen:
     turns: tuple[Cell, ...] = ()
     """Each turn's value, under a turn metric."""
 
-    def at(self, turn: int, unjudged: _Outcome) -> _Seen:
-        """The outcome of one turn, counted from 0. It is `unjudged` where the turn has no value."""
+    def at(self, turn: int) -> _Seen:
+        """The outcome of one turn, counted from 0."""
         if self.outcome in (_Outcome.CRASHED, _Outcome.NOT_PLAYED):
             return self
-        seen = _seen_in(self.turns[turn : turn + 1])
-        return _Seen(unjudged) if seen.outcome is _Outcome.NOT_APPLICABLE else seen
+        return _seen_in(self.turns[turn : turn + 1])
 
 
 @attrs.frozen(kw_only=True)
@@ -110,31 +109,34 @@ def standings(series: Series, arm: Arm, baseline: Arm) -> Iterator[Standing]:
         before = [_seen(baseline, series, *pair) for pair in olds]
         now = [_seen(arm, series, *pair) for pair in news]
         again = [_seen(arm, series, case, trial) for trial in replays.get(case_id, ())]
-        parts = [_standing(case, before, now, again)]
+        parts = [_standing(case, before, now, again, can_lapse=False)]
         # Each turn is also held by itself, so one that always fails cannot hide the others.
-        for turn in range(max(len(seen.turns) for seen in before)):
-            parts.append(
-                _standing(
-                    case,
-                    [seen.at(turn, _Outcome.NOT_APPLICABLE) for seen in before],
-                    [seen.at(turn, _Outcome.PASSED) for seen in now],
-                    [seen.at(turn, _Outcome.PASSED) for seen in again],
-                )
-            )
+        for turn in range(max(len(seen.turns) for seen in before + now)):
+            old, new, replayed = ([x.at(turn) for x in trials] for trials in (before, now, again))
+            parts.append(_standing(case, old, new, replayed, can_lapse=True))
         worst = max(parts, key=lambda part: (part.cell == 0.0, part.cell != 1.0, part.flaky))
         watched = any(part.watched for part in parts)
         yield attrs.evolve(worst, watched=watched, before=before, now=now)
 
 
-def _standing(case: Case, before: list[_Seen], now: list[_Seen], again: list[_Seen]) -> Standing:
-    """Of a whole case or of one turn, from the baseline's trials, the planned ones and replays."""
-    doubts = [_BASELINE + seen.cause for seen in before if seen.outcome is not _Outcome.PASSED]
-    clear = Standing(case=case, cell=1.0, watched=not doubts)
-    if _count(before, _Outcome.FAILED, _Outcome.NOT_APPLICABLE) or _count(now, _Outcome.PASSED):
+def _standing(
+    case: Case, before: list[_Seen], now: list[_Seen], again: list[_Seen], *, can_lapse: bool
+) -> Standing:
+    """Of a whole case or of one turn, from the baseline's trials, the planned ones and replays.
+
+    A check that has stopped applying to a case is no evidence that the case is fine. That is
+    harmless only where it `can_lapse`, as on a single turn, or did on the baseline too.
+    """
+    fine = [_Outcome.PASSED]
+    if can_lapse or _count(before, _Outcome.NOT_APPLICABLE):
+        fine.append(_Outcome.NOT_APPLICABLE)
+    doubts = [_BASELINE + seen.cause for seen in before if seen.outcome not in fine]
+    clear = Standing(case=case, cell=1.0, watched=_count(before, _Outcome.PASSED) == len(before))
+    if _count(before, _Outcome.FAILED) or _count(now, *fine):
         return clear
     if not now or _count(now, _Outcome.NOT_PLAYED):
         return attrs.evolve(clear, cell=Unknown(0.0, 1.0, NOT_RUN if now else _REMOVED))
-    if _count(again, _Outcome.PASSED):
+    if _count(again, *fine):
         return attrs.evolve(clear, flaky=True, replays=len(again))
     cell: Cell = 0.0
     if doubts:  # A baseline that was made during an outage must not excuse everything after it.
@@ -234,9 +236,9 @@ def _strata(found: Iterable[Standing], *, at_worst: bool) -> list[stats.Stratum]
     gaps = _GAPS if at_worst else ()
     return [
         stats.Stratum(
-            old_passes=_count(before, _Outcome.PASSED, *gaps),
+            old_passes=_count(before, _Outcome.PASSED, _Outcome.NOT_APPLICABLE, *gaps),
             old_failures=_count(before, *_FAILURES),
-            new_passes=_count(now, _Outcome.PASSED),
+            new_passes=_count(now, _Outcome.PASSED, _Outcome.NOT_APPLICABLE),
             new_failures=_count(now, *_FAILURES, *gaps),
         )
         for standing in found
