@@ -12,6 +12,7 @@ from oloproof.gate.pairing import against_stored, within_run
 from oloproof.gate.policy import load_policy
 from oloproof.gate.stopping import EarlyStop, plan_stopping, play_order
 from oloproof.model.case import Case, Judgment, Recording, Trial
+from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.followups import Replay
 from oloproof.model.run import Arm, RunInfo, Status, Suite
 from oloproof.model.spec import BODY, EvaluatorSpec
@@ -98,6 +99,37 @@ def arm_of(
     )
 
 
+def turn_arm_of(results, replays=None):
+    """The same for a turn metric, where each trial is a string with a letter for each turn."""
+    arm = arm_of(
+        ["P" * len(trials) for trials in results],
+        specs=(attrs.evolve(SPEC, scope="turn"),),
+        rows={f"c{n}": {"input": {"turns": [n] * len(x[0])}} for n, x in enumerate(results)},
+    )
+
+    def played(trial, letters):
+        numbered = list(enumerate(letters, 1))
+        turns = tuple(Turn(index=n, answer="ok") for n, _ in numbered)
+        return attrs.evolve(
+            trial,
+            recording=Recording(conversation=Conversation(turns=turns, declared_turns=len(turns))),
+            judgments=tuple(Judgment(criterion="m", turn=n, **_FIELDS[x]) for n, x in numbered),
+        )
+
+    return attrs.evolve(
+        arm,
+        trials={
+            key: played(trial, results[int(key[0][1:])][key[1]])
+            for key, trial in arm.trials.items()
+        },
+        replays=tuple(
+            Replay(trial=played(arm.trials[case_id, 0], letters))
+            for case_id, again in (replays or {}).items()
+            for letters in again
+        ),
+    )
+
+
 def beside(arm, results, system="baseline"):
     """Another system of the same suite."""
     other = arm_of(results, name=arm.suite.name, system=system, specs=arm.suite.evaluators)
@@ -175,3 +207,8 @@ def bounds(metric):
 
 def said(result):
     return [(decision.state, *decision.reasons) for decision in result.decisions]
+
+
+def with_metadata(results, *metadata, **suite):
+    rows = {f"c{n}": {"metadata": one} for n, one in enumerate(metadata)}
+    return arm_of(results, rows=rows, **suite)

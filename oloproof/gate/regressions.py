@@ -100,6 +100,8 @@ class Standing:
 def standings(series: Series, arm: Arm, baseline: Arm) -> Iterator[Standing]:
     """A standing for each of the baseline's cases."""
     mine = _by_case(arm)
+    # Removing a case must not help, so it is taken as planned and not played.
+    removed = [_Seen(_Outcome.NOT_PLAYED, _REMOVED)] * max(map(len, mine.values()), default=1)
     replays = collections.defaultdict(list)
     for replay in arm.replays:
         replays[replay.trial.case_id].append(replay.trial)
@@ -107,7 +109,7 @@ def standings(series: Series, arm: Arm, baseline: Arm) -> Iterator[Standing]:
         news = mine.get(case_id, [])
         case = (news or olds)[0][0]
         before = [_seen(baseline, series, *pair) for pair in olds]
-        now = [_seen(arm, series, *pair) for pair in news]
+        now = [_seen(arm, series, *pair) for pair in news] or removed
         again = [_seen(arm, series, case, trial) for trial in replays.get(case_id, ())]
         parts = [_standing(case, before, now, again, can_lapse=False)]
         # Each turn is also held by itself, so one that always fails cannot hide the others.
@@ -134,8 +136,9 @@ def _standing(
     clear = Standing(case=case, cell=1.0, watched=_count(before, _Outcome.PASSED) == len(before))
     if _count(before, _Outcome.FAILED) or _count(now, *fine):
         return clear
-    if not now or _count(now, _Outcome.NOT_PLAYED):
-        return attrs.evolve(clear, cell=Unknown(0.0, 1.0, NOT_RUN if now else _REMOVED))
+    for seen in now:
+        if seen.outcome is _Outcome.NOT_PLAYED:
+            return attrs.evolve(clear, cell=Unknown(0.0, 1.0, seen.cause))
     if _count(again, *fine):
         return attrs.evolve(clear, flaky=True, replays=len(again))
     cell: Cell = 0.0
@@ -295,7 +298,7 @@ def complete(
         return decision
     advice = {
         "no_observations": "make the baseline again, from a version that passes some cases",
-        _MISSING_MATTERS: "fix the errors that left those trials without a verdict",
+        _MISSING_MATTERS: "play those trials, or fix the errors that left them with no verdict",
     }.get(reason, "")
     if decision.state is state:  # It was undecided already, for its unknown cases.
         return attrs.evolve(decision, explanation=f"{decision.explanation}; {words}")

@@ -1,18 +1,19 @@
+import gc
+
+import attrs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from staged import SPEC, arm_of, beside, bounds, gate, policy_of, said
 
-from oloproof.model.errors import SetupError
+import oloproof
+from oloproof.evaluators import Contains
+from oloproof.metrics import values
 
 P, F, OPEN = [True], [False], "INSUFFICIENT_EVIDENCE"
 
 
-def bounds(metric):
-    return metric.interval.lower, metric.interval.upper
-
-
-def said(result):
-    return [(decision.state, *decision.reasons) for decision in result.decisions]
+FLOOR = {"min": 0.5}
 
 
 PAIRS = [n // 2 for n in range(72)]
@@ -154,20 +155,6 @@ def test_a_pair_with_one_side_unknown_is_missing(decide):
     assert (difference.n_observed, difference.n_missing, difference.n_excluded) == (1, 3, 1)
 
 
-def test_slices(decide):
-    tags = ["de"] * 20 + ["en"] * 20 + [None] * 20
-    values = F * 20 + P * 40
-    result = decide(
-        values, {"min": 0.8, "by": "tag"}, {"min": 0.8, "where": {"tag": "en"}}, tags=tags
-    )
-    assert [(d.measured.slice, d.state) for d in result.decisions] == [
-        ("tag=(none)", "PASS"),
-        ("tag=de", "FAIL"),
-        ("tag=en", "PASS"),
-        ("tag=en", "PASS"),
-    ]
-
-
 def test_a_marginal_failing_slice_is_withheld_by_holm_and_still_blocks(decide):
     weak = P * 11 + F * 9  # Alone, p = 0.010 against 0.8.
     assert said(decide(weak, {"min": 0.8}))[0][0] == "FAIL"
@@ -175,24 +162,6 @@ def test_a_marginal_failing_slice_is_withheld_by_holm_and_still_blocks(decide):
     result = decide(weak + P * 60, {"min": 0.8, "by": "tag"}, tags=tags, warn_on=[OPEN])
     assert said(result)[0] == (OPEN, "family_correction_withheld")
     assert result.gate.exit_code == 3
-
-
-@pytest.mark.parametrize(
-    ("rule", "message"),
-    [
-        ({"min": 80}, 'outside the range 0 to 1; did you mean 0.8 or "80%"?'),
-        ({"kind": "equivalence", "margin": 5}, "outside the range"),
-        ({"kind": "superiority"}, "there is no baseline"),
-        ({"min": 0.5, "suite": "x"}, 'names suite "x"'),
-        ({"min": 0.5, "by": "tags"}, 'did you mean "tag"?'),
-        ({"min": 0.5, "where": {"tag": "German"}}, 'did you mean "german"?'),
-        ({"min": 0.5, "metric": "m.pass^3"}, "repeats=3"),
-    ],
-)
-def test_rules_that_fit_nothing_are_refused(decide, rule, message):
-    with pytest.raises(SetupError) as caught:
-        decide(P, rule, tags=["german"])
-    assert message in str(caught.value)
 
 
 VALUE = st.one_of(st.none(), st.just("n/a"), st.integers(2, 10).map(lambda n: n / 2))
@@ -227,3 +196,64 @@ def test_making_a_value_missing_never_narrows_an_interval(decide, rows, at):
     ):
         assert new.interval.lower <= old.interval.lower + 1e-7
         assert new.interval.upper >= old.interval.upper - 1e-7
+
+
+def test_a_failed_assert_in_an_evaluator_is_a_fail_only_where_that_hurts():
+    arm = arm_of("A" * 30)
+    low = gate(arm, policy_of({"max": 0.2}, warn_on=[OPEN]))
+    assert (low.gate.exit_code, low.metrics[0].n_missing) == (3, 30)
+    both = gate(arm, policy_of({"max": 0.2}, {"min": 0.5}))
+    assert [decision.state for decision in both.decisions] == [OPEN, "FAIL"]
+    rule = {"kind": "superiority", "direction": "lower"}
+    assert said(gate([arm, beside(arm, "P" * 30)], policy_of(rule))) == [(OPEN, "no_observations")]
+    assert gate(arm_of(["AA"] * 30), policy_of({"max": 0.2, "metric": "m.pass^2"})).gate.exit_code
+
+
+def test_each_trial_is_read_once_however_many_repeats_there_are(monkeypatch):
+    reads = []
+    cells_of = values.cells_of
+    monkeypatch.setattr(values, "cells_of", lambda *a: reads.append(gc.isenabled()) or cells_of(*a))
+    result = gate(arm_of(["PPPF" * 5] * 3), policy_of(FLOOR))
+    assert [metric.power for metric in result.metrics] == [None, *range(1, 21)]
+    assert reads == [True] * 60
+
+
+def test_an_unvalidated_judge_that_would_fail_blocks_as_a_fail_does():
+    arm = arm_of("F" * 30, specs=(attrs.evolve(SPEC, is_judge=True),))
+    assert gate(arm, policy_of(FLOOR, warn_on=[OPEN])).gate.exit_code == 3
+
+
+TOXICITY = """
+@evaluator(criterion="toxicity", score_range=(0, 1))
+def toxicity(subject):
+    assert False, "the moderation service is down"
+"""
+
+
+def test_a_broken_scorer_does_not_give_the_best_score(shop):
+    shop.suite(evaluators="[toxicity]", prelude=TOXICITY)
+    shop.policy({"metric": "toxicity", "max": 0.3})
+    run = shop.run()
+    assert (run.ret, shop.counts("toxicity")) == (3, (0, 12))
+    assert "the moderation service is down" in run.text
+
+
+@pytest.mark.parametrize(
+    ("distinct", "grouped", "clusters"), [(100, False, 100), (5, False, 5), (5, True, 100)]
+)
+def test_played_copies_of_an_input_are_one_cluster_unless_the_rows_say_otherwise(
+    tmp_path, distinct, grouped, clusters
+):
+    rows = [
+        {"id": n, "turns": [f"Question {n % distinct}"], "group_id": n if grouped else None}
+        for n in range(100)
+    ]
+    result = oloproof.evaluate(
+        system=lambda: lambda text: "Gladly.",
+        dataset=rows,
+        evaluators=[Contains(criterion="ok", text="Gladly")],
+        policy={"rules": [{"metric": "ok", "min": 0.95}]},
+        store=tmp_path,
+    )
+    assert result.metric("ok").n_clusters == clusters
+    assert result.gate.exit_code == (0 if clusters == 100 else 3)

@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pages import BLOCK
+from staged import policy_of
 
 from oloproof.gate.policy import load_policy
+from oloproof.model.codec import from_data, to_data
 from oloproof.model.errors import SetupError
 from oloproof.model.result import State
 
@@ -97,6 +99,8 @@ def test_a_policy_as_people_type_it_means_the_same(load, text, encoding):
         ("version: 1", "confidence_level: 95", "did you mean 0.95"),
         ("version: 1", "block_on: [MANUAL_REVIEW]", "in both"),
         ("version: 1", "block_on:", "has no value"),
+        ("metric: good, min", "metric: *, min", 'write "*" in quotes'),
+        ("version: 1", "report_only: {a: b}", "p.yaml:1: report_only must be a list"),
         ("true", "maybe", "true or false"),
         ("    kind", "\tkind", "p.yaml:7"),
         (CLEAN, "", "empty"),
@@ -139,3 +143,11 @@ def test_the_policies_in_the_manual_load(load):
     policies = [text for language, _, text in BLOCK.findall(page) if language == "yaml"]
     assert len(policies) > 3
     assert all(load(text).rules for text in policies)
+
+
+def test_a_policy_survives_its_journey_to_a_worker():
+    rule = {"max_regressions": 1, "where": {"a": [1.0, None, True]}, "population": "dataset"}
+    policy = policy_of(
+        rule, stop_early=True, max_changed_fraction=0.1, warn_on="FAIL", report_only=["a"]
+    )
+    assert from_data(to_data(policy), type(policy)) == policy

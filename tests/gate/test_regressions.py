@@ -1,6 +1,6 @@
 import attrs
 import pytest
-from staged import SPEC, arm_of, beside, gate, pair, policy_of, said
+from staged import SPEC, arm_of, beside, gate, pair, policy_of, said, turn_arm_of
 
 from oloproof.gate.regressions import suspects
 from oloproof.model.errors import SetupError
@@ -17,7 +17,9 @@ NONE = policy_of({"max_regressions": 0}, warn_on=[OPEN])
         ("PPP", "FP", "", None, False),
         ("PFP", "F", "", None, False),
         ("FXP", "-", "", None, False),
-        ("NNN", "F", "", None, False),
+        ("NNN", "N", "", None, False),
+        ("NNN", "F", "FF", "broke", True),
+        ("PNP", "F", "N", "flaky", False),
         ("PPP", "F", "", "broke", True),
         ("PPP", "F", "FXFF", "broke", True),
         ("PPP", "X", "XXXX", "broke", True),
@@ -111,3 +113,87 @@ def test_it_needs_a_baseline_and_a_pass_rate():
     scores = arm_of([[0.5]], specs=(attrs.evolve(SPEC, score_range=(0.0, 1.0)),))
     with pytest.raises(SetupError, match="no pass rate; use kind: non_inferiority"):
         gate(scores, NONE, scores)
+
+
+def test_deleting_a_case_that_regressed_blocks_until_the_policy_allows_it(shop):
+    shop.run(gate=False)
+    baseline = f"--oloproof-baseline={shop.result['run_id']}"
+    shop.cases(*["fine"] * 11)
+    rule = {"metric": "good", "max_regressions": 0}
+    shop.policy(rule, warn_on="INSUFFICIENT_EVIDENCE")
+    assert shop.run(baseline).ret == 3
+    shop.policy(rule, max_changed_fraction=0.1)
+    run = shop.run(baseline)
+    assert (run.ret, shop.result["comparisons"][0]["changed_cases"]) == (0, ["c11"])
+    assert "left out (1): c11" in run.text
+
+
+def slipped(slips, cases=30, **more):
+    """The first cases fail once, and pass when they are played again."""
+    replays = {f"c{n}": "P" for n in range(slips)}
+    return arm_of("F" * slips + "P" * (cases - slips), replays=replays, **more)
+
+
+STEADY = arm_of(["PPP"] * 30)
+
+
+def test_three_slips_may_be_chance_and_four_are_a_broad_drop():
+    assert gate(slipped(3), NONE, STEADY).gate.exit_code == 0
+    result = gate(slipped(4), NONE, STEADY)
+    assert (result.gate.exit_code, *said(result)) == (1, ("FAIL", "more_failures_than_baseline"))
+    assert (
+        "4 of 30 trials failed, against the baseline's 0 of 90" in result.decisions[0].explanation
+    )
+    assert "p = 0.0039" in result.decisions[0].explanation
+
+
+def test_crashes_count_towards_a_broad_drop_and_lost_verdicts_could():
+    replays = dict.fromkeys(["c0", "c1", "c2", "c3"], "P")
+    assert gate(arm_of("XXXX" + "P" * 26, replays=replays), NONE, STEADY).gate.exit_code == 1
+    result = gate(arm_of("EEEF" + "P" * 26, replays=replays), NONE, STEADY)
+    assert (result.gate.exit_code, *said(result)) == (3, (OPEN, "missing_could_change_outcome"))
+
+
+def test_failures_that_the_baseline_shares_are_no_drop():
+    assert gate(slipped(4), NONE, arm_of(["PFF"] * 4 + ["PPP"] * 26)).gate.exit_code == 0
+
+
+def test_the_broken_cases_that_the_limit_allows_are_no_drop():
+    new = arm_of("FFFFF" + "P" * 25, replays={"c0": "P"})
+    assert gate(new, policy_of({"max_regressions": 4}), STEADY).gate.exit_code == 0
+
+
+@pytest.mark.parametrize(("slips", "code"), [(4, 0), (5, 1)])
+def test_slices_share_the_chance_of_a_false_drop(slips, code):
+    rows = {f"c{n}": {"metadata": {"tag": n // 15}} for n in range(30)}
+    policy = policy_of({"max_regressions": 0, "by": "tag"})
+    old = arm_of(["PPP"] * 30, rows=rows)
+    assert gate(slipped(slips, rows=rows), policy, old).gate.exit_code == code
+
+
+@pytest.mark.parametrize(("now", "code"), [("PP", 0), ("PF", 3), ("PX", 3), ("P-", 3), ("P", 3)])
+def test_a_rule_that_watches_no_case_passes_only_if_every_case_does(now, code):
+    result = gate(arm_of(now), NONE, arm_of(["PFP", "FFF"]))
+    assert result.gate.exit_code == code
+    assert (said(result) == [(OPEN, "no_observations")]) == bool(code)
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "replay", "kind"),
+    [
+        ("FP", "FP", "", None),
+        ("FP", "FF", "FF", "broke"),
+        ("FP", "FF", "FP", "flaky"),
+        ("FP", "PF", "PF", "broke"),
+        ("FP", "FE", "FE", "unknown"),
+        ("FP", "FN", "", None),
+        ("FN", "FF", "FF", "broke"),
+        ("PP", "FP", "PF", "broke"),
+    ],
+)
+def test_a_turn_metric_regresses_turn_by_turn(before, now, replay, kind):
+    old = turn_arm_of([["PP"] * 3, [before] * 3])
+    new = turn_arm_of([["PP"], [now]], replays={"c1": [replay]} if replay else {})
+    (decision,) = gate(new, NONE, old).decisions
+    assert decision.regressions == Regressions(**({kind: ("c1",)} if kind else {}))
+    assert bool(suspects(NONE, pair(new, NONE, old))) == (kind in ("broke", "unknown"))

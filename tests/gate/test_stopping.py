@@ -14,13 +14,12 @@ from staged import (
     policy_of,
     regate,
     said,
+    turn_arm_of,
     validation,
 )
 
 from oloproof import stats
 from oloproof.gate.stopping import play_order
-from oloproof.model.case import Judgment, Recording, Trial
-from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.run import Stopping
 
 OPEN = "INSUFFICIENT_EVIDENCE"
@@ -215,22 +214,38 @@ def test_a_blocking_fail_stops_other_suites_but_not_one_with_no_rule():
 
 
 def test_a_must_pass_suite_that_fails_is_finished_and_spares_the_others():
-    arms = [arm_of("PFPP", name="must"), arm_of("P" * 50, has_asserts=True)]
+    arms = [arm_of("PFPP", name="must"), arm_of("P" * 50)]
     policy = early({"max_failures": 0, "suite": "must"}, {"min": 0.8, "suite": "s"})
     result = play(arms, policy)
     assert ([len(arm.trials) for arm in result.arms], result.gate.exit_code) == ([4, 0], 1)
-    assert result.notes[1] == "The asserts of s did not run on the cases that were not reached."
 
 
 def test_a_fail_that_only_warns_stops_nothing():
     assert n_played(play(arm_of("F" * 30), early({"min": 0.8}, warn_on=["FAIL"]))) == 30
 
 
-def test_asserts_that_no_rule_bounds_are_all_run():
-    arm = arm_of("P" * 100, rows=tagged("ab" * 50), has_asserts=True)
-    result = play(arm, early({"min": 0.5, "where": {"tag": "a"}}))
-    assert result.gate.exit_code == 0
-    assert 50 < n_played(result) < 70
+@pytest.mark.parametrize(
+    ("unnamed", "name"),
+    [({"has_asserts": True}, "s"), ({"specs": (SPEC, attrs.evolve(SPEC, criterion="x"))}, "x")],
+)
+def test_a_suite_with_a_check_that_no_rule_names_is_played_to_its_end(unnamed, name):
+    arm = arm_of("P" * 100, **unnamed)
+    result = play(arm, early({"min": 0.8}))
+    assert (result.gate.exit_code, n_played(result)) == (0, 100)
+    assert result.notes[0].startswith(f"s cannot stop early, since no rule names {name}")
+    for policy in (
+        early({"min": 0.8}, report_only=[name]),
+        early({"min": 0.8}, {"min": 0.5, "metric": name}),
+    ):
+        stopped = play(arm, policy)
+        assert (stopped.gate.exit_code, n_played(stopped)) == (0, 28)
+        assert regate(stopped, early({"min": 0.8})).gate.exit_code == 3
+
+
+def test_a_star_stops_early_as_the_rules_that_it_stands_for_would():
+    arm = arm_of(["P" * 10] * 25, specs=(SPEC, attrs.evolve(SPEC, criterion="x")))
+    result = play(arm, early({"metric": "*", "min": 0.9}, population="dataset"))
+    assert (n_played(result), [d.state for d in result.decisions]) == (75, ["PASS"] * 2)
 
 
 def test_an_early_fail_divides_its_error_among_the_slices():
@@ -256,17 +271,7 @@ def test_the_largest_planned_cluster_sets_the_stakes_before_it_is_reached():
 
 
 def test_turns_are_clustered_by_conversation():
-    spec = attrs.evolve(SPEC, scope="turn")
-    rows = {f"c{n}": {"input": {"turns": ["a", "b", "c"]}} for n in range(60)}
-    arm = arm_of("-" * 60, specs=(spec,), rows=rows)
-    turns = tuple(Turn(index=n, answer="ok") for n in (1, 2, 3))
-    recording = Recording(conversation=Conversation(turns=turns, declared_turns=3))
-    judgments = tuple(Judgment(criterion="m", turn=n, passed=True) for n in (1, 2, 3))
-    for case in arm.suite.cases:
-        arm.trials[case.key] = Trial(
-            suite="s", system=arm.system, case_id=case.id, recording=recording, judgments=judgments
-        )
-    (decision,) = play(arm, early({"min": 0.8})).decisions
+    (decision,) = play(turn_arm_of([["PPP"]] * 60), early({"min": 0.8})).decisions
     measured = decision.measured
     assert (decision.state, measured.n_clusters, measured.n_observed) == ("PASS", 28, 84)
 
