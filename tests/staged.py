@@ -7,10 +7,12 @@ assert, X crashed and - was not played. A list of numbers gives scores.
 
 import attrs
 
+from oloproof.advice.next_steps import Adviser
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import against_stored, within_run
+from oloproof.gate.play_order import plan_stopping, play_order
 from oloproof.gate.policy import load_policy
-from oloproof.gate.stopping import EarlyStop, plan_stopping, play_order
+from oloproof.gate.stopping import EarlyStop
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.followups import Replay
@@ -144,7 +146,9 @@ def pair(arms, policy, stored=None):
 
 
 def gate(arms, policy, stored=None, validations=(), **info):
-    return conclude(attrs.evolve(INFO, **info), pair(arms, policy, stored), policy, validations)
+    run = attrs.evolve(INFO, **info)
+    advise = Adviser(run, policy, validations)
+    return conclude(run, pair(arms, policy, stored), policy, validations, advise=advise)
 
 
 def play(arms, policy, stored=None, validations=(), *, seed=0, width=1, slow=None, budget=None):
@@ -194,7 +198,9 @@ def play(arms, policy, stored=None, validations=(), *, seed=0, width=1, slow=Non
 
 
 def regate(result, policy):
-    return conclude(result.run, within_run(result.arms, None), policy)
+    return conclude(
+        result.run, within_run(result.arms, None), policy, advise=Adviser(result.run, policy)
+    )
 
 
 def n_played(result):

@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 import attrs
 
 from oloproof import stats
-from oloproof.gate.differences import paired, preferences, preferred
+from oloproof.metrics.differences import paired, preferences, preferred
 from oloproof.metrics.values import (
     Absent,
     Row,

@@ -1,6 +1,7 @@
 import pytest
 from workshop import shop  # noqa: F401
 
+from oloproof.advice.next_steps import Adviser
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import within_run
 from oloproof.gate.policy import load_policy
@@ -44,7 +45,9 @@ def decide(values, *rules, baseline=None, groups=None, tags=None, score_range=No
     )
     listed = [{"id": n, "metric": "m", **rule} for n, rule in enumerate(rules)]
     policy = load_policy({**settings, "rules": listed or [{"metric": "m", "min": 0}]})
-    return conclude(run.info, within_run(run.arms(), None), policy)
+    return conclude(
+        run.info, within_run(run.arms(), None), policy, advise=Adviser(run.info, policy)
+    )
 
 
 @pytest.fixture(name="decide", scope="session")

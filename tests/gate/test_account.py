@@ -209,7 +209,7 @@ RULE = {"metric": "good", "max_regressions": 1}
 
 
 def policies(metrics):
-    """A policy that names none of these metrics, one that measures them and one that waives them."""
+    """Policies that leave these metrics unnamed, that measure them and that waive them."""
     rules = [{"metric": metric, "max_failures": 1} for metric in metrics]
     return {
         "blocks": {"rules": [RULE]},

@@ -8,9 +8,10 @@ import random
 
 import attrs
 import pytest
+import staged
 from staged import JUDGE, SPEC, arm_of, gate, play, policy_of, validation
 
-from oloproof.gate import advice, conclude, judge_advice
+from oloproof.gate import conclude
 
 SEEDS = int(os.environ.get("GATE_SEEDS", "60"))
 RISING = [
@@ -146,10 +147,8 @@ def worsened(setting, chance):
 @pytest.fixture(autouse=True)
 def decisions_alone(monkeypatch):
     """Advice, and the metrics that no rule names, take most of a gate's time and decide nothing."""
+    monkeypatch.setattr(staged, "Adviser", lambda *_: None)
     monkeypatch.setattr(conclude, "_series", lambda *_: [])
-    monkeypatch.setattr(advice, "add_cases", lambda *_: advice.Step(""))
-    for name in "settle", "first_labels":
-        monkeypatch.setattr(judge_advice, name, lambda *_: advice.Step(""))
 
 
 def test_nothing_worse_or_unknown_lets_a_blocked_release_through():
