@@ -1,34 +1,47 @@
 import pytest
 
-from oloproof.evaluators.apply import apply
-from oloproof.evaluators.base import bind
-from oloproof.evaluators.fingerprint import specify
-from oloproof.model.case import Case, Recording
-from oloproof.model.conversation import Conversation, read_reply
-from oloproof.providers import Models
-
-
-def judgments(check, *replies, expected=None, prices=None, recording=None, **conversation):
-    """What `check` makes of a conversation with these replies, or of `recording`."""
-    turns = tuple(read_reply(reply, index=n) for n, reply in enumerate(replies, 1))
-    conversation.setdefault("declared_turns", len(turns) + conversation.get("truncated", False))
-    recording = recording or Recording(conversation=Conversation(turns=turns, **conversation))
-    check = bind(check, Models(prices=prices))
-    case = Case(id="c", input={}, expected=expected)
-    return list(apply(check, specify(check), case, recording, lambda value: value, ()))
+import oloproof
 
 
 @pytest.fixture(scope="session")
-def judge():
+def verdicts(tmp_path_factory):
+    """Gives what a check makes of a conversation with these replies, or else of a bare `output`."""
+    store = tmp_path_factory.mktemp("store")
+
+    def verdicts(check, *replies, expected=None, prices=None, output=None, **conversation):
+        turns = [reply if isinstance(reply, dict) else {"answer": reply} for reply in replies]
+        conversation["turns"] = [{"index": n, **turn} for n, turn in enumerate(turns, 1)]
+        conversation.setdefault("declared_turns", len(turns) + conversation.get("truncated", False))
+
+        @oloproof.system(records=[oloproof.CONVERSATION] if replies else [])
+        def application(given):
+            if replies:
+                oloproof.current_case().artifact(oloproof.CONVERSATION, conversation)
+            elif "state" in conversation:
+                oloproof.current_case().state(conversation["state"])
+            return output
+
+        result = oloproof.evaluate(
+            system=application,
+            dataset=[{"input": "a question", "expected": expected}],
+            evaluators=[check],
+            prices=prices,
+            store=store,
+        )
+        (case,) = result.cases()
+        assert case.error is None
+        assessment = case.judgments[check.criterion]
+        return assessment.turns or (assessment.outcome,)
+
+    return verdicts
+
+
+@pytest.fixture(scope="session")
+def judge(verdicts):
     """Gives the one judgment of an evaluator in case scope."""
-
-    def judge(*arguments, **settings):
-        (judgment,) = judgments(*arguments, **settings)
-        return judgment
-
-    return judge
+    return lambda *arguments, **settings: verdicts(*arguments, **settings)[0]
 
 
-@pytest.fixture
-def words():
-    return lambda *arguments, **settings: [j.word for j in judgments(*arguments, **settings)]
+@pytest.fixture(scope="session")
+def words(verdicts):
+    return lambda *arguments, **settings: [one.word for one in verdicts(*arguments, **settings)]

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import importlib
 import os
 import runpy
 import subprocess
 import sys
+import tempfile
 import types
 from pathlib import Path
 from unittest import mock
@@ -13,12 +15,28 @@ from unittest import mock
 import attrs
 import pytest
 
-from oloproof.evaluators import Evaluator, EveryTurn, RubricJudge, evaluator
+from oloproof.evaluators import (
+    Contains,
+    ConversationCompleted,
+    EndState,
+    Evaluator,
+    EveryTurn,
+    ExactMatch,
+    MaxCost,
+    MaxTokens,
+    Regex,
+    RubricJudge,
+    Subject,
+    evaluator,
+)
+from oloproof.evaluators.apply import apply
 from oloproof.evaluators.base import bind
 from oloproof.evaluators.fingerprint import _Describer, fingerprint_of_user, specify
 from oloproof.evaluators.source import source_of
+from oloproof.model.case import Case, Recording
 from oloproof.model.codec import digest
 from oloproof.model.spec import changed_parts
+from oloproof.model.usage import Price
 from oloproof.providers import Models
 
 
@@ -291,3 +309,201 @@ def test_the_hash_seed_and_addresses_play_no_part():
         for seed in "12"
     }
     assert len(printed) == 1
+
+
+def shorter_than(limit):
+    count = 0
+
+    def check(subject):
+        nonlocal count
+        count += 1
+        return len(subject.output) < limit
+
+    return evaluator("short")(check)
+
+
+class Custom(Evaluator):
+    criterion = "custom"
+
+    def __init__(self, *, words):
+        self.words, self.seen = words, object()
+
+
+def test_a_fingerprint_follows_meaning_and_not_state():
+    def of(check):
+        return specify(check).fingerprint
+
+    used = shorter_than(5)
+    used(Subject(input={}, output="a"))
+    assert of(used) == of(shorter_than(5)) != of(shorter_than(6))
+    assert of(Custom(words={"a", "b"})) == of(Custom(words={"b", "a"})) != of(Custom(words={"a"}))
+    exact = functools.partial(ExactMatch, criterion="c")
+    assert of(exact(field="answer")) == of(exact()) != of(exact(casefold=True))
+    first = evaluator("c")(lambda subject: True)
+    second = evaluator("c")(lambda subject: False)
+    assert of(first) != of(second)
+
+
+def test_a_built_in_fingerprint_is_the_same_in_every_release():
+    assert (
+        specify(Regex(criterion="c", pattern="a")).fingerprint == "7708a9d74da2a2082ce735be9b2aaa7a"
+    )
+    assert specify(ConversationCompleted(allow_blank=True)) != specify(ConversationCompleted())
+
+
+def test_a_cost_at_other_prices_is_another_evaluator():
+    known = {"m": Price(input=1, output=1)}
+    old, new = (specify(bind(MaxCost(1), Models(prices=prices))) for prices in (known, {}))
+    assert old.parts["prices"] != new.parts["prices"]
+    assert specify(MaxTokens(5)) == specify(MaxTokens(limit=5))
+
+
+class Configured(Contains):
+    def __init__(self):
+        super().__init__(criterion="c", text="a")
+
+
+class Peeking(Configured):
+    def _problem(self, found, wanted):
+        return None
+
+
+class Promising(Peeking):
+    transcript_only = True
+
+
+@pytest.mark.parametrize(
+    ("check", "promised"),
+    [
+        (EndState(), True),
+        (Configured(), True),
+        (Peeking(), False),
+        (Promising(), True),
+        (evaluator("c")(len), False),
+        (evaluator("c", transcript_only=True)(len), True),
+        (EveryTurn(evaluator("c")(len)), False),
+        (EveryTurn(Configured()), True),
+    ],
+)
+def test_which_evaluators_read_only_the_transcript(check, promised):
+    assert specify(check).transcript_only is promised
+
+
+def test_a_masked_recording_is_not_evaluated():
+    judge = RubricJudge(criterion="c", rubric_text="r", provider=lambda _: '{"pass": true}')
+    masked = Recording(output="[email]", masked=True)
+    found = apply(judge, specify(judge), Case(id="c", input={}), masked, lambda value: value, ())
+    assert [judgment.word for judgment in found] == ["missing"]
+
+
+PROJECT = """
+import dataclasses, functools, os, re, threading
+from os import environ
+import wording
+from oloproof.evaluators import Evaluator, EveryTurn, RubricJudge, evaluator
+
+LIMIT = 5
+_BANNED = []
+API_KEY = "mine"
+URL = "http://127.0.0.1:8001/v1"
+LOCK = threading.Lock()
+SEEN = []
+calls = 0
+
+@dataclasses.dataclass
+class Settings:
+    tone: str = "kind"
+    unread: int = 1
+
+SETTINGS = Settings()
+
+class Scorer:
+    def score(self, text):
+        return deep(text)
+
+SCORER = Scorer()
+
+def deep(text):
+    return "deep" in text
+
+@functools.cache
+def helper(text):
+    return len(text) < LIMIT and helper(text[1:]) and text not in _BANNED
+
+def answer(text):
+    return "the application"
+
+def decide(subject):
+    global calls
+    from late import rule
+    calls += 1
+    SEEN.append(subject)
+    with LOCK:
+        used = API_KEY, URL, environ, os.sep, re.I, SETTINGS.tone, wording.GREETING, rule
+    return helper(subject.turn.answer) and SCORER.score("")
+
+class Own(Evaluator):
+    is_judge = True
+    def evaluate(self, subject):
+        return decide(subject)
+
+WAYS = [
+    Own(criterion="c"),
+    evaluator("c")(lambda subject: decide(subject)),
+    EveryTurn(evaluator("c", "turn")(decide)),
+    RubricJudge(criterion="c", rubric_text="r", provider=decide),
+]
+"""
+
+
+@pytest.fixture
+def specs_after(tmp_path, monkeypatch):
+    """Gives the specs of a project's evaluators after one replacement in its files."""
+    files = {"project": PROJECT, "wording": "GREETING = 'Hi'", "late": "def rule(): return 'old'"}
+
+    def specs_after(old="", new=""):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        assert any(old in text for text in files.values())
+        for name, text in files.items():
+            (folder / f"{name}.py").write_text(text.replace(old, new))
+        monkeypatch.syspath_prepend(folder)
+        specs = [specify(bind(one, Models())) for one in importlib.import_module("project").WAYS]
+        for name in files:
+            sys.modules.pop(name)
+        return specs
+
+    return specs_after
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name"),
+    [
+        ("len(text) <", "len(text) >", "helper"),
+        ("LIMIT = 5", "LIMIT = 6", "LIMIT"),
+        ("_BANNED = []", "_BANNED = ['a']", "_BANNED"),
+        ('"deep" in', '"deeper" in', "deep"),
+        ("return deep(text)", "return not deep(text)", "SCORER"),
+        ("Settings()", "Settings('rude')", "SETTINGS.tone"),
+        ("'Hi'", "'Go'", "wording.GREETING"),
+        ("'old'", "'new'", "rule"),
+    ],
+)
+def test_the_functions_and_values_that_code_names_count(specs_after, old, new, name):
+    for before, after in zip(specs_after(), specs_after(old, new), strict=True):
+        assert changed_parts(before.parts, after.parts) == [f"global {name}"]
+        assert not after.matches(before.fingerprint)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("the application", "another application"),
+        ('"mine"', '"yours"'),
+        (":8001", ":8002"),
+        ("calls = 0", "calls = 9"),
+        ("SEEN = []", "SEEN = ['a request']"),
+        ("Settings()", "Settings(unread=2)"),
+    ],
+)
+def test_keys_ports_notes_and_code_that_is_not_named_do_not_count(specs_after, old, new):
+    assert specs_after(old, new) == specs_after()

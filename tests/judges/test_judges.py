@@ -403,10 +403,45 @@ def test_not_retrieving_is_no_way_to_pass_groundedness():
         return Subject(input="q", output={"answer": "a", "retrieval": retrieval})
 
     with pytest.raises(Unavailable, match='no "retrieval"'):
-        Groundedness(provider=pytest.fail).evaluate(at(1))
+        Groundedness(provider=pytest.fail, scope="case").evaluate(Subject(input="q", output="a"))
     with pytest.raises(Unavailable, match='has "text"'):
         Groundedness(provider=pytest.fail, scope="case").evaluate(one_shot({"doc_id": "d"}))
     assert shown(Groundedness, one_shot(), scope="case")["retrieval"] == []
+
+
+def test_groundedness_takes_a_tools_result_as_the_source():
+    blocks = shown(Groundedness, at(1))
+    assert (blocks["retrieval"], blocks["outputs"]) == ([], [MESSAGES[1]])
+
+
+def conversation_of(*turns, **ending):
+    conversation = Conversation(turns=turns, declared_turns=len(turns), **ending)
+    return Subject(input={}, conversation=conversation)
+
+
+def test_a_judge_sees_what_came_of_a_call_and_of_a_reply():
+    denied = {"name": "refund", "arguments": {}, "status": "denied"}
+    subject = conversation_of(
+        Turn(index=1, asked="Refund it.", tool_calls=[denied, {"name": "log", "error": "down"}]),
+        Turn(index=2, asked="[denied]", approval=False, answer="Very", cut_short=True),
+        Turn(index=3, asked="Why?", refusal="I cannot say."),
+    )
+    messages = shown(ConversationJudge, subject, **RUBRIC)["conversation"]
+    assert [call["status"] for call in messages[1]["tool_calls"]] == ["denied", "error"]
+    assert messages[2]["approves_pending_calls"] is False
+    assert (messages[3]["cut_short"], messages[5]["refusal"]) == (True, "I cannot say.")
+
+
+def test_a_judge_is_not_asked_where_calls_went_unseen():
+    unseen = Turn(index=1, answer="Done.", unseen_calls="content capture was off")
+    cut_off = conversation_of(TURNS[0], truncated=True, cut_off=True)
+    for scope, subject, cause in [
+        ("case", conversation_of(unseen), "capture was off"),
+        ("turn", attrs.evolve(conversation_of(unseen), turn=unseen), "capture was off"),
+        ("case", cut_off, "cut off"),
+    ]:
+        with pytest.raises(Unavailable, match=cause):
+            ConversationJudge(provider=pytest.fail, scope=scope, **RUBRIC).evaluate(subject)
 
 
 def test_goal_reached_needs_a_goal():

@@ -1,0 +1,87 @@
+"""Evaluators of the user's own, and EveryTurn around them."""
+
+import sys
+
+import numpy
+import pytest
+
+import oloproof
+from oloproof.evaluators import (
+    NOT_APPLICABLE,
+    EveryTurn,
+    Verdict,
+    evaluator,
+)
+
+
+def fails():
+    raise AssertionError("too long")
+
+
+@pytest.mark.parametrize(
+    ("give", "score_range", "word"),
+    [
+        (lambda: numpy.bool_(True), None, "pass"),
+        (lambda: Verdict(False, rationale="no"), None, "fail"),
+        (lambda: Verdict(None), None, "missing"),
+        (fails, None, "fail"),
+        (fails, (0, 1), "0"),
+        (fails, (1, 5), "missing"),
+        (lambda: 1, None, "missing"),
+        (lambda: [True], None, "missing"),
+        (lambda: numpy.float32(2.5), (1, 5), "2.5"),
+        (lambda: float("inf"), (1, 5), "missing"),
+        (lambda: "3", (1, 5), "missing"),
+        (sys.exit, None, "missing"),
+        (pytest.skip, None, "missing"),
+    ],
+)
+def test_what_an_evaluator_may_return(judge, give, score_range, word):
+    assert judge(evaluator("c", score_range=score_range)(lambda subject: give()), "a").word == word
+
+
+def test_every_turn(judge):
+    @evaluator("a", scope="turn")
+    async def starts_with_a(subject):
+        return NOT_APPLICABLE if subject.turn.answer == "-" else subject.turn.answer[0] == "a"
+
+    check = EveryTurn(starts_with_a)
+    assert judge(check, "a", "-", "ab").word == "pass"
+    assert judge(check, "a", "", "b").word == "fail"
+    assert judge(check, "a", truncated=True).word == "missing"
+    assert judge(check, "-").word == "not applicable"
+
+
+@evaluator("clean", scope="turn")
+def clean(subject):
+    assert subject.turn.answer != "down", "the service is down"
+    return subject.turn.answer == "ok"
+
+
+@pytest.mark.parametrize(
+    ("answers", "asserted"), [(["ok", "down"], True), (["bad"], False), (["down", "bad"], False)]
+)
+def test_a_failed_assert_is_marked_through_every_turn(judge, answers, asserted):
+    for check in (EveryTurn(clean), EveryTurn(EveryTurn(clean))):
+        found = judge(check, *answers)
+        assert (found.word, found.asserted) == ("fail", asserted)
+
+
+def test_a_failed_assert_is_marked_as_a_score(judge):
+    found = judge(evaluator("toxic", "turn", (0, 1))(clean.function), "down")
+    assert (found.score, found.asserted) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: evaluator(len),
+        lambda: evaluator("c", scope="turns")(len),
+        lambda: evaluator("c", score_range=(5, 1))(len),
+        lambda: evaluator("c.pass^2")(len),
+        lambda: EveryTurn(evaluator("c", score_range=(0, 1))(len)),
+    ],
+)
+def test_bad_arguments(judge, make):
+    with pytest.raises(oloproof.OloproofError):
+        judge(make(), "a")
