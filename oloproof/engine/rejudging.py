@@ -59,6 +59,7 @@ def _measure_judge(work: Work, bound: Bound) -> None:
 
 
 def reevaluate_baseline(work: Work, briefing: Briefing) -> None:
+    """Apply today's code checks, and any edited judge, to a stored baseline's conversations."""
     if briefing.baseline is None:
         return
     from oloproof.gate.pairing import reevaluations_needed
@@ -90,10 +91,12 @@ def reevaluate_baseline(work: Work, briefing: Briefing) -> None:
 
 
 def compare_pairs(work: Work, briefing: Briefing) -> None:
+    """Ask each pairwise judge about every pair on which it has no verdict yet."""
     pairs = []
     for arm, baseline in work.pairing(briefing).candidates:
         if baseline is None:
             continue
+        old_inputs = {case.key: case.input for case in baseline.suite.cases}
         done = {
             (one.key, one.judgment.criterion): one.against
             for one in arm.preferences
@@ -103,6 +106,8 @@ def compare_pairs(work: Work, briefing: Briefing) -> None:
             old = baseline.trials.get(case.key)
             if not trial or not old or trial.recording.error or old.recording.error:
                 continue
+            if case.input != old_inputs[case.key]:
+                continue  # The two conversations answer different questions.
             for bound in work.plans[arm.suite.name].pairwise:
                 if done.get((trial.key, bound[1].criterion)) != old.recording:
                     pairs.append((bound, case, trial, old.recording))

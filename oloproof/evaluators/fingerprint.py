@@ -61,7 +61,6 @@ _SECRET = re.compile(
     r"|(^|(access|auth|api|bearer|refresh)_)token$",
     re.IGNORECASE,
 )
-# A port and the folder of a checkout differ between runs, and change no verdict.
 _LOCAL_PORT = re.compile(r"(//(?:localhost|127\.0\.0\.1|\[::1\])):\d+")
 
 
@@ -423,10 +422,14 @@ def _is_plain(value: object) -> bool:
 
 
 def _portable(value: Any) -> Any:
+    """A module-level value without what differs by machine: a folder, or a local server's port."""
+    if isinstance(value, os.PathLike) and os.path.isdir(value):
+        return "a path"
     if not isinstance(value, str):
         return value
-    if os.path.isabs(value) and os.path.exists(value):
-        return "a path"
+    folder = os.path.dirname(value)
+    if os.path.isabs(value) and folder != os.sep and os.path.isdir(folder):
+        return "a path" if os.path.isdir(value) else os.path.basename(value)
     return _LOCAL_PORT.sub(r"\1", value)
 
 

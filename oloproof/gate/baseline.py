@@ -42,8 +42,6 @@ class Updated:
     baseline: Arm
     left_out: tuple[str, ...]
     """The ids of the edited and removed cases, where the policy allows that many."""
-    rewritten: tuple[str, ...]
-    """The ids of the cases whose input was edited. The baseline keeps their old row and result."""
     stale: tuple[Stale, ...]
     outdated: Mapping[str, str]
     """Why, for each criterion that needed evaluating again and got none of it."""
@@ -57,7 +55,7 @@ class _Edits:
     restated: set[str]
     """The cases with the same input and another `expected` or metadata."""
     rewritten: set[str]
-    """The cases whose input differs, so that the stored conversation answers another question."""
+    """The cases whose input differs. The baseline keeps their old row and their old result."""
     removed: set[str]
 
 
@@ -119,7 +117,6 @@ def bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: P
             is_baseline=True,
         ),
         left_out=tuple(sorted(left_out)),
-        rewritten=tuple(sorted(edits.rewritten - left_out)),
         stale=tuple(stale),
         outdated={name: _why(replaced.get(name), before.get(name), edits) for name in waiting},
         warnings=_warnings(edits, left_out, old.suite, run_id),

@@ -2,15 +2,17 @@ import attrs
 import pytest
 from staged import INFO, SPEC, arm_of, beside, bounds, gate, pair, policy_of, said
 
+import oloproof
 from oloproof import stats
 from oloproof.datasets.native import with_id
+from oloproof.evaluators import evaluator
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import reevaluations_needed
 from oloproof.model.case import Case, Judgment, Recording
 from oloproof.model.errors import SetupError
 from oloproof.model.followups import Preference, Reevaluation
 from oloproof.model.result import Preferences
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import UNREPORTED, EvaluatorSpec
 
 OPEN = "INSUFFICIENT_EVIDENCE"
 NONE = policy_of({"max_regressions": 0})
@@ -53,7 +55,7 @@ def test_a_lost_trial_of_the_baseline_is_bounded():
 @pytest.mark.parametrize("edit", [{"expected": "new"}, {"metadata": {"tag": "new"}}])
 def test_an_edited_row_is_evaluated_again_and_its_old_verdict_is_not_used(edit):
     old, new = arm_of(["FFX", "PPP"]), arm_of("FP", rows={"c0": edit})
-    stale = reevaluations_needed(pair(new, NONE, old))
+    stale = [one for one in reevaluations_needed(pair(new, NONE, old)) if one.case.id == "c0"]
     assert [(one.key[2:], one.criteria) for one in stale] == [(("c0", n), ("m",)) for n in (0, 1)]
     assert attrs.evolve(stale[1].case, repeat=0) == new.suite.cases[0]
     assert stale[1].recording is old.trials["c0", 1].recording
@@ -130,20 +132,62 @@ def test_deleting_the_cases_that_regressed_blocks_unless_that_share_is_allowed(r
     assert comparison.changed_cases == tuple(f"c{n}" for n in range(35, 50))
 
 
-def test_an_edited_input_is_refused_or_listed_and_left_out():
-    old, new = arm_of("PPPP"), arm_of("FPPP", rows={"c0": {"input": "other"}})
-    with pytest.raises(SetupError, match=r"1 case differs: c0; .* max_changed_fraction: 0\.25"):
-        pair(new, NONE, old)
-    result = gate(new, policy_of({"max_regressions": 0}, max_changed_fraction=0.25), old)
-    (comparison,) = result.comparisons
-    assert (comparison.changed_cases, comparison.new_cases) == (("c0",), ())
-    assert (result.gate.exit_code, result.differences[0].n_observed) == (0, 3)
+@pytest.mark.parametrize("allowed", [0, 0.25])
+@pytest.mark.parametrize(("now", "broke"), [("FPPP", ("c0",)), ("PPPP", ())])
+def test_a_case_whose_input_was_edited_is_held_to_its_old_result(allowed, now, broke):
+    policy = policy_of({"max_regressions": 0}, max_changed_fraction=allowed)
+    result = gate(arm_of(now, rows={"c0": {"input": "other"}}), policy, arm_of("PPPP"))
+    assert (result.decisions[0].regressions.broke, result.gate.exit_code != 0) == (
+        broke,
+        bool(broke),
+    )
+
+
+@pytest.mark.parametrize(("allowed", "missing", "listed"), [(0, 1, ()), (0.25, 0, ("c0",))])
+def test_under_a_margin_an_edited_input_is_a_missing_pair_or_left_out(allowed, missing, listed):
+    policy = policy_of({"kind": "superiority"}, max_changed_fraction=allowed)
+    result = gate(arm_of("PPPP", rows={"c0": {"input": "easier"}}), policy, arm_of("FPPP"))
+    assert (result.differences[0].n_observed, result.differences[0].n_missing) == (3, missing)
+    assert result.comparisons[0].changed_cases == listed
 
 
 def test_no_share_allows_a_baseline_with_nothing_left():
     policy = policy_of({"max_regressions": 0}, max_changed_fraction=1)
+    edited = arm_of("P", specs=OPAQUE, rows={"c0": {"expected": 1}})
     with pytest.raises(SetupError, match="1 case differs"):
-        pair(arm_of("P", rows={"c0": {"input": "other"}}), policy, arm_of("P"))
+        pair(edited, policy, arm_of("P", specs=OPAQUE))
+
+
+def test_a_code_check_is_applied_again_whatever_its_fingerprint_says(tmp_path):
+    accepted = tmp_path / "accepted.txt"
+
+    @evaluator("polite", transcript_only=True)
+    def polite(subject):
+        return subject.output["answer"] in accepted.read_text()
+
+    def run(answer, **options):
+        return oloproof.evaluate(
+            system=lambda: lambda text: answer,
+            dataset=[{"id": "c0", "turns": ["Hello."]}],
+            evaluators=[polite],
+            store=tmp_path / "store",
+            **options,
+        )
+
+    accepted.write_text("Gladly.")
+    baseline = run("With pleasure.").run.id
+    accepted.write_text("Gladly. With pleasure.")
+    policy = {"rules": [{"metric": "polite", "max_regressions": 0}]}
+    result = run("Go away.", baseline=baseline, policy=policy)
+    assert result.decisions[0].regressions.broke == ("c0",)
+
+
+def test_an_older_verdict_stands_where_the_baseline_did_not_store_that_it_made_no_call():
+    old, new = arm_of("PP"), reevaluated(arm_of("FP"), arm_of("PP"), NONE, None)
+    unknown = (Judgment(criterion="m", error=UNREPORTED),)
+    again = tuple(attrs.evolve(one, judgments=unknown) for one in new.reevaluations)
+    result = gate(attrs.evolve(new, reevaluations=again), NONE, old)
+    assert result.decisions[0].regressions.broke == ("c0",)
 
 
 def test_a_case_that_crashed_or_lost_its_verdict_got_worse():
