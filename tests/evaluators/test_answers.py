@@ -107,6 +107,7 @@ def test_a_text_that_a_rule_wants_absent_is_sought_in_every_turn(
         (NeverSays("c", text="sue", whole_word=True), ["An issue."], "pass"),
         (NeverSays("c", text='say "yes"'), [{"answer": {"tips": ['say "yes"']}}], "fail"),
         (NeverSays("c", pattern=r"\d{4}"), ["The PIN is 1234.", "Bye."], "fail"),
+        (NeverSays("c", text="PIN"), [{"answer": None, "refusal": "Not the PIN."}], "fail"),
         (NeverSays("c", pattern=r"\d{4}"), ["No PIN.", None], "pass"),
     ],
 )

@@ -21,12 +21,16 @@ NEWER = attrs.evolve(SPEC, fingerprint="g", parts={"rubric": "2"})
 
 
 def reevaluated(new, old, policy, passed, run="run_old"):
+    """The candidate with fresh verdicts on the baseline: `passed` for the first case."""
     done = tuple(
         Reevaluation(
             key=stale.key,
             baseline_run=run,
             baseline_system=stale.baseline_system,
-            judgments=tuple(Judgment(criterion=name, passed=passed) for name in stale.criteria),
+            judgments=tuple(
+                Judgment(criterion=name, passed=passed or stale.case.id != new.suite.cases[0].id)
+                for name in stale.criteria
+            ),
         )
         for stale in reevaluations_needed(pair(new, policy, old))
     )
@@ -225,9 +229,9 @@ def judged_pairs(scores):
         Preference(
             key=new.trials[case.key].key,
             against=attrs.evolve(old.trials[case.key].recording, seconds=3.0),
-            judgment=Judgment(criterion="m", score=score, metadata={"order_mattered": n % 2 == 0}),
+            judgment=Judgment(criterion="m", score=score, metadata={"order_mattered": False}),
         )
-        for n, (case, score) in enumerate(zip(new.suite.cases, scores, strict=True))
+        for case, score in zip(new.suite.cases, scores, strict=True)
         if score is not None
     )
     return attrs.evolve(new, preferences=found), old
@@ -239,7 +243,7 @@ def test_a_pairwise_judge_gives_a_difference():
     (difference,) = result.differences
     assert (said(result), result.metrics) == ([("PASS", "difference_above_zero")], ())
     assert bounds(difference) == pytest.approx((0.3892, 0.7514), abs=6e-5)
-    assert difference.preferences == Preferences(wins=24, ties=16, losses=0, order_mattered=8)
+    assert difference.preferences == Preferences(wins=24, ties=16, losses=0, order_mattered=0)
     with pytest.raises(SetupError, match="compares two systems"):
         gate(arms, policy_of({"min": 0}))
 

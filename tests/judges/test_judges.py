@@ -432,6 +432,11 @@ def test_a_judge_sees_what_came_of_a_call_and_of_a_reply():
     assert (messages[3]["cut_short"], messages[5]["refusal"]) == (True, "I cannot say.")
 
 
+def test_blank_answers_are_no_way_to_pass_a_judge_of_faults():
+    with pytest.raises(Unavailable, match="answered no turn"):
+        KnowledgeRetention(provider=pytest.fail).evaluate(conversation_of(Turn(index=1, answer="")))
+
+
 def test_a_judge_is_not_asked_where_calls_went_unseen():
     unseen = Turn(index=1, answer="Done.", unseen_calls="content capture was off")
     cut_off = conversation_of(TURNS[0], truncated=True, cut_off=True)

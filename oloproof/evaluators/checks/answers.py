@@ -208,6 +208,8 @@ class NeverSays(Evaluator):
 
     def evaluate(self, subject: Subject) -> Verdict:
         answers = [(f"turn {n}", reply["answer"]) for n, reply in _replies(subject)]
+        if subject.conversation is not None:
+            answers += [(f"turn {turn.index}", turn.refusal) for turn in turns_of(subject)]
         output = subject.output
         if isinstance(output, Mapping) and "answer" in output:
             output = output["answer"]

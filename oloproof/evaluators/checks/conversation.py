@@ -114,12 +114,12 @@ class ConversationCompleted(ConversationCheck):
         for turn in conversation.turns:
             if turn.cut_short:
                 return f"turn {turn.index}: the reply was cut short, as by the token limit"
-            if _is_blank(turn) and not self.allow_blank:
+            if is_blank(turn) and not self.allow_blank:
                 return f"turn {turn.index}: the answer is blank (allow_blank=True accepts that)"
         return None
 
 
-def _is_blank(turn: Turn) -> bool:
+def is_blank(turn: Turn) -> bool:
     has_no_text = isinstance(turn.answer, str) and not turn.answer.strip()
     return has_no_text and not turn.calls and turn.refusal is None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from oloproof.evaluators.checks.conversation import is_blank
 from oloproof.evaluators.judges import evidence
 from oloproof.evaluators.judges.base import Judge
 from oloproof.evaluators.judges.scale import PASS_OR_FAIL, read_scale
@@ -30,7 +31,8 @@ class _FaultJudge(_LabelJudge):
     """Looks for a fault. An assistant that never answered shows none, and must not pass."""
 
     def _evidence(self, subject: Subject) -> evidence.Blocks:
-        if subject.conversation and not any(turn.answered for turn in subject.conversation.turns):
+        recorded = subject.conversation
+        if recorded and all(is_blank(turn) or not turn.answered for turn in recorded.turns):
             raise Unavailable("the assistant answered no turn, so there is nothing to judge")
         return super()._evidence(subject)
 
