@@ -2,8 +2,9 @@
 
     python benchmarks/pull_requests.py [--quick] [--part NAME]
 
-Every figure comes from the gate itself: its order of play, its stop, its choice of cases to play
-again and its decision. Only the application is simulated, by a seeded chance that each case passes.
+Only the application is simulated, by a seeded chance that each case passes. The `regressions` part
+calls `oloproof.evaluate` as a user would, with a stored baseline and replays. The others need many
+more cases, so they hand verdicts straight to the gate's own order of play, stop and decision.
 """
 
 import argparse
@@ -12,19 +13,19 @@ import itertools
 import math
 import random
 import statistics
-from unittest import mock
+import tempfile
 
 import attrs
 
-from oloproof.gate import advice, judge_advice
-from oloproof.gate.measurer import Measurer
+import oloproof
+from oloproof.evaluators import Contains
+from oloproof.gate.conclude import Measurer
 from oloproof.gate.pairing import against_stored, within_run
+from oloproof.gate.play_order import plan_stopping, play_order
 from oloproof.gate.policy import load_policy
-from oloproof.gate.regressions import suspects
-from oloproof.gate.stopping import EarlyStop, plan_stopping, play_order
+from oloproof.gate.stopping import EarlyStop
 from oloproof.gate.targets import find_targets
 from oloproof.model.case import Case, Judgment, Recording, Trial
-from oloproof.model.followups import Replay
 from oloproof.model.run import Arm, RunInfo, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import LabelPattern, Validation
@@ -73,29 +74,14 @@ def play_all(suite, chances, draw):
 def decision_on(info, pairing, policy, validations=()):
     """The gate's decision, without the metrics that no rule names and without its advice."""
     (target,) = find_targets(policy, pairing)
-    with (
-        mock.patch.object(advice, "add_cases", lambda *_: advice.Step("")),
-        mock.patch.object(judge_advice, "settle", lambda *_: advice.Step("")),
-    ):
-        return Measurer(info, pairing, policy, validations).decide(target)[0]
+    return Measurer(info, pairing, policy, validations).decide(target)[0].decision
 
 
-def against_main(policy, chances, baseline_trials, draw, *, trials=1, confirm=0):
-    """Whether a candidate is blocked on the sixty cases, and the conversations that it played."""
-    baseline = play_all(suite_of(60, baseline_trials), SIXTY, draw)
+def against_main(policy, chances, trials, draw):
+    """Whether a candidate is blocked on the sixty cases, with so many trials on each side."""
+    baseline = play_all(suite_of(60, trials), SIXTY, draw)
     arm = play_all(suite_of(60, trials), chances, draw)
-    pairing = against_stored([arm], [baseline], "main", policy)
-    cases = {case.key: case for case in arm.suite.cases}
-    for _ in range(confirm):
-        again = [cases[key[2:]] for key in suspects(policy, pairing)]
-        if not again:
-            break
-        replays = [Replay(trial=trial_of(case, draw() < chances[case.input])) for case in again]
-        arm = attrs.evolve(arm, replays=(*arm.replays, *replays))
-        pairing = attrs.evolve(
-            pairing, arms=(pairing.arms[0], arm), candidates=((arm, pairing.arms[0]),)
-        )
-    return decision_on(INFO, pairing, policy).blocks, len(arm.trials) + len(arm.replays)
+    return decision_on(INFO, against_stored([arm], [baseline], "main", policy), policy).blocks
 
 
 def stop_early(policy, suite, systems, outcomes, seed, validations=()):
@@ -128,22 +114,49 @@ def row(*cells):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def evaluate(chances, draw, **options):
+    """One whole run of an assistant that passes each case with its chance."""
+
+    def ask(text):
+        return "right" if draw() < chances[int(text)] else "wrong"
+
+    return oloproof.evaluate(
+        system=lambda: ask,
+        dataset=[{"id": n, "turns": [str(n)]} for n in range(len(chances))],
+        evaluators=[Contains(criterion="good", text="right")],
+        concurrency=1,  # So that the seed fixes each conversation's outcome.
+        **options,
+    )
+
+
+def pull_request(chances, baseline_trials, draw):
+    """Make a baseline of the sixty cases, and gate a candidate against it."""
+    policy = {"rules": [{"metric": "*", "max_regressions": 0}]}
+    with tempfile.TemporaryDirectory() as store:
+        main = evaluate(SIXTY, draw, repeats=baseline_trials, store=store)
+        return evaluate(chances, draw, baseline=main.run.id, policy=policy, store=store)
+
+
 def regressions(runs):
-    heading("max_regressions: 0", "Unchanged: blocked", "Conversations", "One case broken: blocked")
-    policy = policy_of({"max_regressions": 0})
-    broken = [0.0, *SIXTY[1:]]
-    for trials, confirm in (1, 0), (1, 4), (3, 4), (5, 4):
-        draw = random.Random(trials + confirm).random
-        same = [against_main(policy, SIXTY, trials, draw, confirm=confirm) for _ in range(runs)]
-        worse = [
-            against_main(policy, broken, trials, draw, confirm=confirm) for _ in range(runs // 10)
-        ]
-        row(
-            f"baseline of {trials}, {confirm} replays",
-            share(blocked for blocked, _ in same),
-            f"{statistics.fmean(played for _, played in same):.1f}",
-            share(blocked for blocked, _ in worse),
-        )
+    heading("max_regressions: 0", "Baseline trials", "Runs", "Blocked", "As a broad drop", "Played")
+    for name, chances, trials, times in [
+        ("unchanged", SIXTY, 3, 2 * runs),
+        ("a tenth worse", [0.9 * chance for chance in SIXTY], 3, runs // 5),
+        ("a fifth worse", [0.8 * chance for chance in SIXTY], 3, runs // 2),
+        ("one sure case broken", [0.0, *SIXTY[1:]], 3, runs // 10),
+        ("unchanged", SIXTY, 1, runs // 5),
+    ]:
+        draw = random.Random(f"{name} {trials}").random
+        blocked = []
+        drops = []
+        played = []
+        for _ in range(times):
+            result = pull_request(chances, trials, draw)
+            blocked.append(result.gate.exit_code != 0)
+            drops.append("more_failures_than_baseline" in result.decisions[0].reasons)
+            played.append(len(result.arms[-1].trials) + len(result.arms[-1].replays))
+        mean = f"{statistics.fmean(played):.1f}"
+        row(name, str(trials), f"{times:,}", share(blocked), share(drops), mean)
 
 
 def dataset(runs):
@@ -155,7 +168,7 @@ def dataset(runs):
         draw = random.Random(trials).random
 
         def blocked(chances, policy=policy, trials=trials, draw=draw):
-            return against_main(policy, chances, trials, draw, trials=trials)[0]
+            return against_main(policy, chances, trials, draw)
 
         row(
             f"population: {population}, repeats={trials}",
