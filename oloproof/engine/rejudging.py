@@ -31,7 +31,7 @@ def measure_judges(work: Work, briefing: Briefing) -> None:
 
 
 def _measure_judge(work: Work, bound: Bound) -> None:
-    from oloproof.validation.kept import measure_kept
+    from oloproof.labelling.kept import measure_kept
 
     spec = bound[1]
     before = work.models.usage

@@ -279,6 +279,9 @@ def globals_named_by(function: Any) -> dict[str, Any]:
     nodes = _body_of(function)
     code = function.__code__
     own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *_writes(nodes).variables}
+    # A comprehension or an inner function has variables of its own too.
+    own |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
     visible = {name: value for name, value in function.__globals__.items() if name not in own}
     visible |= _imported(nodes, function.__globals__.get("__package__"))
     if not nodes:  # It was typed at a prompt, so only its compiled names are known.
@@ -306,7 +309,7 @@ def _has_own(holder: Any, name: str) -> bool:
 
 def _imported(nodes: list[ast.AST], package: str | None) -> dict[str, Any]:
     """What a function imports from the project within its own body."""
-    found = {}
+    found: dict[str, Any] = {}
     for node in nodes:
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue

@@ -437,7 +437,7 @@ def decide(subject):
     global calls
     from late import rule
     calls += 1
-    SEEN.append(subject)
+    SEEN.append([answer for answer in subject.output])
     with LOCK:
         used = API_KEY, URL, environ, os.sep, re.I, SETTINGS.tone, wording.GREETING, rule
     return helper(subject.turn.answer) and SCORER.score("")

@@ -15,10 +15,10 @@ import attrs
 from oloproof.evaluators.base import Evaluator, has_users_methods, is_ours
 from oloproof.evaluators.judges import evidence
 from oloproof.evaluators.judges.scale import Scale
+from oloproof.files.text import read_text
 from oloproof.model.case import Subject, Verdict
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.errors import SetupError
-from oloproof.model.files import read_text
 from oloproof.providers import Client, Models, Request, Settings
 from oloproof.providers.text import BLOCK_FORMAT, block
 
@@ -56,19 +56,22 @@ LEGEND = {
 
 # The prompt for this made-up conversation is a part of every judge's fingerprint, so that a
 # change in how evidence is shown counts as a change of judge.
-_TURN = Turn(
-    index=2,
-    asked="<é>\n",
-    answer="a",
-    tool_calls=[{"id": "i", "name": "n", "arguments": {}, "result": "r"}],
-    retrieval={"query": "q", "candidates": [{"doc_id": "d", "text": "t"}]},
+_FIRST, _TURN = (
+    Turn(
+        index=index,
+        asked="<é>\n",
+        answer="a",
+        tool_calls=[{"id": "i", "name": "n", "arguments": {}, "result": "r"}],
+        retrieval={"query": "q", "candidates": [{"doc_id": "d", "text": "t"}]},
+    )
+    for index in (1, 2)
 )
 SPECIMEN = Subject(
     input={"goal": "g", "turns": ["1", "2", "3"]},
     expected="e",
     output=_TURN.reply,
     conversation=Conversation(
-        turns=(attrs.evolve(_TURN, index=1), _TURN), declared_turns=3, truncated=True, ended="x"
+        turns=(_FIRST, _TURN), declared_turns=3, truncated=True, ended="x"
     ),
 )
 
