@@ -103,7 +103,8 @@ def bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: P
                 for arm in candidates:
                     key = suite.name, arm.system, case.id, case.repeat
                     stale.append(Stale(key, case, trial.recording, again, run_id, old.system))
-            trial = _with_verdicts(trial, void, fresh)
+            if void or any(judgment not in trial.judgments for judgment in fresh):
+                trial = _with_verdicts(trial, void, fresh)
         trials[case.key] = trial
 
     evaluators = {**before, **same, **replaced}

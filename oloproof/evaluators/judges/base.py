@@ -70,9 +70,7 @@ SPECIMEN = Subject(
     input={"goal": "g", "turns": ["1", "2", "3"]},
     expected="e",
     output=_TURN.reply,
-    conversation=Conversation(
-        turns=(_FIRST, _TURN), declared_turns=3, truncated=True, ended="x"
-    ),
+    conversation=Conversation(turns=(_FIRST, _TURN), declared_turns=3, truncated=True, ended="x"),
 )
 
 
