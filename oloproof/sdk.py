@@ -8,54 +8,54 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from oloproof.engine.budget import check_priced
-from oloproof.engine.execution import Execution, planned_keys
+from oloproof.engine.coordinator import Coordinator, planned_keys
 from oloproof.engine.followups import after_the_plan, before_the_plan
-from oloproof.engine.interpreter import collecting_rarely, switching_rarely
 from oloproof.engine.job import Job, Opener, Session
 from oloproof.engine.journal import Journal, SplitJournal, joined, new_info, store_failed_start
 from oloproof.engine.plan import Plan, is_finished, make_plan
+from oloproof.engine.player import Player
+from oloproof.engine.project_files import OPENED
 from oloproof.engine.registry import Registry
-from oloproof.engine.results import pair_up, result_of
+from oloproof.engine.results import result_of
 from oloproof.engine.resume import check_version, find_resumable, versions
-from oloproof.engine.schedule import Schedule
-from oloproof.engine.settings import NUMBERS, Settings, read_numbers
+from oloproof.engine.settings import NUMBERS, RunRequest, Settings, read_numbers
 from oloproof.engine.sources import open_dataset
-from oloproof.engine.stop import Stop
-from oloproof.engine.terms import Terms
+from oloproof.engine.threads import Stop, collecting_rarely, switching_rarely
 from oloproof.engine.views import ComparedEvaluation, Evaluation, evaluation
-from oloproof.engine.work import Work
 from oloproof.evaluators.catalog import BUILT_IN_TYPES
 from oloproof.gate.policy import Policy, load_policy
-from oloproof.gate.targets import find_targets
+from oloproof.model.case import TrialKey
 from oloproof.model.entries import Finished
 from oloproof.model.errors import OloproofError, SetupError, describe
-from oloproof.model.redaction import redactor
 from oloproof.model.run import Run
-from oloproof.model.usage import Usage
 from oloproof.model.words import suggest
 from oloproof.model.yaml_file import Located
-from oloproof.providers import Models
+from oloproof.privacy import Masker
 from oloproof.store.config import Config, read_config, read_prices, read_redact
 from oloproof.store.project import Project, StoredRun
-from oloproof.store.validations import read_validations
 from oloproof.systems.function import System
 
 _Path = str | os.PathLike[str]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _STORED = "What finished is stored"
-_OPTIONS = (*NUMBERS, "name", "stops_on", "user", "judge", "cache", "store", "prices", "redact")
+_OPTIONS = (
+    *NUMBERS,
+    *("name", "format", "stops_on", "user", "judge", "cache", "store", "prices", "redact"),
+)
+
+# A script reads its prompts before it calls us, and a resume must know of those files too.
+OPENED.listen(keep_reads=True)
 
 
 def _minding_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Store a call that fails to start, so that `latest` cannot mean the run before it.
 
-    Our own errors are also redacted, since an uncaught one is printed.
+    Our own errors are also masked, since an uncaught one is printed.
     """
 
     @functools.wraps(function)
@@ -66,16 +66,15 @@ def _minding_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
             store: Any = named.get("store")
             project = Project.find(store)
             has_run = _STORED in "".join(getattr(error, "__notes__", ()))
-            is_ours = isinstance(error, OloproofError)
             if not (has_run or named.get("resume")):
-                store_failed_start(project.store, str(error) if is_ours else describe(error))
-            if is_ours:
-                # The error may be that the patterns themselves cannot be read.
-                with contextlib.suppress(OloproofError):
-                    error.args = (
-                        redactor(_patterns(read_config(project.root), named))(str(error)),
-                    )
-            raise
+                why = str(error) if isinstance(error, OloproofError) else describe(error)
+                store_failed_start(project.store, why)
+            masker = Masker()
+            # The error may be that the patterns themselves cannot be read.
+            with contextlib.suppress(OloproofError):
+                masker = Masker(_patterns(read_config(project.root), named))
+            with masker.errors():
+                raise
 
     return minding
 
@@ -100,16 +99,14 @@ def evaluate(
 
     `system` is an `@system` function; or a class, function or generator function that opens a
     fresh session; or None, to score the dataset's recorded answers. `baseline` is a stored run
-    or a bundle. The options are `name` (the suite's), `stops_on`, `repeats`, `user`, `judge`,
-    `judge_concurrency`, `timeout`, `confirm`, `shrink`, `seed`, `max_conversations`, `max_cost`,
-    `prices`, `redact`, `cache` and `store`, as in pytest.
+    or a bundle. The options are `name` (the suite's), `format`, `stops_on`, `repeats`, `user`,
+    `judge`, `judge_concurrency`, `timeout`, `confirm`, `shrink`, `seed`, `max_conversations`,
+    `max_cost`, `prices`, `redact`, `cache` and `store`, as in pytest.
     """
     script = _Script(dataset, evaluators, policy, {**options, "concurrency": concurrency})
     project = script.project
     earlier = find_resumable(project, resume) if resume else None
     before = None if baseline is None else project.resolve(os.fspath(baseline), as_baseline=True)
-    if earlier is not None and before is not None and before.run.id == earlier.id:
-        raise SetupError(f"baseline {baseline} is the run being resumed; give the baseline's id")
     run = script.execute({_name(system, "default"): system}, before, earlier, Journal(project))
     result = result_of(project, script.stored(run), script.policy, before)
     project.note_gate(result)
@@ -168,6 +165,7 @@ class _Script:
     def __init__(self, dataset: Any, evaluators: Any, policy: Any, options: dict[str, Any]) -> None:
         for name in options.keys() - set(_OPTIONS):
             raise SetupError(f'there is no argument "{name}"; {suggest(name, _OPTIONS)}')
+        OPENED.listen(keep_reads=True)
         self._options = options
         self.project = Project.find(options.get("store"))
         config = read_config(self.project.root)
@@ -177,48 +175,16 @@ class _Script:
             **read_numbers(options, str),
         )
         self.policy: Policy | None = None if policy is None else load_policy(policy)
-        self._dataset = open_dataset(dataset, Path(), self.project)
+        self._dataset = open_dataset(dataset, Path(), self.project, format=options.get("format"))
         registry = Registry()
         registry.add_types(BUILT_IN_TYPES, "oloproof")
         self._evaluators = registry.resolve(evaluators)
         if not self._evaluators:
             raise SetupError("evaluators is empty, so there is nothing to measure")
-        self._models = Models(
-            options.get("judge"),
-            self.project.store if options.get("cache", True) else None,
-            prices=self._settings.prices,
-            on_usage=self._spend,
-        )
-        self._execution: Execution | None = None
-        self._outlook: list[str] = []
-
-    def _spend(self, usage: Usage) -> None:
-        if self._execution is not None:
-            self._execution.add(usage)
+        self._warnings: list[str] = []
 
     def stored(self, run: Run) -> StoredRun:
-        return StoredRun(run, notes=tuple(self._outlook))
-
-    def _plans(self, systems: Mapping[str, Any]) -> dict[str, Plan]:
-        """Each system's plan. They differ only where one system is the recorded answers."""
-        plans: dict[bool, Plan] = {}
-        for system in systems.values():
-            if (recorded := system is None) not in plans:
-                plans[recorded] = make_plan(
-                    self._options.get("name", "default"),
-                    self._dataset,
-                    self._evaluators,
-                    self._models,
-                    systems=tuple(systems),
-                    stops_on=self._options.get("stops_on", ()),
-                    recorded=recorded,
-                    repeats=self._settings.repeats or 1,
-                    user=self._options.get("user"),
-                )
-            plans[recorded].check(system)
-        if self._settings.max_cost is not None:
-            check_priced(self._models.unpriced())
-        return {name: plans[system is None] for name, system in systems.items()}
+        return StoredRun(run, notes=tuple(self._warnings))
 
     def execute(
         self,
@@ -227,82 +193,93 @@ class _Script:
         earlier: Run | None,
         journal: Journal,
     ) -> Run:
-        """The candidate is the last of the systems."""
+        """Make the run. The candidate is the last of the systems."""
         openers = {name: _opener(system) for name, system in systems.items()}
-        plans = self._plans(systems)
-        plan = list(plans.values())[-1]
-        suite = plan.suite
-        terms = Terms(settings=self._settings, policy=self.policy, earlier=earlier)
-        planned = Run(info=new_info(redact=self._settings.redact), suites=(suite,))
-        pairing = pair_up(planned.arms(), baseline, self.policy, planned.info)
-        find_targets(self.policy or Policy(), pairing)
-        read_validations(self.project.root)
-        trials = {trial.key: trial for trial in (earlier.trials if earlier else ())}
-        known = versions(trials.values())
-        for name, system in systems.items():
-            if isinstance(system, System):
-                check_version(name, system.version, known.get((suite.name, name), frozenset()))
-        finished = {key for key, trial in trials.items() if is_finished(suite, trial)}
-        selected = [key for key in planned_keys([suite]) if key not in finished]
+        request = RunRequest(settings=self._settings, policy=self.policy, earlier=earlier)
         stop = Stop()
-        execution = self._execution = Execution(
-            self.project, terms, [suite], baseline, stop, selected=selected, journal=journal
+        coordinator = Coordinator(self.project, request, stop, journal)
+        player = Player(
+            self.project,
+            request,
+            coordinator,
+            stop,
+            judge=self._options.get("judge"),
+            cache=self._options.get("cache", True),
         )
-        schedule = Schedule(self._settings, stop)
-
-        def jobs() -> Iterator[tuple[Job, Opener]]:
-            for case in terms.in_order(suite):
-                for name in systems:
-                    job = Job(plans[name], name, case, execution)
-                    job.versions = known.get((suite.name, name), frozenset())
-                    if job.key in finished:
-                        continue
-                    if job.key in trials:
-                        job.take_over(trials[job.key])
-                    yield job, openers[name]
-
-        def admit(job: Job) -> bool:
-            return execution.admit(job.key, job.needs_adapter)
-
-        def play_again(extra: list[Job]) -> Iterator[Job]:
-            for job in extra:
-                job.plan = plans[job.system]
-            return schedule.play(((job, openers[job.system]) for job in extra), lambda _: True)
-
-        work = Work(
-            project=self.project,
-            terms=terms,
-            plans={suite.name: plan},
-            models=self._models,
-            schedule=schedule,
-            keeper=execution,
-            play=play_again,
-        )
-        try:
-            self._outlook = execution.outlook()
-            for warning in self._outlook:
+        plans = self._plans(systems, player)
+        suite = list(plans.values())[-1].suite
+        coordinator.check([suite], baseline)
+        trials = earlier.trials if earlier else ()
+        for (_, name), known in versions(trials).items():
+            if isinstance(system := systems.get(name), System):
+                check_version(name, system.version, known)
+        finished = {trial.key for trial in trials if is_finished(suite, trial)}
+        selected = {key for key in planned_keys([suite]) if key not in finished}
+        coordinator.open([suite], selected)
+        with stop.on_error():
+            self._warnings = coordinator.hopeless_rules()
+            for warning in self._warnings:
                 logging.getLogger("oloproof").warning("oloproof: %s", warning)
-            before_the_plan(work)
-            execution.watch_for_early_stop()
-            with (
-                collecting_rarely(len(selected)),
-                switching_rarely(min(len(selected), self._settings.concurrency)),
-                _progress(suite.systems[-1], len(selected)) as advance,
-            ):
-                for job in schedule.play(jobs(), admit, stops_early=terms.stops_early):
-                    advance()
-                    if terms.stops_early:
-                        execution.add(Finished(job.key))
-            after_the_plan(work)
-        except BaseException as error:
-            stop.fail(error)
-        schedule.close()
-        self._models.close()
-        run = execution.close([*self._models.notes, *schedule.notes])
+            _play(player, plans, openers, selected)
+        run = coordinator.close(player.close())
         if stop.error is not None:
             stop.error.add_note(f'{_STORED}; go on with resume="{run.id}".')
             raise stop.error
         return run
+
+    def _plans(self, systems: Mapping[str, Any], player: Player) -> dict[str, Plan]:
+        """Each system's plan. They differ only where one system is the recorded answers."""
+        plans: dict[bool, Plan] = {}
+        for system in systems.values():
+            if (recorded := system is None) not in plans:
+                plans[recorded] = make_plan(
+                    self._options.get("name", "default"),
+                    self._dataset,
+                    self._evaluators,
+                    player.models,
+                    systems=tuple(systems),
+                    stops_on=self._options.get("stops_on", ()),
+                    recorded=recorded,
+                    repeats=self._settings.repeats or 1,
+                    user=self._options.get("user"),
+                )
+            plans[recorded].check(system)
+            player.add_plan(plans[recorded])
+        return {name: plans[system is None] for name, system in systems.items()}
+
+
+def _play(
+    player: Player,
+    plans: Mapping[str, Plan],
+    openers: Mapping[str, Opener],
+    selected: Collection[TrialKey],
+) -> None:
+    """Play the selected trials, with the work before and after. The mappings are by system."""
+    request = player.request
+    (suite,) = (plan.suite for plan in player.plans.values())
+
+    def planned() -> Iterator[tuple[Job, Opener]]:
+        for case in request.in_order(suite):
+            for name, plan in plans.items():
+                if (suite.name, name, *case.key) in selected:
+                    yield player.planned_job(plan, name, case), openers[name]
+
+    def play_again(jobs: list[Job]) -> Iterator[Job]:
+        for job in jobs:
+            job.plan = plans[job.system]
+        return player.schedule.play(((job, openers[job.system]) for job in jobs), player.admit)
+
+    before_the_plan(player, play_again)
+    with (
+        collecting_rarely(len(selected)),
+        switching_rarely(min(len(selected), request.settings.concurrency)),
+        _progress(suite.systems[-1], len(selected)) as advance,
+    ):
+        for job in player.schedule.play(planned(), player.admit, stops_early=request.stops_early):
+            advance()
+            if request.stops_early:
+                player.coordinator.add(Finished(job.key))
+    after_the_plan(player, play_again)
 
 
 def _opener(system: Any) -> Opener:

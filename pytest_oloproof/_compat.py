@@ -78,11 +78,10 @@ def prepare_again(item: pytest.Function) -> None:
     item._initrequest()
 
 
-def run_unreported(item: pytest.Item, following: Any) -> pytest.TestReport:
-    """Set an item up, call it and tear it down. Gives the teardown's report, and logs none."""
-    reports = runner.runtestprotocol(item, log=False, nextitem=following)
+def run_unreported(item: pytest.Item, following: Any) -> None:
+    """Set an item up, call it and tear it down. Its reports are made, and none is logged."""
+    runner.runtestprotocol(item, log=False, nextitem=following)
     item._report_sections.clear()
-    return reports[-1]
 
 
 def finalize_last(item: pytest.Item, finalizer: Callable[[], None]) -> bool:
@@ -135,6 +134,9 @@ def replace_suspended_stream(capture: Any, patch: pytest.MonkeyPatch, stream: An
 
 
 def ini_value(config: pytest.Config, name: str) -> str:
+    """A setting of pytest's configuration as text, which is empty where there is no such one."""
+    if name not in config._parser._inidict:
+        return ""
     try:
         return str(config.getini(name))
     except (TypeError, pytest.UsageError):

@@ -1,22 +1,29 @@
-"""Keep what a conversation prints with its own item, whichever item pytest has reached."""
+"""What pytest captures and reports of a conversation: kept with its own item, and masked."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pytest
 
+from oloproof.engine.job import Job
+from oloproof.privacy import Masker
+from oloproof.reports.wording import printable
 from pytest_oloproof import _compat
 
 Printed = list[tuple[str, str]]
 """Pieces of text, each after the name of its stream."""
 
 PRINTED: contextvars.ContextVar[Printed] = contextvars.ContextVar("oloproof_printed")
+
+_COLOUR = re.compile(r"(\x1b\[[\d;]*m)")
 
 
 class _Stream:
@@ -61,3 +68,57 @@ def report_printed(item: pytest.Item, printed: Printed, when: str) -> None:
     pieces = [printed.pop(0) for _ in range(len(printed))]
     for name in ("stdout", "stderr") if pieces else ():
         item.add_report_section(when, name, "".join(text for own, text in pieces if own == name))
+
+
+class MaskedReports:
+    """Masks what pytest has gathered, before the terminal, JUnit or any other plugin sees it."""
+
+    def __init__(self, config: pytest.Config, patterns: Sequence[str]) -> None:
+        self._config = config
+        self.job: Job | None = None
+        """The job of the item of ours whose reports are being made."""
+        self._masker = Masker(patterns)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        job = self.job
+        if job is None or report.nodeid != job.node_id:
+            return
+        if not (report.longrepr or report.sections or report.user_properties):
+            return
+        if self._masker.patterns:
+            # The masker then knows the values of which pytest shows only a piece.
+            self._masker.record((job.case, job.trial))
+        report.user_properties = [
+            (name, value if self._shown(str(value)) == str(value) else self._shown(str(value)))
+            for name, value in report.user_properties
+        ]
+        report.sections = [(title, self._shown(text)) for title, text in report.sections]
+        self._mask_failure(report)
+        if hasattr(report, "wasxfail"):
+            report.wasxfail = self._shown(report.wasxfail)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._mask_failure(report)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
+        text = str(warning_message.message)
+        if self._masker.text(text) != text:
+            warning_message.message = self._masker.text(text)
+
+    def _mask_failure(self, report: Any) -> None:
+        if isinstance(report.longrepr, tuple):
+            report.longrepr = (*report.longrepr[:2], self._shown(report.longrepr[2]))
+        elif report.longrepr and self._shown(report.longreprtext) != report.longreprtext:
+            report.longrepr = self._shown(report.longreprtext)
+
+    def _shown(self, text: str) -> str:
+        """Masked, and unable to drive a terminal. Colours stay only where pytest uses its own."""
+        masked = self._masker.text(text)
+        reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        if not getattr(reporter, "hasmarkup", False):
+            return printable(masked)
+        pieces = _COLOUR.split(masked)
+        return "".join(one if _COLOUR.fullmatch(one) else printable(one) for one in pieces)

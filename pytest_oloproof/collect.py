@@ -2,35 +2,44 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import copy
+import inspect
 import itertools
+import os
+import textwrap
+import traceback
 from collections.abc import Generator, Iterator
 from types import FunctionType
 from typing import Any
 
+import attrs
+import pluggy
 import pytest
 
-from oloproof.engine.budget import check_priced
-from oloproof.engine.interpreter import collecting_rarely
-from oloproof.engine.job import Job, Sink
+from oloproof.engine.job import Job
 from oloproof.engine.plan import Plan, is_finished, make_plan, shard_of
-from oloproof.engine.reach import does_nothing
-from oloproof.engine.resume import versions
+from oloproof.engine.player import Player
+from oloproof.engine.registry import Registry
 from oloproof.engine.sources import open_dataset
-from oloproof.engine.terms import Terms
+from oloproof.engine.threads import collecting_rarely
 from oloproof.evaluators.fingerprint import fingerprint_of_body
 from oloproof.model.case import TrialKey
 from oloproof.model.errors import OloproofError, SetupError, describe
-from oloproof.model.masking import Masker
+from oloproof.model.run import Suite
 from oloproof.model.spec import BODY, EvaluatorSpec
 from oloproof.model.words import suggest
-from oloproof.providers import Models
-from pytest_oloproof import _compat, async_fixtures
-from pytest_oloproof.adapter import Fixtures
-from pytest_oloproof.async_fixtures import FixtureLoops
-from pytest_oloproof.hookcalls import Registries, plugin_name
-from pytest_oloproof.manifest import Manifest, Problem
+from oloproof.privacy import Masker
+from pytest_oloproof import _compat
+from pytest_oloproof.fixtures import (
+    FixtureLoops,
+    Fixtures,
+    backend_id,
+    is_our_fixture,
+    needed_for_async,
+    on_one_backend,
+)
 from pytest_oloproof.options import Options
 
 JOB = pytest.StashKey[Job]()
@@ -40,6 +49,7 @@ _ARGUMENTS = (
     "dataset",
     "evaluators",
     "name",
+    "format",
     "stops_on",
     "recorded",
     "repeats",
@@ -48,27 +58,44 @@ _ARGUMENTS = (
 )
 
 
+@attrs.frozen
+class Problem:
+    """An error that stops the run."""
+
+    message: str
+    exit_code: int
+
+    def as_error(self) -> OloproofError:
+        kind = SetupError if self.exit_code == SetupError.exit_code else OloproofError
+        return kind(self.message)
+
+
+@attrs.frozen(kw_only=True)
+class Manifest:
+    """What was collected, as it was before any selection. It is plain data, for xdist."""
+
+    suites: tuple[Suite, ...]
+    is_idle: bool
+    """Whether nothing of any suite was selected."""
+    partial: bool
+    selected: dict[str, TrialKey]
+    """By node id."""
+    problem: Problem | None
+    collection_failed: bool
+    result_hooks: tuple[str, ...]
+
+
 class Collection:
-    def __init__(
-        self,
-        config: pytest.Config,
-        options: Options,
-        terms: Terms,
-        models: Models,
-        sink: Sink,
-        loops: FixtureLoops,
-    ) -> None:
+    """Makes the plan of each marked test, and the job of each of its items."""
+
+    def __init__(self, config: pytest.Config, options: Options, player: Player) -> None:
         self.items: dict[TrialKey, pytest.Function] = {}
         """Every planned item, selected or not."""
+        self.loops = FixtureLoops()
         self._config = config
         self._options = options
-        self._terms = terms
-        self._models = models
-        self._sink = sink
-        self._loops = loops
-        self._earlier = {t.key: t for t in terms.earlier.trials} if terms.earlier else {}
-        self._versions = versions(self._earlier.values())
-        self._registries = Registries(config, options)
+        self._player = player
+        self._offers = _Offers(config, options)
         self._plans: dict[str, Plan] = {}
         """By the node id of the marked function."""
         self._parametrizing: Plan | None = None
@@ -77,11 +104,6 @@ class Collection:
         self._problem: Problem | None = None
         self._until_the_end = contextlib.ExitStack()
         config.add_cleanup(self._until_the_end.close)
-
-    @property
-    def plans(self) -> dict[str, Plan]:
-        """By suite."""
-        return {plan.suite.name: plan for plan in self._plans.values()}
 
     def collect(
         self, collector: pytest.Collector, name: str, function: FunctionType, mark: pytest.Mark
@@ -96,7 +118,7 @@ class Collection:
             yield
             return []
         needs = ["case"] if plan.recordings is not None else ["case", "adapter"]
-        needs += async_fixtures.needed_by(collector, function)
+        needs += needed_for_async(collector, function)
         self._until_the_end.enter_context(collecting_rarely(len(plan.suite.cases)))
         self._parametrizing = plan
         try:
@@ -107,8 +129,9 @@ class Collection:
         if not isinstance(items, list):
             return []
         try:
-            items = async_fixtures.on_one_backend(items)
+            items = on_one_backend(items)
             self._plans[where] = self._make_jobs(plan, items, mark)
+            self._player.add_plan(self._plans[where])
         except OloproofError as error:
             self.refuse(where, error)
             return []
@@ -142,26 +165,35 @@ class Collection:
         name = given.pop("name", None) or name
         if not isinstance(name, str):
             raise SetupError(f"name must be a string; found {name!r}")
-        evaluators = self._registries.visible_from(collector).resolve(given.pop("evaluators", None))
+        evaluators = self._offers.evaluators(collector).resolve(given.pop("evaluators", None))
         if self._options.settings.repeats and not given.get("recorded"):
             given["repeats"] = self._options.settings.repeats
+        formats = self._offers.all_from(collector.ihook.pytest_oloproof_dataset_formats)
         try:
-            dataset = open_dataset(source, collector.path.parent, self._options.project)
+            dataset = open_dataset(
+                source,
+                collector.path.parent,
+                self._options.project,
+                format=given.pop("format", None),
+                plugins=formats,
+            )
         except OloproofError:
             raise
         except Exception as error:
             raise OloproofError(f"the dataset's rows raised {describe(error)}") from error
         parts = {"test body": fingerprint_of_body(function)[:12]}
-        has_asserts = not does_nothing(function)
         body = EvaluatorSpec(
             criterion=name, type_name=BODY, fingerprint=parts["test body"], parts=parts
         )
-        plan = make_plan(
-            name, dataset, evaluators, self._models, body=body, has_asserts=has_asserts, **given
+        return make_plan(
+            name,
+            dataset,
+            evaluators,
+            self._player.models,
+            body=body,
+            has_asserts=not _is_empty(function),
+            **given,
         )
-        if self._options.settings.max_cost is not None:
-            check_priced(self._models.unpriced())
-        return plan
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
@@ -185,7 +217,7 @@ class Collection:
         named = mark.kwargs.get("parallel_fixtures", ())
         fixtures = Fixtures(items[0], named, recorded=plan.recordings is not None)
         if any(map(fixtures.is_async, fixtures.behind_adapter)):
-            self._loops.watch(self._config)
+            self.loops.watch(self._config)
         names = [_system_of(item) for item in items]
         systems = tuple(dict.fromkeys(names))
         if len(items) != len(systems) * len(plan.suite.cases):
@@ -196,12 +228,8 @@ class Collection:
             case: Any = item.callspec.params["case"]
             if fixtures.case_is_used:  # What one item changes in its row must not reach another.
                 case = item.callspec.params["case"] = copy.deepcopy(case)
-            job = Job(plan, system, case, self._sink, item.nodeid)
+            job = self._player.planned_job(plan, system, case, item.nodeid)
             job.has_teardown = fixtures.has_teardown
-            job.body_is_self_contained = fixtures.body_is_self_contained
-            job.versions = self._versions.get((plan.suite.name, system), job.versions)
-            if stored := self._earlier.get(job.key):
-                job.take_over(stored)
             item.stash[JOB] = job
             item.stash[FIXTURES] = fixtures
             self.items[job.key] = item
@@ -210,18 +238,31 @@ class Collection:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
         # Outermost, so that no other plugin selects or reorders after us.
+        if any("::" in argument for argument in self._config.args):
+            self._forget_unnamed_suites(items)
         yield
-        if self._options.settings.shard is not None or self._earlier:
+        request = self._player.request
+        if request.settings.shard is not None or request.earlier:
             self._set_aside_others(items)
-        if self._terms.stops_early:
+        if request.stops_early:
             try:
                 self._put_in_seeded_order(items)
             except OloproofError as error:
                 self.refuse("--oloproof-seed", error)
 
+    def _forget_unnamed_suites(self, items: list[pytest.Item]) -> None:
+        """pytest looks through a whole file to find a test that is named by its id.
+
+        The file's other suites were no more asked for than those of other files. One that `-k` or
+        a plugin deselects stays in the run, where the gate finds that it was not played.
+        """
+        named = {item.stash[JOB].plan.suite.name for item in items if JOB in item.stash}
+        for name in self._player.plans.keys() - named:
+            del self._player.plans[name]
+
     def _set_aside_others(self, items: list[pytest.Item]) -> None:
         shard = self._options.settings.shard or (1, 1)
-        mine = {name: shard_of(plan.suite, shard) for name, plan in self.plans.items()}
+        mine = {name: shard_of(plan.suite, shard) for name, plan in self._player.plans.items()}
         kept = []
         aside = []
         for item in items:
@@ -241,8 +282,8 @@ class Collection:
         """Items move only among neighbours with the same wider fixtures, which thus stay few."""
         places = {
             (name, *case.key): place
-            for name, plan in self.plans.items()
-            for place, case in enumerate(self._terms.in_order(plan.suite))
+            for name, plan in self._player.plans.items()
+            for place, case in enumerate(self._player.request.in_order(plan.suite))
         }
 
         def place_of(item: pytest.Item) -> int:
@@ -267,13 +308,12 @@ class Collection:
     def manifest(self, session: pytest.Session) -> Manifest:
         selected = {item.nodeid: item.stash[JOB].key for item in session.items if JOB in item.stash}
         chosen = {*selected.values(), *self._set_aside}
-        suites = sorted((plan.suite for plan in self._plans.values()), key=lambda s: s.name)
-        active = {key[0] for key in chosen}
-        planned = sum(len(s.cases) * len(s.systems) for s in suites if s.name in active)
+        suites = [plan.suite for _, plan in sorted(self._player.plans.items())]
+        planned = sum(len(suite.cases) * len(suite.systems) for suite in suites)
         hooks = self._config.hook.pytest_oloproof_result.get_hookimpls()
         return Manifest(
             suites=tuple(suites),
-            idle=tuple(suite.name for suite in suites if suite.name not in active),
+            is_idle=not chosen,
             partial=len(chosen) < planned,
             selected=selected,
             problem=self._problem,
@@ -291,8 +331,19 @@ def stretch_of(item: Any) -> object:
     return item.parent, [(name, indices[name]) for name in item.stash[FIXTURES].wide_parameters]
 
 
-def is_our_fixture(definition: Any) -> bool:
-    return definition is not None and definition.func.__module__ == "pytest_oloproof.plugin"
+def _is_empty(function: FunctionType) -> bool:
+    """Whether a test's body is only `pass`, `...` or a docstring, and so cannot fail."""
+    if hasattr(function, "__wrapped__"):
+        return False
+    try:
+        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError):
+        return False
+    return isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef) and all(
+        isinstance(statement, ast.Pass)
+        or (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant))
+        for statement in definition.body
+    )
 
 
 def _share_location(items: list[pytest.Function]) -> None:
@@ -306,7 +357,7 @@ def _share_location(items: list[pytest.Function]) -> None:
 
 def _system_of(item: pytest.Function) -> str:
     ids = list(_compat.parameter_ids(item)[1:])
-    if (backend := async_fixtures.backend_id(item, ids)) is not None:
+    if (backend := backend_id(item, ids)) is not None:
         ids.remove(backend)
     return "-".join(ids) or "default"
 
@@ -322,3 +373,64 @@ def _using_fixtures(function: FunctionType, names: list[str]) -> Iterator[None]:
         del vars(function)["pytestmark"]
         if marks is not None:
             vars(function)["pytestmark"] = marks
+
+
+def plugin_name(config: pytest.Config, implementation: pluggy.HookImpl) -> str:
+    name = implementation.plugin_name
+    if os.path.isabs(name):  # A conftest.py is registered under its path.
+        name = os.path.relpath(name, config.rootpath)
+    return f'plugin "{name}"'
+
+
+def call_hook(caller: pluggy.HookCaller, config: pytest.Config, /, **arguments: Any) -> Any:
+    """Call one of our hooks, and name the plugin in any error."""
+    try:
+        return caller(**arguments)
+    except (Exception, SystemExit) as error:
+        owners = {
+            getattr(one.function, "__code__", None): plugin_name(config, one)
+            for one in caller.get_hookimpls()
+        }
+        # A wrapper's frame is in the traceback too, so the innermost plugin is the one to blame.
+        codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        owner = next((owners[code] for code in reversed(codes) if code in owners), "a plugin")
+        raise SetupError(f"{owner} failed in {caller.name}: {describe(error)}") from error
+
+
+class _Offers:
+    """What plugins, and the conftest.py files above a test file, offer to its suites."""
+
+    def __init__(self, config: pytest.Config, options: Options) -> None:
+        self._config = config
+        self._listed = options.config.evaluators
+        self._known: dict[tuple[pluggy.HookImpl, ...], Registry] = {}
+
+    def evaluators(self, node: pytest.Collector) -> Registry:
+        types = node.ihook.pytest_oloproof_evaluator_types
+        configured = node.ihook.pytest_oloproof_evaluators
+        key = (*types.get_hookimpls(), *configured.get_hookimpls())
+        if key not in self._known:
+            registry = Registry()
+            for found, owner in self._lists(types):
+                registry.add_types(found, owner)
+            for found, owner in self._lists(configured, config=self._config):
+                registry.add_evaluators(found, owner)
+            if self._listed is not None:
+                registry.add_listed(self._listed, self._config.rootpath)
+            self._known[key] = registry
+        return self._known[key]
+
+    def all_from(self, caller: pluggy.HookCaller) -> tuple[Any, ...]:
+        return tuple(one for found, _ in self._lists(caller) for one in found)
+
+    def _lists(self, caller: pluggy.HookCaller, **arguments: Any) -> Iterator[tuple[Any, str]]:
+        """Each plugin's list with its name, in the order in which they were registered."""
+        results = call_hook(caller, self._config, **arguments)[::-1]
+        plain = [one for one in caller.get_hookimpls() if not (one.wrapper or one.hookwrapper)]
+        owners = [plugin_name(self._config, one) for one in plain]
+        if len(owners) != len(results):  # One gave None, or a wrapper changed the results.
+            owners = [" or ".join(owners)] * len(results)
+        for found, owner in zip(results, owners, strict=True):
+            if not isinstance(found, list | tuple):
+                raise SetupError(f"{owner}: {caller.name} must return a list; found {found!r:.100}")
+            yield found, owner

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from oloproof.datasets import DatasetFormat
     from oloproof.evaluators import Evaluator
     from oloproof.model.result import Result
 
@@ -23,6 +24,15 @@ def pytest_oloproof_evaluator_types() -> list[type[Evaluator]] | None:
 @pytest.hookspec
 def pytest_oloproof_evaluators(config: pytest.Config) -> list[Evaluator] | None:
     """Return configured evaluators. Each runs where a marker names its criterion."""
+
+
+@pytest.hookspec
+def pytest_oloproof_dataset_formats() -> list[DatasetFormat] | None:
+    """Return dataset formats. The marker's `format=` may name one.
+
+    Each has a `name`; `claims(row)`, which says whether a row of a file is in that format; and
+    `read(rows)`, which is given the rows of one file that it claimed, and yields native rows.
+    """
 
 
 @pytest.hookspec

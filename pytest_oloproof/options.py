@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from argparse import Namespace
 from pathlib import Path
 
 import attrs
@@ -12,16 +13,19 @@ import pytest
 
 from oloproof.engine.settings import NUMBERS, Settings, read_numbers
 from oloproof.model.errors import SetupError
+from oloproof.reports.files import clear_report
 from oloproof.store.config import Config, read_config
 from oloproof.store.project import STORE, Project
 from pytest_oloproof import _compat
-from pytest_oloproof.plugin import INI_TWINS, REPORTS
 
+_REPORTS = ("json", "html", "markdown")
 _DRY = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test", "help")
 
 
 @attrs.frozen(kw_only=True)
 class Options:
+    """What the command line, pytest's configuration and oloproof.yaml ask for."""
+
     project: Project
     config: Config
     settings: Settings
@@ -41,7 +45,7 @@ class Options:
 
     @property
     def is_concurrent(self) -> bool:
-        return max(self.settings.concurrency, self.settings.judge_concurrency or 1) > 1
+        return self.settings.width > 1
 
 
 def _flag(name: str) -> str:
@@ -52,13 +56,25 @@ def is_dry(config: pytest.Config) -> bool:
     return any(getattr(config.option, name, False) for name in _DRY)
 
 
+def _report_paths(config: pytest.Config, given: Namespace) -> dict[str, Path]:
+    paths = {kind: getattr(given, f"oloproof_{kind}") for kind in _REPORTS}
+    here = config.invocation_params.dir
+    return {kind: here / os.path.expanduser(path) for kind, path in paths.items() if path}
+
+
+def clear_reports(config: pytest.Config, given: Namespace) -> None:
+    """Do this before anything can be refused, or an earlier run's report would stand for this."""
+    for kind, path in _report_paths(config, given).items():
+        clear_report(path, _flag(kind))
+
+
 def read_options(config: pytest.Config) -> Options:
     option = config.option
     here = config.invocation_params.dir
 
     def given(name: str) -> str | None:
         value: str | None = getattr(option, f"oloproof_{name}")
-        if value is None and name in INI_TWINS:
+        if value is None:
             return _compat.ini_value(config, f"oloproof_{name}") or None
         return value
 
@@ -66,9 +82,14 @@ def read_options(config: pytest.Config) -> Options:
         # An unset variable in a CI script must not switch the gate off.
         if name.startswith("oloproof_") and value == "":
             raise SetupError(f"{_flag(name.removeprefix('oloproof_'))} is empty; give it a value")
+    if option.oloproof_shard and option.oloproof_policy:
+        raise SetupError(
+            "a shard sees only some of the cases, so it cannot decide a policy; drop "
+            "--oloproof-policy here, and when every shard is exported run: oloproof merge DIR... "
+            f"&& oloproof gate latest --policy {shlex.quote(option.oloproof_policy)}"
+        )
     store = (here if option.oloproof_store else config.rootpath) / (given("store") or STORE)
     file = read_config(config.rootpath)
-    reports = {name: given(name) for name in REPORTS}
     return Options(
         project=Project(config.rootpath, store),
         config=file,
@@ -81,7 +102,7 @@ def read_options(config: pytest.Config) -> Options:
         policy=given("policy"),
         baseline=given("baseline"),
         resume=given("resume"),
-        reports={name: here / os.path.expanduser(path) for name, path in reports.items() if path},
+        reports=_report_paths(config, option),
         judge=given("judge"),
         cache=not option.oloproof_no_cache,
         dry=is_dry(config),

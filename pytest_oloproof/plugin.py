@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from collections.abc import Generator
 from pathlib import Path
 from types import FunctionType
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from pytest_oloproof.collect import Collection
 
 _COLLECTION = pytest.StashKey["Collection"]()
+_IS_LOADED = pytest.StashKey[bool]()
 
 _OPTIONS = {
     "policy": ("PATH", "decide the run by this policy, and exit on its gate"),
@@ -38,8 +40,7 @@ _OPTIONS = {
     "judge": ("PROVIDER:/MODEL", "the model for judges that name none"),
     "store": ("DIR", "where runs are kept (default: .oloproof in the root directory)"),
 }
-REPORTS = ("json", "html", "markdown")
-INI_TWINS = ("concurrency", "judge_concurrency", "timeout", "judge", "store")
+_INI_TWINS = ("concurrency", "judge_concurrency", "timeout", "judge", "store")
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -50,7 +51,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("oloproof", "evaluation of chat assistants")
     for name, (metavar, text) in _OPTIONS.items():
         group.addoption(f"--oloproof-{name}", metavar=metavar, help=text)
-        if (twin := name.replace("-", "_")) in INI_TWINS:
+        if (twin := name.replace("-", "_")) in _INI_TWINS:
             parser.addini(f"oloproof_{twin}", text)
     group.addoption(
         "--oloproof-no-cache",
@@ -63,25 +64,92 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "oloproof(dataset, *, evaluators=None, name=None, stops_on=(), recorded=False, "
-        "repeats=1, user=None, parallel_fixtures=()): play each conversation of the dataset "
-        "against the `adapter` fixture, as one test item, and evaluate it",
+        "oloproof(dataset, *, evaluators=None, name=None, format=None, stops_on=(), "
+        "recorded=False, repeats=1, user=None, parallel_fixtures=()): play each conversation of "
+        "the dataset against the `adapter` fixture, as one test item, and evaluate it",
     )
-    options = vars(config.option).items()
-    if any(name.startswith("oloproof_") and value is not None for name, value in options):
+    if _has_our_options(config.option):
         activate(config)
+
+
+def _has_our_options(given: Namespace) -> bool:
+    options = vars(given).items()
+    return any(name.startswith("oloproof_") and value is not None for name, value in options)
+
+
+def _load(config: pytest.Config) -> None:
+    """Prepare to import the library, and watch from now on which files the project opens."""
+    if _IS_LOADED not in config.stash:
+        config.stash[_IS_LOADED] = True
+        from pytest_oloproof._compat import spare_our_modules
+
+        spare_our_modules(config)
+        from oloproof.engine.project_files import OPENED
+
+        OPENED.listen()
 
 
 def activate(config: pytest.Config) -> Collection:
     """Load and register the rest of the plugin, once."""
-    if _COLLECTION not in config.stash:
-        from pytest_oloproof._compat import spare_our_modules
+    if _COLLECTION in config.stash:
+        return config.stash[_COLLECTION]
+    _load(config)
+    from oloproof.model.errors import OloproofError
+    from pytest_oloproof.controller import refuse_to_start
 
-        spare_our_modules(config)
-        from pytest_oloproof.activation import register_parts
-
-        config.stash[_COLLECTION] = register_parts(config)
+    try:
+        config.stash[_COLLECTION] = _register_parts(config)
+    except OloproofError as error:
+        refuse_to_start(config, used_store(config), error)
     return config.stash[_COLLECTION]
+
+
+def _register_parts(config: pytest.Config) -> Collection:
+    """A plain run has every part. Under xdist the controller decides, and the workers play."""
+    from oloproof.engine.player import Player
+    from oloproof.engine.threads import Stop
+    from pytest_oloproof.capture import MaskedReports
+    from pytest_oloproof.collect import Collection
+    from pytest_oloproof.controller import Controller
+    from pytest_oloproof.options import clear_reports, is_dry, read_options
+    from pytest_oloproof.reporting import Reporting
+    from pytest_oloproof.runner import RunLoop, Runner
+    from pytest_oloproof.xdist.worker import Worker
+
+    is_worker = hasattr(config, "workerinput")
+    if not (is_worker or is_dry(config)):
+        clear_reports(config, config.option)
+    options = read_options(config)
+    stop = Stop()
+    link = Worker(config, options, stop) if is_worker else Controller(config, options, stop)
+    player = Player(
+        options.project,
+        link.request,
+        link,
+        stop,
+        judge=options.judge,
+        cache=options.cache,
+        check_keys=not options.dry,
+    )
+    collection = Collection(config, options, player)
+    masked = MaskedReports(config, options.settings.redact)
+    runner = Runner(options, player, collection.loops, masked)
+    parts = {
+        "collection": collection,
+        "runner": runner,
+        "outcomes": runner.outcomes,
+        "masked-reports": masked,
+        "controller": link,
+    }
+    if isinstance(link, Controller):
+        parts["reporting"] = reporting = Reporting(config, options, link)
+        link.publish = reporting.publish
+    handed = link.items if isinstance(link, Worker) else None
+    # The last to be registered is the outermost, so playing has ended before the run is decided.
+    parts["loop"] = RunLoop(options, player, link, collection, runner, handed)
+    for name, part in parts.items():
+        config.pluginmanager.register(part, f"oloproof-{name}")
+    return collection
 
 
 def used_store(config: pytest.Config) -> Path | None:
@@ -94,6 +162,9 @@ def used_store(config: pytest.Config) -> Path | None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    given = early_config.known_args_namespace
+    if _has_our_options(given):
+        _load(early_config)  # A conftest.py may import the application, which reads its prompts.
     try:
         return (yield)
     except Exception:
@@ -101,11 +172,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
             from oloproof.engine.journal import store_failed_start
 
             store_failed_start(store, "a conftest.py could not be loaded")
-        for kind in REPORTS:
-            if path := getattr(early_config.known_args_namespace, f"oloproof_{kind}", None):
-                from oloproof.reports.files import clear_report
+        if _has_our_options(given):
+            from pytest_oloproof.options import clear_reports
 
-                clear_report(Path(path).expanduser(), f"--oloproof-{kind}")
+            clear_reports(early_config, given)
         raise
 
 
@@ -144,7 +214,12 @@ def pytest_exception_interact(node: pytest.Item | pytest.Collector, call: Any, r
 def pytest_configure_node(node: Any) -> None:
     from pytest_oloproof.xdist.channels import Channels
 
-    Channels.of(node.config, activate).connect(node)
+    plugins = node.config.pluginmanager
+    channels = plugins.get_plugin("oloproof-channels")
+    if channels is None:
+        channels = Channels(node.config, activate, used_store)
+        plugins.register(channels, "oloproof-channels")
+    channels.connect(node)
 
 
 def pytest_oloproof_evaluator_types() -> list[Any]:

@@ -1,31 +1,215 @@
 """The work before and after the planned trials, which needs the evaluators or the application.
 
-One playing process does it, on the main thread, from a briefing by the process that decides.
+Before them, a resumed system's version is read, and judges and a stored baseline are brought up to
+date. After them, pairs are judged, regressions are confirmed and failures are shrunk. One playing
+process does all this, on the main thread, from a briefing by the coordinator.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
+from collections.abc import Iterable, Iterator
 
-from oloproof.engine import rejudging, replays
-from oloproof.engine.schedule import Halted
-from oloproof.engine.work import Work
+from oloproof.engine import rejudging
+from oloproof.engine.coordinator import Briefing
+from oloproof.engine.job import Job
+from oloproof.engine.plan import is_finished
+from oloproof.engine.player import PlayAgain, Player
+from oloproof.engine.results import result_of
+from oloproof.engine.resume import unfinished_replays, versions
+from oloproof.engine.threads import Halted
+from oloproof.model.case import Case, Recording, Trial, TrialKey
+from oloproof.model.entries import RunBuilder
+from oloproof.model.errors import OloproofError
+from oloproof.model.failures import FailureGroup
+from oloproof.model.followups import Replay
+from oloproof.model.run import Run
+from oloproof.store.project import StoredRun
 
 
-def before_the_plan(work: Work) -> None:
+def before_the_plan(player: Player, play: PlayAgain) -> None:
     with contextlib.suppress(Halted):
-        briefing = work.keeper.briefing()
-        replays.check_versions(work, briefing)
-        rejudging.measure_judges(work, briefing)
-        rejudging.reevaluate_baseline(work, briefing)
+        briefing = player.coordinator.briefing()
+        _check_versions(player, play, briefing)
+        rejudging.measure_judges(player, briefing)
+        rejudging.reevaluate_baseline(player, briefing)
+    player.coordinator.prepared()
 
 
-def after_the_plan(work: Work) -> None:
+def after_the_plan(player: Player, play: PlayAgain) -> None:
     """Each step is briefed anew, since it builds on the one before."""
+    brief = player.coordinator.briefing
     with contextlib.suppress(Halted):
-        if any(plan.pairwise for plan in work.plans.values()):
-            rejudging.compare_pairs(work, work.keeper.briefing())
-        if work.terms.most_replays:
-            replays.confirm(work, work.keeper.briefing())
-        if work.terms.settings.shrink and not work.schedule.stop.halted:
-            replays.shrink_failures(work, work.keeper.briefing())
+        if any(plan.pairwise for plan in player.plans.values()):
+            rejudging.compare_pairs(player, brief())
+        if player.request.most_replays:
+            _confirm(player, play, brief())
+        if player.request.settings.shrink and not player.stop.halted:
+            _shrink_failures(player, play, brief())
+
+
+def _check_versions(player: Player, play: PlayAgain, briefing: Briefing) -> None:
+    """A system with nothing left to play would otherwise never show that it has changed."""
+    trials = {trial.key: trial for trial in briefing.run.trials}
+    playing = {key[:2] for key in briefing.selected if key not in trials}
+    examples = {key[:2]: key for key, trial in trials.items() if trial.recording.version}
+    jobs = [
+        player.extra_job(examples[arm], versions=known, only_version=True)
+        for arm, known in versions(trials.values()).items()
+        if arm in examples and arm not in playing and player.plans[arm[0]].recordings is None
+    ]
+    for job in play(jobs):
+        if job.trial is not None:
+            player.stop.fail(
+                OloproofError(
+                    f'cannot resume: the version of system "{job.system}" cannot be read, '
+                    f"since its adapter failed with {job.trial.recording.error}"
+                )
+            )
+
+
+class _Replayer:
+    """Makes and plays a run's replays. Each is stored as it goes, as a planned trial is."""
+
+    def __init__(self, player: Player, play: PlayAgain, run: Run) -> None:
+        self._player = player
+        self._play = play
+        self._versions = versions(run.trials)
+        self._last_numbers: collections.Counter[TrialKey] = collections.Counter()
+        for one in (*run.replays, *run.shrink_plays):
+            self._last_numbers[one.key] = max(self._last_numbers[one.key], one.number or 0)
+
+    def job(self, key: TrialKey, stored: Replay | None = None, shorter: Case | None = None) -> Job:
+        """A new replay, or the rest of a stored one."""
+        if stored is None:
+            self._last_numbers[key] += 1
+        job = self._player.extra_job(
+            key,
+            shorter,
+            replay=stored.number if stored else self._last_numbers[key],
+            is_shortened=shorter is not None,
+            versions=self._versions.get(key[:2], frozenset()),
+        )
+        if stored is not None:
+            job.take_over(stored.trial)
+        return job
+
+    def play(self, jobs: list[Job]) -> Iterator[Replay]:
+        """Raises `Halted` at a cap. Under one, a batch is paid for before the next is admitted."""
+        player = self._player
+        settings = player.request.settings
+        size = settings.concurrency if settings.is_capped else len(jobs) or 1
+        for start in range(0, len(jobs), size):
+            batch = jobs[start : start + size]
+            admitted = [
+                job
+                for job in batch
+                if player.coordinator.admit(None, job.needs_adapter, not job.is_shortened)
+            ]
+            for job in self._play(admitted):
+                if player.stop.halted:
+                    raise Halted
+                if job.trial is None:
+                    job.answered(Recording(error="it was skipped, or a fixture failed"))
+                assert job.trial is not None
+                job.secure()
+                yield Replay(trial=job.trial, number=job.replay)
+            if player.stop.halted or len(admitted) < len(batch):
+                raise Halted
+
+
+def _confirm(player: Player, play: PlayAgain, briefing: Briefing) -> None:
+    """Play each case that seems to have regressed again, until it passes or runs out."""
+    from oloproof.gate.regressions import suspects
+
+    request = player.request
+    # Where the policy counts no regressions, or a shard has none, every pass rate counts.
+    policy = request.policy if request.counts_regressions else None
+    replayer = _Replayer(player, play, briefing.run)
+    builder = RunBuilder(briefing.run)
+    played = collections.Counter(replay.key[:3] for replay in briefing.run.replays)
+    jobs = [replayer.job(one.key, one) for one in unfinished_replays(briefing.run)]
+    while True:
+        builder.extend(replayer.play(jobs))
+        # Pairing takes time in proportion to the run, so it is done once for a whole round.
+        jobs = [
+            replayer.job(key)
+            for key in suspects(policy, player.pairing(briefing, builder.build()))
+            if played[key[:3]] < request.most_replays and player.plans[key[0]].recordings is None
+        ]
+        if not jobs:
+            return
+        played.update(job.key[:3] for job in jobs)
+
+
+def _shrink_failures(player: Player, play: PlayAgain, briefing: Briefing) -> None:
+    from oloproof.diagnosis.shrink import shrink_targets
+
+    run = briefing.run
+    baseline = briefing.baseline or briefing.live_baseline
+    result = result_of(player.project, StoredRun(run), player.request.policy, baseline)
+    trials = {trial.key: trial for trial in run.trials}
+    done = {(one.key, one.criterion) for one in run.shrunk}
+    live = {arm.suite.name: arm.system for arm in result.arms if arm.is_baseline}
+    targets = shrink_targets(result, player.request.settings.shrink)
+    if result.failure_groups and not targets:
+        need = "a failing script of two or more turns, and no simulated user"
+        player.note(f"nothing was shrunk: that takes {need}")
+    scripts = _ShorterScripts(player, _Replayer(player, play, run), run.shrink_plays)
+    for group in targets:
+        key = group.example
+        if (key, group.criterion) not in done and player.plans[key[0]].recordings is None:
+            system = None if briefing.baseline else live.get(key[0])
+            _shrink_one(player, scripts, group, trials[key], system)
+
+
+class _ShorterScripts:
+    """Plays the scripts that shrinking tries.
+
+    The search makes the same choices from the same results. So a resume retraces it with the
+    stored plays, in their order, and pays only from where they end.
+    """
+
+    def __init__(self, player: Player, replayer: _Replayer, stored: Iterable[Replay]) -> None:
+        self._player = player
+        self._replayer = replayer
+        self._stored: dict[tuple[TrialKey, str | None], list[Replay]] = {}
+        for one in stored:
+            self._stored.setdefault((one.key, one.shorter_script), []).append(one)
+
+    def play(self, suite: str, system: str, case: Case) -> Trial:
+        key = (suite, system, *case.key)
+        waiting = self._stored.get((key, case.content_digest))
+        stored = waiting.pop(0) if waiting else None
+        if stored and is_finished(self._player.plans[suite].suite, stored.trial):
+            return stored.trial
+        (replay,) = self._replayer.play([self._replayer.job(key, stored, case)])
+        return replay.trial
+
+
+def _shrink_one(
+    player: Player,
+    scripts: _ShorterScripts,
+    group: FailureGroup,
+    trial: Trial,
+    baseline: str | None,
+) -> None:
+    from oloproof.diagnosis.shrink import shrink
+
+    case = player.case(trial.key)
+    play = functools.partial(scripts.play, trial.suite, trial.system)
+    play_baseline = functools.partial(scripts.play, trial.suite, baseline) if baseline else None
+    try:
+        shrunk = shrink(case, trial, group, play, play_baseline)
+    except (Halted, OloproofError) as error:
+        # Shrinking only explains a result, so its own troubles must not change one.
+        if isinstance(problem := player.stop.error or error, OloproofError):
+            player.note(f"shrinking stopped: {problem}")
+            player.stop.error = None
+        raise Halted from None
+    if shrunk is None:
+        player.note(f"{case.id} was not shrunk: no shorter script kept failing in the same way")
+    else:
+        player.coordinator.add(shrunk)

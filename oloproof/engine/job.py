@@ -7,26 +7,33 @@ thread throughout. Only judges of the transcript may run after the teardown.
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import queue
+import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 
 from oloproof.engine.plan import Bound, Plan, is_settled, outstanding
-from oloproof.engine.reach import is_self_contained
 from oloproof.engine.resume import check_version
 from oloproof.evaluators.apply import apply
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
 from oloproof.model.entries import Entry, Judgments, SecondPlay
-from oloproof.model.errors import OloproofError, describe
-from oloproof.model.followups import Fault
-from oloproof.model.spec import BODY
+from oloproof.model.errors import OloproofError, SetupError, describe
+from oloproof.model.followups import Fault, Replay
+from oloproof.model.spec import BODY, EvaluatorSpec
+from oloproof.systems.function import System
 from oloproof.systems.play import Play, version_of
 from oloproof.systems.waiter import Waiter
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+_WORTH_A_WRITE = 0.002
+"""A conversation of fewer seconds called no model, and is stored with the next batch."""
 
 
 class Sink(Protocol):
@@ -38,14 +45,38 @@ class Sink(Protocol):
         """Return once what was added would survive a kill."""
 
 
-class Unstored:
-    """The sink of a job outside the plan, whose trial is read from the job itself."""
+class UsedSessions:
+    """Stops a run in which one session is given to two conversations. Any thread may use it.
 
-    def add(self, entry: Entry) -> None:
-        pass
+    The history that leaks from one into the next can hide a fault as well as cause one.
+    """
 
-    def flush(self) -> None:
-        pass
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._kept: dict[int, object] = {}
+        """Those to which no weak reference can be made. Keeping one keeps its id from reuse."""
+
+    def claim(self, adapter: object) -> None:
+        session = adapter.__self__ if inspect.ismethod(adapter) else adapter
+        is_function = inspect.isroutine(session) or isinstance(session, functools.partial)
+        if is_function or isinstance(session, System | type):
+            return
+        if not (callable(adapter) or hasattr(adapter, "ask")):
+            return  # It is no session at all, and is refused as that.
+        if getattr(session, "reusable", False) is True:
+            return
+        with self._lock:
+            if id(session) in self._alive or id(session) in self._kept:
+                raise SetupError(
+                    f"one {type(session).__name__} object was given to two conversations, so the "
+                    "first one's history would reach the second; make a new one for each, or set "
+                    "`reusable = True` on it if it keeps nothing or is reset in between"
+                )
+            try:
+                self._alive[id(session)] = session
+            except TypeError:
+                self._kept[id(session)] = session
 
 
 class NotTheAdapter(Exception):
@@ -82,6 +113,8 @@ Opener = Callable[[Session], Any]
 
 @attrs.define(eq=False)
 class Job:
+    """One system on one case: a planned trial, a replay of one, or a look at a version."""
+
     plan: Plan
     system: str
     case: Case
@@ -91,10 +124,10 @@ class Job:
     """What there is so far, which may come from the run being resumed."""
     versions: frozenset[str | None] = frozenset()
     """The system's versions in the run being resumed."""
-    has_teardown: bool = False
-    """Set where pytest, and not the session, holds a teardown."""
-    body_is_self_contained: bool = False
-    """Whether the test's body is known not to look at the application."""
+    replay: int | None = None
+    """The number of the replay that this is."""
+    is_shortened: bool = False
+    """Whether this replay is of a shorter script, which explains a failure and decides nothing."""
     only_version: bool = False
     """The adapter is opened to check its version, and is asked nothing."""
     loop: AbstractEventLoop | None = None
@@ -104,12 +137,15 @@ class Job:
     """What made the case missing."""
     teardown_error: BaseException | None = None
     first_play: Trial | None = None
+    """The stored trial that is being played again, since what it lacks needs a session."""
 
     # The schedule keeps these, for a job that it plays on another thread.
     submitted: bool = False
     evaluated: bool = False
     closed: bool = False
     dropped: bool = False
+    has_teardown: bool = False
+    """Set where pytest, and not the session, holds a teardown."""
     errands: queue.SimpleQueue[Callable[[], None] | None] | None = None
     """Set to keep the session open, running what is put here, until None is put."""
 
@@ -118,23 +154,19 @@ class Job:
         return self.plan.suite.name, self.system, self.case.id, self.case.repeat
 
     @property
+    def is_planned(self) -> bool:
+        return self.replay is None and not self.only_version
+
+    @property
     def needs_adapter(self) -> bool:
         return self.trial is None and self.plan.recordings is None
 
     def take_over(self, stored: Trial) -> None:
         """Go on from a stored trial, or play it again if what is left needs its session."""
-        evaluators = {spec.criterion: evaluator for evaluator, spec in self.plan.checks}
 
-        def can_do_without_session(spec: Any) -> bool:
-            if spec.transcript_only or self.plan.recordings is not None:
-                return True
-            if spec.type_name == BODY and not self.plan.suite.has_asserts:
-                return True
-            if stored.had_teardown:
-                return False
-            if spec.type_name == BODY:
-                return self.body_is_self_contained
-            return is_self_contained(evaluators[spec.criterion])
+        def can_do_without_session(spec: EvaluatorSpec) -> bool:
+            is_empty = spec.type_name == BODY and not self.plan.suite.has_asserts
+            return spec.transcript_only or is_empty or self.plan.recordings is not None
 
         left = list(outstanding(self.plan.suite, stored))
         # A masked answer is not what the application said, so nothing more can be asked of it.
@@ -149,7 +181,7 @@ class Job:
         self.session = self.session or Session(self)
         return self.session
 
-    def converse(self, opener: Opener) -> Recording | None:
+    def converse(self, opener: Opener, used: UsedSessions) -> Recording | None:
         """Set up, take every turn and read the end state. The session stays open."""
         session = self.open()
         try:
@@ -167,9 +199,13 @@ class Job:
         except BaseException as error:
             return session.play.lost(error)
         check_version(self.system, session.play.version, self.versions)
-        return None if self.only_version else session.play.run(adapter)
+        if self.only_version:
+            return None
+        used.claim(adapter)
+        return session.play.run(adapter)
 
     def answered(self, recording: Recording) -> None:
+        """Make the trial of a conversation, and store it."""
         session = self.session
         self.exception = session.play.exception if session else None
         self.trial = Trial(
@@ -179,21 +215,30 @@ class Job:
             repeat=self.case.repeat,
             recording=recording,
             node_id=self.node_id,
-            had_teardown=self.has_teardown or bool(session and session.has_teardown),
         )
-        if self.first_play is None:
-            self.sink.add(self.trial)
-            return
-        # Whatever counted against the first play still does, or an interrupt could undo it.
+        if self.first_play is not None:
+            self.trial = self._with_first_plays_faults(self.first_play, self.trial)
+        if self.replay is not None:
+            script = self.case.content_digest if self.is_shortened else None
+            self.sink.add(Replay(trial=self.trial, number=self.replay, shorter_script=script))
+        elif self.is_planned:
+            self.sink.add(self.trial if self.first_play is None else SecondPlay(self.trial))
+
+    def _with_first_plays_faults(self, first: Trial, second: Trial) -> Trial:
+        """Whatever counted against the first play still does, or an interrupt could undo it."""
         specs = {spec.criterion: spec for spec in self.plan.suite.evaluators}
-        kept = [
-            judgment
-            for judgment in self.first_play.judgments
-            if is_settled(specs[judgment.criterion], judgment)
-        ]
-        if any(not (judgment.passed or judgment.excluded) for judgment in kept):
-            self.trial = self.first_play if recording.error else self.trial.judged(kept)
-        self.sink.add(SecondPlay(self.trial))
+        kept = [one for one in first.judgments if is_settled(specs[one.criterion], one)]
+        if all(judgment.passed or judgment.excluded for judgment in kept):
+            return second
+        return first if second.recording.error else second.judged(kept)
+
+    def secure(self) -> None:
+        """Store the trial now, if a kill would lose money with it or let a resume retry a fault."""
+        trial = self.trial
+        if trial is None:
+            return
+        if (trial.recording.seconds or 0) >= _WORTH_A_WRITE or trial.failed or trial.missing:
+            self.sink.flush()
 
     def check(self) -> None:
         """Apply the evaluators that may look at the application."""
@@ -238,7 +283,7 @@ class Job:
     def add(self, judgments: list[Judgment]) -> None:
         if judgments and self.trial is not None:
             self.trial = self.trial.judged(judgments)
-            self.sink.add(Judgments(self.key, tuple(judgments)))
+            self.sink.add(Judgments(self.key, tuple(judgments), self.replay))
 
     def discard(self, cause: str) -> None:
         """Make every value missing, whatever was measured or is still to be."""
@@ -250,8 +295,8 @@ class Job:
                 places[spec.criterion, None] = None
         self.add([Judgment(criterion=name, turn=turn, error=cause) for name, turn in places])
 
-    def close(self) -> None:
-        """Tear down. An error here is an ordinary failure, and the result is kept."""
+    def close(self, *, interrupted: bool = False) -> None:
+        """Tear down. An error here is an ordinary failure, unless Ctrl-C may have caused it."""
         session = self.session
         self.session = None
         if session is None:
@@ -261,18 +306,24 @@ class Job:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            self.teardown_failed(error)
+            if not interrupted:
+                self.teardown_failed(error)
         finally:
             session.wait.close()
 
     def teardown_failed(self, error: BaseException) -> None:
         self.teardown_error = error
-        if self.node_id is None:
-            self.sink.add(Fault(f'case "{self.case.id}" failed in its teardown: {describe(error)}'))
+        self.fault("failed in its teardown", describe(error))
+
+    def fault(self, what: str, cause: str = "") -> None:
+        """Keep an ordinary failure with the run, where no resume can undo it."""
+        if self.is_shortened or self.only_version:
+            return
+        if self.replay is not None:
+            text = f'a replay of case "{self.case.id}" {what}'
+        elif self.node_id is None:
+            text = f'case "{self.case.id}" {what}: {cause}'
         else:
-            self.sink.add(teardown_fault(self.node_id))
+            text = f"{self.node_id} {what}"  # pytest shows the cause, and tells of it again.
+        self.sink.add(Fault(text, key=self.key))
         self.sink.flush()  # A kill must not lose it, since a resume keeps the trial.
-
-
-def teardown_fault(node_id: str) -> Fault:
-    return Fault(f"{node_id} failed in its teardown")

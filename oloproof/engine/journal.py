@@ -1,23 +1,126 @@
-"""Where an execution's entries are stored: as one run, or as two for a comparison."""
+"""How a run's entries reach the store: queued by any thread, masked, and appended in batches."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import datetime
 import os
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
+from oloproof.engine.project_files import ProjectFiles
+from oloproof.engine.threads import Stop
 from oloproof.model.case import Trial
-from oloproof.model.entries import Entry, Judgments, SecondPlay, entry_json
+from oloproof.model.entries import (
+    Assistant,
+    Entry,
+    Judgments,
+    Loaded,
+    SecondPlay,
+    describing_once,
+    entry_json,
+)
 from oloproof.model.errors import StoreError
 from oloproof.model.run import Run, RunInfo, Status
-from oloproof.model.secrets import mask_keys
+from oloproof.privacy import Masker, holds_key, mask_keys
 from oloproof.store.project import Project
 from oloproof.store.runs import FILE_NAME, RunStore
+
+Batch = Sequence[tuple[Entry, str]]
+"""Entries, each with its JSON."""
+
+_INTERVAL = 0.02
+"""Where nobody asks for a flush, an entry waits for at most twice these seconds."""
+
+
+class Outbox:
+    """The one way out of a job, to the journal or to the xdist controller. Keys are masked here.
+
+    Adding is nearly free, so that thousands of conversations never queue for the disk.
+    """
+
+    def __init__(self, deliver: Callable[[Batch], None], root: Path, stop: Stop) -> None:
+        self._deliver = deliver
+        self._files = ProjectFiles(root)
+        self._stop = stop
+        self._queue: collections.deque[Entry] = collections.deque()
+        self._described: set[str] = set()
+        self._is_open = False
+        self._closed = threading.Event()
+        self._flushed_at = 0.0
+        self.lock = threading.RLock()
+        """Held during a delivery, so that whatever `deliver` keeps can be read safely."""
+
+    def open(self) -> None:
+        """Begin to deliver. What was added before has waited for this."""
+        self._is_open = True
+        self._stop.start_thread(self._flush_often, "oloproof-outbox")
+
+    def add(self, entry: Entry) -> None:
+        self._queue.append(entry)
+
+    def flush(self) -> None:
+        """Return when everything added so far is delivered. A failure stops the run."""
+        with self.lock:
+            if not (self._queue and self._is_open):
+                return
+            self._flushed_at = time.monotonic()
+            entries = [self._queue.popleft() for _ in range(len(self._queue))]
+            try:
+                # An answer is never stored without the files that had a part in it.
+                if files := self._files.news():
+                    entries.insert(0, Loaded(files))
+                self._deliver(self._encoded(_joined(entries)))
+            except Exception as error:
+                self._is_open = False  # Later entries could refer to those that were lost.
+                self._stop.fail(error)
+
+    def _encoded(self, entries: list[Entry]) -> Batch:
+        described = set(self._described)
+        batch = [(one, entry_json(one)) for one in describing_once(entries, described)]
+        if holds_key("".join(text for _, text in batch)):
+            # Masking comes first, so that each recording knows if its own instructions changed.
+            described = set(self._described)
+            masked = map(Masker().record, entries)
+            batch = [(one, entry_json(one)) for one in describing_once(masked, described)]
+        self._described = described
+        return batch
+
+    def close(self) -> None:
+        """Deliver what is queued. Whatever is added from now on is dropped."""
+        with self.lock:
+            if self._is_open and (files := self._files.news()):
+                self.add(Loaded(files))
+            self.flush()
+            self._is_open = False
+            self._closed.set()
+
+    def _flush_often(self) -> None:
+        while not self._closed.wait(_INTERVAL):
+            if time.monotonic() - self._flushed_at >= _INTERVAL:
+                self.flush()
+
+
+def _joined(entries: list[Entry]) -> list[Entry]:
+    """Judgments become part of their trial's entry where both are in one batch."""
+    joined: list[Entry] = []
+    places: dict[object, int] = {}
+    for entry in entries:
+        if isinstance(entry, Judgments) and entry.replay is None and entry.key in places:
+            trial = joined[places[entry.key]]
+            assert isinstance(trial, Trial)
+            joined[places[entry.key]] = trial.judged(entry.judgments)
+            continue
+        if isinstance(entry, Trial) and entry.recording.error is None:
+            places[entry.key] = len(joined)
+        joined.append(entry)
+    return joined
 
 
 def new_info(**fields: Any) -> RunInfo:
@@ -35,6 +138,8 @@ def store_failed_start(folder: Path, why: str) -> None:
 
 
 class Journal:
+    """The stored run to which entries are appended."""
+
     def __init__(self, project: Project) -> None:
         self._project = project
         self._store: RunStore | None = None
@@ -52,7 +157,7 @@ class Journal:
         assert self._store is not None
         self._store.set_blocked(run_id, True)
 
-    def append(self, batch: Sequence[tuple[Entry, str]]) -> None:
+    def append(self, batch: Batch) -> None:
         assert self._store is not None
         self._store.append([text for _, text in batch])
 
@@ -106,11 +211,13 @@ class SplitJournal(Journal):
         self._baseline.open(baseline, resumed=resumed)
         super().open(candidate, resumed=resumed)
 
-    def append(self, batch: Sequence[tuple[Entry, str]]) -> None:
-        old = []
+    def append(self, batch: Batch) -> None:
+        old: list[tuple[Entry, str]] = []
         new = []
         for entry, text in batch:
             own = entry.trial if isinstance(entry, SecondPlay) else entry
+            if isinstance(entry, Assistant):
+                old.append((entry, text))
             if isinstance(own, Trial | Judgments) and own.key[1] == self._name:
                 old.append((entry, entry_json(renamed(entry, self._stored_name))))
             else:

@@ -45,9 +45,11 @@ def merge(shards: Sequence[tuple[str, Run]]) -> Run:
     stopped = [run.info for run in runs if run.info.status is Status.INCOMPLETE]
     commits = {run.info.revision.commit for run in runs if run.info.revision}
     if len(commits) > 1:
-        notes.append(
-            f"the shards ran on different commits: {some(c[:12] for c in sorted(commits))}"
+        raise SetupError(
+            f"the shards ran on different commits ({some(c[:12] for c in sorted(commits))}); "
+            "run them all on one"
         )
+    _check_files(shards)
     info = new_info(
         status=Status.INCOMPLETE if stopped else Status.COMPLETE,
         capped=stopped[0].capped if stopped and all(one.capped for one in stopped) else None,
@@ -57,10 +59,24 @@ def merge(shards: Sequence[tuple[str, Run]]) -> Run:
         failed_tests=tuple(dict.fromkeys(name for run in runs for name in run.info.failed_tests)),
         usage=sum((run.info.usage for run in runs), Usage()),
         notes=tuple(dict.fromkeys(notes)),
-        prices=first.info.prices,
+        prices={model: price for run in runs for model, price in run.info.prices.items()},
         redact=tuple(dict.fromkeys(pattern for run in runs for pattern in run.info.redact)),
         revision=first.info.revision,
     )
     builder = RunBuilder(Run(info=info, suites=first.suites, trials=trials))
     builder.extend(entry for run in runs for entry in follow_ups(run))
     return builder.build()
+
+
+def _check_files(shards: Sequence[tuple[str, Run]]) -> None:
+    """Shards that loaded different code are no sample of one application."""
+    written = {path for _, run in shards for path, digest in run.files.items() if digest is None}
+    first_seen: dict[str, tuple[str, str | None]] = {}
+    for name, run in shards:
+        for path in sorted(run.files.keys() - written):
+            other, digest = first_seen.setdefault(path, (name, run.files[path]))
+            if digest != run.files[path]:
+                raise SetupError(
+                    f"{name} does not belong with {other}: {path} differs between them; "
+                    "run every shard on the same code"
+                )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from oloproof.engine.plan import is_finished, is_settled
+from oloproof.engine.project_files import changed_files
 from oloproof.model.case import Trial
 from oloproof.model.errors import SetupError
 from oloproof.model.followups import Reevaluation, Replay
@@ -20,7 +22,7 @@ Versions = dict[tuple[str, str], frozenset[str | None]]
 def find_resumable(project: Project, name: str) -> Run:
     """`latest` is the newest run and no other: an older one shows older code."""
     run = _newest(project) if name == "latest" else project.load(project.identify(name)[0])
-    if run.info.status is Status.STOPPED_EARLY:
+    if run.info.status is Status.STOPPED_EARLY and not run.info.shrinking_capped:
         raise SetupError(f"cannot resume {run.id}: it stopped early, with its gate decided")
     return run
 
@@ -30,7 +32,8 @@ def _newest(project: Project) -> Run:
     if runs:
         newest = project.load(runs[0].id)
         has_gaps = unfinished(newest) or any(one.left_out for one in newest.validations)
-        if newest.suites and (newest.info.status is Status.INCOMPLETE or has_gaps):
+        is_cut_short = newest.info.status is Status.INCOMPLETE or newest.info.shrinking_capped
+        if newest.suites and (is_cut_short or has_gaps):
             return newest
     older = [info.id for info in runs[1:] if info.status is Status.INCOMPLETE]
     if not older:
@@ -46,15 +49,18 @@ def unfinished(run: Run) -> int:
     suites = {suite.name: suite for suite in run.suites}
     trials = sum(not is_finished(suites[trial.suite], trial) for trial in run.trials)
     pairs = sum(pair.judgment.error is not None for pair in run.preferences)
-    last_replays = {replay.key: replay for replay in run.replays}.values()
-    replays = sum(is_wasted(run, replay) for replay in last_replays)
+    replays = len(unfinished_replays(run))
     return trials + pairs + replays + len(run.reevaluations) - len(settled_reevaluations(run))
 
 
-def is_wasted(run: Run, replay: Replay) -> bool:
-    """Whether a replay failed nothing, and would have passed but for a judge's error."""
-    suite = next(suite for suite in run.suites if suite.name == replay.trial.suite)
-    return not replay.trial.failed and not is_finished(suite, replay.trial)
+def unfinished_replays(run: Run) -> list[Replay]:
+    """Those that still wait for a verdict. One with no number cannot be given any."""
+    suites = {suite.name: suite for suite in run.suites}
+    return [
+        replay
+        for replay in run.replays
+        if replay.number and not is_finished(suites[replay.trial.suite], replay.trial)
+    ]
 
 
 def settled_reevaluations(run: Run) -> tuple[Reevaluation, ...]:
@@ -110,9 +116,17 @@ def difference(old: Sequence[Suite], new: Sequence[Suite]) -> str | None:
     return None
 
 
-def check_resumable(run: Run, suites: Sequence[Suite], shard: tuple[int, int] | None) -> None:
+def check_resumable(
+    run: Run, suites: Sequence[Suite], shard: tuple[int, int] | None, root: Path
+) -> None:
+    """Refuse to add results to a run that was made of other code or other cases."""
+    problems = []
+    if changed := changed_files(run.files, root):
+        problems.append(f"{some(changed)} changed since the run loaded it")
     if problem := difference(run.suites, suites):
-        raise SetupError(f"cannot resume {run.id}: {problem}; start a new run")
+        problems.append(problem)
+    if problems:
+        raise SetupError(f"cannot resume {run.id}: {', and '.join(problems)}; start a new run")
     if shard != run.info.shard:
         was = "no shard" if run.info.shard is None else "shard {}/{}".format(*run.info.shard)
         raise SetupError(f"cannot resume {run.id} as another shard: it was {was}")

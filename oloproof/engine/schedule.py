@@ -1,7 +1,7 @@
-"""What plays next, and on which thread: one for each conversation, and others for the judges.
+"""The driver of jobs: what plays next, on which thread, and for how long.
 
-The threads are daemons. One that outlives the timeout is given up and replaced, because Python
-can neither stop a hung call nor, otherwise, exit while one lasts.
+A job is played on the main thread, or ahead on a thread of its own while others judge. A thread
+that outlives the timeout is given up and replaced.
 """
 
 from __future__ import annotations
@@ -13,11 +13,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from oloproof.engine.hangs import exit_despite_hung_threads
-from oloproof.engine.job import Job, Opener, Unstored
+from oloproof.engine.job import Job, Opener, UsedSessions
 from oloproof.engine.settings import Settings
-from oloproof.engine.stop import Stop
-from oloproof.engine.threads import ThreadPool
+from oloproof.engine.threads import Alarm, Halted, Stop, ThreadPool, exit_despite_hung_threads
+from oloproof.model.case import Recording
 from oloproof.model.errors import TimedOut
 
 if TYPE_CHECKING:
@@ -37,7 +36,11 @@ class Schedule:
     def __init__(self, settings: Settings, stop: Stop) -> None:
         self.stop = stop
         self.notes: dict[str, None] = {}
+        """What the run's summary is to say, each thing once."""
+        self.alarm = Alarm(settings.timeout)
+        """The timeout on the main thread. It rings only once it is installed."""
         self._settings = settings
+        self._used = UsedSessions()
         self._players = ThreadPool(settings.concurrency, "oloproof-conversation", stop)
         self._judges = ThreadPool(
             settings.judge_concurrency or settings.concurrency, "oloproof-judge", stop
@@ -52,7 +55,7 @@ class Schedule:
 
     def window(self, position: int, *, stops_early: bool, stops_at_failure: bool = False) -> int:
         """How many jobs, from the one being waited for, may have been submitted."""
-        width = max(self._settings.concurrency, self._settings.judge_concurrency or 1)
+        width = self._settings.width
         if self._settings.is_capped:
             return width
         if stops_early:
@@ -61,6 +64,39 @@ class Schedule:
         if stops_at_failure:
             return 2 * width
         return max(1024, 4 * width)
+
+    def play_here(self, job: Job, opener: Opener, used_seconds: float) -> None:
+        """Play and evaluate a job on the main thread. The caller runs its body and closes it.
+
+        `used_seconds` is how much of the timeout its set-up has taken already.
+        """
+        if job.needs_adapter:
+            if (recording := self._converse_here(job, opener, used_seconds)) is None:
+                return
+            job.answered(recording)
+        job.check()
+        job.secure()
+        job.judge()
+        job.evaluated = True
+
+    def _converse_here(self, job: Job, opener: Opener, used_seconds: float) -> Recording | None:
+        session = job.open()
+        recording = None
+        try:
+            with contextlib.suppress(TimedOut), self.alarm.running(used_seconds):
+                recording = job.converse(opener, self._used)
+        except KeyboardInterrupt:
+            job.session = None  # Its task is still busy with the turn, and stopping must be quick.
+            session.play.abandon()
+            raise
+        finally:
+            self.alarm.clear()  # It may have rung just as it was being cleared.
+        if not self.alarm.rang:
+            return recording
+        if session.wait.task and (blocker := session.wait.task.blocker()):
+            self.notes[_blocked_loop(blocker)] = None
+        session.play.abandon()
+        return session.play.lost(self.alarm.error)
 
     def submit(self, job: Job, opener: Opener, *, urgent: bool = False) -> None:
         """An `urgent` job gets a thread even if later jobs' open sessions hold all the others."""
@@ -170,7 +206,7 @@ class Schedule:
 
         def task(index: int) -> None:
             result = None
-            with self._stopping_on_error():
+            with self.stop.on_error():
                 if not self.stop.halted:
                     result = function(items[index])
             results.put((index, result))
@@ -192,8 +228,8 @@ class Schedule:
         recording = None
         job.open()
         self._clocks[job] = started = time.monotonic()
-        with self._stopping_on_error():
-            recording = job.converse(opener)
+        with self.stop.on_error():
+            recording = job.converse(opener, self._used)
         if self._clocks.pop(job, None) is None:
             # It timed out. Its result is in, and nobody waits for its teardown.
             with contextlib.suppress(BaseException):
@@ -202,15 +238,13 @@ class Schedule:
         if recording is not None and recording.error is not None:
             self.stop.interrupted.wait(min(time.monotonic() - started, _INTERRUPT_DELAY))
         if recording is not None and not (job.dropped or self.stop.interrupted.is_set()):
-            with self._stopping_on_error():
+            with self.stop.on_error():
                 job.answered(recording)
                 job.check()
         is_kept_open = self._keep_open(job)
-        if self.stop.interrupted.is_set():
-            job.sink = Unstored()  # Ctrl-C may be why this teardown fails.
         self._clocks[job] = time.monotonic()
-        with self._stopping_on_error():
-            job.close()
+        with self.stop.on_error():
+            job.close(interrupted=self.stop.interrupted.is_set())
         if self._clocks.pop(job, None) is None:
             return True
         self._mark(job, closed=True, evaluated=not (is_kept_open or job.plan.judges))
@@ -221,7 +255,7 @@ class Schedule:
         if job.plan.judges:
             self._judges.give(lambda: self._judge(job))
         # One at a time, the next set-up may undo this conversation as surely as a teardown.
-        is_alone = self._settings.concurrency == 1 and not job.body_is_self_contained
+        is_alone = self._settings.concurrency == 1
         if job.errands is None or not (is_alone or job.has_teardown or job.open().has_teardown):
             return False
         self._mark(job, evaluated=not job.plan.judges)
@@ -230,14 +264,14 @@ class Schedule:
         return True
 
     def _judge(self, job: Job) -> None:
-        with self._stopping_on_error():
+        with self.stop.on_error():
             if not (job.dropped or self.stop.error):
                 job.judge()
         self._mark(job, evaluated=True)
 
     def _evaluate_stored(self, job: Job) -> None:
         if not (self.stop.halted or job.dropped):
-            with self._stopping_on_error():
+            with self.stop.on_error():
                 job.check()
                 job.judge()
         self._mark(job, evaluated=True, closed=True)
@@ -252,13 +286,6 @@ class Schedule:
         if job is self._awaited:
             self._wakes.put(None)
 
-    @contextlib.contextmanager
-    def _stopping_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.stop.fail(error)
-
     # The rest runs on the timeout's thread.
 
     def _watch(self) -> None:
@@ -267,13 +294,13 @@ class Schedule:
         while not self._closed.wait(min(timeout / 20, 0.1)):
             for job, started in self._clocks.copy().items():
                 if time.monotonic() - started > timeout:
-                    with self._stopping_on_error():
+                    with self.stop.on_error():
                         self._time_out(job, started, f"timed out after {timeout:g} s")
 
     def _time_out(self, job: Job, started: float, cause: str) -> None:
         session = job.session
         if session is not None and (task := session.wait.task) and (blocker := task.blocker()):
-            self.notes[blocked_loop(blocker)] = None
+            self.notes[_blocked_loop(blocker)] = None
             if blocker != session.wait.name and task.move():
                 if job in self._clocks:
                     self._clocks[job] = time.monotonic()
@@ -298,11 +325,7 @@ class Schedule:
         return True
 
 
-class Halted(Exception):
-    """The run stopped, for the reason in its `Stop`, before some work was done."""
-
-
-def blocked_loop(blocker: str) -> str:
+def _blocked_loop(blocker: str) -> str:
     return (
         f"{blocker} blocked the event loop that async sessions share; look for a sync call inside "
         "an `async def`, and await asyncio.to_thread(...) for it, or make the session sync"

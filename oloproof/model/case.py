@@ -168,8 +168,8 @@ class Trial:
     recording: Recording
     judgments: tuple[Judgment, ...] = ()
     node_id: str | None = None
-    had_teardown: bool = False
-    """Whether closing its session may have undone what the application did."""
+    assistant: str | None = None
+    """Only in a stored entry: the id under which its tools and instructions are stored."""
 
     @property
     def key(self) -> TrialKey:
@@ -195,5 +195,5 @@ class Trial:
             recording=self.recording,
             judgments=tuple(merged.values()),
             node_id=self.node_id,
-            had_teardown=self.had_teardown,
+            assistant=self.assistant,
         )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
 
 from oloproof.model.case import Judgment, Trial, TrialKey
-from oloproof.model.codec import compact_json, from_data, to_data
+from oloproof.model.codec import compact_json, digest, from_data, to_data
 from oloproof.model.followups import Fault, Preference, Reevaluation, Replay, Shrunk
 from oloproof.model.run import Run
 from oloproof.model.usage import Usage
@@ -53,8 +53,17 @@ class Loaded:
     files: dict[str, str | None]
 
 
+@attrs.frozen
+class Assistant:
+    """The tools and instructions that later trials' conversations had. They name it by its id."""
+
+    id: str
+    tools: dict[str, Any] | None = None
+    instructions: str | None = None
+
+
 FollowUp = Replay | Preference | Reevaluation | Shrunk | Validation | Fault
-Entry = Trial | Judgments | SecondPlay | FollowUp | Rerun | Usage | Loaded | Finished
+Entry = Trial | Judgments | SecondPlay | FollowUp | Rerun | Usage | Loaded | Assistant | Finished
 
 # These tags are stored data.
 _TYPES: dict[str, type[Entry]] = {
@@ -70,6 +79,7 @@ _TYPES: dict[str, type[Entry]] = {
     "rerun": Rerun,
     "usage": Usage,
     "loaded": Loaded,
+    "assistant": Assistant,
     "finished": Finished,
 }
 _TAGS = {kind: tag for tag, kind in _TYPES.items()}
@@ -102,6 +112,34 @@ def follow_ups(run: Run) -> list[FollowUp]:
     ]
 
 
+def describing_once(entries: Iterable[Entry], described: set[str]) -> Iterator[Entry]:
+    """The entries as they are stored: tools and instructions come once, and not with each trial.
+
+    `described` has the ids that earlier entries gave, and gains the new ones.
+    """
+    for entry in entries:
+        trial = entry.trial if isinstance(entry, SecondPlay | Replay) else entry
+        had = trial.recording.conversation if isinstance(trial, Trial) else None
+        if had is None or (had.tools is None and had.instructions is None):
+            yield entry
+            continue
+        assistant = Assistant(digest([had.tools, had.instructions]), had.tools, had.instructions)
+        if assistant.id not in described:
+            described.add(assistant.id)
+            yield assistant
+        assert isinstance(trial, Trial)
+        bare = _with_assistant(trial, Assistant(assistant.id), assistant.id)
+        yield attrs.evolve(entry, trial=bare) if isinstance(entry, SecondPlay | Replay) else bare
+
+
+def _with_assistant(trial: Trial, had: Assistant, reference: str | None) -> Trial:
+    conversation = trial.recording.conversation
+    assert conversation is not None
+    conversation = attrs.evolve(conversation, tools=had.tools, instructions=had.instructions)
+    recording = attrs.evolve(trial.recording, conversation=conversation)
+    return attrs.evolve(trial, recording=recording, assistant=reference)
+
+
 class RunBuilder:
     """Folds entries into a run. A trial's first answer is the only one that counts."""
 
@@ -110,6 +148,7 @@ class RunBuilder:
         self.trials = {trial.key: trial for trial in run.trials}
         self._usage = run.info.usage
         self._files = dict(run.files)
+        self._assistants: dict[str, Assistant] = {}
         self._follow_ups: dict[object, FollowUp] = {}
         self.extend(follow_ups(run))
 
@@ -120,7 +159,7 @@ class RunBuilder:
     def add(self, entry: Entry) -> None:
         match entry:
             case Trial():
-                self.trials.setdefault(entry.key, entry)
+                self.trials.setdefault(entry.key, self._whole(entry))
             case Judgments(replay=int()):
                 replay = self._follow_ups[Replay, entry.key, entry.replay]
                 assert isinstance(replay, Replay)
@@ -130,19 +169,29 @@ class RunBuilder:
                 if trial.recording.error is None:
                     self.trials[entry.key] = trial.judged(entry.judgments)
             case SecondPlay():
-                self.trials[entry.trial.key] = entry.trial
+                self.trials[entry.trial.key] = self._whole(entry.trial)
+            case Replay():
+                whole = attrs.evolve(entry, trial=self._whole(entry.trial))
+                self._follow_ups[_identity(entry)] = whole
+            case Assistant():
+                self._assistants[entry.id] = entry
             case Usage():
                 self._usage += entry
             case Loaded():
-                for name, digest in entry.files.items():
-                    if digest is None or name not in self._files:
-                        self._files[name] = digest
+                for name, content in entry.files.items():
+                    if content is None or name not in self._files:
+                        self._files[name] = content
             case Rerun():
                 self._follow_ups.pop((Fault, entry.test), None)
             case Finished():
                 pass
             case _:
                 self._follow_ups[_identity(entry)] = entry
+
+    def _whole(self, trial: Trial) -> Trial:
+        if trial.assistant is None:
+            return trial
+        return _with_assistant(trial, self._assistants[trial.assistant], None)
 
     def build(self) -> Run:
         def all_of(kind: type[Any]) -> tuple[Any, ...]:

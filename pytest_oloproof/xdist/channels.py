@@ -13,31 +13,29 @@ import pytest
 if TYPE_CHECKING:
     from pytest_oloproof.xdist.controller import Distributor
 
-_NAME = "oloproof-channels"
-
 
 class Channels:
-    def __init__(self, config: pytest.Config, activate: Callable[[pytest.Config], object]) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        activate: Callable[[pytest.Config], object],
+        used_store: Callable[[pytest.Config], object],
+    ) -> None:
+        """`activate` loads the rest of the plugin, and `used_store` says if there are runs."""
         self._config = config
         self._activate = activate
+        self._used_store = used_store
         self._channels: dict[Any, Any] = {}
         self._manifests: dict[Any, str] = {}
         self._distributor: Distributor | None = None
-
-    @classmethod
-    def of(cls, config: pytest.Config, activate: Callable[[pytest.Config], object]) -> Channels:
-        if not config.pluginmanager.has_plugin(_NAME):
-            config.pluginmanager.register(cls(config, activate), _NAME)
-        channels: Channels = config.pluginmanager.get_plugin(_NAME)  # type: ignore[assignment]
-        return channels
 
     def connect(self, node: Any) -> None:
         channel = node.gateway.newchannel()
         self._channels[node] = channel
         node.workerinput["oloproof"] = channel
         channel.setcallback(lambda message: self._receive(node, *message))
-        if self._config.pluginmanager.has_plugin("oloproof-director"):
-            node.workerinput["oloproof_terms"] = self._start().terms()
+        if self._config.pluginmanager.has_plugin("oloproof-controller"):
+            node.workerinput["oloproof_request"] = self._start().request()
 
     def _receive(self, node: Any, kind: str, data: Any) -> None:
         """execnet calls this on its own thread, ahead of whatever the worker tells xdist next."""
@@ -77,7 +75,5 @@ class Channels:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         # A worker that keeps a failed collection as a run has not sent its manifest yet.
-        from pytest_oloproof.plugin import used_store
-
-        if report.failed and self._distributor is None and used_store(self._config):
+        if report.failed and self._distributor is None and self._used_store(self._config):
             self._start().controller.pytest_collectreport(report)

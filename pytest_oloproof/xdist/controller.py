@@ -17,16 +17,15 @@ from oloproof.model.entries import read_entry
 from oloproof.model.errors import OloproofError
 from oloproof.model.words import some
 from pytest_oloproof import _compat
-from pytest_oloproof.hookcalls import plugin_name
-from pytest_oloproof.manifest import STOPPED, Manifest, Orders, Problem, Tally
-from pytest_oloproof.session import Controller
+from pytest_oloproof.collect import Manifest, Problem, plugin_name
+from pytest_oloproof.controller import STOPPED, Controller, Orders, Tally
 
 
 class Distributor:
     def __init__(self, config: pytest.Config, channels: Mapping[Any, Any]) -> None:
         self._config = config
         self._channels = channels
-        self.controller: Controller = config.pluginmanager.get_plugin("oloproof-director")  # type: ignore[assignment]
+        self.controller: Controller = config.pluginmanager.get_plugin("oloproof-controller")  # type: ignore[assignment]
         self._orders: Orders | None = None
         self._playing: set[Any] = set()
         """The workers that may still have items."""
@@ -37,17 +36,16 @@ class Distributor:
 
     @property
     def stops_early(self) -> bool:
-        return self.controller.terms.stops_early
+        return self.controller.request.stops_early
 
     @property
     def chunk_size(self) -> int:
         """Enough that one slow conversation does not idle a worker, unless few may be needed."""
-        settings = self.controller.terms.settings
-        width = max(settings.concurrency, settings.judge_concurrency or 1)
+        width = self.controller.request.settings.width
         return width + 1 if self.stops_early else 8 * width
 
-    def terms(self) -> str:
-        return to_json(self.controller.terms)
+    def request(self) -> str:
+        return to_json(self.controller.request)
 
     def send(self, node: Any, kind: str, data: object = None) -> None:
         with contextlib.suppress(OSError):  # The worker has gone, which xdist reports.
@@ -87,7 +85,7 @@ class Distributor:
                 "it must be in a plugin or the root conftest.py"
             )
         mode = self._config.option.dist
-        if self.controller.terms.settings.concurrency > 1 and mode != "load":
+        if self.controller.request.settings.concurrency > 1 and mode != "load":
             warnings.append(f"each worker ran serially, because --dist is {mode} and not load")
         return tuple(warnings)
 

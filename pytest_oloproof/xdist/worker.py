@@ -9,18 +9,18 @@ from typing import Any
 
 import pytest
 
-from oloproof.engine.outbox import Outbox
-from oloproof.engine.schedule import Halted
-from oloproof.engine.stop import Stop
-from oloproof.engine.terms import Terms
-from oloproof.engine.work import Briefing
+from oloproof.engine.coordinator import Briefing
+from oloproof.engine.journal import Batch, Outbox
+from oloproof.engine.settings import RunRequest
+from oloproof.engine.threads import Halted, Stop
 from oloproof.model.case import TrialKey
 from oloproof.model.codec import from_data, to_json
 from oloproof.model.entries import Entry
 from oloproof.model.errors import OloproofError
-from oloproof.model.secrets import mask_keys
+from oloproof.privacy import mask_keys
 from pytest_oloproof import _compat
-from pytest_oloproof.manifest import Manifest, Orders, Problem, Tally
+from pytest_oloproof.collect import Manifest, Problem
+from pytest_oloproof.controller import Orders, Tally
 from pytest_oloproof.options import Options
 
 
@@ -29,16 +29,17 @@ class Worker:
 
     def __init__(self, config: pytest.Config, options: Options, stop: Stop) -> None:
         given = config.workerinput  # type: ignore[attr-defined]
-        self.terms = Terms(settings=options.settings)
-        if "oloproof_terms" in given:
-            self.terms = from_data(json.loads(given["oloproof_terms"]), Terms)
+        self.request = RunRequest(settings=options.settings)
+        if "oloproof_request" in given:
+            self.request = from_data(json.loads(given["oloproof_request"]), RunRequest)
         self.items: list[pytest.Item] = []
         """The items that this worker has been handed, in order."""
         self._collected: list[pytest.Item] = []
         self._channel = given["oloproof"]
         _compat.allow_sending_from_threads(self._channel)
         self._stop = stop
-        self._outbox = Outbox(self._deliver, stop)
+        self._outbox = Outbox(self._deliver, options.project.root, stop)
+        self._outbox.open()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._orders: Orders | None = None
         self._is_dismissed = False
@@ -53,7 +54,7 @@ class Worker:
         with contextlib.suppress(OSError):
             self._channel.send((kind, data))
 
-    def _deliver(self, batch: list[tuple[Entry, str]]) -> None:
+    def _deliver(self, batch: Batch) -> None:
         self._send("entries", [text for _, text in batch])
 
     def _receive(self, message: tuple[str, Any]) -> None:

@@ -199,7 +199,7 @@ def test_hung_conversations_are_missing_starve_nobody_and_let_the_process_end(
 
 def test_a_slow_serial_run_ends_with_a_hint(shop, monkeypatch):
     assert "hint:" not in shop.run().text
-    monkeypatch.setattr("pytest_oloproof.summary.SLOW", 0)
+    monkeypatch.setattr("pytest_oloproof.reporting.SLOW", 0)
     assert "--oloproof-concurrency=16" in shop.run().text
     assert "hint:" not in shop.run("--oloproof-concurrency=2").text
 

@@ -370,7 +370,7 @@ def test_the_interpreter_is_left_as_it_was_found(shop, monkeypatch):
         collector = gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()
         return collector, handlers, sys.getswitchinterval(), sys.stdout, sys.stderr
 
-    monkeypatch.setattr("oloproof.engine.interpreter.LARGE", 10)
+    monkeypatch.setattr("oloproof.engine.threads.LARGE", 10)
     before = state()
     shop.suite(prelude="import gc", body="assert gc.isenabled() and gc.get_threshold()[0] > 10_000")
     assert shop.run("--oloproof-concurrency=400", "--oloproof-timeout=30").ret == 0

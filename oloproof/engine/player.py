@@ -1,0 +1,121 @@
+"""The side of a run that plays: its plans, models and schedule, and the making of its jobs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from oloproof.engine.coordinator import Briefing, CoordinatorLink, check_priced
+from oloproof.engine.job import Job
+from oloproof.engine.plan import Plan
+from oloproof.engine.results import pair_up
+from oloproof.engine.resume import versions
+from oloproof.engine.schedule import Schedule
+from oloproof.engine.settings import RunRequest
+from oloproof.engine.threads import Halted, Stop
+from oloproof.gate.pairing import Pairing
+from oloproof.model.case import Case, TrialKey
+from oloproof.model.run import Run
+from oloproof.providers import Models
+from oloproof.store.project import Project
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+PlayAgain = Callable[[list[Job]], Iterable[Job]]
+"""A front end's way to take jobs outside the plan through their lifecycle, with fresh fixtures."""
+
+
+class Player:
+    """There is one in each process that has the application and the evaluators."""
+
+    def __init__(
+        self,
+        project: Project,
+        request: RunRequest,
+        coordinator: CoordinatorLink,
+        stop: Stop,
+        *,
+        judge: str | None,
+        cache: bool,
+        check_keys: bool = True,
+    ) -> None:
+        self.project = project
+        self.request = request
+        self.coordinator = coordinator
+        self.keeper = coordinator
+        self.stop = stop
+        self.plans: dict[str, Plan] = {}
+        """By suite."""
+        self.schedule = Schedule(request.settings, stop)
+        self.models = Models(
+            judge,
+            project.store if cache else None,
+            check_keys=check_keys,
+            prices=request.settings.prices,
+            on_usage=coordinator.add,
+        )
+        earlier = request.earlier.trials if request.earlier else ()
+        self._earlier = {trial.key: trial for trial in earlier}
+        self._versions = versions(earlier)
+        self._cases: dict[str, dict[tuple[str, int], Case]] = {}
+
+    def add_plan(self, plan: Plan) -> None:
+        """Take a suite on, once its evaluators have chosen their models."""
+        if self.request.settings.max_cost is not None:
+            check_priced(self.models.unpriced())
+        self.plans[plan.suite.name] = plan
+
+    def planned_job(self, plan: Plan, system: str, case: Case, node_id: str | None = None) -> Job:
+        """The job of a planned trial, with what the run being resumed has of it."""
+        job = Job(plan, system, case, self.coordinator, node_id)
+        if self._earlier:
+            job.versions = self._versions.get((plan.suite.name, system), job.versions)
+            if stored := self._earlier.get(job.key):
+                job.take_over(stored)
+        return job
+
+    def extra_job(self, key: TrialKey, case: Case | None = None, **fields: Any) -> Job:
+        """A job outside the plan, for a planned trial's own case or for another form of it."""
+        case = copy.deepcopy(case or self.case(key))
+        return Job(self.plans[key[0]], key[1], case, self.coordinator, **fields)
+
+    def case(self, key: TrialKey) -> Case:
+        suite = self.plans[key[0]].suite
+        if suite.name not in self._cases:
+            self._cases[suite.name] = {case.key: case for case in suite.cases}
+        return self._cases[suite.name][key[2:]]
+
+    def admit(self, job: Job) -> bool:
+        """Whether a job is still wanted. One outside the plan was admitted as it was made."""
+        if not (self.request.is_limited and job.is_planned):
+            return True
+        return self.coordinator.admit(job.key, job.needs_adapter)
+
+    def note(self, text: str) -> None:
+        """Have the run's summary say this, once."""
+        self.schedule.notes[text] = None
+
+    def pairing(self, briefing: Briefing, run: Run | None = None) -> Pairing:
+        run = run or briefing.run
+        baseline = briefing.baseline or briefing.live_baseline
+        return pair_up(run.arms(), baseline, self.request.policy, run.info)
+
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Apply a function that may call models, concurrently and within the cost cap."""
+        settings = self.request.settings
+        if settings.max_cost is None:
+            return self.schedule.map(function, items)
+        results: list[R] = []
+        for start in range(0, len(items), settings.width):
+            if not self.coordinator.admit(None, False):
+                raise Halted
+            results += self.schedule.map(function, items[start : start + settings.width])
+        return results
+
+    def close(self) -> tuple[str, ...]:
+        """Stop playing, and give the notes for the run."""
+        self.schedule.close()
+        self.models.close()
+        return *self.schedule.notes, *self.models.notes

@@ -1,0 +1,133 @@
+"""What a session prints and writes at its end: the summary, the reports, and JUnit's rules."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+from oloproof.engine.resume import unfinished
+from oloproof.model.case import Trial
+from oloproof.model.result import Result, State
+from oloproof.model.run import Run, Status
+from oloproof.model.words import count
+from oloproof.reports import terminal
+from oloproof.reports.files import write_report
+from oloproof.reports.wording import printable
+from oloproof.store.project import StoredRun
+from pytest_oloproof import _compat
+from pytest_oloproof.controller import Controller
+from pytest_oloproof.options import Options, resume_command
+
+SLOW = 3.0
+"""Seconds of conversation from which a serial run is told about concurrency."""
+
+
+class Reporting:
+    def __init__(self, config: pytest.Config, options: Options, controller: Controller) -> None:
+        self._config = config
+        self._options = options
+        self._controller = controller
+        self._session: pytest.Session | None = None
+
+    def publish(self, result: Result) -> None:
+        """Write the reports of a result that is masked, and whose gate is final."""
+        _log_rules(self._config, result)
+        for kind, path in self._options.reports.items():
+            write_report(result, kind, path)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._session = session
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:
+        yield  # After pytest's list of failures, so that the summary is what stays on the screen.
+        if self._controller.result and self._controller.run:
+            terminalreporter.write_sep("=", "oloproof")
+            for line in terminal.summary(self._controller.result, self._rerun):
+                self._write(line)
+            for line in self._next_steps(self._controller.run):
+                self._write(line)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_unconfigure(self) -> None:
+        """The gate's line comes last of all."""
+        manifest = self._controller.manifest
+        if self._session is None:
+            return
+        if self._controller.result and self._controller.result.gate:
+            self._write(terminal.gate_line(self._controller.result.gate))
+        elif self._controller.stop.error is not None:
+            self._write((f"oloproof: {printable(self._controller.stop_reason() or '')}", "red"))
+        elif self._controller.request.policy and manifest and manifest.collection_failed:
+            code = int(self._session.exitstatus)
+            why = "a test file could not be collected"
+            self._write((f"oloproof gate: BLOCK (exit {code}): {why}", "red"))
+
+    def _write(self, line: terminal.Line) -> None:
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            text, style = line
+            reporter.write_line(text, **({style: True} if style else {}))
+
+    def _rerun(self, trial: Trial) -> str:
+        config = self._config
+        path, separator, rest = (trial.node_id or "").partition("::")
+        path = os.path.relpath(config.rootpath / path, config.invocation_params.dir)
+        needed = {
+            name: getattr(config.option, f"oloproof_{name}")
+            for name in ("repeats", "judge", "timeout")
+        }
+        options = [f"--oloproof-{name}={value}" for name, value in needed.items() if value]
+        return shlex.join(["pytest", path + separator + rest, *options])
+
+    def _next_steps(self, run: Run) -> Iterator[terminal.Line]:
+        options = self._options
+        baseline = self._controller.baseline
+        pinned = None
+        if isinstance(baseline, StoredRun) and (options.baseline or "").startswith("latest"):
+            pinned = ":".join(filter(None, [baseline.run.id, baseline.system]))
+        command = printable(resume_command(self._config, run.id, pinned))
+        if run.info.status is Status.INCOMPLETE:
+            yield f"what finished is stored; to go on: {command}", "yellow"
+        elif run.info.status is not Status.STOPPED_EARLY and (waiting := unfinished(run)):
+            yield f"to judge {count(waiting, 'stored answer')} again: {command}", "yellow"
+        if options.settings.shard:
+            yield f"a shard decides nothing; next: oloproof export {run.id} --output DIR", None
+            yield "  then, with every shard: oloproof merge DIR..., and oloproof gate", None
+        if store := self._config.option.oloproof_store:
+            yield f"give oloproof's commands --store {printable(shlex.quote(store))}", None
+        for name, path in options.reports.items():
+            yield f"{name} report: {printable(str(path))}", None
+        waited = self._controller.waited
+        is_slow = len(run.trials) > 1 and waited >= max(SLOW, len(run.trials) * SLOW / 1000)
+        if options.settings.concurrency == 1 and is_slow:
+            hint = "--oloproof-concurrency=16 would play 16 at once"
+            yield f"hint: the conversations took {waited:.0f} s, one at a time; {hint}", None
+
+
+def _log_rules(config: pytest.Config, result: Result) -> None:
+    if (log := _compat.junit_logger(config)) is None:
+        return
+    for name, outcome, text in _rule_cases(result):
+        node_id = f"oloproof.rules::{printable(name).replace('::', ':')}"
+        place = ("", 0, name)
+        details: Any = {"failed": text, "skipped": ("policy", 0, text)}.get(outcome)
+        log(pytest.TestReport(node_id, place, {}, outcome, details, "call"))
+        log(pytest.TestReport(node_id, place, {}, "passed", None, "teardown"))
+
+
+def _rule_cases(result: Result) -> Iterator[tuple[str, Any, str]]:
+    """One for each rule, whatever its systems and slices."""
+    for rule_id in dict.fromkeys(decision.rule_id for decision in result.decisions):
+        unmet = [d for d in result.decisions if d.rule_id == rule_id and d.state is not State.PASS]
+        outcome = "failed" if any(d.blocks for d in unmet) else "skipped" if unmet else "passed"
+        yield (
+            rule_id,
+            outcome,
+            "\n".join(t.strip() for d in unmet for t, _ in terminal.decision_lines(d, result)),
+        )
+    if result.gate and result.gate.blockers:
+        yield "gate", "failed", "; ".join(result.gate.blockers)
