@@ -26,7 +26,7 @@ from oloproof.engine.settings import NUMBERS, RunRequest, Settings, read_numbers
 from oloproof.engine.sources import open_dataset
 from oloproof.engine.threads import Stop, collecting_rarely, switching_rarely
 from oloproof.engine.views import ComparedEvaluation, Evaluation, evaluation
-from oloproof.evaluators.catalog import BUILT_IN_TYPES
+from oloproof.evaluators import BUILT_IN_TYPES
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.model.case import TrialKey
 from oloproof.model.entries import Finished

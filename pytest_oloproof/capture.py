@@ -119,6 +119,6 @@ class MaskedReports:
         masked = self._masker.text(text)
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
         if not getattr(reporter, "hasmarkup", False):
-            return printable(masked)
+            return printable(_COLOUR.sub("", masked))
         pieces = _COLOUR.split(masked)
         return "".join(one if _COLOUR.fullmatch(one) else printable(one) for one in pieces)

@@ -24,11 +24,10 @@ from oloproof.engine.player import Player
 from oloproof.engine.registry import Registry
 from oloproof.engine.sources import open_dataset
 from oloproof.engine.threads import collecting_rarely
-from oloproof.evaluators.fingerprint import fingerprint_of_body
+from oloproof.evaluators.fingerprint import specify_body
 from oloproof.model.case import TrialKey
 from oloproof.model.errors import OloproofError, SetupError, describe
 from oloproof.model.run import Suite
-from oloproof.model.spec import BODY, EvaluatorSpec
 from oloproof.model.words import suggest
 from oloproof.privacy import Masker
 from pytest_oloproof import _compat
@@ -181,16 +180,12 @@ class Collection:
             raise
         except Exception as error:
             raise OloproofError(f"the dataset's rows raised {describe(error)}") from error
-        parts = {"test body": fingerprint_of_body(function)[:12]}
-        body = EvaluatorSpec(
-            criterion=name, type_name=BODY, fingerprint=parts["test body"], parts=parts
-        )
         return make_plan(
             name,
             dataset,
             evaluators,
             self._player.models,
-            body=body,
+            body=specify_body(function, criterion=name),
             has_asserts=not _is_empty(function),
             **given,
         )

@@ -13,7 +13,7 @@ import pytest
 
 from oloproof.engine.settings import NUMBERS, Settings, read_numbers
 from oloproof.model.errors import SetupError
-from oloproof.reports.files import clear_report
+from oloproof.reports import files
 from oloproof.store.config import Config, read_config
 from oloproof.store.project import STORE, Project
 from pytest_oloproof import _compat
@@ -64,8 +64,8 @@ def _report_paths(config: pytest.Config, given: Namespace) -> dict[str, Path]:
 
 def clear_reports(config: pytest.Config, given: Namespace) -> None:
     """Do this before anything can be refused, or an earlier run's report would stand for this."""
-    for kind, path in _report_paths(config, given).items():
-        clear_report(path, _flag(kind))
+    if not any(getattr(given, name, False) for name in _DRY):
+        files.clear_reports({_flag(k): path for k, path in _report_paths(config, given).items()})
 
 
 def read_options(config: pytest.Config) -> Options:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from argparse import Namespace
 from collections.abc import Generator
 from pathlib import Path
@@ -111,13 +113,13 @@ def _register_parts(config: pytest.Config) -> Collection:
     from pytest_oloproof.capture import MaskedReports
     from pytest_oloproof.collect import Collection
     from pytest_oloproof.controller import Controller
-    from pytest_oloproof.options import clear_reports, is_dry, read_options
+    from pytest_oloproof.options import clear_reports, read_options
     from pytest_oloproof.reporting import Reporting
     from pytest_oloproof.runner import RunLoop, Runner
     from pytest_oloproof.xdist.worker import Worker
 
     is_worker = hasattr(config, "workerinput")
-    if not (is_worker or is_dry(config)):
+    if not is_worker:
         clear_reports(config, config.option)
     options = read_options(config)
     stop = Stop()
@@ -160,11 +162,21 @@ def used_store(config: pytest.Config) -> Path | None:
     return store if (store / "runs.sqlite").exists() else None
 
 
+def _clear_reports_early(config: pytest.Config) -> None:
+    """An unknown option or a broken conftest.py ends the session before we are activated."""
+    from oloproof.model.errors import OloproofError
+    from pytest_oloproof.options import clear_reports
+
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        with contextlib.suppress(OloproofError):  # The activation tries again, and says why not.
+            clear_reports(config, config.known_args_namespace)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
-    given = early_config.known_args_namespace
-    if _has_our_options(given):
+    if _has_our_options(early_config.known_args_namespace):
         _load(early_config)  # A conftest.py may import the application, which reads its prompts.
+        _clear_reports_early(early_config)
     try:
         return (yield)
     except Exception:
@@ -172,10 +184,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
             from oloproof.engine.journal import store_failed_start
 
             store_failed_start(store, "a conftest.py could not be loaded")
-        if _has_our_options(given):
-            from pytest_oloproof.options import clear_reports
-
-            clear_reports(early_config, given)
         raise
 
 
@@ -223,7 +231,7 @@ def pytest_configure_node(node: Any) -> None:
 
 
 def pytest_oloproof_evaluator_types() -> list[Any]:
-    from oloproof.evaluators.catalog import BUILT_IN_TYPES
+    from oloproof.evaluators import BUILT_IN_TYPES
 
     return list(BUILT_IN_TYPES)
 

@@ -40,12 +40,16 @@ _Turns = tuple[int, ...]
 
 
 def shrink_targets(result: Result, n: int) -> list[FailureGroup]:
-    """The `n` largest groups that can be shrunk, each with the trial to shrink as its example."""
+    """Up to `n` groups that can be shrunk, each with the trial to shrink as its example.
+
+    Those that block the release come first, and otherwise the largest do.
+    """
     arms = {(arm.suite.name, arm.system): arm for arm in result.arms}
     cases = {key: {case.key: case for case in arm.suite.cases} for key, arm in arms.items()}
     targets: list[FailureGroup] = []
     taken = set()
-    for group in result.failure_groups:
+    blocking = _blocking_criteria(result)
+    for group in sorted(result.failure_groups, key=lambda one: one.criterion not in blocking):
         if len(targets) >= n:
             break
         arm = arms[group.suite, group.system]
@@ -61,6 +65,15 @@ def shrink_targets(result: Result, n: int) -> list[FailureGroup]:
                 targets.append(attrs.evolve(group, turn=turn, trials=(key, *others)))
                 break
     return targets
+
+
+def _blocking_criteria(result: Result) -> set[str]:
+    facts = result.gate.account if result.gate else ()
+    metrics = {decision.measured.metric for decision in result.decisions if decision.blocks}
+    metrics |= {fact.metric for fact in facts if fact.exit_code and fact.metric}
+    specs = [spec for arm in result.arms for spec in arm.suite.evaluators]
+    named = {metric.partition(".pass^")[0] for metric in metrics}
+    return {spec.criterion for spec in specs if named & {spec.criterion, *spec.metrics}}
 
 
 def _failing_turn(arm: Arm, case: Case, criterion: str | None) -> int | None:

@@ -13,21 +13,22 @@ import attrs
 
 from oloproof.engine.job import Sink
 from oloproof.engine.journal import Batch, Journal, Outbox, new_info
-from oloproof.engine.results import pair_up
+from oloproof.engine.results import known_labels, pair_up
 from oloproof.engine.resume import check_resumable
 from oloproof.engine.settings import RunRequest, Settings
 from oloproof.engine.threads import Stop
+from oloproof.gate.account import strict_bodies
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
-from oloproof.gate.account import strict_bodies
 from oloproof.gate.targets import find_targets
+from oloproof.messages.costs import cost_of, replies_in, with_listed_prices
 from oloproof.model.case import Trial, TrialKey
 from oloproof.model.entries import Entry, Finished, RunBuilder, SecondPlay
 from oloproof.model.errors import OloproofError, SetupError, Unavailable
 from oloproof.model.followups import Fault, Replay
 from oloproof.model.run import Run, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.model.usage import Usage, cost_of, replies_in
+from oloproof.model.usage import Usage
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker, mask_keys
 from oloproof.store.project import Project, StoredRun
@@ -108,12 +109,13 @@ class Coordinator:
         """Store the run. `selected` has the trials that this session is to play or evaluate."""
         earlier = self.request.earlier
         run = self._planned(tuple(suites))
+        rules = self.request.policy.rules if self.request.policy else ()
         self._selected = set(selected)
         self._info = run.info
         self._builder = RunBuilder(run)
         try:
             self._journal.open(run, resumed=earlier is not None)
-            if self.baseline is not None and self.request.policy is not None:
+            if any(rule.needs_baseline for rule in rules):
                 self._journal.block_until_gated(run.id)
         except BaseException:
             self._journal.close()
@@ -186,10 +188,10 @@ class Coordinator:
         """A warning for each rule that could not pass, whatever is played."""
         if self.request.policy is None:
             return []
-        from oloproof.gate.outlook import hopeless_rules
+        from oloproof.advice.before_run import hopeless_rules
 
         run = self.run_so_far()
-        validations = [*read_validations(self.project.root), *run.validations]
+        validations = known_labels(self.project, run)
         # A judge that is about to be measured on kept labels may yet turn out valid.
         specs = [spec for suite in run.suites for spec in (*suite.evaluators, *suite.pairwise)]
         pending = [s for s in specs if s.is_judge and self._will_measure(s)]
@@ -209,7 +211,7 @@ class Coordinator:
         return list(map(redact, hopeless_rules(policy, self._pairing(run), validations)))
 
     def _will_measure(self, judge: EvaluatorSpec) -> bool:
-        from oloproof.validation.kept import will_measure  # A run with no judge never loads it.
+        from oloproof.labelling.kept import will_measure  # A run with no judge never loads it.
 
         return will_measure(self.project.root, judge)
 
@@ -222,7 +224,7 @@ class Coordinator:
 
         with self._outbox.lock:
             run = self.run_so_far()
-            validations = [*read_validations(self.project.root), *run.validations]
+            validations = known_labels(self.project, run)
             planned = self._pairing(attrs.evolve(run, trials=()))
             self._early = EarlyStop(policy, planned, validations, self._info.stopping)
             unselected = [key for key in planned_keys(run.suites) if key not in self._selected]
@@ -293,8 +295,10 @@ class Coordinator:
         notes = [*run.info.notes, *notes, *self._fault_notes()]
         if self._shrinking_capped:
             notes.append(_SHRINKING_CAPPED)
+        played = [*run.trials, *(replay.trial for replay in run.replays)]
         info = attrs.evolve(
             run.info,
+            prices=with_listed_prices(run.info.prices, (trial.recording for trial in played)),
             status=status,
             shrinking_capped=self._shrinking_capped,
             stopping=stopping,
@@ -361,7 +365,7 @@ class _Budget:
             return
         try:
             for reply in replies_in(trial.recording):
-                self._cost += cost_of(reply, self._settings.prices, trial.system)
+                self._cost += cost_of(reply, self._settings.prices, trial.system, listed=True)
         except Unavailable as gap:
             where = f'in case "{trial.case_id}"'
             raise SetupError(f"the cost cap cannot be kept: {where}, {gap}") from None

@@ -112,7 +112,9 @@ class _Replayer:
                 if player.stop.halted:
                     raise Halted
                 if job.trial is None:
-                    job.answered(Recording(error="it was skipped, or a fixture failed"))
+                    job.answered(
+                        Recording(error="it was skipped, or a fixture failed", skipped=True)
+                    )
                 assert job.trial is not None
                 job.secure()
                 yield Replay(trial=job.trial, number=job.replay)

@@ -32,6 +32,8 @@ from oloproof.systems.waiter import Waiter
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+_SKIPS = ("Skipped", "SkipTest")
+"""The exceptions of `pytest.skip` and of unittest, known by name since neither is imported."""
 _WORTH_A_WRITE = 0.002
 """A conversation of fewer seconds called no model, and is stored with the next batch."""
 
@@ -208,6 +210,8 @@ class Job:
         """Make the trial of a conversation, and store it."""
         session = self.session
         self.exception = session.play.exception if session else None
+        if type(self.exception).__name__ in _SKIPS:
+            recording = attrs.evolve(recording, skipped=True)
         self.trial = Trial(
             suite=self.plan.suite.name,
             system=self.system,

@@ -9,10 +9,10 @@ from typing import Any
 import attrs
 
 from oloproof.datasets import Dataset
+from oloproof.evaluators import ConversationCompleted
 from oloproof.evaluators.apply import NO_CONVERSATION, UNANSWERED, needs_conversation
 from oloproof.evaluators.base import bind
 from oloproof.evaluators.fingerprint import fingerprint_of_user, specify
-from oloproof.evaluators.flow import ConversationCompleted
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import digest, to_data
 from oloproof.model.conversation import CONVERSATION
@@ -111,7 +111,7 @@ def make_plan(
             raise SetupError(f"user must be a callable that may take a turn; found {user!r:.100}")
         user = bind(user, models)
     ordered = sorted(evaluators, key=lambda one: not isinstance(one, ConversationCompleted))
-    bound = [(one, specify(one)) for one in (bind(one, models) for one in ordered)]
+    bound = [(one, specify(one, dataset)) for one in (bind(one, models) for one in ordered)]
     specs = [spec for _, spec in bound] + ([body] if body else [])
     names = collections.Counter(n for spec in specs for n in {spec.criterion, *spec.metrics})
     if twice := [metric for metric, times in names.items() if times > 1]:

@@ -54,6 +54,7 @@ class Player:
             project.store if cache else None,
             check_keys=check_keys,
             prices=request.settings.prices,
+            redact=request.settings.redact,
             on_usage=coordinator.add,
         )
         earlier = request.earlier.trials if request.earlier else ()

@@ -91,8 +91,13 @@ def check_version(system: str, version: str | None, before: frozenset[str | None
         )
 
 
-def difference(old: Sequence[Suite], new: Sequence[Suite]) -> str | None:
-    """What keeps two plans from being parts of one run."""
+def difference(
+    old: Sequence[Suite], new: Sequence[Suite], *, of_workers: bool = False
+) -> str | None:
+    """What keeps two plans from being parts of one run.
+
+    Workers are compared without their module-level values, which may be named after the worker.
+    """
     before = {suite.name: suite for suite in old}
     if before.keys() != {suite.name for suite in new}:
         return f"the suites were {some(before) or 'none'} and are now {some(s.name for s in new)}"
@@ -110,8 +115,9 @@ def difference(old: Sequence[Suite], new: Sequence[Suite]) -> str | None:
         if changed := old_specs.keys() ^ new_specs.keys():
             return f"the evaluators {where} changed ({some(sorted(changed))})"
         for criterion, spec in new_specs.items():
-            if spec.fingerprint != old_specs[criterion].fingerprint:
-                parts = some(changed_parts(old_specs[criterion].parts, spec.parts))
+            stored = old_specs[criterion]
+            if not spec.matches(stored.fingerprints[-1] if of_workers else stored.fingerprint):
+                parts = some(changed_parts(stored.parts, spec.parts))
                 return f'evaluator "{criterion}" {where} changed ({parts})'
     return None
 

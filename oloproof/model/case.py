@@ -30,6 +30,8 @@ class Recording:
     """The end state of an `@system` that recorded no conversation to hold it."""
     timed_out: bool = False
     """Whether the timeout ended it. `seconds` then says how long it was waited for."""
+    skipped: bool = False
+    """Whether the error is that the test was skipped, which is no fault of the application's."""
     masked: bool = False
     """Whether any text was replaced, so that this is no longer what the application said."""
 

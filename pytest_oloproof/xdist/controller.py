@@ -66,7 +66,7 @@ class Distributor:
             if manifest.collection_failed and self._config.option.oloproof_policy:
                 raise pytest.Session.Interrupted("error during collection")
             controller.finish(Tally(notes=self._warnings(manifest)))
-        elif problem := difference(controller.manifest.suites, manifest.suites):
+        elif problem := difference(controller.manifest.suites, manifest.suites, of_workers=True):
             differs = f"worker {node.gateway.id} differs from the first: {problem}"
             controller.stop.fail(OloproofError(differs))
             raise pytest.Session.Interrupted(STOPPED)

@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.engine.threads import Stop
