@@ -70,6 +70,7 @@ def bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: P
     before = {spec.criterion: spec for spec in old.suite.evaluators}
     masked = {trial.case_id for trial in old.trials.values() if trial.recording.masked}
     same = {spec.criterion: spec for spec in suite.evaluators if _same(spec, before)}
+    # An edited or added evaluator replaces the old one only if it can read every conversation.
     replaced = {
         spec.criterion: spec
         for spec in suite.evaluators
@@ -90,6 +91,7 @@ def bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: P
         trial = old.trials.get(case.key)
         if trial is None:
             continue
+        # A void verdict is missing unless it is given again. Any other stands until it is.
         void = list(replaced)
         if case.id in edits.restated:
             void += [spec.criterion for spec in kept]
