@@ -8,31 +8,32 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from oloproof.engine.sources import read_dataset
+    from oloproof.labelling.samples import add_labels, sample_to_label
+    from oloproof.labelling.validating import validate_judge
     from oloproof.model.conversation import CONVERSATION
     from oloproof.model.errors import OloproofError, SystemContractError
     from oloproof.reports.mlflow import log_to_mlflow
     from oloproof.sdk import evaluate, evaluate_comparison
-    from oloproof.systems.function import current_case, system
-    from oloproof.systems.play import EndConversation
-    from oloproof.systems.simulated import SimulatedUser
-    from oloproof.validation.labelling import add_labels, sample_to_label
-    from oloproof.validation.validating import validate_judge
+    from oloproof.systems.current import EndConversation, current_case, system
+    from oloproof.systems.mocks import mockable
+    from oloproof.systems.user import SimulatedUser
 
 _HOMES = {
     "CONVERSATION": "model.conversation",
-    "EndConversation": "systems.play",
+    "EndConversation": "systems.current",
     "OloproofError": "model.errors",
-    "SimulatedUser": "systems.simulated",
+    "SimulatedUser": "systems.user",
     "SystemContractError": "model.errors",
-    "add_labels": "validation.labelling",
-    "current_case": "systems.function",
+    "add_labels": "labelling.samples",
+    "current_case": "systems.current",
     "evaluate": "sdk",
     "evaluate_comparison": "sdk",
     "log_to_mlflow": "reports.mlflow",
+    "mockable": "systems.mocks",
     "read_dataset": "engine.sources",
-    "sample_to_label": "validation.labelling",
-    "system": "systems.function",
-    "validate_judge": "validation.validating",
+    "sample_to_label": "labelling.samples",
+    "system": "systems.current",
+    "validate_judge": "labelling.validating",
 }
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "evaluate",
     "evaluate_comparison",
     "log_to_mlflow",
+    "mockable",
     "read_dataset",
     "sample_to_label",
     "system",

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from oloproof.messages.embedded import embedded_json
-from oloproof.messages.keys import (
-    ARGUMENT_NAMES,
-    check_rest,
-    fields_of,
-    holds_call,
-    is_bookkeeping,
-    spelling,
-    take,
-    take_id,
-)
-from oloproof.messages.records import Part, ToolCall, ToolResult, UnknownShape
-from oloproof.model.conversation import as_text
+from oloproof.messages.fields import embedded_json, fields_of, spelling, take, take_id
+from oloproof.messages.records import Part, ToolResult, UnknownShape
+from oloproof.messages.unread import ARGUMENT_NAMES, check_rest, holds_call, is_bookkeeping
+from oloproof.model.conversation import NO_RESULT, CallStatus, ToolCall, as_text
 
 _Fields = dict[str, Any]
 _CALL_IDS = ("call_id", "tool_use_id", "tool_call_id", "id")
 _RESULT_KEYS = ("content", "response", "result", "output")
 _OPENAI_CALL = frozenset(("id", "type", "function"))  # The usual call, which needs no table.
 _BESIDE_A_CALL = ("view", "context")  # Inspect's.
+_STATUSES: dict[str, CallStatus] = {
+    **dict.fromkeys(("ok", "success", "successful", "succeeded", "done", "finished"), "ok"),
+    **dict.fromkeys(("complete", "completed", "executed", "approved"), "ok"),
+    **dict.fromkeys(("in_progress", "calling", "running", "started"), "ok"),
+    **dict.fromkeys(("error", "errored", "failed", "failure", "timeout", "incomplete"), "error"),
+    **dict.fromkeys(("cancelled", "canceled", "interrupted", "retried", "skipped"), "error"),
+    **dict.fromkeys(("pending", "pending_approval", "awaiting_approval"), "pending"),
+    **dict.fromkeys(("denied", "rejected", "declined", "blocked"), "denied"),
+}
+# The Agents SDK's and LangChain's messages say what became of a call only in these fixed words.
+_FRAMEWORKS_WORDS: dict[CallStatus, tuple[str, ...]] = {
+    "denied": ("Tool execution was not approved.", "User rejected the tool call for `"),
+    "error": ("An error occurred while running the tool",),
+}
 
 
 @attrs.frozen
@@ -45,18 +51,39 @@ def read_arguments(arguments: Any) -> Any:
     return embedded_json(arguments)
 
 
-def read_call(item: Any) -> ToolCall:
-    """An entry of a message's list of tool calls."""
+def read_call(item: Any, *, keep_rest: bool = False) -> ToolCall:
+    """An entry of a list of tool calls, in our form or any vendor's.
+
+    With `keep_rest` it is an application's own, and its other keys are kept and not refused.
+    """
     if not isinstance(item, dict):
         raise ValueError(f'a tool call needs a "name"; found {as_text(item):.200}')
     if item.keys() == _OPENAI_CALL and type(function := item["function"]) is dict:
         name = function.get("name")
         if len(function) == 2 and isinstance(name, str) and "arguments" in function:
             return ToolCall(name, read_arguments(function["arguments"]), take_id({**item}, "id"))
-    return _call(fields_of(item))
+    fields = fields_of(item)
+    if not keep_rest:
+        return _call(fields)
+    call = _take_call(fields)
+    rest = {key: item[key] for key in item if key != "type" and spelling(key) in fields}
+    result = None if "result" in item and not call.has_result else call.result
+    return attrs.evolve(call, result=result, extra=rest)
 
 
 def _call(fields: _Fields) -> ToolCall:
+    has_arguments = not ARGUMENT_NAMES.isdisjoint(fields)
+    call = _take_call(fields)
+    owner = f'the call of "{call.name:.60}"'
+    labels = check_rest(fields, owner, _BESIDE_A_CALL)
+    has_arguments = has_arguments or call.arguments != {}
+    if not has_arguments and any(isinstance(value, dict) for value in labels.values()):
+        raise UnknownShape(f'{owner} has no "arguments"; found {list(labels)}')
+    return call
+
+
+def _take_call(fields: _Fields) -> ToolCall:
+    """Take a call out of its fields, and leave in them what is no part of one."""
     for wrapper in ("function", "custom"):
         if isinstance(fields.get(wrapper), dict):
             fields |= fields_of(fields.pop(wrapper))
@@ -69,15 +96,37 @@ def _call(fields: _Fields) -> ToolCall:
         raise UnknownShape(f'the call of "{name:.60}" has two different sets of arguments')
     # A hosted MCP call that was approved is the call that approval was asked for.
     call_id = take_id(fields, "approval_request_id", *_CALL_IDS)
-    outcome = {}
-    if not fields.keys().isdisjoint(("result", "output", "response")):
-        outcome["result"] = take(fields, "result", "output", "response")
-    if error := take(fields, "error", "parse_error"):
-        outcome["error"] = error
-    labels = check_rest(fields, f'the call of "{name:.60}"', _BESIDE_A_CALL)
-    if not given and any(isinstance(value, dict) for value in labels.values()):
-        raise UnknownShape(f'the call of "{name:.60}" has no "arguments"; found {list(labels)}')
-    return ToolCall(name, arguments[0], call_id, outcome)
+    result = take(fields, "result", "output", "response")
+    outcome = take_outcome(fields, NO_RESULT if result is None else result)
+    waited = bool(fields.pop("waited_for_approval", False))
+    return ToolCall(
+        name, arguments[0], call_id, outcome.status, outcome.result, outcome.error, waited
+    )
+
+
+def take_outcome(fields: _Fields, result: Any) -> ToolResult:
+    """Take what became of a call out of the fields beside its result."""
+    error = take(fields, "error", "parse_error", "error_text") or None
+    failed = take(fields, "is_error") or fields.get("success") is False
+    status: CallStatus = "ok"
+    if isinstance(fields.get("status"), str):
+        status = read_status(fields.pop("status"))
+    if status == "ok" and (error or failed):
+        status = "error"
+    if isinstance(result, str):
+        for meaning, beginnings in _FRAMEWORKS_WORDS.items():
+            if result.startswith(beginnings):
+                status = meaning
+    return ToolResult(result, status=status, error=None if error is True else error)
+
+
+def read_status(word: str) -> CallStatus:
+    """A word that we do not know may mean a failure, so it is refused."""
+    if word and spelling(word) not in _STATUSES:
+        raise UnknownShape(
+            f'a tool call\'s "status" is ok, error, pending or denied; found "{word:.40}"'
+        )
+    return _STATUSES.get(spelling(word), "ok")
 
 
 def read_result(content: Any) -> Any:
@@ -101,12 +150,36 @@ def _result_text(part: _Fields) -> str | None:
 
 
 def _result(fields: _Fields) -> ToolResult:
-    outcome = {"result": read_result(take(fields, *_RESULT_KEYS, "tools"))}
-    if take(fields, "is_error") or fields.get("status") == "error":
-        outcome["error"] = True
-    result = ToolResult(outcome, take_id(fields, *_CALL_IDS), take_id(fields, "name", "tool_name"))
+    # OpenTelemetry has what a provider's own tool returned under the name of the part's type.
+    content = take(fields, *_RESULT_KEYS, "tools", "server_tool_call_response")
+    outcome = take_outcome(fields, read_result(content))
+    if isinstance(content, dict) and _is_failure(content):
+        outcome = attrs.evolve(outcome, status="error")
+    call_id = take_id(fields, *_CALL_IDS)
+    name = take_id(fields, "name", "tool_name")
     check_rest(fields, "a tool's result", ("acknowledged_safety_checks", "parts"))
-    return result
+    return attrs.evolve(outcome, id=call_id, name=name)
+
+
+def _is_failure(content: _Fields) -> bool:
+    """Gemini puts a failure under `error`, and Anthropic gives a hosted tool's its own type."""
+    if content.keys() == {"error"}:
+        return bool(content["error"])
+    return str(content.get("type")).endswith("_tool_result_error")
+
+
+def _server_call(fields: _Fields) -> ToolCall:
+    """A call that the provider ran. OpenTelemetry has its arguments beside the tool's type."""
+    if isinstance(details := fields.pop("server_tool_call", None), dict):
+        arguments = {key: value for key, value in details.items() if key != "type"}
+        fields.setdefault("name", details.get("type"))
+        is_wrapped = arguments.keys() == {"arguments"}
+        fields.setdefault("arguments", arguments["arguments"] if is_wrapped else arguments)
+    return _call(fields)
+
+
+def _awaits_approval(fields: _Fields) -> ToolCall:
+    return attrs.evolve(_call(fields), status="pending")
 
 
 def _hosted_call(fields: _Fields) -> ToolCall:
@@ -116,14 +189,14 @@ def _hosted_call(fields: _Fields) -> ToolCall:
     result = take(fields, "results", "outputs", "output", "result")
     if name == "image_generation" and result is not None:
         result = "[image]"
-    fields.pop("status", None)
+    status: CallStatus = "error" if fields.pop("status", None) in ("failed", "incomplete") else "ok"
     # Whatever else the item has says what was asked of the tool, so all of it is kept.
     action = take(fields, "action", "operation", "arguments")
     if isinstance(action, dict):
         fields |= {key: value for key, value in action.items() if value is not None}
     elif action is not None:
         fields["action"] = action
-    return ToolCall(name, fields, call_id, {} if result is None else {"result": result})
+    return ToolCall(name, fields, call_id, status, NO_RESULT if result is None else result)
 
 
 def _text(fields: _Fields) -> str:
@@ -157,9 +230,11 @@ def _rows(
 
 # Items that the Responses API lists beside messages, with no role of their own.
 _ITEMS = {
-    **_rows(_call, "function_call custom_tool_call mcp_call mcp_approval_request"),
+    **_rows(_call, "function_call custom_tool_call mcp_call"),
+    "mcp_approval_request": _awaits_approval,
     **_rows(_call, "tool_use server_tool_use mcp_tool_use"),  # Anthropic.
-    **_rows(_call, "tool_call server_tool_call invalid_tool_call"),  # LangChain, OpenTelemetry.
+    **_rows(_call, "tool_call invalid_tool_call"),  # LangChain, OpenTelemetry, Vercel.
+    "server_tool_call": _server_call,
     **_rows(
         _hosted_call,
         """web_search_call file_search_call code_interpreter_call image_generation_call
@@ -184,15 +259,16 @@ _ITEMS = {
         reasoning_deadline current_time_reminder configuration_update""",
     ),
 }
+_ATTACHMENTS = """image image_url image_file input_image audio audio_url input_audio output_audio
+    video video_url file input_file document document_url text_plain search_result container_upload
+    media binary blob uri inline_data file_data"""
+find_attachment = re.compile(rf"^\[({'|'.join(_ATTACHMENTS.split())})\]$", re.MULTILINE).search
+"""Finds the line that stands for an image or a file in a message's text."""
+
 _BY_TYPE = {
     **_ITEMS,
     **_rows(_text, "text input_text output_text refusal"),
-    **_rows(
-        _attachment,
-        """image image_url image_file input_image audio audio_url input_audio output_audio video
-        video_url file input_file document text_plain search_result container_upload media blob
-        uri""",
-    ),
+    **_rows(_attachment, _ATTACHMENTS),
 }
 
 
@@ -219,9 +295,7 @@ _BY_KEY: dict[str, Callable[[Any], _Piece]] = {
     "function_call": _inner(_call),
     "function_response": _inner(_result),
     "executable_code": _inner(lambda code: ToolCall("code_execution", code)),
-    "code_execution_result": _inner(
-        lambda found: ToolResult({"result": found}, name="code_execution")
-    ),
+    "code_execution_result": _inner(lambda found: ToolResult(found, name="code_execution")),
     "tool_call": _inner(lambda call: _call({"name": call.get("tool_type"), **call})),
     "tool_response": _inner(_result),
     "inline_data": lambda _: _Attachment("inline_data"),
@@ -309,3 +383,39 @@ def read_parts(content: list[Any], *, flowing: bool = False) -> list[Part]:
 
 def _is_spaced(left: str, right: str) -> bool:
     return not left or not right or left[-1].isspace() or right[0].isspace()
+
+
+def read_tools(definitions: Any) -> dict[str, Any] | None:
+    """Any vendor's list of tools as `Conversation.tools`, or None if any of it cannot be read."""
+    if isinstance(definitions, dict):
+        if not all(isinstance(schema, dict | None) for schema in definitions.values()):
+            return None
+        return dict(definitions)
+    if not isinstance(definitions, list | tuple):
+        return None
+    tools: dict[str, Any] = {}
+    for definition in definitions:
+        if (found := _read_tool(embedded_json(definition))) is None:
+            return None
+        tools |= found
+    return tools
+
+
+def _read_tool(definition: Any) -> dict[str, Any] | None:
+    if not isinstance(definition, dict):
+        return {definition: None} if isinstance(definition, str) else None
+    fields = fields_of(definition)
+    if "function_declarations" in fields:
+        return read_tools(fields["function_declarations"])
+    if isinstance(inner := take(fields, "function", "custom", "tool_spec"), dict):
+        fields = fields_of(inner)
+    # A hosted tool has only a type, and its calls may go by other names, as an MCP server's do.
+    if not isinstance(name := fields.get("name"), str):
+        return None
+    schema = embedded_json(take(fields, "parameters", "input_schema", "parameters_json_schema"))
+    if not isinstance(schema, dict):
+        return {name: None}
+    if schema.keys() == {"json"}:  # Bedrock's.
+        schema = schema["json"]
+    about = {"description": fields["description"]} if fields.get("description") else {}
+    return {name: schema | about}

@@ -8,15 +8,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.messages.keys import (
-    as_list,
-    fields_of,
-    is_bookkeeping,
-    labels_in,
-    spelling,
-    take,
-    take_id,
-)
+from oloproof.messages.fields import as_list, fields_of, spelling, take, take_id
 from oloproof.messages.parts import (
     is_item,
     is_part,
@@ -24,11 +16,19 @@ from oloproof.messages.parts import (
     read_call,
     read_parts,
     read_result,
+    take_outcome,
 )
-from oloproof.messages.records import Message, Part, ToolCall, ToolResult, UnknownShape
+from oloproof.messages.records import Message, Part, ToolResult, UnknownShape
+from oloproof.messages.toolkits import (
+    is_pydantic_step,
+    is_vercel_message,
+    read_pydantic_step,
+    read_vercel_message,
+)
+from oloproof.messages.unread import is_bookkeeping, labels_in
 from oloproof.messages.usage import read_usage
 from oloproof.model.codec import digest
-from oloproof.model.conversation import as_text
+from oloproof.model.conversation import ToolCall, as_text
 from oloproof.model.words import suggest
 
 _ROLES = {
@@ -67,6 +67,8 @@ def is_message(item: Any) -> bool:
     if "role" in item:
         # An application's own arguments may have a role too, such as the user's in a company.
         return role_of(item["role"]) is not None or "content" in item or "parts" in item
+    if is_pydantic_step(item):
+        return True
     kind = item.get("type")
     if kind == "constructor":
         return role_of(_class_of(item)) is not None or _class_of(item) == "ChatMessage"
@@ -87,7 +89,13 @@ def read_messages(items: Any) -> list[Message]:
     messages = []
     for number, item in enumerate(items, 1):
         try:
-            messages.append(read_message(item))
+            # An item of these two toolkits may hold several of our messages.
+            if is_pydantic_step(item):
+                messages += read_pydantic_step(item, items[number - 2] if number > 1 else None)
+            elif is_vercel_message(item):
+                messages += read_vercel_message(item)
+            else:
+                messages.append(read_message(item))
         except ValueError as error:
             kind = UnknownShape if isinstance(error, UnknownShape) else ValueError
             raise kind(f"message {number}: {error}") from None
@@ -100,8 +108,14 @@ def read_message(item: Any) -> Message:
         role = item.get("role")
         if role in ("user", "assistant", "system"):  # Most messages are no more than this.
             return Message(role, [text])
+    if is_pydantic_step(item) or is_vercel_message(item):
+        several = read_messages([item]) or [Message("system", [])]
+        same_side = [one for one in several if one.role in (several[-1].role, "tool")]
+        return attrs.evolve(several[-1], parts=[part for one in same_side for part in one.parts])
     fields = _unwrapped(item)
     name = take(fields, "role", "from")
+    if fields.get("type") == "mcp_approval_response":
+        return _approval(fields)
     if is_item(fields.get("type")) and (name is None or fields.keys().isdisjoint(_CALL_LISTS)):
         parts = read_parts([fields])
         return Message("tool" if _only_results(parts) else "assistant", parts)
@@ -122,6 +136,12 @@ def read_message(item: Any) -> Message:
     if not message.parts and isinstance(item, dict) and not _is_silent(item, role):
         raise UnknownShape(f'a message needs "content"; found keys {list(item)}')
     return message
+
+
+def _approval(fields: dict[str, Any]) -> Message:
+    approved = fields.get("approve") is True
+    denial = ToolResult(id=take_id(fields, "approval_request_id"), status="denied")
+    return Message("user", [] if approved else [denial], approval=approved)
 
 
 def _is_silent(item: dict[str, Any], role: str) -> bool:
@@ -161,13 +181,11 @@ def _tool_message(fields: dict[str, Any]) -> Message:
         if not all(isinstance(part, str) for part in parts):
             return Message("tool", parts)
         content = "\n".join(map(str, parts))
-    outcome = {"result": read_result(content)}
-    if error := take(fields, "error", "is_error") or fields.get("status") == "error":
-        outcome["error"] = error
+    outcome = take_outcome(fields, read_result(content))
     fields |= labels_in(_more_fields(fields), '"additional_kwargs"')
     call_id = take_id(fields, "tool_call_id", "call_id", "tool_use_id")
     name = take_id(fields, "name", "tool_name", "function")
-    return Message("tool", [ToolResult(outcome, call_id, name)])
+    return Message("tool", [attrs.evolve(outcome, id=call_id, name=name)])
 
 
 def _is_result(part: Any) -> bool:
@@ -191,6 +209,7 @@ def _more_fields(fields: dict[str, Any]) -> dict[str, Any]:
 def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
     """A message from the user, the assistant or the system."""
     more = _more_fields(fields)
+    refuses = role == "assistant" and _refuses(fields | more)
     parts = _content(role, fields, more)
     if tagged and role == "assistant":
         parts = [piece for part in parts for piece in _split_tags(part)]
@@ -209,7 +228,19 @@ def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
     passages = fields.pop("retrieval_context", None)
     if role == "user" and _only_results(parts):
         role = "tool"  # Anthropic, Bedrock and Gemini send tools' results in the user's name.
-    return Message(role, parts, usage, None if passages is None else as_list(passages))
+    message = Message(role, parts, usage, None if passages is None else as_list(passages))
+    reason = take(fields_of(details) | fields, "finish_reason", "stop_reason", "done_reason")
+    if fields.get("status", details.get("status")) == "incomplete":  # The Responses API's.
+        reason = "incomplete"
+    message.finish_reason = reason if isinstance(reason, str) else None
+    message.refusal = (message.text or "refusal") if refuses else None
+    return message
+
+
+def _refuses(fields: dict[str, Any]) -> bool:
+    parts = as_list(fields.get("content"))
+    has_part = any(isinstance(part, dict) and part.get("type") == "refusal" for part in parts)
+    return has_part or bool(fields.get("refusal"))
 
 
 def _with_listed_calls(
@@ -222,7 +253,7 @@ def _with_listed_calls(
         lists = [as_list(source.pop(key) or []) for key in _CALL_LISTS if key in source]
         _add_calls(parts, [read_call(call) for calls in lists for call in calls])
     added = parts[in_content:]
-    if added and (is_summary or all(isinstance(p, ToolCall) and p.outcome for p in added)):
+    if added and (is_summary or all(isinstance(p, ToolCall) and p.has_result for p in added)):
         parts = added + parts[:in_content]  # Calls that have their results led to the text.
     if more:
         parts += read_parts(as_list(more.pop("tool_outputs", [])))

@@ -1,4 +1,4 @@
-"""A message as every vendor's shape comes out of the tables."""
+"""A message, as every vendor's shape comes out of the readers."""
 
 from __future__ import annotations
 
@@ -6,27 +6,26 @@ from typing import Any
 
 import attrs
 
+from oloproof.model.conversation import NO_RESULT, PARAGRAPH, CallStatus, ToolCall
+
 
 class UnknownShape(ValueError):
     """A role, part or key that is in no table, and that could hold text or a tool call."""
 
 
 @attrs.frozen
-class ToolCall:
-    name: str
-    arguments: Any
-    id: str | None = None
-    outcome: dict[str, Any] = attrs.Factory(dict)
-    """`result` and `error`, where the call itself carries them."""
-
-
-@attrs.frozen
 class ToolResult:
-    outcome: dict[str, Any]
-    """`result` and, where the tool failed, `error`."""
+    """What became of a call, which may be one of an earlier turn.
+
+    Without a result it only sets the call's status, as when the call is held for approval.
+    """
+
+    result: Any = NO_RESULT
     id: str | None = None
     """The id of the call that this answers."""
     name: str | None = None
+    status: CallStatus = "ok"
+    error: Any = None
 
 
 Part = str | ToolCall | ToolResult
@@ -43,12 +42,23 @@ class Message:
     """What was retrieved for this message."""
     labels: dict[str, Any] | None = None
     """Keys that are in no table, but hold no more than a word or numbers."""
+    finish_reason: str | None = None
+    """Why the model stopped, in the vendor's word."""
+    refusal: str | None = None
+    approval: bool | None = None
+    """Set where the user did not write, but answered the calls that waited for approval."""
+    structured: Any = None
+    """The assistant's answer, where the message gives it as data."""
 
     @property
     def text(self) -> str | None:
         texts = [part for part in self.parts if isinstance(part, str)]
-        return "\n\n".join(filter(None, texts)) if texts else None
+        return PARAGRAPH.join(filter(None, texts)) if texts else None
 
     @property
     def calls(self) -> list[ToolCall]:
         return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    def without_text(self) -> Message:
+        """Only the calls and results, for a message whose words never reached the user."""
+        return Message(self.role, [part for part in self.parts if not isinstance(part, str)])

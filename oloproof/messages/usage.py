@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from oloproof.messages.keys import fields_of
+from oloproof.messages.fields import fields_of
 
 _INPUT = ("input_tokens", "prompt_tokens", "prompt_token_count", "request_tokens", "input")
 _OUTPUT = (
@@ -24,6 +24,8 @@ _MORE_INPUT = (
     "tool_use_prompt_token_count",
 )
 _MORE_OUTPUT = ("thoughts_token_count",)
+_RENAMED = ("request_tokens", "response_tokens")
+"""Logs may have Pydantic AI's earlier names, but its objects warn when they are asked for them."""
 
 
 def read_usage(usage: Any, model: Any = None) -> dict[str, Any] | None:
@@ -46,12 +48,31 @@ def read_usage(usage: Any, model: Any = None) -> dict[str, Any] | None:
         totals.append(sum(found.values()))
     if totals:
         found["total_tokens"] = max(totals)
-    if "cost" in counts:
-        found["cost"] = fields["cost"]
+    if "cost" in counts and (cost := _whole_cost(fields)) is not None:
+        found["cost"] = cost
     model = fields.get("model") or model
     if found and isinstance(model, str) and model:
         found["model"] = model
     return found or None
+
+
+def _whole_cost(fields: dict[str, Any]) -> Any:
+    """With the user's own key, OpenRouter's `cost` is only its fee. The provider's stands apart."""
+    if fields.get("is_byok") is not True:
+        return fields["cost"]
+    details = fields.get("cost_details")
+    upstream = details.get("upstream_inference_cost") if isinstance(details, dict) else None
+    return fields["cost"] + upstream if _is_amount(upstream) else None
+
+
+def usage_of(usage: Any, model: Any = None) -> dict[str, Any] | None:
+    """A framework's usage, from a mapping or any object that has the counts as attributes."""
+    if not isinstance(usage, dict):
+        names = (*_INPUT, *_OUTPUT, *_TOTAL, *_MORE_INPUT, *_MORE_OUTPUT)
+        usage = {name: getattr(usage, name, None) for name in names if name not in _RENAMED}
+    found = read_usage(usage, model)
+    # Frameworks write zeros where the server said nothing, and no call is free of tokens.
+    return found if found and (found.get("total_tokens") or "cost" in found) else None
 
 
 def _is_amount(value: Any) -> bool:
@@ -70,6 +91,8 @@ def total_usage(usages: Sequence[dict[str, Any] | None]) -> dict[str, Any] | Non
     }
     models = sorted({usage.get("model", "unknown") for usage in known})
     if total and models != ["unknown"]:
-        # No one price holds for two models, and a name made of both has none.
         total["model"] = " + ".join(models)
+    if total and len(models) > 1:
+        # No one price holds for two models, so each call is kept to be priced by itself.
+        total["models"] = known
     return total or None

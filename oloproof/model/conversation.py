@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeGuard, get_args
 
 import attrs
@@ -151,7 +150,6 @@ class Turn:
 
         `tool_calls` replaces the calls. `answer` replaces what was said, and follows the calls.
         """
-        fields.pop("call_positions", None)
         parts = fields.get("parts", ())
         if tool_calls is not None:
             texts = [part for part in parts if isinstance(part, str)]
@@ -199,6 +197,7 @@ class Turn:
     def reply(self) -> dict[str, Any]:
         """The assistant's side as a mapping."""
         parts = {"retrieval": self.retrieval, "tool_calls": self.tool_calls, "usage": self.usage}
+        parts |= {"refusal": self.refusal, "cut_short": self.cut_short}
         return {"answer": self.answer, **{k: v for k, v in parts.items() if v}, **self.extra}
 
     def in_order(self) -> Iterator[tuple[list[dict[str, Any]], Any]]:
@@ -239,7 +238,7 @@ class Turn:
         answer = data.get("answer")
         calls = [ToolCall.from_data(call) for call in data.get("tool_calls", ())]
         if isinstance(answer, str):
-            fields["parts"] = _interleaved(answer, calls, data.get("call_positions", ()))
+            fields["parts"] = interleaved(answer, calls, data.get("call_positions", ()))
         else:
             fields |= {"parts": calls, "structured": answer}
         return cls(
@@ -292,8 +291,8 @@ def _call_positions(parts: Sequence[TurnPart]) -> list[int]:
     return positions
 
 
-def _interleaved(answer: str, calls: list[ToolCall], positions: Sequence[int]) -> list[TurnPart]:
-    """The reverse of `_call_positions`."""
+def interleaved(answer: str, calls: list[ToolCall], positions: Sequence[int]) -> list[TurnPart]:
+    """A stored turn's parts: the reverse of `_call_positions`."""
     if not positions:
         return [*calls, answer]
     paragraphs = answer.split(PARAGRAPH)
@@ -374,104 +373,32 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def read_reply(reply: object, *, index: int, **known: Any) -> Turn:
-    """The turn for an assistant's reply. `known` has the fields that the reply does not decide."""
-    if reply is None or isinstance(reply, str):
-        answer = reply if reply is None else str(reply)
-        return Turn.from_data({"index": index, "answer": answer, **known})
-    if not isinstance(reply, Mapping) or "answer" not in reply:
-        found = f"keys {list(reply)}" if isinstance(reply, Mapping) else type(reply).__name__
-        raise SystemContractError(
-            f'turn {index}: a reply is a string, None or a mapping with "answer"; found {found}'
-        )
+def read_reply(reply: Any, **known: Any) -> Turn:
+    """The turn for a reply as we store it. `known` has the fields that it does not decide."""
+    extra = dict(reply) if isinstance(reply, Mapping) else {"answer": reply}
+    for name in ("answer", "retrieval", "usage", "tool_calls"):
+        if (value := extra.pop(name, None)) is not None:
+            known[name] = value
+    for name, kind in (("refusal", str), ("cut_short", bool)):
+        if isinstance(extra.get(name), kind):
+            known[name] = extra.pop(name)
     try:
-        answer = snapshot(reply["answer"], strict=True)
-        extra = {str(key): _copy(value, key) for key, value in reply.items() if key != "answer"}
-        if "tool_calls" in extra:
-            known["tool_calls"] = _tool_calls(extra.pop("tool_calls"))
-        return Turn.from_data(
-            {
-                "index": index,
-                "answer": answer,
-                "retrieval": _retrieval(extra.pop("retrieval", None)),
-                "usage": extra.pop("usage", None),
-                "extra": extra,
-                **known,
-            }
-        )
-    except (TypeError, ValueError, RecursionError) as error:
-        raise SystemContractError(f"turn {index}: {error}") from None
-
-
-def _copy(value: Any, within: Any) -> Any:
-    """Part of a reply as JSON data. `within` is the reply's key that it is under.
-
-    A repr is never taken for data. An object that a check would read is refused, and of any other
-    only the type's name is kept.
-    """
-    try:
-        return snapshot(value, strict=True)
-    except (TypeError, ValueError) as error:
-        problem = error
-    if isinstance(value, Mapping):
-        return {
-            str(key): _copy(item, None if (within, key) == ("tool_calls", "result") else within)
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_copy(item, within) for item in value]
-    if isinstance(value, float):
-        return None  # JSON has no NaN and no infinity.
-    if within in ("usage", "tool_calls", "retrieval"):
-        raise TypeError(f'in "{within}", {problem}; give it as plain data')
-    return f"<{type(value).__name__}>"
-
-
-def _retrieval(value: Any) -> Any:
-    candidates = value.get("candidates") if isinstance(value, dict) else None
-    if value is None or (
-        isinstance(candidates, list)
-        and "query" in value
-        and all(isinstance(candidate, dict) and "doc_id" in candidate for candidate in candidates)
-    ):
-        return value
-    raise ValueError(
-        '"retrieval" must be retrieval/v1, {"query": ..., "candidates": [{"doc_id": ...}]}; '
-        f"found {as_text(value):.200}"
-    )
-
-
-def _tool_calls(value: Any) -> list[Any]:
-    if not isinstance(value, list | None):
-        raise ValueError(f'"tool_calls" must be a list; found {as_text(value):.200}')
-    return [read_tool_call(call) for call in value or ()]
-
-
-def read_tool_call(call: Any) -> dict[str, Any]:
-    """A tool call with `name` and parsed `arguments`, from that shape, OpenAI's or Anthropic's."""
-    if isinstance(call, dict) and isinstance(call.get("function"), dict):
-        call = {
-            **{k: v for k, v in call.items() if k not in ("function", "type")},
-            **call["function"],
-        }
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        raise ValueError(f'a tool call needs a "name"; found {as_text(call):.200}')
-    source = next((key for key in ARGUMENT_KEYS if key in call), "arguments")
-    arguments = call.get(source, {})
-    call = {key: value for key, value in call.items() if key == "arguments" or key != source}
-    if isinstance(arguments, str):
-        # Malformed arguments are the assistant's doing, so they stay for evaluators to see.
-        with contextlib.suppress(ValueError):
-            arguments = snapshot(json.loads(arguments or "{}"), strict=True)  # 1e999 is no JSON.
-    return {**call, "arguments": arguments}
+        return Turn.from_data({**known, "extra": extra})
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise _breach(f'turn {known["index"]}: each of "tool_calls" needs a "name"') from None
 
 
 def _breach(problem: str) -> SystemContractError:
     return SystemContractError(f"{CONVERSATION}: {problem}")
 
 
-def read_conversation(payload: object, script: Sequence[Any] | None) -> Conversation:
-    """Check a conversation/v1 payload against the contract and the case's script."""
+def read_conversation(
+    payload: object, script: Sequence[Any] | None, read_turn: Callable[..., Turn] = read_reply
+) -> Conversation:
+    """Check a conversation/v1 payload against the contract and the case's script.
+
+    By default its turns are taken as they stand, which suits a payload that we wrote.
+    """
     if not isinstance(payload, Mapping) or not isinstance(payload.get("turns"), list | tuple):
         found = f"keys {list(payload)}" if isinstance(payload, Mapping) else type(payload).__name__
         raise _breach(f'must be a mapping with a list of "turns"; found {found}')
@@ -486,7 +413,8 @@ def read_conversation(payload: object, script: Sequence[Any] | None) -> Conversa
         raise _breach(f'{recorded} turns were recorded, but "declared_turns" is {declared}')
     if recorded < declared and not truncated:
         raise _breach(f'{recorded} of {declared} turns were recorded, so "truncated" must be true')
-    turns = [_read_turn(entry, index, script) for index, entry in enumerate(payload["turns"], 1)]
+    entries = (_turn_entry(entry, index, script) for index, entry in enumerate(payload["turns"], 1))
+    turns = [read_turn(reply, **known) for reply, known in entries]
     ended = payload.get("ended")
     state_error = payload.get("state_error")
     instructions = payload.get("instructions")
@@ -527,12 +455,6 @@ def _read_history(payload: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         raise _breach(
             f'"history" must be a list of messages with "role" and "content"; found {history!r:.80}'
         )
-    for message in history:
-        if "tool_calls" in message:
-            try:
-                message["tool_calls"] = _tool_calls(message["tool_calls"])
-            except ValueError as error:
-                raise _breach(f'"history": {error}') from None
     return tuple(history)
 
 
@@ -542,7 +464,10 @@ def _is_seconds(value: object) -> TypeGuard[float]:
     return 0 <= value <= sys.float_info.max
 
 
-def _read_turn(entry: object, index: int, script: Sequence[Any] | None) -> Turn:
+def _turn_entry(
+    entry: object, index: int, script: Sequence[Any] | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A payload's turn, as its reply and as the fields that the reply does not decide."""
     reply = dict(entry) if isinstance(entry, Mapping) else {}
     found_index = reply.pop("index", None)
     if type(found_index) is not int or found_index != index:
@@ -564,14 +489,12 @@ def _read_turn(entry: object, index: int, script: Sequence[Any] | None) -> Turn:
     # A reply may have keys of its own with these names. In another shape, they stay in `extra`.
     if _is_seconds(reply.get("first_token")):
         known["first_token"] = reply.pop("first_token")
-    if isinstance(reply.get("refusal"), str):
-        known["refusal"] = reply.pop("refusal")
-    if isinstance(reply.get("cut_short"), bool):
-        known["cut_short"] = reply.pop("cut_short")
     positions = reply.get("call_positions")
     if isinstance(positions, list | tuple) and all(type(number) is int for number in positions):
         known["call_positions"] = tuple(reply.pop("call_positions"))
-    return read_reply(reply, index=index, **known)
+    if "answer" not in reply:
+        raise _breach(f'turn {index} needs an "answer"; found keys {list(reply)}')
+    return reply, {"index": index, **known}
 
 
 def write_conversation(conversation: Conversation) -> dict[str, Any]:

@@ -7,20 +7,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oloproof.systems.agents_chat import OpenAIAgentsChat
+    from oloproof.integrations.langgraph import LangGraphChat
+    from oloproof.integrations.openai_agents import OpenAIAgentsChat
+    from oloproof.integrations.pydantic_ai import PydanticAIChat
     from oloproof.systems.http_chat import HttpChat
-    from oloproof.systems.langgraph_chat import LangGraphChat
     from oloproof.systems.openai_chat import OpenAIChat
-    from oloproof.systems.pydantic_ai_chat import PydanticAIChat
-    from oloproof.systems.simulated import SimulatedUser
+    from oloproof.systems.user import SimulatedUser
 
 _HOMES = {
-    "HttpChat": "http_chat",
-    "LangGraphChat": "langgraph_chat",
-    "OpenAIAgentsChat": "agents_chat",
-    "OpenAIChat": "openai_chat",
-    "PydanticAIChat": "pydantic_ai_chat",
-    "SimulatedUser": "simulated",
+    "HttpChat": "systems.http_chat",
+    "LangGraphChat": "integrations.langgraph",
+    "OpenAIAgentsChat": "integrations.openai_agents",
+    "OpenAIChat": "systems.openai_chat",
+    "PydanticAIChat": "integrations.pydantic_ai",
+    "SimulatedUser": "systems.user",
 }
 
 __all__ = [
@@ -36,7 +36,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"oloproof.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
 
+from oloproof.integrations.chat import STEPS_BEFORE
+from oloproof.messages import Fold, history_in, read_tools, with_calls_elsewhere
+from oloproof.messages.fold import MODEL_FAILED
+from oloproof.messages.own import understanding
+from oloproof.messages.parts import find_attachment
 from oloproof.model.case import Case, Recording
 from oloproof.model.codec import snapshot
-from oloproof.model.conversation import Conversation, Turn
+from oloproof.model.conversation import NOTHING_TO_APPROVE, Conversation, approval_in, user_side
 from oloproof.model.errors import (
     DatasetError,
     OloproofError,
@@ -22,18 +28,11 @@ from oloproof.model.errors import (
     describe,
     trace,
 )
-from oloproof.systems.function import CURRENT, CurrentCase, System
-from oloproof.systems.replies import receive_opening, receive_output, receive_turn
-from oloproof.systems.user import Exchange, User, UserView, max_turns
+from oloproof.systems.current import CURRENT, CurrentCase, EndConversation, System
+from oloproof.systems.mocks import check_mockable, mocked_tools, mocking
+from oloproof.systems.replies import Receiver, ReplyReader, text_reply
+from oloproof.systems.user import Exchange, LastMessage, User, UserTurn, UserView, max_turns
 from oloproof.systems.waiter import Waiter
-
-
-class EndConversation(Exception):
-    """Raise from a session to end the conversation early, with or without a last reply."""
-
-    def __init__(self, reply: Any = None) -> None:
-        super().__init__()
-        self.reply = reply
 
 
 def version_of(adapter: object) -> str | None:
@@ -53,6 +52,10 @@ class Script:
     user: User | None = None
     logged: dict[tuple[str, int], Conversation] = attrs.Factory(dict)
     """By `Case.key`, the conversations that a user reenacts."""
+    mocked: dict[str, str] = attrs.Factory(dict)
+    """Each tool that any case of the suite mocks, with the id of one that does."""
+    readers: tuple[ReplyReader, ...] = ()
+    """The plugins' readers of replies."""
 
 
 class Play:
@@ -72,8 +75,11 @@ class Play:
         self._planned = max(len(self._messages), max_turns(script.user) if script.user else 0)
         self._brief = case.input if isinstance(case.input, dict) else {}
         self._history: list[dict[str, Any]] = []
-        self._turns: list[Turn] = []
-        self._wait = wait
+        self._script = script
+        self._fold = Fold()
+        self._turns = self._fold.turns
+        self._current = CurrentCase(case)
+        self._waiter = wait
         self._abandoned = False
         self._started = time.perf_counter()
 
@@ -81,7 +87,15 @@ class Play:
         """The application's exceptions become a missing case; ours stop the run."""
         self._started = time.perf_counter()
         try:
-            return self._call(session) if isinstance(session, System) else self._converse(session)
+            check_mockable(self._script.mocked or mocked_tools([self.case]), session)
+            self._check_replayable()
+            with self._as_current(), mocking(self._current, self.case) as mocks:
+                if isinstance(session, System):
+                    recording = self._call(session)
+                else:
+                    recording = self._converse(session)
+                mocks.check_used(recording)
+            return recording
         except SystemContractError as error:
             raise SystemContractError(f'case "{self.case.id}": {error}') from None
         except (OloproofError, KeyboardInterrupt):
@@ -103,7 +117,7 @@ class Play:
     def abandon(self) -> None:
         """Ask no further turn, and cancel the present one if it is async."""
         self._abandoned = True
-        self._wait.cancel()
+        self._waiter.cancel()
 
     def _record(self, **fields: Any) -> Recording:
         seconds = round(time.perf_counter() - self._started, 6)
@@ -119,28 +133,62 @@ class Play:
             **fields,
         )
 
+    @contextlib.contextmanager
+    def _as_current(self) -> Iterator[None]:
+        token = CURRENT.set(self._current)
+        try:
+            yield
+        finally:
+            CURRENT.reset(token)
+
+    def _wait(self, value: Any) -> Any:
+        """A value, or what it gives when awaited."""
+        if not hasattr(type(value), "__await__"):
+            return value
+        return self._waiter(self._awaited(value))
+
+    async def _awaited(self, value: Awaitable[Any]) -> Any:
+        # The task that awaits it may have begun with the fixtures, before the case was current.
+        with self._as_current():
+            return await value
+
+    def _receiver(self, place: str, asked: str | None = None) -> Receiver:
+        return Receiver(place, self._wait, self._script.readers, asked)
+
+    def _check_replayable(self) -> None:
+        """A log keeps only a placeholder for an image, and no user ever wrote that."""
+        said = [
+            message["content"] for message in self._given_history() if message["role"] == "user"
+        ]
+        for text in (*said, *self._messages):
+            if isinstance(text, str) and (found := find_attachment(text)):
+                raise Unavailable(
+                    f"the user sent an image or a file ({found[0]}), which cannot be sent again; "
+                    "score the log with recorded=True, or leave this case out"
+                )
+
     def _call(self, system: System) -> Recording:
-        current = CurrentCase(self.case)
+        current = self._current
+        current.is_whole_case = True
         output = None
-        token = CURRENT.set(current)
         try:
             # The input is copied, since other systems and trials get the same row.
-            returned = self._wait(system.function(copy.deepcopy(self.case.input)))
-            output = receive_output(returned, self._wait)
+            output = self._wait(system.function(copy.deepcopy(self.case.input)))
+            if output is not None and type(output) is not str:
+                output = self._receiver("the output cannot be kept as JSON").output(output)
         except self._stops_on:
+            output = None
             if not current.conversations:
                 raise
         finally:
-            CURRENT.reset(token)
             if current.breach:
                 raise current.breach
         if len(current.conversations) > 1:
             recorded = len(current.conversations)
             raise Unavailable(f"the system recorded {recorded} conversations for one case")
-        if current.other_calls is None:
+        if not current.conversations:
             return self._record(output=output, artifacts=current.artifacts, state=current.end_state)
-        current.other_calls.mark(output)
-        conversation = current.conversations[0]
+        conversation = with_calls_elsewhere(current.conversations[0], {"output": output})
         if current.end_state is not None:
             conversation = attrs.evolve(conversation, end_state=current.end_state)
         return self._record(output=output, artifacts=current.artifacts, conversation=conversation)
@@ -154,40 +202,64 @@ class Play:
         for index in range(1, self._planned + 1):
             self._check_wanted()
             scripted = index <= len(self._messages)
-            text = self._messages[index - 1] if scripted else self._next_message()
-            if text is None:
+            entry = self._messages[index - 1] if scripted else self._next_message()
+            if entry is None:
                 declared = index - 1
                 ended = "user_ended"
                 break
-            known: dict[str, Any] = {
-                "index": index,
-                "asked": text,
-                "asked_by": "script" if scripted else "simulator",
-                "started": time.perf_counter(),
-            }
+            approval = approval_in(entry)
+            if approval is not None and not self._fold.awaits_approval:
+                ended = NOTHING_TO_APPROVE
+                break
+            known = user_side(str(entry) if approval is None else entry)
+            known["asked_by"] = "script" if scripted else "simulator"
+            send = ask if approval is None else _approver(session)
+            started = time.perf_counter()
             try:
-                self._turns.append(receive_turn(self._wait(ask(text)), self._wait, **known))
+                reply = self._wait(send(known["asked"] if approval is None else approval))
+                self._add_turn(reply, started, known)
             except (OloproofError, TimedOut):
                 raise  # A `stops_on` as wide as Exception must not swallow these.
             except self._stops_on as error:
                 ended = describe(error)
-                reply = error.reply if isinstance(error, EndConversation) else None
+                is_asked_for = isinstance(error, EndConversation)
+                reply = getattr(error, "reply" if is_asked_for else STEPS_BEFORE, None)
                 cut_off = reply is None
                 if reply is not None:
-                    self._turns.append(receive_turn(reply, self._wait, **known))
+                    self._add_turn(reply, started, known)
+                break
+            if isinstance(entry, LastMessage):
+                declared = index
+                ended = "user_ended"
                 break
         self._check_wanted()
-        fields = self._end_state(session)
+        fields = self._end_state(session) | self._description(session)
         if len(self._turns) < declared:
             fields["cut_off"] = cut_off
         return self._record(conversation=self._conversation(declared, ended, **fields))
+
+    def _add_turn(self, value: Any, started: float, known: dict[str, Any]) -> None:
+        """Add the turn for what the session gave. `started` is the time when it was asked."""
+        if value is None or type(value) is str:
+            latency = round(time.perf_counter() - started, 6)
+            self._fold.add(text_reply(value), latency=latency, **known)
+            return
+        place = f"turn {len(self._turns) + 1}"
+        reply = self._receiver(place, known["asked"]).reply(value)
+        times = {"latency": round(time.perf_counter() - started, 6)}
+        if reply.first_token_at is not None:
+            times["first_token"] = round(reply.first_token_at - started, 6)
+        if reply.failed:
+            raise Unavailable(MODEL_FAILED)
+        with understanding(place):
+            self._fold.add(reply, **known, **times)
 
     def _check_wanted(self) -> None:
         if self._abandoned:
             raise Unavailable("abandoned")
 
-    def _asker(self, session: Any) -> Callable[[str], Any]:
-        ask: Callable[[str], Any] = getattr(session, "ask", session)
+    def _asker(self, session: Any) -> Callable[[Any], Any]:
+        ask: Callable[[Any], Any] = getattr(session, "ask", session)
         if isinstance(session, type) or not callable(ask):
             raise SetupError(
                 "the adapter must give a session (an object with ask(text), or a callable) "
@@ -200,15 +272,16 @@ class Play:
             )
         return ask
 
-    def _begin(self, session: Any) -> None:
-        """Give the session the row's history, and let it speak first."""
-        history: list[dict[str, Any]] = []
+    def _given_history(self) -> list[dict[str, Any]]:
         # Any other kind of value under that key is the row's own business.
         given = self._brief.get("history")
         if isinstance(given, list) and any(isinstance(message, dict) for message in given):
-            from oloproof.messages import history_in
+            return history_in(self.case.input)
+        return []
 
-            history = list(history_in(self.case.input))
+    def _begin(self, session: Any) -> None:
+        """Give the session the row's history, and let it speak first."""
+        history = self._given_history()
         start = getattr(session, "start_conversation", None)
         if start is None:
             if any(message["role"] == "user" for message in history):
@@ -217,8 +290,24 @@ class Play:
                     "add start_conversation(history) to it"
                 )
             return
-        opening = receive_opening(self._wait(start(snapshot(history))), self._wait)
-        self._history = [*history, opening] if opening else list(history)
+        self._history = history
+        if (said := self._wait(start(snapshot(history)))) is None:
+            return
+        place = "start_conversation()"
+        reply = self._receiver(place).reply(said)
+        with understanding(place):
+            opening = reply.mapping()
+        calls = {"tool_calls": opening["tool_calls"]} if opening.get("tool_calls") else {}
+        if calls or opening["answer"] is not None:
+            history.append({"role": "assistant", "content": opening["answer"], **calls})
+
+    def _description(self, session: Any) -> dict[str, Any]:
+        """The conversation's fields for what the assistant had, which it may have found by now."""
+        if not hasattr(session, "describe_assistant"):
+            return {}
+        given = self._wait(session.describe_assistant())
+        with understanding("describe_assistant()"):
+            return _read_description(given)
 
     def _end_state(self, session: Any) -> dict[str, Any]:
         """The conversation's fields for its end state. An error leaves only the state missing."""
@@ -232,7 +321,7 @@ class Play:
         except BaseException as error:
             return {"state_error": f"end_state() failed: {describe(error)}"}
 
-    def _next_message(self) -> str | None:
+    def _next_message(self) -> UserTurn:
         assert self._user is not None
         view = UserView(
             goal=snapshot(self._brief.get("goal")),
@@ -246,9 +335,13 @@ class Play:
                 if message.get("role") in ("user", "assistant")
             ),
             recorded=self._recorded() if self._reenacts else (),
+            pending=tuple(
+                {"name": call.name, "arguments": snapshot(call.arguments)}
+                for call in self._fold.pending
+            ),
         )
         try:
-            text = self._wait(self._user(view))
+            text: UserTurn = self._waiter(self._user(view))
         except OloproofError:
             raise
         except (Exception, SystemExit) as error:
@@ -256,7 +349,8 @@ class Play:
             raise Unavailable(f"the simulated user failed: {describe(error)}") from cause
         if text is None and not self._turns:
             raise Unavailable("the simulated user ended the conversation before it began")
-        if text is not None and not (isinstance(text, str) and text.strip()):
+        is_message = isinstance(text, str) and text.strip()
+        if text is not None and not is_message and approval_in(text) is None:
             raise Unavailable(f"the simulated user returned {text!r:.100}, not a message or None")
         return text
 
@@ -265,6 +359,38 @@ class Play:
         turns = self._logged.turns if self._logged else ()
         answers = {turn.index: turn.answer for turn in turns}
         return tuple(
-            Exchange(asked=text, answer=answers.get(index))
+            Exchange(asked=user_side(text)["asked"], answer=answers.get(index))
             for index, text in enumerate(self._all_messages, 1)
         )
+
+
+def _approver(session: Any) -> Callable[[Any], Any]:
+    answer: Callable[[Any], Any] | None = getattr(session, "answer_approval", None)
+    if answer is None:
+        raise SetupError(
+            "a call waits for approval, which the session cannot be given; add "
+            "answer_approval(approved) to it, which returns a reply as ask(text) does"
+        )
+    return answer
+
+
+def _read_description(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or given.keys() - {"tools", "instructions"}:
+        raise ValueError(f'return {{"tools": ..., "instructions": ...}}; found {given!r:.80}')
+    listed = given.get("tools")
+    if isinstance(listed, list | tuple | set):
+        listed = [getattr(tool, "__name__", tool) for tool in listed]
+    tools = read_tools(snapshot(listed))
+    if tools is None and listed is not None and not _has_hosted_tool(listed):
+        raise ValueError(
+            '"tools" is a list of names, functions or a vendor\'s definitions, or a mapping of '
+            f"names to schemas; found {listed!r:.80}"
+        )
+    if not isinstance(instructions := given.get("instructions"), str | None):
+        raise ValueError(f'"instructions" must be a string; found {instructions!r:.80}')
+    return {"tools": tools, "instructions": instructions}
+
+
+def _has_hosted_tool(listed: Any) -> bool:
+    """A vendor's own tool is given by its type alone, and leaves the list of names unknown."""
+    return isinstance(listed, list) and any(isinstance(t, dict) and "type" in t for t in listed)

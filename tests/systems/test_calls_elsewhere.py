@@ -61,7 +61,7 @@ def test_a_call_outside_a_payloads_turns_makes_the_check_missing(recorded, parts
     [
         {"turn": {"tool_calls": [], "plan": [PAY]}, "output": {"plan": [PAY]}},
         {"turn": {"tool_calls": [LOOK]}, "output": {"tools_used": ["look"]}},
-        {"turn": {"tools_used": []}, "beside": {"state": {"queue": [PAY]}}},
+        {"turn": {"tool_calls": []}, "beside": {"state": {"queue": [PAY]}}},
         {"beside": {"history": [{"role": "assistant", "content": "", "tool_calls": [LOOK]}]}},
     ],
 )
@@ -80,4 +80,11 @@ def test_what_is_no_further_call_passes(recorded, parts):
     ],
 )
 def test_a_call_inside_an_answer_makes_the_check_missing(reply, passed, tmp_path):
-    assert outcome(lambda: lambda text: reply, {"turns": ["Hi"]}, tmp_path).passed is passed
+    assert (
+        outcome(
+            lambda: {"Hi": {"answer": "Ho", "tool_calls": []}, "Pay.": reply}.get,
+            {"turns": ["Hi", "Pay."]},
+            tmp_path,
+        ).passed
+        is passed
+    )

@@ -1,6 +1,5 @@
 """What a session or an `@system` may return. tests/frameworks has the real frameworks' objects."""
 
-import asyncio
 import dataclasses
 import datetime
 import decimal
@@ -20,17 +19,34 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oloproof import EndConversation
+from oloproof import EndConversation, system
+from oloproof.model.case import Case
 from oloproof.model.errors import SystemContractError, Unavailable
-from oloproof.systems.replies import receive_opening, receive_output, receive_turn
+from oloproof.systems.play import Play, Script
+from oloproof.systems.waiter import Waiter
 
 
-def wait(value):
-    return asyncio.run(value) if inspect.isawaitable(value) else value
+def played(session):
+    """The recording of one turn. What made it missing is raised."""
+    with Waiter() as wait:
+        play = Play(Case(id="a", input={"turns": ["Refund A1."]}), Script(), wait)
+        recording = play.run(session)
+    if play.exception:
+        raise play.exception
+    return recording
 
 
 def turn_for(reply):
-    return receive_turn(reply, wait, index=1, asked="Refund A1.", asked_by="script", started=0)
+    return played(lambda text: reply).conversation.turns[0]
+
+
+def output_for(output):
+    return played(system()(lambda given: output)).output
+
+
+def opening_for(reply):
+    session = SimpleNamespace(start_conversation=lambda history: reply, ask=lambda text: "Ho")
+    return played(session).conversation.history
 
 
 async def later(chunks):
@@ -83,7 +99,7 @@ class Counted:
 @pytest.mark.parametrize("usage", [Tokens(3, 4), Counted(), SimpleNamespace(**vars(Tokens(3, 4)))])
 def test_a_record_with_an_answer_is_a_reply_and_keeps_its_tokens(kind, usage):
     reply = kind(answer="Yes.", usage=usage)
-    for found in (turn_for(reply).reply, receive_output(reply, wait)):
+    for found in (turn_for(reply).reply, output_for(reply)):
         assert found["answer"] == "Yes."
         assert (found["usage"]["input_tokens"], found["usage"]["output_tokens"]) == (3, 4)
 
@@ -101,7 +117,7 @@ def test_another_record_is_a_structured_answer():
     state = enum.Enum("State", {"PAID": "paid"}).PAID
     refund = Refund(decimal.Decimal("1.50"), state, uuid.UUID(int=1), {"b", "a"})
     data = {"amount": 1.5, "state": "paid", "order": str(refund.order), "tags": ["a", "b"]}
-    assert turn_for(refund).answer == receive_output(refund, wait) == {**data, "role": "admin"}
+    assert turn_for(refund).answer == output_for(refund) == {**data, "role": "admin"}
 
 
 @pytest.mark.parametrize(
@@ -119,7 +135,7 @@ def test_another_record_is_a_structured_answer():
     ids=range(8),
 )
 def test_a_repr_is_never_an_answer_a_usage_or_an_output(reply):
-    for receive in (turn_for, lambda value: receive_output(value, wait)):
+    for receive in (turn_for, output_for):
         with pytest.raises(SystemContractError, match=r"Opaque|bytes|generator"):
             receive(reply)
 
@@ -140,7 +156,7 @@ def test_a_record_that_wraps_its_answer_under_another_name_is_refused():
     ],
 )
 def test_an_output_of_plain_data_stays_as_it_is(output):
-    assert receive_output(output, wait) == output
+    assert output_for(output) == output
 
 
 def test_an_applications_own_records_are_not_taken_for_messages():
@@ -150,10 +166,10 @@ def test_an_applications_own_records_are_not_taken_for_messages():
         sources: list = ["the returns page"]
 
     data = Note().model_dump()
-    assert receive_output(Note(), wait) == data
+    assert output_for(Note()) == data
     assert turn_for({"answer": [Note()]}).answer == [data]
     dated = {"messages": [data], "on": datetime.date(2026, 1, 2)}
-    assert receive_output(dated, wait) == {"messages": [data], "on": "2026-01-02"}
+    assert output_for(dated) == {"messages": [data], "on": "2026-01-02"}
 
 
 def test_a_reply_keeps_its_other_fields_but_for_those_that_its_model_excludes():
@@ -188,7 +204,7 @@ def test_a_state_gives_only_this_turn_without_its_metadata():
     assert "4242" not in json.dumps(turn.reply)
     own = turn_for({"messages": messages, "answer": "Mine."})
     assert (own.answer, own.tool_calls) == ("Mine.", calls)
-    assert receive_output({"summary": messages[-1]}, wait) == {"summary": "Done."}
+    assert output_for({"summary": messages[-1]}) == {"summary": "Done."}
 
 
 def test_tokens_are_unknown_if_one_call_did_not_report_them():
@@ -205,24 +221,93 @@ def test_a_stream_is_joined(stream):
     chunks = [None, "Re", {"answer": "fund"}, {"tool_calls": [call]}, used, "ed.", used]
     turn = turn_for(stream(chunks))
     assert (turn.answer, turn.tool_calls, turn.usage["total_tokens"]) == ("Refunded.", [call], 14)
-    assert receive_output(stream(["Re", "funded."]), wait) == "Refunded."
-    assert receive_output({"answer": stream("ab"), "n": 1}, wait) == {"answer": "ab", "n": 1}
-    assert receive_opening(stream("Hi"), wait) == {"role": "assistant", "content": "Hi"}
+    assert output_for(stream(["Re", "funded."])) == "Refunded."
+    assert output_for({"answer": stream("ab"), "n": 1}) == {"answer": "ab", "n": 1}
+    assert opening_for(stream("Hi")) == ({"role": "assistant", "content": "Hi"},)
     assert not turn_for(stream([])).answered
 
 
 @pytest.mark.parametrize(
-    ("chunks", "answer"),
+    "chunks",
     [
-        (["I", "I can", "", "I cannot."], "I cannot."),
-        (["Sorry", "Sorry, no.", "Sorry, no."], "Sorry, no."),
-        (["1", "10"], "110"),
-        (["very ", "very ", "good"], "very very good"),
-        (["ha", "ha", "ha"], "hahaha"),
+        ["1", "10"],
+        ["very ", "very good"],
+        ["very ", "very ", "good"],
+        ["ha"] * 5,
+        ["-", "--", "---"],
     ],
 )
-def test_a_stream_of_the_whole_text_so_far_is_not_joined(chunks, answer):
-    assert turn_for(iter(chunks)).answer == answer
+def test_strings_are_always_joined(chunks):
+    assert turn_for(iter(chunks)).answer == "".join(chunks)
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        ["I", "I can", "", "I cannot."],
+        [{"answer": text} for text in ("I", "I can", "I cannot.")],
+        ["Wait.", "I", "I can", "I cannot", "I cannot.", "Sorry."],
+    ],
+)
+def test_a_stream_of_the_whole_text_so_far_is_refused(chunks):
+    with pytest.raises(Unavailable, match="delta=True"):
+        turn_for(iter(chunks))
+
+
+PAY = {"name": "pay", "arguments": {}}
+
+
+@pytest.mark.parametrize(
+    ("chunks", "answer", "calls"),
+    [
+        (["It ", "has.", {"answer": "It has."}], "It has.", []),
+        (["Yes", {"answer": "Yes"}], "Yes", []),
+        ([{"answer": "It "}, {"answer": "has"}, {"answer": "It has."}], "It has.", []),
+        ([{"answer": "no "}, {"answer": "no "}], "no no ", []),
+        (["Hm. ", {"tool_calls": [PAY]}, "Pa", "id.", {"answer": "Paid."}], "Hm. Paid.", [PAY]),
+        (
+            [
+                {"tool_calls": [PAY]},
+                "Paid.",
+                {"answer": "Paid.", "tool_calls": [{**PAY, "result": 1}]},
+            ],
+            "Paid.",
+            [{**PAY, "result": 1}],
+        ),
+    ],
+)
+def test_a_whole_message_after_its_pieces_counts_once(chunks, answer, calls):
+    turn = turn_for(iter(chunks))
+    assert (turn.answer, turn.tool_calls) == (answer, calls)
+
+
+@pytest.mark.parametrize(
+    ("said", "answer"),
+    [
+        ("<think>\nIt has shipped?\n</think>\n\nIt is lost.", "It is lost."),
+        ("It has shipped?\n</think>\n\nIt is lost.", "It is lost."),
+        ("<think>It has shipped, or", ""),
+        ("Models write <think> first.", "Models write <think> first."),
+    ],
+)
+def test_reasoning_in_tags_is_no_part_of_the_answer(said, answer):
+    for reply in (said, {"answer": said}, iter(said), {"role": "assistant", "content": said}):
+        assert turn_for(reply).answer == answer
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda reason: iter([delta(content="It"), delta(reason)]),
+        lambda reason: {"choices": [{"message": {"content": "It"}, "finish_reason": reason}]},
+        lambda reason: {"answer": "It", "finish_reason": reason},
+        lambda reason: message("ai", "It", response_metadata={"finish_reason": reason}),
+    ],
+)
+def test_a_reply_says_whether_it_was_cut_short_or_refused(reply):
+    turns = [turn_for(reply(reason)) for reason in ("stop", "length", "content_filter")]
+    assert [turn.cut_short for turn in turns] == [False, True, False]
+    assert [turn.refusal for turn in turns] == [None, None, "It"]
 
 
 def test_the_first_token_is_the_first_chunk_that_says_something(monkeypatch):
@@ -304,9 +389,7 @@ def test_a_stream_that_ends_the_conversation_keeps_its_calls():
         yield {"answer": "Refunded. ", "tool_calls": [{"name": "refund"}]}
         raise EndConversation("Goodbye.")
 
-    with pytest.raises(EndConversation) as ended:
-        turn_for(chunks())
-    turn = turn_for(ended.value.reply)
+    turn = turn_for(chunks())
     assert (turn.answer, turn.tool_calls[0]["name"]) == ("Refunded. Goodbye.", "refund")
 
 
@@ -317,10 +400,14 @@ def test_a_stream_keeps_the_order_of_whole_paragraphs_and_calls():
     assert list(turn_for(iter(chunks)).in_order()) == order
 
 
-def test_an_endless_stream_is_given_up(monkeypatch):
-    monkeypatch.setattr("oloproof.messages.live_stream.MOST_CHUNKS", 10)
-    with pytest.raises(Unavailable, match="had not ended after 10 chunks"):
-        turn_for(itertools.repeat("a"))
+@pytest.mark.parametrize(
+    "chunk",
+    ["x" * 10**6, delta(content="x" * 10**6), {"tool_calls": [{**PAY, "result": "x" * 10**6}]}],
+    ids=["text", "events", "calls"],
+)
+def test_an_endless_stream_is_given_up(chunk):
+    with pytest.raises(Unavailable, match="had not ended after 50 MB"):
+        turn_for(itertools.repeat(chunk, 60))
 
 
 def test_a_result_after_its_own_words_does_not_say_them_twice():
@@ -330,9 +417,9 @@ def test_a_result_after_its_own_words_does_not_say_them_twice():
 
 
 def test_a_bad_opening_names_its_place():
-    assert receive_opening(None, wait) is None
-    with pytest.raises(SystemContractError, match=r"^start_conversation\(\): "):
-        receive_opening(3, wait)
+    assert opening_for(None) == ()
+    with pytest.raises(SystemContractError, match=r"start_conversation\(\): "):
+        opening_for(3)
 
 
 def test_the_ready_sessions_load_no_heavy_library():

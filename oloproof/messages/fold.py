@@ -1,0 +1,527 @@
+"""Messages to turns. Live replies, streams, logs and traces all go through the one `Fold`."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from oloproof.messages.read import read_messages
+from oloproof.messages.records import Message, Part, ToolResult, UnknownShape
+from oloproof.messages.unread import is_call_in_answer
+from oloproof.messages.usage import total_usage
+from oloproof.model.conversation import NO_RESULT, PARAGRAPH, ToolCall, Turn, user_side
+
+MODEL_FAILED = 'the model failed part of the way through (finish_reason "error")'
+
+# What vendors call each way in which a model stops.
+_FINISHED = frozenset(
+    "stop eos end_turn stop_sequence tool_call tool_calls tool_use function_call".split()  # noqa: SIM905
+)
+_CUT_SHORT = frozenset(
+    """length max_tokens max_output_tokens model_length model_context_window_exceeded incomplete
+    pause_turn recitation""".split()  # noqa: SIM905
+)
+_REFUSED = frozenset(
+    """refusal content_filter content_filtered guardrail_intervened safety prohibited_content
+    blocklist spii""".split()  # noqa: SIM905
+)
+_THOUGHT = re.compile(
+    r"""
+      <think>(?:(?!</?think>).)*+</think>\s*
+    | \A\s*<think>(?:(?!</think>).)*+\Z  # The model stopped while it was still thinking.
+    | \A(?:(?!</?think>).)*+</think>[ ]*\n\s*  # The prompt's template opened the tag.
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+
+
+@attrs.define
+class Reply:
+    """The assistant's side of one turn, as a reader hands it to the fold."""
+
+    messages: list[Message] = attrs.Factory(list)
+    usages: list[dict[str, Any] | None] | None = None
+    """One for each call of a model, None where its tokens are unknown. By default the messages'."""
+    answer: Any = None
+    """The answer as JSON data, where it is not what the messages say, such as a structured one."""
+    retrieval: Any = None
+    usage: Any = None
+    """The whole turn's usage as the application gave it, which stands in for `usages`."""
+    calls_reported: bool = True
+    unseen_calls: str | None = None
+    refusal: str | None = None
+    cut_short: bool = False
+    paused: bool = False
+    """Whether the agent waits for the user's yes or no, even if no call does."""
+    extra: dict[str, Any] = attrs.Factory(dict)
+    first_token_at: float | None = None
+    """When a stream's first words came, by `time.perf_counter`."""
+
+    @property
+    def finish_reason(self) -> str | None:
+        """Why the model last stopped. What it did after an earlier stop has made up for that."""
+        said = (one for one in reversed(self.messages) if one.role == "assistant")
+        return next((one.finish_reason for one in said), None)
+
+    @property
+    def failed(self) -> bool:
+        return str(self.finish_reason).lower() == "error"
+
+    def mapping(self) -> ReplyMapping:
+        """The reply as a session of the user's own would write it."""
+        fold = Fold(strict=False)
+        fold.add(self)
+        (turn,) = fold.turns
+        mapping = ReplyMapping(turn.reply)
+        if self.calls_reported:
+            mapping.setdefault("tool_calls", [])
+        mapping.reply = self
+        return mapping
+
+
+class ReplyMapping(dict[str, Any]):
+    """What a ready session returns: a plain mapping to code that wraps the session.
+
+    It carries the reply that it was made from, which has the order of text and calls.
+    """
+
+    reply: Reply
+
+
+@attrs.define(eq=False)
+class _Slot:
+    """Where a turn keeps a call, whose result may come in a later message or turn."""
+
+    call: ToolCall
+    place: int | None
+    """Its turn's place in the conversation, or None in the history."""
+
+    @property
+    def is_open(self) -> bool:
+        call = self.call
+        return call.status == "pending" or (call.status == "ok" and not call.has_result)
+
+
+class _Calls:
+    """The calls so far, so that each is listed once and each result finds its own."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self.changed: set[int | None] = set()
+        """The places of the turns whose calls have changed since this was last cleared."""
+        self._place: int | None = None
+        self._by_id: dict[str | None, list[_Slot]] = {}
+        self._open: dict[Any, collections.deque[_Slot]] = {}
+        self._recent: list[_Slot] = []
+        self._asked_about: list[_Slot] = []
+        """The calls that were pending when this turn began, and have not been heard of since."""
+        self._approval: bool | None = None
+
+    @property
+    def pending(self) -> list[_Slot]:
+        return [slot for slot in self._recent if slot.call.status == "pending"]
+
+    def start_turn(self, place: int, approval: bool | None) -> None:
+        """From here on, only a pending call or an id leads to an earlier turn."""
+        if approval is not None and not self.pending:
+            # A log may show the user's answer and not the request, which was for what had not run.
+            for slot in self._recent:
+                if slot.is_open:
+                    self._set(slot, status="pending")
+        self._recent = self.pending
+        self._asked_about = list(self._recent)
+        self._place = place
+        self._approval = approval
+        self._open = {}
+        for slot in self._recent:
+            self._wait_for_result(slot)
+
+    def end_turn(self) -> None:
+        """A pending call of which nothing more was heard went as the user said. A text denies."""
+        for slot in self._asked_about:
+            self._set(slot, status="ok" if self._approval else "denied", waited=True)
+        self._asked_about = []
+
+    def is_pending(self, call: ToolCall) -> bool:
+        return call.id is not None and any(one.call.id == call.id for one in self._asked_about)
+
+    def is_known(self, call: ToolCall) -> bool:
+        return call.id is not None and call.id in self._by_id
+
+    def add(self, call: ToolCall) -> _Slot | None:
+        """A new call's slot, or None if the call was only listed again."""
+        if slot := self._listed_before(call):
+            if call.has_result or call.status != "ok":
+                self._settle(slot, ToolResult(call.result, status=call.status, error=call.error))
+            return None
+        slot = _Slot(call, self._place)
+        self.names.add(call.name)
+        self._recent.append(slot)
+        if call.id is not None:
+            self._by_id.setdefault(call.id, []).append(slot)
+        self._wait_for_result(slot)
+        return slot
+
+    def _listed_before(self, call: ToolCall) -> _Slot | None:
+        for slot in self._asked_about:
+            known = slot.call
+            has_other_id = None not in (call.id, known.id) and call.id != known.id
+            has_same_arguments = call.arguments in (known.arguments, {})
+            if known.name == call.name and has_same_arguments and not has_other_id:
+                return slot
+        # Logs reuse ids, so the same id is the same call only while that has no result.
+        if (same_id := self._by_id.get(call.id)) and ("id", call.id) in self._open:
+            known = same_id[-1].call
+            if same_id[-1].is_open and (known.name, known.arguments) == (call.name, call.arguments):
+                return same_id[-1]
+        return None
+
+    def _wait_for_result(self, slot: _Slot) -> None:
+        call = slot.call
+        for key in (("id", call.id), ("both", call.id, call.name), ("name", call.name), "any"):
+            self._open.setdefault(key, collections.deque()).append(slot)
+
+    def answer(self, result: ToolResult) -> _Slot | None:
+        """Put a result beside its call. Returns a new slot if only the result was recorded."""
+        slot = self._oldest_open(result)
+        if slot is None and result.id in self._by_id:
+            slot = self._by_id[result.id][-1]
+        if slot is None and result.name is None:
+            raise UnknownShape("a tool's result answers no call, so the log has lost one")
+        if slot is None:
+            outcome = (result.status, result.result, result.error)
+            return self.add(ToolCall(str(result.name), {}, result.id, *outcome))
+        self._settle(slot, result)
+        return None
+
+    def _oldest_open(self, result: ToolResult) -> _Slot | None:
+        """Logs reuse ids or have none, so a result goes to the oldest call that it can fit."""
+        key: Any = "any" if result.name is None else ("name", result.name)
+        if ("both", result.id, result.name) in self._open and result.id is not None:
+            key = ("both", result.id, result.name)
+        elif result.id in self._by_id:
+            key = ("id", result.id)
+        elif result.id is not None and result.name is None:
+            key = ("id", None)
+        waiting = self._open.get(key)
+        while waiting and not waiting[0].is_open:
+            waiting.popleft()
+        return waiting[0] if waiting else None
+
+    def _settle(self, slot: _Slot, outcome: ToolResult) -> None:
+        """What the application says became of a call holds, whatever the user answered."""
+        call = slot.call
+        status = outcome.status
+        if slot in self._asked_about:
+            self._asked_about.remove(slot)
+            # Frameworks tell the model of a denial as they tell it of a failure.
+            if status == "error" and self._approval is False:
+                status = "denied"
+        elif call.status == "denied" or (call.status == "error" and status == "ok"):
+            status = call.status  # The result is then the text that explains it.
+        result = call.result if outcome.result is NO_RESULT else outcome.result
+        if call.has_result and call.status != "pending" and result != call.result:
+            result = [call.result, result]
+        waited = call.waited or (call.status == "pending" and status != "pending")
+        self._set(
+            slot, status=status, result=result, error=outcome.error or call.error, waited=waited
+        )
+
+    def _set(self, slot: _Slot, **changes: Any) -> None:
+        slot.call = attrs.evolve(slot.call, **changes)
+        self.changed.add(slot.place)
+
+
+class Fold:
+    """Makes the turns of one conversation out of its replies, taken in order.
+
+    A call stays in the turn that made it. A later reply may still change its status and result.
+    """
+
+    def __init__(self, *, strict: bool = True) -> None:
+        """Unless `strict`, a result that answers no call is passed over and not refused."""
+        self.turns: list[Turn] = []
+        self.errors: dict[int, str] = {}
+        """Why the turns with these indexes failed."""
+        self.awaits_approval = False
+        self._strict = strict
+        self._calls = _Calls()
+        self._steps: list[list[str | _Slot]] = []
+
+    @property
+    def pending(self) -> list[ToolCall]:
+        """The calls that wait for approval."""
+        return [slot.call for slot in self._calls.pending]
+
+    def add(self, reply: Reply, **known: Any) -> None:
+        """Add a turn. `known` has its fields that the reply does not decide, such as `asked`."""
+        place = len(self.turns)
+        index = known.setdefault("index", place + 1)
+        self._calls.start_turn(place, known.get("approval"))
+        steps = self._take(self._new_parts(reply.messages))
+        self._calls.end_turn()
+        self._steps.append(steps)
+        turn = Turn(parts=_parts(steps), **_about(reply, known.get("asked")) | known)
+        if not turn.calls and is_call_in_answer(turn.answer, self._calls.names):
+            why = f'the answer in turn {index} holds a call; list it under "tool_calls"'
+            turn = attrs.evolve(turn, unseen_calls=turn.unseen_calls or why)
+        self.turns.append(turn)
+        if reply.failed:
+            self.errors[index] = MODEL_FAILED
+        self.awaits_approval = reply.paused or bool(self._calls.pending)
+        self._update_turns_before(place)
+
+    def _update_turns_before(self, place: int) -> None:
+        for earlier in self._calls.changed:
+            if earlier is not None and earlier != place:
+                turn = self.turns[earlier]
+                parts = _parts(self._steps[earlier])
+                self.turns[earlier] = attrs.evolve(
+                    turn, parts=parts, answer=_given_answer(turn, parts)
+                )
+        self._calls.changed.clear()
+
+    def _new_parts(self, messages: Iterable[Message]) -> list[Part]:
+        """A resumed run lists its steps from the start again, up to the call that waited."""
+        parts = [part for message in messages for part in _said_and_called(message)]
+        resumed = [
+            number
+            for number, part in enumerate(parts)
+            if isinstance(part, ToolCall) and self._calls.is_pending(part)
+        ]
+        if not resumed:
+            return parts
+        unknown = [
+            part
+            for part in parts[: resumed[0]]
+            if isinstance(part, ToolResult)
+            or (isinstance(part, ToolCall) and not self._calls.is_known(part))
+        ]
+        return unknown + parts[resumed[0] :]
+
+    def _take(self, parts: Iterable[Part]) -> list[str | _Slot]:
+        steps: list[str | _Slot] = []
+        for part in parts:
+            step: str | _Slot | None = None
+            if isinstance(part, ToolCall):
+                step = self._calls.add(part)
+            elif not isinstance(part, ToolResult):
+                step = part
+            elif self._strict:
+                step = self._calls.answer(part)
+            else:
+                with contextlib.suppress(UnknownShape):
+                    step = self._calls.answer(part)
+            if step is not None:
+                steps.append(step)
+        return steps
+
+
+def _given_answer(turn: Turn, parts: Sequence[str | ToolCall]) -> Any:
+    """The turn's answer, if a reply's own replaced the text that its messages had."""
+    return None if Turn(index=0, parts=parts).answer == turn.answer else turn.answer
+
+
+def _said_and_called(message: Message) -> Iterator[Part]:
+    has_calls = any(isinstance(part, ToolCall) for part in message.parts)
+    for part in message.parts:
+        if not isinstance(part, str):
+            yield part
+        elif message.role == "assistant":
+            text = without_reasoning(part)
+            # Beside a call, empty text is how vendors write that there is none.
+            if text or not has_calls:
+                yield text
+
+
+def without_reasoning(text: str) -> str:
+    """A model's text without what it wrote in `<think>` tags, which no user is shown."""
+    if "think>" not in text:
+        return text
+    said = _THOUGHT.sub("", text)
+    return text if said == text else said.strip()
+
+
+def _parts(steps: Iterable[str | _Slot]) -> list[str | ToolCall]:
+    """Ids are left out, since they are new in every run and have done their work."""
+    return [step if isinstance(step, str) else _without_id(step.call) for step in steps]
+
+
+def _without_id(call: ToolCall) -> ToolCall:
+    return call if call.id is None else attrs.evolve(call, id=None)
+
+
+def _about(reply: Reply, asked: Any) -> dict[str, Any]:
+    """The fields of a turn, other than its parts, that its reply decides."""
+    said = [message for message in reply.messages if message.role == "assistant"]
+    fields = {
+        "answer": reply.answer,
+        "usage": reply.usage,
+        "retrieval": reply.retrieval,
+        "calls_reported": reply.calls_reported,
+        "unseen_calls": reply.unseen_calls,
+        "refusal": reply.refusal or (said[-1].refusal if said else None),
+        "cut_short": reply.cut_short,
+        "extra": reply.extra,
+    }
+    if isinstance(reply.answer, str):
+        fields["answer"] = without_reasoning(reply.answer)
+    elif reply.answer is None and said:
+        fields["answer"] = said[-1].structured
+    if reply.usage is None:
+        usages = [message.usage for message in said] if reply.usages is None else reply.usages
+        fields["usage"] = total_usage(usages)
+    found = [message.passages for message in said if message.passages is not None]
+    if found and reply.retrieval is None:
+        fields["retrieval"] = retrieval_of(asked, [one for some in found for one in some])
+    if (reason := reply.finish_reason) and reason.lower() not in _FINISHED:
+        fields["extra"] = {"finish_reason": reason, **reply.extra}
+        fields["cut_short"] = reply.cut_short or reason.lower() in _CUT_SHORT
+        if reason.lower() in _REFUSED:
+            words = next((message.text for message in reversed(said) if message.text), None)
+            fields["refusal"] = fields["refusal"] or words or reason
+    return fields
+
+
+def retrieval_of(query: Any, passages: Iterable[Any]) -> dict[str, Any]:
+    """retrieval/v1 for some texts or documents. One with no id of its own gets its number."""
+    candidates = []
+    for number, passage in enumerate(passages, 1):
+        if not isinstance(passage, dict):
+            passage = {"text": passage}
+        if passage.get("type") == "constructor" and isinstance(passage.get("kwargs"), dict):
+            passage = passage["kwargs"]
+        about = passage.get("metadata")
+        fields = dict(about) if isinstance(about, dict) else {}
+        fields |= {key: value for key, value in passage.items() if value is not None}
+        doc_id = _first(fields, "doc_id", "id", "doc_uri", "source")
+        candidate = {"doc_id": str(number if doc_id is None else doc_id)}
+        text = _first(passage, "text", "page_content", "content", "context")
+        if isinstance(text, str):
+            candidate["text"] = text
+        candidates.append(candidate)
+    return {"query": query, "candidates": candidates}
+
+
+def _first(fields: dict[str, Any], *keys: str) -> Any:
+    return next((fields[key] for key in keys if fields.get(key) is not None), None)
+
+
+@attrs.frozen
+class Dialogue:
+    """A list of messages, taken apart."""
+
+    turns: list[Turn]
+    """One for each time that the user spoke, answered or not."""
+    opening: list[dict[str, Any]]
+    """What the assistant said and called before the user spoke, as history."""
+    instructions: str | None
+    """The system and developer messages."""
+    errors: dict[int, str] = attrs.Factory(dict)
+    """Why the turns with these indexes failed."""
+
+
+def read_dialogue(messages: Iterable[Message], *, calls_reported: bool = True) -> Dialogue:
+    """A turn runs from the user's message, or several in a row, to the next."""
+    instructions = []
+    asked: list[list[Message]] = []
+    replies: list[list[Message]] = [[]]  # The first is what came before the user spoke.
+    for message in messages:
+        if message.role == "system":
+            instructions.append(message.text)
+        elif message.role != "user":
+            replies[-1].append(message)
+        elif message.approval is not None:
+            # Several calls that waited together are answered in one turn.
+            is_repeat = bool(asked) and asked[-1][0].approval is not None
+            if not is_repeat or any(one.role == "assistant" for one in replies[-1]):
+                asked.append([message])
+                replies.append([])
+            replies[-1].append(Message("tool", message.parts))
+        else:
+            if results := message.without_text().parts:
+                replies[-1].append(Message("tool", results))
+            if not asked or replies[-1]:
+                asked.append([])
+                replies.append([])
+            asked[-1].append(message)
+    fold = Fold()
+    opening = _history(replies[0], fold._calls) if replies[0] else []
+    for said, reply in zip(asked, replies[1:], strict=True):
+        text = PARAGRAPH.join(filter(None, (message.text for message in said)))
+        approval = said[0].approval
+        known = user_side(text if approval is None else {"approve": approval})
+        fold.add(Reply(reply, calls_reported=calls_reported), **known)
+    system = PARAGRAPH.join(filter(None, instructions)) or None
+    return Dialogue(fold.turns, _as_mappings(opening), system, fold.errors)
+
+
+def after_last_user(messages: Sequence[Message], asked: str | None = None) -> list[Message]:
+    """The reply in an agent's state, which has the whole history.
+
+    An application may write notes in the user's name, so the reply begins after the message that
+    is `asked` where there is one. A message that also carries a tool's result never begins it.
+    """
+    places = [
+        place
+        for place, message in enumerate(messages)
+        if message.role == "user" and message.approval is None
+    ]
+    exact = [place for place in places if messages[place].text == asked]
+    words_only = [place for place in places if not messages[place].without_text().parts]
+    return list(messages[max(exact or words_only or [-1]) + 1 :])
+
+
+_Entry = tuple[str, str | None, list[_Slot]]
+"""A message of the history: its role, its text and its calls."""
+
+
+def _history(messages: Iterable[Message], calls: _Calls) -> list[_Entry]:
+    entries: list[_Entry] = []
+    for message in messages:
+        made: list[_Slot | None] = []
+        for part in message.without_text().parts:
+            # History is often the end of a longer one, cut between a call and its result.
+            with contextlib.suppress(UnknownShape):
+                if isinstance(part, ToolCall):
+                    made.append(calls.add(part))
+                elif isinstance(part, ToolResult):
+                    made.append(calls.answer(part))
+        slots = [slot for slot in made if slot is not None]
+        is_assistant = message.role == "assistant"
+        if slots:
+            entries.append(("assistant", (message.text or None) if is_assistant else None, slots))
+        if message.text is not None and not (slots and is_assistant):
+            entries.append(("user" if message.role == "tool" else message.role, message.text, []))
+    return entries
+
+
+def _as_mappings(entries: Iterable[_Entry]) -> list[dict[str, Any]]:
+    history: list[dict[str, Any]] = []
+    for role, text, slots in entries:
+        history.append({"role": role, "content": text})
+        if slots:
+            history[-1]["tool_calls"] = [_without_id(slot.call).to_data() for slot in slots]
+    return history
+
+
+def as_history(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """Messages as `Conversation.history` has them. `read_messages` reads that form too."""
+    return _as_mappings(_history(messages, _Calls()))
+
+
+def history_in(given: Any) -> list[dict[str, Any]]:
+    """The `history` in a case's input, in any vendor's form, as ours. Raises ValueError."""
+    items = given.get("history") if isinstance(given, dict) else None
+    if items is None:
+        return []
+    try:
+        return as_history(read_messages(items))
+    except ValueError as error:
+        kind = UnknownShape if isinstance(error, UnknownShape) else ValueError
+        raise kind(f'"history": {error}') from None

@@ -1,0 +1,202 @@
+"""The shapes that the manual defines: a reply with `answer`, conversation/v1, and a row's mocks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from oloproof.messages.fields import tool_result
+from oloproof.messages.fold import Fold, Reply, ReplyMapping
+from oloproof.messages.parts import read_call
+from oloproof.messages.records import Message, Part
+from oloproof.messages.unread import key_with_calls
+from oloproof.messages.usage import usage_of
+from oloproof.model.codec import as_data, snapshot
+from oloproof.model.conversation import (
+    UNSEEN_CALLS,
+    Conversation,
+    ToolCall,
+    Turn,
+    as_text,
+    interleaved,
+    read_conversation,
+)
+from oloproof.model.errors import SystemContractError, Unavailable, describe
+
+_READ_ELSEWHERE = ("turns", "history", "state", "tools", "instructions")
+
+
+def read_own_reply(fields: Mapping[str, Any], positions: Sequence[int] = ()) -> Reply:
+    """A mapping with `answer`. Raises ValueError or TypeError for what breaks the contract.
+
+    `positions` is conversation/v1's way to say where the calls stand in the answer.
+    """
+    if isinstance(fields, ReplyMapping) and fields == fields.reply.mapping():
+        return fields.reply
+    extra = {str(key): value for key, value in fields.items()}
+    answer = snapshot(extra.pop("answer"), strict=True)
+    reply = Reply(calls_reported="tool_calls" in extra, usages=[])
+    calls = read_own_calls(extra.pop("tool_calls", None))
+    reply.usage = plain_usage(extra.pop("usage", None))
+    reply.retrieval = _retrieval(extra.pop("retrieval", None))
+    reply.extra = {key: _kept(value) for key, value in extra.items()}
+    # A reply may have keys of its own with these names. In another shape, they stay in `extra`.
+    if isinstance(extra.get("refusal"), str):
+        reply.refusal = reply.extra.pop("refusal") or None
+    if isinstance(extra.get("cut_short"), bool):
+        reply.cut_short = reply.extra.pop("cut_short")
+    reason = extra.get("finish_reason")
+    parts: list[Part] = list(calls)
+    if isinstance(answer, str) and answer:
+        parts = list(interleaved(answer, calls, positions))
+    else:
+        reply.answer = answer
+    reply.messages = [
+        Message("assistant", parts, finish_reason=reason if isinstance(reason, str) else None)
+    ]
+    return reply
+
+
+def read_own_calls(listed: Any) -> list[ToolCall]:
+    if not isinstance(listed, list | tuple | None):
+        raise ValueError(f'"tool_calls" must be a list; found {listed!r:.200}')
+    return [read_call(_call_as_data(call), keep_rest=True) for call in listed or ()]
+
+
+def _call_as_data(call: Any) -> Any:
+    """A check reads a call's arguments, so they must be data. Its result may be any object."""
+    if isinstance(call, Mapping) and "result" in call:
+        call = {**call, "result": _kept(call["result"])}
+    try:
+        return as_data(call)
+    except TypeError as error:
+        raise TypeError(f'in "tool_calls", {error}; give it as plain data') from None
+
+
+def _kept(value: Any) -> Any:
+    """A value as JSON data. A repr is never taken for data, so an object leaves only its type."""
+    if isinstance(value, Mapping):
+        return {str(key): _kept(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_kept(item) for item in value]
+    return tool_result(value)
+
+
+def plain_usage(usage: Any) -> Any:
+    """A reply's `usage` as data. An object of any class will do if it has the token counts."""
+    try:
+        return as_data(usage)
+    except TypeError as error:
+        if (counted := usage_of(usage)) is None:
+            raise TypeError(
+                f'in "usage", {error}; give a mapping with "input_tokens" and "output_tokens"'
+            ) from None
+        return counted
+
+
+def _retrieval(value: Any) -> Any:
+    try:
+        value = as_data(value)
+    except TypeError as error:
+        raise TypeError(f'in "retrieval", {error}; give it as plain data') from None
+    candidates = value.get("candidates") if isinstance(value, dict) else None
+    if value is None or (
+        isinstance(candidates, list)
+        and "query" in value
+        and all(isinstance(candidate, dict) and "doc_id" in candidate for candidate in candidates)
+    ):
+        return value
+    raise ValueError(
+        '"retrieval" must be retrieval/v1, {"query": ..., "candidates": [{"doc_id": ...}]}; '
+        f"found {as_text(value):.200}"
+    )
+
+
+def read_beside_messages(reply: Reply, beside: Mapping[str, Any]) -> Reply:
+    """Hold a live reply's other keys to what a log's are held to: an error, or further calls."""
+    if error := beside.get("error"):
+        raise Unavailable(f"the reply reports an error: {as_text(_kept(error)):.300}")
+    listed = {call.name for message in reply.messages for call in message.calls}
+    if reply.unseen_calls is None and (key := key_with_calls(beside, listed)):
+        why = f'the reply\'s "{key}" holds calls; list this turn\'s under "tool_calls"'
+        return attrs.evolve(reply, unseen_calls=why)
+    return reply
+
+
+@contextlib.contextmanager
+def understanding(place: str) -> Iterator[None]:
+    """Goes around our own reading of a reply, where an error means that its shape is not known."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise SystemContractError(f"{place}: {error}") from None
+    except (AttributeError, LookupError, RecursionError) as error:
+        problem = f"the reply is not in the shape that it seemed to be ({describe(error)})"
+        raise SystemContractError(f"{place}: {problem}") from None
+
+
+def read_payload(payload: Any, script: Sequence[Any] | None) -> Conversation:
+    """A conversation/v1 payload from an application or a dataset. Raises SystemContractError."""
+    fold = Fold()
+
+    def add_turn(reply: dict[str, Any], **known: Any) -> Turn:
+        positions = known.pop("call_positions", ())
+        with understanding(f"turn {known['index']}"):
+            fold.add(read_own_reply(reply, positions), **known)
+        return fold.turns[-1]
+
+    conversation = read_conversation(payload, script, add_turn)
+    for message in conversation.history:
+        if "tool_calls" in message:
+            with understanding('conversation/v1: "history"'):
+                calls = read_own_calls(message["tool_calls"])
+            message["tool_calls"] = [call.to_data() for call in calls]
+    beside = {key: value for key, value in payload.items() if key not in _READ_ELSEWHERE}
+    return with_calls_elsewhere(attrs.evolve(conversation, turns=tuple(fold.turns)), beside)
+
+
+def with_calls_elsewhere(conversation: Conversation, beside: Mapping[str, Any]) -> Conversation:
+    """Mark the turns that may have made a call which their other keys, or `beside`, tell of.
+
+    A turn that has `tool_calls`, even an empty list, is taken at its word.
+    """
+    if all(turn.calls_reported for turn in conversation.turns):
+        return conversation
+    listed = {call.name for turn in conversation.turns for call in turn.calls}
+    for message in conversation.history:
+        listed.update(call["name"] for call in message.get("tool_calls", ()))
+    key_beside = key_with_calls(beside, listed)
+    turns = []
+    for turn in conversation.turns:
+        is_silent = not turn.calls_reported and UNSEEN_CALLS not in turn.extra
+        if is_silent and (key := key_with_calls(turn.extra, listed) or key_beside):
+            why = f'"{key}" holds calls; list each turn\'s under "tool_calls", or give it []'
+            turn = attrs.evolve(turn, unseen_calls=why)
+        turns.append(turn)
+    return attrs.evolve(conversation, turns=tuple(turns))
+
+
+def check_mocks_in(given: Any) -> dict[str, list[dict[str, Any]]]:
+    """The `mocks` in a case's input, as a list of outcomes for each tool. Raises ValueError."""
+    mocks = given.get("mocks") if isinstance(given, dict) else None
+    if mocks is None:
+        return {}
+    if not isinstance(mocks, dict):
+        raise ValueError(f'"mocks" maps each tool\'s name to what it does; found {mocks!r:.80}')
+    outcomes = {name: one if isinstance(one, list) else [one] for name, one in mocks.items()}
+    for name, entries in outcomes.items():
+        if not entries or not all(map(_is_outcome, entries)):
+            raise ValueError(
+                f'the mock of "{name:.60}" must be {{"result": ...}} or {{"error": "why"}}, or a '
+                f"list of those for successive calls; found {as_text(mocks[name]):.80}"
+            )
+    return outcomes
+
+
+def _is_outcome(entry: Any) -> bool:
+    if not isinstance(entry, dict) or len(entry) != 1:
+        return False
+    return "result" in entry or isinstance(entry.get("error"), str)

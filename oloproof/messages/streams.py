@@ -1,0 +1,378 @@
+"""A reply that comes in chunks: text, parts of a reply, whole messages, or a vendor's events."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import attrs
+
+from oloproof.messages.fields import dumped, is_model, own_fields, package_of
+from oloproof.messages.fold import Reply
+from oloproof.messages.own import plain_usage, read_own_calls, read_own_reply
+from oloproof.messages.records import Message, Part, ToolResult
+from oloproof.messages.usage import read_usage
+from oloproof.messages.vendors import VENDOR_STREAMS, raise_reported_error, read_vendor_response
+from oloproof.model.codec import digest
+from oloproof.model.conversation import PARAGRAPH, ToolCall
+from oloproof.model.errors import Unavailable
+
+MOST_BYTES = 50_000_000
+"""A stream that holds more than this is given up. No model writes as much in one turn."""
+REPLY_KEYS = frozenset(("answer", "tool_calls", "usage", "retrieval"))
+
+_LEAST_CHUNK_BYTES = 200
+_REPEATS_SO_FAR = (
+    "each chunk of the stream repeats the text before it; yield only the new text, as Pydantic "
+    "AI's stream_text(delta=True) does"
+)
+# The SDKs' stream helpers send these beside the API's own events, and say nothing new in them.
+_REPEATS = {
+    "anthropic": ("text", "citation", "thinking", "signature", "input_json", "compaction"),
+    "openai": ("content.", "refusal.", "tool_calls.", "logprobs."),
+}
+
+
+class Events(Protocol):
+    """Puts the events of one vendor or framework together."""
+
+    def add(self, event: Any, /) -> bool:
+        """Take an event, and say whether it had any of the reply in it."""
+
+    def finish(self) -> list[Reply]: ...
+
+
+class StreamReader:
+    """Takes a stream's chunks as they come. Raises ValueError for one that it does not know."""
+
+    def __init__(self) -> None:
+        self.only_text = True
+        """Whether every chunk was a string."""
+        self._bytes = 0
+        self._weighed: set[int] = set()
+        self._first_token_at: float | None = None
+        self._pieces = _Pieces()
+        self._fields: dict[str, Any] = {}
+        self._usages: list[Any] = []
+        self._events: dict[Any, Events] = {}
+        self._wholes: list[Reply] = []
+
+    def add(self, chunk: Any) -> None:
+        self._bytes += max(self._weight(chunk), _LEAST_CHUNK_BYTES)
+        if self._bytes > MOST_BYTES:
+            raise Unavailable(f"the stream had not ended after {MOST_BYTES // 10**6} MB")
+        if chunk is None:
+            return  # That is what `delta.content` is in a completion's first and last chunks.
+        if isinstance(chunk, str):
+            shows = self._pieces.add_text(chunk)
+        else:
+            self.only_text = False
+            shows = self.take(chunk)
+        if shows:
+            self.note_first_token()
+
+    def note_first_token(self) -> None:
+        if self._first_token_at is None:
+            self._first_token_at = time.perf_counter()
+
+    def _weight(self, value: Any) -> int:
+        """About how many bytes it takes to keep a value."""
+        if isinstance(value, str):
+            return len(value) * (1 if value.isascii() else 4)
+        if isinstance(value, dict | list | tuple):
+            items = value.values() if isinstance(value, dict) else value
+            return sum(16 + self._weight(item) for item in items)
+        if isinstance(value, Message | ToolCall | ToolResult):
+            return self._weight(attrs.astuple(value, recurse=False))
+        # A framework's state has the same objects again at each step.
+        if id(value) in self._weighed or not hasattr(value, "__dict__") or callable(value):
+            return 0
+        if not is_model(value):
+            return sum(len(item) for item in vars(value).values() if isinstance(item, str))
+        if hasattr(value, "response_metadata"):
+            self._weighed.add(id(value))
+        return self._weight(vars(value))
+
+    def take(self, chunk: Any) -> bool:
+        """Take a chunk that is no string, and say whether it had any of the reply in it."""
+        if isinstance(chunk, ToolCall | ToolResult):
+            self._fields["tool_calls"] = []
+            self._pieces.add_part(chunk)
+            return True
+        if isinstance(chunk, Message):
+            return self._take_message(chunk)
+        if isinstance(chunk, Reply):
+            self._wholes.append(chunk)
+            return True
+        kind = str(getattr(chunk, "type", ""))
+        if kind.startswith(_REPEATS.get(package_of(chunk), ())):
+            return False
+        if package_of(chunk) == "openai" and kind == "chunk":
+            chunk = chunk.chunk
+        data = dumped(chunk) if is_model(chunk) else chunk
+        if isinstance(data, dict):
+            if data == {"type": "ping"}:
+                return False
+            for vendor in VENDOR_STREAMS:
+                if vendor.knows(data):
+                    return self.events(vendor).add(data)
+        return self.take_other(chunk)
+
+    def take_other(self, chunk: Any) -> bool:
+        """Take a chunk that is neither one of our records nor a vendor's event."""
+        fields = own_fields(chunk)
+        if fields and "answer" not in fields and (response := read_vendor_response(fields)):
+            return self.take(response)
+        if fields is not None and fields.keys() & REPLY_KEYS:
+            return self._take_fields(fields)
+        if fields is not None:
+            raise_reported_error(fields)
+        found = f"keys {list(chunk)}" if isinstance(chunk, Mapping) else type(chunk).__name__
+        raise ValueError(
+            'a chunk of a stream is a string, a mapping with "answer", "tool_calls" or "usage", '
+            f"or a framework's own; found {found}"
+        )
+
+    def events(self, kind: Any, *arguments: Any) -> Events:
+        """This stream's one reader of a kind of events."""
+        if kind not in self._events:
+            self._events[kind] = kind(*arguments)
+        return self._events[kind]
+
+    def _take_message(self, message: Message) -> bool:
+        for part in message.parts:
+            if not isinstance(part, str):
+                self._fields["tool_calls"] = []
+                self._pieces.add_part(part)
+            elif message.role == "assistant":
+                self._pieces.add_message(part)
+        about = {"finish_reason": message.finish_reason, "refusal": message.refusal}
+        self._fields |= {key: value for key, value in about.items() if value}
+        if message.usage:
+            self._usages.append(message.usage)
+        return bool(message.parts)
+
+    def _take_fields(self, fields: dict[str, Any]) -> bool:
+        """Text is joined, tool calls and usage add up, and of any other key the last counts."""
+        answer = fields.pop("answer", None)
+        is_repeat = isinstance(answer, str) and self._pieces.is_repeated_by(answer)
+        calls = read_own_calls(fields.get("tool_calls"))
+        self._pieces.add_calls(calls, may_repeat=is_repeat)
+        if "tool_calls" in fields:
+            fields["tool_calls"] = []
+        if is_repeat:
+            self._pieces.add_message(answer)
+        elif isinstance(answer, str):
+            self._pieces.add_text(answer, is_bare=False)
+        else:
+            fields["answer"] = answer
+        if usage := fields.pop("usage", None):
+            self._usages.append(plain_usage(usage))
+        self._fields |= {key: value for key, value in fields.items() if value is not None}
+        return bool(answer or calls)
+
+    def finish(self) -> Reply:
+        """The reply. Raises `Unavailable` if the stream stopped short of its end."""
+        streamed = [reply for events in self._events.values() for reply in events.finish()]
+        # An application that passes on a model's chunks may then yield the result that has them.
+        if _holds(_joined(self._wholes), _joined(streamed)):
+            streamed = []
+        replies = streamed + self._wholes
+        reply = _joined(replies)
+        own = read_own_reply({"answer": None, **self._fields})
+        parts = self._pieces.finish()
+        if _says(reply, "".join(part for part in parts if isinstance(part, str))):
+            parts = [part for part in parts if not isinstance(part, str)]
+        parts = _merge_calls(reply, parts)
+        if parts or own.finish_reason:
+            reason = own.finish_reason or reply.finish_reason
+            said = Message("assistant", [], finish_reason=reason)
+            reply.messages += [Message("assistant", [part]) for part in parts] + [said]
+        if len(self._usages) > 1:
+            reply.usages = [read_usage(usage) for usage in self._usages]
+        reply.usage = self._usages[0] if len(self._usages) == 1 else reply.usage
+        reply.answer = reply.answer if own.answer is None else own.answer
+        reply.retrieval = own.retrieval or reply.retrieval
+        reply.refusal = own.refusal or reply.refusal
+        reply.cut_short = own.cut_short or reply.cut_short
+        reply.calls_reported = own.calls_reported or reply.calls_reported
+        reply.extra |= own.extra
+        reply.first_token_at = self._first_token_at
+        return reply
+
+
+class _Pieces:
+    """The text and the calls that the application yields itself, in their order."""
+
+    def __init__(self) -> None:
+        self._texts: list[str] = []
+        self._length = 0
+        self._parts: list[tuple[int, ToolCall | ToolResult]] = []
+        """Each with the length that the text had when it came."""
+        self._message_start = 0
+        """Where in `_texts` the pieces begin that came since the last call or whole message."""
+        self._last_was_bare = False
+        self._repeats = 0
+        """How many pieces in a row began with the whole piece before them."""
+        self._only_repeats = True
+
+    def add_text(self, text: str, *, is_bare: bool = True) -> bool:
+        if text and self._texts and self._texts[-1] not in ("", text):
+            last = self._texts[-1]
+            repeats = text.startswith(last) and any(map(str.isalnum, last))
+            self._repeats = self._repeats + 1 if repeats else 0
+            self._only_repeats = self._only_repeats and repeats
+            if self._repeats >= 3:
+                raise Unavailable(_REPEATS_SO_FAR)
+        if text or not self._texts:
+            self._append(text)
+            self._last_was_bare = is_bare
+        return bool(text)
+
+    def _append(self, text: str) -> None:
+        self._texts.append(text)
+        self._length += len(text)
+
+    def _rest_of(self, whole: str, start: int) -> str | None:
+        """What a whole message adds to the pieces from `start` on, or None if it is not theirs."""
+        # Most pieces are shorter than the text so far, which then need not be joined.
+        if start == len(self._texts) or self._texts[-1].strip() not in whole:
+            return None
+        if len(self._texts) - start > len(whole) + 2:
+            return None
+        so_far = "".join(self._texts[start:]).strip()
+        if so_far and _squeezed(so_far) == _squeezed(whole):
+            return ""
+        if not so_far or not whole.lstrip().startswith(so_far):
+            return None
+        rest = whole.lstrip().removeprefix(so_far)
+        return rest.lstrip() if self._texts[-1][-1:].isspace() else rest
+
+    def is_repeated_by(self, answer: str) -> bool:
+        """Whether a mapping's `answer` is the whole message after its pieces, and no further piece.
+
+        One piece may repeat another by chance, so it takes two, or a change from plain strings.
+        """
+        for start in (self._message_start, 0):
+            rest = self._rest_of(answer, start)
+            is_several = len(self._texts) - start > 1 and not self._repeats
+            if rest is not None and (is_several or (self._last_was_bare and not rest)):
+                return True
+        return False
+
+    def add_message(self, whole: str) -> None:
+        """A whole message counts once, whether or not its pieces came before it."""
+        rests = (self._rest_of(whole, start) for start in (self._message_start, 0))
+        rest = next((rest for rest in rests if rest is not None), None)
+        if rest is None:
+            rest = PARAGRAPH + whole if self._length and whole else whole
+        self._append(rest)
+        self._message_start = len(self._texts)
+
+    def add_part(self, part: ToolCall | ToolResult) -> None:
+        self._parts.append((self._length, part))
+        self._message_start = len(self._texts)
+
+    def add_calls(self, calls: Iterable[ToolCall], *, may_repeat: bool) -> None:
+        """The whole reply at the end of a stream lists the calls again, perhaps with results."""
+        known: dict[str, collections.deque[int]] = collections.defaultdict(collections.deque)
+        for place, (_, part) in enumerate(self._parts if may_repeat else ()):
+            if isinstance(part, ToolCall):
+                known[_content(part)].append(place)
+        for call in calls:
+            if not (may_repeat and (places := known[_content(call)])):
+                self._parts.append((self._length, call))
+                if not may_repeat:
+                    self._message_start = len(self._texts)
+            elif call.has_result or call.status != "ok":
+                place = places.popleft()
+                self._parts[place] = (self._parts[place][0], call)
+            else:
+                places.popleft()
+
+    def finish(self) -> list[Part]:
+        """The text stays as the user saw it, so a call goes before a paragraph that it falls in."""
+        if self._only_repeats and self._repeats >= 2:
+            raise Unavailable(_REPEATS_SO_FAR)
+        text = "".join(self._texts)
+        parts: list[Part] = []
+        start = 0
+        for offset, part in self._parts:
+            end = len(text) if offset == len(text) else text.rfind(PARAGRAPH, start, offset + 2)
+            if end > start and (end == len(text) or end + len(PARAGRAPH) < len(text)):
+                parts.append(text[start:end])
+                start = end + len(PARAGRAPH)
+            parts.append(part)
+        if text[start:] or (self._texts and not parts):
+            parts.append(text[start:])
+        return parts
+
+
+def _content(call: ToolCall) -> str:
+    return digest([call.name, call.arguments])
+
+
+def _merge_calls(reply: Reply, reported: list[Part]) -> list[Part]:
+    """A call that a model streamed, and the application reported once it had run it, is one.
+
+    Such a call takes the place of the model's in `reply`. The other parts are returned.
+    """
+    places: dict[str, collections.deque[tuple[Message, int]]] = {}
+    for message in reply.messages:
+        for number, part in enumerate(message.parts):
+            if isinstance(part, ToolCall) and not part.has_result:
+                places.setdefault(_content(part), collections.deque()).append((message, number))
+    rest: list[Part] = []
+    for part in reported:
+        if places and isinstance(part, ToolCall) and (found := places.get(_content(part))):
+            message, number = found.popleft()
+            message.parts[number] = attrs.evolve(
+                part, id=getattr(message.parts[number], "id", None)
+            )
+        else:
+            rest.append(part)
+    return rest
+
+
+def _joined(replies: list[Reply]) -> Reply:
+    """One reply for several in a row, of which the last says how the turn ended."""
+    if not replies:
+        return Reply(usages=[], calls_reported=False)
+    return attrs.evolve(
+        replies[-1],
+        messages=[message for reply in replies for message in reply.messages],
+        usages=[usage for reply in replies for usage in _usages(reply)],
+        usage=replies[0].usage if len(replies) == 1 else None,
+        calls_reported=any(reply.calls_reported for reply in replies),
+        unseen_calls=next((reply.unseen_calls for reply in replies if reply.unseen_calls), None),
+        extra=dict(replies[-1].extra),
+    )
+
+
+def _usages(reply: Reply) -> list[dict[str, Any] | None]:
+    if reply.usage is not None:
+        return [read_usage(reply.usage)]
+    if reply.usages is not None:
+        return reply.usages
+    return [message.usage for message in reply.messages if message.role == "assistant"]
+
+
+def _holds(whole: Reply, streamed: Reply) -> bool:
+    """Whether a whole result has all that the chunks before it said and called."""
+    called = {_content(call) for message in whole.messages for call in message.calls}
+    calls = (call for message in streamed.messages for call in message.calls)
+    return _says(whole, _text(streamed)) and all(_content(call) in called for call in calls)
+
+
+def _text(reply: Reply) -> str:
+    return "".join(one.text or "" for one in reply.messages if one.role == "assistant")
+
+
+def _says(reply: Reply, text: str) -> bool:
+    return bool(reply.messages) and _squeezed(text) in _squeezed(_text(reply))
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

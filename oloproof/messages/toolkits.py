@@ -1,0 +1,208 @@
+"""The messages of Pydantic AI and of Vercel's AI SDK, as JSON data.
+
+Unlike a vendor's, one of theirs may hold several sides of a conversation: a system prompt, a
+tool's result and the user's words, or a call together with the user's approval of it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+from oloproof.messages.fields import as_list, fields_of, take
+from oloproof.messages.parts import read_arguments, read_parts, read_status
+from oloproof.messages.records import Message, Part, ToolResult, UnknownShape
+from oloproof.messages.unread import check_rest
+from oloproof.messages.usage import usage_of
+from oloproof.model.conversation import NO_RESULT, CallStatus, ToolCall
+
+OUTPUT_TOOL = "final_result"
+"""How the name begins of the tool that Pydantic AI makes up for a structured output."""
+
+# These parts of a request are addressed to the model, and say nothing of the conversation.
+_FOR_THE_MODEL = ("retry-feedback", "retry-prompt", "instruction", "capability", "model-settings")
+_VERCEL_UNSAID = ("step-start", "source", "data-", "reasoning")
+_VERCEL_OUTPUTS: dict[str, CallStatus] = {
+    "text": "ok",
+    "json": "ok",
+    "content": "ok",
+    "error-text": "error",
+    "error-json": "error",
+    "execution-denied": "denied",
+}
+
+
+def is_pydantic_step(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    return item.get("kind") in ("request", "response") and isinstance(item.get("parts"), list)
+
+
+def read_pydantic_step(step: dict[str, Any], previous: Any = None) -> list[Message]:
+    """A request to the model, or its response. `previous` is the step before it."""
+    parts = step["parts"]
+    if not all(isinstance(part, dict) and "part_kind" in part for part in parts):
+        raise UnknownShape('each part of a Pydantic AI message needs "part_kind"')
+    try:
+        if step["kind"] == "response":
+            return [_pydantic_response(step)]
+        messages = [message for part in parts if (message := _pydantic_request(part))]
+    except KeyError as error:
+        raise UnknownShape(f"a part of a Pydantic AI message lacks {error}") from None
+    if previous is None and step.get("instructions"):
+        messages.insert(0, Message("system", [str(step["instructions"])]))
+    # A run that begins with results and no words goes on from one that stopped for approval.
+    is_new_run = is_pydantic_step(previous) and previous.get("run_id") != step.get("run_id")
+    if is_new_run and messages and all(message.role == "tool" for message in messages):
+        denied = any(part.get("outcome") == "denied" for part in parts)
+        messages.insert(0, Message("user", [], approval=not denied))
+    return messages
+
+
+def _is_output(part: dict[str, Any]) -> bool:
+    """A tool for an output that was given a name of its own may act, so it stays a call."""
+    is_unnamed = str(part.get("tool_name")).startswith(OUTPUT_TOOL)
+    return is_unnamed and part.get("tool_kind", "output") == "output"
+
+
+def _pydantic_request(part: dict[str, Any]) -> Message | None:
+    kind = str(part["part_kind"])
+    if part.get("tool_name"):
+        return None if _is_output(part) else Message("tool", [_pydantic_result(part)])
+    if kind == "system-prompt":
+        return Message("system", [str(part["content"])])
+    if kind == "user-prompt":
+        content = [_pydantic_content(item) for item in as_list(part["content"])]
+        return Message("user", read_parts(list(filter(None, content))))
+    if kind == "speech":
+        return Message("user", [part.get("transcript") or "[audio]"])
+    if kind.startswith(_FOR_THE_MODEL) or kind.endswith("-delta"):
+        return None
+    raise UnknownShape(f'Pydantic AI\'s request has the unknown part "{kind:.60}"')
+
+
+def _pydantic_content(item: Any) -> Any:
+    """One item of the user's prompt, as a part that has a type."""
+    if not isinstance(item, dict):
+        return item
+    if item.get("kind") == "cache-point":
+        return None
+    if item.get("kind") == "text-content":
+        return item["content"]
+    return {"type": "image" if "image" in f"{item.get('kind')}{item.get('media_type')}" else "file"}
+
+
+def _pydantic_response(step: dict[str, Any]) -> Message:
+    message = Message("assistant", [], usage_of(step.get("usage"), step.get("model_name")))
+    is_whole = step.get("state") not in ("incomplete", "interrupted")
+    message.finish_reason = step.get("finish_reason") if is_whole else "incomplete"
+    for part in step["parts"]:
+        kind = part["part_kind"]
+        if kind == "text":
+            message.parts.append(str(part["content"]))
+        elif kind == "tool-call" and _is_output(part):
+            message.structured = read_arguments(part.get("args"))
+        elif kind in ("tool-call", "builtin-tool-call"):
+            arguments = read_arguments(part.get("args"))
+            message.parts.append(ToolCall(part["tool_name"], arguments, part.get("tool_call_id")))
+        elif kind == "builtin-tool-return":
+            message.parts.append(_pydantic_result(part))
+        elif kind == "speech":
+            message.parts.append(part.get("transcript") or "[audio]")
+        elif kind == "file":
+            message.parts.append("[file]")
+        elif kind not in ("thinking", "compaction"):
+            raise UnknownShape(f'Pydantic AI\'s response has the unknown part "{kind!s:.60}"')
+    return message
+
+
+def _pydantic_result(part: dict[str, Any]) -> ToolResult:
+    outcome = "retried" if part["part_kind"] == "retry-prompt" else part.get("outcome")
+    status = read_status(outcome or "success")
+    return ToolResult(part.get("content"), part.get("tool_call_id"), part["tool_name"], status)
+
+
+def is_vercel_message(item: Any) -> bool:
+    """Whether a message has a part that only the AI SDK writes. Others are like a vendor's."""
+    if not isinstance(item, dict) or "role" not in item:
+        return False
+    parts = item.get("parts") or item.get("content")
+    kinds = (str(part.get("type")) for part in as_list(parts) if isinstance(part, dict))
+    own = ("tool-", "dynamic-tool", "step-start", "source-", "data-")
+    return "toolInvocations" in item or any(kind.startswith(own) for kind in kinds)
+
+
+def read_vercel_message(item: dict[str, Any]) -> list[Message]:
+    """A `UIMessage` or a `ModelMessage`, cut in two at each approval that it records."""
+    fields = fields_of(item)
+    role = fields.pop("role")
+    if role not in ("user", "assistant", "system", "tool"):
+        raise UnknownShape(f'unknown role "{role!s:.40}"')
+    # Version 4 has the text and the calls a second time, beside the parts.
+    content = as_list(fields.pop("content", []))
+    listed = as_list(fields.pop("tool_invocations", []))
+    invocations = [{"type": "tool-invocation", "toolInvocation": one} for one in listed]
+    parts = as_list(fields.pop("parts", None) or invocations + content)
+    check_rest(fields, "the message")
+    messages = [Message(role, [])]
+    answered: list[Message] = []
+    """The user's approval and the results after it, which wait for the end of the model's step."""
+    for part in parts:
+        part = fields_of(part if isinstance(part, dict) else {"type": "text", "text": part})
+        kind = str(part.get("type"))
+        if answered and not kind.startswith(("tool-", "dynamic-tool")):
+            messages += answered
+            answered = []
+        if kind == "tool-approval-response":
+            messages += [Message("user", [], approval=part.get("approved") is True)]
+            messages += [Message(role, [])]
+        elif isinstance(approved := (part.get("approval") or {}).get("approved"), bool):
+            call = _vercel_call(part)
+            messages[-1].parts.append(ToolCall(call.name, call.arguments, call.id, "pending"))
+            answered = answered or [Message("user", [], approval=approved), Message(role, [])]
+            status = call.status if approved else "denied"
+            answered[1].parts.append(ToolResult(call.result, call.id, None, status, call.error))
+        else:
+            messages[-1].parts += _vercel_part(part, kind)
+    return messages + answered
+
+
+def _vercel_part(part: dict[str, Any], kind: str) -> list[Part]:
+    if kind.startswith(_VERCEL_UNSAID):
+        return []
+    if kind == "tool-approval-request":
+        return [ToolResult(id=part.get("tool_call_id"), status="pending")]
+    if kind == "tool-result" and "state" not in part:
+        return [_vercel_result(part)]
+    if kind.startswith(("tool-", "dynamic-tool")):
+        return [_vercel_call(part)]
+    return read_parts([{"type": kind, "text": part.get("text")} if kind == "text" else part])
+
+
+def _vercel_call(part: dict[str, Any]) -> ToolCall:
+    """A call, which in a `UIMessage` also has its state and its result."""
+    if isinstance(part.get("tool_invocation"), dict):
+        part = fields_of(part["tool_invocation"])
+    name = part.get("tool_name") or str(part.get("type")).removeprefix("tool-")
+    arguments = read_arguments(take(part, "input", "args", "raw_input"))
+    call = ToolCall(name, arguments, part.get("tool_call_id"))
+    match part.get("state"):
+        case "output-available" | "result":
+            return attrs.evolve(call, result=take(part, "output", "result"))
+        case "output-error":
+            return attrs.evolve(call, status="error", result=part.get("error_text", NO_RESULT))
+        case "output-denied":
+            return attrs.evolve(call, status="denied")
+        case "approval-requested":
+            return attrs.evolve(call, status="pending")
+    return call
+
+
+def _vercel_result(part: dict[str, Any]) -> ToolResult:
+    output = take(part, "output", "result")
+    status: CallStatus = "error" if part.get("is_error") else "ok"
+    if isinstance(output, dict) and str(output.get("type")) in _VERCEL_OUTPUTS:
+        status = _VERCEL_OUTPUTS[output["type"]]
+        output = output.get("value", output.get("reason"))
+    return ToolResult(output, part.get("tool_call_id"), part.get("tool_name"), status)

@@ -1,0 +1,193 @@
+"""Makes sure that what a reader passes over holds no text and no tool call.
+
+A check that a tool was never called must not pass on a call that nobody read. Inside a message,
+a key that could hold one is refused. Beside the messages, it makes the turn's calls unseen.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from oloproof.messages.fields import embedded_json, spelling
+from oloproof.messages.records import UnknownShape
+
+# Vendors' own keys that hold neither what was said nor what was called.
+_BOOKKEEPING = frozenset(
+    """
+    id type role name index status model provider object created phase namespace caller channel
+    finish_reason stop_reason stop_sequence stop_details container context_management diagnostics
+    annotations citations logprobs cache_control signature thought_signature encrypted_content
+    reasoning reasoning_content reasoning_details thinking thinking_blocks thought
+    response_metadata example chunk_position artifact parsed parsed_output parsed_arguments
+    server_label server_name video_metadata media_resolution will_continue scheduling
+    prompt_cache_breakpoint created_by toolset_name execution execution_id input_transformations
+    qualifiers cache_breakpoint internal tool_type provider_transcript reasoning_signature
+    """.split()  # noqa: SIM905
+)
+# Keys that applications and public datasets add. They may hold anything but a call.
+_REMARKS = frozenset(
+    """
+    metadata meta extras extra_content provider_data
+    provider_options provider_specific_fields description title tags labels label
+    timestamp time date datetime author sender speaker username language lang locale country state
+    header source rating score feedback comment comments weight markdown intent sentiment category
+    images attachments files
+    """.split()  # noqa: SIM905
+)
+_REMARK_ENDINGS = ("_id", "_ids", "_at", "_time", "_timestamp", "_metadata")
+_WORD = re.compile(r"(?!functions\.)[\w.:/@+-]{1,64}", re.ASCII)
+_TELLING = re.compile(
+    "tool|func|call|action|invo[ck]|command|step|arg|param"
+    "|text|content|answer|reply|response|output|result|message|body"
+)
+_CALL_TYPES = ("tool_use", "tool_call", "function_call")
+_NAME_KEYS = ("tool_name", "function_name", "tool", "function", "name", "action")
+ARGUMENT_NAMES = frozenset(
+    """arguments input args parameters params input_parameters tool_input action_input
+    kwargs""".split()  # noqa: SIM905
+)
+"""Where a tool call may keep its arguments."""
+
+_lists_calls = re.compile(
+    r"(tool|function)s?_(calls?|uses?|used|called|invoked|invocations|executed)"
+    r"|(used|called|invoked|executed)_(tool|function)s"
+).fullmatch
+# References, earlier conversations and settings may name calls that the assistant did not make.
+_is_about_other_calls = re.compile(
+    r"expect|reference|gold|ground_truth|target|ideal|history|^(model|config|settings)$"
+).search
+_begins_structure = re.compile(r"(\A|\n\n)\[?[ \n]{0,9}\{").search
+_has_call_key = re.compile(
+    r"""["']type["']: ?["'](tool_use|tool_call|function_call)["']"""
+    r"""|["'](tool_?calls|tool_?use|function_?call)["']: ?\[?\s*\{""",
+    re.IGNORECASE,
+).search
+
+
+def check_rest(
+    fields: Mapping[str, Any], owner: str, known: Collection[str] = ()
+) -> dict[str, Any]:
+    """Refuse the unread keys that could hold text or a call. Returns those that hold numbers."""
+    if fields.keys() <= _BOOKKEEPING:
+        return {}
+    labels = labels_in(fields, owner, known)
+    for key, value in labels.items():
+        if isinstance(value, str):
+            raise _unknown(owner, key, value)
+    return labels
+
+
+def labels_in(fields: Mapping[str, Any], owner: str, known: Collection[str] = ()) -> dict[str, Any]:
+    """Like `check_rest`, but an unknown key with one word or numbers is returned, to be kept."""
+    labels = {}
+    for key, value in fields.items():
+        if key in _BOOKKEEPING or key in known or value in ("", [], {}):
+            continue
+        if key in _REMARKS or key.endswith(_REMARK_ENDINGS):
+            if holds_call(value):
+                raise _unknown(owner, key, value)
+        elif _is_numbers(value) or (_is_word(value) and not _TELLING.search(key)):
+            labels[key] = value
+        else:
+            raise _unknown(owner, key, value)
+    return labels
+
+
+def is_bookkeeping(key: str) -> bool:
+    return spelling(key) in _BOOKKEEPING
+
+
+def _unknown(owner: str, key: str, value: Any) -> UnknownShape:
+    what = "holds a tool call" if holds_call({key: value}) else "could hold text or a tool call"
+    return UnknownShape(f'{owner} has the unknown key "{key:.60}", which {what}')
+
+
+def _is_word(value: Any) -> bool:
+    return isinstance(value, str) and _WORD.fullmatch(value) is not None
+
+
+def _is_numbers(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, int | float | None) for item in items)
+
+
+def key_with_calls(fields: Mapping[Any, Any], read: Collection[str] = ()) -> str | None:
+    """The first key that tells of a call of any tool but those named in `read`."""
+    for key, value in fields.items():
+        if any(name not in read for name in _called_under(spelling(str(key)), value)):
+            return str(key)
+    return None
+
+
+def holds_call(value: Any) -> bool:
+    """Whether anything in some data of unknown shape looks like a tool call."""
+    return key_with_calls({"": value}) is not None
+
+
+def is_call_in_answer(answer: Any, read: Collection[str] = ()) -> bool:
+    """Whether an answer holds a call in tags, as JSON or a Python repr, or in a field for calls.
+
+    A record's other fields may well hold a plan, so they are not searched.
+    """
+    if isinstance(answer, dict):
+        listing = {key: item for key, item in answer.items() if _lists_calls(spelling(key))}
+        return key_with_calls(listing, read) is not None
+    if not isinstance(answer, str):
+        return False
+    if "<tool_call>" in answer:
+        return True
+    return "{" in answer and bool(_begins_structure(answer) and _has_call_key(answer))
+
+
+def _called_under(key: str, value: Any) -> Iterator[str]:
+    is_setting = key == "function_call" and value in ("auto", "none")  # Of OpenAI's older requests.
+    if not is_setting and not _is_about_other_calls(key):
+        yield from _called(value, is_listed=bool(_lists_calls(key)))
+
+
+def _called(value: Any, *, is_listed: bool) -> Iterator[str]:
+    """The tools' names. `is_listed` says that the value stands under a key for calls."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        with contextlib.suppress(ValueError):  # Text that is nested too deeply stays text.
+            value = embedded_json(value)
+    if isinstance(value, str):
+        if is_listed and value:
+            yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _called(item, is_listed=is_listed)
+    elif isinstance(value, dict):
+        yield from _called_in_object(value, is_listed=is_listed)
+
+
+def _called_in_object(value: dict[Any, Any], *, is_listed: bool) -> Iterator[str]:
+    fields = {spelling(str(key)): item for key, item in value.items() if item is not None}
+    if isinstance(fields.get("function"), dict):
+        yield from _called(fields["function"], is_listed=is_listed)
+        return
+    name = next((fields[key] for key in _NAME_KEYS if isinstance(fields.get(key), str)), None)
+    kind = fields.get("type")
+    if is_listed or (isinstance(kind, str) and kind in _CALL_TYPES):
+        if fields:
+            yield name or ""
+    elif name is not None and _has_arguments(fields):
+        yield name
+    else:
+        for key, item in fields.items():
+            yield from _called_under(key, item)
+
+
+def _has_arguments(fields: dict[str, Any]) -> bool:
+    """A tool's definition has `parameters` too, but they are a schema, or are described."""
+    keys = fields.keys() & ARGUMENT_NAMES
+    if keys != {"parameters"}:
+        return bool(keys)
+    parameters = fields["parameters"]
+    if "description" in fields or not isinstance(parameters, dict) or not parameters:
+        return False
+    return "properties" not in parameters and parameters.get("type") not in ("object", "OBJECT")

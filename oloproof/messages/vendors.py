@@ -1,0 +1,330 @@
+"""The responses of models' APIs, whole or streamed, as JSON data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from oloproof.messages.fields import fields_of, take
+from oloproof.messages.fold import Reply
+from oloproof.messages.parts import read_arguments
+from oloproof.messages.read import is_message, read_message, read_messages
+from oloproof.messages.records import Message
+from oloproof.messages.unread import key_with_calls
+from oloproof.messages.usage import read_usage, usage_of
+from oloproof.model.conversation import as_text
+from oloproof.model.errors import Unavailable
+
+CUT_OFF = "the stream was cut off before the model finished"
+_DELTA_KEYS = ("content", "refusal", "tool_calls", "function_call")
+
+
+def read_response(response: Any) -> Message | None:
+    """The assistant's message in a vendor's whole response, or None for any other shape.
+
+    It knows OpenAI's Chat Completions and Responses, Anthropic, Gemini and Bedrock Converse.
+    """
+    if not isinstance(response, dict):
+        return None
+    if is_message(response):
+        return read_message(response)
+    fields = fields_of(response)
+    items = _response_items(fields)
+    if items is None:
+        return None
+    messages = read_messages(items)
+    if any(message.role == "user" for message in messages):
+        return None
+    usage = read_usage(
+        take(fields, "usage", "usage_metadata"), take(fields, "model", "model_version")
+    )
+    return Message(
+        "assistant",
+        [part for message in messages for part in message.parts],
+        usage,
+        finish_reason=_stop_reason(response),
+        refusal=next((message.refusal for message in messages if message.refusal), None),
+    )
+
+
+def _response_items(fields: dict[str, Any]) -> list[Any] | None:
+    output = fields.get("output")
+    if isinstance(output, list) and (
+        fields.get("object") == "response" or any(map(is_message, output))
+    ):
+        return output
+    if isinstance(output, dict) and is_message(output.get("message")):
+        return [output["message"]]
+    for key, inner in (("choices", "message"), ("candidates", "content")):
+        options = fields.get(key)
+        if isinstance(options, list) and options and isinstance(options[0], dict):
+            message = options[0].get(inner)
+            if isinstance(message, dict):
+                earlier = fields.get("automatic_function_calling_history") or []
+                searches = _searches(fields_of(options[0]).get("grounding_metadata"))
+                return [*_after_last_question(earlier), *searches, {**message, "role": "assistant"}]
+    return None
+
+
+def _searches(grounding: Any) -> list[Any]:
+    """Gemini reports its own web search beside the message, and not as a part of it."""
+    queries = fields_of(grounding).get("web_search_queries") if isinstance(grounding, dict) else []
+    call = {"type": "tool_call", "name": "google_search", "arguments": {"queries": queries}}
+    return [call] if queries else []
+
+
+def _after_last_question(items: Any) -> list[Any]:
+    """Gemini's client runs tools itself, and lists those steps with the history that it sent."""
+    roles = [message.role for message in read_messages(items)]
+    start = len(roles) - roles[::-1].index("user") if "user" in roles else 0
+    return list(items[start:])
+
+
+def read_vendor_response(data: Any) -> Reply | None:
+    """A whole response, or the assistant's message out of one. None for any other shape."""
+    if not is_vendor_response(data):
+        return None
+    raise_reported_error(data)
+    status = data.get("status") if data.get("object") == "response" else None
+    if status not in (None, "completed", "incomplete"):
+        raise Unavailable(f'the response is not finished: its status is "{status}"')
+    message = read_response(data)
+    if message is None or message.role != "assistant":
+        return None
+    return Reply([message], [usage_of(message.usage)])
+
+
+def is_vendor_response(data: Any) -> bool:
+    """An application's own record may have a `role` or `candidates`, so look further."""
+    if not isinstance(data, dict):
+        return False
+    if data.get("role") == "assistant":
+        return "content" in data or "tool_calls" in data
+    if isinstance(data.get("output"), list):
+        return data.get("object") == "response"
+    if isinstance(data.get("output"), dict):
+        return "stopReason" in data
+    if "candidates" in data:
+        return "usage_metadata" in data or "usageMetadata" in data
+    return isinstance(_first_choice(data).get("message"), dict)
+
+
+def _first_choice(data: dict[str, Any]) -> dict[str, Any]:
+    choices = data.get("choices")
+    if not isinstance(choices, list):
+        return {}
+    return next((one for one in choices if isinstance(one, dict) and not one.get("index")), {})
+
+
+def _stop_reason(data: dict[str, Any]) -> str | None:
+    if data.get("status") == "failed":
+        return "error"
+    if data.get("status") == "incomplete":
+        return str((data.get("incomplete_details") or {}).get("reason") or "incomplete")
+    candidate = (data.get("candidates") or [{}])[0]
+    reason = fields_of(_first_choice(data) or candidate).get("finish_reason")
+    reason = reason or data.get("stop_reason") or data.get("stopReason")
+    return None if reason is None else str(reason)
+
+
+def raise_reported_error(data: dict[str, Any]) -> None:
+    """Once a server has sent HTTP 200, it can report a failure only in the body."""
+    error = data.get("error") or _first_choice(data).get("error")
+    if not error and data.get("type") == "error":
+        error = data
+    if error:
+        said = error.get("message") or error if isinstance(error, dict) else error
+        raise Unavailable(f"the reply reports an error: {as_text(said):.300}")
+
+
+def _whole(response: dict[str, Any]) -> Reply:
+    reply = read_vendor_response(response)
+    if reply is None:
+        raise ValueError(f"the stream holds no reply of the assistant's: {as_text(response):.200}")
+    return reply
+
+
+class CompletionChunks:
+    """OpenAI's Chat Completions. A tool loop streams several completions, one after another."""
+
+    def __init__(self) -> None:
+        self._completions: list[_Completion] = []
+
+    @staticmethod
+    def knows(data: dict[str, Any]) -> bool:
+        if data.get("object") == "chat.completion.chunk" or data.get("choices") == []:
+            return True
+        choice = _first_choice(data)
+        return "message" not in choice and ("delta" in choice or "finish_reason" in choice)
+
+    def add(self, data: dict[str, Any]) -> bool:
+        """Take a chunk, and say whether it had any of the reply in it."""
+        raise_reported_error(data)
+        choice = _first_choice(data)
+        delta = choice.get("delta") or {}
+        shows = any(delta.get(key) for key in _DELTA_KEYS)
+        if not self._completions or (shows and self._completions[-1].is_over(data.get("id"))):
+            self._completions.append(_Completion())
+        self._completions[-1].add(data, choice)
+        return shows
+
+    def finish(self) -> list[Reply]:
+        return [_whole(completion.response()) for completion in self._completions]
+
+    def whole(self) -> dict[str, Any]:
+        """The response that one request would have got had it not been streamed."""
+        if len(self._completions) != 1:
+            raise ValueError(f"the stream has {len(self._completions)} completions")
+        return self._completions[0].response()
+
+
+class _Completion:
+    def __init__(self) -> None:
+        self._id: str | None = None
+        self._texts: dict[str, list[str]] = {}
+        self._calls: list[dict[str, Any]] = []
+        self._open_calls: dict[Any, dict[str, Any]] = {}
+        self._reason: str | None = None
+        self._about: dict[str, Any] = {}
+
+    def is_over(self, next_id: str | None) -> bool:
+        # Some servers give a reason with every chunk, so one alone does not start a new reply.
+        return self._reason is not None and next_id != self._id
+
+    def add(self, data: dict[str, Any], choice: dict[str, Any]) -> None:
+        self._about |= {key: data[key] for key in ("model", "usage") if data.get(key)}
+        if choice.get("finish_reason"):
+            self._reason = choice["finish_reason"]
+            self._id = data.get("id")
+        delta = choice.get("delta") or {}
+        if key := key_with_calls({key: delta[key] for key in delta.keys() - _DELTA_KEYS}):
+            raise ValueError(f'a chunk has the unknown key "{key}", which holds a tool call')
+        for key in ("content", "refusal"):
+            piece = delta.get(key)
+            if isinstance(piece, list):  # Mistral's models send their reasoning as parts.
+                piece = "".join(part["text"] for part in piece if part["type"] != "thinking")
+            if piece is not None:
+                self._texts.setdefault(key, []).append(piece)
+        for piece in delta.get("tool_calls") or ():
+            self._add_to_call(piece)
+        if delta.get("function_call"):
+            self._add_to_call({"function": delta["function_call"]})
+
+    def _add_to_call(self, piece: dict[str, Any]) -> None:
+        function = piece.get("function") or piece.get("custom") or {}
+        call = self._open_calls.get(piece.get("index"))
+        if call is None or _begins_another(call, piece.get("id"), function):
+            call = {"id": piece.get("id"), "name": None, "arguments": ""}
+            self._calls.append(call)
+            self._open_calls[piece.get("index")] = call
+        call["name"] = call["name"] or function.get("name")
+        call["arguments"] += as_text(function.get("arguments") or function.get("input") or "")
+
+    def response(self) -> dict[str, Any]:
+        if self._reason is None:
+            raise Unavailable(CUT_OFF)
+        message = {key: "".join(pieces) for key, pieces in self._texts.items()}
+        choice = {"message": {**message, "tool_calls": self._calls}, "finish_reason": self._reason}
+        return {"choices": [choice], **self._about}
+
+
+def _begins_another(call: dict[str, Any], call_id: Any, function: dict[str, Any]) -> bool:
+    """Gemini and Ollama give every call the same index, or none, and at times no id either."""
+    name = function.get("name")
+    if not name:
+        return False
+    if call_id not in (None, call["id"]) or call["name"] not in (None, name):
+        return True
+    # Some servers repeat the name with each piece, but whole arguments have no further piece.
+    is_whole = call["arguments"].endswith("}") and isinstance(
+        read_arguments(call["arguments"]), dict
+    )
+    return is_whole and bool(as_text(function.get("arguments") or "").strip())
+
+
+class ResponseEvents:
+    """OpenAI's Responses API, whose last event holds the whole response."""
+
+    def __init__(self) -> None:
+        self._replies: list[Reply] = []
+        self._open = False
+
+    @staticmethod
+    def knows(data: dict[str, Any]) -> bool:
+        return str(data.get("type")).startswith("response.")
+
+    def add(self, data: dict[str, Any]) -> bool:
+        kind = data["type"]
+        self._open = kind not in ("response.completed", "response.incomplete", "response.failed")
+        if not self._open:
+            self._replies.append(_whole({**data["response"], "object": "response"}))
+        return kind.endswith(".delta") and "reasoning" not in kind
+
+    def finish(self) -> list[Reply]:
+        if self._open:
+            raise Unavailable(CUT_OFF)
+        return self._replies
+
+
+class AnthropicEvents:
+    """Anthropic's Messages API."""
+
+    def __init__(self) -> None:
+        self._replies: list[Reply] = []
+        self._message: dict[str, Any] | None = None
+        self._blocks: dict[int, dict[str, Any]] = {}
+
+    @staticmethod
+    def knows(data: dict[str, Any]) -> bool:
+        kind = str(data.get("type"))
+        if kind.startswith("content_block_"):
+            return "index" in data
+        return kind in ("message_start", "message_delta", "message_stop")
+
+    def add(self, data: dict[str, Any]) -> bool:
+        kind = data["type"]
+        if (kind == "message_start") != (self._message is None):
+            raise Unavailable(CUT_OFF)
+        if self._message is None:
+            self._message = {**data["message"], "usage": _counted(data["message"])}
+            # A call that the model's own code makes comes whole, in the message's first event.
+            self._blocks = dict(enumerate(data["message"].get("content") or ()))
+        elif kind == "content_block_start":
+            self._blocks[data["index"]] = dict(data["content_block"])
+        elif kind == "content_block_delta":
+            return self._add_to_block(self._blocks[data["index"]], data["delta"])
+        elif kind == "message_delta":
+            self._message["stop_reason"] = data["delta"].get("stop_reason")
+            self._message["usage"] |= _counted(data)  # These are totals so far, not increments.
+        elif kind == "message_stop":
+            content = list(self._blocks.values())
+            self._replies.append(_whole({**self._message, "role": "assistant", "content": content}))
+            self._message = None
+        return False
+
+    def _add_to_block(self, block: dict[str, Any], delta: dict[str, Any]) -> bool:
+        if delta["type"] == "text_delta":
+            block["text"] = block.get("text", "") + delta["text"]
+        elif delta["type"] == "input_json_delta":
+            so_far = block["input"] if isinstance(block.get("input"), str) else ""
+            block["input"] = so_far + delta["partial_json"]
+        elif block["type"] == "text" and delta["type"] != "citations_delta":
+            raise ValueError(f'a text block has the unknown delta "{delta["type"]}"')
+        else:
+            return False
+        return True
+
+    def finish(self) -> list[Reply]:
+        if self._message is not None:
+            raise Unavailable(CUT_OFF)
+        return self._replies
+
+
+VENDOR_STREAMS = (CompletionChunks, ResponseEvents, AnthropicEvents)
+
+
+def is_vendor_event(data: Any) -> bool:
+    return isinstance(data, dict) and any(vendor.knows(data) for vendor in VENDOR_STREAMS)
+
+
+def _counted(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: count for name, count in (data.get("usage") or {}).items() if count is not None}
