@@ -27,17 +27,17 @@ from oloproof.engine.sources import open_dataset
 from oloproof.engine.threads import Stop, collecting_rarely, switching_rarely
 from oloproof.engine.views import ComparedEvaluation, Evaluation, evaluation
 from oloproof.evaluators import BUILT_IN_TYPES
+from oloproof.files.settings import Located
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.model.case import TrialKey
 from oloproof.model.entries import Finished
 from oloproof.model.errors import OloproofError, SetupError, describe
 from oloproof.model.run import Run
 from oloproof.model.words import suggest
-from oloproof.model.yaml_file import Located
 from oloproof.privacy import Masker
 from oloproof.store.config import Config, read_config, read_prices, read_redact
 from oloproof.store.project import Project, StoredRun
-from oloproof.systems.function import System
+from oloproof.systems.current import System
 
 _Path = str | os.PathLike[str]
 _P = ParamSpec("_P")

@@ -25,7 +25,7 @@ import pytest
 from oloproof.engine.job import NotTheAdapter, Session
 from oloproof.model.errors import SetupError
 from oloproof.model.words import suggest
-from oloproof.systems.function import System
+from oloproof.systems.current import System
 from pytest_oloproof import _compat
 
 if TYPE_CHECKING:

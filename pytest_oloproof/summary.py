@@ -9,18 +9,18 @@ from typing import Any
 
 import attrs
 import pytest
+from oloproof.engine.stop import Stop
 
 from oloproof.engine.results import result_of
 from oloproof.engine.resume import unfinished
-from oloproof.engine.stop import Stop
 from oloproof.model.case import Trial
 from oloproof.model.errors import OloproofError
-from oloproof.model.masking import redacted
 from oloproof.model.redaction import redactor
 from oloproof.model.result import Action, Result, worst_exit
 from oloproof.model.run import Run, Status
 from oloproof.model.secrets import mask_keys
 from oloproof.model.words import count
+from oloproof.privacy import redacted
 from oloproof.reports import terminal
 from oloproof.reports.files import write_report
 from oloproof.reports.wording import printable

@@ -13,9 +13,9 @@ from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, say, say_json, say_lines, store_option, warn
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
-from oloproof.model.masking import Masker
 from oloproof.model.secrets import map_text
 from oloproof.model.words import count
+from oloproof.privacy import Masker
 from oloproof.reports.files import write_new
 from oloproof.store.project import Project
 

@@ -12,12 +12,13 @@ import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
+from oloproof.files.tables import read_table
+from oloproof.files.text import read_text
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling import samples, validating
 from oloproof.labelling.samples import ToLabel
 from oloproof.model.answers import read_answer
 from oloproof.model.errors import DatasetError
-from oloproof.model.files import read_table, read_text
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.words import count
 from oloproof.reports.agreement import agreement_lines

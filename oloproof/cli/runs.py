@@ -14,9 +14,9 @@ from oloproof.cli.console import PATH, json_option, run_argument, say, say_json,
 from oloproof.engine.results import result_of, with_project_patterns
 from oloproof.model.codec import to_data
 from oloproof.model.errors import SetupError
-from oloproof.model.masking import redacted_run
 from oloproof.model.run import Run, RunInfo, Status, Suite
 from oloproof.model.words import count, some
+from oloproof.privacy import redacted_run
 from oloproof.reports.json import result_data
 from oloproof.reports.wording import start_time
 from oloproof.store.bundles import write_bundle

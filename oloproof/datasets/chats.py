@@ -15,7 +15,7 @@ from oloproof.messages import (
     read_messages,
     read_response,
 )
-from oloproof.messages.keys import spelling
+from oloproof.messages.fields import spelling
 from oloproof.model.case import Case, Recording
 
 _KEYS = ("messages", "conversations", "conversation", "contents")

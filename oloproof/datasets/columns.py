@@ -12,10 +12,10 @@ from typing import Any
 import attrs
 
 from oloproof.datasets.native import near_miss
+from oloproof.files.tables import OtherHeaders
 from oloproof.messages import UnknownShape
-from oloproof.messages.embedded import embedded_json
-from oloproof.messages.keys import holds_call, spelling
-from oloproof.model.files import OtherHeaders
+from oloproof.messages.fields import embedded_json, spelling
+from oloproof.messages.unread import holds_call
 
 Row = tuple[str, dict[str, str]]
 """A place, and cells by their column's name."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from oloproof.messages.embedded import MAX_DEPTH, TOO_DEEP, check_depth, finite
+from oloproof.messages.fields import MAX_DEPTH, TOO_DEEP, check_depth, finite
 from oloproof.model.errors import DatasetError
 
 MAX_FILE_BYTES = 2**30

@@ -12,7 +12,7 @@ from typing import Any
 
 from oloproof.datasets import files
 from oloproof.datasets.kinds import NotRead
-from oloproof.messages.embedded import embedded_json
+from oloproof.messages.fields import embedded_json
 from oloproof.model.errors import DatasetError, describe
 
 _CONVERSATIONS = {"messages", "conversations", "turns", "contents"}

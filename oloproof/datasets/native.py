@@ -10,12 +10,12 @@ from typing import Any
 
 import attrs
 
+from oloproof.files.text import normal_name
 from oloproof.messages import history_in, is_message
 from oloproof.messages.payload_calls import PayloadCalls
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import Conversation, read_conversation, write_conversation
 from oloproof.model.errors import DatasetError, SystemContractError
-from oloproof.model.files import normal_name
 
 # Absent, these would change a result with no other sign, so a misspelling must not pass.
 _GUARDED = ("input", "expected", "metadata", "group_id", "repeat")

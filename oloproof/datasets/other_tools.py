@@ -21,7 +21,8 @@ from oloproof.messages import (
     read_message,
     read_messages,
 )
-from oloproof.messages.keys import check_rest, fields_of, spelling, take
+from oloproof.messages.fields import fields_of, spelling, take
+from oloproof.messages.unread import check_rest
 from oloproof.model.conversation import PARAGRAPH, Conversation, write_conversation
 
 _DEEPEVAL = frozenset(

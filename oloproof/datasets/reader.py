@@ -17,11 +17,12 @@ from oloproof.datasets.findings import Findings
 from oloproof.datasets.rows import RowReader, inner_rows, looks_like_row
 from oloproof.datasets.table import add_table
 from oloproof.datasets.traces import langfuse
-from oloproof.messages.embedded import check_depth
+from oloproof.files.tables import NoHeader, read_sheet, read_table
+from oloproof.files.text import decode_text, read_bytes
+from oloproof.messages.fields import check_depth
 from oloproof.model.case import Case
 from oloproof.model.codec import snapshot
 from oloproof.model.errors import DatasetError
-from oloproof.model.files import NoHeader, decode_text, read_bytes, read_sheet, read_table
 from oloproof.model.words import some, suggest
 
 _COLUMNS = ("conversation_id", "user")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from oloproof.messages.keys import fields_of, spelling
+from oloproof.messages.fields import fields_of, spelling
 from oloproof.messages.parts import read_call
 from oloproof.model.conversation import ARGUMENT_KEYS
 

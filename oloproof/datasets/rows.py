@@ -15,8 +15,7 @@ from oloproof.datasets.traces.sessions import Traces
 from oloproof.datasets.traces.spans import Span
 from oloproof.datasets.transcript import key_with_unread_calls, mark_unseen_calls
 from oloproof.messages import is_message
-from oloproof.messages.embedded import TOO_DEEP
-from oloproof.messages.keys import spelling
+from oloproof.messages.fields import TOO_DEEP, spelling
 from oloproof.model.case import Case
 from oloproof.model.errors import DatasetError, describe
 from oloproof.model.words import some

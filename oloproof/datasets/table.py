@@ -22,8 +22,7 @@ from oloproof.datasets.transcript import (
     transcribe,
 )
 from oloproof.messages import Message, UnknownShape, read_dialogue, read_message
-from oloproof.messages.embedded import embedded_json
-from oloproof.messages.keys import as_list
+from oloproof.messages.fields import as_list, embedded_json
 from oloproof.messages.parts import read_call
 from oloproof.messages.read import role_of
 from oloproof.model.case import Case, Recording

@@ -14,8 +14,8 @@ from typing import Any
 from oloproof.datasets import files
 from oloproof.datasets.columns import HEADERS, SPOKEN, cell_text
 from oloproof.datasets.kinds import NotRead
+from oloproof.files.text import normal_name
 from oloproof.model.errors import DatasetError, describe
-from oloproof.model.files import normal_name
 
 Rows = list[tuple[int, list[str]]]
 _MERGED_DOWN = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):\1(\d+)"')

@@ -17,10 +17,9 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
 
 from oloproof.datasets import files
-from oloproof.messages.embedded import MAX_DEPTH, TOO_DEEP
-from oloproof.messages.keys import spelling
+from oloproof.files.settings import explain
+from oloproof.messages.fields import MAX_DEPTH, TOO_DEEP, spelling
 from oloproof.model.errors import DatasetError
-from oloproof.model.yaml_file import explain
 
 _TEXT_KEYS = frozenset(
     ("turns", "content", "text", "user", "assistant", "system", "goal", "persona", "id", "group_id")

@@ -12,7 +12,7 @@ from oloproof.datasets import read_dataset, write_row
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
 from oloproof.model.errors import DatasetError, SetupError
-from oloproof.model.masking import Masker
+from oloproof.privacy import Masker
 
 _ADVICE = "pin to another .jsonl file, and give the test both files"
 

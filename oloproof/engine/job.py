@@ -25,7 +25,7 @@ from oloproof.model.entries import Entry, Judgments, SecondPlay
 from oloproof.model.errors import OloproofError, SetupError, describe
 from oloproof.model.followups import Fault, Replay
 from oloproof.model.spec import BODY, EvaluatorSpec
-from oloproof.systems.function import System
+from oloproof.systems.current import System
 from oloproof.systems.play import Play, version_of
 from oloproof.systems.waiter import Waiter
 

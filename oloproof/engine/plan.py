@@ -21,7 +21,7 @@ from oloproof.model.run import Suite
 from oloproof.model.spec import PAIR, EvaluatorSpec
 from oloproof.model.words import count, some
 from oloproof.providers import Models
-from oloproof.systems.function import System
+from oloproof.systems.current import System
 from oloproof.systems.play import Script
 from oloproof.systems.user import max_turns
 

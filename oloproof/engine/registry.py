@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from oloproof.evaluators.fingerprint import specify
+from oloproof.files.settings import Located, normal_word
 from oloproof.model.codec import snapshot
 from oloproof.model.errors import SetupError, describe
 from oloproof.model.words import suggest
-from oloproof.model.yaml_file import Located, normal_word
 from oloproof.store.config import CONFIG_FILE
 
 

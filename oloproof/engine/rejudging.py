@@ -7,9 +7,10 @@ from typing import Any
 
 import attrs
 
+from oloproof.engine.coordinator import Briefing
 from oloproof.engine.plan import Bound
+from oloproof.engine.player import Player as Work
 from oloproof.engine.resume import settled_reevaluations
-from oloproof.engine.work import Briefing, Work
 from oloproof.evaluators.apply import apply
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.followups import Preference, Reevaluation

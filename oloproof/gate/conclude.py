@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import attrs
 
 from oloproof.calibration.labels import failed_by_people, with_labels
+from oloproof.calibration.trust import trust_in
 from oloproof.gate import regressions
 from oloproof.gate.account import Cover, not_gated, take_account
 from oloproof.gate.baseline import Updated
@@ -44,7 +45,6 @@ from oloproof.model.result import (
 from oloproof.model.run import Arm, RunInfo, Status
 from oloproof.model.validation import Trust, Validation
 from oloproof.model.words import count, some
-from oloproof.validation.trust import trust_in
 
 _EXIT_CODES = {State.FAIL: 1, State.MANUAL_REVIEW: 10, State.INSUFFICIENT_EVIDENCE: 3}
 

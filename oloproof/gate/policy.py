@@ -10,13 +10,13 @@ from typing import Any
 
 import attrs
 
+from oloproof.files.settings import Located, normal_word, read_yaml
 from oloproof.metrics.values import Series, pairwise_series, series_of
 from oloproof.model.errors import SetupError
 from oloproof.model.result import State
 from oloproof.model.run import Suite
 from oloproof.model.spec import BODY, EvaluatorSpec
 from oloproof.model.words import suggest
-from oloproof.model.yaml_file import Located, normal_word, read_yaml
 
 COMPARISONS = ("superiority", "non_inferiority", "equivalence")
 _COUNTS = ("max_failures", "max_regressions")

@@ -16,12 +16,12 @@ import attrs
 
 from oloproof.calibration.labels import Transcript, judged_in
 from oloproof.calibration.records import make_record
+from oloproof.files.text import read_text
 from oloproof.labelling.samples import evaluators_of
 from oloproof.labelling.transcripts import masked, read_transcript, write_transcript
 from oloproof.model.answers import answer_of, can_give, choices, share
 from oloproof.model.case import Case, Judgment, Recording
 from oloproof.model.errors import DatasetError, StoreError, SystemContractError, describe
-from oloproof.model.files import read_text
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Keeping, Label, Validation
 from oloproof.model.words import count

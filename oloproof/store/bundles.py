@@ -9,12 +9,12 @@ from typing import Any
 
 import attrs
 
+from oloproof.files.text import read_text
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import from_data, to_data
 from oloproof.model.conversation import CONVERSATION, read_conversation, write_conversation
 from oloproof.model.entries import RunBuilder, entry_data, follow_ups, read_entry
 from oloproof.model.errors import OloproofError, StoreError, SystemContractError, describe
-from oloproof.model.files import read_text
 from oloproof.model.run import Arm, Run, RunInfo, Suite
 
 SCHEMA = "oloproof.bundle/v1"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import attrs
 
+from oloproof.files.settings import Located, read_yaml
 from oloproof.model.errors import SetupError
 from oloproof.model.usage import Price
-from oloproof.model.yaml_file import Located, read_yaml
 from oloproof.privacy import Masker
 
 CONFIG_FILE = "oloproof.yaml"

@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from oloproof.files.text import read_text
 from oloproof.model.codec import from_data, to_data
 from oloproof.model.errors import SetupError, StoreError, describe
-from oloproof.model.files import read_text
 from oloproof.model.validation import Validation
 
 FOLDER = "oloproof-validations"

@@ -9,12 +9,12 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from oloproof.integrations.chat import Chat
 from oloproof.model.codec import snapshot
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers.credentials import read_headers, read_url
 from oloproof.providers.transport import EVENT_STREAM, Response, Transport, quoted
-from oloproof.systems.chat import Chat
 from oloproof.systems.http_replies import EventReply, Paths, read_json_reply
 from oloproof.systems.replies import understanding
 

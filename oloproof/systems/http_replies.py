@@ -10,14 +10,10 @@ from typing import Any
 
 import attrs
 
-from oloproof.messages.keys import holds_call
 from oloproof.messages.live_reply import ReplyMapping, ending
-from oloproof.messages.live_stream import StreamReader
-from oloproof.messages.live_vendors import (
-    VENDOR_STREAMS,
-    raise_reported_error,
-    read_vendor_response,
-)
+from oloproof.messages.streams import StreamReader
+from oloproof.messages.unread import holds_call
+from oloproof.messages.vendors import VENDOR_STREAMS, raise_reported_error, read_vendor_response
 from oloproof.model.errors import Unavailable
 from oloproof.model.words import suggest
 from oloproof.providers.transport import DONE, Event

@@ -6,14 +6,14 @@ import functools
 import json
 from typing import Any
 
-from oloproof.messages.live_stream import StreamReader
-from oloproof.messages.live_vendors import read_vendor_response
+from oloproof.integrations.chat import Chat
+from oloproof.messages.streams import StreamReader
+from oloproof.messages.vendors import read_vendor_response
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Settings, wire
 from oloproof.providers.connection import Connection
 from oloproof.providers.settings import COMPATIBLE
 from oloproof.providers.transport import DONE, EVENT_STREAM, Response, quoted
-from oloproof.systems.chat import Chat
 
 # Sessions are made by users' fixtures, which know no run, yet must back off together.
 _shared_connection = functools.lru_cache(maxsize=32)(Connection)

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from oloproof.datasets import files, read_dataset
+from oloproof.files.text import read_text
 from oloproof.model.errors import DatasetError, SetupError
-from oloproof.model.files import read_text
 
 ROWS = [{"id": "größe[1]", "turns": ["a\u2028b\x85c"]}, {"id": 2, "turns": ["你好"]}]
 ONE, TWO = (json.dumps(row, ensure_ascii=False) for row in ROWS)

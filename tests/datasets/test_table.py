@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oloproof.datasets import read_dataset
+from oloproof.files.tables import read_table
 from oloproof.model.errors import DatasetError
-from oloproof.model.files import read_table
 
 HEADER = "conversation_id,turn,user,assistant,expected,language\n"
 ROWS = "a,1,Hi,Hello,,en\nb,1,Hallo,,,de\na,2,Price?,12,twelve,en\nb,2,Bitte,Ja,,de\n"

@@ -6,8 +6,7 @@ from model_server import chat
 
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Models
-from oloproof.systems.simulated import SimulatedUser
-from oloproof.systems.user import Exchange, UserView
+from oloproof.systems.user import Exchange, SimulatedUser, UserView
 
 OPENING = UserView(goal="Get a refund for order 7", persona="Curt")
 LATER = UserView(goal="Get a refund", turns=(Exchange(asked="Hi", answer="Which order?"),))

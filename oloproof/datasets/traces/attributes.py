@@ -9,7 +9,7 @@ from typing import Any
 from oloproof.datasets.native import read_id
 from oloproof.datasets.traces.spans import Kind, Span, first
 from oloproof.messages import is_message, read_usage
-from oloproof.messages.embedded import embedded_json
+from oloproof.messages.fields import embedded_json
 from oloproof.messages.parts import is_item
 from oloproof.model.words import some
 

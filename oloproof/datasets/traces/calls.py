@@ -16,8 +16,7 @@ import attrs
 
 from oloproof.datasets.traces.spans import Span
 from oloproof.messages import Message, ToolCall, ToolResult, is_message, read_message
-from oloproof.messages.embedded import embedded_json
-from oloproof.messages.keys import spelling
+from oloproof.messages.fields import embedded_json, spelling
 from oloproof.messages.turns import Step
 from oloproof.model.codec import digest
 

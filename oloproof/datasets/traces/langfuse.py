@@ -9,8 +9,7 @@ from oloproof.datasets.native import read_id
 from oloproof.datasets.traces.attributes import parsed_if_json
 from oloproof.datasets.traces.spans import Kind, Span, first, nanoseconds
 from oloproof.messages import read_usage
-from oloproof.messages.embedded import embedded_json
-from oloproof.messages.keys import fields_of, spelling
+from oloproof.messages.fields import embedded_json, fields_of, spelling
 
 _KINDS = {
     "GENERATION": Kind.MODEL,

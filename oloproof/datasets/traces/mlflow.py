@@ -9,7 +9,7 @@ from oloproof.datasets.native import read_id
 from oloproof.datasets.traces.attributes import handoff_tool
 from oloproof.datasets.traces.spans import Kind, Span, nanoseconds
 from oloproof.messages import read_usage
-from oloproof.messages.embedded import embedded_json
+from oloproof.messages.fields import embedded_json
 
 _KINDS = {
     "CHAT_MODEL": Kind.MODEL,

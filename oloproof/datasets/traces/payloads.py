@@ -9,7 +9,7 @@ import attrs
 
 from oloproof.datasets.traces.spans import Unclear
 from oloproof.messages import Message, is_message, read_message, read_messages, read_response
-from oloproof.messages.keys import spelling
+from oloproof.messages.fields import spelling
 from oloproof.messages.parts import is_part
 from oloproof.messages.unread_calls import has_unread_calls
 from oloproof.model.conversation import as_text

@@ -10,8 +10,7 @@ import attrs
 
 from oloproof.evaluators.apply import MASKED, settle, subject_of
 from oloproof.evaluators.judges import evidence
-from oloproof.evaluators.judges.base import LEGEND, SPECIMEN, Judge
-from oloproof.evaluators.judges.rubric import read_rubric
+from oloproof.evaluators.judges.base import LEGEND, SPECIMEN, Judge, read_rubric
 from oloproof.evaluators.judges.scale import Scale
 from oloproof.model.case import Case, Judgment, Recording, Subject, Verdict
 from oloproof.model.errors import Unavailable

@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.evaluators import BUILT_IN_TYPES

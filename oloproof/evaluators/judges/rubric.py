@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.evaluators.judges.base import read_rubric

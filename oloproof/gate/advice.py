@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.advice.cases import Step, fix_missing

@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.calibration.judge_errors import Copies

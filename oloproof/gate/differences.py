@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.metrics.differences import current_preferences, lacking_trials, paired, preferences, preferred

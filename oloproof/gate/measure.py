@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.metrics.measure import Measurement, Sampling, early_tail, measure

@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.gate.conclude import Measurer

@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.advice.before_run import hopeless_rules

@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.gate.targets import selects, slices

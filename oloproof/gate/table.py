@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.metrics.measure import Table

@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.messages.streams import StreamReader

@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.messages.vendors import CUT_OFF, VENDOR_STREAMS, CompletionChunks, raise_reported_error, read_vendor_response

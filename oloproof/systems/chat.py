@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.integrations.chat import Chat

@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.systems.current import System, current_case, system

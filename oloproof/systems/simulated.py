@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.systems.user import SimulatedUser

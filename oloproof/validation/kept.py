@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.labelling.kept import measure_kept, will_measure

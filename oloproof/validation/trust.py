@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.calibration.trust import trust_in

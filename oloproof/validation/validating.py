@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.labelling.validating import validate_judge
