@@ -13,7 +13,7 @@ from oloproof.files.text import read_text
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import from_data, to_data
 from oloproof.model.conversation import CONVERSATION, read_conversation, write_conversation
-from oloproof.model.entries import RunBuilder, entry_data, follow_ups, read_entry
+from oloproof.model.entries import Entry, Loaded, RunBuilder, entry_data, follow_ups, read_entry
 from oloproof.model.errors import OloproofError, StoreError, SystemContractError, describe
 from oloproof.model.run import Arm, Run, RunInfo, Suite
 
@@ -34,6 +34,9 @@ def bundle_at(path: Path) -> Path | None:
 
 def write_bundle(run: Run, folder: Path, summary: dict[str, Any]) -> None:
     """Replaces an earlier bundle and nothing else. `summary` is for readers, not read back."""
+    entries: list[Entry] = [*follow_ups(run)]
+    if run.info.shard:
+        entries.append(Loaded(run.files))  # A merge checks that every shard ran the same code.
     head = {
         **summary,
         "schema": SCHEMA,
@@ -41,7 +44,7 @@ def write_bundle(run: Run, folder: Path, summary: dict[str, Any]) -> None:
         "suites": [
             {**to_data(attrs.evolve(s, cases=())), "cases": len(s.cases)} for s in run.suites
         ],
-        "entries": [entry_data(entry) for entry in follow_ups(run)],
+        "entries": [entry_data(entry) for entry in entries],
     }
     try:
         if (folder / HEAD).exists():

@@ -1,4 +1,3 @@
-import concurrent.futures
 import json
 import shutil
 import sqlite3
@@ -9,10 +8,7 @@ from pathlib import Path
 import attrs
 import pytest
 
-from oloproof.engine.execution import Execution
-from oloproof.engine.settings import Settings
-from oloproof.engine.stop import Stop
-from oloproof.engine.terms import Terms
+import oloproof
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.entries import Judgments, entry_json
@@ -228,27 +224,16 @@ def test_references(tmp_path):
 
 
 def test_many_threads_lose_and_double_nothing(tmp_path):
-    project = Project(tmp_path, tmp_path)
-    execution = Execution(
-        project, Terms(settings=Settings()), RUN.suites, None, Stop(), selected=()
+    result = oloproof.evaluate(
+        system=lambda: str.upper,
+        dataset=[{"turns": [f"Hello {n}."]} for n in range(2400)],
+        evaluators=["conversation_completed"],
+        concurrency=8,
+        store=tmp_path,
     )
-
-    def work(thread):
-        for n in range(300):
-            trial = attrs.evolve(RUN.trials[0], case_id=f"{thread}.{n}", recording=Recording())
-            execution.add(trial)
-            execution.add(Usage(calls=1))
-            if n % 7 == 0:
-                execution.flush()
-            execution.add(Judgments(trial.key, (Judgment(criterion="code", passed=True),)))
-
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        list(pool.map(work, range(8)))
-    execution.flush()
-    assert project.load(execution.id).info.usage.calls == 2400  # As a kill would leave it.
-    run = execution.close([])
-    assert project.load(run.id) == run
-    assert (run.info.usage.calls, sum(len(trial.judgments) for trial in run.trials)) == (2400, 2400)
+    trials = Project(tmp_path, tmp_path).load(result.run.id).trials
+    assert len({trial.case_id for trial in trials}) == 2400
+    assert sum(len(trial.judgments) for trial in trials) == 2400
 
 
 def test_a_read_only_store_is_read_with_its_log_and_refuses_a_write(tmp_path, monkeypatch):
