@@ -30,6 +30,7 @@ _FIELDS = {
     "A": {"passed": False, "asserted": True},
     "N": {"excluded": True},
     "E": {"error": "the evaluator broke"},
+    "U": {"error": "the turn was not answered"},
 }
 
 
@@ -102,7 +103,10 @@ def arm_of(
 
 
 def turn_arm_of(results, replays=None):
-    """The same for a turn metric, where each trial is a string with a letter for each turn."""
+    """The same for a turn metric, where each trial is a string with a letter for each turn.
+
+    U is a turn that was not answered, since the assistant had ended the conversation.
+    """
     arm = arm_of(
         ["P" * len(trials) for trials in results],
         specs=(attrs.evolve(SPEC, scope="turn"),),
@@ -111,10 +115,11 @@ def turn_arm_of(results, replays=None):
 
     def played(trial, letters):
         numbered = list(enumerate(letters, 1))
-        turns = tuple(Turn(index=n, answer="ok") for n, _ in numbered)
+        turns = tuple(Turn(index=n, answer="ok") for n, x in numbered if x != "U")
+        talk = Conversation(turns=turns, declared_turns=len(letters), truncated="U" in letters)
         return attrs.evolve(
             trial,
-            recording=Recording(conversation=Conversation(turns=turns, declared_turns=len(turns))),
+            recording=Recording(conversation=talk),
             judgments=tuple(Judgment(criterion="m", turn=n, **_FIELDS[x]) for n, x in numbered),
         )
 

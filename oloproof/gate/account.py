@@ -17,9 +17,8 @@ from oloproof.calibration.labels import FailedLabel
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import EVERY, Policy
 from oloproof.gate.targets import Target
-from oloproof.metrics.values import Unknown, cells_of, trial_key
+from oloproof.metrics.values import Unknown, cells_of, is_cut_short, trial_key
 from oloproof.model.case import Case, Judgment, Trial, TrialKey
-from oloproof.model.conversation import Conversation
 from oloproof.model.result import Fact, Treatment
 from oloproof.model.run import Arm, RunInfo, Status, Suite
 from oloproof.model.spec import BODY, EvaluatorSpec
@@ -64,12 +63,6 @@ def troubles(suite: Suite, trial: Trial | None) -> Iterator[Trouble]:
 def _can_fail(suite: Suite, spec: EvaluatorSpec) -> bool:
     """An empty test body is stored as an evaluator too, and checks nothing."""
     return spec.type_name != BODY or suite.has_asserts
-
-
-def _is_cut_short(conversation: Conversation | None) -> bool:
-    if conversation is None:
-        return False
-    return conversation.truncated or any(turn.cut_short for turn in conversation.turns)
 
 
 class Cover:
@@ -144,7 +137,7 @@ class Cover:
     def _counts_loss(self, case: Case, trial: Trial) -> bool:
         """Whether the conversation crashed or was cut short, and that counts against some rule."""
         crashed = trial.recording.error is not None
-        if not crashed and not _is_cut_short(trial.recording.conversation):
+        if not crashed and not is_cut_short(trial):
             return False
         for target, case_ids in self._resting:
             series = target.series

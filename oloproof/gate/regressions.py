@@ -24,6 +24,7 @@ from oloproof.metrics.values import (
     Series,
     Unknown,
     cells_of,
+    is_cut_short,
     series_of,
     trial_key,
 )
@@ -51,6 +52,8 @@ class _Outcome(enum.Enum):
     FAILED = enum.auto()
     CRASHED = enum.auto()
     NOT_APPLICABLE = enum.auto()
+    CUT_SHORT = enum.auto()
+    """It has no verdict, in a conversation that the assistant ended early."""
     UNJUDGED = enum.auto()
     NOT_PLAYED = enum.auto()
 
@@ -68,12 +71,13 @@ class _Seen:
     """Why there is no verdict."""
     turns: tuple[Cell, ...] = ()
     """Each turn's value, under a turn metric."""
+    is_cut_short: bool = False
 
     def at(self, turn: int) -> _Seen:
         """The outcome of one turn, counted from 0."""
         if self.outcome in (_Outcome.CRASHED, _Outcome.NOT_PLAYED):
             return self
-        return _seen_in(self.turns[turn : turn + 1])
+        return _seen_in(self.turns[turn : turn + 1], self.is_cut_short)
 
 
 @attrs.frozen(kw_only=True)
@@ -134,12 +138,21 @@ def _standing(
         fine.append(_Outcome.NOT_APPLICABLE)
     doubts = [_BASELINE + seen.cause for seen in before if seen.outcome not in fine]
     clear = Standing(case=case, cell=1.0, watched=_count(before, _Outcome.PASSED) == len(before))
-    if _count(before, _Outcome.FAILED) or _count(now, *fine):
+    # A conversation that ends early just as the baseline's did, say by a handoff, has not changed.
+    endings = {seen.cause for seen in before if seen.outcome is _Outcome.CUT_SHORT}
+
+    def any_fine(trials: list[_Seen]) -> bool:
+        return any(
+            seen.outcome in fine or (seen.outcome is _Outcome.CUT_SHORT and seen.cause in endings)
+            for seen in trials
+        )
+
+    if _count(before, _Outcome.FAILED) or any_fine(now):
         return clear
     for seen in now:
         if seen.outcome is _Outcome.NOT_PLAYED:
             return attrs.evolve(clear, cell=Unknown(0.0, 1.0, seen.cause))
-    if _count(again, *fine):
+    if any_fine(again):
         return attrs.evolve(clear, flaky=True, replays=len(again))
     cell: Cell = 0.0
     if doubts:  # A baseline that was made during an outage must not excuse everything after it.
@@ -162,17 +175,18 @@ def _seen(arm: Arm, series: Series, case: Case, trial: Trial | None) -> _Seen:
     if trial.recording.error is not None:
         return _Seen(_Outcome.CRASHED, trial.recording.error)
     cells = cells_of(arm.suite, series, case, trial)
-    seen = _seen_in(cells)
-    return attrs.evolve(seen, turns=cells) if series.spec.scope == "turn" else seen
+    cut = is_cut_short(trial)
+    seen = _seen_in(cells, cut)
+    return _Seen(seen.outcome, seen.cause, cells, cut) if series.spec.scope == "turn" else seen
 
 
-def _seen_in(cells: Sequence[Cell]) -> _Seen:
+def _seen_in(cells: Sequence[Cell], cut_short: bool) -> _Seen:
     """Several turns fail if any of them does."""
     if 0.0 in cells:
         return _Seen(_Outcome.FAILED)
     for cell in cells:
         if isinstance(cell, Unknown):
-            return _Seen(_Outcome.UNJUDGED, cell.cause)
+            return _Seen(_Outcome.CUT_SHORT if cut_short else _Outcome.UNJUDGED, cell.cause)
     if 1.0 in cells:
         return _Seen(_Outcome.PASSED)
     return _Seen(_Outcome.NOT_APPLICABLE, "only one side has a value")
@@ -234,15 +248,16 @@ def _strata(found: Iterable[Standing], *, at_worst: bool) -> list[stats.Stratum]
     """The planned trials' passes and failures. A crash is a failure.
 
     A trial with no verdict is left out, unless `at_worst`. Then it counts as a pass of the
-    baseline's or a failure of the candidate's.
+    baseline's or a failure of the candidate's, and one that was cut short fails on either side.
     """
     gaps = _GAPS if at_worst else ()
+    failures = (*_FAILURES, _Outcome.CUT_SHORT) if at_worst else _FAILURES
     return [
         stats.Stratum(
             old_passes=_count(before, _Outcome.PASSED, _Outcome.NOT_APPLICABLE, *gaps),
-            old_failures=_count(before, *_FAILURES),
+            old_failures=_count(before, *failures),
             new_passes=_count(now, _Outcome.PASSED, _Outcome.NOT_APPLICABLE),
-            new_failures=_count(now, *_FAILURES, *gaps),
+            new_failures=_count(now, *failures, *gaps),
         )
         for standing in found
         for before, now in _exchangeable(standing)
@@ -263,7 +278,7 @@ def _objection(found: Sequence[Standing], n_slices: int) -> tuple[State, str, st
             f"chance (p {'< 0.0001' if chance < 1e-4 else f'= {chance:.4f}'})"
         )
         return State.FAIL, "more_failures_than_baseline", words
-    unpassed = any(_count(standing.now, *_FAILURES, *_GAPS) for standing in found)
+    unpassed = any(_count(one.now, *_FAILURES, *_GAPS, _Outcome.CUT_SHORT) for one in found)
     if unpassed and not any(standing.watched for standing in found):
         words = "no case always passed on the baseline, so the rule watches none"
         return State.INSUFFICIENT_EVIDENCE, "no_observations", words

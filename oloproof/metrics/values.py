@@ -88,6 +88,14 @@ def trial_key(arm: Arm, case: Case) -> TrialKey:
     return arm.suite.name, arm.system, case.id, case.repeat
 
 
+def is_cut_short(trial: Trial) -> bool:
+    """Whether the assistant itself ended the conversation, or a reply, before it was complete."""
+    conversation = trial.recording.conversation
+    if conversation is None:
+        return False
+    return conversation.truncated or any(turn.cut_short for turn in conversation.turns)
+
+
 def rows_of(arm: Arm, series: Series, not_reached: Collection[TrialKey] = ()) -> list[Row]:
     """A row for each planned trial."""
     turns = 1

@@ -189,6 +189,11 @@ def test_a_rule_that_watches_no_case_passes_only_if_every_case_does(now, code):
         ("FP", "FN", "", None),
         ("FN", "FF", "FF", "broke"),
         ("PP", "FP", "PF", "broke"),
+        ("PU", "PU", "", None),
+        ("PU", "FU", "FU", "broke"),
+        ("PU", "PF", "PF", "unknown"),
+        ("PPU", "PUU", "PUU", "unknown"),
+        ("PE", "PE", "PE", "unknown"),
     ],
 )
 def test_a_turn_metric_regresses_turn_by_turn(before, now, replay, kind):
@@ -197,3 +202,8 @@ def test_a_turn_metric_regresses_turn_by_turn(before, now, replay, kind):
     (decision,) = gate(new, NONE, old).decisions
     assert decision.regressions == Regressions(**({kind: ("c1",)} if kind else {}))
     assert bool(suspects(NONE, pair(new, NONE, old))) == (kind in ("broke", "unknown"))
+
+
+def test_conversations_that_end_early_on_both_sides_are_no_drop():
+    old = turn_arm_of([["PP"] * 3] + [["PU"] * 3] * 10)
+    assert gate(turn_arm_of([["PP"]] + [["PU"]] * 10), NONE, old).gate.exit_code == 0
