@@ -141,7 +141,7 @@ def _evidence(pairing: Pairing) -> Iterator[Arm]:
 
 
 def _without_suites(info: RunInfo, policy: Policy, gated: bool) -> Result:
-    """A session that died before it had a plan."""
+    """The result of a session that ended before it had a plan. It can only block."""
     cause = f"the run has no suites: {info.fault}" if info.fault else "the run has no suites"
     gate = Gate(release_action=Action.BLOCK, exit_code=2, decisions=(), blockers=(cause,))
     return Result(
@@ -155,7 +155,7 @@ def _without_suites(info: RunInfo, policy: Policy, gated: bool) -> Result:
 
 
 def _refuse_outdated(pairing: Pairing, targets: Sequence[Target]) -> None:
-    """Only a run can evaluate a baseline again, so two stored runs may not be comparable."""
+    """Refuse to compare with outdated verdicts. Only a run can evaluate a baseline again."""
     for target in targets:
         update = pairing.updates.get((target.arm.suite.name, target.arm.system))
         problem = update.outdated.get(target.series.spec.criterion) if update else None
@@ -168,7 +168,7 @@ def _refuse_outdated(pairing: Pairing, targets: Sequence[Target]) -> None:
 
 
 def _series(arm: Arm, pairing: Pairing, targets: Sequence[Target]) -> list[Series]:
-    """A system's metrics. One that a rule wants low is shown as that rule sees it."""
+    """A system's metrics. Those that a rule wants low are marked, so that the two agree."""
     sides = [one for one, baseline in pairing.candidates if arm is one or arm is baseline]
     low = {
         target.series.name
@@ -211,6 +211,7 @@ def _gate(
     ungated: tuple[str, ...],
     stopped: str | None,
 ) -> Gate:
+    """Combine the rules' decisions and the account into one action and one exit code."""
     blocking = [fact for fact in facts if fact.treatment is Treatment.BLOCKS]
     codes = [_EXIT_CODES[decision.state] for decision in decisions if decision.blocks]
     codes += [fact.exit_code for fact in blocking]
@@ -290,6 +291,7 @@ class Measurer:
     def whole(
         self, series: Series, arm: Arm, baseline: Arm | None = None, population: str | None = None
     ) -> Measurement:
+        """A metric over the whole suite or, with a `baseline`, its difference from that."""
         sampling = self._sampling(arm, population or self._policy.population)
         key = id(arm), id(baseline), series.name, series.low_is_good, sampling.population
         if key not in self._measured:

@@ -17,6 +17,8 @@ __all__ = ["Pairing", "Stale", "against_stored", "reevaluations_needed", "within
 
 @attrs.frozen
 class Pairing:
+    """The systems that a gate sees, each candidate lined up with its baseline."""
+
     arms: tuple[Arm, ...]
     """The baselines included."""
     candidates: tuple[tuple[Arm, Arm | None], ...]

@@ -30,6 +30,8 @@ _BLOCKABLE = frozenset(State) - {State.PASS}
 
 @attrs.frozen(kw_only=True)
 class Rule:
+    """One entry of a policy's `rules`."""
+
     id: str
     metric: str
     kind: str
@@ -70,6 +72,8 @@ class Rule:
 
 @attrs.frozen(kw_only=True)
 class Policy:
+    """The rules and settings of a policy file. docs/policy.md describes each key."""
+
     rules: tuple[Rule, ...] = ()
     confidence_level: float = 0.95
     block_on: frozenset[State] = _BLOCKABLE

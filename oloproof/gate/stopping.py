@@ -177,8 +177,8 @@ class _SuiteProgress:
             part = parts[id(target.arm)]
             one.add(part, table.rows(target.series, part, baseline, self._by_round))
         self.finished += 1
-        # A stop that would spare nothing is no stop, and the whole plan then decides. Only the
-        # FAIL of a count is sure to outlast that.
+        # If all that is left must be played anyway, the whole plan decides. A count that has
+        # failed is then the only decision that later units cannot change.
         can_stop = self.finished <= self.last_optional
         self.failed = self._fail_blocks and any(
             one.failed and (can_stop or one.target.rule.counts) for one in self._watches
@@ -238,7 +238,7 @@ class _Claim:
 
 
 class _Slice:
-    """The bets on one slice. It passes on all of one kind, and fails on any of the other."""
+    """The bets on one slice. It passes once all of `to_pass` are won, or fails on any `to_fail`."""
 
     def __init__(self, limits: _Limits, value_range: tuple[float, float], largest: int) -> None:
         self.observed = 0
@@ -269,7 +269,11 @@ class _Slice:
 
 
 class _Watch:
-    """A rule on an interval. Its bets are won exactly when the gate's own interval decides it."""
+    """Follows a rule on an interval, unit by unit.
+
+    It places the same bets from which the gate computes its interval, so the run stops exactly when
+    that interval would decide the rule.
+    """
 
     def __init__(
         self,
@@ -330,7 +334,7 @@ class _Watch:
 
 
 class _CountWatch:
-    """A `max_failures` rule. Its cases are all played, but its FAIL can spare the rest."""
+    """Follows a `max_failures` rule. Its own cases are all played, but a FAIL stops the others."""
 
     passed = True
 
@@ -348,7 +352,7 @@ class _CountWatch:
 def _watch(
     target: Target, policy: Policy, validations: Sequence[Validation], by_round: bool
 ) -> _Watch | _CountWatch | None:
-    """None for a rule that cannot be decided before the end."""
+    """What follows a rule during the run, or None if only the whole run can decide it."""
     rule = target.rule
     if rule.requires_manual_review or rule.kind == "max_regressions":
         return None
@@ -376,9 +380,9 @@ def _watch(
 def _on_the_judges_scale(
     target: Target, calibration: Calibration, pass_tail: float, fail_tail: float
 ) -> _Limits:
-    """The judge's figures beyond which people's are beyond the rule's limits.
+    """The rule's limits, moved to the judge's scale so as to allow for its measured errors.
 
-    Moving a limit may miss with each tail given, and the bets may miss with as much again.
+    The move may be wrong with the chance given as each tail, and the bets with as much again.
     """
     low, high = range_of(target.series, target.baseline)
     least, most = window(target.rule)

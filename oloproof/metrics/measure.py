@@ -104,7 +104,11 @@ _PLANNED = Sampling()
 
 @attrs.frozen(kw_only=True)
 class Measurement:
-    """A metric, with what a rule needs in order to ask "what if"."""
+    """A metric, with the sample and method behind it.
+
+    These let a rule work out the interval again with its missing values at their worst, and let
+    advice work it out for more cases.
+    """
 
     metric: Metric
     series: Series
@@ -116,7 +120,7 @@ class Measurement:
     """Without the missing values."""
     method: Method
     planning_method: Method
-    """Works on samples scaled up, which the bootstrap cannot."""
+    """The method without the bootstrap, which cannot take a sample that advice has scaled up."""
     failures: int
     n_cases: int
     by_trial: bool
@@ -166,7 +170,7 @@ def measure(
     slice_name: str | None = None,
     sampling: Sampling = _PLANNED,
 ) -> Measurement:
-    """With a `baseline`, the rows are differences."""
+    """Estimate a metric from its rows, which with a `baseline` are differences from it."""
     groups = units_of(rows, sampling.by_trial)
     units: collections.Counter[stats.Unit] = collections.Counter()
     seen: collections.Counter[stats.Unit] = collections.Counter()

@@ -31,6 +31,7 @@ def _cells_by_case(rows: list[Row]) -> dict[str, list[Cell]]:
 def compare(
     arm: Arm, baseline: Arm, metrics: Iterable[Series], table: Table, left_out: Collection[str]
 ) -> Comparison:
+    """Which cases got worse or better than on the baseline, and which only one side has."""
     worse: dict[str, tuple[str, ...]] = {}
     better: dict[str, tuple[str, ...]] = {}
     for series in metrics:
@@ -82,6 +83,7 @@ def _lost(series: Series, arm: Arm, baseline: Arm, table: Table) -> Iterator[str
 
 
 def stability(arm: Arm, criterion: str, rows: list[Row]) -> Stability:
+    """Which repeated cases fail a criterion only sometimes, and which every time."""
     repeated = {case: cells for case, cells in _cells_by_case(rows).items() if len(cells) > 1}
     return Stability(
         suite=arm.suite.name,

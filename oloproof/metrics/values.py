@@ -1,4 +1,8 @@
-"""Every value that a metric was planned to have: observed, unknown or absent."""
+"""Verdicts to values: a cell for everything that a metric was planned to measure.
+
+Cells come from the plan and not from the results, so a value that was lost in any way shows as
+unknown, and cannot drop out of a metric unseen.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ NOT_RUN = "did not run"
 
 @attrs.frozen
 class Series:
-    """What one metric counts."""
+    """One metric of an evaluator: its pass rate, its score, one label's share or a `pass^j`."""
 
     name: str
     spec: EvaluatorSpec
@@ -85,6 +89,7 @@ Row = tuple[Case, tuple[Cell, ...]]
 
 
 def trial_key(arm: Arm, case: Case) -> TrialKey:
+    """What identifies one system's trial of a case within a run."""
     return arm.suite.name, arm.system, case.id, case.repeat
 
 
@@ -140,7 +145,7 @@ def cells_of(
 
 
 def cell_of(series: Series, judgment: Judgment, cause: str) -> Cell:
-    """`cause` explains a judgment that has neither a value nor an error of its own."""
+    """One judgment's value. `cause` explains one that has neither a value nor an error."""
     if judgment.excluded:
         return Absent.EXCLUDED
     if series.low_is_good and "said_in_turn" in judgment.metadata:
@@ -189,6 +194,7 @@ class Tally:
 
 
 def tallies_of(rows: list[Row]) -> list[Tally]:
+    """A tally for each case, from the rows of its pass rate."""
     tallies = []
     for trials in by_case(rows).values():
         cells = [cells[0] for _, cells in trials if cells[0] is not Absent.NOT_REACHED]
@@ -215,6 +221,7 @@ def _pass_power(passes: int, trials: int, j: int) -> float:
 
 
 def mean(cells: Iterable[Cell]) -> float | None:
+    """The mean of the observed values, if there are any."""
     observed = [cell for cell in cells if isinstance(cell, float)]
     return math.fsum(observed) / len(observed) if observed else None
 
