@@ -32,6 +32,7 @@ STOPPED = "the run stopped before the model answered"
 # A stream wraps each token in an event of a few hundred bytes, so it is allowed more.
 _MOST_MEBIBYTES = 8
 _MOST_MEBIBYTES_STREAMED = 32
+_MOST_EVENTS = 250_000
 _CHECK_AUTHORITIES = "name the authority's file in SSL_CERT_FILE or REQUESTS_CA_BUNDLE"
 
 
@@ -77,7 +78,9 @@ class Response:
             content=self._whole_events(),
             request=httpx2.Request("POST", "/"),
         )
-        for event in httpx2.EventSource(body, max_event_size=None):
+        for number, event in enumerate(httpx2.EventSource(body, max_event_size=None)):
+            if number == _MOST_EVENTS:
+                raise Unavailable(f"the stream had not ended after {_MOST_EVENTS:,} events")
             if event.data or event.event != "message":
                 yield Event(event.event, event.data)
 

@@ -6,9 +6,7 @@ import functools
 import json
 from typing import Any
 
-from oloproof.integrations.chat import Chat
-from oloproof.messages.streams import StreamReader
-from oloproof.messages.vendors import read_vendor_response
+from oloproof.messages import Reply, StreamReader, read_vendor_response
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Settings, wire
 from oloproof.providers.connection import Connection
@@ -64,7 +62,7 @@ class OpenAIChat(Chat):
         self._history += messages
 
     def ask(self, text: str) -> dict[str, Any]:
-        """The reply, as its user would get it: a refusal or a cut-off answer is the answer."""
+        """The reply, as its user would get it. One that reached the token limit says so."""
         settings = self._settings
         messages = [*self._history, {"role": "user", "content": text}]
         body = wire.request_body(
@@ -78,26 +76,35 @@ class OpenAIChat(Chat):
         body = wire.with_parameters(body, settings.parameters)
         with self._connection.post(body, settings, optional=["stream_options"]) as response:
             reply = self._read(response)
-        if "usage" in reply:
-            reply["usage"].setdefault("model", self._connection.endpoint.model)
+        model = self._connection.endpoint.model
+        # The name that was asked for is the one that the project has a price for.
+        reply.usages = [usage and usage | {"model": model} for usage in reply.usages or ()]
+        mapping = reply.mapping()
         # No tool is run here, and servers refuse a history with calls that have no results.
-        self._history = [*messages, {"role": "assistant", "content": reply["answer"] or ""}]
-        return reply
+        self._history = [*messages, {"role": "assistant", "content": mapping["answer"] or ""}]
+        return mapping
 
-    def _read(self, response: Response) -> dict[str, Any]:
-        endpoint = self._connection.endpoint
-        found = "a stream of something else"
+    def _read(self, response: Response) -> Reply:
+        problem = f"{self._connection.endpoint} sent no chat completion"
         try:
             if response.media_type == EVENT_STREAM:
-                reader = StreamReader()
-                for event in response.events():
-                    if event.data and event.data != DONE:
-                        reader.add(json.loads(event.data))
-                return reader.finish()
-            text = response.text()
-            found = quoted(text)
-            if (whole := read_vendor_response(json.loads(text))) is not None:
-                return whole.mapping()
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-            pass
-        raise Unavailable(f"{endpoint} sent no chat completion: {found}")
+                reply = _read_stream(response)
+            else:
+                text = response.text()
+                problem += f": {quoted(text)}"
+                reply = read_vendor_response(json.loads(text))
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise Unavailable(f"{problem} ({error})") from None
+        if reply is None:
+            raise Unavailable(problem)
+        return reply
+
+
+def _read_stream(response: Response) -> Reply | None:
+    reader = StreamReader()
+    for event in response.events():
+        if event.data == DONE:
+            break
+        if event.data:
+            reader.add(json.loads(event.data))
+    return None if reader.only_text else reader.finish()
