@@ -21,7 +21,7 @@ class Reply:
     status: int = 200
     headers: dict = field(default_factory=dict)
     fault: str | None = None
-    """`hang`, `hang up`, `drip headers`, `drip body`, `stall body` or `cut body`."""
+    """`hang`, `hang up`, `drip headers`, `drip body`, `split body`, `stall body` or `cut body`."""
 
 
 @dataclass
@@ -143,9 +143,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(whole[:sent])
         if reply.fault in ("hang", "stall body"):
             self.server.closing.wait()
-        if reply.fault in ("drip headers", "drip body"):
+        if reply.fault in ("drip headers", "drip body", "split body"):
             for position in range(sent, len(whole)):
-                if self.server.closing.wait(0.03):
+                if self.server.closing.wait(0.001 if reply.fault == "split body" else 0.03):
                     break
                 self.wfile.write(whole[position : position + 1])
 

@@ -4,6 +4,7 @@ import json
 import pytest
 from model_server import chat
 
+import oloproof
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Models
 from oloproof.systems.user import Exchange, SimulatedUser, UserView
@@ -30,13 +31,13 @@ def test_trials_never_share_a_turn(server, tmp_path):
 
 def test_it_goes_on_or_ends():
     assert saying('{"done": false, "message": " Order 7 "}')(LATER) == "Order 7"
-    assert saying('{"done": true, "message": "Bye"}')(LATER) is None
+    assert saying('{"done": true, "message": ""}')(LATER) is None
 
 
 @pytest.mark.parametrize(
     ("view", "reply", "cause"),
     [
-        (OPENING, '{"done": true, "message": "Hi"}', "before saying anything"),
+        (OPENING, '{"done": true}', "before saying anything"),
         (LATER, '{"done": false, "message": " "}', "neither"),
         (LATER, '{"done": "true", "message": "x"}', "neither"),
         (LATER, "Order 7", "not one JSON object"),
@@ -123,3 +124,44 @@ def test_identity(server):
 def test_mistakes(mistake):
     with pytest.raises(SetupError, match="max_turns"):
         SimulatedUser(**mistake)
+
+
+class AsksFirst:
+    """An assistant that holds a refund for approval."""
+
+    def ask(self, text):
+        call = {"name": "refund", "arguments": {"order": "7"}, "status": "pending"}
+        return {"answer": "Shall I?", "tool_calls": [call]} if text == "Refund 7" else "Bye."
+
+    def answer_approval(self, approved):
+        return "Refunded." if approved else "Kept."
+
+
+def conversation_with(user):
+    result = oloproof.evaluate(
+        system=AsksFirst,
+        dataset=[{"input": {"goal": "Get a refund."}}],
+        evaluators=["conversation_completed"],
+        user=user,
+        store=False,
+    )
+    return result.cases()[0].conversation
+
+
+def test_its_last_message_is_sent_and_then_it_leaves():
+    user, prompts = answering('{"message": "Hi"}', '{"done": true, "message": "Yes, go ahead."}')
+    conversation = conversation_with(user)
+    assert [turn.asked for turn in conversation.turns] == ["Hi", "Yes, go ahead."]
+    assert (conversation.ended, conversation.truncated, len(prompts)) == ("user_ended", False, 2)
+
+
+@pytest.mark.parametrize(
+    ("approve", "status", "answer"),
+    [(True, "ok", "Refunded."), (False, "denied", "Kept."), (None, "denied", "Bye.")],
+)
+def test_it_sees_what_is_pending_and_may_answer_either_way(approve, status, answer):
+    decision = json.dumps({"approve": approve, "done": False, "message": "Hm."})
+    user, prompts = answering('{"message": "Refund 7"}', decision, '{"done": true}')
+    first, second = conversation_with(user).turns
+    assert (first.calls[0].status, second.answer) == (status, answer)
+    assert ['<pending>\n{"name": "refund"' in prompt for prompt in prompts] == [False, True, False]

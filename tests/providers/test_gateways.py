@@ -1,6 +1,7 @@
 """Headers, tokens, private authorities, and the errors of gateways."""
 
 import itertools
+import re
 import shutil
 import ssl
 import subprocess
@@ -156,8 +157,9 @@ def test_no_secret_reaches_a_message_the_cache_or_a_fingerprint(server, ask, tmp
     echo = f"You sent {TOKEN} and {VALUE}."
     server.script(chat(verdict(rationale=echo)), error(400, echo))
     models = Models(cache_dir=tmp_path)
-    assert ask(models=models, **SECRETS).rationale == "You sent [key] and [X-Tenant]."
-    with pytest.raises(Unavailable, match=r"You sent \[key\] and \[X-Tenant\]"):
+    masked = r"You sent \[\w+\] and \[X-Tenant\]"
+    assert re.match(masked, ask(models=models, **SECRETS).rationale)
+    with pytest.raises(Unavailable, match=masked):
         ask("another", models=models, **SECRETS)
     assert b"0123456789" not in (tmp_path / "replies-v1.sqlite").read_bytes()
     assert ask(models=models, headers={"X-Tenant": "another"}).value  # It comes from the cache.

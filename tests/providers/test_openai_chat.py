@@ -1,8 +1,9 @@
 import json
 
 import pytest
-from model_server import Reply, chat, error
+from model_server import Reply, chat, error, response, responses_only, sse
 
+import oloproof
 from oloproof.messages.costs import cost_of
 from oloproof.model.errors import ProviderRefusedError, SetupError, Unavailable
 from oloproof.model.usage import Price
@@ -13,6 +14,15 @@ def said(sent):
     return [(message["role"], message["content"]) for message in sent.json["messages"]]
 
 
+def played(session, *turns):
+    dataset = [{"turns": list(turns)}]
+    evaluators = ["conversation_completed"]
+    result = oloproof.evaluate(
+        system=lambda: session, dataset=dataset, evaluators=evaluators, store=False
+    )
+    return result.cases()[0]
+
+
 def test_each_session_has_its_own_history(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "not for this server")
     reply = chat("ok")
@@ -20,8 +30,8 @@ def test_each_session_has_its_own_history(server, monkeypatch):
     server.script(reply)
     for _ in range(2):
         with OpenAIChat(model="m", base_url=server.url, system_prompt="Be brief.") as session:
-            usage = {"input_tokens": 100, "output_tokens": 10, "model": "m"}
-            assert session.ask("one") == {"answer": "ok", "usage": usage}
+            usage = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110, "model": "m"}
+            assert session.ask("one") == {"answer": "ok", "usage": usage, "tool_calls": []}
             session.ask("two")
     first = [("system", "Be brief."), ("user", "one")]
     second = [*first, ("assistant", "ok"), ("user", "two")]
@@ -39,11 +49,10 @@ def test_tool_calls_refusals_and_cut_answers(server):
         chat("It is", "length", {}),
     )
     session = OpenAIChat(model="m", base_url=server.url, max_tokens=2, parameters={"tools": []})
-    assert [session.ask(text) for text in "abc"] == [
-        {"answer": None, "tool_calls": [{"id": "1", "name": "f", "arguments": {"a": 1}}]},
-        {"answer": "No."},
-        {"answer": "It is", "finish_reason": "length"},
-    ]
+    calling, refusing, cut = played(session, *"abc").conversation.turns
+    assert [(call.name, call.arguments) for call in calling.calls] == [("f", {"a": 1})]
+    assert (refusing.answer, refusing.refusal) == ("No.", "No.")
+    assert (cut.answer, cut.cut_short) == ("It is", True)
     assert (server.requests[0].json["max_tokens"], server.requests[0].json["tools"]) == (2, [])
 
 
@@ -86,7 +95,7 @@ def test_a_streamed_reply_is_the_same_as_a_whole_one(server):
     streaming = OpenAIChat(model="m", base_url=server.url, stream=True)
     reply = streaming.ask("a")
     assert reply == streaming.ask("b") == OpenAIChat(model="m", base_url=server.url).ask("a")
-    assert reply.first_token_at > server.requests[1].at
+    assert reply.reply.first_token_at > server.requests[1].at
     assert server.requests[1].json["stream_options"] == {"include_usage": True}
     assert said(server.requests[2]) == [("user", "a"), ("assistant", "It is"), ("user", "b")]
     assert cost_of(reply, {"m": Price(input=1e4, output=1e5)}) == 2
@@ -99,14 +108,13 @@ def test_a_streamed_reply_is_the_same_as_a_whole_one(server):
         (streamed(delta("error", content="Refunded")), 'finish_reason "error"'),
         (streamed(delta(content="Refunded")), "cut off"),
         (streamed(delta(content="Refunded"), {"error": {"message": "overloaded"}}), "overloaded"),
-        (Reply(b"<html>"), "sent no"),
+        (Reply(b"<html>\n\n"), "sent no"),
     ],
 )
 def test_a_failure_part_of_the_way_through_is_no_answer(server, reply, cause):
     server.script(reply)
     session = OpenAIChat(model="m", base_url=server.url, stream=isinstance(reply.body, bytes))
-    with pytest.raises(Unavailable, match=cause):
-        session.ask("a")
+    assert cause in played(session, "a").error
     assert len(server.requests) == 1
 
 
@@ -150,3 +158,26 @@ def test_a_history_comes_after_the_system_prompt_with_a_result_for_each_call(ser
 def test_mistakes(server, mistake):
     with pytest.raises(SetupError, match="OpenAIChat"):
         OpenAIChat(**{"model": "m", "base_url": server.url, **mistake})
+
+
+def test_a_stream_is_retried_until_it_begins_and_no_longer(server):
+    whole = streamed(delta("stop", content="ok"))
+    cut = Reply(whole.body, fault="cut body")
+    server.script(error(200, code=429), error(400, "Unknown field stream_options"), whole, cut)
+    session = OpenAIChat(model="m", base_url=server.url, stream=True)
+    assert session.ask("a")["answer"] == "ok"
+    with pytest.raises(Unavailable, match="cut off"):
+        session.ask("b")
+    asked_for_usage = ["stream_options" in sent.json for sent in server.requests]
+    assert asked_for_usage == [True, True, False, False]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_model_that_only_the_responses_api_serves(server, stream):
+    whole = response("ok")
+    events = sse({"type": "response.completed", "response": whole.body})
+    server.script(responses_only(events if stream else whole))
+    session = OpenAIChat(model="pro", base_url=server.url, stream=stream)
+    assert [session.ask(text)["answer"] for text in "ab"] == ["ok", "ok"]
+    assert [item["content"] for item in server.requests[-1].json["input"]] == ["a", "ok", "b"]
+    assert len(server.requests) == 3

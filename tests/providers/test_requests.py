@@ -176,7 +176,7 @@ def test_a_malformed_or_misplaced_key_is_not_printed(monkeypatch, settings):
 def test_an_echoed_key_is_not_printed(server, ask, monkeypatch, reply):
     monkeypatch.setenv("MY_KEY", KEY)
     server.script(reply)
-    with pytest.raises((Unavailable, ProviderRefusedError), match=r"\[key\]") as raised:
+    with pytest.raises((Unavailable, ProviderRefusedError), match=r"\[(key|\w+_KEY)\]") as raised:
         ask(api_key_env="MY_KEY")
     assert "sk-test" not in "".join(traceback.format_exception(raised.value))
 

@@ -1,14 +1,12 @@
-import json
+import re
 import socketserver
 import threading
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from model_server import Reply, chat, server  # noqa: F401
+from model_server import Reply, chat, server, sse  # noqa: F401
 
+import oloproof
 from oloproof.model.errors import SetupError, SystemContractError, Unavailable
-from oloproof.providers.transport import Event, Response
 from oloproof.systems import HttpChat
 
 CALL = {"name": "refund", "arguments": {"order": "A1"}}
@@ -21,14 +19,16 @@ def service(server):  # noqa: F811
     return server
 
 
-def sse(*events):
-    """Each event is its data, or a pair of its name and data."""
-    text = ""
-    for event in events:
-        name, data = event if isinstance(event, tuple) else (None, event)
-        text += f"event: {name}\n" if name else ""
-        text += f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
-    return Reply(text.encode(), headers={"Content-Type": "text/event-stream; charset=utf-8"})
+def played(session, *turns, **options):
+    """The one case of a run that plays these turns."""
+    options = {"evaluators": ["conversation_completed"], "store": False, **options}
+    result = oloproof.evaluate(system=lambda: session, dataset=[{"turns": list(turns)}], **options)
+    (case,) = result.cases()
+    return case
+
+
+def calls_in(reply):
+    return [{key: call[key] for key in call if key != "status"} for call in reply["tool_calls"]]
 
 
 @pytest.mark.parametrize(
@@ -81,10 +81,11 @@ def test_paths_lead_into_the_reply(service):
     usage = {"input_tokens": 1, "output_tokens": 2}
     service.script(Reply({"data": {"said": ["a", "b"], "steps": [CALL]}, "usage": usage}, 201))
     session = HttpChat(service.url, answer="data.said.-1", tool_calls="data.steps")
-    assert session.ask("x") == {"answer": "b", "tool_calls": [CALL], "usage": usage}
+    reply = session.ask("x")
+    assert (reply["answer"], calls_in(reply), reply["usage"]) == ("b", [CALL], usage)
     service.script(chat("Hi.", tool_calls=[{"id": "1", "function": CALL}]))
     reply = HttpChat(service.url).ask("x")
-    assert (reply["answer"], reply["tool_calls"]) == ("Hi.", [CALL])
+    assert (reply["answer"], calls_in(reply)) == ("Hi.", [{**CALL, "id": "1"}])
 
 
 @pytest.mark.parametrize(
@@ -110,35 +111,49 @@ def test_a_tool_call_is_never_passed_over_unasked(service, reply):
     [
         [{"reply": "It is"}, {"reply": " done"}, "[DONE]"],
         ["It is", " ", "done", ("status", "thinking"), ("end", "")],
-        ['"It is"', '" done"'],
+        ['"It is"', '" done"', "[DONE]"],
+        [
+            {"type": "token", "reply": "It is done"},
+            {"type": "message", "reply": "It is done"},
+            "[DONE]",
+        ],
+        [{"type": "start"}, {"reply": "It "}, {"reply": "is done"}, {"type": "finish"}],
         [("token", {"reply": "It is"}), ("done", {"reply": "It is done"})],
         [{"reply": "It is"}, {"type": "reasoning", "reply": "?"}, {"reply": " done", "done": True}],
         ["It is", " done", ("done", {"reply": "It is done"})],
         [{"reply": "It is"}, {"reply": " done"}, {"type": "final", "reply": "It is done"}],
-        [{"choices": [{"delta": {"content": "It is done"}, "finish_reason": "stop"}]}, "[DONE]"],
+        [{"choices": [{"delta": {"content": "It is done"}, "finish_reason": "stop"}]}],
     ],
 )
 def test_the_usual_shapes_of_a_stream(service, events):
     service.script(sse(*events))
     reply = HttpChat(service.url).ask("x")
     assert reply == {"answer": "It is done"}
-    assert reply.first_token_at is not None
+    assert reply.reply.first_token_at is not None
 
 
 def test_a_stream_reports_each_call_once_with_its_result(service):
     whole = {"reply": "ok", "tool_calls": [CALL]}
     service.script(
-        sse({"type": "tool_call", **CALL}, ("tool_result", {"output": 1}), {"reply": "ok"}),
+        sse(
+            {"type": "tool_call", **CALL}, ("tool_result", {"output": 1}), {"reply": "ok"}, "[DONE]"
+        ),
+        sse(("tool_call", CALL), ("done", {"reply": "ok", "tool_calls": [{**CALL, "result": 1}]})),
+        sse(("tool_call", CALL), ("tool_result", {"error": "down"}), {"reply": "no"}, "[DONE]"),
         sse({"tool_calls": [CALL]}, {"reply": "ok"}, ("done", whole)),
     )
     session = HttpChat(service.url)
-    assert session.ask("x")["tool_calls"] == [{**CALL, "result": 1}]
-    assert session.ask("x") == {"answer": "ok", "tool_calls": [CALL]}
+    for _ in "12":
+        assert calls_in(session.ask("x")) == [{**CALL, "result": 1}]
+    assert session.ask("x")["tool_calls"] == [{**CALL, "status": "error", "error": "down"}]
+    assert calls_in(session.ask("x")) == [CALL]
 
 
 def test_tools_that_are_ignored_add_nothing_to_the_answer(service):
     call = {"type": "tool_call", "name": "price", "content": "Looking. "}
-    service.script(sse(call, ("tool_result", {"content": "49. "}), {"content": "No idea."}))
+    service.script(
+        sse(call, ("tool_result", {"content": "49. "}), {"content": "No idea."}, "[DONE]")
+    )
     assert HttpChat(service.url, answer="content", tool_calls=None).ask("x") == {
         "answer": "No idea."
     }
@@ -164,12 +179,13 @@ LONG = "".join(f"{n}z" for n in range(200))
         (f"?v=1&api_key={LONG}", {}),
     ],
 )
-def test_no_part_of_an_echoed_secret_is_quoted(service, monkeypatch, reply, query, headers):
-    monkeypatch.setattr("oloproof.model.secrets._given", {})
+def test_no_part_of_an_echoed_secret_is_quoted(service, reply, query, headers):
     service.script(reply)
-    with pytest.raises((Unavailable, SystemContractError)) as caught:
-        HttpChat(service.url + query, headers=headers).ask("x")
-    assert LONG[:12] not in str(caught.value)
+    try:
+        said = played(HttpChat(service.url + query, headers=headers), "x").error
+    except SystemContractError as error:
+        said = str(error)
+    assert said and LONG[:12] not in said
 
 
 def with_fault(reply, fault):
@@ -180,7 +196,7 @@ def with_fault(reply, fault):
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
-        (Reply(f"bad token {TOKEN}".encode(), 401), r"HTTP 401: 'bad token \[Authorization\]"),
+        (Reply(f"bad token {TOKEN}".encode(), 401), r"HTTP 401: 'bad token \[\w+\]"),
         (Reply(b"", 503, {"Retry-After": "0"}), "HTTP 503"),
         (Reply(b"", 307, {"Location": "/elsewhere"}), "redirect is never followed"),
         (Reply(fault="hang up"), "connection to .* failed"),
@@ -198,28 +214,96 @@ def with_fault(reply, fault):
 def test_a_failure_is_no_answer_and_the_turn_is_sent_once(service, reply, cause):
     service.script(reply, Reply({"reply": "the second try"}))
     session = HttpChat(f"{service.url}?key={TOKEN}", headers={"Authorization": f"Bearer {TOKEN}"})
-    with pytest.raises(Unavailable, match=cause) as caught:
-        session.ask("x")
-    assert TOKEN not in str(caught.value)
+    error = played(session, "x").error
+    assert re.search(cause, error) and TOKEN not in error
     assert [sent.headers["Authorization"] for sent in service.requests] == [f"Bearer {TOKEN}"]
 
 
-@pytest.mark.parametrize("fault", ["hang", "stall body", "drip body"])
+@pytest.mark.parametrize("fault", ["hang", "drip headers", "stall body", "drip body"])
 def test_a_slow_service_times_out(service, fault):
     service.script(Reply({"reply": "a long answer"}, fault=fault))
     with pytest.raises(Unavailable, match=r"timed out after 0\.05 s"):
         HttpChat(service.url, timeout=0.05).ask("x")
 
 
-def test_a_stream_needs_its_last_event_where_there_is_known_to_be_one(service):
-    service.script(sse("a", "[DONE]"), sse("a"), sse("a", "[DONE]"), sse("a", "<end>"))
-    session = HttpChat(service.url)
-    session.ask("x")
-    with pytest.raises(Unavailable, match="was cut off"):
-        session.ask("x")
+def test_a_stream_needs_its_last_event(service):
+    service.script(sse("a"), sse("a"), sse("a", "[DONE]"), sse("a", "<end>"))
+    with pytest.raises(Unavailable, match="was cut off.*done=False"):
+        HttpChat(service.url).ask("x")
+    assert HttpChat(service.url, done=False).ask("x") == {"answer": "a"}
     with pytest.raises(Unavailable, match='such as "<end>"'):
         HttpChat(service.url, done="<end>").ask("x")
     assert HttpChat(service.url, done="<end>").ask("x") == {"answer": "a"}
+
+
+def test_pieces_that_happen_to_repeat_are_joined(service):
+    service.script(sse({"reply": "very "}, {"reply": "very good"}, "[DONE]"))
+    assert HttpChat(service.url).ask("x") == {"answer": "very very good"}
+
+
+def test_a_stream_has_a_limit_in_bytes(service):
+    service.script(Reply(b": " + b"x" * 2**25, headers=sse().headers))
+    with pytest.raises(Unavailable, match="more than 32 MiB"):
+        HttpChat(service.url).ask("x")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Reply({"reply": "It is", "finish_reason": "length"}),
+        sse({"reply": "It is"}, ("done", {"finish_reason": "length"})),
+        chat("It is", "length"),
+    ],
+)
+def test_a_reply_at_the_token_limit_is_cut_short(service, reply):
+    service.script(reply)
+    (turn,) = played(HttpChat(service.url), "x").conversation.turns
+    assert (turn.answer, turn.cut_short) == ("It is", True)
+
+
+@pytest.mark.parametrize(
+    ("reply", "reported"),
+    [
+        (Reply({"reply": "ok"}), False),
+        (Reply({"reply": "ok", "tool_calls": None}), False),
+        (chat("ok"), False),
+        (sse("ok", "[DONE]"), False),
+        (sse({"reply": "ok"}, ("done", {"reply": "ok"})), False),
+        (Reply({"reply": "ok", "tool_calls": []}), True),
+        (chat("ok", tool_calls=[]), True),
+        (sse("ok", ("done", {"tool_calls": []})), True),
+        (sse(("tool_call", CALL), "ok", "[DONE]"), True),
+    ],
+)
+def test_calls_are_reported_only_where_the_service_says_so(service, reply, reported):
+    service.script(reply)
+    (turn,) = played(HttpChat(service.url), "x").conversation.turns
+    assert (turn.answer, turn.calls_reported) == ("ok", reported)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        Reply({"reply": "ok", "data": {"id": 7}}),
+        sse({"data": {"id": 7}}, {"reply": "ok"}, "[DONE]"),
+    ],
+)
+def test_the_service_may_make_the_id_and_each_message_has_its_own(service, first):
+    service.script(first, Reply({"reply": "ok"}))
+    arguments = {
+        "body": {"id": "{session}", "message": "{message_id}", "text": "{text}"},
+        "headers": {"Idempotency-Key": "{message_id}", "X-Id": "{session}"},
+        "session_from": "data.id",
+    }
+    session = HttpChat(service.url, **arguments)
+    for text in "abc":
+        session.ask(text)
+    sent = service.requests
+    assert [(one.json["id"], one.headers["X-Id"]) for one in sent] == [(None, ""), *[(7, "7")] * 2]
+    assert len({one.json["message"] for one in sent}) == 3
+    assert all(one.json["message"] == one.headers["Idempotency-Key"] for one in sent)
+    with pytest.raises(Unavailable, match=r'no id at "data\.id"'):
+        HttpChat(service.url, **arguments).ask("a")
 
 
 def test_a_service_may_stay_connected_after_its_last_event(service):
@@ -236,7 +320,9 @@ def test_a_service_may_stay_connected_after_its_last_event(service):
         (b"\r\ndata: a\n\n", False),
         (b"\r\ndata: a\n\ndata: [DONE]\n\n", True),
         (b"Transfer-Encoding: chunked\r\n\r\n9\r\ndata: a\n\n\r\n", False),
-        (b"Transfer-Encoding: chunked\r\n\r\n9\r\ndata: a\n\n\r\n0\r\n\r\n", True),
+        (b"Transfer-Encoding: chunked\r\n\r\n9\r\ndata: a\n\n\r\n0\r\n\r\n", False),
+        (b"\r\ndata: a\n\nevent: done\n\n", True),
+        (b"\r\ndata: a\n\ndata: [DONE]", True),
     ],
 )
 def test_a_connection_that_just_closes_has_cut_the_stream_off(rest, whole):
@@ -256,20 +342,21 @@ def test_a_connection_that_just_closes_has_cut_the_stream_off(rest, whole):
                 session.ask("x")
 
 
-@given(
-    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r")), max_size=4),
-    st.sampled_from(["\n", "\r\n", "\r"]),
-    st.integers(1, 9),
-)
-def test_events_are_the_same_however_the_bytes_arrive(texts, newline, size):
-    lines = ["\ufeff: a comment", ""]
-    for text in texts:
-        lines += ["id: 1", "event:word", *(f"data: {line}" for line in text.split("\n")), ""]
-    body = "".join(line + newline for line in lines).encode()
-    pieces = [body[start : start + size] for start in range(0, len(body), size)]
-    assert list(Response(status=200, headers={}, pieces=iter(pieces)).events()) == [
-        Event("word", text) for text in texts
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_events_are_the_same_however_the_bytes_arrive(service, newline):
+    lines = [
+        "\ufeffdata: é\u2028",
+        "",
+        ": a comment",
+        "",
+        "data:a",
+        "data: b",
+        "",
+        "event: done",
+        "",
     ]
+    service.script(Reply(newline.join([*lines, ""]).encode(), 200, sse().headers, "split body"))
+    assert HttpChat(service.url).ask("x") == {"answer": "é\u2028a\nb"}
 
 
 @pytest.mark.parametrize(
@@ -284,6 +371,9 @@ def test_events_are_the_same_however_the_bytes_arrive(texts, newline, size):
         ({"body": '{"text": "{text}"}'}, "must be a mapping"),
         ({"headers": {"X-Key": f"{TOKEN}\nX: 1"}}, "one line"),
         ({"answer": None}, "answer must be"),
+        ({"protocol": "agui"}, 'did you mean "ag-ui"'),
+        ({"protocol": "vercel", "body": {"messages": "{messages}"}}, "remove it"),
+        ({"done": True}, "done must be"),
         ({"timeout": 0}, "timeout must be"),
     ],
 )
