@@ -1,10 +1,14 @@
 """What calls cost: by the reply, by the project's prices, or by the list in genai-prices."""
 
+import json
+
 import genai_prices
 import pytest
+from click.testing import CliRunner
 from model_server import chat, verdict
 
 import oloproof
+from oloproof.cli import main
 from oloproof.evaluators import MaxCost
 
 
@@ -23,8 +27,8 @@ def run_with(usage, **options):
 
 
 def cost_in(result):
-    (cost,) = result.to_json()["costs"]
-    return cost["cost"]
+    (cost,) = result.costs
+    return cost.cost
 
 
 @pytest.mark.parametrize(
@@ -40,7 +44,7 @@ def cost_in(result):
 def test_a_model_with_no_price_of_ours_has_its_listed_one(named, model, input_tokens):
     result = run_with({"input_tokens": input_tokens, "output_tokens": 100, "model": named})
     assert cost_in(result) == listed(model, input_tokens, 100)
-    assert result.cases()[0].verdicts["max_cost"].value is True
+    assert result.cases()[0].judgments["max_cost"].outcome.value is True
 
 
 def test_the_projects_price_comes_first():
@@ -55,10 +59,13 @@ def test_an_unknown_model_is_not_free(model):
 
 
 def test_a_run_keeps_the_prices_that_it_used(tmp_path, monkeypatch):
-    usage = {"input_tokens": 1000, "output_tokens": 100, "model": "gpt-5-mini"}
-    result = run_with(usage, store=tmp_path)
+    run_with({"input_tokens": 1000, "output_tokens": 100, "model": "gpt-5-mini"}, store=tmp_path)
+    expected = listed("gpt-5-mini", 1000, 100)
     monkeypatch.setattr("oloproof.messages.costs._listed_price", lambda model: None)
-    assert cost_in(oloproof.load(result.run_id, store=tmp_path)) == listed("gpt-5-mini", 1000, 100)
+    (tmp_path / "release.yaml").write_text("rules: [{metric: max_cost, max_failures: 0}]")
+    monkeypatch.chdir(tmp_path)
+    gated = CliRunner().invoke(main, ["gate", "latest", "--policy=release.yaml", "--json"])
+    assert json.loads(gated.stdout)["costs"][0]["cost"] == expected
 
 
 def test_a_judge_is_priced_from_the_list(ask, models):
