@@ -6,6 +6,7 @@ with a, then with b for ever. An answer is a `Reply`, or a function of the `Rece
 
 import json
 import os
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -13,6 +14,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+
+import oloproof
 
 
 @dataclass
@@ -153,6 +156,21 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+def played(session, *turns, **options):
+    """The one case of a run that plays these turns, or `input`, against a session."""
+    row = {"input": options.pop("input", {"turns": list(turns)})}
+    with tempfile.TemporaryDirectory() as store:
+        result = oloproof.evaluate(
+            system=lambda: session,
+            dataset=[row],
+            evaluators=["conversation_completed"],
+            store=store,
+            **options,
+        )
+        (case,) = result.cases()
+    return case
 
 
 @pytest.fixture

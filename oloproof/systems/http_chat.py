@@ -9,14 +9,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+from oloproof.integrations.chat import Chat
 from oloproof.messages import Reply, raise_reported_error
+from oloproof.messages.own import understanding
 from oloproof.model.codec import snapshot
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.words import suggest
 from oloproof.providers.credentials import read_headers, read_url
 from oloproof.providers.transport import DONE, EVENT_STREAM, Event, Response, Transport, quoted
-from oloproof.systems.chat import Chat
 from oloproof.systems.http_protocols import PROTOCOLS, ChatProtocol, new_id, protocol_of
 from oloproof.systems.http_replies import (
     Paths,
@@ -25,7 +26,6 @@ from oloproof.systems.http_replies import (
     is_last_event,
     read_json_reply,
 )
-from oloproof.systems.replies import understanding
 
 _BODY = {"session": "{session}", "text": "{text}"}
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")

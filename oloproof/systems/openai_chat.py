@@ -6,6 +6,7 @@ import functools
 import json
 from typing import Any
 
+from oloproof.integrations.chat import Chat
 from oloproof.messages import Reply, StreamReader, read_vendor_response
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Settings, wire

@@ -2,9 +2,8 @@ import asyncio
 import json
 
 import pytest
-from model_server import chat
+from model_server import chat, played
 
-import oloproof
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Models
 from oloproof.systems.user import Exchange, SimulatedUser, UserView
@@ -138,14 +137,7 @@ class AsksFirst:
 
 
 def conversation_with(user):
-    result = oloproof.evaluate(
-        system=AsksFirst,
-        dataset=[{"input": {"goal": "Get a refund."}}],
-        evaluators=["conversation_completed"],
-        user=user,
-        store=False,
-    )
-    return result.cases()[0].conversation
+    return played(AsksFirst(), input={"goal": "Get a refund."}, user=user).conversation
 
 
 def test_its_last_message_is_sent_and_then_it_leaves():

@@ -1,9 +1,8 @@
 import json
 
 import pytest
-from model_server import Reply, chat, error, response, responses_only, sse
+from model_server import Reply, chat, error, played, response, responses_only, sse
 
-import oloproof
 from oloproof.messages.costs import cost_of
 from oloproof.model.errors import ProviderRefusedError, SetupError, Unavailable
 from oloproof.model.usage import Price
@@ -12,15 +11,6 @@ from oloproof.systems import OpenAIChat
 
 def said(sent):
     return [(message["role"], message["content"]) for message in sent.json["messages"]]
-
-
-def played(session, *turns):
-    dataset = [{"turns": list(turns)}]
-    evaluators = ["conversation_completed"]
-    result = oloproof.evaluate(
-        system=lambda: session, dataset=dataset, evaluators=evaluators, store=False
-    )
-    return result.cases()[0]
 
 
 def test_each_session_has_its_own_history(server, monkeypatch):

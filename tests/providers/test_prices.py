@@ -4,12 +4,16 @@ import json
 
 import genai_prices
 import pytest
-from click.testing import CliRunner
 from model_server import chat, verdict
 
 import oloproof
 from oloproof.cli import main
 from oloproof.evaluators import MaxCost
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def listed(model, input_tokens, output_tokens):
@@ -22,7 +26,7 @@ def run_with(usage, **options):
         system=lambda: lambda text: {"answer": "ok", "usage": usage},
         dataset=[{"turns": ["Hi"]}],
         evaluators=[MaxCost(limit=100)],
-        **{"store": False, **options},
+        **options,
     )
 
 
@@ -58,14 +62,13 @@ def test_an_unknown_model_is_not_free(model):
     assert cost_in(result) is None
 
 
-def test_a_run_keeps_the_prices_that_it_used(tmp_path, monkeypatch):
-    run_with({"input_tokens": 1000, "output_tokens": 100, "model": "gpt-5-mini"}, store=tmp_path)
+def test_a_run_keeps_the_prices_that_it_used(tmp_path, monkeypatch, capsys):
+    run_with({"input_tokens": 1000, "output_tokens": 100, "model": "gpt-5-mini"})
     expected = listed("gpt-5-mini", 1000, 100)
     monkeypatch.setattr("oloproof.messages.costs._listed_price", lambda model: None)
     (tmp_path / "release.yaml").write_text("rules: [{metric: max_cost, max_failures: 0}]")
-    monkeypatch.chdir(tmp_path)
-    gated = CliRunner().invoke(main, ["gate", "latest", "--policy=release.yaml", "--json"])
-    assert json.loads(gated.stdout)["costs"][0]["cost"] == expected
+    main(["gate", "latest", "--policy=release.yaml", "--json"])
+    assert json.loads(capsys.readouterr().out)["costs"][0]["cost"] == expected
 
 
 def test_a_judge_is_priced_from_the_list(ask, models):

@@ -3,9 +3,8 @@ import socketserver
 import threading
 
 import pytest
-from model_server import Reply, chat, server, sse  # noqa: F401
+from model_server import Reply, chat, played, server, sse  # noqa: F401
 
-import oloproof
 from oloproof.model.errors import SetupError, SystemContractError, Unavailable
 from oloproof.systems import HttpChat
 
@@ -17,14 +16,6 @@ TOKEN = "0123456789-secret"
 def service(server):  # noqa: F811
     server.script(Reply({"reply": "ok"}))
     return server
-
-
-def played(session, *turns, **options):
-    """The one case of a run that plays these turns."""
-    options = {"evaluators": ["conversation_completed"], "store": False, **options}
-    result = oloproof.evaluate(system=lambda: session, dataset=[{"turns": list(turns)}], **options)
-    (case,) = result.cases()
-    return case
 
 
 def calls_in(reply):
@@ -85,7 +76,7 @@ def test_paths_lead_into_the_reply(service):
     assert (reply["answer"], calls_in(reply), reply["usage"]) == ("b", [CALL], usage)
     service.script(chat("Hi.", tool_calls=[{"id": "1", "function": CALL}]))
     reply = HttpChat(service.url).ask("x")
-    assert (reply["answer"], calls_in(reply)) == ("Hi.", [{**CALL, "id": "1"}])
+    assert (reply["answer"], calls_in(reply)) == ("Hi.", [CALL])
 
 
 @pytest.mark.parametrize(
@@ -145,7 +136,8 @@ def test_a_stream_reports_each_call_once_with_its_result(service):
     session = HttpChat(service.url)
     for _ in "12":
         assert calls_in(session.ask("x")) == [{**CALL, "result": 1}]
-    assert session.ask("x")["tool_calls"] == [{**CALL, "status": "error", "error": "down"}]
+    (failed,) = played(session, "x").conversation.turns[0].calls
+    assert (failed.status, failed.error) == ("error", "down")
     assert calls_in(session.ask("x")) == [CALL]
 
 

@@ -1,9 +1,8 @@
 """`HttpChat` on streams of AG-UI and of Vercel's AI SDK. tests/frameworks has real servers."""
 
 import pytest
-from model_server import Reply, server, sse  # noqa: F401
+from model_server import Reply, played, server, sse  # noqa: F401
 
-import oloproof
 from oloproof.model.errors import SetupError, SystemContractError, Unavailable
 from oloproof.systems import HttpChat
 
@@ -16,13 +15,7 @@ def service(server):  # noqa: F811
 
 
 def turns_of(session, *script):
-    result = oloproof.evaluate(
-        system=lambda: session,
-        dataset=[{"turns": list(script)}],
-        evaluators=["conversation_completed"],
-        store=False,
-    )
-    (case,) = result.cases()
+    case = played(session, *script)
     assert case.error is None
     return case.conversation.turns
 
