@@ -220,7 +220,7 @@ def test_a_slow_service_times_out(service, fault):
 
 def test_a_stream_needs_its_last_event(service):
     service.script(sse("a"), sse("a"), sse("a", "[DONE]"), sse("a", "<end>"))
-    with pytest.raises(Unavailable, match="was cut off.*done=False"):
+    with pytest.raises(Unavailable, match=r"was cut off.*done=False"):
         HttpChat(service.url).ask("x")
     assert HttpChat(service.url, done=False).ask("x") == {"answer": "a"}
     with pytest.raises(Unavailable, match='such as "<end>"'):
