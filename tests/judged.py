@@ -121,7 +121,8 @@ def record(pairs=(), audited=None, answers=(), spec=SPEC):
     )
 
 
-def gated(run, records, rule, advise=True, **settings):
-    policy = load_policy({"rules": [{"metric": "good", **rule}], **settings})
+def gated(run, records, rule, advise=False, **settings):
+    said = {key: value for key, value in settings.items() if value is not None}
+    policy = load_policy({"rules": [{"metric": "good", **rule}], **said})
     adviser = Adviser(run.info, policy, records) if advise else None
     return conclude(run.info, within_run(run.arms(), None), policy, records, advise=adviser)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import math
+import re
 
 import attrs
 
@@ -11,12 +13,12 @@ from oloproof.gate.limits import verdict
 from oloproof.gate.policy import Rule
 from oloproof.metrics.differences import ORDER_MATTERED
 from oloproof.metrics.measure import Measurement
-from oloproof.metrics.values import NOT_RUN
+from oloproof.metrics.values import NOT_RUN, Unknown
 from oloproof.model.result import State
 from oloproof.model.words import count
 
 MOST_CASES = 1_000_000
-_LONGEST_CAUSE = 120
+_KIND = re.compile(r"(baseline: )?([\w.]{1,60}|[a-z][a-z' ]{0,70}( [\d.]+ ?s\w*)?)(?=[:;,]|$)")
 
 
 @attrs.frozen
@@ -27,26 +29,33 @@ class Step:
     more_cases: int | None = None
 
 
-def fix_missing(measured: Measurement) -> str:
-    missing = count(measured.metric.n_missing, "missing value")
+def fix_missing(measured: Measurement, run_id: str) -> str:
+    missing = measured.metric.n_missing
     if set(measured.causes) == {NOT_RUN}:
-        return f"run the whole suite: {missing} did not run"
+        return f"run the whole suite: {count(missing, 'missing value')} did not run"
     if set(measured.causes) == {ORDER_MATTERED}:
-        return (
-            f"sharpen the judge's rubric, or use a stronger model: in "
-            f"{count(measured.metric.n_missing, 'pair')}, {ORDER_MATTERED}"
-        )
-    ranked = sorted(measured.causes.items(), key=lambda item: (-item[1], item[0]))
-    causes = [f"{n:,} x {_beginning(cause)}" for cause, n in ranked[:2]]
-    if len(ranked) > 2:
-        causes.append("...")
-    return f"fix the errors behind {missing} ({'; '.join(causes)})"
+        pairs = count(missing, "pair")
+        return f"sharpen the judge's rubric, or use a stronger model: in {pairs}, {ORDER_MATTERED}"
+    # A crash leaves every turn of its conversation missing, and is still one thing to fix.
+    kinds: collections.Counter[str] = collections.Counter()
+    for _, cells in measured.rows:
+        if gap := next((cell for cell in cells if isinstance(cell, Unknown)), None):
+            kinds[_kind_of(gap.cause)] += 1
+    ranked = sorted(kinds.items(), key=lambda item: (-item[1], item[0]))
+    causes = [f"{n:,} x {kind}" for kind, n in ranked[:2]] + (["..."] if len(ranked) > 2 else [])
+    return (
+        f"fix the errors in {count(kinds.total(), 'conversation')} ({'; '.join(causes)}), which "
+        f"this shows: oloproof inspect {run_id} --failures"
+    )
 
 
-def _beginning(cause: str) -> str:
-    """A cause's first line, with dots where it was cut."""
-    line = cause.partition("\n")[0]
-    return line if len(line) <= _LONGEST_CAUSE else f"{line[:_LONGEST_CAUSE]}..."
+def _kind_of(cause: str) -> str:
+    """An exception's type, or the plain words with which a cause begins.
+
+    Advice is posted on pull requests, and the rest of an error may quote a conversation.
+    """
+    found = _KIND.match(cause)
+    return found[0] if found else "another cause"
 
 
 def improve(why: str, run_id: str) -> str:

@@ -90,6 +90,11 @@ class Forecaster:
             return self._scaled(plan).carry_sample(sample, self.tail, self.decided, rough=True)
         judged = self.measured.metric.estimate or 0.0
         on_passes, on_fails = self._people_rates
+        metric = self.measured.metric
+        if plan.audit * metric.n_clusters >= metric.n_observed * plan.units:
+            # Once everything is labelled, the gate goes by the labels alone.
+            rate = judged * on_passes + (1 - judged) * on_fails
+            return stats.dirichlet(self._stratum(plan.audit, rate, plan.units), 1 - 2 * self.tail)
         passed = self._stratum(plan.audit * judged, on_passes, plan.units)
         failed = self._stratum(plan.audit * (1 - judged), on_fails, plan.units)
         return melding.audited_rate(sample, passed, failed, self.tail, rough=True)

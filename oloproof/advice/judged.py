@@ -60,7 +60,7 @@ class JudgedAdvice:
     def audit(self) -> Step:
         """For a rule that waits for labels on these transcripts."""
         audit = self._audit
-        if audit.n_labels:
+        if audit.n_labels or audit.outgrown:
             commands = self._commands(max(audit.n_asked, audit.n_needed))
             return Step(f"finish the audit; the review asks only for what has no label:{commands}")
         interval = self._measured.metric.interval

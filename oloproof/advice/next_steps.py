@@ -66,7 +66,7 @@ class Adviser:
         step = self._more_evidence(ruling)
         if not causes:
             return step
-        first = fix_missing(ruling.measured)
+        first = fix_missing(ruling.measured, self.info.id)
         if ruling.rule.kind == "max_regressions":
             # Nothing may be wrong with this run, and then advice to fix its errors would mislead.
             if set(causes) == {_REMOVED}:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
@@ -15,7 +16,7 @@ from oloproof.metrics.measure import Bounds, Measurement
 from oloproof.model.answers import share
 from oloproof.model.case import Case
 from oloproof.model.run import Arm
-from oloproof.model.validation import Adjusted, Validation
+from oloproof.model.validation import Adjusted, Label, Validation
 from oloproof.model.words import count
 
 
@@ -51,8 +52,12 @@ class Adjustment:
     def _at_the_end(self, sample: stats.Sample, tail: float, missing_at: int | None) -> Bounds:
         from oloproof.stats import melding
 
+        if self.values is not None and len(self.values) == self._n_planned:
+            # Every value was drawn, so the judge's verdicts have nothing to add.
+            labels = attrs.evolve(_people(self.values, missing_at), largest=sample.largest)
+            return stats.dirichlet(labels, 1 - 2 * tail)
         if self.values is not None:
-            return melding.audited_rate(sample, *strata(self.values, missing_at), tail)
+            return melding.audited_rate(sample, *_strata(self.values, missing_at), tail)
         if self.measured.metric.method == "betting":
             return self.calibration.carry(stats.betting(sample, 1 - 2 * tail), tail, self.decided)
         return self.calibration.carry_sample(sample, tail, self.decided)
@@ -64,9 +69,13 @@ class Adjustment:
         own = stats.anytime(sample, tail)
         if self.values is None:
             return self.calibration.carry(own, tail, self.decided)
-        passed, failed = strata(self.values, missing_at)
+        passed, failed = _strata(self.values, missing_at)
         both = [melding.audited_rate(sample, passed, failed, tail, pass_share=end) for end in own]
         return min(bounds[0] for bounds in both), max(bounds[1] for bounds in both)
+
+    @property
+    def _n_planned(self) -> int:
+        return self.measured.metric.n_observed + self.measured.metric.n_missing
 
     @property
     def decided(self) -> float:
@@ -74,7 +83,7 @@ class Adjustment:
         metric = self.measured.metric
         if metric.preferences is None:
             return 1.0
-        return 1 - metric.preferences.ties / (metric.n_observed + metric.n_missing)
+        return 1 - metric.preferences.ties / self._n_planned
 
     @property
     def has_gaps(self) -> bool:
@@ -130,9 +139,7 @@ def values_within(
     def unit(number: int, case: Case) -> str:
         if by_trial and measured.series.spec.scope == "case":
             return f"trial {number}"
-        if by_trial or case.group_id is None:
-            return f"case {case.id}"
-        return f"group {case.group_id}"
+        return f"case {case.id}" if by_trial else f"cluster {case.cluster}"
 
     return tuple(
         attrs.evolve(value, case=unit(number, cases[value.case]))
@@ -141,27 +148,26 @@ def values_within(
     )
 
 
-def strata(
-    values: Iterable[AuditedValue], missing_at: int | None = None
+def _strata(
+    values: Sequence[AuditedValue], missing_at: int | None
 ) -> tuple[stats.Sample, stats.Sample]:
-    """People's passes among the judge's passes, and among its fails, clustered by unit."""
+    """People's passes among the judge's passes, and among its fails."""
+    passed = _people((value for value in values if value.judge), missing_at)
+    return passed, _people((value for value in values if not value.judge), missing_at)
+
+
+def _people(values: Iterable[AuditedValue], missing_at: int | None) -> stats.Sample:
+    """People's answers, clustered by unit. One that was skipped or is disputed is unknown."""
     unknown = (0.0, 1.0) if missing_at is None else (float(missing_at),)
-    clusters: dict[tuple[float, str], list[Iterable[float]]] = collections.defaultdict(list)
+    clusters: dict[str, list[Iterable[float]]] = collections.defaultdict(list)
     for value in values:
-        clusters[value.judge, value.case].append(
-            value.people if len(value.people) == 1 else unknown
-        )
-
-    def sample(verdict: float) -> stats.Sample:
-        units = collections.Counter(
-            (sum(map(min, answers)), sum(map(max, answers)), len(answers))
-            for (judge, _), answers in clusters.items()
-            if judge == verdict
-        )
-        largest = max((size for _, _, size in units), default=1)
-        return stats.Sample(units=units, value_range=(0.0, 1.0), largest=largest)
-
-    return sample(1.0), sample(0.0)
+        clusters[value.case].append(value.people if len(value.people) == 1 else unknown)
+    units = collections.Counter(
+        (sum(map(min, answers)), sum(map(max, answers)), len(answers))
+        for answers in clusters.values()
+    )
+    largest = max(map(len, clusters.values()), default=1)
+    return stats.Sample(units=units, value_range=(0.0, 1.0), largest=largest)
 
 
 def people_rates(values: Iterable[AuditedValue]) -> tuple[float, float]:
@@ -175,39 +181,56 @@ def people_rates(values: Iterable[AuditedValue]) -> tuple[float, float]:
 
 
 def with_known_errors(
-    bounds: Bounds, measured: Measurement, validations: Sequence[Validation]
+    bounds: Bounds, measured: Measurement, validations: Sequence[Validation], level: float
 ) -> Bounds:
-    """An interval, moved by every verdict of this run that people have overturned.
+    """An interval, moved by what people have said of this run's own verdicts.
 
-    Those are facts and no sample, so they hold whatever the judge's error rates are said to be.
+    Labels on these transcripts hold whatever the judge's error rates were elsewhere, and also for
+    scores and comparisons, which have no audit.
     """
     series = measured.series
     labels = labels_by_item(series.spec, validations)
     if not labels:
         return bounds
-    counted = {case.id for case, cells in measured.rows if any(isinstance(x, float) for x in cells)}
-
-    def moves(arm: Arm) -> Bounds:
-        """How far people move a system's mean, with their disagreements settled low and high."""
-        cases = (case for case in arm.suite.cases if case.id in counted)
-        verdicts = list(judged_in(arm, series.spec, cases))
-        least = most = 0.0
-        for verdict in verdicts:
-            if given := labels.get(verdict.item):
-                people = [share(series.spec, label.people, series.label) for label in given]
-                judged = share(series.spec, verdict.answer, series.label)
-                least += (min(people) - judged) / len(verdicts)
-                most += (max(people) - judged) / len(verdicts)
-        return least, most
-
-    least, most = moves(measured.arm)
+    own = _gaps(measured, measured.arm, labels, level)
+    other = _Gaps()
     if measured.baseline is not None and not series.is_pairwise:
-        old_least, old_most = moves(measured.baseline)
-        least, most = least - old_most, most - old_least
+        other = _gaps(measured, measured.baseline, labels, level)
+    down = min(own.seen[0] - other.seen[1], own.likely[1] - other.likely[0])
+    up = max(own.seen[1] - other.seen[0], own.likely[0] - other.likely[1])
     low, high = series.value_range
     # One overturned trial can move the pass^j of its case j times as far as the pass rate.
     scale = (high - low) * (series.power or 1)
-    return bounds[0] + least * scale, bounds[1] + most * scale
+    return bounds[0] + down * scale, bounds[1] + up * scale
+
+
+@attrs.frozen
+class _Gaps:
+    """People's mean less the judge's for one system, as a share of the values' range."""
+
+    seen: Bounds = (0.0, 0.0)
+    """If the unlabelled verdicts are all right. The two differ where people disagree."""
+    likely: Bounds = (0.0, 0.0)
+    """The interval if the unlabelled verdicts are like the labelled."""
+
+
+def _gaps(
+    measured: Measurement, arm: Arm, labels: Mapping[str, list[Label]], level: float
+) -> _Gaps:
+    series = measured.series
+    counted = {case.id for case, cells in measured.rows if any(isinstance(x, float) for x in cells)}
+    verdicts = list(judged_in(arm, series.spec, (x for x in arm.suite.cases if x.id in counted)))
+    gaps = []
+    for verdict in verdicts:
+        if given := labels.get(verdict.item):
+            people = [share(series.spec, label.people, series.label) for label in given]
+            judged = share(series.spec, verdict.answer, series.label)
+            gaps.append((min(people) - judged, max(people) - judged, 1))
+    if not gaps:
+        return _Gaps()
+    least, most, _ = map(math.fsum, zip(*gaps, strict=True))
+    sample = stats.Sample(units=collections.Counter(gaps), value_range=(-1.0, 1.0), largest=1)
+    return _Gaps((least / len(verdicts), most / len(verdicts)), stats.dirichlet(sample, level))
 
 
 def describe(adjustment: Adjustment, adjusted: Adjusted) -> str:

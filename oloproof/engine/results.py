@@ -47,18 +47,16 @@ def result_of(
         info = with_patterns(info, baseline.run.info.redact)
         notes += baseline.notes
         if (baseline.run.id, baseline.system) == (info.id, found.system):
-            notes.append(f"{info.id} is compared with itself, which shows nothing")
+            raise SetupError(
+                f"{info.id} would be compared with itself, which shows nothing; name another run "
+                "as the baseline, from: oloproof runs"
+            )
     if not found.run.suites:
         baseline = None  # There is nothing to pair, and the gate says why the run is empty.
     elif baseline is None and not found.system:
         baseline = info.baseline
     arms = found.arms
-    try:
-        check_gateable(info, arms, policy or Policy())
-    except SetupError as error:
-        if policy is not None:
-            raise
-        notes.append(f"the figures may be wrong, since {error}")
+    check_gateable(info, arms, policy or Policy())
     pairing = pair_up(arms, baseline, policy, info)
     info = attrs.evolve(info, notes=tuple(notes))
     validations = known_labels(project, found.run)

@@ -134,7 +134,10 @@ class Scrutiny:
         if outcome.adjusted and outcome.adjusted.basis == "corrected":
             # A correction can pass a rule that the judge's own interval does not.
             bounds = outcome.adjusted.lower, outcome.adjusted.upper
-        known = verdict(self._rule, with_known_errors(bounds, measured, self._validations))[0]
+        moved = with_known_errors(
+            bounds, measured, self._validations, self._policy.confidence_level
+        )
+        known = verdict(self._rule, moved)[0]
         if known is State.PASS:
             return outcome
         could_fail = known is State.FAIL
@@ -163,7 +166,7 @@ class Scrutiny:
     ) -> Outcome | None:
         """An audit too small to decide never helps a rule, but older labels cannot outvote it."""
         audit = self.audit
-        if not audit.n_labels:
+        if not (audit.n_labels or audit.outgrown):
             return None
         needed = Outcome(UNDECIDED, (AUDIT_NEEDED,), could_fail=True, own_state=own.state)
         is_sizeable = audit.n_labels >= FEWEST_LABELS

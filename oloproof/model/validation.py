@@ -116,7 +116,7 @@ class Validation:
     reading: tuple[Label, ...] = ()
     """Labels on the kept transcripts that a rubric is tuned on, which `metrics` leaves out."""
     audits: tuple[Audit, ...] = ()
-    """Each ends at its last labelled item. People's answers are those in the labels above."""
+    """Each ends at its last labelled item. It holds for any run that draws the same sample."""
     left_out: str = ""
     """Which kept transcripts the judge could not be measured on, as a sentence."""
 

@@ -87,7 +87,11 @@ def _kept(kept: Keeping) -> Iterator[Line]:
         None,
     )
     if kept.n_masked:
-        yield f"  {kept.n_masked:,} had text masked by redact, so no judge is run on them", "yellow"
+        yield (
+            f"  {kept.n_masked:,} had text masked by redact, so no judge is run on them, and those "
+            "that people failed count against the next",
+            "yellow",
+        )
     if kept.n_lost:
         yield f"  {kept.n_lost:,} more could not be kept: their runs are not stored here", "yellow"
 
@@ -96,19 +100,18 @@ def _advice(found: Agreement) -> str:
     criterion = shlex.quote(found.judge.criterion)
     if not found.record:
         return "commit that file and run again: the run measures this judge on the kept labels"
-    if found.valid and found.kept:
-        return "commit both, so that every checkout trusts this judge and can measure the next"
+    files = "both" if found.kept else "that file"
     if found.valid:
+        keep = "" if found.kept else "; with --keep, the labels also outlive an edit to the judge"
         return (
-            "commit that file, so that every checkout trusts this version of the judge; "
-            "with --keep, the labels also outlive an edit to it"
+            f"commit {files}, so that every checkout has these labels, and gate the run again{keep}"
         )
     advice = _way_to_valid(found, f"oloproof review RUN --criterion {criterion} --by NAME")
     if not found.audited:
         return advice
     return (
-        f"gate the labelled run again: its audit of {count(found.audited, 'label')} needs no "
-        f"valid judge. For other runs, {advice}"
+        f"commit {files} and gate the run again: its audit of {count(found.audited, 'label')} "
+        f"decides a min or max with no valid judge. For other rules, {advice}"
     )
 
 

@@ -27,7 +27,7 @@ def audit(run, on_passes, on_fails, others=()):
 
 
 def decision(*arguments, **settings):
-    (found,) = gated(*arguments, **settings).decisions
+    (found,) = gated(*arguments, **{"judge_errors": "bounded", **settings}).decisions
     return found
 
 
@@ -173,7 +173,7 @@ def test_an_audit_is_void_once_a_resume_adds_verdicts_that_it_could_not_draw():
     assert decision(partial, labels, {"min": 0.3}).adjusted.basis == "audited"
     valid = [audit(partial, [False] * 40, [], counts(300, 0, 0, 300))]
     for known in labels, valid:
-        found = decision(built([True] * 100), known, {"min": 0.3}, **ONLY_FAIL)
+        found = decision(built([True] * 100), known, {"min": 0.3}, advise=True, **ONLY_FAIL)
         assert (found.reasons, found.blocks) == (("audit_needed",), True)
         assert "--sample" in found.advice
 
@@ -270,6 +270,6 @@ def test_an_audit_is_clustered_by_group_unless_the_claim_is_about_these_cases():
     grouped = attrs.evolve(alone, suites=(attrs.evolve(suite, cases=cases),))
     labels = [audit(alone, [True] * 60, [])]
     rule = {"min": 0.8}
-    assert decision(grouped, labels, rule).adjusted.lower < 0.025 ** (1 / 6)
+    assert decision(grouped, labels, rule).adjusted.lower == pytest.approx(0.025 ** (1 / 6))
     on_these = decision(grouped, labels, rule, population="dataset")
     assert (on_these.state, on_these.adjusted) == ("PASS", decision(alone, labels, rule).adjusted)

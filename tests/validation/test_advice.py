@@ -4,7 +4,9 @@ import re
 
 import attrs
 import pytest
-from judged import SPEC, built, counts, gated, record
+from judged import SPEC, built, counts, gated, judge, record
+
+import oloproof
 
 HARSH = counts(both=132, only_people=18, only_judge=6, neither=44)
 
@@ -14,7 +16,7 @@ def passing(passes, total):
 
 
 def decision(*arguments, **settings):
-    (found,) = gated(*arguments, **settings).decisions
+    (found,) = gated(*arguments, advise=True, **{"judge_errors": "bounded", **settings}).decisions
     return found
 
 
@@ -81,4 +83,57 @@ def test_a_score_judge_gets_advice_on_either_side(limit):
     spec = attrs.evolve(SPEC, score_range=(1, 5))
     labels = [record([(5, 5)] * 20 + [(1, 1)] * 20, spec=spec)]
     found = decision(built([3.0] * 600, spec=spec), labels, {"min": limit})
-    assert f"it would {'PASS' if limit < 3 else 'FAIL'}" in found.advice
+    assert ("it would PASS" if limit < 3 else "improve the system") in found.advice
+    assert "FAIL" not in found.advice
+
+
+def test_by_default_both_ways_on_are_named_and_the_labels_asked_for_are_enough():
+    run = built([True] * 200)
+    found = decision(run, [record(counts(50, 0, 0, 50))], {"min": 0.9}, judge_errors=None)
+    assert "judge_errors: bounded" in found.advice
+    assert "no new kind of failure" in found.advice
+    size = sample_size(found)
+    assert size <= 70
+    labels = [record((), run, dict.fromkeys(range(size), True))]
+    assert decision(run, labels, {"min": 0.9}, judge_errors=None).state == "PASS"
+
+
+def test_a_run_too_small_for_any_audit_is_told_to_grow():
+    found = decision(built([True] * 25), [], {"min": 0.9}, judge_errors=None)
+    assert (found.more_cases >= 11, "labels on that run" in found.advice) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"min": 0.9},
+        {"min": 0.55},
+        {"max": 0.1},
+        {"max_failures": 0},
+        {"max_regressions": 0},
+        {"kind": "superiority"},
+        {"kind": "equivalence", "margin": 0.1},
+        {"requires_manual_review": True},
+    ],
+)
+@pytest.mark.parametrize("checked", [True, False])
+def test_whatever_is_not_a_pass_has_a_short_step_that_does_not_lead_to_a_fail(rule, checked):
+    run = built(passing(50, 100), [True] * 100)
+    settings = {"require_validated_evaluators": checked, "judge_errors": None}
+    found = decision(run, [], rule, **settings)
+    assert found.state != "PASS"
+    assert 1 <= len(found.advice.splitlines()) <= 6
+    assert not found.advice.startswith("add about")
+
+
+def test_advice_quotes_no_error_text():
+    def crash(text):
+        raise KeyError("ann@example.com")
+
+    result = oloproof.evaluate(
+        system=lambda: crash,
+        dataset=[{"turns": [f"Question {n}", "And then?"]} for n in range(3)],
+        evaluators=[judge("Does {{ outputs }} answer {{ inputs }}?")],
+        policy={"rules": [{"metric": "good", "min": 0.5}]},
+    )
+    assert "in 3 conversations (3 x KeyError)" in result.decisions[0].advice

@@ -6,10 +6,12 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
 from judged import AGREEING, counts, judge, label, row, run, truth
 
 import oloproof
 
+GOOD = [(True, True)]
 HARSH = counts(both=123, only_people=19, only_judge=1, neither=7)
 
 
@@ -66,14 +68,47 @@ def test_a_repeated_transcript_is_asked_once_and_counts_each_time(cli):
     assert found["adjusted"]["lower"] < 0.4 < found["adjusted"]["upper"]
 
 
-def test_labels_on_another_run_are_no_audit_until_this_run_draws_them(cli):
-    run(AGREEING)
-    give(sample(24))
-    run(AGREEING)
-    assert gate(cli)["adjusted"]["basis"] == "bounded"
-    assert "labelled 24 of 24" in cli("review latest --criterion good --by model --sample 24").out
-    assert oloproof.validate_judge("good", by="model").audited == 24
-    assert gate(cli)["adjusted"]["basis"] == "audited"
+def test_an_audit_holds_for_any_run_with_the_same_transcripts(cli):
+    run(GOOD * 60)
+    give(sample(40))
+    shutil.rmtree(".oloproof")
+    run(GOOD * 60, judge("Is {{ conversation }} really good?"))
+    assert (gate(cli)["state"], gate(cli)["adjusted"]["n_labels"]) == ("PASS", 40)
+    run(GOOD * 100)
+    assert "audit_needed" in gate(cli)["reasons"]
+
+
+def test_labels_that_happen_to_cover_part_of_a_run_are_no_audit(cli):
+    run(GOOD * 60)
+    give(sample(60))
+    run(GOOD * 60 + [(True, False)] * 40)
+    assert "audit_needed" in gate(cli)["reasons"]
+
+
+def test_older_labels_can_fail_a_rule_but_only_pass_it_if_the_policy_says_so(cli):
+    run(AGREEING * 4, prefix="old")
+    assert give(sample(96)).valid
+    run([(True, False)] * 100)
+    found = gate(cli)
+    assert (found["reasons"], found["adjusted"]) == (["audit_needed"], None)
+    assert gate(cli, judge_errors="bounded")["state"] == "PASS"
+    run([(False, False)] * 100, prefix="bad")
+    assert (gate(cli)["state"], gate(cli)["adjusted"]["basis"]) == ("FAIL", "bounded")
+
+
+def test_a_small_run_is_audited_by_labelling_all_of_it_and_needs_no_validation(cli):
+    run(GOOD * 12)
+    label()
+    assert gate(cli, min=0.7)["state"] == "PASS"
+
+
+def test_a_bundle_is_labelled_afterwards_in_another_checkout(cli):
+    run(GOOD * 50)
+    cli("export latest --output bundle")
+    shutil.rmtree(".oloproof")
+    give(sample(30, "bundle"))
+    shutil.rmtree(".oloproof")
+    assert gate(cli, "bundle")["state"] == "PASS"
 
 
 def test_turns_are_audited_with_their_conversation_as_the_unit(cli):
@@ -82,14 +117,15 @@ def test_turns_are_audited_with_their_conversation_as_the_unit(cli):
     label()
     oloproof.validate_judge("good", by="model")
     found = gate(cli)["adjusted"]
-    assert (found["n_labels"], found["lower"] < 0.025 ** (1 / 5)) == (50, True)
+    assert (found["n_labels"], found["lower"]) == (50, pytest.approx(0.025 ** (1 / 5)))
 
 
 def test_one_system_of_several_is_sampled_and_audited_alone(cli, pytester):
     pytester.makepyfile(
         """
         import pytest
-        from judged import judge
+        import pytest
+from judged import judge
 
         @pytest.fixture(params=["baseline", "new"])
         def adapter(request):
@@ -117,7 +153,8 @@ def test_a_record_merged_badly_is_refused_until_it_is_counted_again(cli):
     oloproof.add_labels({item.label_id: False for item in items}, by="second")
     oloproof.validate_judge("good", by="second")
     path.write_text(json.dumps({**json.loads(path.read_text()), "metrics": ours["metrics"]}))
-    assert gate(cli, min=0.1)["reasons"] == ["evaluator_not_validated"]
+    run(AGREEING, prefix="later")
+    assert gate(cli, min=0.1)["reasons"][0] == "evaluator_not_validated"
     assert "contradicts" in cli("evaluators list").out
     oloproof.validate_judge("good", by="second")
     assert "contradicts" not in cli("evaluators list").out

@@ -12,7 +12,7 @@ from model_server import chat, server, verdict  # noqa: F401
 import oloproof
 from oloproof.evaluators import ConversationJudge, make_judge
 
-FLOOR = {"rules": [{"metric": "good", "min": 0.6}]}
+FLOOR = {"rules": [{"metric": "good", "min": 0.6}], "judge_errors": "bounded"}
 KEPT = Path("oloproof-labels/good.jsonl")
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
 GOOD_RUN = [(True, True)] * 40
@@ -199,6 +199,15 @@ def test_private_text_reaches_no_sheet_or_kept_line_and_is_not_judged_as_said(cl
     assert address not in shown + Path("l.csv").read_text() + KEPT.read_text()
     result = run(GOOD_RUN[:1], judge(EDITED))
     assert any("1 masked by redact" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize(("masked", "valid"), [((True, True), True), ((False, False), False)])
+def test_a_kept_failure_that_was_masked_counts_against_the_next_judge(masked, valid):
+    private = [row(f"someone{n}@example.com", masked) | {"id": f"p{n}"} for n in range(40)]
+    rows = [*private, *(row(f"c{n}", x) for n, x in enumerate(AGREEING * 2))]
+    assert keep([], rows=rows, redact=["email"]).valid
+    (trust,) = run(GOOD_RUN[:1], judge(EDITED), prefix="new").judges
+    assert trust.valid == valid
 
 
 def test_a_second_run_pays_for_no_kept_transcript(server):  # noqa: F811

@@ -16,7 +16,7 @@ def longer(first, second):
     return "A" if len(first) > len(second) else "B" if len(second) > len(first) else "tie"
 
 
-def compare(rubric="Prefer the longer answer.", choose=longer):
+def compare(rubric="Prefer the longer answer.", choose=longer, policy=BETTER):
     def provider(request):
         pair = request.subject
         chosen = choose(pair.first.output["answer"], pair.second.output["answer"])
@@ -32,7 +32,7 @@ def compare(rubric="Prefer the longer answer.", choose=longer):
         baseline_system=system(1),
         dataset=[{"id": f"c{n}", "input": {"turns": [str(n)]}} for n in range(len(LENGTHS))],
         evaluators=[PairwiseJudge(criterion="better", rubric_text=rubric, provider=provider)],
-        policy=BETTER,
+        policy=policy,
     ).comparison
 
 
@@ -69,3 +69,28 @@ def test_a_judge_that_only_ties_cannot_be_validated():
     found = oloproof.validate_judge("better", by="model")
     assert (found.valid, found.n_labels) == (False, 0)
     assert "no labelled pair was decided" in found.metrics[0].problems[0]
+
+
+def wavers_on(length):
+    """Picks the answer of that length when it comes first, and otherwise calls a tie."""
+    return lambda first, second: "A" if len(first) == length else "tie"
+
+
+@pytest.mark.parametrize("kind", ["non_inferiority", "equivalence"])
+@pytest.mark.parametrize(
+    ("choose", "missing", "lowest"),
+    [
+        (lambda first, second: "tie", 0, -0.1),
+        (lambda first, second: "A", 40, -1),
+        (wavers_on(9), 40, -0.4),
+    ],
+    ids=["ties", "picks the first", "wavers between a win and a tie"],
+)
+def test_two_orders_that_disagree_are_missing_and_no_tie(kind, choose, missing, lowest):
+    rule = {"metric": "better", "kind": kind, "margin": 0.2}
+    policy = {"rules": [rule], "require_validated_evaluators": False}
+    (decision,) = compare(choose=choose, policy=policy).decisions
+    found = decision.measured
+    assert (found.n_missing, found.preferences.order_mattered) == (missing, missing)
+    assert (found.preferences.ties, decision.blocks) == (45 - missing, missing > 0)
+    assert found.interval.lower == pytest.approx(lowest, abs=0.05)

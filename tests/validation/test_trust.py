@@ -11,7 +11,7 @@ from judged import AGREEING, built, counts, gated, judge, label, record, row, ru
 import oloproof
 from oloproof.evaluators import make_judge
 
-FLOOR = {"rules": [{"metric": "good", "min": 0.2}]}
+FLOOR = {"rules": [{"metric": "good", "min": 0.2}], "judge_errors": "bounded"}
 FORMATS = Path(__file__).parents[1] / "store" / "formats"
 
 
@@ -29,7 +29,10 @@ def test_a_judge_that_always_passes_never_validates(cli):
     label()
     done = cli("evaluators validate good --by model")
     assert (done.code, "a weaker system" in done.out) == (3, True)
-    assert outcome(run([(True, True)] * 40, policy=FLOOR))[1] == "evaluator_not_validated"
+    assert (
+        outcome(run([(True, True)] * 40, prefix="new", policy=FLOOR))[1]
+        == "evaluator_not_validated"
+    )
     run([(True, False)] * 5, prefix="weak")
     label()
     found = validate()
@@ -46,7 +49,10 @@ def test_a_judge_that_always_passes_never_validates(cli):
     ],
 )
 def test_the_first_sample_advised_could_validate_the_judge(passes, fails, wanted):
-    clear = {"rules": [{"metric": "good", "min": 0.5 if passes > fails else 0.9}]}
+    clear = {
+        "rules": [{"metric": "good", "min": 0.5 if passes > fails else 0.9}],
+        "judge_errors": "bounded",
+    }
     result = run([(True, True)] * passes + [(False, False)] * fails, policy=clear)
     assert wanted in result.decisions[0].advice
 
@@ -55,8 +61,8 @@ def test_a_changed_rubric_voids_the_validation_and_the_gate_says_so(cli):
     run(AGREEING)
     label()
     assert validate().valid
-    assert outcome(run([(True, True)] * 24, policy=FLOOR))[0] == "PASS"
-    changed = run(AGREEING, judge("Is {{ conversation }} kind?"), policy=FLOOR)
+    assert outcome(run([(True, True)] * 24, prefix="new", policy=FLOOR))[0] == "PASS"
+    changed = run(AGREEING, judge("Is {{ conversation }} kind?"), prefix="new", policy=FLOOR)
     assert "its rubric changed after it was validated" in changed.decisions[0].explanation
     done = cli("evaluators validate good --by model")
     assert (done.code, "no labels since its rubric changed" in done.err) == (3, True)
@@ -108,7 +114,7 @@ def test_a_fresh_checkout_adds_to_the_committed_labels_and_bad_news_replaces_goo
     assert "12 labels not yet counted" in cli("evaluators list").out
     found = validate()
     assert (found.valid, found.table) == (False, ((12, 0), (12, 12)))
-    assert outcome(run(AGREEING, policy=FLOOR))[1] == "evaluator_not_validated"
+    assert outcome(run(AGREEING, prefix="new", policy=FLOOR))[1] == "evaluator_not_validated"
 
 
 def test_each_label_of_a_judge_is_trusted_on_its_own():
@@ -125,7 +131,7 @@ def test_each_label_of_a_judge_is_trusted_on_its_own():
         "good.poor": True,
     }
     rare = {"rules": [{"metric": "good.fine", "max": 0.5}]}
-    assert outcome(run(pairs, graded, policy=rare))[1] == "evaluator_not_validated"
+    assert outcome(run(pairs, graded, prefix="new", policy=rare))[1] == "evaluator_not_validated"
 
 
 def test_a_score_judge_is_validated_on_its_scale():
@@ -151,7 +157,7 @@ def test_a_lenient_judge_that_validates_cannot_pass_a_system_below_the_floor():
     run = built([True] * 450 + [False] * 50)
     labels = [record(counts(both=120, only_judge=15, neither=15))]
     assert outcome(gated(run, [], {"min": 0.85}, require_validated_evaluators=False))[0] == "PASS"
-    result = gated(run, labels, {"min": 0.85})
+    result = gated(run, labels, {"min": 0.85}, judge_errors="bounded")
     assert result.judges[0].valid
     assert outcome(result) == ("INSUFFICIENT_EVIDENCE", "judge_error_could_change_outcome")
 
