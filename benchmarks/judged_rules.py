@@ -44,6 +44,8 @@ class World:
     """How common each possible transcript is, where they repeat."""
     missing: float = 0.0
     """The share of bad values that get no verdict, and of those drawn that get no label."""
+    repeats: int = 1
+    """Trials of each case. Each is worded anew, and has the case's quality and verdict."""
     baseline: float | None = None
     pairwise: bool = False
 
@@ -75,6 +77,9 @@ class Simulation:
         self.labels = []
         self.audits = []
         self.add_cases(world.cases)
+        if world.repeats > 1:
+            # The claim is about these very cases.
+            self.truth = statistics.mean(row["candidate"][0][1] for row in self.rows)
 
     def values(self, truth, judge, quality=None):
         """One conversation, as (text, good, verdict) for each turn."""
@@ -93,6 +98,10 @@ class Simulation:
         for _ in range(number):
             if self.pool:
                 row = {"candidate": self.random.choices(self.pool, world.transcripts)}
+                if world.baseline is not None:
+                    row["baseline"] = self.values(
+                        self.truth + world.baseline - world.truth, world.judge
+                    )
             elif world.baseline is None:
                 row = {"candidate": self.values(world.truth, world.judge)}
             else:
@@ -107,11 +116,15 @@ class Simulation:
 
     def _run(self):
         spec = self.world.spec
-        cases = tuple(Case(id=str(n), input=0) for n in range(len(self.rows)))
+        cases = tuple(
+            Case(id=str(n), input=0, repeat=repeat)
+            for n in range(len(self.rows))
+            for repeat in range(self.world.repeats)
+        )
         trials = [
             self._trial(case, system, values)
-            for case, row in zip(cases, self.rows, strict=True)
-            for system, values in row.items()
+            for case in cases
+            for system, values in self.rows[int(case.id)].items()
         ]
         suite = Suite(
             name="s", digest="", cases=cases, systems=tuple(self.rows[0]), evaluators=(spec,)
@@ -125,10 +138,16 @@ class Simulation:
             Judgment(criterion="good", turn=n if self.world.turns else None, **self._verdict(value))
             for n, value in enumerate(values, 1)
         )
-        turns = tuple(Turn(index=n, answer=text) for n, (text, _, _) in enumerate(values, 1))
+        wording = " again" * case.repeat
+        turns = tuple(Turn(index=n, answer=x[0] + wording) for n, x in enumerate(values, 1))
         recording = Recording(conversation=Conversation(turns=turns, declared_turns=len(turns)))
         return Trial(
-            suite="s", system=system, case_id=case.id, recording=recording, judgments=judgments
+            suite="s",
+            system=system,
+            case_id=case.id,
+            repeat=case.repeat,
+            recording=recording,
+            judgments=judgments,
         )
 
     def _verdict(self, value):
@@ -218,6 +237,8 @@ def shares(name, world, bases, draws, rule):
     for seed in range(draws):
         simulation = Simulation(world, f"{name} {seed}")
         limit = rule or {"min": simulation.truth}
+        if world.repeats > 1:
+            limit = {"min": min(simulation.truth + 1e-3, 1), "population": "dataset"}
         decisions = []
         if carried:
             simulation.label_another_run(world.labels)
@@ -236,19 +257,20 @@ EVERY = AUDITED + CARRIED
 
 
 def pass_shares(draws):
-    for cases, judge, bases in [
-        (300, (0.95, 0.85), AUDITED),
-        (1000, (0.88, 0.88), AUDITED),
-        (1000, (0.98, 0.90), AUDITED),
-        (1000, (0.95, 0.85), CARRIED),
-        (1000, (0.88, 0.88), CARRIED),
+    for cases, truth, audit, judge, bases in [
+        (100, 0.99, 40, (0.98, 0.90), AUDITED),
+        (300, 0.93, 100, (0.95, 0.85), AUDITED),
+        (1000, 0.93, 100, (0.88, 0.88), AUDITED),
+        (1000, 0.93, 100, (0.98, 0.90), AUDITED),
+        (1000, 0.93, 0, (0.95, 0.85), CARRIED),
+        (1000, 0.93, 0, (0.88, 0.88), CARRIED),
     ]:
-        world = World(cases=cases, truth=0.93, judge=judge)
-        labels = "100 on this run" if bases == AUDITED else "200 from a 0.75 system"
+        world = World(cases=cases, truth=truth, judge=judge, audit=audit)
+        labels = f"{audit} on this run" if audit else "200 from a 0.75 system"
         found = shares(f"{cases} {judge}", world, bases, draws, {"min": 0.85})
         for basis, (passed, failed) in found.items():
             quality = "{:.2f} and {:.2f}".format(*judge)
-            yield f"{cases:,}", labels, quality, basis, f"{passed:.2f}", f"{failed:.2f}"
+            yield f"{cases:,} at {truth}", labels, quality, basis, f"{passed:.2f}", f"{failed:.2f}"
 
 
 SKEWED = tuple(1 / rank for rank in range(1, 401))
@@ -270,6 +292,13 @@ AT_THE_LIMIT = {
         World(cases=300, transcripts=SKEWED),
         EVERY,
         None,
+    ),
+    "40 cases, all labelled": (World(cases=40, audit=40), AUDITED, None),
+    "20 cases played 15 times, on these cases": (World(cases=20, repeats=15), EVERY, None),
+    "300 pairs, truly 0.05 worse, margin 0.05; the candidate repeats those ten transcripts": (
+        World(cases=300, truth=0.7, baseline=0.75, transcripts=SKEWED),
+        CARRIED,
+        {"kind": "non_inferiority", "margin": 0.05},
     ),
     "300 pairs, truly 0.05 worse, margin 0.05": (
         World(cases=300, truth=0.8, baseline=0.85),
@@ -298,7 +327,7 @@ def wrong_decisions(draws):
     for name, (world, bases, rule) in AT_THE_LIMIT.items():
         found = shares(name, world, bases, draws, rule)
         # Under the limit, only a PASS is wrong.
-        form = "{:.3f}" if world.labelled_judge else "{:.3f} / {:.3f}"
+        form = "{:.3f}" if world.labelled_judge or world.repeats > 1 else "{:.3f} / {:.3f}"
         yield name, *(form.format(*found[x]) if x in found else "" for x in EVERY)
 
 

@@ -51,10 +51,15 @@ def test_only_the_slices_that_are_too_small_are_named():
 
 
 def test_a_stored_baseline_is_taken_as_it_is():
-    policy = policy_of({"kind": "superiority"})
-    assert warnings(policy, arm_of("-" * 40), arm_of("F" * 10 + "P" * 30)) == []
-    assert "no number of cases" in warnings(policy, arm_of("-" * 40), arm_of("P" * 40))[0]
-    assert "4 pairs will be missing" in warnings(policy, arm_of("-" * 8), arm_of("FX" * 4))[0]
+    def found(baseline):
+        # A check that reads the live application cannot evaluate the baseline again.
+        specs = (attrs.evolve(SPEC, transcript_only=False),)
+        new, old = arm_of("-" * len(baseline), specs=specs), arm_of(baseline, specs=specs)
+        return warnings(policy_of({"kind": "superiority"}), new, old)
+
+    assert found("F" * 10 + "P" * 30) == []
+    assert "no number of cases" in found("P" * 40)[0]
+    assert "4 pairs will be missing" in found("FX" * 4)[0]
 
 
 def test_counting_rules_can_always_pass_but_not_on_a_judge_with_no_labels():

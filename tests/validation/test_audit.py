@@ -124,8 +124,7 @@ def test_one_system_of_several_is_sampled_and_audited_alone(cli, pytester):
     pytester.makepyfile(
         """
         import pytest
-        import pytest
-from judged import judge
+        from judged import judge
 
         @pytest.fixture(params=["baseline", "new"])
         def adapter(request):
