@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 
+from oloproof import stats
 from oloproof.advice.cases import MOST_CASES, Step, grow_to, improve
 from oloproof.advice.forecast import Forecast, Forecaster, Plan, ladder
 from oloproof.calibration.adjustment import by_older_labels, values_within
@@ -71,8 +72,7 @@ class JudgedAdvice:
             words = improve("it fails at the judge's word", self._run_id)
             return Step(f"{words}\nor, if you doubt the judge, audit this run:{commands}")
         step = Step(f"label about {self._first_size(found):,} of these transcripts:{commands}")
-        if found is None and own is not State.PASS and (larger := self._larger_audit()):
-            # The run is too small for any audit of it to settle the rule.
+        if self._is_too_small() and (larger := self._larger_audit()):
             step = self._in_words(larger) if larger.state is State.PASS else step
         first = "" if self._calibration.trust.valid else "once the judge is valid, "
         return Step(
@@ -80,6 +80,12 @@ class JudgedAdvice:
             "runs and assumes that this one has no new kind of failure that the judge misses",
             step.more_cases,
         )
+
+    def _is_too_small(self) -> bool:
+        """Whether the rule could not pass even if people found every transcript good."""
+        best = 0 if self._rule.lower_is_better else self._units
+        bounds = stats.clopper_pearson(best, self._units, self._policy.confidence_level)
+        return verdict(self._rule, bounds)[0] is not State.PASS
 
     def validate(self) -> Step:
         """For a rule that could rest on a valid judge, and has none."""

@@ -78,8 +78,13 @@ class Calibration:
 
     @property
     def basis(self) -> str:
-        """What an interval rests on where there is no audit."""
-        return "corrected" if self.asked == "corrected" and self.melds else "bounded"
+        """What an interval rests on where there is no audit.
+
+        A correction gives credit for the false alarms that it expects. Where errors come in lumps
+        there may be none at all, so no credit is due.
+        """
+        corrects = self.asked == "corrected" and self.melds and not self.lumps
+        return "corrected" if corrects else "bounded"
 
     def carry(self, bounds: Bounds, tail: float, decided: float = 1.0) -> Bounds:
         """Fixed bounds on the judge's scale, as bounds on people's that each miss with `tail`.

@@ -261,8 +261,8 @@ class Scrutiny:
         notes = [describe(outcome.adjustment, outcome.adjusted)]
         basis = outcome.adjusted.basis
         asked = calibration.asked
-        if basis == "bounded" and asked not in (None, "bounded") and not calibration.auditable:
-            notes.append(f"The policy asks for {asked}, which does not apply to this kind of rule.")
+        if basis == "bounded" and asked not in (None, "bounded") and not calibration.needs_audit:
+            notes.append(f"The policy asks for {asked}, which does not apply to these values.")
         if self.audit.n_labels and basis != "audited" and not calibration.needs_audit:
             notes.append(
                 f"This run's own audit has {count(self.audit.n_labels, 'label')}, too few to "
