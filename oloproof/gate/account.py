@@ -41,7 +41,7 @@ class Trouble:
 def troubles(suite: Suite, trial: Trial | None) -> Iterator[Trouble]:
     """Everything adverse in one trial, whatever a policy makes of it."""
     if trial is None or trial.recording.error is not None:
-        yield Trouble("not_played" if trial is None else "crashed")
+        yield Trouble("not_played" if trial is None or trial.recording.skipped else "crashed")
         return
     conversation = trial.recording.conversation
     for spec in suite.evaluators:
@@ -91,19 +91,19 @@ class Cover:
     def held(self) -> list[EvaluatorSpec]:
         """The checks that must pass on every case, since no rule measures their failures."""
         suite = self._arm.suite
-        return [
-            spec
-            for spec in suite.evaluators
-            for labels in [set(spec.labels).difference(spec.passing) or {None}]
-            if _can_fail(suite, spec)
-            and any(self.treatment(spec, label) is Treatment.BLOCKS for label in labels)
-        ]
+        held = []
+        for spec in suite.evaluators:
+            failing = [label for label in spec.labels if label not in spec.passing]
+            treatments = [self.treatment(spec), *(self.treatment(spec, x) for x in failing)]
+            if _can_fail(suite, spec) and Treatment.BLOCKS in treatments:
+                held.append(spec)
+        return held
 
     def settle(self, trouble: Trouble, case: Case, trial: Trial | None) -> Treatment:
         """Whether one trouble is measured, is waived, or blocks."""
         spec = trouble.spec
         judgment = trouble.judgment
-        if trouble.kind != "failed" and trial is not None and self._counts_loss(case, trial):
+        if trouble.kind in ("crashed", "missing") and trial and self._counts_loss(case, trial):
             return Treatment.MEASURED
         if spec is None:
             return self._loss
@@ -235,7 +235,7 @@ def _gather(
     lines: dict[_Line, list[str]] = collections.defaultdict(list)
 
     def enter(case: Case, trial: Trial | None, in_replay: bool) -> None:
-        own = {}
+        own: dict[_Line, None] = {}  # A conversation counts once, however many turns failed.
         for trouble in troubles(arm.suite, trial):
             if in_replay and trouble.kind == "missing" and trouble.judgment is None:
                 continue  # A replay is no planned trial, so no verdict is due of it.

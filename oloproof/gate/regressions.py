@@ -170,7 +170,7 @@ def _count(trials: Iterable[_Seen], *outcomes: _Outcome) -> int:
 
 
 def _seen(arm: Arm, series: Series, case: Case, trial: Trial | None) -> _Seen:
-    if trial is None:
+    if trial is None or trial.recording.skipped:
         return _Seen(_Outcome.NOT_PLAYED, NOT_RUN)
     if trial.recording.error is not None:
         return _Seen(_Outcome.CRASHED, trial.recording.error)

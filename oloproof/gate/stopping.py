@@ -7,7 +7,7 @@ depends on the seed and the results, and never on which conversations happened t
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -17,7 +17,7 @@ from oloproof.gate.account import Cover
 from oloproof.gate.judged import calibrate
 from oloproof.gate.limits import window
 from oloproof.gate.pairing import Pairing
-from oloproof.gate.play_order import plan_stopping, play_order
+from oloproof.gate.play_order import play_order
 from oloproof.gate.policy import Policy
 from oloproof.gate.targets import Target, find_targets, slices
 from oloproof.metrics.differences import lacking_trials
@@ -27,8 +27,6 @@ from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.result import State
 from oloproof.model.run import Arm, Stopping
 from oloproof.model.validation import Validation
-
-__all__ = ["EarlyStop", "plan_stopping", "play_order", "required_trials"]
 
 _Window = tuple[float | None, float | None]
 
@@ -64,9 +62,8 @@ class EarlyStop:
         pairing: Pairing,
         validations: Sequence[Validation],
         stopping: Stopping,
-        idle: Collection[str] = (),
     ) -> None:
-        targets = find_targets(policy, pairing, idle)
+        targets = find_targets(policy, pairing)
         self._required = required_trials(policy, pairing, targets)
         self._failed = False
         self._suites: list[_SuiteProgress] = []

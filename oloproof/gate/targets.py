@@ -16,7 +16,7 @@ from oloproof.metrics.values import Row, Series, pairwise_series, series_of
 from oloproof.model.case import Case
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Arm, Suite
-from oloproof.model.spec import BODY, changed_parts
+from oloproof.model.spec import changed_parts
 from oloproof.model.words import some, suggest
 
 
@@ -104,16 +104,6 @@ def _check_report_only(policy: Policy, suites: Collection[Suite]) -> None:
     for name, place in policy.report_only.items():
         if name != EVERY and name not in known:
             raise SetupError(f'{place}: report_only names "{name}"; {suggest(name, known)}')
-
-
-def strict_bodies(pairing: Pairing, targets: Iterable[Target]) -> set[tuple[str, str]]:
-    """The suites and systems whose failed asserts are ordinary failures: no rule measures them."""
-    measured = {t.arm.suite.name for t in targets if t.series.spec.type_name == BODY}
-    return {
-        (arm.suite.name, arm.system)
-        for arm, _ in pairing.candidates
-        if arm.suite.name not in measured
-    }
 
 
 def _check_test(rule: Rule, series: Series) -> None:

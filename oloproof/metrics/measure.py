@@ -216,7 +216,7 @@ def measure(
     reached = {case.id: None for case, cells in rows if cells[0] is not Absent.NOT_REACHED}
     judged = None
     if baseline is not None and series.is_pairwise:
-        judged = preferences(rows, arm, baseline, series)
+        judged = preferences(rows)
     return Measurement(
         metric=Metric(
             suite=arm.suite.name,

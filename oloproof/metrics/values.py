@@ -238,11 +238,6 @@ def unit_of(cells: Collection[Cell]) -> tuple[float, float, int]:
     return least, most, len(values) + len(gaps)
 
 
-def cluster_of(case: Case) -> tuple[bool, str]:
-    """What a case shares with the others that are not independent of it."""
-    return case.cluster
-
-
 def units_of(rows: Iterable[Row], by_trial: bool) -> list[tuple[Cell, ...]]:
     """The values of each independent unit: a cluster, or with `by_trial` one trial."""
     if by_trial:
