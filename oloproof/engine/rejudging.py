@@ -9,7 +9,7 @@ import attrs
 
 from oloproof.engine.coordinator import Briefing
 from oloproof.engine.plan import Bound
-from oloproof.engine.player import Player as Work
+from oloproof.engine.player import Player
 from oloproof.engine.resume import settled_reevaluations
 from oloproof.evaluators.apply import apply
 from oloproof.model.case import Case, Judgment, Recording, Trial
@@ -19,36 +19,36 @@ from oloproof.model.words import count
 from oloproof.systems.waiter import Waiter
 
 
-def measure_judges(work: Work, briefing: Briefing) -> None:
+def measure_judges(player: Player, briefing: Briefing) -> None:
     """Measure each judge that has no validation record on the labels that were kept."""
     # A measurement in which calls failed is made again on a resume.
     measured = {one.fingerprint for one in briefing.run.validations if not one.left_out}
     for suite in briefing.run.suites:
-        plan = work.plans[suite.name]
+        plan = player.plans[suite.name]
         for bound in (*plan.checks, *plan.judges, *plan.pairwise):
             if bound[1].is_judge and bound[1].fingerprint not in measured:
                 measured.add(bound[1].fingerprint)
-                _measure_judge(work, bound)
+                _measure_judge(player, bound)
 
 
-def _measure_judge(work: Work, bound: Bound) -> None:
+def _measure_judge(player: Player, bound: Bound) -> None:
     from oloproof.labelling.kept import measure_kept
 
     spec = bound[1]
-    before = work.models.usage
+    before = player.models.usage
     asked: list[object] = []
 
     def judge_all(items: Sequence[tuple[Any, Any, Any]]) -> list[Judgment]:
         asked.extend(items)
         judge = _judge_pair if spec.scope == PAIR else _judge_kept
-        return work.each(lambda item: judge(bound, *item), items)
+        return player.each(lambda item: judge(bound, *item), items)
 
-    if (record := measure_kept(work.project.root, spec, judge_all)) is None:
+    if (record := measure_kept(player.project.root, spec, judge_all)) is None:
         return
-    work.keeper.add(record)
+    player.coordinator.add(record)
     if record.left_out:
-        work.schedule.notes[record.left_out] = None
-    after = work.models.usage
+        player.note(record.left_out)
+    after = player.models.usage
     spent = [
         count(after.calls - before.calls, "call"),
         count(after.cache_hits - before.cache_hits, "cache hit"),
@@ -56,10 +56,10 @@ def _measure_judge(work: Work, bound: Bound) -> None:
     if after.cost > before.cost:
         spent.append(f"cost {after.cost - before.cost:.4g}")
     note = f'judge "{spec.criterion}" was measured on {count(len(asked), "kept transcript")}'
-    work.schedule.notes[f"{note}: {', '.join(spent)}"] = None
+    player.note(f"{note}: {', '.join(spent)}")
 
 
-def reevaluate_baseline(work: Work, briefing: Briefing) -> None:
+def reevaluate_baseline(player: Player, briefing: Briefing) -> None:
     """Apply today's code checks, and any edited judge, to a stored baseline's conversations."""
     if briefing.baseline is None:
         return
@@ -68,10 +68,10 @@ def reevaluate_baseline(work: Work, briefing: Briefing) -> None:
     wanted = {key[:3] for key in briefing.selected}
     wanted |= {trial.key[:3] for trial in briefing.run.trials}
     run = attrs.evolve(briefing.run, reevaluations=settled_reevaluations(briefing.run))
-    stale = [s for s in reevaluations_needed(work.pairing(briefing, run)) if s.key[:3] in wanted]
+    stale = [s for s in reevaluations_needed(player.pairing(briefing, run)) if s.key[:3] in wanted]
 
     def evaluate(one: Any) -> None:
-        plan = work.plans[one.key[0]]
+        plan = player.plans[one.key[0]]
         with Waiter() as wait:
             judgments = tuple(
                 judgment
@@ -79,7 +79,7 @@ def reevaluate_baseline(work: Work, briefing: Briefing) -> None:
                 if spec.criterion in one.criteria and one.recording.error is None
                 for judgment in apply(evaluator, spec, one.case, one.recording, wait, ())
             )
-        work.keeper.add(
+        player.coordinator.add(
             Reevaluation(
                 key=one.key,
                 baseline_run=one.baseline_run,
@@ -88,13 +88,13 @@ def reevaluate_baseline(work: Work, briefing: Briefing) -> None:
             )
         )
 
-    work.each(evaluate, stale)
+    player.each(evaluate, stale)
 
 
-def compare_pairs(work: Work, briefing: Briefing) -> None:
+def compare_pairs(player: Player, briefing: Briefing) -> None:
     """Ask each pairwise judge about every pair on which it has no verdict yet."""
     pairs = []
-    for arm, baseline in work.pairing(briefing).candidates:
+    for arm, baseline in player.pairing(briefing).candidates:
         if baseline is None:
             continue
         old_inputs = {case.key: case.input for case in baseline.suite.cases}
@@ -109,17 +109,17 @@ def compare_pairs(work: Work, briefing: Briefing) -> None:
                 continue
             if case.input != old_inputs[case.key]:
                 continue  # The two conversations answer different questions.
-            for bound in work.plans[arm.suite.name].pairwise:
+            for bound in player.plans[arm.suite.name].pairwise:
                 if done.get((trial.key, bound[1].criterion)) != old.recording:
                     pairs.append((bound, case, trial, old.recording))
 
     def compare(pair: tuple[Bound, Case, Trial, Recording]) -> None:
         bound, case, trial, against = pair
         judgment = _judge_pair(bound, case, trial.recording, against)
-        work.keeper.add(Preference(key=trial.key, against=against, judgment=judgment))
-        work.keeper.flush()
+        player.coordinator.add(Preference(key=trial.key, against=against, judgment=judgment))
+        player.coordinator.flush()
 
-    work.each(compare, pairs)
+    player.each(compare, pairs)
 
 
 def _judge_kept(bound: Bound, case: Case, recording: Recording, turn: int | None) -> Judgment:

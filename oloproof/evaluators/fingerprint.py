@@ -131,15 +131,12 @@ def specify_body(function: Any, *, criterion: str) -> EvaluatorSpec:
     """Describe a marked test's own asserts as an evaluator."""
     describer = _Describer()
     describer.code.append(function)
-    own = fingerprint_of_body(function)[:12]
+    # The decorators are left out, since those of a test name its dataset and its systems.
+    text = re.split(r"(?m)^(?:async )?def \w+", source_of(function), maxsplit=1)[-1]
+    own = digest(text)[:12]
     parts = {"test body": own, **describer.global_parts()}
     whole = digest(parts) if len(parts) > 1 else own
     return EvaluatorSpec(criterion=criterion, type_name=BODY, fingerprint=whole, parts=parts)
-
-
-def fingerprint_of_body(function: object) -> str:
-    """The decorators are left out, since those of a test name its dataset and its systems."""
-    return digest(re.split(r"(?m)^(?:async )?def \w+", source_of(function), maxsplit=1)[-1])
 
 
 def fingerprint_of_user(user: object, max_turns: int) -> str:
