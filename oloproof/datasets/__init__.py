@@ -1,7 +1,12 @@
-"""Files and rows to cases. One module reads each format."""
+"""Files and rows to cases.
 
-from oloproof.datasets.dataset import Dataset, DatasetFormat, LeftOut
-from oloproof.datasets.native import read_case, write_row
+`sources` turns files into rows, `detection` finds each row's format, the formats in `formats` and
+`traces` yield native rows, and `native` makes those into cases. `reader` runs these steps.
+"""
+
+from oloproof.datasets.dataset import Dataset, LeftOut
+from oloproof.datasets.native import write_row
+from oloproof.datasets.protocol import DatasetFormat
 from oloproof.datasets.reader import read_dataset
 
-__all__ = ["Dataset", "DatasetFormat", "LeftOut", "read_case", "read_dataset", "write_row"]
+__all__ = ["Dataset", "DatasetFormat", "LeftOut", "read_dataset", "write_row"]

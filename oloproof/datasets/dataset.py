@@ -1,27 +1,31 @@
-"""The cases that were read, and what a person should know before trusting them."""
+"""The cases that were read, and the rows and files that gave none."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol, overload
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import overload
 
 import attrs
 
 from oloproof.model.case import Case
-from oloproof.model.codec import digest
+from oloproof.model.errors import DatasetError
 from oloproof.model.words import count, some
 
+MAX_FILE_BYTES = 2**30
 
-class DatasetFormat(Protocol):
-    name: str
 
-    def claims(self, row: Any) -> bool: ...
-    def read(self, rows: Any) -> Iterable[Any]: ...
+def check_unpacked(path: Path, size: int) -> None:
+    """Hold a compressed file to the limit as well, by the size that it has once it is unpacked."""
+    if size > MAX_FILE_BYTES:
+        raise DatasetError(
+            f"{path}: once unpacked, the file is over the limit of {MAX_FILE_BYTES:,} bytes"
+        )
 
 
 @attrs.frozen(kw_only=True)
 class LeftOut:
-    """A well-formed row, trace or file that gives no case."""
+    """A row, trace or file that gives no case: it holds no conversation, or the user waived it."""
 
     where: str
     why: str
@@ -49,9 +53,7 @@ class Dataset(Sequence[Case]):
     formats: tuple[str, ...] = ()
     left_out: tuple[LeftOut, ...] = ()
     passed_over: tuple[LeftOut, ...] = attrs.field(default=(), eq=False)
-    """The files of a folder, and the sheets of a workbook, that do not look like data."""
-    notes: tuple[str, ...] = attrs.field(default=(), eq=False)
-    """What was read in a way that its author may not have meant."""
+    """A folder's notes, code and hidden files, and a workbook's hidden sheets."""
 
     @overload
     def __getitem__(self, index: int) -> Case: ...
@@ -68,25 +70,8 @@ class Dataset(Sequence[Case]):
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """What to print beside the gate."""
-        found = list(self.notes)
-        # A case with several trials is known by its first, whatever the order of the rows.
-        firsts = {case.id: case for case in sorted(self.cases, key=lambda case: -case.repeat)}
-        seen: dict[str, Case] = {}
-        copies = []
-        for case_id in sorted(firsts):
-            case = firsts[case_id]
-            original = seen.setdefault(digest(case.input), case)
-            if original is not case and (
-                case.group_id is None or case.group_id != original.group_id
-            ):
-                copies.append(f"{case.id} repeats {original.id}")
-        if copies:
-            found.append(
-                f"{count(len(firsts), 'case')} have only {count(len(seen), 'distinct input')} "
-                f"({some(copies, 3)}). Copies overstate the evidence: remove them, or give "
-                "identical inputs one group_id."
-            )
+        """What gave no case, to print beside the gate."""
+        found = []
         if self.left_out:
             rows = count(len(self.left_out), "row")
             found.append(f"{rows} left out of the dataset: {some_left_out(self.left_out)}.")

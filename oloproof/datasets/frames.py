@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from oloproof.datasets import files
-from oloproof.datasets.kinds import NotRead
+from oloproof.datasets.dataset import check_unpacked
+from oloproof.files import tables
 from oloproof.messages.fields import embedded_json
 from oloproof.model.errors import DatasetError, describe
 
+_BATCH = 1024
 _CONVERSATIONS = {"messages", "conversations", "turns", "contents"}
 
 
@@ -26,7 +27,7 @@ def is_missing(value: Any) -> bool:
 
 
 def is_blank(row: Any) -> bool:
-    """Whether a row has nothing but spaces. It makes no difference, as in any other table."""
+    """Whether a row has nothing but spaces. Such a row is skipped, as in any other table."""
     if not isinstance(row, dict):
         return False
     return all(isinstance(cell, str) and not cell.strip() for cell in row.values())
@@ -68,7 +69,7 @@ def _filled(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _decoded(row: dict[str, Any]) -> dict[str, Any]:
-    """A column often has each whole conversation as JSON text, as a CSV file would."""
+    """The row with its conversation as data, where a column has that as JSON text."""
     if "input" in row:
         return row  # Beside an input, such text is metadata.
     for key in row.keys() & _CONVERSATIONS:
@@ -79,7 +80,7 @@ def _decoded(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _present(value: Any) -> Any:
-    """A column of structures gives every row the keys of all the others, as nulls."""
+    """A value without its nulls, since Arrow gives each structure the keys of all the others."""
     if isinstance(value, dict):
         return {key: _present(item) for key, item in _filled(value).items()}
     if isinstance(value, list) and value and isinstance(value[0], tuple):
@@ -94,16 +95,27 @@ def parquet_rows(path: Path, data: bytes) -> Iterator[Any]:
         import pyarrow.parquet
     except ImportError:
         advice = 'install the extra: pip install "pytest-oloproof[parquet]"'
-        raise NotRead(path, f"this is a Parquet file; to read it, {advice}") from None
+        raise DatasetError(f"{path}: this is a Parquet file; to read it, {advice}") from None
     try:
         file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
         _check_size(path, data, file)
         # pandas keeps an index with no name in a column of its own.
         columns = [name for name in file.schema_arrow.names if "__index_level_" not in name]
-        for batch in file.iter_batches(1024, columns=columns, use_threads=False):
+        batches = file.iter_batches(_BATCH, columns=columns, use_threads=False)
+        for number, batch in enumerate(batches):
+            _check_rows(path, batch, number * _BATCH)
             yield from map(_row, batch.to_pylist())
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise DatasetError(f"{path}: the Parquet file is damaged ({describe(error)})") from None
+
+
+def _check_rows(path: Path, batch: Any, before: int) -> None:
+    """Refuse a long row while it is still packed, since Python's objects take many times more."""
+    if batch.nbytes <= tables.MAX_ROW_CHARACTERS:
+        return
+    for number in range(batch.num_rows):
+        if batch.slice(number, 1).nbytes > tables.MAX_ROW_CHARACTERS:
+            raise DatasetError(f"{path} (row {before + number + 1}): {tables.row_too_long()}")
 
 
 def _check_size(path: Path, data: bytes, file: Any) -> None:
@@ -112,15 +124,15 @@ def _check_size(path: Path, data: bytes, file: Any) -> None:
 
     groups = [file.metadata.row_group(n) for n in range(file.metadata.num_row_groups)]
     chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
-    files.check_unpacked(path, sum(chunk.total_uncompressed_size for chunk in chunks))
+    check_unpacked(path, sum(chunk.total_uncompressed_size for chunk in chunks))
     size = sum(8 * chunk.num_values for chunk in chunks)
-    files.check_unpacked(path, size)
+    check_unpacked(path, size)
     texts = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
     packed = pyarrow.parquet.ParquetFile(io.BytesIO(data), read_dictionary=sorted(texts))
     for number in range(len(groups)):
         for column in packed.read_row_group(number, use_threads=False).columns:
             size += sum(map(_text_bytes, column.chunks))
-            files.check_unpacked(path, size)
+            check_unpacked(path, size)
 
 
 def _text_bytes(array: Any) -> int:

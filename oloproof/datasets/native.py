@@ -1,23 +1,37 @@
-"""Native rows, and the fields that rows of every other shape share with them."""
+"""Native rows to cases and back. Every format yields these rows, so every case is made here."""
 
 from __future__ import annotations
 
 import contextlib
 import difflib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
 
+from oloproof.datasets.references import expected_in, refuse_doubtful
 from oloproof.files.text import normal_name
-from oloproof.messages import history_in, is_message
-from oloproof.messages.payload_calls import PayloadCalls
+from oloproof.messages import (
+    check_mocks_in,
+    history_in,
+    is_message,
+    key_with_calls,
+    read_payload,
+    with_calls_elsewhere,
+)
 from oloproof.model.case import Case, Recording
-from oloproof.model.conversation import Conversation, read_conversation, write_conversation
-from oloproof.model.errors import DatasetError, SystemContractError
+from oloproof.model.conversation import (
+    Conversation,
+    approval_in,
+    write_conversation,
+)
+from oloproof.model.errors import SystemContractError
 
-# Absent, these would change a result with no other sign, so a misspelling must not pass.
+SESSION_KEYS = ("session_id", "conversation_id", "thread_id", "chat_id", "dialogue_id", "ticket_id")
+"""Rows that share the value of such a key are parts of one exchange, and so not independent."""
+RECORDING_KEYS = ("conversation", "output", "recording")
+# Without one of these a result changes in silence, so a misspelling of it must not pass.
 _GUARDED = ("input", "expected", "metadata", "group_id", "repeat")
 _KNOWN = {
     name.replace("_", ""): name
@@ -40,12 +54,45 @@ _DETAILS: dict[str, Any] = {
 _BLANK = Recording()
 
 
-def read_case(row: Mapping[str, Any], where: str) -> Case:
-    """One native row of JSON data. `where` begins each error's message."""
-    try:
-        return with_id(native_case(known_keys(row)))
-    except ValueError as error:
-        raise DatasetError(f"{where}: {error}") from None
+def native_case(row: Mapping[str, Any]) -> Case:
+    """The case for a native row. Its id is empty if the row has none. Raises ValueError."""
+    fields = known_keys(row)
+    given, script = _input(fields)
+    recording = _recording(fields, given, script)
+    case_id = read_id(fields.pop("id", None), "id")
+    if case_id is None:
+        case_id = read_id(fields.pop("question_id", None), "question_id")
+    group_id = read_id(fields.pop("group_id", None), "group_id")
+    repeat = fields.pop("repeat", None)
+    expected = fields.pop("expected", None)
+    rest = {key: value for key, value in fields.items() if key != "metadata"}
+    if rest:
+        _refuse_misspelt(rest)
+        if expected is None and (expected := expected_in(rest)) is None:
+            refuse_doubtful(rest)
+        recording = _with_calls_beside(recording, rest)
+    keep_as_metadata(fields, rest)
+    return Case(
+        id=case_id or "",
+        input=given,
+        expected=expected,
+        metadata=fields["metadata"],
+        group_id=group_id,
+        repeat=0 if repeat is None else read_number(repeat, "repeat"),
+        recording=recording,
+    )
+
+
+def keep_as_metadata(fields: dict[str, Any], keys: Iterable[str]) -> None:
+    """Move some of a row's keys into its `metadata`, where nothing is interpreted."""
+    metadata = fields.get("metadata")
+    if not isinstance(metadata, dict | None):
+        raise ValueError(f'"metadata" must be an object; found {metadata!r:.80}')
+    fields["metadata"] = metadata = dict(metadata or ())
+    for key in keys:
+        value = fields.pop(key)
+        if metadata.setdefault(key, value) != value:
+            raise ValueError(f'"{key}" has one value in the row and another in its "metadata"')
 
 
 def write_row(case: Case) -> dict[str, Any]:
@@ -95,8 +142,16 @@ def known_keys(row: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def native_case(fields: dict[str, Any]) -> Case:
-    """The case for a row with `known_keys`, which this consumes. Raises ValueError."""
+def _refuse_misspelt(keys: Iterable[str]) -> None:
+    for key in keys:
+        if meant := near_miss(key, _GUARDED):
+            raise ValueError(
+                f'unknown key "{key}"; did you mean "{meant}"? If not, move it into "metadata"'
+            )
+
+
+def _input(fields: dict[str, Any]) -> tuple[Any, list[Any] | None]:
+    """Take the input out of a row, and check it. Returns it with its script, if it has one."""
     if "input" in fields:
         given = fields.pop("input")
         if isinstance(fields.get("turns"), list):
@@ -105,45 +160,26 @@ def native_case(fields: dict[str, Any]) -> Case:
         given = {"turns": fields.pop("turns")}
     else:
         raise ValueError(f'a row needs "input" or "turns"; found keys {list(fields)}')
-    script = None
-    if isinstance(given, dict):
-        if "turns" not in given:
-            given = {"turns" if _own_spelling(k) == "turns" else k: v for k, v in given.items()}
-        if "turns" in given:
-            script = _script(given["turns"])
-        if "history" in given and (script or "goal" in given):
+    if not isinstance(given, dict):
+        return given, None
+    if "turns" not in given:
+        given = {"turns" if _own_spelling(k) == "turns" else k: v for k, v in given.items()}
+    script = _script(given["turns"]) if "turns" in given else None
+    if script or "goal" in given:
+        _check_mocks(given, fields)
+        if "history" in given:
             _check_history(given)
-    return make_case(fields, given, _recording(fields, given, script))
+    return given, script
 
 
-def make_case(fields: dict[str, Any], given: Any, recording: Recording | None) -> Case:
-    """A case from what is left of its row. Its id is empty if the row has none."""
-    case_id = read_id(fields.pop("id", None), "id")
-    if case_id is None:
-        case_id = read_id(fields.pop("question_id", None), "question_id")
-    group_id = read_id(fields.pop("group_id", None), "group_id")
-    repeat = fields.pop("repeat", None)
-    expected = fields.pop("expected", None)
-    metadata = fields.pop("metadata", None)
-    if not isinstance(metadata, dict | None):
-        raise ValueError(f'"metadata" must be an object; found {metadata!r:.80}')
-    metadata = dict(metadata or ())
-    for key, value in fields.items():
-        if meant := near_miss(key, _GUARDED):
+def _check_mocks(given: dict[str, Any], fields: dict[str, Any]) -> None:
+    """Mocks that are not found would let the real tool run, so a near miss is refused too."""
+    for key in (*given, *fields):
+        if near_miss(key, ("mocks",)) and not (key == "mocks" and key not in fields):
             raise ValueError(
-                f'unknown key "{key}"; did you mean "{meant}"? If not, move it into "metadata"'
+                f'"{key}" would mock nothing; write {{"input": {{"turns": [...], "mocks": ...}}}}'
             )
-        if metadata.setdefault(key, value) != value:
-            raise ValueError(f'"{key}" has one value in the row and another in its "metadata"')
-    return Case(
-        id=case_id or "",
-        input=given,
-        expected=expected,
-        metadata=metadata,
-        group_id=group_id,
-        repeat=0 if repeat is None else read_number(repeat, "repeat"),
-        recording=recording,
-    )
+    check_mocks_in(given)
 
 
 def read_id(value: Any, key: str) -> str | None:
@@ -168,7 +204,7 @@ def read_number(value: Any, key: str) -> int:
 
 
 def _check_history(given: dict[str, Any]) -> None:
-    """An `@system` may mean anything by "history", so only a list of messages is held to ours."""
+    """Check a history that is a list of messages. An `@system` may mean anything by the word."""
     items = given["history"]
     if isinstance(items, list) and any(
         is_message(item) or (isinstance(item, dict) and "content" in item) for item in items
@@ -176,27 +212,33 @@ def _check_history(given: dict[str, Any]) -> None:
         history_in(given)
 
 
-def _script(turns: Any) -> list[str]:
-    if isinstance(turns, list) and turns and all(isinstance(turn, str) for turn in turns):
-        return turns
-    if isinstance(turns, list) and any(isinstance(turn, dict) and len(turn) == 1 for turn in turns):
-        raise ValueError(
-            f'"turns" must be a non-empty list of strings; found {turns!r:.120}. In YAML, put '
-            'quotes around a message that holds ": "'
-        )
+def _script(turns: Any) -> list[Any]:
+    entries = turns if isinstance(turns, list) else []
+    odd = [turn for turn in entries if not isinstance(turn, str) and approval_in(turn) is None]
+    if entries and not odd:
+        if approval_in(entries[0]) is not None:
+            raise ValueError('"turns" begins with an approval, but nothing is pending before it')
+        return entries
+    advice = 'A log of both sides goes under "messages"'
+    if odd and isinstance(odd[0], dict) and any(near_miss(key, ("approve",)) for key in odd[0]):
+        advice = 'An approval is {"approve": true} or {"approve": false}'
+    elif odd and isinstance(odd[0], dict) and len(odd[0]) == 1:
+        advice = 'In YAML, put quotes around a message that holds ": "'
     raise ValueError(
         f'"turns" must be a non-empty list of strings, one for each user message; found '
-        f'{turns!r:.120}. A log of both sides goes under "messages"'
+        f"{turns!r:.120}. {advice}"
     )
 
 
-def _recording(fields: dict[str, Any], given: Any, script: list[str] | None) -> Recording | None:
+def _recording(fields: dict[str, Any], given: Any, script: list[Any] | None) -> Recording | None:
     """Take the recorded answers out of a row. The same words in other shapes stay as metadata."""
     payload = fields.get("conversation")
     conversation = None
-    if isinstance(payload, dict) and ("turns" in payload or "declared_turns" in payload):
+    if isinstance(payload, Conversation):
+        conversation = fields.pop("conversation")
+    elif isinstance(payload, dict) and ("turns" in payload or "declared_turns" in payload):
         conversation = _conversation(fields.pop("conversation"), given, script)
-        PayloadCalls(conversation, payload).mark(fields.get("output"))
+        conversation = with_calls_elsewhere(conversation, {"output": fields.get("output")})
     elif "output" not in fields:
         return None
     details = fields.get("recording")
@@ -206,12 +248,32 @@ def _recording(fields: dict[str, Any], given: Any, script: list[str] | None) -> 
     return Recording(
         output=fields.pop("output", None),
         conversation=conversation,
-        error=read_error(fields),
+        error=_error(fields),
         **(fields.pop("recording") if ours else {}),
     )
 
 
-def read_error(fields: dict[str, Any]) -> str | None:
+def _with_calls_beside(recording: Recording | None, rest: dict[str, Any]) -> Recording | None:
+    """Keep checks on tools from passing where another key tells of a call that no turn has."""
+    if recording is None or (said := recording.conversation) is None:
+        return recording
+    key = key_with_calls(rest, {call.name for turn in said.turns for call in turn.calls})
+    if key is None:
+        return recording
+    why = (
+        f'"{key}" stands beside the messages; move the calls into the assistant\'s message, or '
+        'into "metadata" if none was made'
+    )
+    return attrs.evolve(recording, conversation=with_unseen_calls(said, why))
+
+
+def with_unseen_calls(said: Conversation, why: str) -> Conversation:
+    """The conversation, with a reason on each turn for which checks on tools are missing."""
+    turns = tuple(attrs.evolve(turn, unseen_calls=why) for turn in said.turns)
+    return attrs.evolve(said, turns=turns)
+
+
+def _error(fields: dict[str, Any]) -> str | None:
     """Take out the `error` that stands beside recorded answers."""
     error = fields.pop("error", None) or None
     if isinstance(error, str | None):
@@ -223,7 +285,7 @@ def read_error(fields: dict[str, Any]) -> str | None:
 
 
 def _outruns(payload: dict[str, Any], given: dict[str, Any]) -> bool:
-    """Whether a simulated user went on after the script, or was going to: it sets no length."""
+    """Whether a simulated user went on after the script, whose length is then no limit."""
     declared = payload.get("declared_turns")
     turns = payload.get("turns")
     if not isinstance(declared, int) or not isinstance(turns, list):
@@ -234,8 +296,8 @@ def _outruns(payload: dict[str, Any], given: dict[str, Any]) -> bool:
     return simulated or payload.get("truncated") is True
 
 
-def _conversation(payload: Any, given: Any, script: list[str] | None) -> Conversation:
+def _conversation(payload: Any, given: Any, script: list[Any] | None) -> Conversation:
     try:
-        return read_conversation(payload, None if script and _outruns(payload, given) else script)
+        return read_payload(payload, None if script and _outruns(payload, given) else script)
     except SystemContractError as breach:
         raise ValueError(str(breach)) from None

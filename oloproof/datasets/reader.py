@@ -1,53 +1,50 @@
-"""One way in: open each source, whatever its kind, and gather the cases."""
+"""The one way in: give each row to its format, and make cases of the native rows that come back."""
 
 from __future__ import annotations
 
-import itertools
-import json
-import os
-from collections.abc import Iterable, Iterator, Mapping
+import collections
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from oloproof.datasets import columns, files, frames, kinds, native
 from oloproof.datasets.dataset import Dataset, LeftOut, some_left_out
-from oloproof.datasets.findings import Findings
-from oloproof.datasets.rows import RowReader, inner_rows, looks_like_row
-from oloproof.datasets.table import add_table
-from oloproof.datasets.traces import langfuse
-from oloproof.files.tables import NoHeader, read_sheet, read_table
-from oloproof.files.text import decode_text, read_bytes
-from oloproof.messages.fields import check_depth
+from oloproof.datasets.detection import Detector
+from oloproof.datasets.formats.chats import Messages
+from oloproof.datasets.native import SESSION_KEYS, native_case, with_id
+from oloproof.datasets.protocol import DatasetFormat, NativeRow, Refusal, Row, listed_rows
+from oloproof.datasets.sources import Sources, as_row, copied_row
+from oloproof.messages import UnknownShape
+from oloproof.messages.fields import spelling
 from oloproof.model.case import Case
-from oloproof.model.codec import snapshot
-from oloproof.model.errors import DatasetError
+from oloproof.model.errors import DatasetError, describe
 from oloproof.model.words import some, suggest
-
-_COLUMNS = ("conversation_id", "user")
-_OTHER_COLUMNS = "For a row for each message, the columns are conversation_id, role, content"
 
 
 def read_dataset(
     source: Any,
     *,
+    format: str | DatasetFormat | None = None,
+    plugins: Iterable[DatasetFormat] = (),
     sessions: Iterable[str] | None = None,
     base: Path | None = None,
     on_unknown: str = "refuse",
 ) -> Dataset:
     """Read a file, a folder, or an iterable of paths, rows, cases or MLflow traces.
 
-    Paths are relative to `base`, or else to the working directory. `sessions` keeps only the
-    cases with these ids or group ids. `on_unknown` is `refuse` or `skip`, for a conversation with
-    a role, part or key of unknown meaning. Raises DatasetError.
+    Each row's format is found among ours and the `plugins`, unless `format` gives it. Paths are
+    relative to `base`, or else to the working directory. `sessions` keeps only the cases with
+    these ids or group ids. `on_unknown` is `refuse` or `skip`, for a conversation that is well
+    formed but cannot be understood. Raises DatasetError.
     """
     if on_unknown not in ("refuse", "skip"):
         raise DatasetError(f'on_unknown is "refuse" or "skip"; found {on_unknown!r}')
     if isinstance(source, Dataset):
         dataset = source
     else:
-        dataset = _Reader(base or Path(), Findings(on_unknown == "skip")).read(source)
+        reader = _Reader(Detector(plugins, format), skips_unknown=on_unknown == "skip")
+        dataset = reader.read(source, base or Path())
     return dataset if sessions is None else _select(dataset, sessions)
 
 
@@ -64,233 +61,204 @@ def _select(dataset: Dataset, sessions: Iterable[str]) -> Dataset:
     return attrs.evolve(dataset, cases=cases)
 
 
+class _Claimed(list[Row]):
+    """The rows that one format claimed. It notes which one the format has got to, for messages."""
+
+    def __init__(self, format: DatasetFormat) -> None:
+        super().__init__()
+        self.format = format
+        self._current: Row | None = None
+
+    def __iter__(self) -> Iterator[Row]:
+        for row in super().__iter__():
+            self._current = row
+            yield row
+        self._current = None
+
+    @property
+    def where(self) -> str:
+        """The place of that row, or of them all if the format does not take them one by one."""
+        if self._current is not None:
+            return self._current.where
+        return self[0].where if len(self) == 1 else f"{self[0].where} to {self[-1].where}"
+
+
+@attrs.define
+class _Found:
+    """A case, and what the checks across cases need to know of its row."""
+
+    case: Case
+    where: str
+    path: Path | None
+    session: str | None
+
+
 class _Reader:
-    def __init__(self, base: Path, findings: Findings) -> None:
-        self.base = base
-        self.findings = findings
-        self.rows = RowReader(findings)
-        self.paths: dict[Path, Path] = {}
+    def __init__(self, detector: Detector, *, skips_unknown: bool) -> None:
+        self._detector = detector
+        self._skips_unknown = skips_unknown
+        self._formats: dict[str, None] = {}
+        self._left_out: list[LeftOut] = []
 
-    def read(self, source: Any) -> Dataset:
-        for number, item in _numbered_items(source):
-            if isinstance(item, str | os.PathLike):
-                self.add_path(self.base / item)
-            else:
-                self.add_object(f"row {number}", item)
-        self.rows.finish()
-        found = self.findings
-        if not found.cases:
-            names = some(map(str, self.paths.values()))
-            unread = [*found.left_out, *found.passed_over]
+    def read(self, source: Any, base: Path) -> Dataset:
+        sources = Sources(base, self._detector.knows)
+        across_files: dict[str, _Claimed] = {}
+        found: list[_Found] = []
+        for path, rows in sources.open(source):
+            found += self._read_file(path, rows, across_files)
+        while across_files:
+            found += self._cases(across_files.pop(next(iter(across_files))), None)
+        if not found:
+            names = some(map(str, sources.paths.values()))
+            unread = [*self._left_out, *sources.passed_over]
             why = f"; left out: {some_left_out(unread)}" if unread else ""
-            where = f"{names}: " if names else ""
-            raise DatasetError(f"{where}the dataset is empty{why}")
+            raise DatasetError(f"{names}{': ' if names else ''}the dataset is empty{why}")
+        if len(sources.paths) > 1:
+            found = _without_twins(found)
+        _identify(found)
         return Dataset(
-            cases=_identified(found.cases),
-            formats=tuple(found.formats),
-            left_out=tuple(found.left_out),
-            passed_over=tuple(found.passed_over),
-            notes=found.notes(),
+            cases=_grouped_by_session(found),
+            formats=tuple(self._formats),
+            left_out=tuple(self._left_out),
+            passed_over=tuple(sources.passed_over),
         )
 
-    def is_new(self, path: Path) -> bool:
-        """False for a path that was named twice, or named beside its folder."""
-        return self.paths.setdefault(Path(os.path.realpath(path)), path) is path
+    def _read_file(
+        self, path: Path | None, rows: Iterator[Row], across_files: dict[str, _Claimed]
+    ) -> list[_Found]:
+        """One file's cases, in the order of its rows. Rows of traces go to `across_files`."""
+        own: dict[str, _Claimed] = {}
+        places: dict[str, int] = {}
+        for format, row in self._with_formats(rows):
+            claimed = own.get(format.name) or across_files.get(format.name)
+            if claimed is None:
+                self._formats[format.name] = None
+                shelf = across_files if getattr(format, "across_files", False) else own
+                claimed = shelf[format.name] = _Claimed(format)
+            claimed.append(row)
+            places[row.where] = len(places)
+        found = [one for claimed in own.values() for one in self._cases(claimed, path)]
+        if len(own) > 1:
+            found.sort(key=lambda one: places.get(one.where, len(places)))
+        return found
 
-    def add_path(self, path: Path) -> None:
-        if not self.is_new(path):
-            return
-        if os.path.isdir(path):
-            self.add_folder(path)
-        else:
-            self.add_file(path, read_bytes(path, DatasetError, files.MAX_FILE_BYTES))
-
-    def pass_over(self, where: object, why: str) -> None:
-        self.findings.passed_over.append(LeftOut(where=str(where), why=why))
-
-    def add_folder(self, folder: Path) -> None:
-        positions: dict[Path, range] = {}  # Where each file's cases are among all the cases.
-        for path in kinds.list_folder(folder):
-            if os.path.isdir(path):
-                self.pass_over(path, "a hidden or linked folder; name it to read it")
-            elif kinds.is_read(path):
-                start = len(self.findings.cases)
-                if self.is_new(path):
-                    self.add_listed_file(path)
-                positions[path] = range(start, len(self.findings.cases))
-            elif advice := kinds.advice_for(kinds.suffix_of(path)):
-                self.findings.leave_out(str(path), advice)
+    def _with_formats(self, rows: Iterable[Row]) -> Iterator[tuple[DatasetFormat, Row]]:
+        """Each row after its format. An object that only lists rows stands for those."""
+        detector = self._detector
+        for row in rows:
+            listed = listed_rows(row)
+            format = detector.claimant(row) if listed or not detector.chosen else None
+            if format is None and listed is not None:
+                numbered = enumerate(listed, 1)
+                inner = (as_row(f"{row.where} (item {n})", item) for n, item in numbered)
+                yield from self._with_formats(inner)
             else:
-                self.pass_over(path, "hidden, or not named as a dataset")
-        self.drop_sources_of_exports(positions)
+                yield format or detector.last_resort(row), row
 
-    def add_listed_file(self, path: Path) -> None:
-        data = read_bytes(path, DatasetError, files.MAX_FILE_BYTES)
-        try:
-            kinds.check_name(path, data)
-            self.add_file(path, data)
-        except _NoRows as settings:
-            self.pass_over(path, settings.why)
-        except kinds.NotRead as refusal:
-            self.findings.leave_out(str(path), refusal.why)
+    def _cases(self, rows: _Claimed, path: Path | None) -> Iterator[_Found]:
+        for outcome in _outcomes(rows):
+            if isinstance(outcome, LeftOut):
+                self._left_out.append(outcome)
+            elif isinstance(outcome, Refusal):
+                self._refuse(outcome)
+            else:
+                try:
+                    yield _Found(native_case(outcome), outcome.where, path, _session(outcome))
+                except ValueError as error:
+                    self._refuse(Refusal(outcome.where, error))
 
-    def drop_sources_of_exports(self, positions: dict[Path, range]) -> None:
-        """A workbook is often kept beside the CSV that was saved from it. The text file counts."""
-        cases = self.findings.cases
-        exports = {
-            path.with_suffix(""): path for path in positions if path.suffix.lower() in kinds.TEXT
-        }
-        dropped: set[int] = set()
-        for path, own in positions.items():
-            stem = path.with_name(path.name.removesuffix(".gz")).with_suffix("")
-            export = exports.get(stem, path)
-            if export is path or path.suffix.lower() in kinds.TEXT:
+    def _refuse(self, refusal: Refusal) -> None:
+        """Raise DatasetError, unless the user has asked to skip what cannot be understood."""
+        problem = str(refusal.error)
+        if not isinstance(refusal.error, UnknownShape):
+            raise DatasetError(f"{refusal.where}: {problem}") from None
+        if not self._skips_unknown:
+            stop = "" if problem.endswith(("?", ".")) else "."
+            raise DatasetError(
+                f"{refusal.where}: {problem}{stop} To leave such conversations out, pass "
+                'on_unknown="skip" to read_dataset, or --on-unknown skip to oloproof dataset'
+            ) from None
+        self._left_out.append(LeftOut(where=refusal.where, why=problem))
+
+
+def _outcomes(rows: _Claimed) -> Iterator[NativeRow | LeftOut | Refusal]:
+    """What a format yields for its rows. Whatever it raises becomes a refusal with a place."""
+    name = rows.format.name
+    is_empty = True
+    try:
+        for item in rows.format.read(rows):
+            is_empty = False
+            if isinstance(item, NativeRow | LeftOut | Refusal):
+                yield item
                 continue
-            exported = {native.with_id(cases[number][1]).key for number in positions[export]}
-            if any(native.with_id(cases[number][1]).key in exported for number in own):
-                dropped.update(own)
-                self.findings.leave_out(str(path), f"{export.name} has cases with the same ids")
-        cases[:] = [entry for number, entry in enumerate(cases) if number not in dropped]
-
-    def add_file(self, path: Path, data: bytes) -> None:
-        self.rows.end_source()
-        data = kinds.unpacked(path, data)
-        kind = kinds.kind_of(path, data)
-        if kind == "xlsx":
-            self.add_workbook(path, data)
-        elif kind == "parquet":
-            for number, row in enumerate(frames.parquet_rows(path, data), 1):
-                if not frames.is_blank(row):
-                    self.add_object(f"{path} (row {number})", row, from_file=True)
-        elif kind == "yaml":
-            self.add_yaml(path, decode_text(data, path, DatasetError))
-        else:
-            text = decode_text(data, path, DatasetError)
-            del data  # A large file is then held once, and not twice.
-            self.add_text(path, text)
-        self.rows.end_source()
-
-    def add_text(self, path: Path, text: str) -> None:
-        if files.is_json(text):
-            for where, row in files.json_rows(text, str(path)):
-                self.rows.add(where, row)
-        elif text.strip():
-            try:
-                self.add_table(str(path), read_table(text, str(path), _COLUMNS, columns.HEADERS))
-            except NoHeader as error:
-                if advice := kinds.advice_for(kinds.suffix_of(path)):
-                    raise kinds.NotRead(path, advice) from None
-                raise DatasetError(f"{error}. {_OTHER_COLUMNS}") from None
-
-    def add_yaml(self, path: Path, text: str) -> None:
-        from oloproof.datasets.yaml_rows import yaml_rows
-
-        rows = list(yaml_rows(text, str(path), inner_rows))
-        if rows and not any(looks_like_row(row) for _, row in rows):
-            raise _NoRows(path, 'this YAML holds no list of rows, each with "turns" or "messages"')
-        for where, row in rows:
-            # The copy that this makes keeps cases from sharing what an alias names.
-            self.add_object(where, row, from_file=True)
-
-    def add_workbook(self, path: Path, data: bytes) -> None:
-        from oloproof.datasets.workbook import read_sheets
-
-        problems = []
-        sheets = [sheet for sheet in read_sheets(path, data) if sheet[1] != []]
-        for title, rows in sheets:
-            name = f"{path}[{title}]"
-            try:
-                self.add_table(name, read_sheet(rows or [], name, _COLUMNS, columns.HEADERS))
-            except NoHeader as error:
-                problem = str(error).removeprefix(f"{name}:")
-                why = "a hidden sheet" if rows is None else f"row {problem}"
-                problems.append(LeftOut(where=name, why=why))
-        if sheets and len(problems) == len(sheets):
-            raise kinds.NotRead(path, f"{problems[0].why}. {_OTHER_COLUMNS}")
-        self.findings.passed_over += problems
-
-    def add_table(self, name: str, lines: Iterator[tuple[int, dict[str, str]]]) -> None:
-        rows = ((f"{name}:{line}", row) for line, row in lines)
-        first = next(rows, None)
-        if first is None:
-            return
-        all_rows = itertools.chain([first], rows)
-        if not columns.holds_json_rows(first[1]) and not langfuse.is_trace(first[1]):
-            add_table(all_rows, self.findings)
-            return
-        for where, cells in all_rows:
-            try:
-                row = columns.json_row(cells)
-            except (ValueError, RecursionError) as error:
-                raise DatasetError(f"{where}: {error}") from None
-            self.rows.add(where, row)
-
-    def add_object(self, where: str, item: Any, *, from_file: bool = False) -> None:
-        """A row from Python or a library: copied, and held to the rules for a row from a file."""
-        recording = None
-        if isinstance(item, Case):
-            recording = item.recording
-            item = native.write_row(attrs.evolve(item, recording=None))
-        elif hasattr(item, "info") and hasattr(item, "data") and hasattr(item, "to_dict"):
-            item = item.to_dict()
-        try:
-            row = snapshot(frames.without_missing(item), strict=True)
-            check_depth(row)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise DatasetError(f"{where}: a row must be JSON data: {error}") from None
-        if from_file:
-            try:
-                files.check_size(len(json.dumps(row, ensure_ascii=False)))
-            except ValueError as error:
-                raise DatasetError(f"{where}: {error}") from None
-        cases = self.findings.cases
-        before = len(cases)
-        self.rows.add(where, row)
-        if recording is not None and len(cases) > before:
-            cases[-1] = where, attrs.evolve(cases[-1][1], recording=recording)
+            row = copied_row(rows.where, item)
+            if Messages().claims(row):  # A log is the easiest thing for a plugin to write.
+                yield from Messages().read([row])
+            else:
+                yield NativeRow(row.where, row)
+    except Refusal as refusal:
+        raise DatasetError(f"{refusal.where}: {refusal.error}") from None
+    except Exception as error:
+        cause = describe(error).removeprefix(f"DatasetError: {rows.where}: ")
+        problem = f'the format "{name}" could not read this: {cause}'
+        raise DatasetError(f"{rows.where}: {problem}") from None
+    if is_empty:
+        yield LeftOut(where=rows.where, why=f'the format "{name}" found no conversation')
 
 
-class _NoRows(kinds.NotRead):
-    """A YAML file that holds something else, such as a policy."""
+def _session(row: Row) -> str | None:
+    if row.names.isdisjoint(SESSION_KEYS):
+        return None
+    values = (value for key, value in row.items() if spelling(key) in SESSION_KEYS)
+    return next((str(value) for value in values if value not in (None, "")), None)
 
 
-def _numbered_items(source: Any) -> Iterable[tuple[int, Any]]:
-    if isinstance(source, str | os.PathLike | Mapping):
-        return [(1, source)]
-    if (rows := frames.frame_rows(source)) is not None:
-        return [(number, row) for number, row in enumerate(rows, 1) if not frames.is_blank(row)]
-    if not isinstance(source, Iterable) or isinstance(source, bytes):
-        advice = "; call it to get its rows" if callable(source) else ""
-        raise DatasetError(
-            f"a dataset is a path or an iterable of rows; found {type(source).__name__}{advice}"
-        )
-    return enumerate(source, 1)
+def _without_twins(found: list[_Found]) -> list[_Found]:
+    """Count a case once that is both in a workbook and in the CSV file that was saved from it."""
+    seen: dict[tuple[Any, ...], _Found] = {}
+    kept = []
+    for one in found:
+        first = one
+        if one.path is not None:
+            stem = one.path.name.removesuffix(".gz").rpartition(".")[0]
+            first = seen.setdefault((one.path.parent, stem, with_id(one.case).key), one)
+        if first.path == one.path or first.case != one.case:
+            kept.append(one)
+    return kept
 
 
-def _identified(found: list[tuple[str, Case]]) -> tuple[Case, ...]:
-    """The cases, each with an id that only its own trials share."""
+def _identify(found: list[_Found]) -> None:
+    """Give each case an id that only its own trials share."""
     places: dict[tuple[str, int], str] = {}
-    firsts: dict[str, tuple[str, Case]] = {}
-    copies: dict[tuple[str, int], int] = {}
-    cases = []
-    for where, case in found:
-        if not case.id:
-            case = native.with_id(case)
-            copy = copies.get(case.key, 0) + 1
-            copies[case.key] = copy
-            if copy > 1:
-                case = attrs.evolve(case, id=f"{case.id}-{copy}")
+    firsts: dict[str, _Found] = {}
+    copies: collections.Counter[tuple[str, int]] = collections.Counter()
+    for one in found:
+        if not one.case.id:
+            one.case = with_id(one.case)
+            copies[one.case.key] += 1
+            if (copy := copies[one.case.key]) > 1:
+                one.case = attrs.evolve(one.case, id=f"{one.case.id}-{copy}")
+        case = one.case
         if case.key in places:
             raise DatasetError(
-                f'{where}: duplicate id "{case.id}", first used at {places[case.key]}; give each '
-                'case its own id, or each trial of one case its own "repeat"'
+                f'{one.where}: duplicate id "{case.id}", first used at {places[case.key]}; give '
+                'each case its own id, or each trial of one case its own "repeat"'
             )
-        places[case.key] = where
-        first_place, first = firsts.setdefault(case.id, (where, case))
-        if first.group_id != case.group_id:
+        places[case.key] = one.where
+        first = firsts.setdefault(case.id, one)
+        if first.case.group_id != case.group_id:
             raise DatasetError(
-                f'{where}: trials of case "{case.id}" must share a group_id, but this one has '
-                f"{case.group_id!r} and the one at {first_place} has {first.group_id!r}"
+                f'{one.where}: trials of case "{case.id}" must share a group_id, but this one has '
+                f"{case.group_id!r} and the one at {first.where} has {first.case.group_id!r}"
             )
-        cases.append(case)
-    return tuple(cases)
+
+
+def _grouped_by_session(found: list[_Found]) -> tuple[Case, ...]:
+    """The cases, with a session's id as the `group_id` of those that share it and have none."""
+    sessions = {
+        one.case.id: one.session for one in found if one.session and one.case.group_id is None
+    }
+    sizes = collections.Counter(sessions.values())
+    shared = {case_id: session for case_id, session in sessions.items() if sizes[session] > 1}
+    cases = (one.case for one in found)
+    return tuple(attrs.evolve(c, group_id=shared[c.id]) if c.id in shared else c for c in cases)

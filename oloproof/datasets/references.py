@@ -1,4 +1,4 @@
-"""References under other tools' names, as our `expected`."""
+"""References under the names that other tools give them, as our `expected`."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ _PARTS = {
     "reference_contexts": "context",
     "reference_topics": "topics",
 }
-DOUBTFUL = ("reference", "target", "ground_truth", "ideal", "reference_answer", "gold_answer")
+_DOUBTFUL = ("reference", "target", "ground_truth", "ideal", "reference_answer", "gold_answer")
 """Names for the answer that may also mean something else, unless the row is a known tool's."""
-KEYS = frozenset((*_PARTS, *DOUBTFUL, "expectations"))
 
 
 def expected_in(row: dict[str, Any], answer_keys: Sequence[str] = ()) -> dict[str, Any] | None:
@@ -38,8 +37,22 @@ def expected_in(row: dict[str, Any], answer_keys: Sequence[str] = ()) -> dict[st
     return expected or None
 
 
+def refuse_doubtful(row: dict[str, Any]) -> None:
+    """In a row with no reference, refuse a key that may be meant as one: no check sees it."""
+    for key, value in row.items():
+        name = spelling(key)
+        # A list under "reference" is MT-Bench's note for its own judge.
+        if value in (None, "", [], {}) or (name == "reference" and isinstance(value, list)):
+            continue
+        if name in _DOUBTFUL or name == "expectations":
+            raise ValueError(
+                f'"{key}" may be the reference. If it is, name it "expected"; if not, move it '
+                'into "metadata"'
+            )
+
+
 def expected_tools(calls: Any) -> list[dict[str, Any]]:
-    """Each has a `name`, and has `arguments` only if the reference gives any."""
+    """The calls that a reference asks for: each `name`, with `arguments` if it gives any."""
     tools: list[dict[str, Any]] = []
     for item in calls if isinstance(calls, list) else [calls]:
         if isinstance(item, str):
@@ -54,7 +67,7 @@ def expected_tools(calls: Any) -> list[dict[str, Any]]:
 
 
 def expected_by_turn(references: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    """The conversation's reference is the last turn's answer, and the tools of every turn."""
+    """One `expected` for each turn's own. The whole has the last answer, and all the tools."""
     if not any(references):
         return None
     expected = {"turns": [reference or None for reference in references], **references[-1]}

@@ -7,17 +7,20 @@ import datetime
 import io
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from oloproof.datasets import files
-from oloproof.datasets.columns import HEADERS, SPOKEN, cell_text
-from oloproof.datasets.kinds import NotRead
+from oloproof.datasets.dataset import check_unpacked
+from oloproof.datasets.formats.tables import HEADERS, SPOKEN, cell_text
+from oloproof.files import tables
 from oloproof.files.text import normal_name
 from oloproof.model.errors import DatasetError, describe
 
 Rows = list[tuple[int, list[str]]]
+_HOLDS_CELLS = re.compile(r"worksheets/|sharedStrings")
+_ROW_END = re.compile(rb"[/:](row|si)>")
 _MERGED_DOWN = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):\1(\d+)"')
 _NUMBER_FORMAT = re.compile(r'"?([$€£¥]?)"?(#,##)?(0+)(?:\.(0+))?(%?)')
 
@@ -28,8 +31,9 @@ def read_sheets(path: Path, data: bytes) -> list[tuple[str, Rows | None]]:
         import openpyxl
     except ImportError:
         advice = 'install the extra: pip install "pytest-oloproof[xlsx]"'
-        raise NotRead(path, f"this is an Excel workbook; to read it, {advice}") from None
+        raise DatasetError(f"{path}: this is an Excel workbook; to read it, {advice}") from None
     try:
+        _check_rows(path, data)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # About styles, which are unused.
             shown = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
@@ -39,6 +43,21 @@ def read_sheets(path: Path, data: bytes) -> list[tuple[str, Rows | None]]:
         raise
     except Exception as error:  # A damaged workbook raises whatever its parser meets.
         raise DatasetError(f"{path}: the workbook is damaged ({describe(error)})") from None
+
+
+def _check_rows(path: Path, data: bytes) -> None:
+    """Refuse a row or a shared string whose XML is over the limit, before openpyxl parses it."""
+    limit = tables.MAX_ROW_CHARACTERS
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for member in archive.infolist():
+            if member.file_size <= limit or not _HOLDS_CELLS.search(member.filename):
+                continue
+            unclosed = 0
+            with archive.open(member) as xml:
+                while chunk := xml.read(2**16):
+                    unclosed = 0 if _ROW_END.search(chunk) else unclosed + len(chunk)
+                    if unclosed > limit:
+                        raise DatasetError(f"{path}[{member.filename}]: {tables.row_too_long()}")
 
 
 def _sheets(path: Path, shown: Any, typed: Any) -> Iterator[tuple[str, Rows | None]]:
@@ -57,12 +76,12 @@ def _sheets(path: Path, shown: Any, typed: Any) -> Iterator[tuple[str, Rows | No
                 raise DatasetError(f"{path}[{sheet.title}]:{number}: {error}") from None
             # One shared string may fill any number of cells, and a gap any number of empty ones.
             size += sum(map(len, cells)) + 8 * len(cells) + 100
-            files.check_unpacked(path, size)
+            check_unpacked(path, size)
             if any(cells):
                 rows.append((number, cells))
         for cells, column, text in _merged_cells(sheet, rows):
             size += len(text) + 8 * column + 8
-            files.check_unpacked(path, size)
+            check_unpacked(path, size)
             cells += [""] * (column + 1 - len(cells))
             cells[column] = text
         yield sheet.title, rows

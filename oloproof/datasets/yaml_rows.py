@@ -9,18 +9,21 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
 
-from oloproof.datasets import files
+from oloproof.datasets.protocol import listed_rows
 from oloproof.files.settings import explain
 from oloproof.messages.fields import MAX_DEPTH, TOO_DEEP, spelling
 from oloproof.model.errors import DatasetError
 
+MAX_YAML_CHARACTERS = 20_000_000
+
+_SETTINGS = frozenset(("rules", "evaluators", "prices", "redact", "report_only", "reuse", "judge"))
 _TEXT_KEYS = frozenset(
     ("turns", "content", "text", "user", "assistant", "system", "goal", "persona", "id", "group_id")
 )
@@ -44,14 +47,9 @@ class _Node:
     """The text of a value that had no quotes."""
 
 
-def yaml_rows(
-    text: str, name: str, inner_rows: Callable[[dict[str, Any]], list[Any] | None]
-) -> Iterator[tuple[str, Any]]:
-    """Each row with its place: the items of a list, or else the whole document.
-
-    `inner_rows` finds the list in a document that has it under a key.
-    """
-    if len(text) > files.MAX_YAML_CHARACTERS:
+def yaml_rows(text: str, name: str) -> Iterator[tuple[str, Any]]:
+    """Each row after its place: the items of a list, or else the whole document."""
+    if len(text) > MAX_YAML_CHARACTERS:
         raise DatasetError(f"{name}: {_too_large()}")
     text = re.sub(r"^```\w*[ \t]*(?=\r?$)", "", text, flags=re.MULTILINE)  # As copied from a page.
     builder = _Builder(text, name)
@@ -63,16 +61,23 @@ def yaml_rows(
             problem += '. Put quotes around text that holds ": " or begins with a sign'
         raise DatasetError(f"{name}:{line or 1}: {problem}") from None
     for line, document in documents:
-        rows = inner_rows(document) if isinstance(document, dict) else document
+        rows = listed_rows(document) if isinstance(document, dict) else document
         for row in rows if isinstance(rows, list) else [document]:
             if row is not None:
                 yield f"{name}:{builder.lines.get(id(row), line)}", row
 
 
+def is_settings(document: dict[str, Any]) -> bool:
+    """Whether a whole document is a policy or other settings, which hold no list of cases."""
+    if not _SETTINGS.isdisjoint(map(spelling, document)):
+        return True
+    return not any(isinstance(value, list) for value in document.values())
+
+
 def _too_large() -> str:
     return (
         f"with its aliases written out, the file is over the limit of "
-        f"{files.MAX_YAML_CHARACTERS:,} characters for YAML; use JSON Lines for so much"
+        f"{MAX_YAML_CHARACTERS:,} characters for YAML; use JSON Lines for so much"
     )
 
 
@@ -121,7 +126,7 @@ class _Builder:
                 event, f"*{event.anchor} names no finished anchor; put quotes around text"
             )
         self._aliased += node.size
-        if len(self._text) + self._aliased > files.MAX_YAML_CHARACTERS:
+        if len(self._text) + self._aliased > MAX_YAML_CHARACTERS:
             raise self._error(event, _too_large())
         if depth + node.height > MAX_DEPTH:
             raise self._error(event, TOO_DEEP)

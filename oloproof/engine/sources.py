@@ -20,14 +20,22 @@ from oloproof.store.project import Project
 
 
 def read_dataset(
-    source: Any, *, sessions: Iterable[str] | None = None, on_unknown: str = "refuse"
+    source: Any,
+    *,
+    format: str | DatasetFormat | None = None,
+    sessions: Iterable[str] | None = None,
+    on_unknown: str = "refuse",
 ) -> Dataset:
     """Read cases from a file, a folder, several of them, rows, traces, a stored run or a bundle.
 
-    `sessions` keeps only the conversations with these ids. A row with a role, part or key of
-    unknown meaning is refused, or with `on_unknown="skip"` left out, with a warning.
+    `format` is a format's name, or an object with `name`, `claims` and `read`, and skips detection.
+    `sessions` keeps only the conversations with these ids. A conversation that cannot be
+    understood is refused, or with `on_unknown="skip"` left out.
     """
-    return open_dataset(source, Path(), Project.find(), sessions=sessions, on_unknown=on_unknown)
+    project = Project.find()
+    return open_dataset(
+        source, Path(), project, format=format, sessions=sessions, on_unknown=on_unknown
+    )
 
 
 def open_dataset(
@@ -40,12 +48,16 @@ def open_dataset(
     sessions: Iterable[str] | None = None,
     on_unknown: str = "refuse",
 ) -> Dataset:
+    """`read_dataset` for the fronts, which know the base folder, the project and the plugins."""
     if isinstance(source, str | os.PathLike) and names_run(os.fspath(source), base):
         source = _run_as_dataset(os.fspath(source), base, project)
-    return read_rows(source, sessions=sessions, base=base, on_unknown=on_unknown)
+    return read_rows(
+        source, format=format, plugins=plugins, sessions=sessions, base=base, on_unknown=on_unknown
+    )
 
 
 def names_run(name: str, base: Path) -> bool:
+    """Whether a name stands for a stored run or a bundle, and not for a file."""
     if bundle_at(base / name) or (":" in name and bundle_at(base / name.rpartition(":")[0])):
         return True
     looks_like = re.fullmatch(r"(latest(~\d+)?|run_[0-9a-f]+)(:.+)?", name)

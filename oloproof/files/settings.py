@@ -17,6 +17,7 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 50
 MAX_VALUES = 100_000
 """With every alias written out."""
+_BARE_STAR = re.compile(r"[:\[,-]\s*\*\s*([,}\]#]|$)")
 
 
 @attrs.frozen
@@ -77,6 +78,8 @@ def read_yaml(path: Path, name: str) -> Located:
         return Located(YAML().load(text), name, 1)
     except YAMLError as error:
         line, problem = explain(error)
+        if line is not None and _BARE_STAR.search("".join(text.splitlines()[line - 1 : line])):
+            problem += '; write "*" in quotes'
         raise Located(None, name, line).error(problem) from None
     except (ValueError, TypeError) as error:  # Such as the date 2026-13-01.
         raise SetupError(f"{name}: not valid YAML: {error}") from None

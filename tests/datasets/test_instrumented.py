@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from oloproof.datasets import read_dataset
+from oloproof import read_dataset
 
 HERE = Path(__file__).parent / "instrumented"
 QUESTIONS = ["Where is order 17?", "Thanks a lot"]
@@ -42,7 +42,12 @@ def check_turns(name, first, second):
 def check(path):
     (case,) = read_dataset(path)
     assert (case.id, case.script) == ("s1", QUESTIONS)
-    check_turns(path.name, *case.recording.conversation.turns)
+    conversation = case.recording.conversation
+    check_turns(path.name, *conversation.turns)
+    assert conversation.calls_reported
+    if any(app in path.name for app in ("-chat-", "-claude-", "-langgraph-")):
+        assert conversation.tools.keys() == {"lookup"}
+        assert conversation.instructions
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("recorded/*")), ids=lambda path: path.name)
@@ -65,12 +70,21 @@ def test_with_no_session_each_turn_is_a_conversation_with_its_whole_tool_loop(tr
 def test_parallel_calls_interrupts_and_streams_give_each_call_once(path):
     """These come from variants of the assistant, whose tool returns `shipped` and the order."""
     (case,) = read_dataset(path)
-    first, second = case.recording.conversation.turns
+    first, *between, second = case.recording.conversation.turns
     orders = ["17"] if "responses" in path.name else ["17", "18"]
     calls = [{**LOOKUP, "arguments": {"order": n}, "result": f"shipped{n}"} for n in orders]
     opening = [] if "responses" in path.name else [([], "One moment.")]
-    assert list(first.in_order()) == [*opening, (calls, f"ANSWER to {QUESTIONS[0]}")]
-    assert (first.usage["total_tokens"], second.answer) == (16, f"ANSWER to {QUESTIONS[1]}")
+    answer = f"ANSWER to {QUESTIONS[0]}"
+    if path.name.startswith(("mlflow-lg_interrupt", "openinference-lg_interrupt")):
+        # These two record the command that approved the calls.
+        calls = [{**call, "waited_for_approval": True} for call in calls]
+        assert case.script == [QUESTIONS[0], {"approve": True}, QUESTIONS[1]]
+        assert list(first.in_order()) == [*opening, (calls, None)]
+        assert [list(turn.in_order()) for turn in between] == [[([], answer)]]
+    else:
+        assert (list(first.in_order()), between) == ([*opening, (calls, answer)], [])
+    assert sum(turn.usage["total_tokens"] for turn in (first, *between)) == 16
+    assert second.answer == f"ANSWER to {QUESTIONS[1]}"
 
 
 @pytest.mark.skipif("OLOPROOF_TEST_TRACING" not in os.environ, reason="see this file's docstring")

@@ -1,20 +1,31 @@
+"""Native rows: their keys, their recordings, and what is checked across them."""
+
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oloproof.datasets import read_case, read_dataset, write_row
-from oloproof.model.case import Case, Recording
+from oloproof import read_dataset
+from oloproof.datasets import write_row
+from oloproof.evaluators.judges import evidence
+from oloproof.messages import history_in
+from oloproof.model.case import Case, Recording, Subject
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.errors import DatasetError
+from oloproof.reports import transcript
+
+
+def read_case(row):
+    return read_dataset([row])[0]
+
 
 SAID = {"turns": [{"index": 1, "answer": "Hello"}], "declared_turns": 1}
 
 
 def test_every_field_is_read_and_other_keys_are_metadata():
     row = {"id": 81, "input": {"turns": ["Hi"]}, "expected": {"a": 1}, "metadata": {"b": 2}}
-    assert read_case({**row, "group_id": 7.0, "repeat": 2, "topic": "x"}, "here") == Case(
+    assert read_case({**row, "group_id": 7.0, "repeat": 2, "topic": "x"}) == Case(
         id="81",
         input={"turns": ["Hi"]},
         expected={"a": 1},
@@ -48,7 +59,7 @@ def test_an_input_need_not_be_a_script(given):
         ({"input": 1, "expcted": 2}, 'did you mean "expected"'),
         ({"input": 1, "gruop_id": 2}, 'did you mean "group_id"'),
         ({"inptu": 1}, 'did you mean "input"'),
-        ({"prompt": "a", "reply": "b"}, 'keys "prompt", "reply".*ShareGPT.*generator'),
+        ({"prompt": "a", "reply": "b"}, 'keys "prompt", "reply".*sharegpt.*generator'),
         ({"input": 1, "id": "a", "ID": "b"}, '"id" and "ID" are the same key'),
         ({"turns": []}, "non-empty list of strings"),
         ({"input": {"turns": "Hi"}}, "non-empty list of strings"),
@@ -64,6 +75,13 @@ def test_an_input_need_not_be_a_script(given):
         ({"turns": ["a", "b"], "conversation": SAID}, "the script has 2"),
         ({"input": 1, "output": 2, "error": 0.3}, 'move it into "metadata"'),
         ({"messages": "Hi"}, "must be a list"),
+        ({"input": "a", "ground_truth": "b"}, 'may be the reference.* name it "expected"'),
+        ({"turns": ["a", {"approve": "yes"}]}, 'An approval is {"approve": true}'),
+        ({"turns": ["a", {"aprove": True}]}, "An approval is"),
+        ({"turns": [{"approve": True}]}, "begins with an approval"),
+        ({"turns": ["a"], "mocks": {"pay": {"result": 1}}}, '"mocks" would mock nothing'),
+        ({"input": {"turns": ["a"], "mock": {"pay": {"result": 1}}}}, "would mock nothing"),
+        ({"input": {"turns": ["a"], "mocks": {"pay": "ok"}}}, 'the mock of "pay" must be'),
         (["Hi"], "must be an object"),
     ],
 )
@@ -79,32 +97,35 @@ def test_our_words_in_other_shapes_stay_metadata():
 
 
 def test_recorded_answers_are_read_and_do_not_change_the_default_id():
-    plain = read_case({"turns": ["Hi"]}, "here")
-    case = read_case({"turns": ["Hi"], "conversation": SAID, "error": "lost"}, "here")
-    assert case.id == plain.id != read_case({"turns": ["Ho"]}, "here").id
+    plain = read_case({"turns": ["Hi"]})
+    case = read_case({"turns": ["Hi"], "conversation": SAID, "error": "lost"})
+    assert case.id == plain.id != read_case({"turns": ["Ho"]}).id
     assert case.recording.conversation.turns == (Turn(index=1, asked="Hi", answer="Hello"),)
     assert case.recording.error == "lost"
 
 
-def test_identical_rows_are_each_run_and_warned_of():
+def test_identical_rows_are_each_run():
     dataset = read_dataset([{"input": 1}] * 3 + [{"input": 2}])
     first = dataset[0].id
     assert [case.id for case in dataset[:3]] == [first, f"{first}-2", f"{first}-3"]
-    assert "4 cases have only 2 distinct inputs" in dataset.warnings[0]
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "warned"),
-    [
-        ({"group_id": "g"}, {"group_id": "g"}, False),
-        ({"id": "a"}, {"id": "a", "repeat": 1}, False),
-        ({}, {"repeat": 1}, False),
-        ({"group_id": "g"}, {"group_id": "h"}, True),
-        ({"group_id": "g"}, {}, True),
-    ],
-)
-def test_copies_in_one_cluster_are_not_warned_of(first, second, warned):
-    assert bool(read_dataset([{"input": 1, **first}, {"input": 1, **second}]).warnings) is warned
+def test_rows_that_share_a_session_are_one_cluster():
+    rows = [
+        {"input": 1, "sessionId": "s"},
+        {"input": 2, "sessionId": "s"},
+        {"input": 3, "sessionId": "s", "group_id": "own"},
+        {"input": 4, "metadata": {"sessionId": "s"}},
+        {"id": "a", "input": 5, "sessionId": "t"},
+        {"id": "a", "input": 5, "sessionId": "t", "repeat": 1},
+    ]
+    assert [case.group_id for case in read_dataset(rows)] == ["s", "s", "own", None, None, None]
+
+
+def test_a_script_may_have_approvals_and_mocks():
+    mocks = {"refund": [{"error": "timed out"}, {"result": None}], "look": {"result": 1}}
+    given = {"turns": ["Refund.", {"approve": False}, "Go on.", {"approve": True}], "mocks": mocks}
+    assert read_case({"input": given}).input == given
 
 
 def test_trials_must_share_a_group():
@@ -187,8 +208,64 @@ def test_a_simulated_conversation_may_outrun_its_opening():
     turns = (Turn(index=1, asked="Hi", answer="a"), Turn(index=2, asked="b", asked_by="simulator"))
     recording = Recording(conversation=Conversation(turns=turns, declared_turns=2))
     case = Case(id="a", input={"turns": ["Hi"]}, recording=recording)
-    assert read_case(write_row(case), "here") == case
+    assert read_case(write_row(case)) == case
     row = write_row(case)
     del row["conversation"]["turns"][1]["asked_by"]
     with pytest.raises(DatasetError, match="the script has 1"):
-        read_case(row, "here")
+        read_case(row)
+
+
+PAY = {"name": "pay", "arguments": {}, "result": "ok"}
+TURN = {"index": 1, "answer": "Wait.\n\nPaid.", "tool_calls": [PAY], "call_positions": [1]}
+PAYLOAD = {
+    "turns": [{**TURN, "asked": "Pay", "first_token": 0.25}],
+    "declared_turns": 1,
+    "truncated": False,
+    "cut_off": False,
+    "history": [{"role": "assistant", "content": "Welcome."}],
+    "state": {"paid": True},
+}
+ROW = {"id": "a", "input": {"turns": ["Pay"]}, "conversation": PAYLOAD}
+
+
+def test_a_payload_reads_back_whole():
+    (case,) = read_dataset([ROW])
+    assert case.recording.conversation.turns[0].first_token == 0.25
+    assert write_row(case) == ROW
+
+
+def test_a_transcript_has_the_history_the_order_and_the_end_state():
+    (case,) = read_dataset([ROW])
+    assert [
+        " ".join(line.split()) for line in transcript.evidence(case, case.recording).split("\n")
+    ] == [
+        "0 assistant Welcome.",
+        "1 user Pay",
+        "assistant Wait.",
+        "tool pay({}) -> ok",
+        "assistant Paid.",
+        'end state {"paid": true}',
+    ]
+
+
+def test_judges_get_the_history_and_the_order():
+    (case,) = read_dataset([ROW])
+    said = case.recording.conversation
+    whole = evidence.conversation(Subject(input=case.input, conversation=said))
+    one = evidence.exchange(Subject(input=case.input, conversation=said, turn=said.turns[0]))
+    assert whole["history"] == one["history"] == [{"turn": 0, **PAYLOAD["history"][0]}]
+    steps = [(message.get("tool_calls"), message["content"]) for message in one["outputs"]]
+    assert steps == [(None, "Wait."), ([PAY], "Paid.")]
+    assert whole["conversation"][1:] == one["outputs"]
+
+
+def test_a_scripts_history_is_checked_and_stays_as_written():
+    history = [
+        {"role": "model", "parts": [{"functionCall": {"name": "pay"}}]},
+        {"role": "user", "parts": [{"functionResponse": {"name": "pay", "response": "ok"}}]},
+    ]
+    (case,) = read_dataset([{"input": {"turns": ["Hi"], "history": history}}])
+    assert case.input["history"] == history
+    assert history_in(case.input) == [{"role": "assistant", "content": None, "tool_calls": [PAY]}]
+    with pytest.raises(DatasetError, match=r'row 1: "history": message 1: unknown role "usr"'):
+        read_dataset([{"input": {"turns": ["Hi"], "history": [{"role": "usr", "content": "a"}]}}])

@@ -1,7 +1,8 @@
 import pytest
 from generators import conture, tau_bench
 
-from oloproof.datasets import read_dataset, write_row
+from oloproof import read_dataset
+from oloproof.datasets import write_row
 
 
 def turns(dataset):
@@ -20,7 +21,7 @@ def turns(dataset):
     ],
 )
 def test_logs_load_whole(shared_data, source, form, cases, scripted, tool_calls, left_out):
-    dataset = read_dataset(source, base=shared_data)
+    dataset = read_dataset(shared_data / source)
     assert (dataset.formats, len(dataset), len(dataset.left_out)) == ((form,), cases, left_out)
     assert sum(len(case.script) for case in dataset) == scripted
     assert sum(len(turn.tool_calls) for turn in turns(dataset)) == tool_calls
@@ -40,6 +41,7 @@ def test_tau_bench_keeps_every_tool_call(shared_data):
     calls = [call for turn in turns(dataset) for call in turn.tool_calls]
     assert (len(dataset), len({case.id for case in dataset}), len(calls)) == (200, 50, 1164)
     assert all(call.keys() == {"name", "arguments", "result"} for call in calls)
+    assert read_dataset(shared_data / "taubench" / "gpt-4o-airline.json").cases == dataset.cases
 
 
 def test_conture_keeps_its_empty_replies(shared_data):
@@ -59,7 +61,7 @@ def test_mlflow_sessions(shared_data):
 
 
 def test_agents_answer_with_their_last_word(shared_data):
-    found = turns(read_dataset(["traces_tempo", "traces_strands"], base=shared_data))
+    found = turns(read_dataset([shared_data / "traces_tempo", shared_data / "traces_strands"]))
     expected = [("helm", "two Helm"), ("Seattle", "62°F"), ("42", "**238**"), ("AMZN", "$240,980")]
     for turn, (asked, answer) in zip(found, expected, strict=True):
         assert asked in turn.asked

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from oloproof.datasets import read_dataset, write_row
+from oloproof import read_dataset
+from oloproof.datasets import write_row
 from oloproof.model.errors import DatasetError
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -1,12 +1,16 @@
+"""Traces, tidy or not: each is read rightly, or says why it is not."""
+
 import copy
 import json
+import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oloproof.datasets import read_dataset
-from oloproof.model.errors import DatasetError
+from oloproof import read_dataset
+from oloproof.model.errors import DatasetError, SetupError
+from oloproof.reports.mlflow import log_to_mlflow
 
 
 def trace(second, inputs, outputs, session="s", state="OK", time=None):
@@ -99,9 +103,12 @@ def test_a_failed_turn_truncates(second, script):
     assert case.recording.conversation.ended.startswith("turn 2 ")
 
 
-def test_an_unclear_input_leaves_out_its_whole_session():
+def test_an_unclear_input_stops_the_run_or_skips_its_whole_session():
     unclear = trace(2, {"subject": "b", "body": "c"}, "B")
-    dataset = read_dataset([trace(1, "a", "A"), unclear, trace(3, "x", "X", session="t")])
+    rows = [trace(1, "a", "A"), unclear, trace(3, "x", "X", session="t")]
+    with pytest.raises(DatasetError, match=r"row 2: session s: .*on_unknown"):
+        read_dataset(rows)
+    dataset = read_dataset(rows, on_unknown="skip")
     assert [case.id for case in dataset] == ["t"]
     assert "row 2 (session s: any of subject, body could be" in dataset.warnings[0]
 
@@ -211,3 +218,302 @@ def test_a_damaged_log_is_read_or_refused_with_its_row(rows, data):
         assert all(case.script for case in read_dataset(rows))
     except DatasetError as error:
         assert "row " in str(error) or "empty" in str(error)
+
+
+ASK = {"role": "user", "content": "Pay"}
+PAID = {"role": "assistant", "content": "Paid."}
+PAY = {"name": "pay", "arguments": {"n": 1}, "result": "ok"}
+TOKENS = {"input_tokens": 5, "output_tokens": 3}
+
+
+def calling(call_id="c", text=None):
+    function = {"name": "pay", "arguments": '{"n": 1}'}
+    return {
+        "role": "assistant",
+        "content": text,
+        "tool_calls": [{"id": call_id, "function": function}],
+    }
+
+
+def result(call_id="c"):
+    return {"role": "tool", "tool_call_id": call_id, "content": "ok"}
+
+
+def step(time, kind, inputs, outputs, parent=None, name="pay", **more):
+    values = {"spanType": kind, "spanInputs": inputs, "spanOutputs": outputs, **more}
+    attributes = {f"mlflow.{k}": json.dumps(v) for k, v in values.items() if v is not ...}
+    return {
+        "span_id": str(time),
+        "parent_span_id": parent and str(parent),
+        "name": name,
+        "start_time": time,
+        "attributes": attributes,
+    }
+
+
+def model_call(time, sent, reply, parent=None, usage=TOKENS):
+    outputs = {"choices": [{"message": reply}]}
+    return step(time, "LLM", {"messages": sent}, outputs, parent, **{"chat.tokenUsage": usage})
+
+
+def traced(*spans, session="s"):
+    info = {
+        "trace_id": f"t{spans[0]['span_id']}",
+        "trace_metadata": {"mlflow.trace.session": session},
+    }
+    return {"info": info, "data": {"spans": list(spans)}}
+
+
+def turns(*traces):
+    (case,) = read_dataset(traces)
+    return case.recording.conversation.turns
+
+
+def test_a_tool_and_a_retriever_that_are_traces_of_their_own_join_their_turn():
+    (turn,) = turns(
+        traced(step(1, "RETRIEVER", {"query": "fees"}, [{"page_content": "No fee.", "id": 4}])),
+        traced(model_call(2, [ASK], calling(text="One moment."))),
+        traced(step(3, "TOOL", {"n": 1}, "ok")),
+        traced(model_call(4, [ASK, calling(), result()], PAID)),
+    )
+    assert list(turn.in_order()) == [([], "One moment."), ([PAY], "Paid.")]
+    assert turn.retrieval == {"query": "fees", "candidates": [{"doc_id": "4", "text": "No fee."}]}
+    assert turn.usage["total_tokens"] == 16
+
+
+def test_a_loop_that_reuses_one_id_keeps_every_call():
+    sent = [[ASK, *[calling(), result()] * n] for n in range(4)]
+    replies = [calling(), calling(), calling(), PAID]
+    (turn,) = turns(*(traced(model_call(n + 1, sent[n], replies[n])) for n in range(4)))
+    assert turn.tool_calls == [PAY] * 3
+
+
+def test_the_loops_of_strangers_with_no_session_do_not_mix():
+    other = {"role": "user", "content": "Pay again"}
+    dataset = read_dataset(
+        traced(model_call(*arguments), session=None)
+        for arguments in [
+            (1, [ASK], calling()),
+            (2, [other], calling()),
+            (3, [other, calling(), result()], {**PAID, "content": "Twice."}),
+            (4, [ASK, calling(), result()], PAID),
+        ]
+    )
+    found = [(case.id, case.recording.conversation.turns[0].answer) for case in dataset]
+    assert found == [("t1", "Paid."), ("t2", "Twice.")]
+
+
+def test_calls_inside_a_span_that_calls_itself_a_model_are_found():
+    (turn,) = turns(
+        traced(
+            step(1, "CHAT_MODEL", "Pay", "Paid."),
+            model_call(2, [ASK], calling(), parent=1),
+            model_call(3, [ASK, calling(), result()], PAID, parent=1),
+        )
+    )
+    assert (turn.answer, turn.tool_calls, turn.usage["total_tokens"]) == ("Paid.", [PAY], 16)
+
+
+def test_a_call_that_only_the_next_request_recalls_is_found():
+    history = [ASK, calling(), result(), PAID, {"role": "user", "content": "Thanks"}]
+    first, second = turns(
+        traced(step(1, "CHAIN", {"messages": [ASK]}, "Paid.")),
+        traced(step(2, "CHAIN", {"messages": history}, "Bye.")),
+    )
+    assert (first.tool_calls, second.tool_calls) == ([PAY], [])
+
+
+def test_a_graph_that_is_resumed_goes_on_with_its_turn():
+    (turn,) = turns(
+        traced(step(1, "CHAIN", {"messages": [ASK]}, {"messages": [ASK, calling()]})),
+        traced(step(2, "CHAIN", {"resume": "yes"}, {"messages": [ASK, calling(), result(), PAID]})),
+    )
+    assert (turn.answer, turn.tool_calls) == ("Paid.", [PAY])
+
+
+def test_usage_that_would_lack_a_call_is_left_out():
+    (turn,) = turns(
+        traced(model_call(1, [ASK], calling())),
+        traced(model_call(2, [ASK, calling(), result()], PAID, usage=...)),
+    )
+    assert turn.usage is None
+
+
+def test_history_before_the_first_trace_is_kept_for_judges():
+    sent = [{"role": "assistant", "content": "Hello."}, ASK, calling(), result(), PAID, ASK]
+    (case,) = read_dataset([traced(model_call(1, sent, PAID))])
+    assert case.recording.conversation.history == (
+        sent[0],
+        ASK,
+        {"role": "assistant", "content": None, "tool_calls": [PAY]},
+        PAID,
+    )
+    assert case.metadata == {"greeting": "Hello.", "history": [{"asked": "Pay", "answer": "Paid."}]}
+
+
+TITLE = [{"role": "user", "content": "Write a title."}]
+
+
+@pytest.mark.parametrize(
+    ("spans", "why"),
+    [
+        ([step(1, "CHAIN", "Pay", {"step": 3, "draft": "x"})], "no answer is found.*step, draft"),
+        ([step(1, "CHAIN", "Pay", ["Pa", "id"])], "no answer is found"),
+        ([step(1, "CHAIN", "Pay", "content='Paid.' additional_kwargs={}")], "Python repr"),
+        ([step(1, "CHAIN", "<Request object at 0x7f0b>", "Paid.")], "Python repr"),
+        ([step(1, "CHAIN", "Pay", ...), model_call(2, [ASK], PAID, 1)], "has no output"),
+        ([model_call(1, [{"role": "user"} | {"content": None}], PAID)], "without its text"),
+        ([model_call(1, [ASK], PAID), model_call(2, TITLE, PAID)], "asked different things"),
+        ([model_call(1, [ASK], PAID), step(2, "CHAIN", "Pay", None)], "but another has"),
+    ],
+)
+def test_a_session_whose_question_or_answer_is_not_found_is_refused(spans, why):
+    with pytest.raises(DatasetError, match=f"row 1: session s: .*{why}"):
+        read_dataset([traced(*spans)])
+
+
+def test_an_unknown_part_in_a_trace_is_refused_or_skipped():
+    odd = {"role": "assistant", "content": [{"type": "wire_money"}]}
+    traces = [traced(model_call(1, [ASK], PAID)), traced(model_call(2, [ASK], odd), session="odd")]
+    with pytest.raises(DatasetError, match=r'row 2: .*"wire_money".*on_unknown'):
+        read_dataset(traces)
+    assert [case.id for case in read_dataset(traces, on_unknown="skip")] == ["s"]
+
+
+def test_a_call_that_was_not_captured_keeps_tool_checks_from_passing():
+    ids = {"trace_id": "t", "start_time": 1}
+    model = {"gen_ai.operation.name": "chat", "gen_ai.response.finish_reasons": ["tool_calls"]}
+    dataset = read_dataset(
+        [
+            {**ids, "span_id": "a", "attributes": {"input.value": "Pay", "output.value": "Paid."}},
+            {**ids, "span_id": "b", "parent_span_id": "a", "attributes": model},
+        ]
+    )
+    (turn,) = dataset[0].recording.conversation.turns
+    assert "content capture was off" in turn.extra["unseen_calls"]
+
+
+def test_a_tool_that_ran_in_no_conversation_is_not_passed_over():
+    loose = traced(step(5, "TOOL", {"n": 1}, "ok", name="refund"), session=None)
+    with pytest.raises(DatasetError, match=r'row 2: .*no user message, but runs "refund"'):
+        read_dataset([traced(model_call(1, [ASK], PAID)), loose])
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        {"args": [], "kwargs": {"n": 1}},
+        {"args": [], "sanitize_inputs_outputs": False, "kwargs": {"n": 1}},
+        {"kwargs": {"n": 1}},
+        {"args": [{"n": 1}], "kwargs": {}},
+    ],
+)
+def test_a_tools_arguments_are_unwrapped(wrapped):
+    (turn,) = turns(traced(step(1, "CHAIN", "Pay", "Paid."), step(2, "TOOL", wrapped, "ok", 1)))
+    assert turn.tool_calls == [PAY]
+
+
+@pytest.mark.parametrize("wrapped", [{"args": [1], "kwargs": {}}, {"input": "{'n': 1}"}])
+def test_the_models_arguments_serve_where_a_span_does_not_name_them(wrapped):
+    asking = model_call(2, [ASK], calling(), 1)
+    spans = step(1, "CHAIN", "Pay", "Paid."), asking, step(3, "TOOL", wrapped, "ok", 1)
+    assert turns(traced(*spans))[0].tool_calls == [PAY]
+
+
+@pytest.mark.parametrize(
+    ("errors", "status"),
+    [(["timed out"], "error"), (["GraphInterrupt: Pay?"], "pending"), (["timed out", None], "ok")],
+)
+def test_a_tools_span_gives_its_call_a_status_and_a_retry_counts_once(errors, status):
+    runs = [step(n, "TOOL", {"n": 1}, ..., 1) for n, _ in enumerate(errors, 2)]
+    for run, error in zip(runs, errors, strict=True):
+        run["attributes"]["tool_call_id"] = "c"
+        run["status"] = {"code": "ERROR" if error else "OK", "message": error}
+    (turn,) = turns(traced(step(1, "CHAIN", "Pay", "Wait."), *runs))
+    assert [call["status"] for call in turn.tool_calls] == [status]
+
+
+def genai_turn(*replies, **more):
+    attributes = {**llm(chat("a"), ""), "gen_ai.output.messages": json.dumps(replies), **more}
+    return read_dataset(export(span(1, attributes)))[0].recording.conversation.turns[0]
+
+
+def choice(*parts, reason="stop"):
+    parts = [{"type": "text", "content": part} if isinstance(part, str) else part for part in parts]
+    return {"role": "assistant", "parts": parts, "finish_reason": reason}
+
+
+def test_of_several_choices_the_first_is_the_answer_and_no_call_is_lost():
+    call = {"type": "tool_call", "id": "c", "name": "pay"}
+    assert genai_turn(choice("A"), choice("B")).answer == "A"
+    assert genai_turn(choice("A"), choice(call)).tool_calls == [{"name": "pay", "arguments": {}}]
+    assert genai_turn(choice("A"), choice(call), **{"gen_ai.request.choice.count": 2}).calls == []
+
+
+def test_a_call_that_the_providers_server_ran_is_read():
+    asked = {"type": "server_tool_call", "id": "c", "name": "web_search"}
+    asked["server_tool_call"] = {"type": "web_search", "query": "q"}
+    found = {"type": "server_tool_call_response", "id": "c"}
+    found["server_tool_call_response"] = {"type": "web_search", "hits": 1}
+    turn = genai_turn(choice(asked, found, "A"))
+    ((name, arguments, result),) = (call.values() for call in turn.tool_calls)
+    assert (name, arguments["query"], result["hits"], turn.answer) == ("web_search", "q", 1, "A")
+
+
+@pytest.mark.parametrize(("answer", "is_cut"), [("It is on", True), ("Sorry, try again.", False)])
+def test_an_answer_that_reached_the_token_limit_is_cut_short(answer, is_cut):
+    inner = {**llm(chat("a"), "It is on"), "gen_ai.response.finish_reasons": '["length"]'}
+    rows = export(span(1, {"input.value": "a", "output.value": answer}), span(2, inner, parent=1))
+    assert read_dataset(rows)[0].recording.conversation.turns[0].cut_short is is_cut
+
+
+def test_attributes_that_are_not_read_are_named():
+    attributes = {"ai.prompt.messages": "[]", "ai.response.text": "Hi"}
+    with pytest.raises(DatasetError, match=r"not read: ai.prompt.messages, ai.response.text"):
+        read_dataset([{"trace_id": "t", "span_id": "a", "start_time": 1, "attributes": attributes}])
+
+
+def observation(number, kind, given, returned, **more):
+    return {
+        "id": f"o{number}",
+        "traceId": "t",
+        "type": kind,
+        "name": "pay",
+        "startTime": f"2026-01-01T10:00:0{number}Z",
+        "input": json.dumps(given),
+        "output": returned,
+        **more,
+    }
+
+
+COSTS = {"model": "m", "usageDetails": {"input": 3, "input_cached": 2, "output": 3}}
+OFFERED = {"role": "tool", "content": {"type": "function", "function": {"name": "pay"}}}
+OBSERVED = [
+    observation(1, "GENERATION", [ASK, OFFERED], calling(), **COSTS),
+    observation(2, "GENERATION", [ASK, calling(), result(), OFFERED], PAID, **COSTS),
+]
+LANGFUSE = {"id": "t", "timestamp": "2026-01-01T10:00:00Z", "sessionId": "s", "input": "Pay"}
+LANGFUSE |= {"output": "Paid.", "observations": ["o1", "o2"]}
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{**LANGFUSE, "observations": OBSERVED}],
+        [{"data": OBSERVED, "meta": {}}, {"data": [LANGFUSE], "meta": {}}],
+    ],
+)
+def test_langfuse_observations_give_calls_and_tokens(rows):
+    (turn,) = turns(*rows)
+    assert (turn.tool_calls, turn.extra) == ([PAY], {"langfuse_trace_id": "t"})
+    assert turn.usage == {"input_tokens": 10, "output_tokens": 6, "total_tokens": 16, "model": "m"}
+
+
+def test_langfuse_traces_without_their_observations_have_unseen_calls():
+    assert "observations" in turns(LANGFUSE)[0].extra["unseen_calls"]
+
+
+def test_writing_back_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    with pytest.raises(SetupError, match="mlflow extra"):
+        log_to_mlflow(None)

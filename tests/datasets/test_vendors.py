@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oloproof.datasets import read_dataset, write_row
+from oloproof import read_dataset
+from oloproof.datasets import write_row
 from oloproof.model.errors import DatasetError
 
 words = st.text('ab é"{\n', min_size=1, max_size=6).map(str.strip).filter(bool)

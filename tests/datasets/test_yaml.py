@@ -1,6 +1,7 @@
 import pytest
 
-from oloproof.datasets import files, read_dataset
+from oloproof import read_dataset
+from oloproof.files import tables
 from oloproof.model.errors import DatasetError
 
 
@@ -8,7 +9,7 @@ from oloproof.model.errors import DatasetError
 def read(tmp_path):
     def read(text, encoding="utf-8"):
         (tmp_path / "d.yaml").write_bytes(text.encode(encoding))
-        return read_dataset("d.yaml", base=tmp_path)
+        return read_dataset(tmp_path / "d.yaml")
 
     return read
 
@@ -93,6 +94,6 @@ def test_aliases_cannot_get_round_the_limits(read, monkeypatch):
     chain = [f"  k{n + 1}: &k{n + 1} [*k{n}]\n" for n in range(120)]
     with pytest.raises(DatasetError, match="100 levels"):
         read("input:\n  k0: &k0 []\n" + "".join(chain))
-    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
+    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 2000)
     with pytest.raises(DatasetError, match="the limit is 2,000"):
         read(f"turns: [&a {'x' * 900}, *a, *a]")

@@ -1,6 +1,6 @@
 """Traces to conversations.
 
-`mlflow`, `otel` and `langfuse` turn each export into `spans`. `requests` finds the spans that were
-sent the user's message, `sessions` groups those into turns, and `activity` collects each turn's
-tool calls, passages and tokens.
+`mlflow`, `otel`, `langfuse` and `langsmith` turn each export into `spans`. `requests` finds the
+spans that were sent the user's message, `sessions` groups those into turns, and `turns` makes each
+turn's spans into one reply, in which `calls` lists each tool call once.
 """

@@ -7,9 +7,9 @@ import re
 from typing import Any
 
 from oloproof.datasets.native import read_id
-from oloproof.datasets.traces.spans import Kind, Span, first
-from oloproof.messages import is_message, read_usage
-from oloproof.messages.fields import embedded_json
+from oloproof.datasets.traces.spans import Kind, Span, first, handoff_tool, parsed_if_json
+from oloproof.messages import is_message, read_messages, read_usage
+from oloproof.messages.fields import as_list, embedded_json
 from oloproof.messages.parts import is_item
 from oloproof.model.words import some
 
@@ -92,11 +92,6 @@ def _fill_in_tool(span: Span, name: str, found: dict[str, Any]) -> None:
         span.call_id = read_id(first(found, *_CALL_IDS), "tool call id")
 
 
-def handoff_tool(agent: str) -> str:
-    """The name that the Agents SDK gives the tool for a handoff to this agent."""
-    return "transfer_to_" + re.sub(r"\W", "_", agent, flags=re.ASCII).lower()
-
-
 def _fill_in_retriever(span: Span, found: dict[str, Any]) -> None:
     query = first(found, "gen_ai.retrieval.query.text", "input.value", "traceloop.entity.input")
     span.inputs = parsed_if_json(query)
@@ -143,8 +138,23 @@ def _fill_in_model(span: Span, found: dict[str, Any]) -> None:
     span.usage = read_usage({key: embedded_json(value) for key, value in counts.items()}, model)
     in_response = span.outputs.get("id") if isinstance(span.outputs, dict) else None
     span.response_id = str(found.get("gen_ai.response.id") or in_response or "") or None
-    reason = str(first(found, "gen_ai.response.finish_reasons", "llm.finish_reason")).lower()
-    span.called_tools = "tool" in reason or "function" in reason
+    reasons = embedded_json(first(found, "gen_ai.response.finish_reasons", "llm.finish_reason"))
+    span.finish_reason = str(as_list(reasons)[0]).lower() if reasons else None
+    span.offered = _offered(found)
+
+
+def _offered(found: dict[str, Any]) -> Any:
+    """The definitions of the tools that a model could call."""
+    if listed := found.get("gen_ai.tool.definitions"):
+        return embedded_json(listed)
+    schemas = [
+        embedded_json(tool.get("tool.json_schema")) for tool in _numbered(found, "llm.tools.")
+    ]
+    functions = [
+        {**function, "parameters": embedded_json(function.get("parameters"))}
+        for function in _numbered(found, "llm.request.functions.")
+    ]
+    return schemas or functions or None
 
 
 def _gap(span: Span, found: dict[str, Any], events: list[str]) -> str | None:
@@ -159,11 +169,6 @@ def _gap(span: Span, found: dict[str, Any], events: list[str]) -> str | None:
     if unread:
         return f"these attributes are not read: {some(dict.fromkeys(unread))}"
     return _CAPTURE_OFF if span.kind is Kind.MODEL and span.inputs is None else None
-
-
-def parsed_if_json(value: Any) -> Any:
-    data = embedded_json(value)
-    return data if isinstance(data, dict | list | str) else value  # "42" is what someone typed.
 
 
 def _value(found: dict[str, Any], side: str) -> Any:
@@ -222,7 +227,7 @@ def _holds_messages(value: Any) -> bool:
 
 def _inputs(span: Span, found: dict[str, Any], flattened: dict[str, Any]) -> Any:
     if messages := _genai(found, "gen_ai.input.messages"):
-        return messages
+        return _with_instructions(messages, embedded_json(found.get("gen_ai.system_instructions")))
     flat = _flat_messages(flattened, "llm.input_messages.", "gen_ai.prompt.", "user")
     if not flat:
         return _whole(span, _value(found, "input"))
@@ -243,7 +248,9 @@ def _inputs(span: Span, found: dict[str, Any], flattened: dict[str, Any]) -> Any
 
 def _outputs(span: Span, found: dict[str, Any], flattened: dict[str, Any]) -> Any:
     if messages := _genai(found, "gen_ai.output.messages"):
-        return messages
+        return (
+            messages[:1] if span.kind is Kind.MODEL and _are_choices(messages, found) else messages
+        )
     value = _value(found, "output")
     # The vendor's own response has everything. The list leaves out the tools that a vendor hosts.
     if isinstance(value, dict) and (
@@ -259,6 +266,31 @@ def _outputs(span: Span, found: dict[str, Any], flattened: dict[str, Any]) -> An
     if span.kind is not Kind.MODEL and has_value and not any(m["content"] for m in flat):
         return {"answer": value, "messages": flat}
     return flat
+
+
+def _with_instructions(messages: Any, instructions: Any) -> Any:
+    """The messages after the instructions that a provider takes apart from them."""
+    if not instructions or not isinstance(messages, list):
+        return messages
+    if any(isinstance(message, dict) and message.get("role") == "system" for message in messages):
+        return messages
+    return [{"role": "system", "parts": as_list(instructions)}, *messages]
+
+
+def _are_choices(messages: Any, found: dict[str, Any]) -> bool:
+    """Whether a model's output messages are alternatives, as the conventions say that they are.
+
+    Some instrumentation splits one reply into several messages. So where nothing says that several
+    choices were asked for, messages are never dropped with a call in them.
+    """
+    if not isinstance(messages, list) or len(messages) < 2:
+        return False
+    if found.get("gen_ai.request.choice.count") not in (None, 1):
+        return True
+    if not all(isinstance(message, dict) and message.get("finish_reason") for message in messages):
+        return False
+    first_reply, *others = read_messages(messages)
+    return bool(first_reply.text) and not any(reply.calls for reply in (first_reply, *others))
 
 
 def _adk_request(request: Any) -> list[Any] | None:

@@ -17,41 +17,46 @@ import attrs
 from oloproof.datasets.traces.spans import Span
 from oloproof.messages import Message, ToolCall, ToolResult, is_message, read_message
 from oloproof.messages.fields import embedded_json, spelling
-from oloproof.messages.turns import Step
+from oloproof.messages.records import Part
 from oloproof.model.codec import digest
+from oloproof.model.conversation import NO_RESULT
 
 _TOOLS = "the tools' spans"
+_STATUSES = ("ok", "pending", "error", "denied")
+"""From the least telling to the most. Where sources differ, the more telling one holds."""
 
 
 @attrs.define(eq=False)
 class _Entry:
-    call: dict[str, Any]
-    id: str | None
+    """One call, with when it was made and the sources that have told of it."""
+
+    call: ToolCall
     time: float | None
     sources: set[object]
 
-    def fill_in(self, outcome: dict[str, Any]) -> None:
-        """Add a result or an error, unless an earlier source gave one."""
-        for key, value in outcome.items():
-            self.call.setdefault(key, value)
+    def fill_in(self, outcome: ToolCall | ToolResult) -> None:
+        """Add what a source knows of the result and the status, unless an earlier one knew it."""
+        if outcome.result is not NO_RESULT and not self.call.has_result:
+            self.call = attrs.evolve(self.call, result=outcome.result)
+        if _STATUSES.index(outcome.status) > _STATUSES.index(self.call.status):
+            self.call = attrs.evolve(self.call, status=outcome.status, error=outcome.error)
 
 
 class CallLedger:
+    """Takes every mention of a call in one turn, and gives the turn's parts in order."""
+
     def __init__(self) -> None:
         self._main: list[str | _Entry] = []
         self._others: list[_Entry] = []
         self._index: dict[Any, list[_Entry]] = collections.defaultdict(list)
         self._passed: dict[Any, int] = {}
+        self._unfinished: dict[Any, _Entry] = {}
         self.has_lost_call = False
         """Whether a tool's result was seen, and its call was not."""
 
     @property
-    def has_calls(self) -> bool:
-        return bool(self._index)
-
-    @property
     def lacks_results(self) -> bool:
-        return any("result" not in entry.call for entry in self._index.get(("any",), ()))
+        return any(not entry.call.has_result for entry in self._index.get(("any",), ()))
 
     def say(self, text: str) -> None:
         self._main.append(text)
@@ -86,7 +91,7 @@ class CallLedger:
         return None
 
     def _new(self, call: ToolCall, source: object, time: float | None) -> _Entry:
-        entry = _Entry({"name": call.name, "arguments": call.arguments}, call.id, time, {source})
+        entry = _Entry(ToolCall(call.name, call.arguments, call.id), time, {source})
         content = digest([call.name, call.arguments])
         keys = [("id", call.id), (call.id, call.name, "named"), ("name", _plain(call.name))]
         keys += [("content", content), ("any",)]
@@ -95,18 +100,20 @@ class CallLedger:
         return entry
 
     def _add_call(self, call: ToolCall, source: object, time: float | None, main: bool) -> None:
+        if (arguments := _arguments(call.arguments)) is not call.arguments:
+            call = attrs.evolve(call, arguments=arguments)
         entry = self._claim(source, (call.id, call.name, "named")) if call.id else None
         if entry is None:
             # Some instrumentation gives a call one id in the output, and another when it is resent.
             entry = self._claim(source, ("content", digest([call.name, call.arguments])))
-            if entry is not None and call.id not in (None, entry.id):
+            if entry is not None and call.id not in (None, entry.call.id):
                 self._index["id", call.id].append(entry)
         if entry is None:
             entry = self._new(call, source, time)
             (self._main if main else self._others).append(entry)
         elif entry.time is None:
             entry.time = time
-        entry.fill_in(call.outcome)
+        entry.fill_in(call)
 
     def _key_for(self, result: ToolResult) -> Any:
         """The key of the calls that a result may answer."""
@@ -127,33 +134,42 @@ class CallLedger:
         if entry is None:
             entry = self._new(ToolCall(str(result.name), {}, result.id), source, time)
             self._others.append(entry)
-        entry.fill_in(result.outcome)
+        entry.fill_in(result)
 
     def add_tool_span(self, span: Span) -> None:
-        """A tool's span says what really ran, so it overrules the messages where it knows."""
+        """Take in a tool's run. Its span overrules the messages, since it says what really ran."""
         name = str(span.tool)
         arguments = _arguments(span.inputs)
-        outcome, call_id = _outcome(span.outputs)
-        call_id = span.call_id or call_id
-        keys: list[Any] = [("content", digest([name, arguments])), ("name", _plain(name))]
+        outcome = _outcome(span)
+        call_id = span.call_id or outcome.id
+        content = digest([name, arguments])
+        keys: list[Any] = [("content", content), ("name", _plain(name))]
         if call_id is not None:
             keys.insert(0, ("id", call_id))
-        entry = self._claim(_TOOLS, *keys)
+        # A call runs again after a pause, and when a framework retries it under the same id.
+        again = self._unfinished.pop((span.call_id, content), None)
+        entry = again or self._claim(_TOOLS, *keys)
         if entry is None:
             entry = self._new(ToolCall(name, arguments, call_id), _TOOLS, span.start)
             self._others.append(entry)
-        elif isinstance(arguments, dict) and arguments:
-            entry.call["arguments"] = arguments
+        elif _says_more(arguments, entry.call.arguments):
+            entry.call = attrs.evolve(entry.call, arguments=arguments)
         if entry.time is None:
             entry.time = span.start
-        if not (span.is_secondary and "result" in entry.call):
-            entry.call.update(outcome)
-        if span.error is not None:
-            entry.call["error"] = span.error
+        if again is not None and again.call.status == "error":
+            entry.call = attrs.evolve(entry.call, status="ok", error=None)
+        if outcome.result is not NO_RESULT and not span.is_secondary:
+            entry.call = attrs.evolve(entry.call, result=outcome.result)
+        entry.fill_in(outcome)
+        if span.is_paused or (span.error is not None and span.call_id is not None):
+            self._unfinished[span.call_id, content] = entry
 
-    def steps(self) -> list[Step]:
-        """The main line in its own order, with the other calls put in by their time."""
-        timed: list[tuple[float, Step]] = []
+    def parts(self, *, is_paused: bool) -> list[Part]:
+        """The main line in its own order, with the other calls put in by their time.
+
+        In a turn that `is_paused`, a call that has not come to an end waits for approval.
+        """
+        timed: list[tuple[float, str | _Entry]] = []
         texts: list[str] = []
         time = -math.inf
         for step in self._main:
@@ -162,39 +178,76 @@ class CallLedger:
                 continue
             time = time if step.time is None else max(time, step.time)
             timed += [(time, text) for text in texts]
-            timed.append((time, step.call))
+            timed.append((time, step))
             texts = []
-        timed += [(math.inf if e.time is None else e.time, e.call) for e in self._others]
+        timed += [(math.inf if e.time is None else e.time, e) for e in self._others]
         timed.sort(key=lambda pair: pair[0])
-        return [step for _, step in timed] + list(texts)
+        parts: list[Part] = []
+        ids: set[str | None] = set()
+        for _, step in timed:
+            if isinstance(step, str):
+                parts.append(step)
+                continue
+            # A trace may give two calls one id, and they must not be taken for one again.
+            call = attrs.evolve(step.call, id=None) if step.call.id in ids else step.call
+            ids.add(call.id)
+            parts.append(_settled(call, is_paused))
+        return parts + texts
+
+
+def _settled(call: ToolCall, is_paused: bool) -> ToolCall:
+    """The call with the status that it has at the end of its turn."""
+    if call.status == "pending" and call.has_result:
+        return attrs.evolve(call, status="ok", waited=True)
+    if is_paused and call.status == "ok" and not call.has_result:
+        return attrs.evolve(call, status="pending")
+    return call
 
 
 def _plain(name: str) -> str:
-    """A handoff's span has the agent's name as it was written, and its call has it as a tool's."""
+    """A tool's name without its spelling, in which a handoff's span and its call differ."""
     return spelling(name).replace("_", "")
 
 
 def _arguments(inputs: Any) -> Any:
-    if isinstance(inputs, dict):
-        if "input_str" in inputs:  # OpenLLMetry's record of a LangChain tool.
-            return inputs.get("inputs") or embedded_json(inputs["input_str"])
-        if inputs.get("type") == "tool_call" and "args" in inputs:
-            return inputs["args"]
-        if inputs.keys() == {"args", "kwargs"} and not inputs["args"]:
-            return inputs["kwargs"]
-    return {} if inputs is None or inputs == "" else inputs
+    """A call's own arguments, out of whatever the instrumentation wrapped them in."""
+    if not isinstance(inputs, dict):
+        return {} if inputs is None or inputs == "" else inputs
+    if "input_str" in inputs:  # OpenLLMetry's record of a LangChain tool.
+        return inputs.get("inputs") or embedded_json(inputs["input_str"])
+    if inputs.get("type") == "tool_call" and "args" in inputs:
+        return inputs["args"]
+    named = inputs.get("kwargs")
+    positional = inputs.get("args")
+    if not isinstance(named, dict) or not (isinstance(positional, list) or len(inputs) == 1):
+        return inputs
+    if positional and len(positional) == 1 and isinstance(positional[0], dict):
+        return _arguments(positional[0]) | named
+    return {"args": positional, **named} if positional else named
 
 
-def _outcome(outputs: Any) -> tuple[dict[str, Any], str | None]:
-    """A tool's result and the id of its call, out of the message that LangChain wraps them in."""
-    data = outputs
-    if isinstance(data, str) and "tool_call_id" in data:
-        data = embedded_json(data)
+def _says_more(traced: Any, asked: Any) -> bool:
+    """Whether a span's arguments are those that the model asked for, as the tool then got them.
+
+    Where they lack any of the model's, they are wrapped or positional, and the model's are clearer.
+    """
+    if not isinstance(traced, dict) or not traced:
+        return False
+    return not isinstance(asked, dict) or not asked or asked.keys() <= traced.keys()
+
+
+def _outcome(span: Span) -> ToolResult:
+    """What came of a tool's run, out of the message that LangChain wraps it in."""
+    outputs = span.outputs
+    data = embedded_json(outputs) if "tool_call_id" in str(outputs) else outputs
     if isinstance(data, dict) and data.keys() == {"output", "kwargs"}:
-        outputs = data["output"]
-        data = outputs
+        outputs = data = data["output"]
+    outcome = ToolResult(NO_RESULT if outputs is None else outputs)
     if isinstance(data, dict) and is_message(data) and "tool_call_id" in str(data):
-        for part in read_message(data).parts:
-            if isinstance(part, ToolResult):
-                return part.outcome, part.id
-    return ({} if outputs is None else {"result": outputs}), None
+        results = (part for part in read_message(data).parts if isinstance(part, ToolResult))
+        outcome = next(results, outcome)
+    if span.is_paused:
+        return ToolResult(id=outcome.id, status="pending")
+    if span.error is not None:
+        return attrs.evolve(outcome, status="error", error=span.error)
+    return outcome

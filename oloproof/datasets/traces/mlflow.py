@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from oloproof.datasets.native import read_id
-from oloproof.datasets.traces.attributes import handoff_tool
-from oloproof.datasets.traces.spans import Kind, Span, nanoseconds
+from oloproof.datasets.protocol import Row
+from oloproof.datasets.traces.sessions import TraceFormat
+from oloproof.datasets.traces.spans import Kind, Span, handoff_tool, nanoseconds
 from oloproof.messages import read_usage
 from oloproof.messages.fields import embedded_json
 
@@ -21,13 +22,23 @@ _KINDS = {
 }
 
 
-def is_trace(row: dict[str, Any]) -> bool:
-    info = row.get("info")
-    return isinstance(info, dict) and "data" in row and ("trace_id" in info or "request_id" in info)
+class Mlflow(TraceFormat):
+    """One trace, with its `info` and its spans."""
+
+    name = "mlflow"
+
+    def claims(self, row: Row) -> bool:
+        info = row.get("info")
+        if not isinstance(info, dict) or "data" not in row or "input" in row:
+            return False
+        return "trace_id" in info or "request_id" in info
+
+    def spans(self, row: Row) -> Iterator[Span]:
+        return _spans(row, row.where)
 
 
-def read_spans(trace: dict[str, Any], where: str) -> Iterator[Span]:
-    """Where a key has two spellings, the second is MLflow 2's."""
+def _spans(trace: dict[str, Any], where: str) -> Iterator[Span]:
+    """A trace's spans. Where a key has two spellings, the second is MLflow 2's."""
     info = trace["info"]
     trace_id = str(info.get("trace_id") or info["request_id"])
     labels = {**(info.get("trace_metadata") or info.get("request_metadata") or {})}
@@ -68,6 +79,7 @@ def read_spans(trace: dict[str, Any], where: str) -> Iterator[Span]:
             error=error,
             kind=kind,
             tool=str(span["name"]) if kind is Kind.TOOL else None,
+            offered=embedded_json(attributes.get("mlflow.chat.tools")),
             metadata=metadata or None,
             id_key="trace_id",
         )

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans: OTLP JSON, or a flat list."""
+"""OpenTelemetry's spans: as OTLP JSON, as a flat list, or as Jaeger writes them."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from oloproof.datasets.native import read_id
+from oloproof.datasets.protocol import Row
 from oloproof.datasets.traces.attributes import fill_in
-from oloproof.datasets.traces.spans import Span, first, nanoseconds
+from oloproof.datasets.traces.sessions import TraceFormat
+from oloproof.datasets.traces.spans import Span, first, is_no_failure, nanoseconds
 
 _ENVELOPES = ("resourceSpans", "resource_spans", "batches")
+_SPAN_IDS = ("span_id", "spanId", "context")
 _SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
 _SESSIONS = (
     *("gen_ai.conversation.id", "session.id", "traceloop.association.properties.session_id"),
@@ -17,20 +20,68 @@ _SESSIONS = (
 )
 
 
-def is_export(row: dict[str, Any]) -> bool:
-    """Whether the row is an OTLP envelope, or one span."""
-    if any(isinstance(row.get(key), list) for key in _ENVELOPES):
-        return True
-    return "attributes" in row and any(key in row for key in ("span_id", "spanId", "context"))
+class OpenTelemetry(TraceFormat):
+    """An OTLP envelope, or one span with its attributes."""
+
+    name = "opentelemetry"
+
+    def claims(self, row: Row) -> bool:
+        if "attributes" in row:
+            return "input" not in row and not row.keys().isdisjoint(_SPAN_IDS)
+        return isinstance(_batches(row), list)
+
+    def spans(self, row: Row) -> Iterator[Span]:
+        if "attributes" in row:
+            yield _span(row, {}, row.where)
+        for batch in _batches(row) or ():
+            resource = _attributes(batch.get("resource") or {})
+            for scope in first(batch, *_SCOPES) or ():
+                yield from (_span(span, resource, row.where) for span in scope.get("spans") or ())
 
 
-def read_spans(row: dict[str, Any], where: str) -> Iterator[Span]:
-    if "attributes" in row:
-        yield _span(row, {}, where)
-    for batch in first(row, *_ENVELOPES) or ():
-        resource = _attributes(batch.get("resource") or {})
-        for scope in first(batch, *_SCOPES) or ():
-            yield from (_span(span, resource, where) for span in scope.get("spans") or ())
+def _batches(row: dict[str, Any]) -> Any:
+    """The batches of an envelope, which the APIs of Jaeger and Tempo put under one more key."""
+    inner = row.get("result") or row.get("trace")
+    return first(inner if isinstance(inner, dict) else row, *_ENVELOPES)
+
+
+class Jaeger(TraceFormat):
+    """A trace as Jaeger's UI downloads it and its HTTP API gives it, or one of its spans."""
+
+    name = "jaeger"
+
+    def claims(self, row: Row) -> bool:
+        return "traceID" in row and ("spans" in row or "operationName" in row)
+
+    def spans(self, row: Row) -> Iterator[Span]:
+        processes = row.get("processes") or {}
+        for span in row.get("spans", [row]):
+            process = span.get("process") or processes.get(span.get("processID")) or {}
+            yield _span(_from_jaeger(span), _tags(process.get("tags")), row.where)
+
+
+def _from_jaeger(span: dict[str, Any]) -> dict[str, Any]:
+    """The span as OpenTelemetry has it. Jaeger counts microseconds, and keeps a status in tags."""
+    tags = _tags(span.get("tags"))
+    has_failed = tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR"
+    references = sorted(span.get("references") or (), key=lambda r: r.get("refType") != "CHILD_OF")
+    parents = [one["spanID"] for one in references if one.get("traceID") == span["traceID"]]
+    logs = [_tags(log.get("fields")) for log in span.get("logs") or ()]
+    return {
+        "trace_id": span["traceID"],
+        "span_id": span["spanID"],
+        "parent_span_id": parents[0] if parents else span.get("parentSpanID"),
+        "name": span.get("operationName"),
+        "start_time": int(span["startTime"]) * 1000,
+        "end_time": (int(span["startTime"]) + int(span.get("duration") or 0)) * 1000,
+        "status": {"code": 2 if has_failed else 0, "message": tags.get("otel.status_description")},
+        "attributes": tags,
+        "events": [{"name": log.pop("event", None), "attributes": log} for log in logs],
+    }
+
+
+def _tags(tags: list[dict[str, Any]] | None) -> dict[str, Any]:
+    return {tag["key"]: tag.get("value") for tag in tags or ()}
 
 
 def _span(span: dict[str, Any], resource: dict[str, Any], where: str) -> Span:
@@ -69,6 +120,9 @@ def _error(span: dict[str, Any], found: dict[str, Any]) -> str | None:
     code = str(first(status, "code", "status_code")).upper()
     if code != "2" and not code.endswith("ERROR") and "error.type" not in found:
         return None
+    kind = str(first(found, "exception.type", "error.type"))
+    if is_no_failure(kind):
+        return kind
     why = first(status, "message", "description")
     return str(why or first(found, "exception.message", "error.type") or "error")
 

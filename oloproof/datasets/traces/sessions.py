@@ -4,20 +4,46 @@ from __future__ import annotations
 
 import bisect
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 
 from oloproof.datasets.dataset import LeftOut
-from oloproof.datasets.findings import Refusal
-from oloproof.datasets.traces.activity import TracedTurn, read_turn
+from oloproof.datasets.logs import context_of, recorded_row
+from oloproof.datasets.protocol import NativeRow, Outcome, Refusal, Row
 from oloproof.datasets.traces.requests import Request, find_requests
 from oloproof.datasets.traces.spans import Kind, Span, Unclear
-from oloproof.datasets.transcript import context, transcribe
-from oloproof.messages import Message, ToolResult, as_history, read_dialogue
-from oloproof.model.case import Case, Recording
-from oloproof.model.conversation import PARAGRAPH
+from oloproof.datasets.traces.turns import TracedTurn, instructions_in, reply_of, tools_in
+from oloproof.messages import Fold, Message, ToolResult, as_history, read_dialogue
+from oloproof.model.conversation import PARAGRAPH, user_side
+
+
+class TraceFormat:
+    """The base of the formats whose rows hold spans.
+
+    Spans may come from any number of files, in any order, and one that is sent twice counts once.
+    """
+
+    across_files = True
+
+    def spans(self, row: Row) -> Iterator[Span]:
+        """The spans in one row. Raises ValueError."""
+        raise NotImplementedError
+
+    def finish(self, spans: list[Span]) -> None:
+        """Change the spans in ways that only the whole export can decide."""
+
+    def read(self, rows: Sequence[Row]) -> Iterator[Outcome]:
+        traces: dict[str, dict[str, Span]] = {}
+        for row in rows:
+            try:
+                for span in self.spans(row.decoded()):
+                    traces.setdefault(span.trace_id, {})[span.id] = span
+            except ValueError as error:
+                yield Refusal(row.where, error)
+        self.finish([span for spans in traces.values() for span in spans.values()])
+        yield from _conversations(traces)
 
 
 @attrs.define
@@ -29,43 +55,45 @@ class _Trace:
     """Each turn that it has a request of, after the time of the first such."""
 
 
-class Traces:
-    """Gathers spans from any number of files, in any order. A span sent twice counts once."""
+def _conversations(by_trace: dict[str, dict[str, Span]]) -> Iterator[Outcome]:
+    """Each conversation in order of time, and then the traces that are part of none."""
+    _drop_echoes(by_trace)
+    traces_tools = any(span.tool for spans in by_trace.values() for span in spans.values())
+    traces: dict[str, _Trace] = {}
+    requests: list[Request] = []
+    for trace_id, spans in by_trace.items():
+        if spans:
+            traces[trace_id], found = _read_trace(spans)
+            requests += found
+    requests.sort(key=lambda request: (request.span.start, request.span.trace_id))
+    grouping = _Grouping()
+    for request in requests:
+        grouping.add(request, traces[request.span.trace_id])
+    loose = [trace for trace in traces.values() if not grouping.place_spans(trace)]
+    called: set[str] = set()
+    for name, turns in grouping.conversations.items():
+        outcome = grouping.problems.get(name) or _native_row(name, turns, traces_tools)
+        if isinstance(outcome, NativeRow):
+            called.update(c.name for turn in outcome["conversation"].turns for c in turn.calls)
+        yield outcome
+    for trace in loose:
+        yield _without_conversation(trace.spans, called)
 
-    def __init__(self) -> None:
-        self._spans: dict[str, dict[str, Span]] = {}
 
-    def add(self, span: Span) -> None:
-        self._spans.setdefault(span.trace_id, {})[span.id] = span
-
-    def cases(self) -> Iterator[tuple[str, Case] | LeftOut | Refusal]:
-        """Each conversation with its place, in order of time, and what gave none."""
-        _drop_echoes(self._spans)
-        traces: dict[str, _Trace] = {}
-        requests: list[Request] = []
-        while self._spans:
-            trace_id, spans = self._spans.popitem()
-            if spans:
-                traces[trace_id], found = _read_trace(spans)
-                requests += found
-        requests.sort(key=lambda request: (request.span.start, request.span.trace_id))
-        grouping = _Grouping()
-        for request in requests:
-            grouping.add(request, traces[request.span.trace_id])
-        del requests
-        while traces:
-            trace_id, trace = traces.popitem()
-            if not grouping.place_spans(trace):
-                gaps = (span.gap for span in trace.spans if span.gap)
-                why = next((f": {gap}" for gap in gaps), "")
-                where = trace.spans[0].where
-                yield LeftOut(where=where, why=f"trace {trace_id} has no user message{why}")
-        for name in list(grouping.conversations):
-            yield _case(name, grouping.conversations.pop(name), grouping.problems.get(name))
+def _without_conversation(spans: list[Span], called: set[str]) -> LeftOut | Refusal:
+    """Leave out other traffic, such as a health check. Refuse what may be the assistant's work."""
+    why = f"trace {spans[0].trace_id} has no user message"
+    for span in spans:
+        if span.gap or span.kind is Kind.MODEL:
+            return Refusal(span.where, Unclear(f"{why}: {span.gap or 'a model was called in it'}"))
+        if span.tool is not None and span.tool not in called:
+            advice = "export the whole turn, and give its spans a session id"
+            return Refusal(span.where, Unclear(f'{why}, but runs "{span.tool}"; {advice}'))
+    return LeftOut(where=spans[0].where, why=why)
 
 
 def _drop_echoes(traces: dict[str, dict[str, Span]]) -> None:
-    """Anthropic's client adds a span of its own, with no messages, for a call that has one."""
+    """Ignore the second span, with no messages, that Anthropic's client adds for each call."""
     answers = [span for spans in traces.values() for span in spans.values() if span.response_id]
     recorded = {span.response_id for span in answers if span.inputs}
     for span in answers:
@@ -81,6 +109,8 @@ def _read_trace(spans: dict[str, Span]) -> tuple[_Trace, list[Request]]:
     session = next((span.session for span in ordered if span.session), None)
     requests = find_requests(ordered, spans)
     for span in ordered:
+        if not all(child in spans for child in span.children):
+            span.unseen = "some of the trace's observations or runs are missing; export them too"
         if span.problem:
             requests = [Request(span, session, None, problem=Unclear(span.problem))]
     if not requests and session is not None:
@@ -97,8 +127,8 @@ class _Grouping:
 
     def __init__(self) -> None:
         self.conversations: dict[str, list[TracedTurn]] = {}
-        self.problems: dict[str, tuple[str, str]] = {}
-        """For a conversation that lacks a turn: where that turn is, and why it was not read."""
+        self.problems: dict[str, Refusal] = {}
+        """For a conversation that lacks a turn, why that turn was not read."""
         self._awaiting: dict[Any, collections.deque[TracedTurn]] = {}
 
     def add(self, request: Request, trace: _Trace) -> None:
@@ -107,7 +137,10 @@ class _Grouping:
         if before is not None and before.requests[0].session != request.session:
             before = None
         turn = self._continued(request) if before is None else before
-        if turn is not None and not (turn is before and _speaks_again(before, request)):
+        if turn is not None and request.tail and request.tail[-1].approval is not None:
+            turn = TracedTurn(turn.conversation, turn.asked, [request], request.tail[-1].approval)
+            self.conversations[turn.conversation].append(turn)
+        elif turn is not None and not (turn is before and _speaks_again(before, request)):
             turn.requests.append(request)
         elif request.tail and not request.questions:
             return  # The turn that it goes on with is from before the export.
@@ -175,7 +208,8 @@ class _Grouping:
         silent = [span for span in trace.spans if span.kind is Kind.MODEL and not span.inputs]
         if silent and root.kind not in (Kind.TOOL, Kind.RETRIEVER, Kind.ASIDE):
             why = silent[0].gap or "a model call was recorded without its messages"
-            self.problems[turns[0].conversation] = (root.where, why)
+            name = turns[0].conversation
+            self.problems[name] = Refusal(root.where, Unclear(f"session {name}: {why}"))
             return True
         if Kind.TOOL in kinds and place:
             turns[place - 1].spans += trace.spans
@@ -226,39 +260,42 @@ def _turn_before(request: Request, question: str | None) -> list[Message] | None
     return None
 
 
-def _case(
-    name: str, traced: list[TracedTurn], problem: tuple[str, str] | None
-) -> tuple[str, Case] | LeftOut | Refusal:
-    if problem is not None:
-        return LeftOut(where=problem[0], why=f"session {name}: {problem[1]}")
-    retrieves = any(span.kind is Kind.RETRIEVER for turn in traced for span in turn.spans)
-    turns = []
+def _native_row(name: str, traced: list[TracedTurn], traces_tools: bool) -> NativeRow | Refusal:
+    """`traces_tools` says whether any trace of the export has a tool's span."""
+    spans = [span for turn in traced for span in turn.spans]
+    retrieves = any(span.kind is Kind.RETRIEVER for span in spans)
+    fold = Fold()
     errors = {}
-    for index, turn in enumerate(traced, 1):
-        where = turn.requests[0].span.where
-        if len(turn.spans) > 1:
-            turn.spans.sort(key=lambda span: (span.start, span.id))
+    for turn in traced:
+        turn.spans.sort(key=lambda span: (span.start, span.id))
         try:
-            turns.append(read_turn(turn, index, retrieves=retrieves))
+            reply = reply_of(turn, retrieves=retrieves, traces_tools=traces_tools)
+            said = turn.asked if turn.approval is None else {"approve": turn.approval}
+            fold.add(reply, **user_side(said), latency=turn.latency)
         except Unclear as unclear:
             # Without that turn, the others would be a conversation that nobody had.
-            return LeftOut(where=where, why=f"session {name}: {unclear}")
+            return Refusal(turn.requests[0].span.where, Unclear(f"session {name}: {unclear}"))
         except ValueError as error:
-            return Refusal(where, error)
+            return Refusal(turn.requests[0].span.where, error)
         if (failure := turn.requests[-1].error) is not None:
-            errors[index] = failure
+            errors[len(fold.turns)] = failure
     span = traced[0].requests[0].span
     metadata, history = _before_first_turn(traced[0])
-    given, conversation = transcribe(turns, errors, history)
-    if not given["turns"]:
-        why = f"session {name} has no user message, and {conversation.ended}"
-        return LeftOut(where=span.where, why=why)
-    artifacts = {}
+    row = recorded_row(
+        fold.turns,
+        fold.errors | errors,
+        history=history,
+        instructions=instructions_in(traced[0]),
+        tools=tools_in(spans),
+    )
+    if not row["input"]["turns"]:
+        why = f"session {name} has no user message, and {row['conversation'].ended}"
+        return Refusal(span.where, Unclear(why))
     if span.id_key == "trace_id":
         # A turn that failed is not in the conversation, but its trace can still take a verdict.
-        artifacts["trace_ids"] = [turn.requests[0].span.trace_id for turn in traced]
-    recording = Recording(conversation=conversation, artifacts=artifacts)
-    return span.where, Case(id=name, input=given, metadata=metadata, recording=recording)
+        trace_ids = [turn.requests[0].span.trace_id for turn in traced]
+        row["recording"] = {"artifacts": {"trace_ids": trace_ids}}
+    return NativeRow(span.where, {"id": name, "metadata": metadata, **row})
 
 
 def _before_first_turn(turn: TracedTurn) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -285,7 +322,7 @@ def _before_first_turn(turn: TracedTurn) -> tuple[dict[str, Any], list[dict[str,
         if message.text or not message.calls
     ]
     dialogue = read_dialogue([*instructions, *said])
-    metadata = {**context(dialogue), **labels}
+    metadata = {**context_of(dialogue), **labels}
     if dialogue.turns:
         metadata["history"] = [{"asked": t.asked, "answer": t.answer} for t in dialogue.turns]
     return metadata, as_history(earlier)

@@ -1,12 +1,20 @@
-"""A span as every exporter's comes out."""
+"""One record for the spans of every tracing tool."""
 
 from __future__ import annotations
 
 import datetime
 import enum
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
+
+from oloproof.messages import UnknownShape
+from oloproof.messages.fields import embedded_json
+
+_NO_FAILURE = re.compile(r"GraphInterrupt|\bInterrupt\(value=|ApprovalRequired|ParentCommand")
+"""The exceptions with which LangGraph and Pydantic AI pause for a person, or hand off."""
 
 
 class Kind(enum.Enum):
@@ -19,16 +27,20 @@ class Kind(enum.Enum):
     """An agent, a chain, or a function of the application's."""
 
 
-class Unclear(ValueError):
-    """A trace that is well formed, but does not show what was said. Its session is left out."""
+class Unclear(UnknownShape):
+    """A trace that is well formed, but does not show what was said."""
 
 
 @attrs.define(kw_only=True)
 class Span:
+    """One step of a request: a model call, a tool's run, or a function of the application's."""
+
     where: str
     trace_id: str
     id: str
     parent: str | None = None
+    children: Sequence[str] = ()
+    """The ids of the spans that it says are inside it, by which a partial export is noticed."""
     session: str | None = None
     start: int
     """Nanoseconds since 1970, like `end`."""
@@ -44,8 +56,12 @@ class Span:
     call_id: str | None = None
     usage: dict[str, Any] | None = None
     response_id: str | None = None
-    called_tools: bool = False
-    """Whether a model's finish reason says that it did."""
+    finish_reason: str | None = None
+    """Why a model stopped, in its vendor's word."""
+    offered: Any = None
+    """The definitions of the tools that a model was offered, where they are not in `inputs`."""
+    is_paused: bool = False
+    """Whether it stopped to wait for a person, which tracing tools record as an error."""
     is_secondary: bool = False
     """Whether the messages of model calls are the better source, where they hold the same."""
     gap: str | None = None
@@ -57,6 +73,16 @@ class Span:
     metadata: dict[str, Any] | None = None
     id_key: str = "otel_trace_id"
     """The key of `Turn.extra` for the trace's id. Verdicts go back to MLflow by `trace_id`."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.error is not None and (signal := _NO_FAILURE.search(self.error)):
+            self.is_paused = signal[0] != "ParentCommand"
+            self.error = None
+
+
+def is_no_failure(error: str) -> bool:
+    """Whether a recorded error is only a framework's way to pause or to hand off."""
+    return _NO_FAILURE.search(error) is not None
 
 
 def nanoseconds(time: Any) -> int:
@@ -76,3 +102,14 @@ def first(data: dict[str, Any], *keys: str) -> Any:
         if (value := data.get(key)) is not None and value != "":
             return value
     return None
+
+
+def parsed_if_json(value: Any) -> Any:
+    """The data in a recorded input or output that is JSON. Other text stays as it is."""
+    data = embedded_json(value)
+    return data if isinstance(data, dict | list | str) else value  # "42" is what someone typed.
+
+
+def handoff_tool(agent: str) -> str:
+    """The name that the Agents SDK gives the tool for a handoff to this agent."""
+    return "transfer_to_" + re.sub(r"\W", "_", agent, flags=re.ASCII).lower()

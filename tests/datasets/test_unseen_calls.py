@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from oloproof.datasets import read_dataset
+from oloproof import evaluate, read_dataset
+from oloproof.evaluators import ToolNotCalled
 from oloproof.model.errors import DatasetError
 
 ASK = {"role": "user", "content": "Hi"}
@@ -66,6 +67,31 @@ def test_a_call_that_is_not_read_is_marked(row):
 )
 def test_what_is_no_further_call_is_not_marked(row):
     assert "unseen_calls" not in only_turn(row).extra
+
+
+@pytest.mark.parametrize(
+    ("row", "can_pass"),
+    [
+        ({"messages": [ASK, REPLY]}, True),
+        (TURN, False),
+        ({**TURN, "tool_calls": ""}, True),
+        ({"turns": [{"user": "Hi", "assistant": "Ho"}]}, False),
+        ({"turns": [{"user": "Hi", "assistant": "Ho", "tool_calls": []}]}, True),
+        ({"input": "Hi", "actual_output": "Ho"}, False),
+        ({"input": "Hi", "actual_output": "Ho", "tools_called": []}, True),
+        ({"turns": [ASK, REPLY]}, False),
+        ({"turns": [ASK, {**REPLY, "tools_called": []}]}, True),
+        ({"user_input": "Hi", "response": "Ho"}, False),
+        ({"instruction": "Hi", "output": "Ho"}, False),
+        (traced({"answer": "Ho"}), False),
+        (traced({"answer": "Ho", "tool_calls": []}), True),
+        (traced({"messages": [ASK, REPLY]}), True),
+        (traced("Ho", **{"openinference.span.kind": "LLM"}), True),
+    ],
+)
+def test_a_tool_is_only_known_not_to_be_called_where_the_format_would_show_it(row, can_pass):
+    result = evaluate(system=None, dataset=[row], evaluators=[ToolNotCalled(name="refund")])
+    assert result.metrics[0].estimate == (1 if can_pass else None)
 
 
 def test_a_table_row_with_a_list_and_a_named_call_has_both():

@@ -1,6 +1,6 @@
 import pytest
 
-from oloproof.datasets import read_dataset
+from oloproof import read_dataset
 from oloproof.model.errors import DatasetError
 
 
@@ -131,6 +131,29 @@ def test_native_fields_a_greeting_and_an_image():
     assert (case.key, case.group_id, case.expected) == (("3", 1), "4", 5)
     assert (case.script, case.metadata) == (["See\n[image_url]"], {"greeting": "Welcome"})
     assert case.recording.error == "lost"
+
+
+def test_the_reply_may_stand_beside_the_messages():
+    (case,) = read_dataset([{"messages": [user("a")], "response": "b"}])
+    assert [turn.answer for turn in case.recording.conversation.turns] == ["b"]
+    with pytest.raises(DatasetError, match='"answer" may be the reference or the reply'):
+        read_dataset([{"messages": [user("a")], "answer": "b"}])
+
+
+def test_a_log_says_what_the_assistant_had_unless_its_list_of_tools_is_not_whole():
+    def read(*names):
+        tools = [{"type": "function", "function": {"name": name}} for name in names]
+        return read_dataset([{"messages": OPENAI, "tools": tools}])[0].recording.conversation
+
+    said = read("weather", "pay")
+    assert (said.tools, said.instructions) == ({"weather": None, "pay": None}, "Be brief.")
+    assert read("pay").tools is read("weather", "transfer_to_billing").tools is None
+
+
+def test_calls_with_no_user_are_not_left_out():
+    rows = [{"messages": OPENAI}, {"messages": [assistant(None, tool_calls=[call("c", "Oslo")])]}]
+    with pytest.raises(DatasetError, match=r"row 2: the assistant calls tools"):
+        read_dataset(rows)
 
 
 def test_a_label_on_a_message_is_kept_and_is_not_what_was_said():

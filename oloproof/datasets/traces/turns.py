@@ -1,4 +1,4 @@
-"""One turn out of its spans: what was said and called, what was retrieved, and the tokens."""
+"""One reply out of a turn's spans: what was said, called and retrieved, and the tokens used."""
 
 from __future__ import annotations
 
@@ -9,13 +9,19 @@ from typing import Any
 import attrs
 
 from oloproof.datasets.traces.calls import CallLedger
-from oloproof.datasets.traces.payloads import Output, read_output, request_messages
-from oloproof.datasets.traces.requests import Request
+from oloproof.datasets.traces.requests import Output, Request, read_output, request_messages
 from oloproof.datasets.traces.spans import Kind, Span, Unclear, first
-from oloproof.datasets.transcript import key_with_unread_calls
-from oloproof.messages import Message, UnknownShape, after_last_user, total_usage
-from oloproof.messages.turns import retrieval_of, turn_of
-from oloproof.model.conversation import UNSEEN_CALLS, Turn
+from oloproof.messages import (
+    Message,
+    Reply,
+    UnknownShape,
+    after_last_user,
+    key_with_calls,
+    read_message,
+    read_tools,
+    retrieval_of,
+)
+from oloproof.model.conversation import PARAGRAPH
 
 _WRAP = "give each turn a span with the user's message and the answer"
 
@@ -27,44 +33,102 @@ class TracedTurn:
     conversation: str
     asked: str | None
     requests: list[Request]
+    approval: bool | None = None
+    """The user's answer to pending calls, if the turn is that. `asked` is then the last message."""
     spans: list[Span] = attrs.Factory(list)
     recalled: list[Message] | None = None
     """This turn as the next one's request has it in its history."""
 
+    @property
+    def latency(self) -> float | None:
+        start = self.requests[0].span.start
+        end = self.requests[-1].span.end
+        return (end - start) / 1e9 if end is not None and end >= start else None
 
-def read_turn(traced: TracedTurn, index: int, *, retrieves: bool) -> Turn:
-    """`retrieves` says whether the session traces its retrievals. Raises ValueError."""
-    begun = traced.requests[0].span
+
+def reply_of(traced: TracedTurn, *, retrieves: bool, traces_tools: bool) -> Reply:
+    """The assistant's side of a turn. Raises ValueError.
+
+    `retrieves` and `traces_tools` say whether retrievals and tools get spans at all, so that a
+    turn without such a span had none.
+    """
     last = traced.requests[-1]
     for request in traced.requests:
         if request.problem:
             raise request.problem
     if last.error is not None:
-        return Turn(index=index, asked=traced.asked)
+        return Reply([])
     if last.output_problem:
         raise last.output_problem
-    end = last.span.end
-    known: dict[str, Any] = {
-        "index": index,
-        "asked": traced.asked,
-        "extra": {last.span.id_key: last.span.trace_id},
-        "latency": (end - begun.start) / 1e9 if end is not None and end >= begun.start else None,
-        "retrieval": _retrieval(traced) if retrieves else None,
-    }
-    output = last.output
-    has_messages = output.reply or output.record or last.tail or traced.recalled
-    hints_at_calls = output.unread or begun.unseen or begun.called_tools
-    if len(traced.spans) == 1 and begun.has_outputs and not has_messages and not hints_at_calls:
-        return Turn(answer=output.answer, usage=begun.usage, **known)
     tree = _Tree(traced.spans)
     _check_answer(traced, tree)
     ledger = _ledger(traced, tree)
-    turn = turn_of(ledger.steps(), usage=_usage(traced, tree), **known)
-    if unseen := _why_unseen(turn, ledger, traced, tree):
-        turn.extra[UNSEEN_CALLS] = unseen
-    if isinstance(output.answer, str | None):
-        return turn
-    return attrs.evolve(turn, answer=output.answer, call_positions=())
+    message = Message("assistant", ledger.parts(is_paused=_is_paused(traced)))
+    if (final := _final_message(last, tree, message.text)) is not None:
+        message.finish_reason = final.finish_reason
+        message.refusal = final.refusal
+        message.structured = final.structured
+    output = last.output
+    has_messages = bool(output.reply or output.record) or any(s.outputs for s in tree.models)
+    return Reply(
+        [message],
+        usages=_usages(traced, tree),
+        answer=None if isinstance(output.answer, str) else output.answer,
+        retrieval=_retrieval(traced) if retrieves else None,
+        calls_reported=traces_tools or has_messages,
+        unseen_calls=_why_unseen(message, ledger, traced, tree),
+        extra={last.span.id_key: last.span.trace_id},
+    )
+
+
+def _is_paused(traced: TracedTurn) -> bool:
+    """Whether the turn's last request ended by waiting for a person."""
+    last = traced.requests[-1]
+    if last.output.beside.get("__interrupt__"):
+        return True
+    return any(span.is_paused and span.trace_id == last.span.trace_id for span in traced.spans)
+
+
+def _final_message(last: Request, tree: _Tree, answer: str | None) -> Message | None:
+    """The model's message that the answer ends with, which says whether it was cut short."""
+    span = last.span
+    reply = last.output.reply
+    if not reply and tree.models:
+        span = tree.models[-1]
+        reply = _messages_in(span)
+        if not reply or not (answer or "").rstrip().endswith((reply[-1].text or "\0").strip()):
+            return None
+    final = reply[-1] if reply else Message("assistant", [])
+    return attrs.evolve(final, finish_reason=final.finish_reason or span.finish_reason)
+
+
+def instructions_in(traced: TracedTurn) -> str | None:
+    """The system prompt of the turn's request, or else of the last model call that it made."""
+    models = [span for span in traced.spans if span.kind is Kind.MODEL]
+    for span in (traced.requests[-1].span, *models[-1:]):
+        inputs = span.inputs if isinstance(span.inputs, dict) else {}
+        with contextlib.suppress(ValueError):
+            apart = first(inputs, "system", "instructions")
+            sent = request_messages(span.inputs)
+            if apart:
+                sent = [read_message({"role": "system", "content": apart}), *sent]
+            if texts := [m.text for m in sent if m.role == "system" and m.text]:
+                return PARAGRAPH.join(texts)
+    return None
+
+
+def tools_in(spans: list[Span]) -> dict[str, Any] | None:
+    """The tools that any model was offered in these spans. None if no span records that."""
+    tools: dict[str, Any] = {}
+    before = None
+    for span in spans:
+        if span.kind is Kind.MODEL:
+            inputs = span.inputs if isinstance(span.inputs, dict) else {}
+            offered = span.offered or inputs.get("tools")
+            if offered and offered != before:
+                tools |= read_tools(offered) or {}
+                before = offered
+    return tools or None
 
 
 class _Tree:
@@ -78,7 +142,7 @@ class _Tree:
         return self._spans.get((span.trace_id, span.parent or ""))
 
     def layer(self, span: Span) -> int:
-        """Model spans that lie equally deep record different calls, so they are one source."""
+        """How many model spans enclose this one. Spans of one layer never record the same call."""
         return len(list(self.models_around(span)))
 
     def models_around(self, span: Span) -> Iterator[Span]:
@@ -124,14 +188,6 @@ def _said(output: Output) -> str:
     return output.answer if isinstance(output.answer, str) else ""
 
 
-def _since_question(messages: list[Message], asked: str | None) -> list[Message]:
-    """The part of an agent's state that follows the question. The agent may add "user" notes."""
-    for number in range(len(messages), 0, -1):
-        if messages[number - 1].role == "user" and messages[number - 1].text == asked:
-            return messages[number:]
-    return after_last_user(messages)
-
-
 def _ledger(traced: TracedTurn, tree: _Tree) -> CallLedger:
     """Every mention of a call in the turn. Each `object()` stands for a source of its own."""
     ledger = CallLedger()
@@ -154,9 +210,9 @@ def _ledger(traced: TracedTurn, tree: _Tree) -> CallLedger:
     _add_outputs(ledger, inner, tree)
     for request in traced.requests:
         ledger.add(request.tail, object(), request.span.start - 1)
-        ledger.add(_since_question(request.output.record or [], traced.asked), object(), None)
+        ledger.add(after_last_user(request.output.record or [], traced.asked), object(), None)
         if request.span.kind is not Kind.MODEL:
-            ledger.add(_since_question(request.output.reply or [], traced.asked), object(), None)
+            ledger.add(after_last_user(request.output.reply or [], traced.asked), object(), None)
     ledger.add(traced.recalled or [], object(), None)
     for span in traced.spans:
         if span.kind is Kind.TOOL and not _is_same_run(tree.parent(span), span):
@@ -190,7 +246,8 @@ def _add_outputs(ledger: CallLedger, inner: list[Span], tree: _Tree) -> None:
             reply = read_output(span.outputs).reply
         except Unclear:
             reply = None
-            span.called_tools = span.called_tools or "call" in str(span.outputs).lower()
+            if "call" in str(span.outputs).lower():
+                span.finish_reason = "tool_calls"
         ledger.add(reply or [], tree.layer(span), span.start)
         is_whole = is_whole and reply is not None
     if not is_whole:
@@ -198,6 +255,7 @@ def _add_outputs(ledger: CallLedger, inner: list[Span], tree: _Tree) -> None:
 
 
 def _add_inputs(ledger: CallLedger, models: list[Span]) -> None:
+    """Take in the calls and results that were sent to these models since the user spoke."""
     for span in models:
         with contextlib.suppress(Unclear):
             sent = request_messages(span.inputs)
@@ -208,37 +266,38 @@ def _add_inputs(ledger: CallLedger, models: list[Span]) -> None:
 def _messages_in(span: Span) -> list[Message]:
     try:
         output = read_output(span.outputs)
-    except UnknownShape:
-        raise
-    except ValueError:
+    except ValueError as error:
+        if isinstance(error, UnknownShape) and not isinstance(error, Unclear):
+            raise
         return []  # A step of the application's may return anything.
     return after_last_user(output.reply or output.record or [])
 
 
-def _why_unseen(turn: Turn, ledger: CallLedger, traced: TracedTurn, tree: _Tree) -> str | None:
+def _why_unseen(reply: Message, ledger: CallLedger, traced: TracedTurn, tree: _Tree) -> str | None:
     """Why the turn may have called tools that are not among its calls."""
     if unseen := next((span.unseen for span in traced.spans if span.unseen), None):
         return unseen
-    unread = [pair for request in traced.requests for pair in request.output.unread]
-    if key := key_with_unread_calls([turn], unread):
-        return f'the output\'s "{key}" holds a call of unknown shape; list calls under "tool_calls"'
+    read = {call.name for call in reply.calls}
+    for request in traced.requests:
+        if key := key_with_calls(request.output.beside, read):
+            return f'the output\'s "{key}" holds a call of unknown shape; put it in "tool_calls"'
     if any(span.kind is Kind.TOOL for span in traced.spans):
         return None
     if ledger.has_lost_call:
         return "the trace has a tool's result, but not its call"
-    if ledger.has_calls:
+    if read:
         return None
     for span in tree.models:
-        if span.called_tools:
+        if any(word in (span.finish_reason or "") for word in ("tool", "function")):
             why = f": {span.gap}" if span.gap else ""
             return f"a model called a tool, but the call was not recorded{why}"
     return None
 
 
-def _usage(traced: TracedTurn, tree: _Tree) -> dict[str, Any] | None:
-    """The tokens of every model call, or None if any of them did not report its own."""
+def _usages(traced: TracedTurn, tree: _Tree) -> list[dict[str, Any] | None]:
+    """The tokens of each model call, counted once however many spans record that call."""
     if not tree.models:
-        return total_usage([request.span.usage for request in traced.requests])
+        return [request.span.usage for request in traced.requests]
     outer = {id(around) for span in tree.models for around in tree.models_around(span)}
     usages = []
     for span in tree.models:
@@ -248,7 +307,7 @@ def _usage(traced: TracedTurn, tree: _Tree) -> dict[str, Any] | None:
         if layers or span.error is None:
             same = [u for u in layers if u.get("total_tokens") == layers[0].get("total_tokens")]
             usages.append(max(same, key=len, default=None))
-    return total_usage(usages)
+    return usages
 
 
 def _retrieval(traced: TracedTurn) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from oloproof.datasets import read_dataset
+from oloproof import read_dataset
 
 PAY = {"name": "pay", "arguments": {"n": 1}}
 HI = {"role": "user", "parts": [{"text": "Hi"}]}
@@ -52,10 +52,12 @@ EVENT = {"author": "a", "content": {"parts": [{"functionCall": {"name": "pay", "
             {"turns": ["Hi", "Hi"]},
             {"turns": [{"tools": [PAY]}, {"tools": []}], "tools": [PAY], "state": {"paid": 1}},
         ),
+        ({"scenario": "Pay", "name": "one"}, {"goal": "Pay"}, None),
+        ({"instruction": "Sum up.", "input": "", "id": 1}, {"turns": ["Sum up."]}, None),
         (
-            {"name": "a", "data": [{"query": "Hi", "reference": "Ho"}]},
-            {"turns": ["Hi"]},
-            {"turns": [{"answer": "Ho"}], "answer": "Ho"},
+            {"instruction": "Sum up.", "input": "Text", "output": "T", "history": [["Hi", "Ho"]]},
+            {"turns": ["Hi", "Sum up.\n\nText"]},
+            None,
         ),
     ],
 )

@@ -1,0 +1,135 @@
+"""What a dataset format is, and what passes between it and the reader.
+
+The reader turns every source into rows, asks each format whether it claims a row, and gives each
+format the rows that it claimed. The format yields native rows. Ours and a plugin's are alike.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from oloproof.datasets.dataset import LeftOut
+from oloproof.messages import is_message
+from oloproof.messages.fields import embedded_json, spelling
+
+_LISTS = {"traces", "data", "cases", "tests", "goldens", "samples", "scripts", "conversations"}
+_LISTS |= {"runs"}
+_ABOUT_A_LIST = {"name", "title", "description", "version"}
+_ABOUT_A_PAGE = {"meta", "next_page_token", "cursors", "total", "limit", "offset", "errors"}
+
+
+class Row(dict[str, Any]):
+    """One object of a JSON or YAML file, or one line of a table, which knows where it stands."""
+
+    __slots__ = ("array", "is_text", "where")
+
+    def __init__(self, where: str, fields: Any, *, is_text: bool = False, array: int = 0) -> None:
+        super().__init__(fields)
+        self.where = where
+        """Its file and line, which begin every message about it."""
+        self.is_text = is_text
+        """Whether it is from a CSV file or a sheet, where every value is text."""
+        self.array = array
+        """Which of its file's JSON arrays it is in, counting from 1, or 0 if it is in none."""
+
+    @property
+    def names(self) -> frozenset[str]:
+        """Its keys in one spelling, so that `traceId` and `Trace ID` are both `trace_id`."""
+        return _names(tuple(self))
+
+    def decoded(self) -> Row:
+        """A line of a table as a JSON file would have it: no empty cells, and JSON as data."""
+        if not self.is_text:
+            return self
+        row = Row(self.where, {})
+        for name, cell in self.items():
+            if cell:
+                row[name] = embedded_json(cell) if cell.startswith(("[", "{", '"')) else cell
+            if cell.startswith(("[{'", "{'")):
+                raise ValueError(f'"{name}" holds a Python repr, not JSON; save it as JSON Lines')
+        return row
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(keys: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(map(spelling, keys))
+
+
+class NativeRow(Row):
+    """A native row that a format built from JSON data, with the place that it came from.
+
+    A plain mapping does as well, but is copied and checked first. Here `conversation` may be a
+    `Conversation`, which saves writing it out only to read it again.
+    """
+
+    __slots__ = ()
+
+
+class Refusal(Exception):
+    """A conversation that cannot be read. A format yields one, so that it can go on to the next."""
+
+    def __init__(self, where: str, error: ValueError) -> None:
+        super().__init__(where, error)
+        self.where = where
+        self.error = error
+
+
+Outcome = NativeRow | LeftOut | Refusal
+
+
+class DatasetFormat(Protocol):
+    """A way to read rows of one shape."""
+
+    @property
+    def name(self) -> str:
+        """What `format=` and `oloproof dataset` call it."""
+
+    def claims(self, row: Row) -> bool:
+        """Whether the row has keys that only this format has. It must not change the row."""
+
+    def read(self, rows: Sequence[Row]) -> Iterable[Any]:
+        """Yield native rows for the rows of one file that this format claimed.
+
+        A format whose `across_files` is true gets the rows of all the files at once.
+        """
+
+
+class RowFormat:
+    """The base of the formats in which one row is one case."""
+
+    def read(self, rows: Sequence[Row]) -> Iterator[Outcome]:
+        for row in rows:
+            try:
+                native = self.convert(row.decoded())
+            except ValueError as error:
+                yield Refusal(row.where, error)
+                continue
+            if native is None:
+                yield LeftOut(where=row.where, why="no user message")
+            else:
+                yield NativeRow(row.where, native)
+
+    def convert(self, row: Row) -> dict[str, Any] | None:
+        """The native row, or None if the user never spoke. Raises ValueError."""
+        raise NotImplementedError
+
+
+def listed_rows(row: dict[str, Any]) -> list[Any] | None:
+    """The rows in an object that only lists them, such as a page of an API's results."""
+    names = _names(tuple(row))
+    if names.isdisjoint(_LISTS) and "eval_cases" not in names:
+        return None
+    lists = {spelling(key): value for key, value in row.items() if isinstance(value, list)}
+    if "eval_cases" in lists:  # An eval set of Google ADK's.
+        return lists["eval_cases"]
+    if "traces" in lists and names.isdisjoint(("input", "turns", "messages", "conversations")):
+        return lists["traces"]  # What `mlflow traces search` prints, or a session of Langfuse's.
+    keys = names - _ABOUT_A_LIST - _ABOUT_A_PAGE
+    items = lists.get(min(keys)) if len(keys) == 1 else None
+    if not items or not isinstance(items[0], dict) or is_message(items[0]):
+        return None
+    if "conversations" in keys and {"from", "value"} & _names(tuple(items[0])):
+        return None  # These are ShareGPT's messages, even if they are malformed.
+    return items
