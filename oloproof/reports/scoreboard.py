@@ -10,6 +10,8 @@ from oloproof.model.result import Metric, Result
 from oloproof.model.run import Arm
 from oloproof.reports import wording
 
+MISSING = "*"
+"""Marks an estimate that stands without its interval, where some values are missing."""
 _UNKNOWN = "-"
 _SPENDING: dict[str, tuple[str, Callable[[float], str]]] = {
     "cost": ("cost", wording.money),
@@ -70,6 +72,7 @@ def _measures(
 
 def _estimate(metric: Metric, with_interval: bool) -> str:
     """A system that crashed on its hard cases must not look the best."""
-    estimate, _, interval = wording.estimate(metric).partition(" ")
-    missing = f"({metric.n_missing:,} missing)" if metric.n_missing else ""
-    return " ".join(filter(None, [estimate, interval if with_interval else "", missing]))
+    if not with_interval:
+        return wording.estimate(metric).partition(" ")[0] + (MISSING if metric.n_missing else "")
+    missing = f" ({metric.n_missing:,} missing)" if metric.n_missing else ""
+    return wording.estimate(metric) + missing

@@ -18,7 +18,7 @@ from oloproof.model.run import Arm
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
 from oloproof.reports import causes, wording
-from oloproof.reports.scoreboard import scoreboard
+from oloproof.reports.scoreboard import MISSING, scoreboard
 
 Line = tuple[str, str | None]
 """Text, and its style: `bold`, `green`, `red` or `yellow`."""
@@ -73,7 +73,7 @@ def summary(
     result = redacted(result)
     sections = [
         *(_arm(result, arm) for arm in result.arms),
-        _Section("systems", _scoreboard(result)),
+        _scoreboard(result),
         *_differences(result),
         _failures(result, rerun),
         *_shrunk(result),
@@ -141,7 +141,7 @@ def summary_text(result: Result, room: int | None = SCREEN - 2) -> str:
 def _table(result: Result, metrics: Iterable[Metric], least: _Need) -> Iterator[_Passage]:
     """A passage for each metric. None is needed more than `least`."""
     shown = list(wording.worth_showing(result, metrics))
-    blocking = {decision.metric for decision in result.decisions if decision.blocks}
+    blocking = {_identity(decision.measured) for decision in result.decisions if decision.blocks}
     width = max((len(metric.metric) for metric in shown), default=0)
     for metric in shown:
         texts = [f"{metric.metric:<{width}}  {wording.estimate(metric)}  {wording.counts(metric)}"]
@@ -149,8 +149,12 @@ def _table(result: Result, metrics: Iterable[Metric], least: _Need) -> Iterator[
             texts.append(f"{'':<{width}}  by turn {some(map(_on_turn, turns), 8)}")
         if tally := wording.preferences(metric):
             texts.append(f"{'':<{width}}  {tally}")
-        need = _Need.SOON if metric.metric in blocking else _Need.LATER
+        need = _Need.SOON if _identity(metric) in blocking else _Need.LATER
         yield _plain(max(need, least), *(f"  {text}" for text in texts))
+
+
+def _identity(metric: Metric) -> tuple[str, str, str, str | None]:
+    return metric.suite, metric.system, metric.metric, metric.baseline
 
 
 def _on_turn(turn: TurnCount) -> str:
@@ -162,7 +166,7 @@ def _on_turn(turn: TurnCount) -> str:
 def _arm(result: Result, arm: Arm) -> _Section:
     if not arm.trials:
         return _Section(None, [_plain(_Need.SOON, f"{wording.arm_name(arm)}: no case was played")])
-    least = _Need.LAST if arm.is_baseline else _Need.LATER
+    least = _Need.LAST if arm.is_baseline else _Need.SOON
     passages = list(_table(result, wording.of_arm(result.metrics, arm), least))
     for spent in filter(None, map(wording.spending, wording.of_arm(result.costs, arm))):
         passages.append(_plain(_Need.LAST, f"  {spent}"))
@@ -172,16 +176,19 @@ def _arm(result: Result, arm: Arm) -> _Section:
     return _Section(title, passages)
 
 
-def _scoreboard(result: Result) -> Iterator[_Passage]:
+def _scoreboard(result: Result) -> _Section:
     """A line for each system, or a column where its many metrics would not fit on a line."""
     if (board := scoreboard(result, with_intervals=False)) is None:
-        return
+        return _Section(None, [])
     rows = [["", *board.systems], *board.rows]
     texts = _aligned(list(zip(*rows, strict=True)))
     if len(texts[0]) > _WIDEST:
         texts = _aligned(rows)
     # Two systems are a candidate and its baseline, whose differences say more.
-    yield _plain(_Need.FIRST if len(board.systems) > 2 else _Need.LATER, *texts)
+    need = _Need.FIRST if len(board.systems) > 2 else _Need.LATER
+    has_missing = any(cell.endswith(MISSING) for row in board.rows for cell in row[1:])
+    title = f"systems ({MISSING} some values are missing)" if has_missing else "systems"
+    return _Section(title, [_plain(need, *texts)])
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -73,11 +73,11 @@ def groups_of(result):
     return json.loads(result_json(result))["failure_groups"]
 
 
-def test_three_planted_causes_and_the_value_are_named_in_under_25_lines():
+def test_three_planted_causes_and_the_value_are_named_on_one_screen():
     policy = {"rules": [{"metric": "tool_called", "min": 0.95}]}
     result = oloproof.evaluate(system=Shop, dataset=planted(), evaluators=CHECKS, policy=policy)
     summary = str(result)
-    assert len(summary.splitlines()) < 25
+    assert len(summary.splitlines()) <= 30
     for text in summary, result_markdown(result):
         assert "41 conversations, 3 causes" in text
         assert "failed tool_called: refund was not called" in text

@@ -2,6 +2,7 @@ import collections
 import contextlib
 
 import pytest
+from commands import cli  # noqa: F401
 from workshop import shop  # noqa: F401
 
 import oloproof

@@ -1,5 +1,6 @@
 """What a result holds reaches the terminal, the Markdown and the JSON alike."""
 
+import functools
 import json
 import math
 import sys
@@ -7,6 +8,8 @@ import sys
 import attrs
 import pytest
 
+import oloproof
+from oloproof.evaluators import Contains
 from oloproof.model.conversation import read_conversation
 from oloproof.model.errors import SetupError
 from oloproof.model.result import Preferences, Regressions, State
@@ -51,7 +54,7 @@ def full(compared):
     )
 
 
-@pytest.mark.parametrize("render", [summary_text, result_markdown])
+@pytest.mark.parametrize("render", [functools.partial(summary_text, room=None), result_markdown])
 def test_the_text_reports_say_it_all(full, render):
     text = render(full).replace("`", "")
     for words in (
@@ -60,7 +63,7 @@ def test_the_text_reports_say_it_all(full, render):
         "on these cases",
         "broke (1): c7",
         "flaky (2): c8, c9",
-        "30 wins, 9 ties, 1 loss; the order mattered in 4",
+        "30 wins, 9 ties, 1 loss; 4 missing, since the two orders disagree",
         "edited or removed, so left out (1): c5",
         # The stored baseline's cost was another run's.
         "2.50 (application 2.50, models 0.00125); not known for llama",
@@ -107,3 +110,26 @@ def test_without_pandas_it_says_what_to_install(compared, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(SetupError, match="pip install pandas"):
         compared.to_pandas()
+
+
+def test_inspect_and_the_page_show_each_calls_status_and_the_approvals(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pytest.ini").touch()
+    calls = [
+        {"name": "look_up", "arguments": {}, "error": "timed out"},
+        {"name": "refund", "arguments": {}, "result": "done", "waited_for_approval": True},
+        {"name": "close", "arguments": {}, "status": "denied", "waited_for_approval": True},
+        {"name": "pay", "arguments": {}, "status": "pending"},
+    ]
+    oloproof.evaluate(
+        system=lambda: lambda text: {"answer": "Done.", "tool_calls": calls},
+        dataset=[{"turns": ["Refund it."]}],
+        evaluators=[Contains(criterion="done", text="Done")],
+    )
+    shown = cli("inspect latest").out
+    assert "look_up({}) [error] -> timed out" in shown
+    cli("report latest --output r.html")
+    page = (tmp_path / "r.html").read_text("utf-8")
+    for status in "error", "approved", "denied", "waits for approval":
+        assert f"[{status}]" in shown
+        assert f',"{status}"]' in page

@@ -9,10 +9,18 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
 from oloproof.diagnosis.tracking import history_of
+from oloproof.model.case import Case, Recording
+from oloproof.model.conversation import Conversation, ToolCall, Turn, user_side
 from oloproof.model.followups import Shrunk
+from oloproof.model.run import Revision
 from oloproof.model.validation import Adjusted
 from oloproof.reports.files import write_report
 from oloproof.reports.html import history_html
+from oloproof.reports.html.conversation import (
+    conversation_data,
+    conversation_script,
+    conversation_style,
+)
 
 pytestmark = pytest.mark.skipif(not browser.is_installed(), reason="needs chromium and its driver")
 
@@ -45,6 +53,7 @@ def show(driver, written):
         return driver
 
     yield open_report
+    driver.execute_script("localStorage.clear()")
     assert driver.get_log("browser") == []
 
 
@@ -91,7 +100,7 @@ def test_the_gate_is_first_and_each_part_follows(show, compared):
     assert texts(driver, ".reasons li")[0] == "Failed: <b>floor</b>, no-worse"
     script = "return [...document.querySelectorAll('header, section')].map((one) => one.id)"
     sections = driver.execute_script(script)
-    assert sections == ["gate", "rules", "failures", "metrics", "judges", "conversations", "terms"]
+    assert " ".join(sections) == "gate rules systems failures metrics judges conversations terms"
     assert texts(driver, ".decision .name")[:2] == ["FAIL language=<u>de</u>", "PASS language=en"]
     assert texts(driver, ".turns .figure")[-2:] == ["1.00", "0.75"]
     assert "NOT VALID" in texts(driver, "#judges")[0]
@@ -160,7 +169,6 @@ def test_the_view_survives_a_reload_and_back_and_has_a_link(show, airline):
     click(driver, "#filters [value=worse]")
     click(driver, f".case:nth-child({listed(driver).index('seat') + 1}) > summary")
     find(driver, "[name=beside] [value=t2]")[0].click()
-    click(driver, "nav a")
 
     def view():
         typed = driver.execute_script("return document.getElementById('search').value")
@@ -175,9 +183,66 @@ def test_the_view_survives_a_reload_and_back_and_has_a_link(show, airline):
         driver.back()
         WebDriverWait(driver, 10, 0.02).until(lambda _, earlier=earlier: view() == earlier)
     show(airline, link)
-    assert view() == ["", "All 5", *chats]
+    assert view() == ["hello", "Got worse 3", *chats]
     place = "return document.querySelector('.case[open]').getBoundingClientRect().y"
     assert 0 <= driver.execute_script(place) < 500
+
+
+def test_back_and_a_reload_keep_the_place_and_the_theme(show, compared):
+    driver = show(compared)
+    click(driver, "#theme")
+    driver.execute_script("document.querySelector('.group > a').scrollIntoView()")
+    place = driver.execute_script("return scrollY")
+    follow(driver, ".group > a")
+    assert driver.execute_script("return scrollY") > place
+    driver.back()
+    WebDriverWait(driver, 10, 0.02).until(lambda _: texts(driver, "#only-title") == [])
+    assert driver.execute_script("return scrollY") == place
+    driver.refresh()
+    assert driver.execute_script("return scrollY") == place
+    assert driver.execute_script("return document.documentElement.style.colorScheme") == "dark"
+
+
+def test_the_focus_follows_a_link(show, airline):
+    driver = show(airline)
+
+    def focus():
+        return driver.switch_to.active_element
+
+    follow(driver, ".decision.fail a")
+    assert focus().get_attribute("id") == "conversations"
+    follow(driver, ".group [href*='case=seat']")
+    assert focus().text.startswith("seat")
+    click(driver, ".chat + .chat .outcome .jump")
+    assert "No idea." in focus().text
+
+
+def test_a_match_in_a_tool_call_is_marked_and_one_step_away(show, airline):
+    driver = show(airline, "#q=tool:look_up+turn:2&case=seat")
+    assert set(texts(driver, ".step mark")) == {"look_up"}
+    assert texts(driver, ".sought .user") == ["And my seat?"]
+    show(airline, "#q=9007199254740993&case=fine")
+    click(driver, ".to-match")
+    assert driver.switch_to.active_element.text == "9007199254740993"
+
+
+def test_a_conversation_can_be_drawn_without_the_report(driver, tmp_path):
+    parts = ToolCall("refund", status="denied", waited=True), ToolCall("pay", status="pending")
+    turns = Turn(index=1, asked="Pay.", parts=parts), Turn(index=2, **user_side({"approve": True}))
+    recording = Recording(conversation=Conversation(turns=turns, declared_turns=2))
+    data = json.dumps(conversation_data(Case(id="a", input={}), recording))
+    path = tmp_path / "page.html"
+    path.write_text(
+        f"<meta charset=utf-8><style>{conversation_style()}</style><body><script>"
+        f"{conversation_script()} document.body.append(drawConversation({data}))</script>",
+        encoding="utf-8",
+    )
+    browser.show(driver, path)
+    assert texts(driver, ".step .badge, .approval") == [
+        "denied",
+        "waits for approval",
+        "[approved]",
+    ]
 
 
 def test_a_link_that_this_report_cannot_follow_says_so(show, airline):
@@ -204,7 +269,10 @@ def test_a_search_can_ask_for_a_case_a_check_a_turn_a_tool_or_metadata(show, air
         "case:sea": [],
         "failed:done": ["seat"],
         "failed:done turn:1": [],
-        "turn:2": ["seat"],
+        "turn:2": ["crash", "handoff", "seat"],
+        "failed:manners": ["rude"],
+        "“go away”": ["rude"],
+        "9007199254740993": ["crash", "fine", "rude", "seat"],
         "turn:2 hello": [],
         "turn:2 thanks": ["rude"],
         "tool:look_up": ["crash", "fine", "rude", "seat"],
@@ -232,7 +300,8 @@ def test_a_flaky_case_opens_on_its_failure_beside_a_pass(show, airline):
     assert listed(driver) == ["seat"]
     assert texts(driver, ".case .marks") == ["✓ ✗ ✓"]
     assert texts(driver, ".case > summary .hint")[0].startswith("worse on done, ends_well; failed")
-    assert texts(driver, ".chat h4")[1] == "candidate, repeat 1 Failing"
+    passing, failing = "candidate, repeat 0 Passing", "candidate, repeat 1 Failing"
+    assert texts(driver, ".chat h4") == [passing, failing]
 
     alone = attrs.evolve(airline, arms=airline.arms[1:], comparisons=(), differences=())
     show(alone, "#case=seat")
@@ -273,6 +342,10 @@ def test_a_shrunk_script_shows_among_the_failures_and_in_its_case(show, airline)
     result = attrs.evolve(airline, arms=(baseline, attrs.evolve(arm, shrunk=(shrunk,))))
     driver = show(result, "#case=seat")
     assert texts(driver, "#failures .shrunk li, .case .shrunk li") == ["turn 2 And my seat?"] * 2
+    follow(driver, ".group:has(.shrunk) > a")
+    assert texts(driver, "#only-script li") == ["turn 2 And my seat?"]
+    follow(driver, ".group.open > a")
+    assert texts(driver, "#only-script")[0].startswith("No shortest script: ")
 
 
 def test_a_judged_rule_is_drawn_on_what_people_would_have_said(show, compared):
@@ -324,7 +397,14 @@ def test_the_history_plots_each_run_and_breaks_its_line_at_a_change(driver, airl
         trials={case.key: arm.trials[case.key] for case in kept},
     )
     runs = [
-        (attrs.evolve(airline.run, id=f"run_{number}"), [one])
+        (
+            attrs.evolve(
+                airline.run,
+                id=f"run_{number}",
+                revision=Revision(commit=str(number) * 40, branch=None, clean=number > 0),
+            ),
+            [one],
+        )
         for number, one in enumerate([arm, arm, smaller])
     ]
     path = tmp_path / "history.html"
@@ -333,6 +413,7 @@ def test_the_history_plots_each_run_and_breaks_its_line_at_a_change(driver, airl
     heights = [dot.rect["y"] for dot in find(driver, ".point .dot")]
     assert heights[0] == heights[1] > heights[2]
     assert len(find(driver, ".trend line")) == 1
+    assert texts(driver, ".commit") == ["0000000*", "1111111", "2222222"]
     assert texts(driver, ".note") == ["D The dataset changed in run_2: 4 cases removed."]
     assert texts(driver, "#flaky td")[:3] == ["seat candidate", "ends_well", "2 of 6"]
     assert driver.execute_script("return document.documentElement.scrollWidth") <= 320

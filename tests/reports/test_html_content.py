@@ -11,7 +11,7 @@ import attrs
 import pytest
 
 import oloproof
-from oloproof.evaluators import Contains, EndState, PairwiseJudge, evaluator
+from oloproof.evaluators import Contains, ConversationCompleted, EndState, PairwiseJudge, evaluator
 from oloproof.model.result import Action, Gate, Result
 from oloproof.model.run import RunInfo
 from oloproof.reports.files import write_report
@@ -82,7 +82,9 @@ def test_a_crash_is_worse_and_a_filter_is_offered_even_when_it_finds_nothing(air
 def test_the_terms_on_the_page_are_explained(airline):
     words = words_in(result_html(airline))
     assert "ends_well.pass^3 the chance that a case passes 3 tries out of 3" in words
-    assert "Each cluster is one piece of evidence" in words
+    for term in "Cluster Values", "Baseline The", "Flaky A", "p95 The", "Trial One":
+        assert term in words
+    assert "Audited" not in words
     assert "Too little evidence to decide: " in words
     assert "INSUFFICIENT_EVIDENCE" not in words
 
@@ -110,6 +112,52 @@ def test_cases_that_broke_and_flaky_ones_come_with_their_replays():
     assert "Broke (1), always passed on the baseline, and never here: broken" in words
     assert "Read the 1 case behind this" in words
     assert result.decisions[0].notes[0] in words
+
+
+def test_both_sides_of_a_comparison_are_held_to_the_same_limit():
+    @evaluator(criterion="warmth", score_range=(0, 1))
+    def warmth(subject):
+        return float(subject.output["answer"])
+
+    result = oloproof.evaluate_comparison(
+        candidate_system=lambda: lambda text: "0.48",
+        baseline_system=lambda: lambda text: "0.44",
+        dataset=rows("one"),
+        evaluators=[warmth],
+        policy={"rules": [{"metric": "warmth", "min": 0.5}]},
+    ).comparison
+    assert [play["tags"] for play in cases_of(result)["one"]["plays"]] == [["beyond"]] * 2
+
+
+def test_the_last_message_of_a_log_was_sent():
+    said = [("user", "Hello."), ("assistant", "yes"), ("user", "Thanks.")]
+    messages = [{"role": role, "content": text} for role, text in said]
+    result = oloproof.evaluate(
+        system=None, dataset=[{"messages": messages}], evaluators=[ConversationCompleted()]
+    )
+    assert {"asked": "Thanks.", "fate": "no reply"} in data_of(result)["shared"]
+    words = words_in(result_html(result))
+    assert "N of M turns answered" in words
+    assert "No shortest script: a recorded conversation cannot be played again." in words
+
+
+def test_crashes_under_a_turn_check_are_counted_as_conversations():
+    def assistant(text):
+        return {"fine": "yes"}[text.split()[0]]
+
+    references = {"turns": [None, {"answer": "yes"}, None]}
+    result = oloproof.evaluate(
+        system=lambda: assistant,
+        dataset=[
+            {"turns": [f"{'crash' if n < 10 else 'fine'} {n}"] * 3, "expected": references}
+            for n in range(20)
+        ],
+        evaluators=[Contains(criterion="agrees", scope="turn")],
+        policy={"rules": [{"metric": "agrees", "min": 0.5}]},
+    )
+    words = words_in(result_html(result))
+    assert "10 x KeyError" in words
+    assert "by turn" not in words
 
 
 def test_cases_that_were_not_reached_are_neither_missing_nor_failing():
@@ -161,7 +209,7 @@ def test_history_an_opening_message_the_end_state_and_the_cost_are_shown():
     result = oloproof.evaluate(system=Session, dataset=[row], evaluators=[EndState()])
     data = data_of(result)
     (play,) = data["cases"][0]["plays"]
-    earlier = [(message["role"], data["shared"][message["text"]]) for message in play["history"]]
+    earlier = [tuple(data["shared"][number].values()) for number in play["history"]]
     assert earlier == [("user", "It broke."), ("assistant", "Welcome back.")]
     assert play["state"] == '{"refunded": true}'
     assert "This run cost 1.25" in words_in(result_html(result))
@@ -200,9 +248,9 @@ def test_the_tests_that_fail_outside_any_rule_are_named(shop, metric, named):
     shop.write("policy.yaml", f"rules: [{{metric: {metric}, max_failures: 1}}]")
     shop.write("test_chat.py", TWO_FAILING_TESTS)
     shop.run("--oloproof-policy=policy.yaml", "--oloproof-html=report.html", gate=False)
-    header = words_in(Path("report.html").read_text("utf-8").partition("</header>")[0])
-    assert "test_chat.py::test_plain" in header
-    assert ("test_chat.py::test_chat[yes!]" in header) is named
+    words = words_in(Path("report.html").read_text("utf-8"))
+    assert "Failed outside any rule test_chat.py::test_plain" in words
+    assert ("Cases: yes!" in words) is named
 
 
 def test_a_redacted_report_keeps_its_links(tmp_path):

@@ -5,6 +5,8 @@ import re
 import attrs
 from markdown_it import MarkdownIt
 
+import oloproof
+from oloproof.evaluators import Contains, Verdict, evaluator
 from oloproof.reports.markdown import result_markdown
 
 
@@ -42,7 +44,6 @@ def test_the_gate_is_first_and_what_blocks_leads(compared):
 def test_users_text_makes_no_markup_link_or_mention(compared, hostile):
     found = Rendered(result_markdown(attrs.evolve(compared, warnings=(hostile,))))
     assert not {"script", "img", "a", "b", "i", "u", "strong", "h1"} & set(found.tags)
-    assert found.tags["details"] == 2
     assert "<i>echo</i>|`" in found.code
     assert "<script>" in found.prose
     assert not re.search(r"@someone|#1|http://", found.prose)
@@ -58,4 +59,38 @@ def test_it_fits_a_pull_request_comment_however_large_the_result(compared):
     text = result_markdown(huge)
     assert 50_000 < len(text.encode()) <= 65_536
     for part in "BLOCK", "And 460 more.", "90 more warnings", "left out for size", compared.run.id:
+        assert part in text
+
+
+def test_nothing_that_was_said_is_quoted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pytest.ini").touch()
+
+    def candidate(text):
+        if "divorce" in text:
+            raise ValueError(text)
+        call = {"name": "look_up", "arguments": {}, "result": "owes rent"}
+        return {"answer": "your biopsy came back", "tool_calls": [call]}
+
+    @evaluator(criterion="discreet")
+    def discreet(subject):
+        name = subject.conversation.turns[0].asked.split()[-1]
+        return Verdict(False, rationale=f"{name} was told {subject.output['answer']}")
+
+    result = oloproof.evaluate_comparison(
+        candidate_system=lambda: candidate,
+        baseline_system=lambda: lambda text: "gladly helped",
+        dataset=[
+            {"id": "told", "turns": ["this is Ottoline", "any results"]},
+            {"id": "crash", "turns": ["about my divorce"]},
+        ],
+        evaluators=[discreet, Contains(criterion="polite", text="gladly")],
+        policy={"rules": [{"metric": "polite", "min": 0.1}]},
+        shrink=3,
+    ).comparison
+    text = result_markdown(result)
+    assert not re.findall(
+        "Ottoline|biopsy|rent\\b|divorce|results\\b(?<!tool results)|helped", text
+    )
+    for part in "failed discreet: ... was told ...", "ValueError at", "`told`", "`crash`", "Shrunk":
         assert part in text

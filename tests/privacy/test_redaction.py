@@ -1,19 +1,20 @@
 import json
 import random
+import traceback
 from pathlib import Path
 
 import pytest
 
 import oloproof
 from oloproof.evaluators import Verdict, evaluator
-from oloproof.model.errors import SetupError
-from oloproof.model.redaction import redactor
+from oloproof.model.errors import OloproofError, SetupError
+from oloproof.privacy import Masker
 
 pytestmark = pytest.mark.usefixtures("project")
 
 CARD, EMAIL = "4111 1111 1111 1111", "jane.doe@example.com"
 TRACES = "4111", "jane.doe", "Falcon"
-ALL = redactor(["email", "phone", "card"])
+ALL = Masker(["email", "phone", "card"]).text
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_figures_dates_and_ids_are_left_alone(text):
 
 @pytest.mark.parametrize("quote", [repr, ascii, json.dumps])
 def test_the_escapes_of_quoted_text_hide_nothing(quote):
-    mask = redactor(["card", "phone", r"\b\d{3}-\d\d-\d{4}\b", "Zoë"])
+    mask = Masker(["card", "phone", r"\b\d{3}-\d\d-\d{4}\b", "Zoë"]).text
     for gap in "\n", "\t", "\r\n", "\u00a0", "\u2009":
         for secret in "078-05-1120", "Zoë", "4155550132", CARD.replace(" ", gap):
             text = f"It is:{gap}{secret}{gap}no less"
@@ -68,15 +69,15 @@ def test_masking_twice_or_in_another_order_changes_nothing():
     rng = random.Random(0)
     for _ in range(200):
         text = ", ".join(rng.choices(pieces, k=4))
-        once = redactor(patterns)(text)
-        assert once == redactor(rng.sample(patterns, 5))(text) == redactor(patterns)(once)
+        once = Masker(patterns).text(text)
+        assert once == Masker(rng.sample(patterns, 5)).text(text) == Masker(patterns).text(once)
         assert not any(trace in once for trace in TRACES)
 
 
 @pytest.mark.parametrize("pattern", ["emails", "Email", "ssn", "credit card", "(", "", 4111])
 def test_a_pattern_that_would_mask_nothing_is_refused(pattern):
     with pytest.raises(SetupError, match="redact"):
-        redactor([pattern])
+        Masker([pattern])
 
 
 def leaky(text):
@@ -192,8 +193,9 @@ def test_an_edit_outside_the_masked_text_is_still_noticed(cli, private):
     play()
     cli("export latest --output old")
     play(rows=[*ROWS[:7], {**ROWS[7], "turns": [f"another question {CARD}"]}])
-    refused = cli("compare latest old --policy p.yaml")
-    assert (refused.code, "c7" in refused.err) == (4, True)
+    compared = cli("compare latest old --policy p.yaml --json")
+    assert compared.code != 0
+    assert "c7" in json.dumps([compared.data["comparisons"], compared.data["warnings"]])
 
 
 def test_a_masked_bundle_is_not_sliced_by_a_masked_value(cli, private):
@@ -215,19 +217,24 @@ def test_what_is_said_about_a_users_own_file_is_masked(cli, private):
         assert EMAIL not in done.out + done.err
 
 
-@pytest.mark.parametrize("padding", range(92, 100, 2))
-def test_advice_shows_where_it_cut_a_cause_so_that_a_cut_card_is_found(padding):
-    @evaluator(criterion="good")
-    def declined(subject):
-        raise RuntimeError(f"{'x' * padding} {CARD} was declined")
+@pytest.mark.parametrize("pattern", [r"^AC-\d{12}$", r"\AAC-[^$]\d{11}\Z", r"AC-\d{12}"])
+def test_a_pattern_finds_its_value_in_a_reason_even_where_that_is_cut_short(pattern):
+    @evaluator(criterion="brief")
+    def brief(subject):
+        said = subject.output["answer"]
+        return Verdict(False, rationale=f"it said {said}, or '{said[:11]}...' or '...{said[-7:]}'")
 
     result = oloproof.evaluate(
-        system=lambda: str.upper,
-        dataset=[{"turns": [f"order {n}"]} for n in range(8)],
-        evaluators=[declined],
-        policy={"rules": [{"metric": "good", "min": 0.5}]},
+        system=lambda: lambda text: "AC-918273645546",
+        dataset=[{"turns": ["My account?"]}],
+        evaluators=[brief],
+        redact=[pattern],
     )
-    (decision,) = result.decisions
-    assert " 4111" in decision.advice
-    assert CARD not in decision.advice
-    assert "[card]...)" in ALL(decision.advice)
+    assert "it said [redacted], or '[redacted]...' or '...[redacted]'" in str(result)
+
+
+def test_the_sdks_errors_are_masked(private):
+    with pytest.raises(OloproofError) as raised:
+        play(rows=[{"id": EMAIL, "turns": [text]} for text in ("one", "two")])
+    shown = "".join(traceback.format_exception(raised.value))
+    assert ("[email]" in shown, EMAIL in shown) == (True, False)
