@@ -55,6 +55,7 @@ def log_to_mlflow(result: Result) -> int:
             '(system=None), or have the adapter reply with a "trace_id"'
         )
     try:
+        mlflow.flush_trace_async_logging()  # MLflow writes traces in the background.
         infos = {key: getattr(mlflow.get_trace(key, silent=True), "info", None) for key in entries}
         if absent := [trace_id for trace_id, info in infos.items() if info is None]:
             raise StoreError(

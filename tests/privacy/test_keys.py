@@ -15,8 +15,8 @@ from oloproof.privacy import mask_keys
 KEY = "sk-test-Q7mZ2xV9bN4cL8kJ3hG6fD1sA5pO0iUyTrEwXq"
 
 
-def pieces_in(text, key=KEY, length=10):
-    return [key[n : n + length] for n in range(len(key) - length + 1) if key[n : n + length] in text]
+def pieces_in(text):
+    return [KEY[n : n + 10] for n in range(len(KEY) - 9) if KEY[n : n + 10] in text]
 
 
 def everything_in(folder):

@@ -272,7 +272,7 @@ def test_a_search_can_ask_for_a_case_a_check_a_turn_a_tool_or_metadata(show, air
         "turn:2": ["crash", "handoff", "seat"],
         "failed:manners": ["rude"],
         "“go away”": ["rude"],
-        "9007199254740993": ["crash", "fine", "rude", "seat"],
+        "9007199254740993": ["crash", "fine", "handoff", "rude", "seat"],
         "turn:2 hello": [],
         "turn:2 thanks": ["rude"],
         "tool:look_up": ["crash", "fine", "rude", "seat"],

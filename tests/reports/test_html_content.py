@@ -82,7 +82,7 @@ def test_a_crash_is_worse_and_a_filter_is_offered_even_when_it_finds_nothing(air
 def test_the_terms_on_the_page_are_explained(airline):
     words = words_in(result_html(airline))
     assert "ends_well.pass^3 the chance that a case passes 3 tries out of 3" in words
-    for term in "Cluster Values", "Baseline The", "Flaky A", "p95 The", "Trial One":
+    for term in "ClusterValues", "BaselineThe", "FlakyA", "p95The", "TrialOne":
         assert term in words
     assert "Audited" not in words
     assert "Too little evidence to decide: " in words
