@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
 from oloproof.engine.resume import unfinished
 from oloproof.model.case import Trial
-from oloproof.model.result import Result, State
+from oloproof.model.result import Gate, Result, State
 from oloproof.model.run import Run, Status
 from oloproof.model.words import count
-from oloproof.reports import terminal
+from oloproof.reports import terminal, wording
 from oloproof.reports.files import write_report
 from oloproof.reports.wording import printable
 from oloproof.store.project import StoredRun
@@ -22,11 +22,18 @@ from pytest_oloproof import _compat
 from pytest_oloproof.controller import Controller
 from pytest_oloproof.options import Options, resume_command
 
+_JUnitCase = tuple[str, Literal["passed", "failed", "skipped"], list[terminal.Line]]
+"""Its name, its outcome and what it says."""
+
+_AROUND = 3
+"""The lines that stand around the summary: its heading, pytest's count and the gate's line."""
 SLOW = 3.0
 """Seconds of conversation from which a serial run is told about concurrency."""
 
 
 class Reporting:
+    """Only the process that decides has one, so xdist's workers print and write nothing."""
+
     def __init__(self, config: pytest.Config, options: Options, controller: Controller) -> None:
         self._config = config
         self._options = options
@@ -35,7 +42,7 @@ class Reporting:
 
     def publish(self, result: Result) -> None:
         """Write the reports of a result that is masked, and whose gate is final."""
-        _log_rules(self._config, result)
+        _add_to_junit(self._config, result)
         for kind, path in self._options.reports.items():
             write_report(result, kind, path)
 
@@ -46,10 +53,12 @@ class Reporting:
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:
         yield  # After pytest's list of failures, so that the summary is what stays on the screen.
         if self._controller.result and self._controller.run:
+            next_steps = list(self._next_steps(self._controller.run))
+            room = None
+            if self._config.get_verbosity() <= 0:
+                room = terminal.SCREEN - _AROUND - len(next_steps)
             terminalreporter.write_sep("=", "oloproof")
-            for line in terminal.summary(self._controller.result, self._rerun):
-                self._write(line)
-            for line in self._next_steps(self._controller.run):
+            for line in *terminal.summary(self._controller.result, self._rerun, room), *next_steps:
                 self._write(line)
 
     @pytest.hookimpl(trylast=True)
@@ -108,26 +117,47 @@ class Reporting:
             yield f"hint: the conversations took {waited:.0f} s, one at a time; {hint}", None
 
 
-def _log_rules(config: pytest.Config, result: Result) -> None:
-    if (log := _compat.junit_logger(config)) is None:
+def _add_to_junit(config: pytest.Config, result: Result) -> None:
+    """Hand the gate to pytest's own JUnit writer, as test cases that no other plugin sees."""
+    if result.gate is None or (log := _compat.junit_logger(config)) is None:
         return
-    for name, outcome, text in _rule_cases(result):
+    for name, outcome, lines in *_rule_cases(result), *_account_cases(result, result.gate):
         node_id = f"oloproof.rules::{printable(name).replace('::', ':')}"
         place = ("", 0, name)
+        text = printable("\n".join(line.strip() for line, _ in lines))
         details: Any = {"failed": text, "skipped": ("policy", 0, text)}.get(outcome)
         log(pytest.TestReport(node_id, place, {}, outcome, details, "call"))
         log(pytest.TestReport(node_id, place, {}, "passed", None, "teardown"))
 
 
-def _rule_cases(result: Result) -> Iterator[tuple[str, Any, str]]:
-    """One for each rule, whatever its systems and slices."""
+def _rule_cases(result: Result) -> Iterator[_JUnitCase]:
+    """One for each rule and metric, whatever its systems and slices."""
     for rule_id in dict.fromkeys(decision.rule_id for decision in result.decisions):
-        unmet = [d for d in result.decisions if d.rule_id == rule_id and d.state is not State.PASS]
-        outcome = "failed" if any(d.blocks for d in unmet) else "skipped" if unmet else "passed"
-        yield (
-            rule_id,
-            outcome,
-            "\n".join(t.strip() for d in unmet for t, _ in terminal.decision_lines(d, result)),
-        )
-    if result.gate and result.gate.blockers:
-        yield "gate", "failed", "; ".join(result.gate.blockers)
+        own = [decision for decision in result.decisions if decision.rule_id == rule_id]
+        metrics = dict.fromkeys(decision.metric for decision in own)
+        for metric in metrics:
+            name = f"{rule_id} [{metric}]" if len(metrics) > 1 else rule_id
+            unmet = [d for d in own if d.metric == metric and d.state is not State.PASS]
+            lines = [line for d in unmet for line in terminal.decision_lines(d, result)]
+            if any(decision.blocks for decision in unmet):
+                yield name, "failed", lines
+            else:
+                yield name, "skipped" if unmet else "passed", lines
+
+
+def _account_cases(result: Result, gate: Gate) -> Iterator[_JUnitCase]:
+    """One for each fact about an unmeasured check, and one named `gate` for what else blocks."""
+    others: dict[str, list[terminal.Line]] = {why: [(why, None)] for why in gate.blockers}
+    for fact in wording.unmeasured(result):
+        lines = list(terminal.fact_lines(fact))
+        if wording.blocks(fact) and fact.metric is None:
+            others[fact.explanation] = lines
+            continue
+        others.pop(fact.explanation, None)
+        place = wording.place(fact.suite or "default", fact.system or "default")
+        name = " ".join(filter(None, [fact.kind, fact.metric, place and f"[{place}]"]))
+        yield name, "failed" if wording.blocks(fact) else "skipped", lines
+    if others:
+        yield "gate", "failed", [line for lines in others.values() for line in lines]
+    if gate.not_gated:
+        yield "not gated", "skipped", [(f"not gated: {', '.join(gate.not_gated)}", None)]

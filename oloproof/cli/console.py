@@ -138,7 +138,7 @@ def say_lines(lines: Iterable[Line]) -> None:
 
 
 def say_redacted(lines: Iterable[Line]) -> None:
-    """For the lines of a redacted result, whose figures a pattern must not take for its own."""
+    """Print the lines of a redacted result. Masking them again could hide its figures."""
     for text, style in lines:
         _echo(printable(text).replace("\n", "\\n"), style)
 
@@ -151,12 +151,12 @@ def _echo(text: str, style: str | None) -> None:
 
 
 def say_json(data: object) -> None:
-    """The data must be masked already: only its maker knows which strings are the user's."""
+    """Print JSON. Mask the data first, since only the caller knows which strings are a user's."""
     click.echo(printable_json(json.dumps(data, indent=2)))
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """No cell is wrapped or cut, so that ids can be copied and lines searched."""
+    """Print a table. No cell is wrapped or cut, so that ids can be copied and lines searched."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text

@@ -69,8 +69,9 @@ class Failure:
 def failures_in(
     case: Case, trial: Trial, judges: Collection[str] = (), mask: Mask = str
 ) -> Iterator[Failure]:
-    """`judges` are the criteria whose reasons are a model's prose, which no two failures share.
+    """The trial's crash, or else each of its failed and missing verdicts.
 
+    `judges` are the criteria whose reasons are a model's prose, which no two failures share.
     A cause is made from masked text: with values taken out, a pattern might no longer match it.
     """
     recording = trial.recording

@@ -43,8 +43,9 @@ class _Outcomes:
 def history_of(
     runs: Iterable[tuple[RunInfo, list[Arm]]], metric: str | None = None, redact: Sequence[str] = ()
 ) -> History:
-    """`runs` come oldest first, and only one is held at a time. `metric` keeps that one alone.
+    """Each metric's trend over the runs, and the flaky cases. `metric` keeps only that one.
 
+    `runs` come oldest first, and only one is held in memory at a time.
     Every run is masked by `redact`, so that a redacted bundle's rows match a stored run's.
     """
     tracker = _Tracker(metric)
@@ -147,7 +148,7 @@ def _changes(old: _Setting, new: _Setting) -> Iterator[tuple[str, str]]:
 
 
 def _passed(trial: Trial, criterion: str) -> bool | None:
-    """None where the value is missing, so that an outage does not make every case look flaky."""
+    """Whether the trial passed. A missing value is None, so that an outage is not flakiness."""
     own = [judgment for judgment in trial.judgments if judgment.criterion == criterion]
     if any(judgment.passed is False for judgment in own):
         return False
@@ -182,7 +183,7 @@ def _word(passes: list[bool]) -> str:
 
 
 def _evidence_of_chance(by_run: list[tuple[RunInfo, list[bool]]]) -> str | None:
-    """None for a case that merely broke, or was fixed."""
+    """Why the case is taken to be flaky. None for one that merely broke, or was fixed."""
     mixed = sum(_word(passes) == "both" for _, passes in by_run)
     if mixed:
         return f"passed and failed within {count(mixed, 'run')}"

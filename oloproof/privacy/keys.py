@@ -36,8 +36,8 @@ _HOLDS_SECRET = re.compile(f"(^|_)({_WORDS})S?(_|[0-9]|$)", re.IGNORECASE)
 _SETTING = re.compile("_(FILE|PATH|DIR|URL|NAME|TYPE|LIMIT|ENV|HEADER|MODEL)$", re.IGNORECASE)
 
 _URL_PASSWORD = re.compile(r"""://[^\s/:"'<>]{0,200}:([^\s/"'<>]{1,500})@""")
-_NO_PASSWORD = re.compile(r"(?i)pass(word)?|\*+|\[\w+\]|\$\w+|\$?\{\w+\}")
-"""What documentation, and our own masking, put in a password's place."""
+_NO_PASSWORD = re.compile(r"(?i)pass(word)?|\*+|\[\w+\]|\$\w+|\$?\{\w+\}|\d{2,5}[?#\\,;].*")
+"""What documentation, and our own masking, put in a password's place; or a port and a query."""
 _UNLIKE_WORDS = re.compile(r"[a-z][A-Z]|[A-Za-z]\d|\d[A-Za-z]")
 
 
@@ -86,24 +86,31 @@ def keep_secret(value: str, name: str) -> None:
 
 
 def _read_environment() -> None:
-    """Learn the keys in variables. This is asked for often, so an unchanged one costs little."""
+    """Learn the keys in the variables that have changed since the last look.
+
+    This is asked for with every text, and pytest sets a variable for every test. Decoding the
+    whole of `os.environ` each time would be slow, so the mapping behind it is compared instead.
+    """
     undecoded = getattr(os.environ, "_data", os.environ)
     with _learning:
         if undecoded == _environment:
             return
+        now = dict(undecoded)
+        for name, value in now.items() - _environment.items():
+            _read_variable(os.fsdecode(name), os.fsdecode(value))
         _environment.clear()
-        _environment.update(undecoded)
-        for name in list(os.environ):
-            value = os.environ.get(name, "")  # Another thread may have removed it by now.
-            is_setting = _SETTING.search(name)
-            if _ENDS_IN_SECRET.search(name) or (_HOLDS_SECRET.search(name) and not is_setting):
-                keep_secret(value, name)
-            for start, end, _ in _url_passwords(value):
-                password = value[start:end]
-                # A word such as `postgres` is masked within its URL, and not in every sentence.
-                if not re.fullmatch(r"[a-z]{1,12}", password):
-                    keep_secret(password, "password")
-                    keep_secret(unquote(password), "password")
+        _environment.update(now)
+
+
+def _read_variable(name: str, value: str) -> None:
+    if _ENDS_IN_SECRET.search(name) or (_HOLDS_SECRET.search(name) and not _SETTING.search(name)):
+        keep_secret(value, name)
+    for start, end, _ in _url_passwords(value):
+        password = value[start:end]
+        # A word such as `postgres` is masked within its URL, and not in every sentence.
+        if not re.fullmatch(r"[a-z]{1,12}", password):
+            keep_secret(password, "password")
+            keep_secret(unquote(password), "password")
 
 
 def _url_passwords(text: str) -> Iterator[Span]:
@@ -114,7 +121,11 @@ def _url_passwords(text: str) -> Iterator[Span]:
 
 
 def _pieces(text: str) -> Iterator[Span]:
-    """Each stretch of the text that gives away a part of a key."""
+    """Each stretch of the text that gives away a part of a key.
+
+    Where a probe is part of a key, the match is extended both ways for as long as the two agree.
+    `shift` is where that key would begin in the text.
+    """
     if not _places:
         return
     hits = [at for at in range(0, len(text), _STRIDE) if text[at : at + _PROBE] in _places]

@@ -36,6 +36,7 @@ _NAMES = frozenset(
 """Fields that hold names from the code or the policy, by which records find each other."""
 _NOT_NAMES = {(Turn, "parts"), (Divergence, "baseline")}
 """Fields that are called like one of those, and hold what was said."""
+# Fields that hold the ids of cases.
 _IDS = frozenset(
     {
         *("id", "case_id", "group_id", "new_cases", "absent_cases", "changed_cases"),
@@ -52,6 +53,7 @@ _DATA = frozenset(
     }
 )
 """Fields that hold the user's own JSON, where a card or a phone may also be a number."""
+# A loose pattern must not rename the keys by which we read a row or a reply.
 _OUR_KEYS = frozenset(
     {
         *("turns", "history", "role", "content", "tool_calls", "name", "arguments", "result"),
@@ -92,7 +94,7 @@ class Masker:
             raise error from None  # What caused it would show the original.
 
     def id(self, name: str) -> str:
-        """An id must stay distinct, and be the same in the next run, so it ends in a digest."""
+        """A case's id. If it is masked it gains a digest, so that it still pairs across runs."""
         masked = replaced(name, self._find_personal(name))
         if masked == name:
             return name
@@ -139,7 +141,7 @@ class Masker:
         return value
 
     def _suite(self, suite: Suite) -> Suite:
-        """The arms of a suite share one object, and are told apart from others by that."""
+        """A suite is masked once, since its arms must go on sharing the very same object."""
         if id(suite) not in self._suites:
             self._suites[id(suite)] = suite, attrs.evolve(self._fields(suite), name=suite.name)
         return self._suites[id(suite)][1]
@@ -185,7 +187,7 @@ class Masker:
         return suite, system, self.id(case_id), repeat
 
     def _marked(self, original: Any, masked: Any) -> Any:
-        """Mark the recordings that changed, and those whose row did: a check reads both."""
+        """Mark each recording that changed, or whose row did, so that it is not evaluated again."""
         if masked is original:
             return masked
         if isinstance(masked, Recording):
@@ -203,7 +205,7 @@ class Masker:
 
 
 def _same(masked: Any, value: Any) -> bool:
-    """A record that needs no mask is passed on itself. Equality would overlook some fields."""
+    """Whether masking changed nothing. Records go by identity, as `==` skips some fields."""
     if masked is value or attrs.has(type(value)):
         return masked is value
     if isinstance(value, tuple):

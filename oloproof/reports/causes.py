@@ -46,7 +46,7 @@ class Cause:
 
 
 def causes(groups: Iterable[FailureGroup]) -> list[Cause]:
-    """Largest first."""
+    """The groups joined across their turns, with the largest cause first."""
     alike: dict[object, list[FailureGroup]] = {}
     for group in groups:
         key = group.suite, group.system, group.kind, group.criterion, group.cause
@@ -70,20 +70,20 @@ def leading(result: Result, limit: int) -> list[Cause]:
 
 
 def headline(result: Result) -> str:
-    """`41 conversations, 3 causes`."""
+    """How much went wrong, such as `41 conversations, 3 causes`."""
     trials = {key for group in result.failure_groups for key in group.trials}
     found = causes(result.failure_groups)
     return f"{count(len(trials), 'conversation')}, {count(len(found), 'cause')}"
 
 
 def title(cause: Cause) -> str:
-    """`failed polite on turns 2, 3: answer does not contain ...`."""
+    """A cause in a line, such as `failed polite on turn 2: answer does not contain ...`."""
     why = cause.first.cause
     return f"{what_failed(cause)}: {one_line(why)}" if why else what_failed(cause)
 
 
 def what_failed(cause: Cause) -> str:
-    """`failed polite on turns 2, 3`."""
+    """The first half of the title, such as `failed polite on turns 2, 3`."""
     group = cause.first
     turns = sorted(own.turn for own in cause.groups if own.turn is not None)
     text = "crashed" if group.criterion is None else f"{group.kind} {group.criterion}"
@@ -102,7 +102,7 @@ def place(cause: Cause, result: Result) -> str:
 
 
 def concentration(cause: Cause) -> str:
-    """Empty where the failures are spread as chance would spread them."""
+    """The metadata value in which the cause is unusually common. Empty if there is none."""
     found = next((group.concentration for group in cause.groups if group.concentration), None)
     if found is None:
         return ""

@@ -52,10 +52,14 @@ class _Passage:
     lines: Sequence[Line]
 
 
+def _listed(passages: Iterable[_Passage]) -> list[_Passage]:
+    return list(passages)
+
+
 @attrs.frozen(eq=False)
 class _Section:
     title: str | None
-    passages: list[_Passage] = attrs.field(converter=list[_Passage])
+    passages: list[_Passage] = attrs.field(converter=_listed)
 
 
 def _plain(need: _Need, *texts: str) -> _Passage:
@@ -126,7 +130,7 @@ def failure_lines(result: Result, limit: int) -> list[Line]:
 
 
 def gate_line(gate: Gate) -> Line:
-    """Give it the gate of a redacted result: what blocks may quote an error."""
+    """The last line of a run. The gate must be a redacted result's, as it may quote an error."""
     reason = wording.printable(" ".join(wording.gate_reason(gate).split()))
     text = f"oloproof gate: {gate.release_action} (exit {gate.exit_code}): {reason}"
     return text, _COLOURS.get(gate.release_action, "yellow")
@@ -291,7 +295,9 @@ def _next(advice: str) -> Iterator[Line]:
 
 
 def _account(result: Result) -> Iterator[_Passage]:
-    for position, fact in enumerate(wording.unmeasured(result)):
+    """Why a run stopped is left to the gate's line, which has it in full."""
+    facts = [fact for fact in wording.unmeasured(result) if fact.kind != "stopped"]
+    for position, fact in enumerate(facts):
         if not wording.blocks(fact):
             yield _Passage(_Need.LAST, list(fact_lines(fact))[:1])
         else:

@@ -150,7 +150,7 @@ def adjusted(decision: Decision) -> str:
 
 
 def adjusted_basis(decision: Decision) -> str:
-    """`audited, 100 labels`."""
+    """What an adjusted figure rests on, such as `audited, 100 labels`."""
     found = decision.adjusted
     return "" if found is None else f"{found.basis}, {count(found.n_labels, 'label')}"
 
@@ -282,7 +282,7 @@ def seconds(value: float) -> str:
 
 
 def money(amount: float) -> str:
-    """With no sign of a currency, which is that of the prices. A small cost keeps three digits."""
+    """An amount in the prices' currency, which we do not know. A small one keeps three digits."""
     if not 0 < amount < 1:
         return f"{amount:,.2f}"
     return f"{amount:.{2 - math.floor(math.log10(amount))}f}"
@@ -305,7 +305,7 @@ def spending(cost: Cost) -> str:
 
 
 def model_usage(usage: Usage) -> str:
-    """Empty where no judge or simulated user was asked anything."""
+    """The calls to judges and simulated users, and their cost. Empty if there were none."""
     if not usage.calls + usage.cache_hits:
         return ""
     parts = [count(usage.calls, "call"), count(usage.cache_hits, "cache hit")]

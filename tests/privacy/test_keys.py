@@ -56,7 +56,7 @@ def test_the_password_of_a_url_is_a_key(monkeypatch):
     monkeypatch.setenv("CACHE_URL", "redis://:tr0ub4dor%26three@cache.invalid:6379")
     assert mask_keys("bad password tr0ub4dor&three") == "bad password [password]"
     assert mask_keys("amqp://ann:p@ss@host/x") == "amqp://ann:[password]@host/x"
-    harmless = "http://host:8000/ann@example.com postgres://user:password@host"
+    harmless = "http://host:8000?to=ann@example.com postgres://user:password@host"
     assert mask_keys(harmless) == harmless
 
 

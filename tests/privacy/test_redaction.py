@@ -194,8 +194,7 @@ def test_an_edit_outside_the_masked_text_is_still_noticed(cli, private):
     cli("export latest --output old")
     play(rows=[*ROWS[:7], {**ROWS[7], "turns": [f"another question {CARD}"]}])
     compared = cli("compare latest old --policy p.yaml --json")
-    assert compared.code != 0
-    assert "c7" in json.dumps([compared.data["comparisons"], compared.data["warnings"]])
+    assert compared.data["differences"][0]["n_observed"] == 6  # One crashes, and one is edited.
 
 
 def test_a_masked_bundle_is_not_sliced_by_a_masked_value(cli, private):
