@@ -295,11 +295,11 @@ def _next(advice: str) -> Iterator[Line]:
 
 
 def _account(result: Result) -> Iterator[_Passage]:
-    """Why a run stopped is left to the gate's line, which has it in full."""
-    facts = [fact for fact in wording.unmeasured(result) if fact.kind != "stopped"]
-    for position, fact in enumerate(facts):
+    for position, fact in enumerate(wording.unmeasured(result)):
+        if fact.kind == "stopped":  # The gate's line has the cause in full, which may be long.
+            fact = attrs.evolve(fact, explanation=fact.explanation.partition(": ")[0])
         if not wording.blocks(fact):
-            yield _Passage(_Need.LAST, list(fact_lines(fact))[:1])
+            yield _Passage(_Need.SOON, list(fact_lines(fact))[:1])
         else:
             yield _Passage(_Need.SOON if position else _Need.ALWAYS, list(fact_lines(fact)))
 
