@@ -31,11 +31,8 @@ class Privacy:
     def add(self, patterns: Iterable[str]) -> None:
         self.masker = Masker([*self.masker.patterns, *patterns])
 
-    def masked(self, text: str) -> str:
-        return self.masker.text(text)
-
     def shown(self, text: str) -> str:
-        return printable(self.masked(text))
+        return printable(self.masker.text(text))
 
 
 def current_privacy() -> Privacy:

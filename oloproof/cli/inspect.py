@@ -11,6 +11,7 @@ from oloproof.cli import console
 from oloproof.cli.console import json_option, run_argument, say, say_json, store_option
 from oloproof.engine.results import result_of
 from oloproof.model.case import Case, Trial, TrialKey
+from oloproof.model.errors import SetupError
 from oloproof.model.run import Arm, Run
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker
@@ -43,7 +44,10 @@ def inspect(
     is_whole = not failures and not case_ids
     result = None
     if found.run.info.stopping or (is_whole and not as_json):
-        result = result_of(project, attrs.evolve(found, notes=()), None)
+        try:
+            result = result_of(project, attrs.evolve(found, notes=()), None)
+        except SetupError as error:  # Its conversations can still be read.
+            console.warn(f"no figures are shown: {error}")
     not_reached = result.not_reached if result else frozenset()
 
     def is_trouble(arm: Arm, case: Case, trial: Trial | None) -> bool:
