@@ -179,6 +179,7 @@ def test_the_plugin_example_installs_and_passes_its_own_tests(example, tmp_path)
     site = tmp_path / "site"
     install = f"-m pip install --no-index --no-deps --no-build-isolation --target {site} ."
     assert example("plugin", install).returncode == 0
-    (tmp_path / "examples/plugin/oloproof_brevity.py").unlink()
+    for module in (tmp_path / "examples/plugin").glob("oloproof_*.py"):
+        module.unlink()
     done = example("plugin", "-m pytest", PYTHONPATH=str(site))
-    assert (done.returncode, "2 passed" in done.stdout) == (0, True), done.stdout
+    assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout

@@ -143,10 +143,11 @@ def test_a_gate_that_cannot_decide_leaves_no_old_report(shop, cli):
     shop.run()
     reports = "--html r.html --markdown r.md"
     assert cli(f"gate latest --policy release.yaml {reports}").code == 0
-    assert "ALLOW" in Path("r.md").read_text()
+    allowed = Path("r.md").read_text()
+    assert "ALLOW" in allowed
     assert cli(f"gate latest --policy absent.yaml {reports}").code == 4
     assert not list(Path().glob("r.*"))
-    Path("r.md").write_text("ALLOW")
+    Path("r.md").write_text(allowed)
     shop.write("oloproof.yaml", "redact: [emails]")
     assert cli(f"gate latest --store .oloproof --policy release.yaml {reports}").code == 4
     assert not list(Path().glob("r.*"))
@@ -277,10 +278,10 @@ def test_a_report_never_takes_the_place_of_what_a_run_needs(shop, cli, name):
         ([{"turns": ["Hi"]}], True),
         ({"schema": "oloproof.validation/v1"}, True),
         ({"schema": "oloproof.result/v1", "rules": "added by a later step"}, False),
-        ({}, False),
+        ({}, True),
     ],
 )
-def test_a_json_report_replaces_a_report_or_a_placeholder_but_no_input(shop, cli, content, is_kept):
+def test_a_json_report_replaces_a_report_and_nothing_else(shop, cli, content, is_kept):
     shop.run()
     shop.write("mine.json", json.dumps(content))
     assert cli("report latest --output mine.json").code == (4 if is_kept else 0)
