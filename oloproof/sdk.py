@@ -45,7 +45,8 @@ _R = TypeVar("_R")
 _STORED = "What finished is stored"
 _OPTIONS = (
     *NUMBERS,
-    *("name", "format", "stops_on", "user", "judge", "cache", "store", "prices", "redact"),
+    *("name", "format", "reply_readers", "stops_on", "user"),
+    *("judge", "cache", "store", "prices", "redact"),
 )
 
 # A script reads its prompts before it calls us, and a resume must know of those files too.
@@ -101,7 +102,7 @@ def evaluate(
     fresh session; or None, to score the dataset's recorded answers. `baseline` is a stored run
     or a bundle. The options are `name` (the suite's), `format`, `stops_on`, `repeats`, `user`,
     `judge`, `judge_concurrency`, `timeout`, `confirm`, `shrink`, `seed`, `max_conversations`,
-    `max_cost`, `prices`, `redact`, `cache` and `store`, as in pytest.
+    `max_cost`, `prices`, `redact`, `cache` and `store`, as in pytest; and `reply_readers`.
     """
     script = _Script(dataset, evaluators, policy, {**options, "concurrency": concurrency})
     project = script.project
@@ -242,6 +243,7 @@ class _Script:
                     recorded=recorded,
                     repeats=self._settings.repeats or 1,
                     user=self._options.get("user"),
+                    reply_readers=self._options.get("reply_readers") or (),
                 )
             plans[recorded].check(system)
             player.add_plan(plans[recorded])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 import os
 import threading
@@ -40,6 +41,17 @@ def steady_environment() -> Iterator[None]:
             yield
     finally:
         os.environ.pop("PYTEST_CURRENT_TEST", None)
+
+
+@contextlib.contextmanager
+def remembering_hook_proxies(session: pytest.Session) -> Iterator[None]:
+    """pytest works out which conftest.py files apply to an item fourteen times for each item.
+
+    They are all loaded before the first item runs, so once for each file is enough.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session, "gethookproxy", functools.cache(session.gethookproxy))
+        yield
 
 
 def fixture_definitions(item: pytest.Function) -> Mapping[str, Sequence[Any]]:

@@ -93,7 +93,10 @@ class MaskedReports:
             (name, value if self._shown(str(value)) == str(value) else self._shown(str(value)))
             for name, value in report.user_properties
         ]
-        report.sections = [(title, self._shown(text)) for title, text in report.sections]
+        report.sections = [
+            (title, self._shown(text, is_pytests=title.startswith("Captured log")))
+            for title, text in report.sections
+        ]
         self._mask_failure(report)
         if hasattr(report, "wasxfail"):
             report.wasxfail = self._shown(report.wasxfail)
@@ -111,14 +114,16 @@ class MaskedReports:
     def _mask_failure(self, report: Any) -> None:
         if isinstance(report.longrepr, tuple):
             report.longrepr = (*report.longrepr[:2], self._shown(report.longrepr[2]))
-        elif report.longrepr and self._shown(report.longreprtext) != report.longreprtext:
-            report.longrepr = self._shown(report.longreprtext)
+        elif report.longrepr:
+            shown = self._shown(report.longreprtext, is_pytests=True)
+            if shown != report.longreprtext:
+                report.longrepr = shown
 
-    def _shown(self, text: str) -> str:
-        """Masked, and unable to drive a terminal. Colours stay only where pytest uses its own."""
+    def _shown(self, text: str, *, is_pytests: bool = False) -> str:
+        """Masked, and unable to drive a terminal. Text that pytest coloured keeps its colours."""
         masked = self._masker.text(text)
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
-        if not getattr(reporter, "hasmarkup", False):
+        if not (is_pytests and getattr(reporter, "hasmarkup", False)):
             return printable(_COLOUR.sub("", masked))
         pieces = _COLOUR.split(masked)
         return "".join(one if _COLOUR.fullmatch(one) else printable(one) for one in pieces)

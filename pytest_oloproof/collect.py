@@ -187,6 +187,7 @@ class Collection:
             self._player.models,
             body=specify_body(function, criterion=name),
             has_asserts=not _is_empty(function),
+            reply_readers=self._offers.all_from(collector.ihook.pytest_oloproof_reply_readers),
             **given,
         )
 
@@ -219,6 +220,8 @@ class Collection:
             raise SetupError("two sets of parameters have the same ids; give each system its own")
         plan = plan.with_systems(systems)
         _share_location(items)
+        if not fixtures.case_is_used:
+            _spare_case_fixture(items[0])
         for item, system in zip(items, names, strict=True):
             case: Any = item.callspec.params["case"]
             if fixtures.case_is_used:  # What one item changes in its row must not reach another.
@@ -348,6 +351,12 @@ def _share_location(items: list[pytest.Function]) -> None:
         prefix = name.removesuffix(items[0].name)
         for item in items:
             item.location = path, line, prefix + item.name
+
+
+def _spare_case_fixture(item: pytest.Function) -> None:
+    """Leave `case` to be set up on demand. A test's items all share the one list of names."""
+    if is_our_fixture(_compat.fixture_definitions(item)["case"][-1]):
+        item.fixturenames.remove("case")
 
 
 def _system_of(item: pytest.Function) -> str:

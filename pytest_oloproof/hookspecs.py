@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from oloproof.datasets import DatasetFormat
     from oloproof.evaluators import Evaluator
     from oloproof.model.result import Result
+    from oloproof.systems.replies import ReplyReader
 
 
 @pytest.hookspec
@@ -32,6 +33,14 @@ def pytest_oloproof_dataset_formats() -> list[DatasetFormat] | None:
 
     Each has a `name`; `claims(row)`, which says whether a row of a file is in that format; and
     `read(rows)`, which is given the rows of one file that it claimed, and yields native rows.
+    """
+
+
+@pytest.hookspec
+def pytest_oloproof_reply_readers() -> list[ReplyReader] | None:
+    """Return readers for replies of a kind that we do not know, such as a framework's result.
+
+    Each has `claims(reply)`, and `read(reply)`, which gives a reply of a kind that we do know.
     """
 
 

@@ -85,7 +85,7 @@ class RunLoop:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         if session.config.pluginmanager.has_plugin("dsession"):
             return (yield)
-        with self._playing(session.config):
+        with self._playing(session.config), _compat.remembering_hook_proxies(session):
             if self._items is None:
                 self._controller.announce(self._collection.manifest(session))
                 self._begin(session)

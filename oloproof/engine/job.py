@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 _SKIPS = ("Skipped", "SkipTest")
 """The exceptions of `pytest.skip` and of unittest, known by name since neither is imported."""
-_WORTH_A_WRITE = 0.002
+_WORTH_A_WRITE = 0.02
 """A conversation of fewer seconds called no model, and is stored with the next batch."""
 
 

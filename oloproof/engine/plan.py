@@ -22,7 +22,9 @@ from oloproof.model.spec import PAIR, EvaluatorSpec
 from oloproof.model.words import count, some
 from oloproof.providers import Models
 from oloproof.systems.current import System
+from oloproof.systems.mocks import mocked_tools
 from oloproof.systems.play import Script
+from oloproof.systems.replies import ReplyReader
 from oloproof.systems.user import max_turns
 
 Bound = tuple[Any, EvaluatorSpec]
@@ -98,9 +100,15 @@ def make_plan(
     user: Any = None,
     body: EvaluatorSpec | None = None,
     has_asserts: bool = False,
+    reply_readers: Sequence[ReplyReader] = (),
 ) -> Plan:
     if type(repeats) is not int or repeats < 1:
         raise SetupError(f"repeats must be a whole number, 1 or more; found {repeats!r}")
+    for reader in reply_readers:
+        if not all(callable(getattr(reader, name, None)) for name in ("claims", "read")):
+            raise SetupError(
+                f"a reply reader must have claims(reply) and read(reply); found {reader!r:.100}"
+            )
     if recorded and (repeats > 1 or user is not None):
         raise SetupError("recorded answers cannot be repeated or continued; drop repeats and user")
     stops = tuple(stops_on) if isinstance(stops_on, list | tuple | set) else (stops_on,)
@@ -146,7 +154,13 @@ def make_plan(
         checks=tuple(pair for pair in single if not _needs_no_session(pair[1])),
         judges=tuple(pair for pair in single if _needs_no_session(pair[1])),
         pairwise=tuple((one, spec) for one, spec in bound if spec.scope == PAIR),
-        script=Script(stops_on=stops, user=user, logged=logged if reenacts else {}),
+        script=Script(
+            stops_on=stops,
+            user=user,
+            logged=logged if reenacts else {},
+            mocked={} if recorded else mocked_tools(cases),
+            readers=tuple(reply_readers),
+        ),
         recordings=recordings,
     )
 

@@ -44,7 +44,6 @@ class Player:
         self.project = project
         self.request = request
         self.coordinator = coordinator
-        self.keeper = coordinator
         self.stop = stop
         self.plans: dict[str, Plan] = {}
         """By suite."""
