@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
+from urllib.parse import quote
 
 from oloproof.integrations.chat import Chat
 from oloproof.messages import Reply, raise_reported_error
@@ -76,6 +77,7 @@ class HttpChat(Chat):
         self.session: Any = new_id() if session_from is None or protocol else None
         """What stands for "{session}". With `session_from`, it is the service's own id."""
         self._session_from = session_from
+        self._has_session_of_turn = False
         self._url = url
         self._place = url.partition("?")[0]  # The query may hold a key.
         self._paths = Paths(answer=answer, tool_calls=tool_calls, usage=usage)
@@ -122,7 +124,8 @@ class HttpChat(Chat):
             # A given state is only where the conversation starts; the agent then changes it.
             kept = {"state": request["state"]} if request.get("state") else {}
             body = request | body | kept
-        url = _in_text(self._url, ids)
+        url = _in_text(self._url, ids | {"session": quote(str(self.session or ""), safe="")})
+        self._has_session_of_turn = False
         headers = _filled_as_text(self._headers, ids)
         with (
             self._transport.post(url, body, lambda: headers, self._timeout) as response,
@@ -196,9 +199,11 @@ class HttpChat(Chat):
         )
 
     def _take_session(self, data: Any) -> None:
+        """Take the first id in a reply. A later event may have a call's id at the same path."""
         found = at_path(data, self._session_from)
-        if type(found) in (str, int) and found != "":
+        if type(found) in (str, int) and found != "" and not self._has_session_of_turn:
             self.session = found
+            self._has_session_of_turn = True
 
 
 def _check_url(url: Any) -> None:

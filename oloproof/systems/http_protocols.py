@@ -240,7 +240,8 @@ class AgUi(ChatProtocol):
         for message in reversed(list(latest)):
             if message["id"] in self._earlier or message["role"] not in ("assistant", "tool"):
                 continue
-            said = [one.get("content") for one in self._new.values() if one["role"] == "assistant"]
+            spoken = (one for one in self._new.values() if one["role"] == "assistant")
+            said = "".join(one.get("content", "") for one in spoken)
             own = self._new.setdefault(message["id"], {"role": message["role"]})
             if message["role"] == "tool":
                 own |= message

@@ -109,7 +109,7 @@ def test_a_history_reaches_the_agent(shop, play):
         {"role": "assistant", "content": "Done."},
     ]
     (turn,) = play(shop()[0], "How many?", history=history).turns
-    assert (turn.answer, turn.calls, turn.calls_reported) == ("I know of 1 refunds.", (), True)
+    assert (turn.answer, turn.calls, turn.calls_reported) == ("I know of 1 refunds.", [], True)
 
 
 def test_a_server_on_the_protocols_own_package(play):
