@@ -181,7 +181,9 @@ class HttpChat(Chat):
         if protocol is None:
             # Read as plain events, a protocol's stream would hide its calls.
             plain = PlainStream(self._paths, self._done)
-            opening = []
+            opening: list[
+                tuple[Event, Any]
+            ] = []  # Such as Vercel's "start", which others have too.
             for event, data in events:
                 if (kind := protocol_of(data)) is not None:
                     if plain.has_content:

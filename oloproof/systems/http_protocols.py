@@ -252,11 +252,11 @@ class AgUi(ChatProtocol):
                     self._calls[call["id"]] = call
                     own.setdefault("toolCalls", []).append(call)
 
-    def _take_patch(self, patch: list[Data]) -> None:
+    def _take_patch(self, patch: Any) -> None:
         import jsonpatch
 
-        # The protocol has a client keep its state where a patch does not apply.
-        with contextlib.suppress(jsonpatch.JsonPatchException, jsonpatch.JsonPointerException):
+        # The protocol has a client keep its state where a patch does not apply, for any reason.
+        with contextlib.suppress(Exception):
             self.state = jsonpatch.apply_patch(self.state, patch)
 
     def _take_outcome(self, event: Data) -> None:
@@ -466,7 +466,7 @@ class Vercel(ChatProtocol):
 
 
 # The state in which each event leaves a call's part.
-_TOOL_STATES = {
+_TOOL_STATES: dict[str, str] = {
     "tool-input-start": "input-streaming",
     "tool-input-delta": "input-streaming",
     "tool-input-available": "input-available",
@@ -499,7 +499,7 @@ def _one_message_each(parts: list[Any]) -> list[Message]:
     ]
 
 
-PROTOCOLS: dict[str, type[ChatProtocol]] = {kind.name: kind for kind in (AgUi, Vercel)}
+PROTOCOLS: dict[str, type[ChatProtocol]] = {AgUi.name: AgUi, Vercel.name: Vercel}
 
 
 def protocol_of(data: Any) -> type[ChatProtocol] | None:

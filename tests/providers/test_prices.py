@@ -48,7 +48,7 @@ def cost_in(result):
 def test_a_model_with_no_price_of_ours_has_its_listed_one(named, model, input_tokens):
     result = run_with({"input_tokens": input_tokens, "output_tokens": 100, "model": named})
     assert cost_in(result) == listed(model, input_tokens, 100)
-    assert result.cases()[0].judgments["max_cost"].outcome.verdict.value is True
+    assert result.cases()[0].judgments["max_cost"].outcome.passed is True
 
 
 def test_the_projects_price_comes_first():
