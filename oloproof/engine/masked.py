@@ -12,9 +12,8 @@ from oloproof.model.case import Case
 from oloproof.model.codec import digest
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError
-from oloproof.model.redaction import PLACEHOLDER
 from oloproof.model.run import Arm, RunInfo
-from oloproof.privacy import Masker
+from oloproof.privacy import PLACEHOLDER, Masker
 
 
 def _has_masked(arms: Iterable[Arm]) -> bool:

@@ -10,6 +10,8 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+import attrs
+
 from oloproof.model.result import Action, Decision, Metric, Result, State
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
@@ -92,16 +94,25 @@ def _head(result: Result) -> Iterator[str]:
     else:
         mark = _MARKS.get(gate.release_action, "⚠️")
         yield f"## {mark} oloproof gate: {gate.release_action} (exit {gate.exit_code})"
-        yield f"Why: {_prose(wording.gate_reason(gate))}."
+        brief = attrs.evolve(gate, blockers=tuple(map(_without_error, gate.blockers)))
+        yield f"Why: {_prose(wording.gate_reason(brief))}."
     if failed := result.run.failed_tests:
         names = some(_code(name, 200) for name in failed)
         yield f"{wording.ordinary_failures(result.run)}: {names}"
-    yield from (f"> ⚠️ {_prose(warning)}" for warning in result.warnings[:_PARAGRAPHS])
+    for warning in result.warnings[:_PARAGRAPHS]:
+        is_fault = result.run.fault and result.run.fault in warning
+        yield f"> ⚠️ {_prose(_without_error(warning) if is_fault else warning)}"
     if rest := result.warnings[_PARAGRAPHS:]:
         yield f"> ⚠️ The HTML report has {count(len(rest), 'more warning')}."
     yield from map(_prose, result.notes[:_PARAGRAPHS])
     if cost := wording.run_cost(result):
         yield f"Cost: {_prose(cost)}."
+
+
+def _without_error(explanation: str) -> str:
+    """What happened, less the error that follows a colon, which may quote a reply or a row."""
+    what, colon, _ = explanation.partition(": ")
+    return f"{what} (the log says why)" if colon else what
 
 
 def _rule_row(decision: Decision, result: Result) -> list[str]:
@@ -145,7 +156,8 @@ def _account(result: Result) -> Iterator[str]:
     for fact in facts[:_ROWS]:
         mark = "❌ " if wording.blocks(fact) else ""
         cases = f" Cases: {some(map(_code, fact.case_ids), 15)}" if fact.case_ids else ""
-        yield f"{mark}{wording.treatment(fact)}: {_prose(fact.explanation)}.{cases}"
+        explanation = _prose(_without_error(fact.explanation))
+        yield f"{mark}{wording.treatment(fact)}: {explanation}.{cases}"
         if fact.advice:
             yield _block(f"next: {fact.advice}")
     if facts[_ROWS:]:

@@ -38,7 +38,7 @@ class _Need(enum.IntEnum):
 
     ALWAYS = enum.auto()
     FIRST = enum.auto()
-    """The main cause's example, the first warnings, and the table of several systems."""
+    """The main cause's example and script, the first warnings, and the table of systems."""
     SOON = enum.auto()
     """Further blocks and causes, and the figures that they rest on."""
     LATER = enum.auto()
@@ -247,10 +247,11 @@ def _failures(
 
 
 def _shrunk(result: Result) -> Iterator[_Section]:
-    for shrunk in causes.shrunk_scripts(result):
+    for position, shrunk in enumerate(causes.shrunk_scripts(result)):
+        need = _Need.SOON if position else _Need.FIRST
         keep = f"keep it: {causes.pin_command(shrunk, result)}"
         texts = (f"  {text}" for text in [*causes.shrunk_turns(shrunk), shrunk.note, keep] if text)
-        yield _Section(f"shrunk: {causes.shrunk_title(shrunk)}", [_plain(_Need.SOON, *texts)])
+        yield _Section(f"shrunk: {causes.shrunk_title(shrunk)}", [_plain(need, *texts)])
 
 
 def _rules(result: Result) -> Iterator[_Passage]:

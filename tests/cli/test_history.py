@@ -154,4 +154,4 @@ def test_masked_ids_do_not_change_the_figures_of_a_run_that_stopped_early(cli):
     done = cli("history bundle --json")
     assert done.data["metrics"] == []
     assert "its ids are masked" in done.err
-    assert "the figures may be wrong" in cli("inspect bundle").out
+    assert "no figures are shown" in cli("inspect bundle").err

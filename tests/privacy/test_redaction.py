@@ -208,7 +208,7 @@ def test_a_masked_bundle_is_not_sliced_by_a_masked_value(cli, private):
 
 
 def test_what_is_said_about_a_users_own_file_is_masked(cli, private):
-    rows = [{"id": name, "turns": ["the same"]} for name in (EMAIL, "other")]
+    rows = [{"id": EMAIL, "turns": [text]} for text in ("one", "other")]
     Path("log.jsonl").write_text("\n".join(map(json.dumps, rows)))
     for option in "", "--json":
         done = cli(f"dataset log.jsonl {option}")

@@ -94,3 +94,17 @@ def test_nothing_that_was_said_is_quoted(tmp_path, monkeypatch):
     )
     for part in "failed discreet: ... was told ...", "ValueError at", "`told`", "`crash`", "Shrunk":
         assert part in text
+
+
+def test_the_error_that_stopped_a_run_is_left_to_the_log(shop):
+    shop.suite(
+        adapter="""
+        @pytest.fixture
+        def adapter():
+            return lambda text: {"answer": "right", "tool_calls": [{"diagnosis": "measles"}]}
+        """
+    )
+    assert "measles" in shop.run("--oloproof-markdown=r.md").text
+    text = (shop.path / "r.md").read_text("utf-8")
+    assert "the run stopped" in text
+    assert "measles" not in text
