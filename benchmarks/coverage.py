@@ -234,8 +234,8 @@ def intervals(quick):
 def passes(quick):
     draws = 3 if quick else 600
     table(
-        f"A system that truly passes 0.93, against min: 0.85, in {draws} simulations",
-        ["Cases", "Labels", "Judge", "Basis", "PASS", "FAIL"],
+        f"Good systems against min: 0.85, in {draws} simulations",
+        ["Cases, and true rate", "Labels", "Judge", "Basis", "PASS", "FAIL"],
         judged_rules.pass_shares(draws),
     )
 
@@ -250,7 +250,7 @@ def limits(quick):
 
 
 def advice(quick):
-    draws = 2 if quick else 60
+    draws = 2 if quick else 30
     table(
         f"Following the advice once, in {draws} simulations",
         ["Situation", "Undecided", "Given a plan", "Then settled", "Median labels", "Median cases"],

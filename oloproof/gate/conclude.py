@@ -23,8 +23,6 @@ from oloproof.metrics.measure import Measurement, Sampling, Table, measure
 from oloproof.metrics.values import (
     Row,
     Series,
-    Unknown,
-    cells_of,
     pairwise_series,
     series_of,
     trial_key,
@@ -360,25 +358,20 @@ class Measurer:
     def _count_failures(self, target: Target) -> list[Ruling]:
         """A replay enters no metric, but whatever went wrong in it counts all the same."""
         arm = target.arm
-        cases = {case.id: case for case in arm.suite.cases}
-        replayed: list[Row] = []
-        for trial in (replay.trial for replay in arm.replays):
-            cells = cells_of(arm.suite, target.series, cases[trial.case_id], trial)
-            if adverse := tuple(x for x in cells if x == 0.0 or isinstance(x, Unknown)):
-                replayed.append((cases[trial.case_id], adverse))
-        extra = slices(target.rule, replayed)
+        rows = self._whole_plan.rows(target.series, arm)
+        extra = slices(target.rule, regressions.found_in_replays(target.series, arm, rows))
         planned = self._slices(target)
         counted = [
-            measure([*one.rows, *rows], target.series, arm, None, self._policy, one.metric.slice)
-            if (rows := extra.get(one.metric.slice))
+            measure([*one.rows, *more], target.series, arm, None, self._policy, one.metric.slice)
+            if (more := extra.get(one.metric.slice))
             else one
             for one in planned
         ]
         rulings = []
         decisions = self._decide(target.rule, counted)
         for decision, one, shown in zip(decisions, counted, planned, strict=True):
-            if rows := extra.get(shown.metric.slice):
-                notes = (*decision.notes, f"This includes {count(len(rows), 'replay')}.")
+            if more := extra.get(shown.metric.slice):
+                notes = (*decision.notes, f"This includes {count(len(more), 'replay')}.")
                 decision = attrs.evolve(decision, measured=shown.metric, notes=notes)
             rulings.append(Ruling(decision, target.rule, one))
         return rulings

@@ -23,6 +23,7 @@ from oloproof.metrics.values import (
     Row,
     Series,
     Unknown,
+    by_case,
     cells_of,
     is_cut_short,
     series_of,
@@ -234,6 +235,29 @@ def _watched(
 def as_rows(found: Iterable[Standing]) -> list[Row]:
     """One value a case, so that regressions are counted just as failures are."""
     return [(standing.case, (standing.cell,)) for standing in found]
+
+
+def found_in_replays(series: Series, arm: Arm, planned: list[Row]) -> list[Row]:
+    """The failed and missing values of an arm's replays, for `max_failures` to count.
+
+    A case is played again because it failed. So what only repeats its planned trials is left out,
+    or the count would depend on how many replays the run allows.
+    """
+    found = []
+    trials = by_case(planned) if arm.replays else {}
+    for replay in arm.replays:
+        rows = trials[replay.trial.case_id]
+        case = rows[0][0]
+        known = [cell for _, cells in rows for cell in cells]
+        if 0.0 in known:
+            continue
+        cells = cells_of(arm.suite, series, case, replay.trial)
+        new = [cell for cell in cells if cell == 0.0]
+        if not any(isinstance(cell, Unknown) for cell in known):
+            new += [cell for cell in cells if isinstance(cell, Unknown)]
+        if new:
+            found.append((case, tuple(new)))
+    return found
 
 
 def _exchangeable(standing: Standing) -> Iterator[tuple[Sequence[_Seen], Sequence[_Seen]]]:

@@ -130,6 +130,11 @@ def test_what_goes_wrong_in_a_replay_counts(replays, code):
     assert (result.gate.exit_code, result.decisions[0].measured.estimate) == (code, 1)
 
 
+def test_a_replay_that_only_repeats_a_counted_failure_is_not_counted_again():
+    arm = arm_of("FP", replays={"c0": "FFFF"})
+    assert gate(arm, policy_of({"max_failures": 1})).gate.exit_code == 0
+
+
 def test_a_comparison_does_not_bound_a_new_case():
     policy = policy_of({"max_regressions": 0})
     old = arm_of("PF", has_asserts=True)
