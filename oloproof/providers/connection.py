@@ -18,6 +18,7 @@ from oloproof.providers import wire
 from oloproof.providers.failures import (
     KeyRefused,
     NeedsResponsesApi,
+    NotAsked,
     RateLimited,
     Rejected,
     failure,
@@ -156,14 +157,14 @@ class Connection:
                 raise Unavailable(f"{error} (gave up after {made})") from None
 
     def _check_outage(self) -> bool:
-        """Whether a request gets only one attempt. Raises `Unavailable` if it gets none."""
+        """Whether a request gets only one attempt. Raises `NotAsked` if it gets none."""
         with self._changed:
             outage = self._outage
             if outage is None:
                 return False
             if outage.next_try is not None:
                 if time.monotonic() < outage.next_try:
-                    raise Unavailable(f"{outage.cause} (not asked again during this outage)")
+                    raise NotAsked(f"{outage.cause} (not asked again during this outage)")
                 outage.rest()
             return outage.failures >= _FAILURES_IN_OUTAGE
 

@@ -37,6 +37,10 @@ class RateLimited(Transient):
     """HTTP 429 with no word on how long to wait."""
 
 
+class NotAsked(Unavailable):
+    """The request was not sent, since the model is in an outage."""
+
+
 class KeyRefused(ProviderRefusedError):
     """A refusal that a fresh token may cure."""
 

@@ -21,7 +21,7 @@ from oloproof.privacy import Masker, mask_keys
 from oloproof.providers import wire
 from oloproof.providers.cache import ReplyCache
 from oloproof.providers.connection import Connection
-from oloproof.providers.failures import LimitTooHigh
+from oloproof.providers.failures import LimitTooHigh, NotAsked
 from oloproof.providers.settings import COMPATIBLE, Endpoint, Settings
 from oloproof.providers.text import read_object
 from oloproof.providers.transport import STOPPED
@@ -272,6 +272,8 @@ class _HttpClient:
                     raise
                 # The limit was only our default. Without one, the rest of the context is the limit.
                 completion = self._send(wire.with_parameters(body, dict.fromkeys(_LIMITS)))
+        except NotAsked:
+            raise
         except Exception:
             self._models.record(Usage(calls=1))
             raise

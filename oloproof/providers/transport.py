@@ -130,7 +130,10 @@ class _Exchange:
         return item
 
     def late(self) -> Transient:
-        return Transient(f"{self.place} timed out after {self.timeout:g} s; raise timeout=")
+        return Transient(
+            f"the request timed out after {self.timeout:g} s: {self.place} is too slow, or down; "
+            "raise timeout= if it is only slow"
+        )
 
 
 class Transport:

@@ -292,7 +292,7 @@ def test_retries_stop_in_an_outage_and_return_after_it(server, ask):
     assert ask().value and ask().value
 
 
-def test_an_outage_that_wastes_time_is_tried_ever_more_rarely(server, ask, monkeypatch):
+def test_an_outage_that_wastes_time_is_tried_ever_more_rarely(server, ask, models, monkeypatch):
     clock = SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
     monkeypatch.setattr("oloproof.providers.connection.time", clock)
@@ -307,7 +307,7 @@ def test_an_outage_that_wastes_time_is_tried_ever_more_rarely(server, ask, monke
         clock.now += 60
         with pytest.raises(Unavailable, match="HTTP 504"):
             ask(max_retries=0)
-    assert len(server.requests) <= 6 + 12
+    assert models.usage.calls == len(server.requests) <= 6 + 12
     server.script(chat(PASS))
     clock.now *= 3
     assert ask().value and ask().value
