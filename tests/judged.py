@@ -5,6 +5,7 @@ import json
 import oloproof
 from oloproof.advice.next_steps import Adviser
 from oloproof.calibration.audits import arm_digest, case_digest
+from oloproof.calibration.labels import identity
 from oloproof.calibration.records import count_patterns
 from oloproof.evaluators import make_judge
 from oloproof.gate.conclude import conclude
@@ -98,9 +99,10 @@ def record(pairs=(), audited=None, answers=(), spec=SPEC):
     if audited:
         arm = audited.arms()[0]
         verdicts = {n: arm.trials[f"c{n}", 0].judgments[0].passed for n in answers}
-        items |= {f"a{n}": (verdicts[n], x) for n, x in answers.items() if x is not None}
+        item = {n: identity(arm.suite.cases[n], Recording(), None) for n in answers}
+        items |= {item[n]: (verdicts[n], x) for n, x in answers.items() if x is not None}
         draws = (
-            Draw(case=case_digest(f"c{n}"), item=f"a{n}", judge=word(verdicts[n])) for n in answers
+            Draw(case=case_digest(f"c{n}"), item=item[n], judge=word(verdicts[n])) for n in answers
         )
         key = arm_digest(audited.id, arm)
         audits = (Audit(arm=key, seed=0, n_verdicts=len(arm.trials), draws=tuple(draws)),)

@@ -188,17 +188,25 @@ def find_audit(
 def _samples(
     run_id: str, arm: Arm, judge: EvaluatorSpec, validations: Sequence[Validation]
 ) -> Iterator[tuple[Sequence[Draw], int, bool]]:
-    """The draws and seed of each audit that holds, and whether the run has grown since."""
+    """The draws and seed of each audit that holds, and whether the run has changed since."""
     audits = [audit for record in on_same_scale(judge, validations) for audit in record.audits]
     if not audits:
         return
     own = arm_digest(run_id, arm)
     verdicts = list(judged_in(arm, judge))
     order = functools.cache(lambda seed: _in_random_order(verdicts, seed))
+    drawable = {_draw(verdict) for verdict in verdicts}
+    # Masking changes a transcript's digest, so in a masked bundle a draw is known by its case.
+    masked = {_draw(verdict).case for verdict in verdicts if verdict.transcript.is_masked}
     for audit in audits:
-        readable = all(can_give(judge, draw.judge) for draw in audit.draws)
-        if audit.arm == own and audit.n_verdicts >= len(verdicts) and readable:
-            # The stored draws also serve a masked bundle, whose transcripts have other digests.
+        if (
+            audit.arm == own
+            and audit.n_verdicts >= len(verdicts)
+            and all(
+                draw in drawable or (draw.case in masked and can_give(judge, draw.judge))
+                for draw in audit.draws
+            )
+        ):
             yield audit.draws, audit.seed, False
             continue
         draws = [_draw(verdict) for _, verdict in order(audit.seed)[: len(audit.draws)]]
@@ -212,30 +220,30 @@ def labels_under_masks(run: Run, validations: Sequence[Validation]) -> Iterator[
     """The labels that were given on a run's original, filed again under its masked transcripts.
 
     Masking changes a transcript's digest, but the run's samples say which case each label was
-    for. Where a case has several verdicts, only a failing label is carried over, to all of them
-    that were masked.
+    for. Where that leaves a doubt, only a failing label is carried over, to every verdict that it
+    could be about.
     """
-    for arm in run.arms():
-        if any(trial.recording.masked for trial in arm.trials.values()):
-            for judge in (spec for spec in arm.suite.evaluators if spec.is_judge):
-                yield uncounted(judge, _under_masks(run.id, arm, judge, validations))
+    for arm in run.arms() if run.info.redact else ():
+        for judge in (spec for spec in arm.suite.evaluators if spec.is_judge):
+            yield uncounted(judge, _under_masks(run.id, arm, judge, validations))
 
 
 def _under_masks(
     run_id: str, arm: Arm, judge: EvaluatorSpec, validations: Sequence[Validation]
 ) -> Iterator[Label]:
     own = arm_digest(run_id, arm)
-    drawn = collections.defaultdict(set)
-    for record in on_same_scale(judge, validations):
-        for draw in (draw for audit in record.audits if audit.arm == own for draw in audit.draws):
-            drawn[draw.case].add(draw.item)
+    audits = (audit for record in on_same_scale(judge, validations) for audit in record.audits)
+    draws = dict.fromkeys(draw for audit in audits if audit.arm == own for draw in audit.draws)
+    verdicts = list(judged_in(arm, judge)) if draws else []
+    present = {verdict.item for verdict in verdicts}
     labels = labels_by_item(judge, validations)
     by_case = collections.defaultdict(list)
-    for verdict in judged_in(arm, judge):
+    for verdict in verdicts:
         by_case[case_digest(verdict.transcript.case.id)].append(verdict)
-    for case, verdicts in by_case.items():
-        hidden = drawn[case] - {verdict.item for verdict in verdicts}
-        for label in (label for item in sorted(hidden) for label in labels.get(item, ())):
-            if len(verdicts) == 1 or not share(judge, label.people):
-                masked = (verdict for verdict in verdicts if verdict.transcript.is_masked)
-                yield from (attrs.evolve(label, item=verdict.item) for verdict in masked)
+    for draw in (draw for draw in draws if draw.item not in present):
+        # The case's id may have been masked too.
+        candidates = by_case.get(draw.case) or [x for x in verdicts if x.item not in labels]
+        is_sure = len(by_case.get(draw.case, ())) == 1 and candidates[0].transcript.is_masked
+        for label in labels.get(draw.item, ()):
+            if is_sure or not share(judge, label.people):
+                yield from (attrs.evolve(label, item=verdict.item) for verdict in candidates)

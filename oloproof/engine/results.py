@@ -74,7 +74,7 @@ def known_labels(project: Project, run: Run) -> list[Validation]:
     from oloproof.labelling.validating import uncounted_labels
 
     records += uncounted_labels(project)
-    return [*records, *labels_under_masks(run, records)]
+    return [*records, *labels_under_masks(with_project_patterns(project, run), records)]
 
 
 def pair_up(

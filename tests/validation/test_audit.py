@@ -111,6 +111,15 @@ def test_a_bundle_is_labelled_afterwards_in_another_checkout(cli):
     assert gate(cli, "bundle")["state"] == "PASS"
 
 
+def test_an_audit_of_the_original_decides_its_masked_bundle(cli):
+    rows = [row(f"person{n}@example.com", GOOD[0]) | {"id": f"c{n}"} for n in range(50)]
+    run([], rows=rows, redact=["email"])
+    give(sample(30))
+    cli("export latest --output bundle")
+    shutil.rmtree(".oloproof")
+    assert gate(cli, "bundle")["state"] == "PASS"
+
+
 def test_turns_are_audited_with_their_conversation_as_the_unit(cli):
     turns = judge("Does {{ outputs }} answer {{ inputs }}?")
     run([], turns, rows=[row(f"c{n}", *[(True, True)] * 10) for n in range(5)])

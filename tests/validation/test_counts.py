@@ -73,9 +73,11 @@ def test_a_label_on_a_last_turn_says_nothing_of_the_conversation():
     assert decided([GOOD], NONE).state == "INSUFFICIENT_EVIDENCE"
 
 
-@pytest.mark.parametrize(("pair", "code"), [(GOOD, 0), (MISSED, 1)])
-def test_labels_reach_a_bundle_whose_transcripts_are_masked(cli, pair, code):
-    run([], rows=[row("ann@example.com", pair) | {"id": "c"}], redact=["email"])
+@pytest.mark.parametrize(
+    ("pair", "case_id", "code"), [(GOOD, "c", 0), (MISSED, "c", 1), (MISSED, "ann@example.com", 1)]
+)
+def test_labels_reach_a_bundle_whose_transcripts_are_masked(cli, pair, case_id, code):
+    run([], rows=[row("ann@example.com", pair) | {"id": case_id}], redact=["email"])
     label()
     oloproof.validate_judge("good", by="model")
     cli("export latest --output bundle")
