@@ -325,7 +325,8 @@ AT_THE_LIMIT = {
 
 def wrong_decisions(draws):
     for name, (world, bases, rule) in AT_THE_LIMIT.items():
-        found = shares(name, world, bases, draws, rule)
+        is_slow = world.transcripts or world.repeats > 1
+        found = shares(name, world, bases, draws // 2 if is_slow else draws, rule)
         # Under the limit, only a PASS is wrong.
         form = "{:.3f}" if world.labelled_judge or world.repeats > 1 else "{:.3f} / {:.3f}"
         yield name, *(form.format(*found[x]) if x in found else "" for x in EVERY)

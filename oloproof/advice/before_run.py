@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from oloproof import stats
 from oloproof.calibration.judge_errors import Calibration
+from oloproof.calibration.labels import labels_by_item
 from oloproof.gate.judged import calibrate
 from oloproof.gate.limits import requirement, verdict
 from oloproof.gate.pairing import Pairing
@@ -21,18 +22,18 @@ from oloproof.model.words import count, some
 
 
 def hopeless_rules(
-    policy: Policy, pairing: Pairing, validations: Sequence[Validation], idle: Collection[str] = ()
+    policy: Policy, pairing: Pairing, validations: Sequence[Validation]
 ) -> list[str]:
     """A warning for each rule that could not pass on the planned run, with what would let it."""
     warnings: dict[str, str] = {}
-    for target in find_targets(policy, pairing, idle):
+    for target in find_targets(policy, pairing):
         rule = target.rule
         if rule.requires_manual_review or rule.id in warnings:
             continue
         known = _baseline_is_known(target, pairing)
         calibration = calibrate(rule, target.series, policy, validations)
         problem = None if rule.counts else _too_small(target, policy, known, calibration)
-        problem = problem or _unvalidated(calibration)
+        problem = problem or _unvalidated(rule, calibration, validations)
         if problem is not None:
             warnings[rule.id] = f'rule "{rule.id}" {problem}'
     return list(warnings.values())
@@ -46,13 +47,16 @@ def _baseline_is_known(target: Target, pairing: Pairing) -> bool:
     return not any(j.error for one in target.arm.reevaluations for j in one.judgments)
 
 
-def _unvalidated(calibration: Calibration | None) -> str | None:
+def _unvalidated(
+    rule: Rule, calibration: Calibration | None, validations: Sequence[Validation]
+) -> str | None:
     if calibration is None or calibration.trust.valid:
         return None
-    # Whoever asks for an audit, or has made one before, knows that labels come after the run.
-    has_audits = calibration.record is not None and bool(calibration.record.audits)
-    if calibration.needs_audit and (calibration.asked or has_audits):
-        return None
+    if calibration.needs_audit and calibration.asked:
+        return None  # Whoever asks for an audit knows that its labels come after the run.
+    needs_no_valid_judge = calibration.auditable or rule.kind == "max_failures"
+    if needs_no_valid_judge and labels_by_item(calibration.series.spec, validations):
+        return None  # The run may produce the very transcripts that people have labelled.
     criterion = calibration.series.spec.criterion
     return (
         f"cannot pass until people label its judge's verdicts, since "

@@ -162,7 +162,14 @@ def find_audit(
 ) -> RunAudit:
     """The largest audit that holds for a system's run. What people said plays no part in that."""
     labels = labels_by_item(judge, validations)
+    if not labels:
+        return RunAudit(n_needed=n_needed)
     counted = judge.metrics[metric]
+    verdicts = list(judged_in(arm, judge))
+    samples = list(_samples(arm_digest(run_id, arm), verdicts, judge, validations))
+    if all(verdict.item in labels for verdict in verdicts):
+        # The whole run is a sample of every seed, however its labels came about.
+        samples.append(([_draw(verdict) for verdict in verdicts], 0, False))
 
     def value(draw: Draw) -> AuditedValue:
         people = (share(judge, label.people, counted) for label in labels.get(draw.item, ()))
@@ -176,7 +183,7 @@ def find_audit(
             seed=seed,
             outgrown=resumed and any(draw.item not in labels for draw in draws),
         )
-        for draws, seed, resumed in _samples(run_id, arm, judge, validations)
+        for draws, seed, resumed in samples
     ]
     return max(
         found,
@@ -186,14 +193,13 @@ def find_audit(
 
 
 def _samples(
-    run_id: str, arm: Arm, judge: EvaluatorSpec, validations: Sequence[Validation]
+    own: str, verdicts: list[Judged], judge: EvaluatorSpec, validations: Sequence[Validation]
 ) -> Iterator[tuple[Sequence[Draw], int, bool]]:
-    """The draws and seed of each audit that holds, and whether the run has changed since."""
+    """The draws and seed of each audit that holds, and whether the run has changed since.
+
+    `own` is the digest under which this very run's audits are filed.
+    """
     audits = [audit for record in on_same_scale(judge, validations) for audit in record.audits]
-    if not audits:
-        return
-    own = arm_digest(run_id, arm)
-    verdicts = list(judged_in(arm, judge))
     order = functools.cache(lambda seed: _in_random_order(verdicts, seed))
     drawable = {_draw(verdict) for verdict in verdicts}
     # Masking changes a transcript's digest, so in a masked bundle a draw is known by its case.

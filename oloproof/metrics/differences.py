@@ -154,7 +154,7 @@ def _preference(series: Series, judgment: Judgment) -> Cell:
     return Unknown(float(min(orders)), float(max(orders)), ORDER_MATTERED)
 
 
-def preferences(rows: list[Row], *_: object) -> Preferences:
+def preferences(rows: list[Row]) -> Preferences:
     values = [cells[0] for _, cells in rows]
     return Preferences(
         wins=values.count(1.0),

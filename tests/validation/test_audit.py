@@ -102,6 +102,13 @@ def test_a_small_run_is_audited_by_labelling_all_of_it_and_needs_no_validation(c
     assert gate(cli, min=0.7)["state"] == "PASS"
 
 
+def test_a_run_whose_every_transcript_has_a_label_needs_no_sample(cli):
+    run(GOOD * 60)
+    give(sample(60))
+    result = run(GOOD * 30, policy={"rules": [{"metric": "good", "min": 0.8}]})
+    assert (result.gate.exit_code, result.warnings) == (0, ())
+
+
 def test_a_bundle_is_labelled_afterwards_in_another_checkout(cli):
     run(GOOD * 50)
     cli("export latest --output bundle")
