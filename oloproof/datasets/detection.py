@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -51,7 +52,6 @@ _NOT_READ = [
     ("role parts", "one message", _AS_MESSAGES),
     ("type content", "one message", _AS_MESSAGES),
 ]
-_SIGNATURES = [(frozenset(keys.split()), what, advice) for keys, what, advice in _NOT_READ]
 
 
 class Native:
@@ -64,7 +64,7 @@ class Native:
         if "turns" in names or (isinstance(row.get("input"), dict) and "turns" in row["input"]):
             return True
         # Many tools have a key named "input", and mean something else by the rest.
-        return "input" in names and (len(names) < 3 or _seems_to_be(row) is None)
+        return "input" in names and _seems_to_be(row) is None
 
     def read(self, rows: Sequence[Row]) -> Iterable[Any]:
         return (NativeRow(row.where, row.decoded()) for row in rows)
@@ -153,9 +153,21 @@ class Detector:
 
 
 def _seems_to_be(row: Row) -> str | None:
-    names = row.names
-    for keys, what, advice in _SIGNATURES:
-        if keys <= names:
+    """What a row is that looks like another tool's, and what to do with it."""
+    if known := _known_shape(row.names):
+        return known
+    if row.get("input", "absent") in ("", None):
+        # The question is then under some other key, which would only be metadata.
+        for key, value in row.items():
+            if isinstance(value, str) and " " in value and key not in ("expected", "id"):
+                return f'"input" is empty, and "{key}" has text; put the question in "input"'
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _known_shape(names: frozenset[str]) -> str | None:
+    for keys, what, advice in _NOT_READ:
+        if names.issuperset(keys.split()):
             return f"this seems to be {what}, which is not read; {advice}"
     return None
 

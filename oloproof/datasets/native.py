@@ -22,6 +22,7 @@ from oloproof.messages import (
 )
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import (
+    UNSEEN_CALLS,
     Conversation,
     approval_in,
     write_conversation,
@@ -269,7 +270,7 @@ def _with_calls_beside(recording: Recording | None, rest: dict[str, Any]) -> Rec
 
 def with_unseen_calls(said: Conversation, why: str) -> Conversation:
     """The conversation, with a reason on each turn for which checks on tools are missing."""
-    turns = tuple(attrs.evolve(turn, unseen_calls=why) for turn in said.turns)
+    turns = tuple(attrs.evolve(turn, extra=turn.extra | {UNSEEN_CALLS: why}) for turn in said.turns)
     return attrs.evolve(said, turns=turns)
 
 

@@ -180,9 +180,10 @@ JUNK = [None, True, -1, 1.5, "", "x", "[1]", '{"role": 1}', [], [None], [[]], {}
 @given(st.sampled_from([path.name for path in sorted(EXPORTS.iterdir())]), st.data())
 def test_a_damaged_export_is_read_or_refused_with_its_row(name, data):
     export = load(name)
-    owner, key = data.draw(st.sampled_from(list(places(export))))
+    rows = export if isinstance(export, list) else [export]
+    owner, key = data.draw(st.sampled_from([place for row in rows for place in places(row)]))
     owner[key] = data.draw(st.sampled_from(JUNK))
     try:
-        assert all(case.script or case.recording.error for case in read_dataset(export))
+        assert read_dataset(export).formats != ("native",)
     except OloproofError as error:
         assert "row " in str(error)

@@ -129,6 +129,7 @@ def test_a_mistake_in_a_format_is_named(chosen, message):
         ({"model": "m", "instructions": "Be brief.", "input": "Hi"}, "the Responses API"),
         ({"role": "user", "parts": [{"text": "Hi"}]}, "one message"),
         ({"query": "Hi", "expected_tool_use": []}, "ADK's oldest format"),
+        ({"input": "", "task": "Sum it up."}, '"input" is empty, and "task" has text'),
         ({"scenario": "Pay", "steps": ["Hi"]}, 'unknown shape of row, with the keys "scenario"'),
     ],
 )

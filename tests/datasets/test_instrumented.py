@@ -46,7 +46,8 @@ def check(path):
     check_turns(path.name, *conversation.turns)
     assert conversation.calls_reported
     if any(app in path.name for app in ("-chat-", "-claude-", "-langgraph-")):
-        assert conversation.tools.keys() == {"lookup"}
+        offered = [] if path.name.startswith("otel-chat") else ["lookup"]  # It records no tools.
+        assert list(conversation.tools or ()) == offered
         assert conversation.instructions
 
 

@@ -62,6 +62,11 @@ def fill_in(span: Span, name: str, found: dict[str, Any], events: list[str]) -> 
             span.gap = span.gap or _gap(span, found, events)
         if span.kind is Kind.MODEL or "llm.token_count.prompt" in found:
             _fill_in_model(span, found)
+        # Pydantic AI's run ends with these in place of an answer, when calls need approval.
+        result = embedded_json(found.get("final_result"))
+        if isinstance(result, dict) and result.keys() >= {"calls", "approvals"}:
+            span.held = [call["tool_call_id"] for call in result["approvals"]]
+            span.is_paused = bool(span.held)
 
 
 def _kind(found: dict[str, Any]) -> Kind:

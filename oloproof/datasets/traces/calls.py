@@ -127,7 +127,10 @@ class CallLedger:
         key = self._key_for(result)
         entry = self._claim((source, "results"), key)
         if entry is None and key in self._index:
-            return  # The same result, listed again.
+            # The result is listed again, perhaps with a status that was not known the first time.
+            if result.result is NO_RESULT:
+                self._index[key][-1].fill_in(result)
+            return
         if entry is None and result.name is None:
             self.has_lost_call = True
             return

@@ -14,6 +14,7 @@ from oloproof.messages.fields import embedded_json, fields_of
 
 _KINDS = {
     "llm": Kind.MODEL,
+    "chat_model": Kind.MODEL,
     "tool": Kind.TOOL,
     "retriever": Kind.RETRIEVER,
     **dict.fromkeys(("embedding", "prompt", "parser"), Kind.ASIDE),

@@ -51,6 +51,8 @@ class _Trace:
     spans: list[Span]
     """In order of time."""
     session: str | None
+    held: set[str]
+    """The ids of the calls that it left waiting for approval."""
     turns: list[tuple[int, TracedTurn]] = attrs.Factory(list)
     """Each turn that it has a request of, after the time of the first such."""
 
@@ -66,9 +68,9 @@ def _conversations(by_trace: dict[str, dict[str, Span]]) -> Iterator[Outcome]:
             traces[trace_id], found = _read_trace(spans)
             requests += found
     requests.sort(key=lambda request: (request.span.start, request.span.trace_id))
-    grouping = _Grouping()
+    grouping = _Grouping(traces)
     for request in requests:
-        grouping.add(request, traces[request.span.trace_id])
+        grouping.add(request)
     loose = [trace for trace in traces.values() if not grouping.place_spans(trace)]
     called: set[str] = set()
     for name, turns in grouping.conversations.items():
@@ -119,26 +121,28 @@ def _read_trace(spans: dict[str, Span]) -> tuple[_Trace, list[Request]]:
         requests = [Request(span, session, span.error) for span in roots if span.error][:1]
     for request in requests:
         request.session = request.session or session
-    return _Trace(ordered, session), requests
+    return _Trace(ordered, session, {one for span in ordered for one in span.held}), requests
 
 
 class _Grouping:
     """Takes requests in order of time, and decides for each whether it begins a turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, traces: dict[str, _Trace]) -> None:
+        self._traces = traces
         self.conversations: dict[str, list[TracedTurn]] = {}
         self.problems: dict[str, Refusal] = {}
         """For a conversation that lacks a turn, why that turn was not read."""
         self._awaiting: dict[Any, collections.deque[TracedTurn]] = {}
 
-    def add(self, request: Request, trace: _Trace) -> None:
+    def add(self, request: Request) -> None:
         span = request.span
+        trace = self._traces[span.trace_id]
         before = trace.turns[-1][1] if trace.turns else None
         if before is not None and before.requests[0].session != request.session:
             before = None
         turn = self._continued(request) if before is None else before
-        if turn is not None and request.tail and request.tail[-1].approval is not None:
-            turn = TracedTurn(turn.conversation, turn.asked, [request], request.tail[-1].approval)
+        if turn is not None and (approval := self._approval(request, trace, turn)) is not None:
+            turn = TracedTurn(turn.conversation, turn.asked, [request], approval)
             self.conversations[turn.conversation].append(turn)
         elif turn is not None and not (turn is before and _speaks_again(before, request)):
             turn.requests.append(request)
@@ -153,6 +157,22 @@ class _Grouping:
             key = (request.session, call.id or call.name, _question(turn))
             for known in (key, key[:2]):
                 self._awaiting.setdefault(known, collections.deque()).append(turn)
+
+    def _approval(self, request: Request, trace: _Trace, turn: TracedTurn) -> bool | None:
+        """The user's answer to the calls that wait in a turn, if this request carries one."""
+        if not request.tail:
+            return None
+        if request.tail[-1].approval is not None:
+            return request.tail[-1].approval
+        before = self._traces[turn.requests[-1].span.trace_id]
+        if before is trace or not before.held:
+            return None
+        # The answer itself is not recorded, but a call that was approved has a span.
+        denied = before.held - {span.call_id for span in trace.spans}
+        request.tail.append(
+            Message("tool", [ToolResult(id=one, status="denied") for one in denied])
+        )
+        return denied != before.held
 
     def _begin(self, name: str, request: Request) -> TracedTurn:
         turns = self.conversations.setdefault(name, [])

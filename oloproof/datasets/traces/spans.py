@@ -62,6 +62,8 @@ class Span:
     """The definitions of the tools that a model was offered, where they are not in `inputs`."""
     is_paused: bool = False
     """Whether it stopped to wait for a person, which tracing tools record as an error."""
+    held: Sequence[str] = ()
+    """The ids of the calls that it left waiting for approval, where it says which."""
     is_secondary: bool = False
     """Whether the messages of model calls are the better source, where they hold the same."""
     gap: str | None = None
