@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import gc
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -44,8 +46,21 @@ def read_dataset(
         dataset = source
     else:
         reader = _Reader(Detector(plugins, format), skips_unknown=on_unknown == "skip")
-        dataset = reader.read(source, base or Path())
+        with _collector_paused():
+            dataset = reader.read(source, base or Path())
     return dataset if sessions is None else _select(dataset, sessions)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes many objects and no cycles, so collections would only slow a large file."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _select(dataset: Dataset, sessions: Iterable[str]) -> Dataset:

@@ -7,7 +7,7 @@ from typing import Any
 
 from oloproof.messages.fields import fields_of, spelling
 from oloproof.messages.parts import read_call
-from oloproof.model.conversation import ARGUMENT_KEYS
+from oloproof.messages.unread import ARGUMENT_NAMES
 
 _PARTS = {
     **dict.fromkeys(("expected_output", "expected_answer", "expected_response"), "answer"),
@@ -61,7 +61,7 @@ def expected_tools(calls: Any) -> list[dict[str, Any]]:
         if isinstance(item, dict):
             item = {key: value for key, value in item.items() if key != "mock_tool_output"}
         call = read_call(item)
-        given = call.arguments or not fields_of(item).keys().isdisjoint(ARGUMENT_KEYS)
+        given = call.arguments or not fields_of(item).keys().isdisjoint(ARGUMENT_NAMES)
         tools.append({"name": call.name, **({"arguments": call.arguments} if given else {})})
     return tools
 

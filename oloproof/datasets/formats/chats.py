@@ -8,11 +8,11 @@ from typing import Any
 from oloproof.datasets.dataset import LeftOut
 from oloproof.datasets.formats import tau_bench
 from oloproof.datasets.logs import log_row
-from oloproof.datasets.native import known_keys
+from oloproof.datasets.native import known_keys, read_id
 from oloproof.datasets.protocol import NativeRow, Outcome, Refusal, Row, RowFormat, listed_rows
 from oloproof.datasets.references import expected_by_turn, expected_tools
 from oloproof.messages import Message, UnknownShape, is_message, read_messages, read_response
-from oloproof.messages.fields import fields_of, spelling
+from oloproof.messages.fields import fields_of, spelling, take
 from oloproof.model.codec import digest
 from oloproof.model.conversation import approval_in
 
@@ -159,13 +159,13 @@ class _MessageRows:
 
     def read(self, rows: Sequence[Row]) -> Iterator[Outcome]:
         conversations: dict[Any, list[Row]] = {}
-        first_seen: dict[tuple[Any, str], int] = {}
+        first_seen: dict[tuple[str, str], int] = {}
         for row in rows:
             fields = fields_of(row)
-            name = fields.get("conversation_id") or fields.get("chat_id")
-            key = (str(name), 0) if name else (None, row.array)
+            name = read_id(take(fields, "conversation_id", "chat_id"), "conversation_id")
+            key = (name, row.array if name is None else 0)
             # A history that is saved after every turn repeats the messages of the one before.
-            if first_seen.setdefault((key, digest(row)), row.array) == row.array:
+            if name is None or first_seen.setdefault((name, digest(row)), row.array) == row.array:
                 conversations.setdefault(key, []).append(row)
         for (name, _), own in conversations.items():
             where = own[0].where

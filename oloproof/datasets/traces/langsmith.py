@@ -83,7 +83,9 @@ def _span(run: dict[str, Any], where: str, outer: Span | None) -> Span:
         id=run_id,
         parent=None if parent is None else str(parent),
         children=embedded_json(run.get("child_run_ids")) or (),
-        session=read_id(first(labels, *_THREADS) or run.get("thread_id"), "thread_id"),
+        session=read_id(
+            first({"thread_id": run.get("thread_id"), **labels}, *_THREADS), "thread_id"
+        ),
         start=nanoseconds(run["start_time"]),
         end=nanoseconds(run["end_time"]) if run.get("end_time") else None,
         kind=kind,

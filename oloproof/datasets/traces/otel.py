@@ -86,6 +86,8 @@ def _tags(tags: list[dict[str, Any]] | None) -> dict[str, Any]:
 
 def _span(span: dict[str, Any], resource: dict[str, Any], where: str) -> Span:
     found = _attributes(span)
+    if first(found, *_SESSIONS) is None:
+        found = found | {key: resource[key] for key in _SESSIONS if key in resource}
     events = first(span, "events", "span_events") or ()
     for event in events:
         found = _attributes(event) | found  # The messages may be on an event instead.
@@ -104,7 +106,7 @@ def _span(span: dict[str, Any], resource: dict[str, Any], where: str) -> Span:
         trace_id=str(trace_id),
         id=str(span_id),
         parent=None if parent is None else str(parent),
-        session=read_id(first(found, *_SESSIONS) or first(resource, *_SESSIONS), "session id"),
+        session=read_id(first(found, *_SESSIONS), "session id"),
         start=nanoseconds(start),
         end=None if end is None else nanoseconds(end),
         error=_error(span, found),

@@ -42,6 +42,7 @@ class TraceFormat:
                     traces.setdefault(span.trace_id, {})[span.id] = span
             except ValueError as error:
                 yield Refusal(row.where, error)
+            row.clear()  # The spans have what is needed, and an export can be large.
         self.finish([span for spans in traces.values() for span in spans.values()])
         yield from _conversations(traces)
 
@@ -73,7 +74,10 @@ def _conversations(by_trace: dict[str, dict[str, Span]]) -> Iterator[Outcome]:
         grouping.add(request)
     loose = [trace for trace in traces.values() if not grouping.place_spans(trace)]
     called: set[str] = set()
-    for name, turns in grouping.conversations.items():
+    for table in (by_trace, traces, requests):
+        table.clear()  # Each conversation's spans are then freed once it is a row.
+    for name in list(grouping.conversations):
+        turns = grouping.conversations.pop(name)
         outcome = grouping.problems.get(name) or _native_row(name, turns, traces_tools)
         if isinstance(outcome, NativeRow):
             called.update(c.name for turn in outcome["conversation"].turns for c in turn.calls)
