@@ -44,13 +44,14 @@ def play(tmp_path):
     """Play one script against a session, and give its recording."""
     import oloproof
 
-    def play(session, *turns, history=None):
+    def play(session, *turns, history=None, **options):
         given = {"turns": list(turns), **({"history": history} if history else {})}
         result = oloproof.evaluate(
             system=lambda: session,
             dataset=[{"input": given}],
             evaluators=["conversation_completed"],
             store=tmp_path,
+            **options,
         )
         (case,) = result.cases()
         assert case.error is None, case.error

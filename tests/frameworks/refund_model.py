@@ -34,6 +34,8 @@ def think(said, tools):
         if outputs := [name for name in tools if name in ("final_result", "Outcome")]:
             return None, (outputs[0], {"order": orders[-1], "amount": 20})
         return f"Refunded {orders[-1]}: 20 €.", None
+    if role == "tool" and re.search("rejected|denied|not approved|error|is down|Wait", last):
+        return f"I could not refund {orders[-1]}.", None
     if "Which" in last:
         results = sum(role == "tool" for role, _ in said)
         return f"We spoke of {' and '.join(orders)}, and I saw {results} results.", None

@@ -56,9 +56,7 @@ def test_a_handoff_is_one_call_and_the_new_agent_keeps_the_conversation(input_fi
     conversation = play(OpenAIAgentsChat(triage), "Refund A1.", WHICH)
     assert names(conversation) == [["transfer_to_refunds", "check_order", "refund"], []]
     first, second = (turn.usage for turn in conversation.turns)
-    # A filter also removes the items that tell whose response it was, so that has no price.
-    triaged = None if input_filter else "small-model"
-    assert [part.get("model") for part in first["models"]] == [triaged, MODEL, MODEL, MODEL]
+    assert [part.get("model") for part in first["models"]] == ["small-model", MODEL, MODEL, MODEL]
     assert second["model"] == MODEL
 
 
@@ -74,13 +72,9 @@ def test_a_tools_result_may_be_the_agents_answer(play):
     assert answers(play(OpenAIAgentsChat(agent), "Refund A1.")) == ["refunded 20 for A1"]
 
 
-def test_a_call_that_waits_for_approval_has_no_result(play):
-    agent = openai_agent()
-    agent.tools[1] = agents.function_tool(refund, needs_approval=True)
-    (turn,) = play(OpenAIAgentsChat(agent), "Refund A1.").turns
-    assert ["result" in call for call in turn.tool_calls] == [True, False]
-    with pytest.raises(AssertionError, match="waiting for a tool call to be approved"):
-        play(OpenAIAgentsChat(agent), "Refund A1.", "Yes.")
+def test_the_model_that_a_run_config_names_is_the_one_that_is_priced(play):
+    session = OpenAIAgentsChat(openai_agent(), run_config=agents.RunConfig(model="dear-model"))
+    assert play(session, "Refund A1.").turns[0].usage["model"] == "dear-model"
 
 
 class Outcome(pydantic.BaseModel):
