@@ -203,7 +203,8 @@ def _more_fields(fields: dict[str, Any]) -> dict[str, Any]:
         return {}
     if not isinstance(more, dict):
         raise ValueError(f'"additional_kwargs" must be an object; found {more!r:.80}')
-    return fields_of({key: value for key, value in more.items() if not key.startswith("__")})
+    private = ("__", "lc_")
+    return fields_of({key: value for key, value in more.items() if not key.startswith(private)})
 
 
 def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
