@@ -38,7 +38,7 @@ def read_own_reply(fields: Mapping[str, Any], positions: Sequence[int] = ()) -> 
         return fields.reply
     extra = {str(key): value for key, value in fields.items()}
     answer = snapshot(extra.pop("answer"), strict=True)
-    reply = Reply(calls_reported="tool_calls" in extra, usages=[])
+    reply = Reply(calls_reported=extra.get("tool_calls") is not None, usages=[])
     calls = read_own_calls(extra.pop("tool_calls", None))
     reply.usage = plain_usage(extra.pop("usage", None))
     reply.retrieval = _retrieval(extra.pop("retrieval", None))

@@ -91,7 +91,8 @@ def read_messages(items: Any) -> list[Message]:
         try:
             # An item of these two toolkits may hold several of our messages.
             if is_pydantic_step(item):
-                messages += read_pydantic_step(item, items[number - 2] if number > 1 else None)
+                previous = items[number - 2] if number > 1 else None
+                messages += read_pydantic_step(item, previous, is_last=number == len(items))
             elif is_vercel_message(item):
                 messages += read_vercel_message(item)
             else:
@@ -109,7 +110,8 @@ def read_message(item: Any) -> Message:
         if role in ("user", "assistant", "system"):  # Most messages are no more than this.
             return Message(role, [text])
     if is_pydantic_step(item) or is_vercel_message(item):
-        several = read_messages([item]) or [Message("system", [])]
+        several = read_pydantic_step(item) if is_pydantic_step(item) else read_vercel_message(item)
+        several = several or [Message("system", [])]
         same_side = [one for one in several if one.role in (several[-1].role, "tool")]
         return attrs.evolve(several[-1], parts=[part for one in same_side for part in one.parts])
     fields = _unwrapped(item)

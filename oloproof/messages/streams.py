@@ -160,7 +160,7 @@ class StreamReader:
         is_repeat = isinstance(answer, str) and self._pieces.is_repeated_by(answer)
         calls = read_own_calls(fields.get("tool_calls"))
         self._pieces.add_calls(calls, may_repeat=is_repeat)
-        if "tool_calls" in fields:
+        if fields.get("tool_calls") is not None:
             fields["tool_calls"] = []
         if is_repeat:
             self._pieces.add_message(answer)
@@ -265,7 +265,7 @@ class _Pieces:
     def add_message(self, whole: str) -> None:
         """A whole message counts once, whether or not its pieces came before it."""
         rests = (self._rest_of(whole, start) for start in (self._message_start, 0))
-        rest = next((rest for rest in rests if rest is not None), None)
+        rest = min((rest for rest in rests if rest is not None), key=len, default=None)
         if rest is None:
             rest = PARAGRAPH + whole if self._length and whole else whole
         self._append(rest)

@@ -39,14 +39,16 @@ def is_pydantic_step(item: Any) -> bool:
     return item.get("kind") in ("request", "response") and isinstance(item.get("parts"), list)
 
 
-def read_pydantic_step(step: dict[str, Any], previous: Any = None) -> list[Message]:
-    """A request to the model, or its response. `previous` is the step before it."""
+def read_pydantic_step(
+    step: dict[str, Any], previous: Any = None, *, is_last: bool = False
+) -> list[Message]:
+    """A request to the model, or its response. `previous` is the step before it in a log."""
     parts = step["parts"]
     if not all(isinstance(part, dict) and "part_kind" in part for part in parts):
         raise UnknownShape('each part of a Pydantic AI message needs "part_kind"')
     try:
         if step["kind"] == "response":
-            return [_pydantic_response(step)]
+            return [_pydantic_response(step, is_last)]
         messages = [message for part in parts if (message := _pydantic_request(part))]
     except KeyError as error:
         raise UnknownShape(f"a part of a Pydantic AI message lacks {error}") from None
@@ -93,7 +95,7 @@ def _pydantic_content(item: Any) -> Any:
     return {"type": "image" if "image" in f"{item.get('kind')}{item.get('media_type')}" else "file"}
 
 
-def _pydantic_response(step: dict[str, Any]) -> Message:
+def _pydantic_response(step: dict[str, Any], is_last: bool) -> Message:
     message = Message("assistant", [], usage_of(step.get("usage"), step.get("model_name")))
     is_whole = step.get("state") not in ("incomplete", "interrupted")
     message.finish_reason = step.get("finish_reason") if is_whole else "incomplete"
@@ -105,7 +107,10 @@ def _pydantic_response(step: dict[str, Any]) -> Message:
             message.structured = read_arguments(part.get("args"))
         elif kind in ("tool-call", "builtin-tool-call"):
             arguments = read_arguments(part.get("args"))
-            message.parts.append(ToolCall(part["tool_name"], arguments, part.get("tool_call_id")))
+            # A log has a return for every call that ran, so one at its very end still waits.
+            status: CallStatus = "pending" if is_last and kind == "tool-call" else "ok"
+            call = ToolCall(part["tool_name"], arguments, part.get("tool_call_id"), status)
+            message.parts.append(call)
         elif kind == "builtin-tool-return":
             message.parts.append(_pydantic_result(part))
         elif kind == "speech":

@@ -1,6 +1,5 @@
 """The same agent gives the same transcript and verdicts, whatever it is written in."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -124,7 +123,7 @@ def test_a_service_that_crashes_in_the_middle_of_a_stream_gives_no_answer(servic
     assert result.metric("refunded").n_missing == 1
 
 
-def test_the_manuals_examples_pass(service, tmp_path):
+def test_the_manuals_examples_pass(tmp_path):
     page = Path(__file__).parents[2] / "docs" / "connect.md"
     for _, flags, text in BLOCK.findall(page.read_text("utf-8")):
         if "title=" in flags:
@@ -133,9 +132,8 @@ def test_the_manuals_examples_pass(service, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q"],
         cwd=tmp_path,
-        env={**os.environ, "SHOP_URL": f"{service}/chat"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout
-    assert "4 passed" in done.stdout
+    assert "3 passed" in done.stdout

@@ -1,4 +1,4 @@
-"""A conversation gives the same turns and verdicts, live or recorded, in whichever form it comes."""
+"""A conversation gives the same turns and verdicts, live or recorded, in any form."""
 
 import json
 import random

@@ -105,6 +105,7 @@ def test_a_system_gets_the_mock_too(tmp_path):
 
 def test_a_thread_that_does_not_know_its_conversation_cannot_run_the_real_tool(answers):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()  # Its thread is then older than any conversation.
         with pytest.raises(oloproof.OloproofError, match="copy_context"):
             answers(lambda text: pool.submit(ask, text).result(), row({"result": "paid"}, "a"))
     assert not ran
