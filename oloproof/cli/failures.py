@@ -12,10 +12,9 @@ from oloproof.cli.console import PATH, json_option, run_argument, say, say_json,
 from oloproof.model.case import Case
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError
-from oloproof.model.redaction import PLACEHOLDER
 from oloproof.model.run import Arm
 from oloproof.model.words import count, some
-from oloproof.privacy import Masker
+from oloproof.privacy import PLACEHOLDER, Masker
 from oloproof.reports.json import result_data
 from oloproof.reports.terminal import failure_lines
 from oloproof.store.project import Project, StoredRun

@@ -7,7 +7,7 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
-from oloproof.model.secrets import mask_keys
+from oloproof.privacy import mask_keys
 
 
 def test_a_passing_gate_exits_0_and_its_line_is_last_even_when_quiet(shop):

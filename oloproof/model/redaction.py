@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.privacy import PLACEHOLDER

@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.privacy import keep_secret, mask_keys
