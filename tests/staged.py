@@ -147,7 +147,7 @@ def pair(arms, policy, stored=None):
     arms = arms if isinstance(arms, list) else [arms]
     if stored is None:
         return within_run(arms, None)
-    return against_stored(arms, [stored], "run_old", policy)
+    return against_stored(arms, stored if isinstance(stored, list) else [stored], "run_old", policy)
 
 
 def gate(arms, policy, stored=None, validations=(), **info):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 import attrs
@@ -190,7 +191,7 @@ def take_account(
     just been cut short, if it has.
     """
     unfinished = stopped is not None or (info.status is Status.INCOMPLETE and not info.capped)
-    facts = []
+    facts = list(_dropped_suites(pairing, policy))
     failed_asserts = []
     for arm, _ in pairing.candidates:
         cover = Cover(policy, arm, targets)
@@ -216,6 +217,37 @@ def take_account(
             )
         )
     return [*whole_run, *facts]
+
+
+def _dropped_suites(pairing: Pairing, policy: Policy) -> Iterator[Fact]:
+    """The baseline's suites that a `"*"` would compare, had they been collected.
+
+    A rule that names such a suite's metric is refused. With `"*"`, a module that skips itself or a
+    deleted test would otherwise take its regressions out of the gate.
+    """
+    stars = [rule for rule in policy.rules if rule.metric == EVERY and rule.needs_baseline]
+    lost = {
+        suite.name: {case.id for case in suite.cases}
+        for suite in pairing.dropped
+        if any(policy.named(rule, suite) for rule in stars)
+    }
+    if not lost:
+        return
+    kept = {(a.suite.name, c.id) for a in pairing.arms if a.is_baseline for c in a.suite.cases}
+    n_lost = sum(map(len, lost.values()))
+    share = n_lost / (n_lost + len(kept))
+    is_allowed = share <= policy.max_changed_fraction
+    allowance = f"max_changed_fraction: {math.ceil(100 * share) / 100:g}"
+    advice = f"collect its test, or give the rule a suite; if it was removed, allow {allowance}"
+    for name in lost:
+        yield Fact(
+            kind="not_played",
+            treatment=Treatment.WAIVED if is_allowed else Treatment.BLOCKS,
+            explanation=f"the baseline's suite {name} is not in this run",
+            advice="" if is_allowed else advice,
+            exit_code=0 if is_allowed else 3,
+            suite=name,
+        )
 
 
 @attrs.frozen

@@ -9,7 +9,7 @@ import attrs
 from oloproof.gate.baseline import Stale, Updated, bring_up_to_date
 from oloproof.gate.policy import Policy
 from oloproof.model.errors import SetupError
-from oloproof.model.run import Arm
+from oloproof.model.run import Arm, Suite
 from oloproof.model.words import some, suggest
 
 __all__ = ["Pairing", "Stale", "against_stored", "reevaluations_needed", "within_run"]
@@ -27,6 +27,8 @@ class Pairing:
     """Set where the baselines come from another run."""
     updates: Mapping[tuple[str, str], Updated] = attrs.Factory(dict)
     """By a candidate's suite and system: what has changed since its stored baseline."""
+    dropped: tuple[Suite, ...] = ()
+    """The suites that the stored baseline played, and that this run does not have at all."""
 
 
 def within_run(arms: Sequence[Arm], name: str | None) -> Pairing:
@@ -81,7 +83,10 @@ def against_stored(
     for arm in arms:
         update = updates.get((arm.suite.name, arm.system))
         pairs.append((arm, update.baseline if update else None))
-    return Pairing((*baselines, *arms), tuple(pairs), run_id, updates)
+    paired = {old.suite.name for old in chosen if old is not None}
+    dropped = {old.suite.name: old.suite for old in stored if old.trials}
+    dropped = {name: suite for name, suite in dropped.items() if name not in paired}
+    return Pairing((*baselines, *arms), tuple(pairs), run_id, updates, tuple(dropped.values()))
 
 
 def reevaluations_needed(pairing: Pairing) -> list[Stale]:

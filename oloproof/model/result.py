@@ -138,7 +138,7 @@ class Treatment(enum.StrEnum):
     MEASURED = "measured"
     """A rule's decision allows for it."""
     WAIVED = "waived"
-    """The policy's `report_only` names it, or the test is marked `xfail`."""
+    """The policy allows it, as with `report_only`, or the test is marked `xfail`."""
     NOT_GATED = "not_gated"
     """It is of a judge or a score that no rule names."""
     BLOCKS = "blocks"

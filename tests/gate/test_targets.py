@@ -154,6 +154,16 @@ def test_what_a_star_cannot_compare_must_pass(new_suite, code):
     assert (decided(result), result.gate.exit_code) == ([("s", "m", None, "PASS")], code)
 
 
+@pytest.mark.parametrize(
+    ("rule", "settings", "code"),
+    [({}, {}, 3), ({"suite": "s"}, {}, 0), ({}, {"max_changed_fraction": 0.25}, 0)],
+)
+def test_a_star_misses_a_suite_of_the_baseline_that_was_not_collected(rule, settings, code):
+    policy = policy_of({"metric": "*", "max_regressions": 0, **rule}, **settings)
+    result = gate(arm_of("PPP"), policy, [arm_of("PPP"), arm_of("P", name="gone")])
+    assert result.gate.exit_code == code
+
+
 def test_a_star_that_compares_still_needs_a_baseline():
     with pytest.raises(SetupError, match="there is no baseline"):
         gate(arm_of("P"), policy_of({"metric": "*", "max_regressions": 0}))

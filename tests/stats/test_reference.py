@@ -1,5 +1,6 @@
 """Known values, and oracles that share no code with the package."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -12,8 +13,10 @@ from statsmodels.stats.proportion import proportion_confint
 
 from oloproof.stats import (
     Sample,
+    Stratum,
     approximate,
     betting,
+    chance_of_so_many_failures,
     clopper_pearson,
     dirichlet,
     kappa,
@@ -234,3 +237,25 @@ def test_intervals_import_neither_statsmodels_nor_scipy():
         "assert not {'statsmodels', 'scipy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_chance_of_a_broad_drop_is_that_of_every_way_to_deal_the_failures(seed):
+    random = np.random.default_rng(seed)
+    strata = [Stratum(*map(int, random.integers(0, 3, 4))) for _ in range(3)]
+    totals = np.zeros(1)
+    for old_passes, old_failures, new_passes, new_failures in strata:
+        trials = [1] * (old_failures + new_failures) + [0] * (old_passes + new_passes)
+        dealt = itertools.combinations(trials, new_passes + new_failures)
+        totals = np.add.outer(totals, [sum(hand) for hand in dealt]).ravel()
+    expected = (totals >= sum(stratum.new_failures for stratum in strata)).mean()
+    assert chance_of_so_many_failures(strata) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("losses", [0, 1500, 1570, 3000])
+def test_with_one_trial_a_side_the_broad_drop_is_the_sign_test(losses):
+    from scipy.stats import binom
+
+    strata = [Stratum(1, 0, 0, 1)] * losses + [Stratum(0, 1, 1, 0)] * (3000 - losses)
+    expected = binom.sf(losses - 1, 3000, 0.5)
+    assert chance_of_so_many_failures(strata) == pytest.approx(expected, abs=1e-12)
