@@ -32,7 +32,7 @@ class Lumps:
     """One system's verdicts that share their errors, each figure as a share of all its values."""
 
     size: float
-    """How large the lump is that a typical one of these verdicts lies in."""
+    """The largest lump. All are taken to be as large, since an average would hide that one."""
     passed: float
     failed: float
     in_baseline: bool
@@ -302,7 +302,7 @@ class Copies:
                 passed = sum(lump.passed for lump in repeated)
                 found.append(
                     Lumps(
-                        size=sum(lump.size**2 for lump in repeated) / total / self._values,
+                        size=max(lump.size for lump in repeated) / self._values,
                         passed=passed / self._values,
                         failed=(total - passed) / self._values,
                         in_baseline=in_baseline,

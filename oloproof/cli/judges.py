@@ -16,6 +16,7 @@ from oloproof.files.tables import read_table
 from oloproof.files.text import read_text
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling import samples, validating
+from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.samples import ToLabel
 from oloproof.model.answers import read_answer
 from oloproof.model.errors import DatasetError
@@ -55,7 +56,8 @@ def _draw(
 
 
 def _next_validate(project: Project, judge: EvaluatorSpec, by: str) -> None:
-    newest = samples.choose_judge(validating.known_evaluators(project), judge.criterion, "")[0]
+    known = validating.known_evaluators(GivenLabels(project))
+    newest = samples.choose_judge(known, judge.criterion, "")[0]
     name = judge.criterion if newest == judge else judge_id(judge)
     say(f"next: {shlex.join(['oloproof', 'evaluators', 'validate', name, '--by', by])}", "bold")
 
@@ -69,7 +71,7 @@ def review(by: str, project: Project, **drawing: Any) -> None:
     judge, drawn = _draw(project, **drawing)
 
     def unlabelled() -> list[ToLabel]:
-        done = {x.item for x in validating.labels_of(project, judge) if x.by == by}
+        done = {x.item for x in GivenLabels(project).of(judge) if x.by == by}
         return [entry for item, entry in drawn.items() if item not in done]
 
     queue = unlabelled()
@@ -185,8 +187,9 @@ def list_evaluators(policy: Path | None, as_json: bool, project: Project) -> Non
     """List every version of the stored runs' evaluators, newest first."""
     levels = Policy() if policy is None else load_policy(policy)
     rows = []
-    for spec in validating.known_evaluators(project):
-        standing = validating.standing(project, spec, levels)
+    given = GivenLabels(project)
+    for spec in validating.known_evaluators(given):
+        standing = validating.standing(given, spec, levels)
         row: dict[str, Any] = {
             "id": judge_id(spec),
             "criterion": spec.criterion,

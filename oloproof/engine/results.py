@@ -67,13 +67,15 @@ def result_of(
 
 def known_labels(project: Project, run: Run) -> list[Validation]:
     """All that people have said of a run's judges: committed, kept, or only in the label store."""
-    records = [*read_validations(project.root), *run.validations]
-    if not any(suite.judges or suite.pairwise for suite in run.suites):
-        return records
+    specs = (spec for suite in run.suites for spec in (*suite.evaluators, *suite.pairwise))
+    criteria = [spec.criterion for spec in specs if spec.is_judge]
+    if not criteria:
+        return read_validations(project.root)
+    # These load numpy, which a run with no judge does not need until it is measured.
     from oloproof.calibration.audits import labels_under_masks
-    from oloproof.labelling.validating import uncounted_labels
+    from oloproof.labelling.given import GivenLabels
 
-    records += uncounted_labels(project)
+    records = [*GivenLabels(project).for_the_gate(criteria), *run.validations]
     return [*records, *labels_under_masks(with_project_patterns(project, run), records)]
 
 

@@ -1,0 +1,103 @@
+"""All the labels that have been given in a project, from its label store and its records."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+
+import attrs
+
+from oloproof.calibration.labels import labels_by_item, uncounted
+from oloproof.calibration.records import has_foreign_answer
+from oloproof.model.errors import SetupError
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.validation import Audit, Label, Validation
+from oloproof.store.labels import FILE_NAME, LabelStore
+from oloproof.store.project import Project
+from oloproof.store.validations import FOLDER, read_validations
+
+
+class GivenLabels:
+    """A snapshot, read once. Reading it creates no file."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.records = read_validations(project.root)
+        self.judges: list[EvaluatorSpec] = []
+        """The versions of judges for which a sample was drawn here, newest first."""
+        self._labels: dict[str, list[Label]] = {}
+        self._samples: dict[str, list[tuple[Audit, set[str]]]] = {}
+        if (project.store / FILE_NAME).exists():
+            with LabelStore(project.store) as store:
+                self.judges = store.judges()
+                for judge in self.judges:
+                    self._labels[judge.fingerprint] = store.labels(judge.fingerprint)
+                    self._samples[judge.fingerprint] = store.samples(judge.fingerprint)
+
+    def record(self, judge: EvaluatorSpec) -> Validation | None:
+        """The committed record of this version of a judge."""
+        records = {record.fingerprint: record for record in self.records}
+        return next((records[known] for known in judge.fingerprints if known in records), None)
+
+    def in_store(self, judge: EvaluatorSpec) -> list[Label]:
+        """The labels that were given here, under this version of a judge."""
+        return [label for known in judge.fingerprints for label in self._labels.get(known, ())]
+
+    def of(self, judge: EvaluatorSpec) -> list[Label]:
+        """A judge's labels in the store, with those in its record that were not given again."""
+        here = self.in_store(judge)
+        record = self.record(judge)
+        if record is None:
+            return list(dict.fromkeys(here))
+        if has_foreign_answer(judge, record):
+            raise SetupError(
+                f'the record of "{judge.criterion}" in {self.project.root / FOLDER} has a label '
+                "that the judge cannot give; restore the file, or delete it"
+            )
+        again = {(label.item, label.by) for label in here}
+        committed = [x for x in (*record.labels, *record.reading) if (x.item, x.by) not in again]
+        return list(dict.fromkeys([*committed, *here]))
+
+    def with_audits(self, judge: EvaluatorSpec, record: Validation) -> Validation:
+        """A new record, with the committed audits and the samples as far as they were labelled."""
+        earlier = self.record(judge)
+        found = {(audit.arm, audit.seed): audit for audit in (earlier.audits if earlier else ())}
+        labelled = labels_by_item(judge, [*self.records, record])
+        samples = (x for known in judge.fingerprints for x in self._samples.get(known, ()))
+        for sample, labelled_here in samples:
+            audit = _up_to_last_label(sample, labelled_here, labelled)
+            old = found.get((audit.arm, audit.seed))
+            is_larger = old is None or _extent(audit) > _extent(old)
+            if audit.draws and is_larger:
+                found.pop((audit.arm, audit.seed), None)
+                found[audit.arm, audit.seed] = audit
+        return attrs.evolve(record, audits=tuple(found.values()))
+
+    def for_the_gate(self, criteria: Iterable[str]) -> list[Validation]:
+        """The committed records, and the store's labels on these criteria as records of their own.
+
+        With those, a label speaks for its transcript as soon as it is given.
+        """
+        wanted = set(criteria)
+        judges = (judge for judge in self.judges if judge.criterion in wanted)
+        fresh = (
+            self.with_audits(judge, uncounted(judge, self.in_store(judge))) for judge in judges
+        )
+        return [*self.records, *fresh]
+
+
+def _extent(audit: Audit) -> tuple[int, int]:
+    return audit.n_verdicts, len(audit.draws)
+
+
+def _up_to_last_label(sample: Audit, labelled_here: set[str], labelled: Container[str]) -> Audit:
+    """Cut a sample after the last item that was labelled as part of it.
+
+    Labels from other runs carry it on from there, but never past an item that nobody has reached.
+    """
+    firsts: dict[str, int] = {}
+    for position, draw in enumerate(sample.draws, 1):
+        firsts.setdefault(draw.item, position)
+    end = max((position for item, position in firsts.items() if item in labelled_here), default=0)
+    while end < len(sample.draws) and sample.draws[end].item in labelled:
+        end += 1
+    return attrs.evolve(sample, draws=sample.draws[:end])
