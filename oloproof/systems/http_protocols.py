@@ -433,7 +433,7 @@ class Vercel(ChatProtocol):
         is_over = part is not None and part["state"].startswith("output-")
         if part is None or (is_over and kind in ("tool-input-start", "tool-input-available")):
             name = event["toolName"]
-            named = {"type": "dynamic-tool", "toolName": name}
+            named: Data = {"type": "dynamic-tool", "toolName": name}
             part = named if event.get("dynamic") else {"type": f"tool-{name}"}
             self._calls[call_id] = part
             self._message["parts"].append(part)
