@@ -19,7 +19,7 @@ import attrs
 
 from oloproof.model.errors import ProviderRefusedError, Unavailable, describe
 from oloproof.privacy import mask_keys
-from oloproof.providers.credentials import host_of
+from oloproof.providers.settings import host_of
 
 if TYPE_CHECKING:
     import requests

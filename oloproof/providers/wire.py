@@ -11,7 +11,6 @@ import attrs
 
 from oloproof.messages.usage import read_usage
 from oloproof.model.errors import Unavailable
-from oloproof.providers.failures import EmptyReply
 from oloproof.providers.settings import COMPATIBLE, Endpoint
 from oloproof.providers.transport import quoted
 
@@ -28,6 +27,10 @@ _STOPS = {
 _IDEOGRAPH = "[\u3400-\u9fff\uac00-\ud7af]"  # With Hangul, but not kana, which merge freely.
 _MARK = r"!-/:-@\[-`{-~"  # ASCII only, as \w would split Hindi words at each vowel sign.
 _PIECE = rf"[{_MARK}]?[^\s\d{_MARK}]+|\d{{1,3}}|[{_MARK}]+"
+
+
+class EmptyReply(Unavailable):
+    """The model finished, and had written nothing."""
 
 
 @attrs.frozen(kw_only=True)

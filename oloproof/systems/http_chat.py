@@ -17,7 +17,7 @@ from oloproof.model.codec import snapshot
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.words import suggest
-from oloproof.providers.credentials import read_headers, read_url
+from oloproof.providers.settings import read_headers, read_url
 from oloproof.providers.transport import DONE, EVENT_STREAM, Event, Response, Transport, quoted
 from oloproof.systems.http_protocols import PROTOCOLS, ChatProtocol, new_id, protocol_of
 from oloproof.systems.http_replies import (

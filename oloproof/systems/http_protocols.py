@@ -444,7 +444,9 @@ class Vercel(ChatProtocol):
         if "providerMetadata" in event and kind.startswith("tool-input-"):
             part["callProviderMetadata"] = event["providerMetadata"]
         if kind == "tool-approval-request":
-            signed = {key: event[key] for key in ("signature", "inputSchemaInput") if key in event}
+            signed: Data = {
+                key: event[key] for key in ("signature", "inputSchemaInput") if key in event
+            }
             part["approval"] = {"id": event["approvalId"], **signed}
 
     def _finish(self) -> Reply:

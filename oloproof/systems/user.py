@@ -11,8 +11,8 @@ import attrs
 
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Client, Models, Request, Settings
-from oloproof.providers.failures import EmptyReply
 from oloproof.providers.text import BLOCK_FORMAT, block, object_schema, read_object
+from oloproof.providers.wire import EmptyReply
 
 DEFAULT_MAX_TURNS = 10
 

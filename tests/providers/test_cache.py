@@ -13,7 +13,7 @@ from model_server import ModelServer, chat, error, verdict
 from oloproof.model.errors import Unavailable
 from oloproof.model.usage import Usage
 from oloproof.providers import Models
-from oloproof.providers.cache import ReplyCache
+from oloproof.providers.models import ReplyCache
 
 WORKER = """
 import sys
