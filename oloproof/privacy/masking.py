@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import attrs
 
 from oloproof.model.case import Case, Recording, Trial, TrialKey
-from oloproof.model.codec import digest, to_json
+from oloproof.model.codec import compact_json, digest
 from oloproof.model.conversation import ToolCall, Turn
 from oloproof.model.errors import OloproofError
 from oloproof.model.failures import Divergence, FailureGroup
@@ -249,7 +249,9 @@ def redacted(result: _Result, *, with_rows: bool = False) -> _Result:
 
 
 def _rows_hold_key(result: Result) -> bool:
-    return any(holds_key(to_json(arm.suite)) for arm in result.arms)
+    suites = {id(arm.suite): arm.suite for arm in result.arms}.values()
+    rows = [(case.input, case.expected, case.metadata) for one in suites for case in one.cases]
+    return holds_key(compact_json(rows))
 
 
 def redacted_run(run: Run) -> Run:

@@ -115,9 +115,9 @@ class _Candidate:
         self._limits = [
             (decision, spec, decision.measured.case_ids and set(decision.measured.case_ids))
             for decision in decisions
-            if (spec := evaluator_of(decision, arm))
+            if not decision.measured.baseline and (spec := evaluator_of(decision, arm))
         ]
-        """Each rule, with its evaluator and the cases of its slice."""
+        """Each threshold rule, with its evaluator and the cases of its slice."""
         self._low_is_good = {d.metric for d in decisions if _wants_low(d)}
         regressions = [decision.regressions for decision in decisions if decision.regressions]
         self._counts_regressions = bool(regressions)
@@ -272,17 +272,18 @@ class _Candidate:
             on_scores = self._merit(trials[index], self._scores)
             return tag == "unreached", on_worse, _RANKS[tag], -failures, on_scores
 
-        worst = min(range(len(own)), key=merit)
+        merits = [merit(index) for index in range(len(plays))]
+        worst = min(range(len(own)), key=merits.__getitem__)
         baseline = [index for index, play in enumerate(plays) if play.get("kind") == "baseline"]
         better = [
             index
             for index, play in enumerate(plays)
             if index not in baseline
             and not {"missing", "unreached"}.intersection(play["tags"])
-            and merit(index) > merit(worst)
+            and merits[index] > merits[worst]
         ]
         choice = better if better and (is_flaky or not baseline) else baseline
-        return [max(choice, key=merit), worst] if choice else [worst]
+        return [max(choice, key=merits.__getitem__), worst] if choice else [worst]
 
     def _merit(self, trial: Trial | None, criteria: Iterable[str]) -> float:
         """The sum of each criterion's mean, scaled to be 0 at its worst and 1 at its best."""
