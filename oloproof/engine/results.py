@@ -16,8 +16,8 @@ from oloproof.model.run import Arm, Run, RunInfo, Status
 from oloproof.model.validation import Validation
 from oloproof.privacy import with_patterns
 from oloproof.store.config import read_config
+from oloproof.store.labels import read_validations
 from oloproof.store.project import Project, StoredRun
-from oloproof.store.validations import read_validations
 
 
 def with_project_patterns(project: Project, run: Run) -> Run:

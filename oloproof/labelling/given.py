@@ -11,9 +11,8 @@ from oloproof.calibration.records import has_foreign_answer
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Audit, Label, Validation
-from oloproof.store.labels import FILE_NAME, LabelStore
+from oloproof.store.labels import FILE_NAME, FOLDER, LabelStore, read_validations
 from oloproof.store.project import Project
-from oloproof.store.validations import FOLDER, read_validations
 
 
 class GivenLabels:

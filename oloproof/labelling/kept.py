@@ -17,8 +17,7 @@ import attrs
 from oloproof.calibration.labels import Transcript, judged_in
 from oloproof.calibration.records import make_record
 from oloproof.files.text import read_text
-from oloproof.labelling.samples import evaluators_of
-from oloproof.labelling.transcripts import masked, read_transcript, write_transcript
+from oloproof.labelling.samples import evaluators_of, masked, read_transcript, write_transcript
 from oloproof.model.answers import answer_of, can_give, choices, share
 from oloproof.model.case import Case, Judgment, Recording
 from oloproof.model.errors import DatasetError, StoreError, SystemContractError, describe
@@ -27,9 +26,8 @@ from oloproof.model.validation import Keeping, Label, Validation
 from oloproof.model.words import count
 from oloproof.privacy import Masker, mask_keys
 from oloproof.store.config import read_config
-from oloproof.store.labels import FILE_NAME, LabelStore
+from oloproof.store.labels import FILE_NAME, LabelStore, read_validations
 from oloproof.store.project import Project
-from oloproof.store.validations import read_validations
 
 FOLDER = "oloproof-labels"
 SCHEMA = "oloproof.labels/v1"

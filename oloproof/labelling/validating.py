@@ -9,8 +9,6 @@ from typing import Any
 
 import attrs
 
-from oloproof.calibration import audits
-from oloproof.calibration.labels import labels_by_item
 from oloproof.calibration.records import (
     make_record,
     what_changed,
@@ -28,8 +26,8 @@ from oloproof.model.validation import Agreement, Label, Trust, Validation
 from oloproof.model.words import count
 from oloproof.privacy import Masker
 from oloproof.store.config import read_config
+from oloproof.store.labels import write_validation
 from oloproof.store.project import Project
-from oloproof.store.validations import write_validation
 
 
 class NoLabels(OloproofError):
@@ -73,7 +71,6 @@ def validate_judge(
             for label in found.disagreements
         ),
         record=_write(given, spec, record) if labels or reading else "",
-        audited=_newest_audit(spec, record, levels),
         kept=kept,
     )
 
@@ -97,18 +94,6 @@ def _counted_and_reading(
         labels = without_retried([*labels, *fresh])
         tuned_on |= {label.item for label in measured.reading}
     return [x for x in labels if x.item not in tuned_on], [x for x in labels if x.item in tuned_on]
-
-
-def _newest_audit(spec: EvaluatorSpec, record: Validation, policy: Policy) -> int:
-    """The labels in the newest audit, or 0 if those are too few to decide a rule."""
-    if not record.audits:
-        return 0
-    audit = record.audits[-1]
-    labelled = labels_by_item(spec, [record])
-    size = sum(draw.item in labelled for draw in audit.draws)
-    required = policy.judge_errors in (None, "audited")
-    needed = audits.labels_to_decide(record, audit.n_verdicts, required=required)
-    return size if size >= needed else 0
 
 
 def _write(given: GivenLabels, spec: EvaluatorSpec, record: Validation) -> str:

@@ -161,8 +161,6 @@ class Agreement:
     """About how many more would validate it; None where more like these would not."""
     record: str = ""
     """The file to commit."""
-    audited: int = 0
-    """The labels in the newest audit, where that is large enough to decide its run."""
     n_reading: int = 0
     """The kept transcripts that are for reading, and that this judge is not measured on."""
     withheld: int = 0

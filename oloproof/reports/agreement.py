@@ -107,11 +107,11 @@ def _advice(found: Agreement) -> str:
             f"commit {files}, so that every checkout has these labels, and gate the run again{keep}"
         )
     advice = _way_to_valid(found, f"oloproof review RUN --criterion {criterion} --by NAME")
-    if not found.audited:
+    if found.judge.score_range:
         return advice
     return (
-        f"commit {files} and gate the run again: its audit of {count(found.audited, 'label')} "
-        f"decides a min or max with no valid judge. For other rules, {advice}"
+        f"commit {files} and gate the labelled run again: a min, max or max_failures can rest on "
+        f"its labels alone. For other rules and runs, {advice}"
     )
 
 

@@ -156,7 +156,7 @@ def test_one_system_of_several_is_sampled_and_audited_alone(cli, pytester):
     assert command[2].endswith(":new")
     done = cli(f"review {command[2]} --criterion good --by model --sample 30", "y\n" * 30)
     assert (done.out.count("#new"), done.out.count("#baseline")) == (30, 0)
-    assert "its audit of 30 labels" in cli("evaluators validate good --by model").out
+    assert "rest on its labels alone" in cli("evaluators validate good --by model").out
     assert gate(cli, min=0.7)["state"] == "PASS"
 
 
