@@ -1,1 +1,2 @@
 # MOVED
+from oloproof.store.labels import FOLDER, read_validations
