@@ -18,6 +18,7 @@ OTHER_PLUGINS = (
     "pytest_cov",
     "timeout",
     "rerunfailures",
+    "check",
 )
 
 SUITE = """

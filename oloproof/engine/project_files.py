@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +29,7 @@ _NOT_THE_PROJECT = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.join(Path(__file__).parents[2], "pytest_oloproof", ""),
 )
-_SDK_CALLS = ("evaluate", "evaluate_comparison")
+_SDK_CALL = re.compile(rb"\bevaluate(_comparison)?\(")
 _SESSION_ARGUMENTS = ("resume", "max_conversations", "max_cost", "concurrency", "judge_concurrency")
 
 
@@ -150,11 +152,12 @@ def digest_of(path: Path) -> str | None:
         content = path.read_bytes()
     except OSError:
         return None
-    if path.suffix == ".py" and b"oloproof" in content and b"evaluate" in content:
+    if path.suffix == ".py" and b"oloproof" in content and _SDK_CALL.search(content):
         content = _without_session_arguments(content)
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+@functools.lru_cache(maxsize=64)
 def _without_session_arguments(source: bytes) -> bytes:
     """A script is resumed by adding `resume=` to its call, which is no edit of the application."""
     try:
@@ -162,7 +165,10 @@ def _without_session_arguments(source: bytes) -> bytes:
     except (SyntaxError, ValueError):
         return source
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _SDK_CALLS:
+        if not isinstance(node, ast.Call):
+            continue
+        name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+        if name in ("evaluate", "evaluate_comparison"):
             node.keywords = [one for one in node.keywords if one.arg not in _SESSION_ARGUMENTS]
     return ast.dump(tree).encode()
 

@@ -1,7 +1,9 @@
 import asyncio
 import collections
+import contextlib
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -170,6 +172,9 @@ def test_sessions_come_fresh_from_classes_functions_and_generators():
     for factory in (Echo, lambda: Echo().ask, generator):
         assert run(factory).metric("echoed").estimate == 1
     assert len(closed) == 6
+    one = Echo()
+    with pytest.raises(OloproofError, match="given to two conversations"):
+        run(lambda: one)
     for shared in (Echo(), Echo().ask):
         with pytest.raises(OloproofError, match="fresh session"):
             run(shared)
@@ -465,3 +470,40 @@ def test_an_error_and_an_early_warning_are_redacted(caplog):
         )
     for text in (str(caught.value), caplog.text):
         assert ("[email]" in text, "kim@" in text) == (True, False)
+
+
+SCRIPT = """
+from oloproof import evaluate
+PROMPT = open("prompt.txt").read()
+rows = [{{"turns": [str(n)]}} for n in range(4)]
+evaluate(system=lambda: PROMPT.join, dataset=rows, evaluators=["conversation_completed"], {more})
+"""
+
+
+@pytest.mark.processes
+def test_a_script_may_gain_resume_but_neither_it_nor_its_prompt_may_change(tmp_path):
+    def script(more, prompt="a", extra=""):
+        (tmp_path / "prompt.txt").write_text(prompt)
+        source = SCRIPT.format(more=more) + extra
+        (tmp_path / "script.py").write_text(source)
+        done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True)
+        return done.stderr.decode()
+
+    assert script("max_conversations=2") == ""
+    assert "prompt.txt, script.py changed" in script("resume='latest'", "b", "x = 1")
+    assert script("resume='latest'") == ""
+
+
+def test_tools_and_instructions_are_stored_once_for_a_run():
+    class Described(Echo):
+        def describe_assistant(self):
+            return {"tools": ["refund"], "instructions": "Never promise a date."}
+
+    stored = Project.find().load(run(Described).run.id)
+    had = [
+        (t.recording.conversation.tools, t.recording.conversation.instructions)
+        for t in stored.trials
+    ]
+    assert had == [({"refund": None}, "Never promise a date.")] * 6
+    with contextlib.closing(sqlite3.connect(".oloproof/runs.sqlite")) as store:
+        assert "".join(store.iterdump()).count("Never promise") == 1

@@ -124,7 +124,10 @@ def test_under_xdist(project, width):
 
 def test_in_shards(project, cli):  # noqa: F811
     for shard in "12":
-        assert project.run(f"--oloproof-shard={shard}/2", "--oloproof-concurrency=2").ret == 0
+        assert (
+            project.run(f"--oloproof-shard={shard}/2", "--oloproof-concurrency=2", gate=False).ret
+            == 0
+        )
         cli(f"export latest --output shard{shard}")
     cli("merge shard1 shard2")
     assert latest(project) == VERDICTS

@@ -1,17 +1,14 @@
+"""A run spread over xdist's workers or over shards gives what one process does."""
+
 import collections
 import contextlib
+import json
 import shutil
 import subprocess
 import sys
 
 import pytest
-
-from oloproof.engine.merge import merge
-from oloproof.engine.results import result_of
-from oloproof.gate.policy import load_policy
-from oloproof.model.errors import SetupError
-from oloproof.reports.json import result_data
-from oloproof.store.project import StoredRun
+from commands import cli  # noqa: F401
 
 SYSTEMS = """
 @pytest.fixture(params=["baseline", "candidate"])
@@ -157,31 +154,48 @@ def test_socket_workers_need_no_shared_folder(mixed, tmp_path):
     assert not any((folder / ".oloproof").exists() for folder in folders)
 
 
-def test_shards_keep_clusters_and_pairs_whole_and_merge_to_the_whole_run(mixed):
+def export_shard(shop, cli, index, of):  # noqa: F811
+    assert (shop.run(f"--oloproof-shard={index}/{of}", gate=False).ret, shop.result["gate"]) == (
+        0,
+        None,
+    )
+    cli(f"export latest --output shard{index}")
+
+
+def test_shards_keep_clusters_and_pairs_whole_and_merge_to_the_whole_run(mixed, cli):  # noqa: F811
+    def bounds(result):
+        figures = result["metrics"] + result["differences"]
+        return [(one["lower"], one["upper"], one["n_missing"]) for one in figures]
+
+    def gated(shards):
+        cli(f"merge {shards}")
+        return json.loads(cli("gate latest --policy release.yaml --json").out)
+
     mixed.run()
-    whole, shards = mixed.result, []
+    whole, groups = mixed.result, []
     for index in (1, 2, 3):
-        run = mixed.run(f"--oloproof-shard={index}/3", gate=index > 1)
-        assert (run.ret, mixed.result["gate"]) == (0, None)
-        shards.append((f"shard{index}", mixed.project.resolve("latest").run))
-    groups = [{int(trial.case_id) // 3 for trial in run.trials} for _, run in shards]
-    assert sum(map(len, groups)) == 7
+        export_shard(mixed, cli, index, 3)
+        groups += {int(t.case_id) // 3 for t in mixed.project.resolve("latest").run.trials}
+    assert sorted(groups) == list(range(7))
+    assert bounds(gated("shard1 shard2 shard3")) == bounds(whole)
+    short = gated("shard2 shard3")
+    assert short["metrics"][0]["n_missing"] > whole["metrics"][0]["n_missing"]
+    assert "shard 1/3 is absent" in short["warnings"][0]
+    assert "shard 2/3 is repeated" in cli("merge shard1 shard2 shard2").err
 
-    def gated(parts):
-        policy = load_policy(mixed.path / "release.yaml")
-        return result_of(mixed.project, StoredRun(merge(parts)), policy)
 
-    merged = result_data(gated(shards))
-    for key in ("metrics", "differences"):
-        assert [(m["lower"], m["upper"], m["n_missing"]) for m in merged[key]] == [
-            (m["lower"], m["upper"], m["n_missing"]) for m in whole[key]
-        ]
-    short = gated(shards[1:])
-    assert short.metrics[0].n_missing > whole["metrics"][0]["n_missing"]
-    assert "shard 1/3 is absent" in short.warnings[0]
-    with pytest.raises(SetupError, match="shard 2/3 is repeated"):
-        merge([*shards, shards[1]])
-    mixed.cases("other", "other", "other")
-    mixed.run("--oloproof-shard=1/3")
-    with pytest.raises(SetupError, match="dataset"):
-        merge([("new", mixed.project.resolve("latest").run), *shards[1:]])
+@pytest.mark.parametrize("changed", ["dataset", "test_chat.py"])
+def test_shards_of_other_cases_or_other_code_are_not_merged(shop, cli, changed):  # noqa: F811
+    export_shard(shop, cli, 1, 2)
+    if changed == "dataset":
+        shop.cases("other", "other")
+    else:
+        shop.suite(prelude="Bot.ask = lambda self, text: 'right'")
+    export_shard(shop, cli, 2, 2)
+    merged = cli("merge shard1 shard2")
+    assert (merged.code, changed in merged.err) == (4, True)
+
+
+def test_a_shard_refuses_a_policy_and_says_how_to_gate(shop):
+    run = shop.run("--oloproof-shard=1/2")
+    assert (run.ret, shop.calls(), "oloproof merge" in run.text) == (4, [], True)

@@ -348,7 +348,7 @@ def test_a_timeout_that_cannot_be_applied_says_so(shop):
     assert "timeout cannot be applied" in shop.run("--oloproof-timeout=9", "--pdb").text
 
 
-@pytest.mark.parametrize("allowed", [0, 1, 3, 6])
+@pytest.mark.parametrize("allowed", [0, 1, 3, 5])
 def test_a_thread_that_cannot_start_ends_the_run(shop, allowed, monkeypatch):
     import threading
 
@@ -384,3 +384,29 @@ def test_the_printed_command_finds_a_store_that_the_configuration_names(shop):
     command = re.search(r"oloproof (inspect .*)", shop.run().text)[1].split()
     done = subprocess.run([sys.executable, "-m", "oloproof.cli", *command], capture_output=True)
     assert (done.returncode, b"bad 0" in done.stdout) == (0, True)
+
+
+def giving(session):
+    return f"POOL = [Bot(), Bot()]\n@pytest.fixture\ndef adapter(case):\n    return {session}"
+
+
+@pytest.mark.parametrize(
+    ("adapter", "width"),
+    [
+        ("@pytest.fixture(scope='session')\ndef adapter():\n    return Bot()", 1),
+        (giving("POOL[0]"), 1),
+        (giving("POOL[0]"), 4),
+        (giving("POOL[0].ask"), 1),
+        (giving("POOL[int(case.id[1:]) % 2]"), 1),
+    ],
+)
+def test_a_shared_session_stops_the_run(shop, adapter, width):
+    shop.suite(adapter=adapter)
+    run = shop.run(f"--oloproof-concurrency={width}")
+    assert (run.ret, "history" in run.text) == (4, True)
+    assert len(shop.calls()) <= 4
+
+
+def test_a_session_that_says_it_is_reusable_may_be_shared(shop):
+    shop.suite(prelude="Bot.reusable = True", adapter=giving("POOL[0]"))
+    assert shop.run().ret == 0

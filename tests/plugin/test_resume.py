@@ -1,10 +1,20 @@
+"""A stopped run keeps what finished, and a resume neither pays twice nor retries a fault away."""
+
+import os
 import shlex
 import signal
+import subprocess
+import sys
 
 import pytest
 from workshop import wait_for
 
 from oloproof.model.run import Status
+
+
+def stored(shop):
+    return shop.project.resolve("latest").run if shop.project.runs() else None
+
 
 BLOCKING = """
 class Blocking(Bot):
@@ -18,17 +28,6 @@ class Blocking(Bot):
 def adapter():
     return Blocking()
 """
-JUDGE = """
-def judge(request):
-    log("judge", request.subject.input["turns"][0])
-    if os.path.exists("outage") and request.subject.input["turns"][0] > "hello 5":
-        raise OSError("judge is down")
-    return json.dumps({"rationale": "ok", "pass": True})
-"""
-
-
-def stored(shop):
-    return shop.project.resolve("latest").run if shop.project.runs() else None
 
 
 def blocked_run(shop, *options):
@@ -82,6 +81,15 @@ def test_a_live_run_cannot_be_resumed_but_others_may_share_its_store(shop):
     assert process.returncode == 0
 
 
+JUDGE = """
+def judge(request):
+    log("judge", request.subject.input["turns"][0])
+    if os.path.exists("outage") and request.subject.input["turns"][0] > "hello 5":
+        raise OSError("judge is down")
+    return json.dumps({"rationale": "ok", "pass": True})
+"""
+
+
 @pytest.mark.processes
 @pytest.mark.parametrize("options", [[], ["--oloproof-concurrency=4"], ["-n2"]])
 def test_a_judge_outage_never_costs_the_conversations(shop, options):
@@ -99,8 +107,10 @@ def test_a_judge_outage_never_costs_the_conversations(shop, options):
 
 @pytest.mark.processes
 def test_answers_are_stored_before_they_are_judged(shop):
-    dying = "evaluator('good')(lambda s: os.path.exists('go') or os._exit(9))"
-    shop.suite(f"[{dying}]")
+    shop.suite(
+        "[good, ConversationJudge(criterion='j', rubric_text='r', provider=dying)]",
+        prelude=JUDGE + "dying = lambda r: judge(r) if os.path.exists('go') else os._exit(9)",
+    )
     assert shop.run(apart=True).ret == 9
     shop.write("go", "")
     assert shop.run("--oloproof-resume=latest").ret == 0
@@ -165,13 +175,13 @@ def test_resuming_runs_ordinary_tests_again(shop):
 VERSIONED = """
 @pytest.fixture
 def adapter():
-    return system(name="bot", version=open("version").read())(lambda input: log("ask") or "right")
+    return system(name="bot", version=os.environ["VERSION"])(lambda input: log("ask") or "right")
 """
 
 
 @pytest.mark.parametrize("change", ["dataset", "evaluator", "version", "repeats"])
-def test_a_changed_run_is_not_resumed(shop, change):
-    shop.write("version", "1")
+def test_a_changed_run_is_not_resumed(shop, change, monkeypatch):
+    monkeypatch.setenv("VERSION", "1")
     shop.suite(adapter=VERSIONED)
     shop.run("-k", "c00")
     options = [f"--oloproof-resume={shop.result['run_id']}"]
@@ -180,7 +190,7 @@ def test_a_changed_run_is_not_resumed(shop, change):
     elif change == "evaluator":
         shop.suite("[Contains(criterion='good', text='r')]", adapter=VERSIONED)
     elif change == "version":
-        shop.write("version", "2")
+        monkeypatch.setenv("VERSION", "2")
     else:
         options.append("--oloproof-repeats=2")
     run = shop.run(*options)
@@ -216,9 +226,9 @@ def test_a_full_disk_stops_the_run_and_keeps_what_was_stored(shop, width):
     shop.write(
         "conftest.py",
         """
-        import resource
+        import os, resource
         def pytest_runtest_logstart():
-            resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, resource.RLIM_INFINITY))
+            os.path.exists("go") or resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, -1))
         """,
     )
     run = shop.run(f"--oloproof-concurrency={width}", apart=True)
@@ -226,6 +236,235 @@ def test_a_full_disk_stops_the_run_and_keeps_what_was_stored(shop, width):
     assert "the disk may be full" in run.outlines[-1]
     assert "Traceback" not in run.text
     assert 0 < len(stored(shop).trials) < 100
-    (shop.path / "conftest.py").unlink()
+    shop.write("go", "")
     assert shop.run("--oloproof-resume=latest").ret == 0
     assert shop.counts() == (100, 0)
+
+
+INTERRUPTIBLE = """
+class Versioned(Bot):
+    version = eval(os.environ.get("VERSION", "None"))
+    def ask(self, text):
+        if text == os.environ.get("STOP"):
+            raise KeyboardInterrupt
+        return super().ask(text)
+
+@pytest.fixture
+def adapter():
+    return Versioned()
+"""
+
+
+def interrupt(shop, monkeypatch, at, *options):
+    with monkeypatch.context() as patch:
+        patch.setenv("STOP", at)
+        assert shop.run(*options, interrupted=True).ret == 2
+    return shop.result["run_id"]
+
+
+@pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.parametrize("versions", [("'v1'", "'v2'"), ("1", "2"), ("(1, 0)", "None")])
+def test_a_changed_version_is_refused_even_with_nothing_left_to_play(
+    shop, monkeypatch, versions, width
+):
+    later = "@pytest.mark.oloproof([{'turns': ['later']}])\ndef test_later():\n    pass"
+    shop.suite(adapter=INTERRUPTIBLE, body=f"pass\n{later}")
+    monkeypatch.setenv("VERSION", versions[0])
+    interrupt(shop, monkeypatch, "later")
+    monkeypatch.setenv("VERSION", versions[1])
+    options = "--oloproof-resume=latest", f"--oloproof-concurrency={width}"
+    run = shop.run(*options)
+    assert (run.ret, "cannot resume: the version" in run.text) == (4, True)
+    assert "later" not in shop.calls()
+    monkeypatch.setenv("VERSION", versions[0])
+    assert (shop.run(*options).ret, len(shop.calls())) == (0, 25)
+
+
+def test_latest_does_not_resume_past_a_newer_run(shop, monkeypatch):
+    shop.suite(adapter=INTERRUPTIBLE)
+    abandoned = interrupt(shop, monkeypatch, "fine 11")
+    shop.run()
+    run = shop.run("--oloproof-resume=latest")
+    assert (run.ret, f"{abandoned} is older" in run.text) == (4, True)
+    assert shop.run(f"--oloproof-resume={abandoned}").ret == 0
+
+
+def test_an_ordinary_failure_stays_until_that_test_passes(shop, monkeypatch):
+    shop.write("test_a.py", "import os\ndef test_a():\n    assert os.path.exists('go')")
+    shop.suite(adapter=INTERRUPTIBLE)
+    resume = f"--oloproof-resume={interrupt(shop, monkeypatch, 'fine 11')}"
+    run = shop.run(resume, "test_chat.py")
+    assert (run.ret, "test_a.py::test_a" in run.text) == (1, True)
+    assert shop.run(resume, "-k", "not test_a").ret == 1
+    shop.write("go", "")
+    assert shop.run(resume).ret == 0
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="needs pytest 9's subtests")
+def test_a_failed_subtest_is_a_failed_body_and_survives_a_resume(shop, monkeypatch):
+    body = "with subtests.test():\n        assert case.id > 'c02'"
+    shop.suite(adapter=INTERRUPTIBLE, arguments="case, subtests", body=body)
+    interrupt(shop, monkeypatch, "fine 11")
+    assert shop.run("--oloproof-resume=latest").ret == 1
+    assert shop.result["gate"]["blockers"] == ["3 ordinary test failures"]
+
+
+def test_a_second_play_keeps_what_counted_against_the_first(shop):
+    shop.cases("fine", "flaky")
+    shop.suite(
+        adapter="""
+        @pytest.fixture
+        def adapter():
+            word = "flaky" if os.path.exists("go") else "bad"
+            yield lambda text: Bot().ask(text.replace("flaky", word))
+        """,
+        arguments="case",
+        body="if case.id == 'c01' and not os.path.exists('go'): raise KeyboardInterrupt",
+    )
+    shop.policy({"metric": "good", "max_failures": 0})
+    shop.run(interrupted=True)
+    shop.write("go", "")
+    assert shop.run("--oloproof-resume=latest").ret == 1
+    assert (shop.calls()[-1], shop.counts("test_chat")) == ("flaky 1", (2, 0))
+
+
+def test_a_skipped_body_is_not_advised_to_resume(shop):
+    shop.suite(arguments="case", body="case.id == 'c00' and pytest.skip()")
+    assert "--oloproof-resume" not in shop.run().text
+
+
+def test_an_interrupt_closes_waiting_sessions_and_keeps_no_fault_of_theirs(shop):
+    shop.suite(
+        adapter="""
+        @pytest.fixture
+        def adapter():
+            yield Bot()
+            log("closed")
+            assert os.path.exists("go")
+        """,
+        body="os.path.exists('go') or wait_until_stored(4) or exec('raise KeyboardInterrupt')",
+    )
+    shop.run("--oloproof-concurrency=4", interrupted=True)
+    assert (len(shop.calls("closed")), len(shop.calls())) == (4, 8)
+    shop.write("go", "")
+    assert shop.run("--oloproof-concurrency=4", "--oloproof-resume=latest").ret == 0
+
+
+def start_in_a_group(shop, *options):
+    command = [sys.executable, "-m", "pytest", *shop.arguments(options, True, ())]
+    return subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL)
+
+
+@pytest.mark.processes
+def test_what_ctrl_c_killed_is_played_again(shop):
+    shop.suite(
+        adapter="""
+        import subprocess
+        @pytest.fixture
+        def adapter():
+            def ask(text):
+                if not os.path.exists("go"):
+                    child = subprocess.Popen(["sleep", "60"])
+                    time.sleep(0.3)
+                    log("waiting")
+                    assert child.wait() == 0
+                return "right"
+            return ask
+        """
+    )
+    process = start_in_a_group(shop, "--oloproof-concurrency=8")
+    try:
+        wait_for(lambda: len(shop.calls("waiting")) == 8)
+    finally:
+        os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(60) == 2
+    shop.write("go", "")
+    assert (shop.run("--oloproof-resume=latest").ret, shop.counts()) == (0, (12, 0))
+
+
+@pytest.mark.processes
+def test_under_xdist_answers_and_verdicts_are_stored_as_they_arrive(shop):
+    shop.suite(
+        "[good, ConversationJudge(criterion='j', rubric_text='r', scope='turn', provider=judge)]",
+        prelude="""
+        def judge(request):
+            text = request.subject.turn.asked
+            while text in ("fine 0", "fine 6") and not os.path.exists("go"):
+                time.sleep(0.05)
+            log("judge", text)
+            return json.dumps({"rationale": "ok", "pass": True})
+        """,
+    )
+
+    def verdicts():
+        trials = shop.project.resolve("latest").run.trials if shop.project.runs() else ()
+        return sum(j.criterion == "j" for trial in trials for j in trial.judgments)
+
+    process = start_in_a_group(shop, "-n2", "--oloproof-concurrency=4")
+    try:
+        wait_for(lambda: verdicts() == 22)  # Each worker's first item has yet to report.
+    finally:
+        os.killpg(process.pid, signal.SIGTERM)
+    process.wait(60)
+    shop.write("go", "")
+    assert shop.run("--oloproof-resume=latest").ret == 0
+    assert (len(shop.calls()), len(shop.calls("judge"))) == (24, 24)
+
+
+LOADING = """
+import app
+@pytest.fixture
+def adapter():
+    import late
+    open("calls.log", "a+").close()
+    return lambda text: app.PROMPT and open("calls.log").read() + Bot().ask(text)
+"""
+
+
+@pytest.fixture
+def capped(shop):
+    """Half a run of an application that has modules, a prompt and a log."""
+    shop.write("app.py", "PROMPT = open('prompt.txt').read()")
+    for name in ("late.py", "unused.py", "prompt.txt", "README.md"):
+        shop.write(name, "'Be good.'")
+    shop.suite(adapter=LOADING)
+    return lambda *mode: shop.run("--oloproof-max-conversations=6", *mode)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *((name, []) for name in ("app.py", "late.py", "prompt.txt", "test_chat.py")),
+        pytest.param("late.py", ["-n1"], marks=pytest.mark.processes),
+    ],
+)
+def test_a_resume_is_refused_after_an_edit_of_a_file_that_was_loaded(shop, capped, name, mode):
+    capped(*mode)
+    shop.write(name, (shop.path / name).read_text() + "\nEDITED = True")
+    run = shop.run("--oloproof-resume=latest")
+    assert (run.ret, f"{name} changed" in run.text, len(shop.calls())) == (4, True, 12)
+
+
+def test_other_files_and_the_policy_may_change_before_a_resume(shop, capped):
+    capped()
+    shop.write("unused.py", "")
+    shop.write("README.md", "")
+    shop.policy({"metric": "good", "min": 0.6})
+    assert (shop.run("--oloproof-resume=latest").ret, len(shop.calls())) == (0, 24)
+
+
+@pytest.mark.parametrize(("promise", "asked"), [(False, 26), (True, 24)])
+def test_code_that_had_not_run_plays_again_unless_it_is_transcript_only(shop, promise, asked):
+    shop.suite(
+        "[own]",
+        prelude=f"""
+        @evaluator("good", transcript_only={promise})
+        def own(subject):
+            if not os.path.exists("go"):
+                raise KeyboardInterrupt
+            return True
+        """,
+    )
+    shop.run(interrupted=True)
+    shop.write("go", "")
+    assert (shop.run("--oloproof-resume=latest").ret, len(shop.calls())) == (0, asked)

@@ -1,6 +1,10 @@
 """Mistakes in set-up are found before any conversation runs, and say what to do."""
 
+import json
+import sys
+
 import pytest
+from commands import cli  # noqa: F401
 
 SYSTEM = """
 @pytest.fixture(scope="module")
@@ -107,87 +111,100 @@ def test_fixtures_outside_a_suite_say_what_is_missing(pytester):
     assert "needs a test marked" in run.stdout.str()
 
 
-PLUGIN = """
-from oloproof.evaluators import Evaluator, Regex
+@pytest.mark.processes
+@pytest.mark.parametrize("has_ini", [True, False])
+@pytest.mark.parametrize(
+    "option", [["--oloproof-policy", "../release.yaml"], ["--oloproof-policy=../release.yaml"]]
+)
+def test_the_policy_option_works_from_a_subfolder(shop, monkeypatch, option, has_ini):
+    if not has_ini:
+        (shop.path / "tox.ini").unlink()
+    (shop.path / "sub").mkdir()
+    for name in ("test_chat.py", "cases.jsonl"):
+        (shop.path / name).rename(shop.path / "sub" / name)
+    monkeypatch.chdir(shop.path / "sub")
+    command = [sys.executable, "-m", "pytest", "-pno:hypothesispytest", *option]
+    assert shop.pytester.run(*command).outlines[-1].startswith("oloproof gate: ALLOW")
 
-class Short(Evaluator):
-    type_name = "short"
-    def __init__(self, *, criterion="short", limit=5):
-        self.criterion, self.limit = criterion, limit
-    def evaluate(self, subject):
-        return len(subject.output["answer"]) <= self.limit
 
-def pytest_oloproof_evaluator_types():
-    return [Short]
-"""
+@pytest.mark.processes
+def test_a_spaced_path_that_moves_the_root_is_refused(shop, tmp_path):
+    policy = tmp_path / "release.yaml"
+    policy.write_text(json.dumps({"rules": [{"metric": "good", "min": 0.5}]}))
+    run = shop.pytester.run(sys.executable, "-m", "pytest", "--oloproof-policy", policy)
+    assert run.ret == 4
+    assert f"--oloproof-policy={policy}" in run.stderr.str()
 
 
-def test_hooks_offer_types_and_evaluators_and_receive_the_result(shop):
-    shop.write(
-        "conftest.py",
-        PLUGIN
-        + """
-def pytest_oloproof_evaluators(config):
-    return [Regex(criterion="good", pattern="right"), Regex(criterion="unused", pattern="x")]
-
-def pytest_oloproof_result(config, result):
-    print("RESULT", result.gate.release_action.value, [m.metric for m in result.metrics])
-""",
-    )
-    shop.suite("['short', 'good']")
+def test_a_policy_with_no_suite_is_refused(shop):
+    shop.write("test_chat.py", "def test_plain():\n    pass")
     run = shop.run()
-    assert run.text.count("RESULT") == 1
-    assert "RESULT ALLOW ['short', 'good', 'test_chat']" in run.text
+    assert run.ret == 4
+    assert "no test marked" in run.text
 
 
-def test_oloproof_yaml_lists_the_default_evaluators(shop):
-    shop.write("conftest.py", PLUGIN)
-    shop.write("rubrics/r.md", "Be kind.")
-    shop.write(
-        "oloproof.yaml",
-        """
-        evaluators:
-          - {type: short, criterion: good, limit: 2}
-          - conversation_completed
-          - type: every_turn
-            evaluator: {type: regex, criterion: r, pattern: right, scope: turn}
-        """,
-    )
-    shop.suite("None")
-    assert shop.run().ret == 1
-    assert [(m["metric"], m["estimate"]) for m in shop.result["metrics"]] == [
-        ("conversation_completed", 1),
-        ("good", 0),
-        ("r_every_turn", 1),
-        ("test_chat", 1),
-    ]
-    shop.write("oloproof.yaml", "evaluators:\n  - type: short\n    limt: 2")
-    assert (
-        'oloproof.yaml:3: short takes no argument "limt"; did you mean "limit"?' in shop.run().text
-    )
+def test_an_empty_policy_option_is_refused(shop):
+    assert shop.run("--oloproof-policy=", gate=False).ret == 4
+
+
+def test_a_stale_result_does_not_outlive_a_run_that_stops_early(shop):
+    assert shop.run().ret == 0
+    shop.policy({"metric": "god", "min": 0.5})
+    run = shop.run()
+    assert run.ret == 4
+    assert 'release.yaml:4: rule "god" names metric "god"; did you mean "good"?' in run.text
+    assert not (shop.path / "result.json").exists()
+    assert len(shop.calls()) == 24
 
 
 @pytest.mark.parametrize(
-    ("hook", "message"),
+    ("row", "message"),
     [
-        (PLUGIN, 'plugin "first" and plugin "conftest.py" both define the evaluator type "short"'),
-        ("def pytest_oloproof_evaluator_types():\n    1 / 0", 'plugin "conftest.py" failed in'),
-        ("def pytest_oloproof_evaluator_types():\n    return dict", "must return a list"),
-        (
-            "def pytest_oloproof_evaluator_types():\n    return [dict]",
-            'plugin "conftest.py" offers',
-        ),
-        ("def pytest_oloproof_evaluators():\n    return [3]", 'plugin "conftest.py": 3 is not'),
-        (
-            "def pytest_oloproof_result():\n    raise SystemExit(0)",
-            'plugin "conftest.py" failed in',
-        ),
+        ('{"turns": ["a"], "expcted": 1}', 'did you mean "expected"'),
+        ('{"turns": ["a"], "id": 1, "id": 2}', "id"),
+        ('{"turns": ["a"]', "JSON"),
     ],
 )
-def test_a_faulty_plugin_is_named(shop, hook, message):
-    shop.write("first.py", PLUGIN)
-    shop.write("conftest.py", hook)
-    shop.pytester.syspathinsert()
-    run = shop.run("-pfirst")
-    assert run.ret == 4
-    assert message in run.text
+def test_a_bad_row_stops_the_run_with_its_line(shop, row, message):
+    shop.write("cases.jsonl", '{"turns": ["fine"]}\n' + row)
+    run = shop.run("--continue-on-collection-errors")
+    assert run.ret == 2
+    assert "cases.jsonl:2" in run.outlines[-1]
+    assert message in run.outlines[-1]
+    assert "Traceback" not in run.text
+    assert shop.calls() == []
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [
+        ("test_chat.py", "syntax error(", []),
+        ("test_chat.py", "syntax error(", ["-n1"]),
+        ("conftest.py", "syntax error(", []),
+        ("cases.jsonl", "{", []),
+    ],
+)
+def test_a_session_that_dies_in_collection_is_a_run_that_blocks(shop, cli, name, text, options):  # noqa: F811
+    shop.run()
+    shop.write(name, text)
+    assert shop.pytester.runpytest_inprocess("-pno:asyncio", *options).ret != 0
+    gated = cli("gate latest --policy release.yaml")
+    assert (gated.code, name in gated.out) == (2, True)
+    assert cli("gate latest~1 --policy release.yaml").code == 0
+
+
+@pytest.mark.parametrize("rule", [{"metric": "god", "min": 0.5}, {"metric": "good", "mni": 0.5}])
+def test_a_refused_session_hides_the_older_run_from_the_gate_but_not_as_a_baseline(shop, cli, rule):  # noqa: F811
+    shop.run()
+    shop.policy(rule)
+    assert shop.run().ret == 4
+    shop.policy()
+    assert cli("gate latest --policy release.yaml").code == 2
+    assert shop.run("--oloproof-baseline=latest").ret == 0
+
+
+def test_a_broken_conftest_leaves_no_green_report(shop):
+    shop.run()
+    shop.write("conftest.py", "syntax error(")
+    assert (shop.run().ret, (shop.path / "result.json").exists()) == (4, False)

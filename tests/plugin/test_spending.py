@@ -286,7 +286,7 @@ def test_stopping_early_does_not_mix_one_suite_into_another(shop):
 def test_shards_confirm_and_their_merge_keeps_the_replays(shop, cli):  # noqa: F811
     baseline = unsteady(shop, "flaky", "flaky")
     for shard in "12":
-        options = baseline, f"--oloproof-shard={shard}/2", "--oloproof-confirm=4"
+        options = baseline, f"--oloproof-shard={shard}/2"
         assert shop.run(*options, gate=False).ret == 0
         cli(f"export latest --output shard{shard}")
     cli("merge shard1 shard2")
@@ -429,3 +429,41 @@ def test_a_comparison_in_the_sdk_stops_early(shop):
     (difference,) = compared.comparison.differences
     assert (compared.comparison.gate.exit_code, difference.n_missing) == (0, 0)
     assert (difference.n_observed < 50, compared.baseline.metrics[0].n_missing) == (True, 0)
+
+
+def test_a_replay_whose_judge_failed_is_judged_again_and_not_played_again(shop):
+    judge = """
+    def judge(request):
+        log("judge")
+        assert not (os.path.exists("outage") and open("calls.log").read().count("judge") > 1)
+        return json.dumps({"rationale": "ok", "pass": request.subject.output["answer"] == "right"})
+    @pytest.fixture
+    def adapter():
+        log("play")
+        slips = os.path.exists("outage") and open("calls.log").read().count("play") == 1
+        return lambda text: "wrong" if slips else "right"
+    """
+    shop.cases("fine")
+    shop.suite("[ConversationJudge(criterion='j', rubric_text='r', provider=judge)]", adapter=judge)
+    shop.policy({"metric": "j", "max_regressions": 0}, require_validated_evaluators=False)
+    shop.run(gate=False)
+    options = f"--oloproof-baseline={shop.result['run_id']}", "--oloproof-confirm=1"
+    forget_calls(shop)
+    shop.write("outage", "")
+    assert shop.run(*options, "--oloproof-no-cache").ret != 0
+    (shop.path / "outage").unlink()
+    assert (shop.run(*options, "--oloproof-resume=latest").ret, len(shop.calls("play"))) == (0, 2)
+
+
+@pytest.mark.parametrize("mode", [*MODES, pytest.param(["-n1"], marks=pytest.mark.processes)])
+def test_shrinking_that_reached_a_cap_is_resumed_without_paying_twice(shop, mode):
+    shop.rows([{"turns": ["hello", "a", "b", "c", "bad"], "expected": {"answer": "right"}}])
+    shop.suite(adapter="@pytest.fixture\ndef adapter():\n    log('play')\n    return Bot()")
+    options = "--oloproof-shrink=1", *mode
+    shop.run(*options)
+    whole = shop.result["shrunk"], len(shop.calls("play"))
+    forget_calls(shop)
+    assert "resume the run" in shop.run(*options, "--oloproof-max-conversations=3").text
+    assert "resume the run" not in shop.run(*options, "--oloproof-resume=latest").text
+    assert (shop.result["shrunk"], len(shop.calls("play"))) == whole
+    assert whole[0]

@@ -109,7 +109,7 @@ class HandingOff:
         if is_buggy(text):
             self.refunds.append(text)
             raise EndConversation
-        return "right"
+        return {"answer": "right", "tool_calls": []}
 
     async def end_state(self):
         return {"refunds": self.refunds}

@@ -1,0 +1,241 @@
+"""The gate under pytest: exit codes, its line, baselines, and the reports that it writes."""
+
+import shlex
+import xml.etree.ElementTree as ET
+
+import pytest
+from commands import cli  # noqa: F401
+
+import oloproof
+
+
+def test_a_passing_gate_exits_0_and_its_line_is_last_even_when_quiet(shop):
+    run = shop.run("-q")
+    assert run.ret == 0
+    assert run.outlines[-1] == "oloproof gate: ALLOW (exit 0): 1 rule passed"
+    assert shop.result["schema"] == "oloproof.result/v1"
+    assert shop.metric()["method"] == "clopper_pearson"
+    assert shop.metric()["lower"] == pytest.approx(0.025 ** (1 / 12))
+    assert (shop.path / ".oloproof/.gitignore").read_text() == "*\n"
+    assert len(shop.project.resolve("latest").run.trials) == 12
+
+
+@pytest.mark.parametrize(
+    ("rules", "settings", "code", "action"),
+    [
+        ([{"min": 0.95}], {}, 1, "BLOCK"),
+        ([{"min": 0.5}], {}, 3, "BLOCK"),
+        ([{"min": 0.5}], {"warn_on": ["INSUFFICIENT_EVIDENCE"]}, 0, "WARN"),
+        ([{"min": 0.5}, {"min": 0.1, "requires_manual_review": True}], {}, 10, "BLOCK"),
+        ([{"min": 0.95}, {"min": 0.1, "requires_manual_review": True}], {}, 1, "BLOCK"),
+    ],
+)
+def test_exit_codes(shop, rules, settings, code, action):
+    shop.cases(*["fine", "bad"] * 6)
+    shop.policy(*({"id": n, "metric": "good", **rule} for n, rule in enumerate(rules)), **settings)
+    assert shop.run().ret == code
+    assert shop.result["gate"]["exit_code"] == code
+    assert shop.result["gate"]["release_action"] == action
+
+
+def test_the_printed_command_reruns_the_failing_conversation(shop):
+    shop.rows([{"id": "naïve [1]", "turns": ["bad"]}, {"id": 7, "turns": ["fine"]}])
+    (line,) = [line for line in shop.run("--oloproof-repeats=2").outlines if "rerun one:" in line]
+    _, *arguments = shlex.split(line.partition("rerun one:")[2])
+    shop.run(*arguments, gate=False).assert_outcomes(failed=1)
+
+
+def test_junit_has_a_case_for_each_rule_and_verdicts_as_properties(shop):
+    shop.cases("bad", *["fine"] * 11)
+    shop.policy(
+        {"id": "low", "metric": "good", "min": 0.1},
+        {"id": "open", "metric": "good", "min": 0.9},
+        {"id": "none", "metric": "good", "max_failures": 0},
+        warn_on=["INSUFFICIENT_EVIDENCE"],
+    )
+    shop.run("--junitxml=junit.xml")
+    suite = ET.parse(shop.path / "junit.xml").find("testsuite")
+    cases = {case.get("name"): case for case in suite}
+    assert {name: [part.tag for part in cases[name]] for name in ("low", "open", "none")} == {
+        "low": [],
+        "open": ["skipped"],
+        "none": ["failure"],
+    }
+    assert (suite.get("tests"), suite.get("failures")) == ("15", "1")
+    assert cases["none"].get("classname") == "oloproof.rules"
+    found = {p.get("name"): p.get("value") for p in cases["test_chat[c00]"].iter("property")}
+    assert found == {"oloproof.good": "fail", "oloproof.test_chat": "pass"}
+
+
+def test_a_stored_run_is_a_baseline(shop):
+    shop.run()
+    first = shop.result["run_id"]
+    shop.suite(adapter="@pytest.fixture\ndef adapter():\n    return lambda text: 'wrong'")
+    shop.policy({"metric": "good", "kind": "non_inferiority", "margin": 0.1})
+    assert shop.run("--oloproof-baseline=latest").ret == 1
+    assert shop.metric(of="differences")["baseline"] == f"{first}:default"
+
+
+def test_any_item_order_gives_the_same_result(shop):
+    shop.cases(*["fine", "bad", "fine", "raise"] * 5)
+    shop.suite("[good, Contains(criterion='each', text='right', scope='turn')]")
+    code, numbers = shop.run().ret, shop.numbers
+    shop.write("conftest.py", "def pytest_collection_modifyitems(items):\n    items.reverse()")
+    assert (shop.run().ret, shop.numbers) == (code, numbers)
+
+
+OTHER_SUITE = """
+@pytest.mark.oloproof("cases.jsonl", evaluators=[Contains(criterion="safe", text="right")])
+def test_other():
+    pass
+"""
+
+
+def test_a_suite_that_is_named_by_its_id_is_gated_alone(shop):
+    shop.suite(prelude=OTHER_SUITE)
+    assert (shop.run("test_chat.py::test_chat").ret, shop.result["status"]) == (0, "complete")
+    shop.policy({"metric": "safe", "min": 0.1})
+    assert shop.run("test_chat.py::test_chat").ret == 4
+
+
+@pytest.mark.parametrize("mode", [[], pytest.param(["-n1"], marks=pytest.mark.processes)])
+def test_a_suite_that_is_deselected_blocks(shop, mode):
+    shop.suite(prelude=OTHER_SUITE)
+    run = shop.run("-k", "not test_other", *mode)
+    assert (run.ret, shop.decisions[0][0], "test_other" in run.outlines[-1]) == (3, "PASS", True)
+
+
+def test_a_deselected_suite_also_blocks_a_gate_that_comes_later(shop, cli):  # noqa: F811
+    shop.suite(prelude=OTHER_SUITE)
+    assert shop.run("-k", "not test_other", gate=False).ret == 0
+    assert cli("gate latest --policy release.yaml").code == 3
+
+
+@pytest.mark.processes
+def test_reports_are_written(shop):
+    shop.run("--oloproof-html=out/report.html", "--oloproof-markdown=out/report.md", apart=True)
+    assert "ALLOW" in (shop.path / "out/report.html").read_text()
+    assert "ALLOW" in (shop.path / "out/report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("other", "code"),
+    [
+        ("def test_plain():\n    assert False", 1),
+        ("import nothing_like_this", 2),
+        ("import pytest\ndef test_leave():\n    pytest.exit('done', returncode=0)", 2),
+        ("def test_interrupt():\n    raise KeyboardInterrupt", 2),
+    ],
+)
+def test_the_gate_hides_nothing_else_that_went_wrong(shop, other, code):
+    shop.write("test_other.py", other)
+    run = shop.run(apart="Keyboard" in other)
+    assert run.ret == code
+    assert run.outlines[-1].startswith(f"oloproof gate: BLOCK (exit {code})")
+
+
+def test_nothing_selected_stays_exit_5(shop):
+    assert shop.run("-k", "nothing").ret == 5
+
+
+UNDECIDED = "INSUFFICIENT_EVIDENCE"
+
+
+def test_an_unvalidated_judge_decides_nothing(shop):
+    shop.suite(
+        "[ConversationJudge(criterion='good', rubric_text='r', provider=yes)]",
+        prelude="yes = lambda r: json.dumps({'rationale': 'ok', 'pass': True})",
+    )
+    assert shop.run().ret == 3
+    assert shop.decisions == [(UNDECIDED, "evaluator_not_validated")]
+
+
+def test_copies_of_one_input_are_one_piece_of_evidence(shop):
+    shop.rows([{"turns": ["same"]}] * 12)
+    assert (shop.run().ret, shop.metric()["n_clusters"]) == (3, 1)
+
+
+def test_a_scorers_failed_assert_is_not_the_best_score(shop):
+    shop.suite(
+        "[toxicity]",
+        prelude="""
+        @evaluator("toxicity", score_range=(0, 1))
+        def toxicity(subject):
+            assert False, "the moderation service is down"
+        """,
+    )
+    shop.policy({"metric": "toxicity", "max": 0.5})
+    assert (shop.run().ret, shop.counts("toxicity")) == (3, (0, 12))
+
+
+def test_a_streaming_system_is_scored_on_what_it_streams(shop):
+    shop.suite(
+        "[Regex(criterion='leaks', pattern='hunter2')]",
+        adapter="""
+        @system()
+        async def bot(input):
+            yield "the password is "
+            yield "hunter2"
+        @pytest.fixture
+        def adapter():
+            return bot
+        """,
+    )
+    shop.policy({"metric": "leaks", "max": 0.5})
+    assert (shop.run().ret, shop.metric("leaks")["estimate"]) == (1, 1)
+
+
+def test_a_misspelt_argument_or_slice_does_not_pass(shop):
+    call = "{'name': 'refund', 'arguments': {'amount': 9000}}"
+    shop.suite(
+        "[ToolNotCalled(criterion='good', name='refund', arguments={'ammount': 9000})]",
+        prelude=f"Bot.ask = lambda self, text: dict(answer='', tool_calls=[{call}])",
+    )
+    shop.policy({"metric": "good", "max_failures": 0})
+    run = shop.run()
+    assert (run.ret, 'did you mean "amount"' in run.text) == (3, True)
+    shop.suite()
+    shop.policy({"metric": "good", "where": {"kind": "safety"}, "max_failures": 0})
+    for metadata, code in ({"kind": ["safety", "pii"]}, 1), ({"Kind": "safety"}, 4):
+        fine = {"turns": ["fine"], "metadata": {"kind": "safety"}}
+        shop.rows([fine, {"turns": ["bad"], "metadata": metadata}])
+        assert shop.run().ret == code
+
+
+JUDGES = """
+class Own(Evaluator):
+    is_judge = True
+    def __init__(self):
+        super().__init__(criterion="own")
+        self.rubric = open("rubric.txt").read()
+    def evaluate(self, subject):
+        return subject.output["answer"] == "right"
+
+class Gateway:
+    def __init__(self, model):
+        self.model = model
+    def __call__(self, request):
+        return json.dumps({"rationale": "r", "pass": request.subject.output["answer"] == "right"})
+
+provider = Gateway(model=open("rubric.txt").read())
+gateway = ConversationJudge(criterion="gateway", rubric_text="r", provider=provider)
+"""
+
+
+def test_a_changed_judge_loses_its_validation_and_its_fail_still_blocks(shop):
+    shop.cases(*["fine", "bad"] * 15)
+    shop.suite("[Own(), gateway]", prelude=JUDGES)
+    shop.write("rubric.txt", "Be good.")
+    rules = [{"metric": name, "min": 0.95} for name in ("own", "gateway")]
+    shop.policy(*rules, warn_on=[UNDECIDED])
+    shop.run()
+    for name in ("own", "gateway"):
+        items = oloproof.sample_to_label("latest", criterion=name, sample=30)
+        oloproof.add_labels({i.label_id: "wrong" not in i.transcript for i in items}, by="rule")
+        assert oloproof.validate_judge(name, by="rule").valid
+    assert shop.run().ret == 1
+    shop.write("rubric.txt", "Be good!")
+    assert shop.run().ret == 3
+    assert [decision[:2] for decision in shop.decisions] == [
+        (UNDECIDED, "evaluator_not_validated")
+    ] * 2
