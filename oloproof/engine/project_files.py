@@ -6,13 +6,14 @@ an audit hook. A file that the run also writes is its state or its log, and is n
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import hashlib
+import io
 import os
 import re
 import sys
+import tokenize
 from collections.abc import Mapping
 from pathlib import Path
 from types import FrameType
@@ -159,18 +160,31 @@ def digest_of(path: Path) -> str | None:
 
 @functools.lru_cache(maxsize=64)
 def _without_session_arguments(source: bytes) -> bytes:
-    """A script is resumed by adding `resume=` to its call, which is no edit of the application."""
+    """A script is resumed by adding `resume=` to its call, which is no edit of the application.
+
+    This reads tokens, since `ast.parse` is not safe beside another thread's on Python 3.11.
+    """
     try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):
+        tokens = list(tokenize.tokenize(io.BytesIO(source).readline))
+    except (SyntaxError, ValueError, tokenize.TokenError):
         return source
-    for node in ast.walk(tree):
-        if not isinstance(node, ast.Call):
-            continue
-        name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
-        if name in ("evaluate", "evaluate_comparison"):
-            node.keywords = [one for one in node.keywords if one.arg not in _SESSION_ARGUMENTS]
-    return ast.dump(tree).encode()
+    words = [token.string for token in tokens if token.type not in (tokenize.NL, tokenize.COMMENT)]
+    kept = []
+    callers: list[str] = []  # The word before each bracket that is open.
+    is_dropping = False
+    for before, word, after in zip(words, words[1:], words[2:], strict=False):
+        is_argument = bool(callers) and callers[-1] in ("evaluate", "evaluate_comparison")
+        if is_argument and word in (",", ")"):
+            is_dropping = False
+        elif is_argument and word in _SESSION_ARGUMENTS and after == "=":
+            is_dropping = True
+        if word in ("(", "[", "{"):
+            callers.append(before)
+        elif word in (")", "]", "}"):
+            del callers[-1:]
+        if not (is_dropping or (is_argument and word == ",")):
+            kept.append(word)
+    return "\0".join(kept).encode()
 
 
 def changed_files(files: Mapping[str, str | None], root: Path) -> list[str]:

@@ -73,9 +73,9 @@ class Stop:
         """Why the run was cut short, in words."""
         if isinstance(self.error, OloproofError):
             return str(self.error)
-        if self.interrupted.is_set():
-            return "interrupted"
-        return None if self.error is None else f"{type(self.error).__name__}: {self.error}"
+        if self.error is not None and not isinstance(self.error, KeyboardInterrupt):
+            return f"{type(self.error).__name__}: {self.error}"
+        return "interrupted" if self.interrupted.is_set() else None
 
     def start_thread(self, work: Callable[[], object], name: str) -> bool:
         """Start a daemon thread. If the system refuses one, the run stops and this gives False."""
