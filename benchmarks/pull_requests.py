@@ -21,9 +21,8 @@ import oloproof
 from oloproof.evaluators import Contains
 from oloproof.gate.conclude import Measurer
 from oloproof.gate.pairing import against_stored, within_run
-from oloproof.gate.play_order import plan_stopping, play_order
 from oloproof.gate.policy import load_policy
-from oloproof.gate.stopping import EarlyStop
+from oloproof.gate.stopping import EarlyStop, plan_stopping, play_order
 from oloproof.gate.targets import find_targets
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.run import Arm, RunInfo, Status, Suite
@@ -91,7 +90,7 @@ def stop_early(policy, suite, systems, outcomes, seed, validations=()):
     stopping = plan_stopping(policy, [suite], seed)
     watcher = EarlyStop(policy, pairing, validations, stopping)
     for case in itertools.chain.from_iterable(play_order(suite, stopping)):
-        if watcher.stopped:
+        if not watcher.wants(("s", systems[0], *case.key)):
             break
         for arm, passed in zip(arms, outcomes(case), strict=True):
             trial = arm.trials[case.key] = trial_of(case, passed, arm.system)

@@ -10,9 +10,8 @@ import attrs
 from oloproof.advice.next_steps import Adviser
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import against_stored, within_run
-from oloproof.gate.play_order import plan_stopping, play_order
 from oloproof.gate.policy import load_policy
-from oloproof.gate.stopping import EarlyStop
+from oloproof.gate.stopping import EarlyStop, plan_stopping, play_order
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.followups import Replay

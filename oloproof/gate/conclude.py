@@ -13,9 +13,8 @@ from oloproof.gate.account import Cover, not_gated, take_account
 from oloproof.gate.baseline import Updated
 from oloproof.gate.decide import Ruling, decide
 from oloproof.gate.pairing import Pairing
-from oloproof.gate.play_order import not_reached, played_together
 from oloproof.gate.policy import Policy, Rule
-from oloproof.gate.stopping import required_trials
+from oloproof.gate.stopping import not_reached, played_together, required_trials
 from oloproof.gate.targets import Target, find_targets, slices, unpairable
 from oloproof.metrics import summaries
 from oloproof.metrics.differences import current_preferences

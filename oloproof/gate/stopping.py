@@ -1,12 +1,13 @@
-"""When a run under `stop_early` has played enough.
+"""`stop_early`: the random order in which a run plays, and when it has played enough.
 
-Only the longest finished prefix of the random order is looked at, one unit at a time. So the stop
+Only the longest finished prefix of that order is looked at, one unit at a time. So the stop
 depends on the seed and the results, and never on which conversations happened to finish first.
 """
 
 from __future__ import annotations
 
 import collections
+import hashlib
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -17,7 +18,6 @@ from oloproof.gate.account import Cover
 from oloproof.gate.judged import calibrate
 from oloproof.gate.limits import window
 from oloproof.gate.pairing import Pairing
-from oloproof.gate.play_order import play_order
 from oloproof.gate.policy import Policy
 from oloproof.gate.targets import Target, find_targets, slices
 from oloproof.metrics.differences import lacking_trials
@@ -25,12 +25,72 @@ from oloproof.metrics.measure import Table, early_tail
 from oloproof.metrics.values import Cell, Row, Unknown, range_of, trial_key, unit_of, units_of
 from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.result import State
-from oloproof.model.run import Arm, Stopping
+from oloproof.model.run import Arm, RunInfo, Stopping, Suite
 from oloproof.model.validation import Validation
 
 _Window = tuple[float | None, float | None]
 
 _BISECTIONS = 11
+
+
+def plan_stopping(policy: Policy, suites: Sequence[Suite], seed: int) -> Stopping:
+    """A suite is played round by round if a rule about its dataset is to be settled by repeats."""
+    by_round = []
+    for suite in suites:
+        if any(
+            policy.population_of(rule) == "dataset" and not rule.counts and series.power is None
+            for rule in policy.rules
+            for series in policy.named(rule, suite)
+        ):
+            by_round.append(suite.name)
+    return Stopping(seed=seed, by_round=tuple(by_round))
+
+
+def play_order(suite: Suite, stopping: Stopping) -> list[list[Case]]:
+    """The planned trials, a unit at a time: a cluster, or a round of one trial of every case.
+
+    A cluster's place depends on the seed and its name alone, and never on the file's order.
+    """
+    clusters: dict[tuple[bool, str], list[Case]] = collections.defaultdict(list)
+    for case in sorted(suite.cases, key=lambda case: case.key):
+        clusters[case.cluster].append(case)
+
+    def place(cluster: tuple[bool, str]) -> bytes:
+        name = f"{stopping.seed} {cluster[0]:d} {cluster[1]}"
+        return hashlib.sha256(name.encode(errors="surrogatepass")).digest()
+
+    units = [clusters[cluster] for cluster in sorted(clusters, key=place)]
+    if suite.name not in stopping.by_round:
+        return units
+    trials: dict[str, list[Case]] = collections.defaultdict(list)
+    for unit in units:
+        for case in unit:
+            trials[case.id].append(case)
+    if len({len(cases) for cases in trials.values()}) > 1:
+        # With unequal trials, only the whole plan weights each case as planned.
+        return [[case for unit in units for case in unit]]
+    return [list(one_round) for one_round in zip(*trials.values(), strict=True)]
+
+
+def played_together(info: RunInfo, pairing: Pairing) -> list[tuple[Arm, Arm]]:
+    """The arms that this run played, each with the candidate whose order it followed."""
+    live = pairing.baseline_run in (None, info.baseline_run)
+    arms = [(arm, arm) for arm, _ in pairing.candidates]
+    arms += [(baseline, arm) for arm, baseline in pairing.candidates if baseline and live]
+    return arms
+
+
+def not_reached(info: RunInfo, pairing: Pairing) -> frozenset[TrialKey]:
+    """The planned trials that lie past the point at which their suite stopped."""
+    if info.stopping is None:
+        return frozenset()
+    keys: set[TrialKey] = set()
+    for arm, leader in played_together(info, pairing):
+        reached = info.stopping.reached.get(leader.suite.name)
+        if reached is not None:
+            later = play_order(leader.suite, info.stopping)[reached:]
+            keys.update(trial_key(arm, case) for unit in later for case in unit)
+    return frozenset(keys)
 
 
 def required_trials(policy: Policy, pairing: Pairing, targets: Sequence[Target]) -> set[TrialKey]:
@@ -90,12 +150,6 @@ class EarlyStop:
             return True
         suite, index = self._places[key]
         return index < suite.finished or not (self._failed or suite.settled)
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a rule has a FAIL that blocks, or every rule on an interval has passed."""
-        ruled = [suite for suite in self._suites if suite.last_optional >= 0]
-        return self._failed or (bool(ruled) and all(suite.settled for suite in ruled))
 
     def reached(self) -> dict[str, int]:
         """How many units count, for each suite that has not been played to its end."""

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import collections
 import math
+import statistics
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-
-import numpy as np
 
 from oloproof.messages.costs import cost_of, replies_in, tokens_in
 from oloproof.metrics.measure import Table
@@ -148,4 +147,6 @@ def _latencies(recording: Recording) -> list[float]:
 
 
 def _percentile(seconds: Sequence[float], percent: int) -> float | None:
-    return round(float(np.percentile(seconds, percent)), 6) if seconds else None
+    if len(seconds) < 2:
+        return round(seconds[0], 6) if seconds else None
+    return round(statistics.quantiles(seconds, n=100, method="inclusive")[percent - 1], 6)

@@ -1,9 +1,19 @@
 """Numbers in, intervals out. docs/statistics.md explains the methods."""
 
 from oloproof.stats.counts import Stratum, chance_of_so_many_failures, kappa, pass_power
-from oloproof.stats.intervals import approximate, clopper_pearson, dirichlet, tail_probability
-from oloproof.stats.sample import Sample, Unit, units_needed
-from oloproof.stats.sequential import Bet, anytime, anytime_probability, betting
+from oloproof.stats.intervals import (
+    Bet,
+    Sample,
+    Unit,
+    anytime,
+    anytime_probability,
+    approximate,
+    betting,
+    clopper_pearson,
+    dirichlet,
+    tail_probability,
+    units_needed,
+)
 
 __all__ = [
     "Bet",

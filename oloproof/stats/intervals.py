@@ -1,19 +1,23 @@
-"""Intervals for a bounded mean, on a sample whose size was fixed beforehand.
+"""A sample of bounded values to an interval for their mean.
 
-The Dirichlet bound is the default, and rests on no normal approximation. The bootstrap is opt-in.
+The Dirichlet bound is the default, for a sample whose size was fixed beforehand, and rests on no
+normal approximation. The bootstrap is opt-in. The bets may be looked at after every unit, so a run
+can stop on them.
 """
 
 from __future__ import annotations
 
+import bisect
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from statistics import NormalDist
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import attrs
 import numpy as np
-
-from oloproof.stats.sample import Floats, Sample, Side, Unit, sides
+from numpy.typing import NDArray
 
 _probit = NormalDist().inv_cdf
 _FEW_KINDS = 16
@@ -32,6 +36,87 @@ ACCURACY = 1e-11
 _DECAY = 28.0  # The integrand is dropped where it is below exp(-_DECAY).
 _STEP = 0.1
 _FEW = 64  # Up to this many weights, the series below costs more than it saves.
+
+# For the bets.
+_STAKES = np.arange(1, 21)[:, None] / 21
+_LOG_STAKES = math.log(len(_STAKES))
+
+Floats = NDArray[np.float64]
+
+Unit = tuple[float, float, int]
+"""One independent draw: its total with missing values at their lowest, its total with them at
+their highest, and its number of values, the missing ones included."""
+
+
+@attrs.frozen(kw_only=True)
+class Sample:
+    units: Mapping[Unit, float]
+    """Equal units merged, with their counts. Only `units_needed` makes fractional counts."""
+    value_range: tuple[float, float]
+    """The lowest and highest that one value can be."""
+    largest: int
+    """The most values that a unit was planned to have."""
+
+
+class Side(NamedTuple):
+    """A sample seen from one end of its range, so that one routine serves both bounds.
+
+    A gap is a unit's summed distance from that end, in widths of the range, with missing values
+    at that end. Rows are distinct and sorted, so the units' order cannot reach the last digit.
+    """
+
+    gaps: Floats
+    sizes: Floats
+    counts: Floats
+
+
+def sides(sample: Sample) -> tuple[Side, Side]:
+    """The sample from the bottom of its range, and from the top."""
+    a, b = sample.value_range
+    table = np.fromiter(itertools.chain.from_iterable(sample.units), float).reshape(-1, 3)
+    counts = np.fromiter(sample.units.values(), float)
+    present = (counts > 0) & (table[:, 2] > 0)
+    (lowest, highest, sizes) = table[present].T
+    counts = counts[present]
+
+    def side(distances: Floats) -> Side:
+        gaps = distances / (b - a or 1)
+        if not (np.abs(gaps / sizes - 0.5) < 0.5 + 1e-6).all():  # NaN fails this too
+            raise ValueError(f"every value must be within {sample.value_range}")
+        gaps[gaps < 1e-12 * sizes] = 0  # Ten values of 0.1 sum to just under 10 * 0.1.
+        # Sorting by gap first is several times faster than one sort on both keys.
+        order = gaps.argsort()
+        order = order[sizes[order].argsort(kind="stable")]
+        gaps = gaps[order]
+        ordered = sizes[order]
+        firsts = np.flatnonzero(
+            (np.diff(gaps, prepend=-1) != 0) | (np.diff(ordered, prepend=0) != 0)
+        )
+        return Side(gaps[firsts], ordered[firsts], np.add.reduceat(counts[order], firsts))
+
+    return side(lowest - a * sizes), side(b * sizes - highest)
+
+
+def units_needed(
+    sample: Sample, settled: Callable[[Sample], bool], limit: int = 1_000_000
+) -> int | None:
+    """The smallest total of units at which `settled` holds, if further units look like these.
+
+    Always more than there are now. None if `limit` units would not do, or there are none to go by.
+    """
+    present = sum(sample.units.values())
+
+    def enough(total: int) -> bool:
+        units = {unit: count * total / present for unit, count in sample.units.items()}
+        return settled(attrs.evolve(sample, units=units))
+
+    too_few = round(present)
+    while 0 < too_few < limit:
+        total = min(2 * too_few, limit)
+        if enough(total):
+            return bisect.bisect_left(range(total), True, lo=too_few + 1, key=enough)
+        too_few = total
+    return None
 
 
 def dirichlet(sample: Sample, level: float) -> tuple[float, float]:
@@ -65,9 +150,9 @@ def _dirichlet(sample: Sample, level: float) -> tuple[float, float]:
             # On the probit scale this is nearly straight, so a few steps find its root.
             return _probit(min(max(_chance_below(side, gap), ACCURACY), 1 - ACCURACY)) - z
 
-        return find_root(excess, side, z)
+        return _find_root(excess, side, z)
 
-    return both_ends(sample, level, bound)
+    return _both_ends(sample, level, bound)
 
 
 def tail_probability(sample: Sample, threshold: float, side: Literal["lower", "upper"]) -> float:
@@ -85,7 +170,7 @@ def clopper_pearson(successes: int, trials: int, level: float) -> tuple[float, f
     return dirichlet(Sample(units=units, value_range=(0, 1), largest=1), level)
 
 
-def both_ends(
+def _both_ends(
     sample: Sample, level: float, bound: Callable[[Side, float], float]
 ) -> tuple[float, float]:
     """Both ends, from a `bound` that gives the least mean gap, missing with the chance given."""
@@ -109,7 +194,7 @@ def _chance_below(side: Side, gap: float) -> float:
     return chance_positive(weights, side.counts) if weights.max() > 0 else 0.0
 
 
-def find_root(rising: Callable[[float], float], side: Side, z: float) -> float:
+def _find_root(rising: Callable[[float], float], side: Side, z: float) -> float:
     """Where `rising` crosses zero in (0, 1), which is expected `z` standard errors from the mean.
 
     Secant steps, with bisection wherever one leaves the bracket or, after the first few, they stop
@@ -230,3 +315,67 @@ def chance_positive(weights: Floats, counts: Floats) -> float:
     below_start = mean * start / math.expm1(step)  # There the integrand is mean * e^s.
     chance = 0.5 + step * (float((np.sin(phase) * np.exp(log_size)).sum()) + below_start) / math.pi
     return float(min(max(chance, ACCURACY), 1 - ACCURACY))
+
+
+def anytime(sample: Sample, tail: float) -> tuple[float, float]:
+    """The means against which the bets have not multiplied their stake by 1 / `tail`.
+
+    By Ville's inequality each end misses with at most that chance, at whatever unit it is taken.
+    `sample.largest` must be the largest unit that was planned, whether or not it was reached.
+    """
+
+    def bound(side: Side, _: float) -> float:
+        def shortfall(gap: float) -> float:
+            return -math.log(tail) - _log_wealth(side, gap, sample.largest)
+
+        return _find_root(shortfall, side, -math.sqrt(-2 * math.log(tail / len(_STAKES))))
+
+    return _both_ends(sample, 1 - 2 * tail, bound)
+
+
+def anytime_probability(sample: Sample, threshold: float, side: Literal["lower", "upper"]) -> float:
+    """The one-sided p-value: under `tail` when that end of `anytime` excludes `threshold`."""
+    low, high = sample.value_range
+    from_below, from_above = sides(sample)
+    seen = from_below if side == "lower" else from_above
+    gap = threshold - low if side == "lower" else high - threshold
+    log_wealth = _log_wealth(seen, max(gap / (high - low), 1e-12), sample.largest)
+    return math.exp(-max(log_wealth, 0))
+
+
+def betting(sample: Sample, level: float) -> tuple[float, float]:
+    """The `anytime` interval with all of a level's error, for units of one value each."""
+    if sample.largest > 1 or any(size > 1 for _, _, size in sample.units):
+        raise ValueError("the betting interval needs units of one value each, not clusters")
+    if not 0 < level < 1:
+        raise ValueError(f"the confidence level must be between 0 and 1; got {level}")
+    return anytime(sample, (1 - level) / 2)
+
+
+class Bet:
+    """A running bet that the mean of values from 0 to 1 is over `mean`."""
+
+    def __init__(self, mean: float, largest: int, tail: float) -> None:
+        self._mean = max(mean, 1e-9)
+        self._largest = largest
+        # The margin keeps rounding from stopping a run whose interval then falls just short.
+        self._goal = _LOG_STAKES - math.log(tail) + 1e-6
+        self._log_wealths = np.zeros(len(_STAKES))
+
+    def add(self, total: float, size: int) -> None:
+        self._log_wealths += _log_gains(total, size, self._mean, self._largest)[:, 0]
+
+    @property
+    def won(self) -> bool:
+        """Whether the lower end of `anytime` on the same units is over the mean."""
+        return bool(np.logaddexp.reduce(self._log_wealths) >= self._goal)
+
+
+def _log_gains(totals: Floats | float, sizes: Floats | int, mean: float, largest: int) -> Floats:
+    """For each stake and unit. Dividing by the largest size keeps any unit from losing it all."""
+    return np.log1p(_STAKES * ((totals / mean - sizes) / largest))
+
+
+def _log_wealth(side: Side, gap: float, largest: int) -> float:
+    log_wealths = _log_gains(side.gaps, side.sizes, gap, largest) @ side.counts
+    return float(np.logaddexp.reduce(log_wealths)) - _LOG_STAKES

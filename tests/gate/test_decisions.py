@@ -235,7 +235,7 @@ def test_a_broken_scorer_does_not_give_the_best_score(shop):
     shop.policy({"metric": "toxicity", "max": 0.3})
     run = shop.run()
     assert (run.ret, shop.counts("toxicity")) == (3, (0, 12))
-    assert "the moderation service is down" in run.text
+    assert "the evaluator's assert failed" in run.text
 
 
 @pytest.mark.parametrize(

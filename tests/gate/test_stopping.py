@@ -19,7 +19,7 @@ from staged import (
 )
 
 from oloproof import stats
-from oloproof.gate.play_order import play_order
+from oloproof.gate.stopping import play_order
 from oloproof.model.run import Stopping
 
 OPEN = "INSUFFICIENT_EVIDENCE"
