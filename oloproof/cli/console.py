@@ -35,17 +35,17 @@ class Privacy:
         return printable(self.masker.text(text))
 
 
-def current_privacy() -> Privacy:
+def _privacy() -> Privacy:
     return click.get_current_context().ensure_object(Privacy)
 
 
 def current_masker() -> Masker:
-    return current_privacy().masker
+    return _privacy().masker
 
 
 def _open_project(_context: object, _option: object, store: str | None) -> Project:
     project = Project.find(store)
-    current_privacy().add(read_config(project.root).redact)
+    _privacy().add(read_config(project.root).redact)
     return project
 
 
@@ -64,7 +64,7 @@ def resolve(project: Project, reference: str, *, as_baseline: bool = False) -> S
     """The run, with the project's patterns among its own. What is said from now on obeys both."""
     found = project.resolve(reference, as_baseline=as_baseline)
     run = with_project_patterns(project, found.run)
-    current_privacy().add(run.info.redact)
+    _privacy().add(run.info.redact)
     return attrs.evolve(found, run=run)
 
 
@@ -114,7 +114,7 @@ def case_ids(found: StoredRun, arms: Iterable[Arm], typed: Sequence[str]) -> lis
 def say_other_failures(run: RunInfo, *, has_cases: bool) -> None:
     """What went wrong in a run outside its conversations."""
     if not has_cases:
-        why = f": {one_line(current_privacy().shown(run.fault), 300)}" if run.fault else ""
+        why = f": {one_line(_privacy().shown(run.fault), 300)}" if run.fault else ""
         say(f"{run.id} ended before it had any case{why}", "red")
     elif run.ordinary_failures:
         names = f": {some(run.failed_tests)}" if run.failed_tests else ""
@@ -122,11 +122,11 @@ def say_other_failures(run: RunInfo, *, has_cases: bool) -> None:
 
 
 def warn(text: str) -> None:
-    click.secho(f"warning: {current_privacy().shown(text)}", err=True, fg="yellow")
+    click.secho(f"warning: {_privacy().shown(text)}", err=True, fg="yellow")
 
 
 def say(text: str = "", style: str | None = None) -> None:
-    _echo(current_privacy().shown(text), style)
+    _echo(_privacy().shown(text), style)
 
 
 def say_lines(lines: Iterable[Line]) -> None:
@@ -160,5 +160,5 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(" ".join(current_privacy().shown(cell).split())) for cell in row))
+        table.add_row(*(Text(" ".join(_privacy().shown(cell).split())) for cell in row))
     Console(width=10_000).print(table)

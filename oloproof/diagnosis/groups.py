@@ -8,8 +8,14 @@ from collections.abc import Iterator
 import attrs
 
 from oloproof.diagnosis.concentration import Population, concentrations, values_of
-from oloproof.diagnosis.divergence import first_difference
-from oloproof.diagnosis.reasons import Failure, Mask, failures_in, generalised, shortfalls
+from oloproof.diagnosis.reasons import (
+    Failure,
+    Mask,
+    failures_in,
+    first_difference,
+    generalised,
+    shortfalls,
+)
 from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.failures import Concentration, FailureGroup, FailureKind
 from oloproof.model.result import Result

@@ -49,8 +49,7 @@ def _not_ours(path: Path, writer: str) -> SetupError:
     )
 
 
-def clear_report(path: Path, option: str) -> None:
-    """Remove the last report, so that a command which stops early leaves no green one behind."""
+def _clear(path: Path, option: str) -> None:
     try:
         if not _may_replace(path):
             raise _not_ours(path, option)
@@ -64,11 +63,14 @@ def clear_report(path: Path, option: str) -> None:
 
 
 def clear_reports(paths: Mapping[str, Path]) -> None:
-    """Clear each option's report. One that is refused does not keep the others in place."""
+    """Remove each option's last report, so that a command which stops early leaves no green one.
+
+    A path that is refused does not keep the other reports in place.
+    """
     refusals = []
     for option, path in paths.items():
         try:
-            clear_report(path, option)
+            _clear(path, option)
         except SetupError as error:
             refusals.append(error)
     if refusals:

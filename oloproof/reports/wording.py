@@ -212,16 +212,24 @@ def preferences(metric: Metric) -> str:
     return tally
 
 
-def preference(judgment: Judgment) -> str:
-    """A pairwise judge's verdict on one trial."""
+def preference_outcome(judgment: Judgment) -> tuple[str, str]:
+    """A pairwise judge's verdict as `pass`, `fail`, `missing` or nothing, and then in words."""
     if judgment.metadata.get("order_mattered"):
-        outcome = "missing: the two orders disagree"
-    elif judgment.score is None:
-        outcome = f"missing: {judgment.error}" if judgment.error else judgment.word
-    else:
-        outcome = {1.0: "won", -1.0: "lost"}.get(judgment.score, "tied")
-    text = f"{judgment.criterion}, against the baseline: {outcome}"
-    return f"{text} ({one_line(judgment.rationale, 600)})" if judgment.rationale else text
+        return "missing", "missing: the two orders disagree"
+    if judgment.score is None:
+        return "missing", "missing"
+    if judgment.score == 0:
+        return "", "tie"
+    if judgment.score > 0:
+        return "pass", "better than the baseline"
+    return "fail", "worse than the baseline"
+
+
+def preference(judgment: Judgment) -> str:
+    """A pairwise judge's verdict on one trial, with its reason."""
+    text = f"{judgment.criterion}: {preference_outcome(judgment)[1]}"
+    reason = judgment.error or judgment.rationale
+    return f"{text} ({one_line(reason, 600)})" if reason else text
 
 
 def regressions(decision: Decision) -> dict[str, Sequence[str]]:

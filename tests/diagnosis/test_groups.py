@@ -162,7 +162,7 @@ def test_a_pairwise_judges_losses_and_errors_are_causes(cli):
     assert found == [("outside", "nicer", ["c0", "c1"]), ("missing", "nicer", ["c2"])]
     assert "nicer: the judge preferred the baseline" in str(result)
     assert "missing nicer" in cli("failures latest").out
-    assert "nicer, against the baseline: lost" in cli("inspect latest --case c0").out
+    assert "nicer: worse than the baseline" in cli("inspect latest --case c0").out
 
 
 def test_a_value_is_not_named_for_being_where_a_check_applies():

@@ -15,9 +15,8 @@ from oloproof.privacy import redacted
 from oloproof.reports import causes, trends, wording
 from oloproof.reports.agreement import figures
 from oloproof.reports.html import axis, glossary
-from oloproof.reports.html.cases import case_list
+from oloproof.reports.html.cases import Links, case_list
 from oloproof.reports.html.conversation import asset, conversation_script, conversation_style
-from oloproof.reports.html.links import Links
 from oloproof.reports.scoreboard import scoreboard
 
 
