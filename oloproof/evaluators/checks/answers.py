@@ -11,14 +11,17 @@ from typing import Any
 
 from oloproof.evaluators.base import Evaluator, flag
 from oloproof.evaluators.checks.conversation import opening_of, require_whole, turns_of
-from oloproof.evaluators.checks.expected import differences, expected_value, opted_out, same
-from oloproof.evaluators.checks.text import (
+from oloproof.evaluators.checks.matching import (
     canonical,
+    differences,
+    expected_value,
     has_text,
     json_in,
     numbers_in,
+    opted_out,
     read_number,
     refuse_constant,
+    same,
 )
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import as_text

@@ -17,7 +17,7 @@ from oloproof.evaluators.apply import (
     value_of,
 )
 from oloproof.evaluators.base import Evaluator, bind, flag
-from oloproof.evaluators.checks.expected import differences, expected_value
+from oloproof.evaluators.checks.matching import differences, expected_value
 from oloproof.evaluators.fingerprint import specify
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import NOTHING_TO_APPROVE, Conversation, Turn

@@ -23,7 +23,7 @@ from oloproof.evaluators.checks.conversation import (
     opening_of,
     turns_of,
 )
-from oloproof.evaluators.checks.expected import expected_value, listed_under, opted_out, same
+from oloproof.evaluators.checks.matching import expected_value, listed_under, opted_out, same
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.codec import digest
 from oloproof.model.conversation import CALL_STATUSES, ToolCall, as_text
@@ -189,7 +189,11 @@ def _check_matchable(owner: str, wanted: Any, path: str, *, in_list: bool = Fals
 
 
 class _CallSearch(ConversationCheck):
-    """Looks for a call of one tool, with at least some arguments."""
+    """Looks for a call of one tool, with at least some arguments.
+
+    Where the assistant is known not to have the tool, the value is missing, since a rename would
+    switch the check off. `may_be_absent` says that the lack is meant.
+    """
 
     _default_status: str
 
@@ -201,6 +205,7 @@ class _CallSearch(ConversationCheck):
         expected_name: str | None = None,
         expected_arguments: str | Mapping[str, str] | None = None,
         status: Status = None,
+        may_be_absent: bool = False,
         criterion: str | None = None,
         scope: str = "case",
     ) -> None:
@@ -213,6 +218,7 @@ class _CallSearch(ConversationCheck):
         self.expected_name = expected_name
         self.expected_arguments = expected_arguments
         self.statuses = read_status(self, status, self._default_status)
+        self.may_be_absent = flag(self, "may_be_absent", may_be_absent)
 
     def tools_named(self, expected: Any) -> Iterable[str]:
         names = listed_under(expected, self.expected_name) if self.expected_name else [self.name]
@@ -269,42 +275,18 @@ class ToolCalled(_CallSearch):
         found, rationale = self._search(calls, name, arguments)
         if found:
             return Verdict(True, rationale=rationale)
-        calls.check_spelling(name, arguments)
+        calls.check_spelling(name, arguments, may_be_absent=self.may_be_absent)
         return calls.not_found(False, rationale, [name])
 
 
 class ToolNotCalled(_CallSearch):
     """Passes when the assistant made no attempt at such a call, whatever would have come of it.
 
-    It takes the arguments of `ToolCalled`. Where the assistant is known not to have the tool, the
-    value is missing, since a rename would switch the check off; `may_be_absent` allows that.
+    It takes the arguments of `ToolCalled`.
     """
 
     type_name = "tool_not_called"
     _default_status = "any"
-
-    def __init__(
-        self,
-        *,
-        name: str | None = None,
-        arguments: Mapping[str, Any] | None = None,
-        expected_name: str | None = None,
-        expected_arguments: str | Mapping[str, str] | None = None,
-        status: Status = None,
-        may_be_absent: bool = False,
-        criterion: str | None = None,
-        scope: str = "case",
-    ) -> None:
-        super().__init__(
-            name=name,
-            arguments=arguments,
-            expected_name=expected_name,
-            expected_arguments=expected_arguments,
-            status=status,
-            criterion=criterion,
-            scope=scope,
-        )
-        self.may_be_absent = flag(self, "may_be_absent", may_be_absent)
 
     def _verdict(self, subject: Subject, name: str, arguments: Mapping[str, Any]) -> Verdict:
         calls = Calls(subject)

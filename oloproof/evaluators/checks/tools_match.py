@@ -12,8 +12,7 @@ import attrs
 
 from oloproof.evaluators.base import flag
 from oloproof.evaluators.checks.conversation import ConversationCheck
-from oloproof.evaluators.checks.expected import expected_value, listed_under, opted_out
-from oloproof.evaluators.checks.text import json_in
+from oloproof.evaluators.checks.matching import expected_value, json_in, listed_under, opted_out
 from oloproof.evaluators.checks.tools import Calls, Status, read_status, show_call
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import ToolCall, as_text
