@@ -187,8 +187,8 @@ def take_account(
 ) -> list[Fact]:
     """Every adverse fact of a run, with those that block first.
 
-    `not_reached` has the trials that an early stop spared, and `stopped` says why the run has
-    just been cut short, if it has.
+    `not_reached` has the trials that an early stop spared and that this policy can do without.
+    `stopped` says why the run has just been cut short, if it has.
     """
     unfinished = stopped is not None or (info.status is Status.INCOMPLETE and not info.capped)
     facts = list(_dropped_suites(pairing, policy))
@@ -278,8 +278,7 @@ def _gather(
             lines[line].append(case.id)
 
     for case, trial in arm:
-        # A stop spares only what rules measure. A run that is gated again may lack more than that.
-        if cover.held or not not_reached or trial_key(arm, case) not in not_reached:
+        if not not_reached or trial_key(arm, case) not in not_reached:
             enter(case, trial, in_replay=False)
     cases = {case.id: case for case in arm.suite.cases} if arm.replays else {}
     for replay in arm.replays:
