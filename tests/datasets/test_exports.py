@@ -184,6 +184,6 @@ def test_a_damaged_export_is_read_or_refused_with_its_row(name, data):
     owner, key = data.draw(st.sampled_from([place for row in rows for place in places(row)]))
     owner[key] = data.draw(st.sampled_from(JUNK))
     try:
-        assert read_dataset(export).formats != ("native",)
+        assert all(case.input != "" for case in read_dataset(export))
     except OloproofError as error:
         assert "row " in str(error)

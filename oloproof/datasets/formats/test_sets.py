@@ -25,7 +25,7 @@ from oloproof.messages import (
 )
 from oloproof.messages.fields import fields_of, spelling, take
 from oloproof.messages.unread import check_rest
-from oloproof.model.conversation import PARAGRAPH, Conversation
+from oloproof.model.conversation import PARAGRAPH, Conversation, as_text
 
 _OURS = frozenset(("input", "turns", "messages", "conversations"))
 _OF_A_GOLDEN = frozenset(("actual_output", "expected_output", "expected_tools", "expected_outcome"))
@@ -185,15 +185,15 @@ class Alpaca(RowFormat):
         if "instruction" not in names or not names.isdisjoint(_NOT_ALPACA):
             return False
         given = _given(row)
-        is_text = isinstance(given.get("instruction"), str) and isinstance(
-            given.get("input", ""), str
-        )
-        return is_text and ("output" in names or given.get("input") == "")
+        if not isinstance(given.get("instruction"), str) or isinstance(given.get("input"), dict):
+            return False
+        return "output" in names or given.get("input") == ""
 
     def convert(self, row: Row) -> dict[str, Any] | None:
         fields = known_keys(row)
         instruction = fields.pop(next(key for key in fields if spelling(key) == "instruction"))
-        asked = PARAGRAPH.join(filter(None, (instruction, fields.pop("input", None))))
+        about = fields.pop("input", None)
+        asked = PARAGRAPH.join(filter(None, (instruction, "" if about is None else as_text(about))))
         if not asked.strip():
             raise ValueError('"instruction" and "input" are both empty')
         # LLaMA-Factory adds the earlier turns, as pairs of a question and an answer.
