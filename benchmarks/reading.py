@@ -96,7 +96,9 @@ def langsmith(n):
 
 def tau2(n):
     (row,) = map(json.loads, messages(n))
-    yield json.dumps({"task_id": n, "trial": 0, "termination_reason": "user_stop", **row})
+    yield json.dumps(
+        {"task_id": n, "trial": 0, "duration": 1, "termination_reason": "user_stop", **row}
+    )
 
 
 def pydantic_ai(n):

@@ -4,9 +4,8 @@
 `traces` yield native rows, and `native` makes those into cases. `reader` runs these steps.
 """
 
-from oloproof.datasets.dataset import Dataset, LeftOut
 from oloproof.datasets.native import write_row
 from oloproof.datasets.protocol import DatasetFormat
-from oloproof.datasets.reader import read_dataset
+from oloproof.datasets.reader import Dataset, read_dataset
 
-__all__ = ["Dataset", "DatasetFormat", "LeftOut", "read_dataset", "write_row"]
+__all__ = ["Dataset", "DatasetFormat", "read_dataset", "write_row"]

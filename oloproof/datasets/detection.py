@@ -11,7 +11,7 @@ from oloproof.datasets.formats.tables import Table
 from oloproof.datasets.formats.tau_bench import Tau2, TauBench
 from oloproof.datasets.formats.test_sets import Adk, Alpaca, DeepEval, Inspect, Ragas
 from oloproof.datasets.native import near_miss
-from oloproof.datasets.protocol import DatasetFormat, NativeRow, Row
+from oloproof.datasets.protocol import OWN_KEYS, DatasetFormat, NativeRow, Row
 from oloproof.datasets.traces.langfuse import Langfuse
 from oloproof.datasets.traces.langsmith import LangSmith
 from oloproof.datasets.traces.mlflow import Mlflow
@@ -19,7 +19,6 @@ from oloproof.datasets.traces.otel import Jaeger, OpenTelemetry
 from oloproof.model.errors import DatasetError, SetupError, describe
 from oloproof.model.words import some, suggest
 
-_OWN_KEYS = ("input", "turns", "messages", "conversations")
 _AS_ROWS = 'yield {"turns": [the question], "expected": ...} for each, from a generator'
 _AS_SPANS = "export them as OTLP JSON, or write a format for them"
 _AS_MESSAGES = 'put the messages of each conversation in one row, as {"messages": [...]}'
@@ -61,10 +60,13 @@ class Native:
 
     def claims(self, row: Row) -> bool:
         names = row.names
-        if "turns" in names or (isinstance(row.get("input"), dict) and "turns" in row["input"]):
+        if "turns" in names:
             return True
+        if "input" not in names:
+            return False
         # Many tools have a key named "input", and mean something else by the rest.
-        return "input" in names and _seems_to_be(row) is None
+        is_script = isinstance(row.get("input"), dict) and "turns" in row["input"]
+        return is_script or "expected" in names or _seems_to_be(row) is None
 
     def read(self, rows: Sequence[Row]) -> Iterable[Any]:
         return (NativeRow(row.where, row.decoded()) for row in rows)
@@ -139,9 +141,9 @@ class Detector:
         if seems := _seems_to_be(row):
             is_ours = '. If it is a native row, pass format="native"' if "input" in row else ""
             return seems + is_ours
-        if key := next((key for key in _OWN_KEYS if key in row), None):
+        if key := next((key for key in OWN_KEYS if key in row), None):
             return f'"{key}" must be a list; found {row[key]!r:.80}'
-        hints = [f'"{meant}" for "{key}"' for key in row if (meant := near_miss(key, _OWN_KEYS))]
+        hints = [f'"{meant}" for "{key}"' for key in row if (meant := near_miss(key, OWN_KEYS))]
         hint = f" (did you mean {hints[0]}?)" if hints and len(row) < 8 else ""
         keys = some((f'"{key:.40}"' for key in row), 12) or "none"
         return (
@@ -159,7 +161,7 @@ def _seems_to_be(row: Row) -> str | None:
     if row.get("input", "absent") in ("", None):
         # The question is then under some other key, which would only be metadata.
         for key, value in row.items():
-            if isinstance(value, str) and " " in value and key not in ("expected", "id"):
+            if isinstance(value, str) and " " in value and key != "id":
                 return f'"input" is empty, and "{key}" has text; put the question in "input"'
     return None
 
@@ -167,7 +169,9 @@ def _seems_to_be(row: Row) -> str | None:
 @functools.lru_cache(maxsize=1024)
 def _known_shape(names: frozenset[str]) -> str | None:
     for keys, what, advice in _NOT_READ:
-        if names.issuperset(keys.split()):
+        # Beside an input, the keys of a shape that has none are a native row's metadata.
+        may_have_input = advice is _AS_SPANS or "input" in keys.split()
+        if names.issuperset(keys.split()) and (may_have_input or "input" not in names):
             return f"this seems to be {what}, which is not read; {advice}"
     return None
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from oloproof.datasets.dataset import check_unpacked
 from oloproof.files import tables
+from oloproof.files.text import check_unpacked
 from oloproof.messages.fields import embedded_json
 from oloproof.model.errors import DatasetError, describe
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import difflib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from oloproof.datasets.references import expected_in, refuse_doubtful
 from oloproof.files.text import normal_name
 from oloproof.messages import (
     check_mocks_in,
@@ -20,6 +19,9 @@ from oloproof.messages import (
     read_payload,
     with_calls_elsewhere,
 )
+from oloproof.messages.fields import fields_of, spelling
+from oloproof.messages.parts import read_call
+from oloproof.messages.unread import ARGUMENT_NAMES
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import (
     UNSEEN_CALLS,
@@ -53,6 +55,16 @@ _DETAILS: dict[str, Any] = {
 }
 """The keys of a row's "recording", with their types."""
 _BLANK = Recording()
+# The parts of `expected`, under the names that other tools give them.
+_REFERENCES = {
+    **dict.fromkeys(("expected_output", "expected_answer", "expected_response"), "answer"),
+    **dict.fromkeys(("expected_tools", "reference_tool_calls", "expected_tool_use"), "tools"),
+    "expected_outcome": "outcome",
+    "reference_contexts": "context",
+    "reference_topics": "topics",
+}
+_DOUBTFUL = ("reference", "target", "ground_truth", "ideal", "reference_answer", "gold_answer")
+"""Names for the answer that may also mean something else, unless the row is a known tool's."""
 
 
 def native_case(row: Mapping[str, Any]) -> Case:
@@ -70,8 +82,10 @@ def native_case(row: Mapping[str, Any]) -> Case:
     if rest:
         _refuse_misspelt(rest)
         if expected is None and (expected := expected_in(rest)) is None:
-            refuse_doubtful(rest)
-        recording = _with_calls_beside(recording, rest)
+            _refuse_doubtful(rest)
+        if recording is not None and recording.conversation is not None:
+            said = with_calls_beside(recording.conversation, rest)
+            recording = attrs.evolve(recording, conversation=said)
     keep_as_metadata(fields, rest)
     return Case(
         id=case_id or "",
@@ -175,8 +189,9 @@ def _input(fields: dict[str, Any]) -> tuple[Any, list[Any] | None]:
 
 def _check_mocks(given: dict[str, Any], fields: dict[str, Any]) -> None:
     """Mocks that are not found would let the real tool run, so a near miss is refused too."""
-    for key in (*given, *fields):
-        if near_miss(key, ("mocks",)) and not (key == "mocks" and key not in fields):
+    others = {key: value for key, value in given.items() if key != "mocks"} | fields
+    for key, value in others.items():
+        if isinstance(value, dict) and near_miss(key, ("mocks",)):
             raise ValueError(
                 f'"{key}" would mock nothing; write {{"input": {{"turns": [...], "mocks": ...}}}}'
             )
@@ -254,24 +269,14 @@ def _recording(fields: dict[str, Any], given: Any, script: list[Any] | None) -> 
     )
 
 
-def _with_calls_beside(recording: Recording | None, rest: dict[str, Any]) -> Recording | None:
-    """Keep checks on tools from passing where another key tells of a call that no turn has."""
-    if recording is None or (said := recording.conversation) is None:
-        return recording
-    key = key_with_calls(rest, {call.name for turn in said.turns for call in turn.calls})
+def with_calls_beside(said: Conversation, unread: Mapping[str, Any]) -> Conversation:
+    """Keep checks on tools from passing where an unread key tells of a call that no turn has."""
+    key = key_with_calls(unread, {call.name for turn in said.turns for call in turn.calls})
     if key is None:
-        return recording
-    why = (
-        f'"{key}" stands beside the messages; move the calls into the assistant\'s message, or '
-        'into "metadata" if none was made'
-    )
-    return attrs.evolve(recording, conversation=with_unseen_calls(said, why))
-
-
-def with_unseen_calls(said: Conversation, why: str) -> Conversation:
-    """The conversation, with a reason on each turn for which checks on tools are missing."""
-    turns = tuple(attrs.evolve(turn, extra=turn.extra | {UNSEEN_CALLS: why}) for turn in said.turns)
-    return attrs.evolve(said, turns=turns)
+        return said
+    why = f'"{key}" holds calls that no turn has; put each turn\'s calls in its "tool_calls"'
+    turns = (attrs.evolve(turn, extra=turn.extra | {UNSEEN_CALLS: why}) for turn in said.turns)
+    return attrs.evolve(said, turns=tuple(turns))
 
 
 def _error(fields: dict[str, Any]) -> str | None:
@@ -302,3 +307,59 @@ def _conversation(payload: Any, given: Any, script: list[Any] | None) -> Convers
         return read_payload(payload, None if script and _outruns(payload, given) else script)
     except SystemContractError as breach:
         raise ValueError(str(breach)) from None
+
+
+def expected_in(row: dict[str, Any], answer_keys: Sequence[str] = ()) -> dict[str, Any] | None:
+    """The references among a row's keys. `answer_keys` are the doubtful names that count here."""
+    expected: dict[str, Any] = {}
+    for key, value in row.items():
+        name = spelling(key)
+        part = "answer" if name in answer_keys else _REFERENCES.get(name)
+        if part is None or value is None or value == "":
+            continue
+        if name == "target" and isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        if part == "tools":
+            value = expected_tools(value)
+        if expected.setdefault(part, value) != value:
+            raise ValueError(f'"{key}" and another key give different references; keep one')
+    return expected or None
+
+
+def _refuse_doubtful(row: dict[str, Any]) -> None:
+    """In a row with no reference, refuse a key that may be meant as one: no check sees it."""
+    for key, value in row.items():
+        name = spelling(key)
+        # A list under "reference" is MT-Bench's note for its own judge.
+        if value in (None, "", [], {}) or (name == "reference" and isinstance(value, list)):
+            continue
+        if name in _DOUBTFUL or name == "expectations":
+            raise ValueError(
+                f'"{key}" may be the reference. If it is, name it "expected"; if not, move it '
+                'into "metadata"'
+            )
+
+
+def expected_tools(calls: Any) -> list[dict[str, Any]]:
+    """The calls that a reference asks for: each `name`, with `arguments` if it gives any."""
+    tools: list[dict[str, Any]] = []
+    for item in calls if isinstance(calls, list) else [calls]:
+        if isinstance(item, str):
+            tools.append({"name": item})
+            continue
+        if isinstance(item, dict):
+            item = {key: value for key, value in item.items() if key != "mock_tool_output"}
+        call = read_call(item)
+        given = call.arguments or not fields_of(item).keys().isdisjoint(ARGUMENT_NAMES)
+        tools.append({"name": call.name, **({"arguments": call.arguments} if given else {})})
+    return tools
+
+
+def expected_by_turn(references: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """One `expected` for each turn's own. The whole has the last answer, and all the tools."""
+    if not any(references):
+        return None
+    expected = {"turns": [reference or None for reference in references], **references[-1]}
+    if any("tools" in reference for reference in references):
+        expected["tools"] = [tool for entry in references for tool in entry.get("tools", ())]
+    return expected

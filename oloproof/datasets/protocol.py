@@ -7,15 +7,17 @@ format the rows that it claimed. The format yields native rows. Ours and a plugi
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-from oloproof.datasets.dataset import LeftOut
+import attrs
+
 from oloproof.messages import is_message
 from oloproof.messages.fields import embedded_json, spelling
 
-_LISTS = {"traces", "data", "cases", "tests", "goldens", "samples", "scripts", "conversations"}
-_LISTS |= {"runs"}
+OWN_KEYS = ("input", "turns", "messages", "conversations")
+_LISTS = ("cases", "tests", "goldens", "samples", "scripts", "conversations", "data", "runs")
+"""Keys under which a file may keep its rows, with nothing beside them but the keys below."""
 _ABOUT_A_LIST = {"name", "title", "description", "version"}
 _ABOUT_A_PAGE = {"meta", "next_page_token", "cursors", "total", "limit", "offset", "errors"}
 
@@ -38,6 +40,11 @@ class Row(dict[str, Any]):
     def names(self) -> frozenset[str]:
         """Its keys in one spelling, so that `traceId` and `Trace ID` are both `trace_id`."""
         return _names(tuple(self))
+
+    @property
+    def has_own_keys(self) -> bool:
+        """Whether it has a key of a native row or a chat log, so that its others are metadata."""
+        return not self.names.isdisjoint(OWN_KEYS)
 
     def decoded(self) -> Row:
         """A line of a table as a JSON file would have it: no empty cells, and JSON as data."""
@@ -65,6 +72,17 @@ class NativeRow(Row):
     """
 
     __slots__ = ()
+
+
+@attrs.frozen(kw_only=True)
+class LeftOut:
+    """A row, trace or file that gives no case: it holds no conversation, or the user waived it."""
+
+    where: str
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.where} ({self.why})"
 
 
 class Refusal(Exception):
@@ -96,20 +114,25 @@ class DatasetFormat(Protocol):
         """
 
 
+def outcome_of(where: str, convert: Callable[..., dict[str, Any] | None], *given: Any) -> Outcome:
+    """What to yield for one conversation. `convert` gives None if the user never spoke."""
+    try:
+        native = convert(*given)
+    except Refusal as refusal:
+        return refusal
+    except ValueError as error:
+        return Refusal(where, error)
+    return (
+        LeftOut(where=where, why="no user message") if native is None else NativeRow(where, native)
+    )
+
+
 class RowFormat:
     """The base of the formats in which one row is one case."""
 
     def read(self, rows: Sequence[Row]) -> Iterator[Outcome]:
         for row in rows:
-            try:
-                native = self.convert(row.decoded())
-            except ValueError as error:
-                yield Refusal(row.where, error)
-                continue
-            if native is None:
-                yield LeftOut(where=row.where, why="no user message")
-            else:
-                yield NativeRow(row.where, native)
+            yield outcome_of(row.where, lambda one: self.convert(one.decoded()), row)
 
     def convert(self, row: Row) -> dict[str, Any] | None:
         """The native row, or None if the user never spoke. Raises ValueError."""
@@ -119,12 +142,12 @@ class RowFormat:
 def listed_rows(row: dict[str, Any]) -> list[Any] | None:
     """The rows in an object that only lists them, such as a page of an API's results."""
     names = _names(tuple(row))
-    if names.isdisjoint(_LISTS) and "eval_cases" not in names:
+    if names.isdisjoint((*_LISTS, "eval_cases", "traces")):
         return None
     lists = {spelling(key): value for key, value in row.items() if isinstance(value, list)}
     if "eval_cases" in lists:  # An eval set of Google ADK's.
         return lists["eval_cases"]
-    if "traces" in lists and names.isdisjoint(("input", "turns", "messages", "conversations")):
+    if "traces" in lists and names.isdisjoint(OWN_KEYS):
         return lists["traces"]  # What `mlflow traces search` prints, or a session of Langfuse's.
     keys = names - _ABOUT_A_LIST - _ABOUT_A_PAGE
     items = lists.get(min(keys)) if len(keys) == 1 else None

@@ -5,23 +5,58 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import attrs
 
-from oloproof.datasets.dataset import Dataset, LeftOut, some_left_out
 from oloproof.datasets.detection import Detector
 from oloproof.datasets.formats.chats import Messages
 from oloproof.datasets.native import SESSION_KEYS, native_case, with_id
-from oloproof.datasets.protocol import DatasetFormat, NativeRow, Refusal, Row, listed_rows
+from oloproof.datasets.protocol import DatasetFormat, LeftOut, NativeRow, Refusal, Row, listed_rows
 from oloproof.datasets.sources import Sources, as_row, copied_row
 from oloproof.messages import UnknownShape
 from oloproof.messages.fields import spelling
 from oloproof.model.case import Case
 from oloproof.model.errors import DatasetError, describe
-from oloproof.model.words import some, suggest
+from oloproof.model.words import count, some, suggest
+
+
+@attrs.frozen(kw_only=True)
+class Dataset(Sequence[Case]):
+    """A sequence of cases, each with its own `Case.key`."""
+
+    cases: tuple[Case, ...] = attrs.field(repr=lambda cases: count(len(cases), "case"))
+    formats: tuple[str, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
+    passed_over: tuple[LeftOut, ...] = attrs.field(default=(), eq=False)
+    """A folder's notes, code and hidden files, and a workbook's hidden sheets."""
+
+    @overload
+    def __getitem__(self, index: int) -> Case: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Case]: ...
+    def __getitem__(self, index: int | slice) -> Case | Sequence[Case]:
+        return self.cases[index]
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __iter__(self) -> Iterator[Case]:
+        return iter(self.cases)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What gave no case, to print beside the gate."""
+        found = []
+        if self.left_out:
+            rows = count(len(self.left_out), "row")
+            found.append(f"{rows} left out of the dataset: {some(map(str, self.left_out), 3)}.")
+        if self.passed_over:
+            names = some((entry.where for entry in self.passed_over), 10)
+            found.append(f"Passed over, and not in the dataset: {names}.")
+        return tuple(found)
 
 
 def read_dataset(
@@ -126,7 +161,7 @@ class _Reader:
         if not found:
             names = some(map(str, sources.paths.values()))
             unread = [*self._left_out, *sources.passed_over]
-            why = f"; left out: {some_left_out(unread)}" if unread else ""
+            why = f"; left out: {some(map(str, unread), 3)}" if unread else ""
             raise DatasetError(f"{names}{': ' if names else ''}the dataset is empty{why}")
         if len(sources.paths) > 1:
             found = _without_twins(found)

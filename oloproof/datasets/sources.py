@@ -15,14 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from oloproof.datasets import frames
-from oloproof.datasets.dataset import MAX_FILE_BYTES, LeftOut, check_unpacked
 from oloproof.datasets.formats.tables import HEADERS, holds_json_rows
 from oloproof.datasets.json_rows import is_json, json_rows
 from oloproof.datasets.native import write_row
-from oloproof.datasets.protocol import Row
+from oloproof.datasets.protocol import LeftOut, Row
 from oloproof.files import tables
 from oloproof.files.tables import NoHeader, OtherHeaders
-from oloproof.files.text import decode_text, read_bytes
+from oloproof.files.text import MAX_FILE_BYTES, check_unpacked, decode_text, read_bytes
 from oloproof.messages import is_message
 from oloproof.messages.fields import check_depth
 from oloproof.model.case import Case

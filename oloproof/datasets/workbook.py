@@ -12,10 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from oloproof.datasets.dataset import check_unpacked
 from oloproof.datasets.formats.tables import HEADERS, SPOKEN, cell_text
 from oloproof.files import tables
-from oloproof.files.text import normal_name
+from oloproof.files.text import check_unpacked, normal_name
 from oloproof.model.errors import DatasetError, describe
 
 Rows = list[tuple[int, list[str]]]

@@ -121,6 +121,8 @@ def _named(
         cells += [""] * (len(names) - len(raw))
         # Files that were joined end to end repeat their header.
         may_be_header = len(cells[last]) < 2 * len(names[last]) + 2
+        if cells[0] == "```" and not any(cells[1:]):
+            continue  # The end of a block that was copied from a page.
         if not any(cells) or (may_be_header and _is_repeat(cells, names)):
             continue
         if any(cells[len(names) :]):

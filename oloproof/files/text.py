@@ -7,7 +7,10 @@ import os
 import re
 from pathlib import Path
 
-from oloproof.model.errors import OloproofError
+from oloproof.model.errors import DatasetError, OloproofError
+
+MAX_FILE_BYTES = 2**30
+"""The limit on a dataset's file, which is held in memory while it is read."""
 
 
 def read_text(path: str | Path, error: type[OloproofError], limit: int | None = None) -> str:
@@ -28,6 +31,14 @@ def read_bytes(path: str | Path, error: type[OloproofError], limit: int | None =
         raise error(f"{path}: this is a folder; name a file") from None
     except OSError as problem:
         raise error(f"{path}: cannot be read: {problem.strerror}") from None
+
+
+def check_unpacked(path: Path, size: int) -> None:
+    """Hold a compressed file to the limit as well, by the size that it has once it is unpacked."""
+    if size > MAX_FILE_BYTES:
+        raise DatasetError(
+            f"{path}: once unpacked, the file is over the limit of {MAX_FILE_BYTES:,} bytes"
+        )
 
 
 def decode_text(data: bytes, path: str | Path, error: type[OloproofError]) -> str:

@@ -104,6 +104,11 @@ def test_an_export_may_be_csv(rows, tmp_path):
     assert said(tmp_path / "export.csv") == SAID
 
 
+def test_langfuses_counts_may_be_text():
+    rows = [row | {"usage_details": {"input": "10", "output": "5"}} for row in OBSERVATIONS]
+    assert conversation(rows).turns[0].usage["total_tokens"] == 30
+
+
 def test_a_users_quotes_are_not_taken_for_a_second_encoding():
     rows = [{**trace, "observations": []} for trace in TRACES]
     rows[1] |= {"input": '"Thanks"', "output": '"Bye"'}

@@ -14,7 +14,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oloproof import read_dataset
-from oloproof.datasets import dataset as dataset_module
 from oloproof.files import tables
 from oloproof.files.text import read_text
 from oloproof.model.errors import DatasetError, SetupError
@@ -268,11 +267,11 @@ def test_the_limit_on_a_file_holds_after_decompression(tmp_path, monkeypatch):
     rows = [["conversation_id", "user"], *([n, text] for n in range(20))]
     nested = [{"id": n, "input": {"turns": [text]}} for n in range(20)]
     paths = [workbook(tmp_path / "a.xlsx", s=rows), parquet(tmp_path / "a.parquet", nested)]
-    monkeypatch.setattr(dataset_module, "MAX_FILE_BYTES", 200_000)
+    monkeypatch.setattr("oloproof.files.text.MAX_FILE_BYTES", 200_000)
     for path in (tmp_path / "a.gz", *paths):
         with pytest.raises(DatasetError, match="once unpacked, the file is over the limit"):
             read_dataset(path)
-    monkeypatch.setattr(dataset_module, "MAX_FILE_BYTES", 2**30)
+    monkeypatch.setattr("oloproof.files.text.MAX_FILE_BYTES", 2**30)
     monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 2000)
     for path in (tmp_path / "a.gz", *paths):
         with pytest.raises(DatasetError, match="the limit is 2,000"):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from workshop import OTHER_PLUGINS
 
 from oloproof import OloproofError, evaluate, read_dataset
 from oloproof.cli import main
@@ -48,7 +49,7 @@ def play(pytester, conftest, data=TICKETS, marker='"rows.jsonl"'):
     pytester.makeconftest(conftest)
     pytester.makefile(".jsonl", rows=data)
     pytester.makepyfile(SUITE % marker)
-    return pytester.runpytest("-v")
+    return pytester.runpytest("-v", *(f"-pno:{plugin}" for plugin in OTHER_PLUGINS))
 
 
 def test_a_plugins_rows_may_stand_among_ours_and_keep_their_order(pytester):
@@ -136,6 +137,22 @@ def test_a_mistake_in_a_format_is_named(chosen, message):
 def test_another_tools_row_is_refused_with_what_it_seems_to_be(row, message):
     with pytest.raises(OloproofError, match=f"row 1: .*{message}"):
         read_dataset([row])
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        {"attributes": {}, "context": "A shop."},
+        {"run_type": "nightly", "start_time": 1},
+        {"task_id": 1, "termination_reason": "done", "traj": []},
+        {"type": "faq", "content": "Opening hours."},
+        {"scenario": "Pay", "mock": True},
+    ],
+)
+def test_another_tools_keys_do_not_take_a_row_of_ours(metadata):
+    rows = [{"input": "Hi"}, {"turns": ["Hi"]}, {"messages": [["user", "Ho"]]}]
+    dataset = read_dataset([row | metadata for row in rows])
+    assert [case.metadata for case in dataset] == [metadata] * 3
 
 
 def test_the_command_takes_a_module_and_finds_installed_plugins(pytester, capsys):

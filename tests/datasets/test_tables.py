@@ -42,6 +42,7 @@ def test_rows_become_conversations(read):
         (HEADER + ROWS).replace(",", "\t"),
         (HEADER + ROWS).replace(",", ", "),
         (HEADER + ROWS).replace("\n", ",,\r\n"),
+        f"```csv\n{HEADER}{ROWS}```\n",
         "sep=:\n" + (HEADER + ROWS).replace(",", ":"),
         '\ufeff[Draft] "Chats, by user\n\n' + HEADER + ",,,,,\n" + ROWS + "\n",
         "Conversation ID,TURN, User ,Assistant,Expected,Language\n" + ROWS,

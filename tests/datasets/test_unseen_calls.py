@@ -42,7 +42,6 @@ def only_turn(*rows):
         {"user_input": "Hi", "response": repr(BLOCKS)},
         {**TURN, "assistant": repr(BLOCKS)},
         {**TURN, "steps": json.dumps([PAY])},
-        {**TURN, "tool_result": "paid"},
         traced({"answer": "Ho", "tools_used": ["pay"]}),
         traced({"output": [LOOKED], "tool_calls": [PAY]}),
         traced({"choices": [{"message": REPLY}], "custom_outputs": {"steps": [PAY]}}),
@@ -74,6 +73,7 @@ def test_what_is_no_further_call_is_not_marked(row):
     [
         ({"messages": [ASK, REPLY]}, True),
         (TURN, False),
+        ({**TURN, "tool_result": "paid"}, False),
         ({**TURN, "tool_calls": ""}, True),
         ({"turns": [{"user": "Hi", "assistant": "Ho"}]}, False),
         ({"turns": [{"user": "Hi", "assistant": "Ho", "tool_calls": []}]}, True),

@@ -189,6 +189,71 @@ def test_every_form_reads_back_the_same_from_a_trace_for_each_model_call(convers
         assert_same(case, conversation)
 
 
+def model_calls(conversation):
+    """Each call of the model: its number, the messages that it was sent, and its reply."""
+    sent = []
+    for number, event in enumerate(events(conversation)):
+        if event[0] == "assistant":
+            yield str(number), f"2026-01-01T10:00:{number:02}", list(sent), openai_chat(*event)
+        sent += openai_chat(*event)
+
+
+def as_langsmith(conversation):
+    for name, time, sent, reply in model_calls(conversation):
+        run = {"id": name, "run_type": "llm", "start_time": time, "thread_id": "s"}
+        yield run | {"inputs": {"messages": sent}, "outputs": {"choices": [{"message": reply[0]}]}}
+
+
+def as_langfuse(conversation):
+    for name, time, sent, reply in model_calls(conversation):
+        ids = {"id": name, "traceId": name, "sessionId": "s", "startTime": time}
+        yield ids | {"type": "GENERATION", "input": json.dumps(sent), "output": reply[0]}
+
+
+def as_jaeger(conversation):
+    for name, _, sent, reply in model_calls(conversation):
+        values = {"conversation.id": "s", "input.messages": sent, "output.messages": reply}
+        tags = [{"key": f"gen_ai.{key}", "value": json.dumps(v)} for key, v in values.items()]
+        yield {
+            "traceID": name,
+            "spans": [{"traceID": name, "spanID": 1, "startTime": name, "tags": tags}],
+        }
+
+
+def as_pydantic_ai(conversation):
+    for role, text, made in events(conversation):
+        kind = {"user": "user-prompt", "assistant": "text"}.get(role)
+        parts = [{"part_kind": kind, "content": text}] if text else []
+        for call_id, name, given, result in made:
+            part = {"part_kind": "tool-call", "args": given}
+            if role == "results":
+                part = {"part_kind": "tool-return", "content": result}
+            parts.append(part | {"tool_name": name, "tool_call_id": call_id})
+        yield {"kind": "response" if role == "assistant" else "request", "parts": parts}
+
+
+def as_vercel(conversation):
+    for number, (role, text, made) in enumerate(events(conversation)):
+        parts = [{"type": "text", "text": text}] if text else []
+        for call_id, name, given, result in made:
+            done = {"state": "output-available", "input": given, "output": result}
+            parts.append({"type": f"tool-{name}", "toolCallId": call_id, **done})
+        if role != "results":
+            yield {"id": number, "role": role, "parts": parts}
+
+
+def as_table(conversation):
+    return [{"chat_id": "s", **message} for message in written(openai_chat, conversation)]
+
+
+@settings(max_examples=10)
+@given(conversations)
+def test_every_format_reads_back_the_same(conversation):
+    for export in (as_langsmith, as_langfuse, as_jaeger, as_pydantic_ai, as_vercel, as_table):
+        (case,) = read_dataset(export(conversation))
+        assert_same(case, conversation)
+
+
 PAID = [("Pay", [("Paying.", [("pay", {"id": 1}, "ok")])], "Paid.")]
 SECRET = {"name": "secret_call", "arguments": {"to": "x"}}
 INTRUDERS = [

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from oloproof.datasets.dataset import LeftOut
 from oloproof.datasets.formats import tau_bench
 from oloproof.datasets.logs import log_row
-from oloproof.datasets.native import known_keys, read_id
-from oloproof.datasets.protocol import NativeRow, Outcome, Refusal, Row, RowFormat, listed_rows
-from oloproof.datasets.references import expected_by_turn, expected_tools
+from oloproof.datasets.native import expected_by_turn, expected_tools, known_keys, read_id
+from oloproof.datasets.protocol import Outcome, Row, RowFormat, listed_rows, outcome_of
 from oloproof.messages import Message, UnknownShape, is_message, read_messages, read_response
 from oloproof.messages.fields import fields_of, spelling, take
 from oloproof.model.codec import digest
@@ -168,15 +166,11 @@ class _MessageRows:
             if name is None or first_seen.setdefault((name, digest(row)), row.array) == row.array:
                 conversations.setdefault(key, []).append(row)
         for (name, _), own in conversations.items():
-            where = own[0].where
-            try:
-                native = log_row({"id": name}, read_messages([row.decoded() for row in own]))
-            except ValueError as error:
-                yield Refusal(where, error)
-                continue
-            yield (
-                NativeRow(where, native) if native else LeftOut(where=where, why="no user message")
-            )
+            yield outcome_of(own[0].where, _conversation, name, own)
+
+
+def _conversation(name: str | None, messages: list[Row]) -> dict[str, Any] | None:
+    return log_row({"id": name}, read_messages([row.decoded() for row in messages]))
 
 
 class PydanticAi(_MessageRows):

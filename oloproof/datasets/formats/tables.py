@@ -12,27 +12,29 @@ from typing import Any, TypeVar
 
 import attrs
 
-from oloproof.datasets.dataset import LeftOut
 from oloproof.datasets.logs import log_row
-from oloproof.datasets.native import SESSION_KEYS, near_miss, read_number, with_unseen_calls
-from oloproof.datasets.protocol import NativeRow, Outcome, Refusal, Row
-from oloproof.datasets.references import expected_by_turn, expected_tools
+from oloproof.datasets.native import (
+    SESSION_KEYS,
+    expected_by_turn,
+    expected_tools,
+    near_miss,
+    read_number,
+    with_calls_beside,
+)
+from oloproof.datasets.protocol import Outcome, Refusal, Row, outcome_of
 from oloproof.files.tables import OtherHeaders
 from oloproof.messages import (
     Message,
     UnknownShape,
     holds_call,
-    key_with_calls,
     read_call,
     read_message,
 )
 from oloproof.messages.fields import as_list, embedded_json, spelling
 from oloproof.messages.read import role_of
-from oloproof.model.conversation import Conversation
 from oloproof.model.words import some
 
 T = TypeVar("T")
-_ABOUT_CALLS = re.compile(r"(^|_)(tool|function)s?(_|$)|^actions?$")
 _BESIDE_THE_TEXT = ("tool_calls", "tool_name", "tool_arguments", "tool_result", "retrieval_context")
 _is_list_of_parts = re.compile(r'\[\s*\{\s*"').match
 _RANKS: dict[str | None, int] = {"system": 0, "user": 1}
@@ -209,15 +211,8 @@ class Table:
         reports_calls = _reports_calls(lines, columns)
         for (case_id, repeat, _), own in _conversations(lines, columns).items():
             own = _in_order(own, columns)
-            try:
-                native = _native_row(own, columns, reports_calls)
-            except Refusal as refusal:
-                yield refusal
-                continue
-            if native is None:
-                yield LeftOut(where=own[0].where, why="no user message")
-            else:
-                yield NativeRow(own[0].where, {"id": case_id, "repeat": repeat, **native})
+            fields = {"id": case_id, "repeat": repeat}
+            yield outcome_of(own[0].where, _native_row, fields, own, columns, reports_calls)
 
 
 def _read(reader: Callable[..., T], row: Row, *more: Any) -> T:
@@ -379,8 +374,10 @@ def _seconds(time: str) -> float:
     return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
 
 
-def _native_row(rows: list[Row], columns: _Columns, reports_calls: bool) -> dict[str, Any] | None:
-    """One conversation, but for its id and repeat. None if the user never spoke."""
+def _native_row(
+    fields: dict[str, Any], rows: list[Row], columns: _Columns, reports_calls: bool
+) -> dict[str, Any] | None:
+    """One conversation, whose id and repeat are in `fields`. None if the user never spoke."""
     of = columns.of
     if columns.by_message:
         messages = [_read(_message, row, of) for row in rows]
@@ -391,16 +388,15 @@ def _native_row(rows: list[Row], columns: _Columns, reports_calls: bool) -> dict
         has_answers = "assistant" in of or "tool_calls" in of
         owners = list(range(len(rows)))
     metadata = _metadata(rows, columns)
-    native = _read(lambda _: log_row({}, messages, calls_reported=reports_calls), rows[0])
+    native = log_row(fields, messages, calls_reported=reports_calls)
     if native is None:
         return None
     if not has_answers:  # Only the user's side was written down, so it is a script.
         native["input"] = {"turns": [m.text for m in messages if m.role == "user"]}
         del native["conversation"]
-    elif name := _column_with_calls(rows, columns, native["conversation"]):
-        advice = 'put calls in "tool_calls" as JSON, or in "tool_name" and "tool_arguments"'
-        why = f'the column "{name}" could hold calls; {advice}'
-        native["conversation"] = with_unseen_calls(native["conversation"], why)
+    else:
+        unread = {name: cells for name, cells in metadata.items() if name not in of.values()}
+        native["conversation"] = with_calls_beside(native["conversation"], unread)
     if "expected" in of or "expected_tools" in of:
         references: list[dict[str, Any]] = [{} for _ in range(max(owners) + 1)]
         for owner, row in zip(owners, rows, strict=True):
@@ -412,18 +408,6 @@ def _native_row(rows: list[Row], columns: _Columns, reports_calls: bool) -> dict
         # The reader makes one cluster of the cases that share such a key.
         native |= {key: metadata[key] for key in SESSION_KEYS if key in metadata}
     return native | {"metadata": native["metadata"] | metadata}
-
-
-def _column_with_calls(rows: list[Row], columns: _Columns, said: Conversation) -> str | None:
-    """A column that is only metadata, and yet seems to tell of calls that no turn has."""
-    read = {call.name for turn in said.turns for call in turn.calls}
-    for name in columns.metadata:
-        cells = [row[name] for row in rows if row[name]]
-        if not cells or name in columns.of.values():
-            continue
-        if _ABOUT_CALLS.search(name) or key_with_calls({name: cells}, read):
-            return name
-    return None
 
 
 def _turn_numbers(messages: list[Message], has_answers: bool) -> list[int]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from oloproof.datasets.logs import cut_short, log_row
-from oloproof.datasets.protocol import NativeRow, Outcome, Refusal, Row, RowFormat
-from oloproof.datasets.references import expected_tools
+from oloproof.datasets.native import expected_tools
+from oloproof.datasets.protocol import Outcome, Row, RowFormat, outcome_of
 from oloproof.messages import UnknownShape, read_messages
 
 _SIGN_OFFS = ("###STOP###", "###TRANSFER###", "###OUT-OF-SCOPE###")
@@ -17,7 +17,8 @@ _NOT_THE_AGENTS_DOING = ("user_error", "infrastructure_error", "unexpected_error
 
 
 def is_simulation(row: Row) -> bool:
-    return "task_id" in row and "termination_reason" in row
+    """Whether the row is one of tau2's runs, which other logs of messages must not claim."""
+    return row.keys() >= {"task_id", "termination_reason", "messages", "duration"}
 
 
 class TauBench(RowFormat):
@@ -26,7 +27,7 @@ class TauBench(RowFormat):
     name = "tau-bench"
 
     def claims(self, row: Row) -> bool:
-        return "task_id" in row and isinstance(row.get("traj"), list)
+        return "task_id" in row and isinstance(row.get("traj"), list) and not row.has_own_keys
 
     def convert(self, row: Row) -> dict[str, Any] | None:
         fields = {"id": row["task_id"], "repeat": row.get("trial")}
@@ -52,11 +53,8 @@ class Tau2:
             environment = (row.get("info") or {}).get("environment_info") or {}
             for number, run in enumerate([row] if is_one else row.get("simulations") or (), 1):
                 where = row.where if is_one else f"{row.where} (simulation {number})"
-                try:
-                    task = tasks.get(run["task_id"], {})
-                    yield NativeRow(where, _simulation(run, task, environment))
-                except ValueError as error:
-                    yield Refusal(where, error)
+                task = tasks.get(run["task_id"], {})
+                yield outcome_of(where, _simulation, run, task, environment)
 
 
 def _simulation(

@@ -11,9 +11,8 @@ from typing import Any
 
 from oloproof.datasets.formats.tables import names_conversation
 from oloproof.datasets.logs import log_row
-from oloproof.datasets.native import known_keys
+from oloproof.datasets.native import expected_by_turn, expected_in, expected_tools, known_keys
 from oloproof.datasets.protocol import Row, RowFormat
-from oloproof.datasets.references import expected_by_turn, expected_in, expected_tools
 from oloproof.messages import (
     Message,
     UnknownShape,
@@ -27,7 +26,6 @@ from oloproof.messages.fields import fields_of, spelling, take
 from oloproof.messages.unread import check_rest
 from oloproof.model.conversation import PARAGRAPH, Conversation, as_text
 
-_OURS = frozenset(("input", "turns", "messages", "conversations"))
 _OF_A_GOLDEN = frozenset(("actual_output", "expected_output", "expected_tools", "expected_outcome"))
 _OF_A_SCENARIO = frozenset(
     (
@@ -116,7 +114,7 @@ class Ragas(RowFormat):
 
     def claims(self, row: Row) -> bool:
         names = row.names
-        if row.is_text or not names.isdisjoint(_OURS):
+        if row.is_text or row.has_own_keys:
             return False
         if "user_input" not in names and not {"question", "ground_truth"} <= names:
             return False
@@ -191,7 +189,7 @@ class Alpaca(RowFormat):
 
     def convert(self, row: Row) -> dict[str, Any] | None:
         fields = known_keys(row)
-        instruction = fields.pop(next(key for key in fields if spelling(key) == "instruction"))
+        instruction = take(fields, *(key for key in row if spelling(key) == "instruction"))
         about = fields.pop("input", None)
         asked = PARAGRAPH.join(filter(None, (instruction, "" if about is None else as_text(about))))
         if not asked.strip():

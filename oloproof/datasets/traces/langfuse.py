@@ -218,14 +218,22 @@ def _is_definition(message: Any) -> bool:
 
 
 def _usage(fields: dict[str, Any]) -> dict[str, Any] | None:
-    counts = dict(embedded_json(fields.get("usage_details")) or fields.get("usage") or {})
-    # Langfuse counts cached and reasoning tokens apart, under names that begin with their side.
+    """A generation's tokens and cost. Langfuse writes 0 for either where it does not know."""
+    counts = _numbers(fields.get("usage_details") or fields.get("usage"))
+    # Cached and reasoning tokens are counted apart, under names that begin with their side.
     for side in ("input", "output"):
         kinds = [key for key in counts if key.startswith(f"{side}_") and "cost" not in key]
         if "usage_details" in fields and side in counts:
-            counts[side] += sum(counts.pop(key) or 0 for key in kinds)
-    costs = embedded_json(fields.get("cost_details")) or {}
-    # Langfuse writes 0 for a cost or a count that it does not know.
-    counts["cost"] = costs.get("total") or first(fields, "calculated_total_cost") or None
-    usage = read_usage(counts, first(fields, "model", "provided_model_name"))
+            counts[side] += sum(counts.pop(key) for key in kinds)
+    cost = _numbers(fields.get("cost_details")).get("total")
+    cost = cost or embedded_json(first(fields, "calculated_total_cost", "total_cost"))
+    usage = read_usage(
+        {**counts, "cost": cost or None}, first(fields, "model", "provided_model_name")
+    )
     return usage if usage and usage.get("total_tokens") else None
+
+
+def _numbers(details: Any) -> dict[str, float]:
+    """The numbers in an object, which an export may write as text."""
+    values = {key: embedded_json(value) for key, value in (embedded_json(details) or {}).items()}
+    return {key: value for key, value in values.items() if isinstance(value, int | float)}

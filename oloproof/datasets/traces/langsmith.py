@@ -38,7 +38,7 @@ class LangSmith(TraceFormat):
     name = "langsmith"
 
     def claims(self, row: Row) -> bool:
-        return {"run_type", "start_time"} <= row.names
+        return {"run_type", "start_time"} <= row.names and not row.has_own_keys
 
     def spans(self, row: Row) -> Iterator[Span]:
         waiting: list[tuple[dict[str, Any], Span | None]] = [(row, None)]

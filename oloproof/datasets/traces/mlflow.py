@@ -29,7 +29,7 @@ class Mlflow(TraceFormat):
 
     def claims(self, row: Row) -> bool:
         info = row.get("info")
-        if not isinstance(info, dict) or "data" not in row or "input" in row:
+        if not isinstance(info, dict) or "data" not in row or row.has_own_keys:
             return False
         return "trace_id" in info or "request_id" in info
 

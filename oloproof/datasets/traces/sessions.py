@@ -9,9 +9,8 @@ from typing import Any
 
 import attrs
 
-from oloproof.datasets.dataset import LeftOut
 from oloproof.datasets.logs import context_of, recorded_row
-from oloproof.datasets.protocol import NativeRow, Outcome, Refusal, Row
+from oloproof.datasets.protocol import LeftOut, NativeRow, Outcome, Refusal, Row
 from oloproof.datasets.traces.requests import Request, find_requests
 from oloproof.datasets.traces.spans import Kind, Span, Unclear
 from oloproof.datasets.traces.turns import TracedTurn, instructions_in, reply_of, tools_in

@@ -13,7 +13,7 @@ import attrs
 from oloproof.messages import UnknownShape
 from oloproof.messages.fields import embedded_json
 
-_NO_FAILURE = re.compile(r"GraphInterrupt|\bInterrupt\(value=|ApprovalRequired|ParentCommand")
+_NO_FAILURE = re.compile(r"\b((GraphInterrupt|ApprovalRequired|ParentCommand)\b|Interrupt\(value=)")
 """The exceptions with which LangGraph and Pydantic AI pause for a person, or hand off."""
 
 
@@ -93,7 +93,10 @@ def nanoseconds(time: Any) -> int:
         if not 0 <= int(time) < 2**64:
             raise ValueError(f"{time!s:.40} is not a time in nanoseconds")
         return int(time)
-    moment = datetime.datetime.fromisoformat(str(time))
+    try:
+        moment = datetime.datetime.fromisoformat(str(time))
+    except ValueError:
+        raise ValueError(f'the time "{time!s:.40}" must be in ISO 8601, as exported') from None
     moment = moment.replace(tzinfo=moment.tzinfo or datetime.UTC)
     return round(moment.timestamp() * 1e6) * 1000
 
