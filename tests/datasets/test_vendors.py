@@ -224,8 +224,8 @@ def as_pydantic_ai(conversation):
     for role, text, made in events(conversation):
         kind = {"user": "user-prompt", "assistant": "text"}.get(role)
         parts = [{"part_kind": kind, "content": text}] if text else []
-        for call_id, name, given, result in made:
-            part = {"part_kind": "tool-call", "args": given}
+        for call_id, name, values, result in made:
+            part = {"part_kind": "tool-call", "args": values}
             if role == "results":
                 part = {"part_kind": "tool-return", "content": result}
             parts.append(part | {"tool_name": name, "tool_call_id": call_id})
@@ -235,8 +235,8 @@ def as_pydantic_ai(conversation):
 def as_vercel(conversation):
     for number, (role, text, made) in enumerate(events(conversation)):
         parts = [{"type": "text", "text": text}] if text else []
-        for call_id, name, given, result in made:
-            done = {"state": "output-available", "input": given, "output": result}
+        for call_id, name, values, result in made:
+            done = {"state": "output-available", "input": values, "output": result}
             parts.append({"type": f"tool-{name}", "toolCallId": call_id, **done})
         if role != "results":
             yield {"id": number, "role": role, "parts": parts}
