@@ -323,10 +323,10 @@ class GraphSteps:
         """The messages, with what is known of the tools that ran for a model or without one."""
         requested = self.waited + [call for message in read.values() for call in message.calls]
         by_id = {call.id: call for call in requested}
-        by_name = collections.defaultdict(collections.deque[ToolCall])
-        for call in requested:
-            if call.id not in self.runs:  # A node may run it by its arguments, without its id.
-                by_name[call.name].append(call)
+        by_name: dict[str, collections.deque[ToolCall]] = collections.defaultdict(collections.deque)
+        for asked in requested:
+            if asked.id not in self.runs:  # A node may run it by its arguments, without its id.
+                by_name[asked.name].append(asked)
         answered = {part.id for part in _results_in(read.values())}
         ordered = []
         outcomes = []

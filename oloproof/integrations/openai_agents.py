@@ -296,8 +296,8 @@ def _refusal_in(error: Any) -> str | None:
         error, tuple(getattr(errors, f"{k}GuardrailTripwireTriggered") for k in kinds)
     ):
         return None
-    guardrail = getattr(error, "guardrail_result", error).guardrail
-    return f"the guardrail {guardrail.get_name()} tripped"
+    tripped: Any = getattr(error, "guardrail_result", error)
+    return f"the guardrail {tripped.guardrail.get_name()} tripped"
 
 
 def _tools_in(agents: list[Any]) -> Iterator[Any]:

@@ -128,11 +128,6 @@ class _Calls:
 
     def start_turn(self, place: int, approval: bool | None) -> None:
         """From here on, only a pending call or an id leads to an earlier turn."""
-        if approval is not None and not self.pending:
-            # A log may show the user's answer and not the request, which was for what had not run.
-            for slot in self._recent:
-                if slot.is_open:
-                    self._set(slot, status="pending")
         self._recent = self.pending
         self._asked_about = list(self._recent)
         self._place = place
@@ -140,6 +135,12 @@ class _Calls:
         self._open = {}
         for slot in self._recent:
             self._wait_for_result(slot)
+
+    def hold_open_calls(self) -> None:
+        """Take the calls of this turn that have not run to be waiting for approval."""
+        for slot in self._recent:
+            if slot.is_open:
+                self._set(slot, status="pending")
 
     def end_turn(self) -> None:
         """A pending call of which nothing more was heard went as the user said. A text denies."""
@@ -257,6 +258,16 @@ class Fold:
     def pending(self) -> list[ToolCall]:
         """The calls that wait for approval."""
         return [slot.call for slot in self._calls.pending]
+
+    def open_with(self, messages: Iterable[Message]) -> list[_Entry]:
+        """Take what came before the user spoke, whose calls a later message may answer."""
+        return _history(messages, self._calls)
+
+    def add_logged_approval(self, reply: Reply, approved: bool) -> None:
+        """A log may show the user's answer and not the request, which was for what had not run."""
+        if not self.awaits_approval:
+            self._calls.hold_open_calls()
+        self.add(reply, **user_side({"approve": approved}))
 
     def add(self, reply: Reply, **known: Any) -> None:
         """Add a turn. `known` has its fields that the reply does not decide, such as `asked`."""
@@ -451,12 +462,13 @@ def read_dialogue(messages: Iterable[Message], *, calls_reported: bool = True) -
                 replies.append([])
             asked[-1].append(message)
     fold = Fold()
-    opening = _history(replies[0], fold._calls) if replies[0] else []
+    opening = fold.open_with(replies[0])
     for said, reply in zip(asked, replies[1:], strict=True):
-        text = PARAGRAPH.join(filter(None, (message.text for message in said)))
-        approval = said[0].approval
-        known = user_side(text if approval is None else {"approve": approval})
-        fold.add(Reply(reply, calls_reported=calls_reported), **known)
+        answered = Reply(reply, calls_reported=calls_reported)
+        if said[0].approval is None:
+            fold.add(answered, asked=PARAGRAPH.join(filter(None, (one.text for one in said))))
+        else:
+            fold.add_logged_approval(answered, said[0].approval)
     system = PARAGRAPH.join(filter(None, instructions)) or None
     return Dialogue(fold.turns, _as_mappings(opening), system, fold.errors)
 

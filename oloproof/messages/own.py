@@ -34,8 +34,22 @@ def read_own_reply(fields: Mapping[str, Any], positions: Sequence[int] = ()) -> 
 
     `positions` is conversation/v1's way to say where the calls stand in the answer.
     """
-    if isinstance(fields, ReplyMapping) and fields == fields.reply.mapping():
-        return fields.reply
+    if not isinstance(fields, ReplyMapping):
+        return _read_fields(fields, positions)
+    source = fields.reply
+    as_made = source.mapping()
+    if fields == as_made:
+        return source
+    # Code around a ready session has changed the mapping. What it left alone keeps its order.
+    reply = _read_fields(fields, ())
+    if fields.get("tool_calls") == as_made.get("tool_calls"):
+        is_same = fields["answer"] == as_made["answer"]
+        reply.answer = source.answer if is_same else snapshot(fields["answer"], strict=True)
+        reply.messages = [one if is_same else one.without_text() for one in source.messages]
+    return attrs.evolve(reply, paused=source.paused, first_token_at=source.first_token_at)
+
+
+def _read_fields(fields: Mapping[str, Any], positions: Sequence[int]) -> Reply:
     extra = {str(key): value for key, value in fields.items()}
     answer = snapshot(extra.pop("answer"), strict=True)
     reply = Reply(calls_reported=extra.get("tool_calls") is not None, usages=[])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, TypeVar, cast
 
 import attrs
 
@@ -42,6 +42,9 @@ class Events(Protocol):
         """Take an event, and say whether it had any of the reply in it."""
 
     def finish(self) -> list[Reply]: ...
+
+
+_Events = TypeVar("_Events", bound=Events)
 
 
 class StreamReader:
@@ -135,11 +138,11 @@ class StreamReader:
             f"or a framework's own; found {found}"
         )
 
-    def events(self, kind: Any, *arguments: Any) -> Events:
+    def events(self, kind: Callable[..., _Events], *arguments: Any) -> _Events:
         """This stream's one reader of a kind of events."""
         if kind not in self._events:
             self._events[kind] = kind(*arguments)
-        return self._events[kind]
+        return cast("_Events", self._events[kind])
 
     def _take_message(self, message: Message) -> bool:
         for part in message.parts:

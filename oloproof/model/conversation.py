@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,8 +21,6 @@ UNSEEN_CALLS = "unseen_calls"
 """The key under which a reply, and `Turn.extra`, say why some calls may be missing."""
 NOTHING_TO_APPROVE = "nothing_to_approve"
 """Why a conversation ends when its script answers an approval that was not asked for."""
-ARGUMENT_KEYS = ("arguments", "input", "args", "parameters", "params", "input_parameters")
-"""Where a tool call may keep its arguments."""
 
 CallStatus = Literal["ok", "error", "pending", "denied"]
 CALL_STATUSES: tuple[CallStatus, ...] = get_args(CallStatus)
@@ -77,7 +76,7 @@ class ToolCall:
         """The reverse of `to_data`. A key in a shape that we do not write stays in `extra`."""
         extra = dict(data)
         error = extra.pop("error") if extra.get("error") else None
-        status = extra.pop("status") if extra.get("status") in CALL_STATUSES else "ok"
+        status: CallStatus = extra.pop("status") if extra.get("status") in CALL_STATUSES else "ok"
         return cls(
             name=extra.pop("name"),
             arguments=extra.pop("arguments", {}),
@@ -108,7 +107,7 @@ class _CallMapping(dict[str, Any]):
 TurnPart = str | ToolCall
 
 
-@attrs.frozen(kw_only=True, init=False)
+@attrs.frozen(kw_only=True)
 class Turn:
     """One move of the user's, and the assistant's reply to it."""
 
@@ -119,7 +118,7 @@ class Turn:
     """The user's answer to calls that were pending, where the turn is that and not a message."""
     asked_by: str = "script"
     """`script` or `simulator`."""
-    parts: tuple[TurnPart, ...] = ()
+    parts: Sequence[TurnPart] = ()
     """What the assistant said and called, in order. No two texts stand side by side."""
     structured: Any = None
     """The answer, where it is data and not text."""
@@ -138,33 +137,32 @@ class Turn:
     """Seconds that the assistant took."""
     first_token: float | None = None
     """Seconds to the first chunk of a streamed reply."""
+    _answer: Any = attrs.field(default=None, repr=False, eq=False)
+    """A short way to give `parts`: `answer=` replaces what was said, and follows the calls."""
+    _tool_calls: Iterable[Mapping[str, Any]] | None = attrs.field(
+        default=None, repr=False, eq=False
+    )
+    """Another: `tool_calls=` replaces the calls."""
 
-    def __init__(
-        self,
-        *,
-        answer: Any = None,
-        tool_calls: Iterable[Mapping[str, Any]] | None = None,
-        **fields: Any,
-    ) -> None:
-        """Takes the fields, and two short ways to give `parts`.
-
-        `tool_calls` replaces the calls. `answer` replaces what was said, and follows the calls.
-        """
-        parts = fields.get("parts", ())
-        if tool_calls is not None:
+    def __attrs_post_init__(self) -> None:
+        """Put the parts in their one form, so that equal turns compare equal."""
+        put = functools.partial(object.__setattr__, self)
+        parts: Sequence[TurnPart] = self.parts
+        if self._tool_calls is not None:
             texts = [part for part in parts if isinstance(part, str)]
-            parts = (*map(ToolCall.from_data, tool_calls), *texts)
-            fields["calls_reported"] = True
-        if answer is not None:
+            parts = (*map(ToolCall.from_data, self._tool_calls), *texts)
+            put("calls_reported", True)
+            put("_tool_calls", None)
+        if (answer := self._answer) is not None:
             calls = [part for part in parts if isinstance(part, ToolCall)]
             parts = (*calls, answer) if isinstance(answer, str) else calls
-            fields["structured"] = None if isinstance(answer, str) else answer
-        fields["parts"] = _with_texts_joined(parts)
+            put("structured", None if isinstance(answer, str) else answer)
+            put("_answer", None)
+        put("parts", _with_texts_joined(parts))
         # The manual shows the reason in `extra`, and a reply gives it among its other keys.
-        if why := fields.get("unseen_calls") or fields.get("extra", {}).get(UNSEEN_CALLS):
-            fields["unseen_calls"] = str(why)
-            fields["extra"] = {**fields.get("extra", {}), UNSEEN_CALLS: why}
-        self.__attrs_init__(**fields)
+        if why := self.unseen_calls or self.extra.get(UNSEEN_CALLS):
+            put("unseen_calls", str(why))
+            put("extra", {**self.extra, UNSEEN_CALLS: why})
 
     @property
     def answer(self) -> Any:

@@ -18,6 +18,7 @@ from oloproof.model.words import suggest
 from oloproof.systems.current import CURRENT, CurrentCase
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Raises = Callable[[str], Exception]
 
 _NAME = "_oloproof_mockable"
 """The attribute of a mockable function that has its name. `functools.wraps` passes it on."""
@@ -32,17 +33,24 @@ class MockedToolError(RuntimeError):
 
 
 @overload
-def mockable(function: _Function, /, *, name: str | None = None) -> _Function: ...
+def mockable(
+    function: _Function, /, *, name: str | None = None, raises: _Raises = ...
+) -> _Function: ...
 @overload
-def mockable(*, name: str) -> Callable[[_Function], _Function]: ...
-def mockable(function: Any = None, /, *, name: str | None = None) -> Any:
+def mockable(
+    *, name: str | None = None, raises: _Raises = ...
+) -> Callable[[_Function], _Function]: ...
+def mockable(
+    function: Any = None, /, *, name: str | None = None, raises: _Raises = MockedToolError
+) -> Any:
     """Wrap a tool's function, sync or async, so that a row's `mocks` can stand in for it.
 
     The signature is kept, and without a mock the function runs as ever. `name` is what rows call
-    the tool, by default the function's own name.
+    the tool, by default the function's own name. `raises` makes the exception for a mock's `error`
+    out of its text, for a tool whose failures the framework knows by their class.
     """
     if function is None:
-        return functools.partial(mockable, name=name)
+        return functools.partial(mockable, name=name, raises=raises)
     tool = name or getattr(function, "__name__", None)
     if tool is None or not (inspect.isroutine(function) or isinstance(function, functools.partial)):
         raise SetupError(
@@ -53,12 +61,13 @@ def mockable(function: Any = None, /, *, name: str | None = None) -> Any:
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:
         mocks = _mocks_of(tool)
-        return function(*arguments, **options) if mocks is None else mocks.outcome(tool)
+        return function(*arguments, **options) if mocks is None else mocks.outcome(tool, raises)
 
     @functools.wraps(function)
     async def run_async(*arguments: Any, **options: Any) -> Any:
-        mocks = _mocks_of(tool)
-        return await function(*arguments, **options) if mocks is None else mocks.outcome(tool)
+        if (mocks := _mocks_of(tool)) is None:
+            return await function(*arguments, **options)
+        return mocks.outcome(tool, raises)
 
     wrapper = run_async if inspect.iscoroutinefunction(function) else run
     setattr(wrapper, _NAME, tool)
@@ -77,14 +86,14 @@ class Mocks:
         """A mocked tool that was called where its conversation could not be told."""
         self._calls: collections.Counter[str] = collections.Counter()
 
-    def outcome(self, tool: str) -> Any:
+    def outcome(self, tool: str, raises: _Raises) -> Any:
         """The result of the tool's next call, or its error raised. The last outcome repeats."""
         with _lock:
             number = min(self._calls[tool], len(self.outcomes[tool]) - 1)
             self._calls[tool] += 1
         outcome = self.outcomes[tool][number]
         if "error" in outcome:
-            raise MockedToolError(outcome["error"])
+            raise raises(outcome["error"])
         return copy.deepcopy(outcome["result"])
 
     def check_used(self, recording: Recording) -> None:

@@ -189,6 +189,8 @@ class Play:
         if not current.conversations:
             return self._record(output=output, artifacts=current.artifacts, state=current.end_state)
         conversation = with_calls_elsewhere(current.conversations[0], {"output": output})
+        if _approves_nothing(conversation):
+            conversation = attrs.evolve(conversation, truncated=True, ended=NOTHING_TO_APPROVE)
         if current.end_state is not None:
             conversation = attrs.evolve(conversation, end_state=current.end_state)
         return self._record(output=output, artifacts=current.artifacts, conversation=conversation)
@@ -362,6 +364,20 @@ class Play:
             Exchange(asked=user_side(text)["asked"], answer=answers.get(index))
             for index, text in enumerate(self._all_messages, 1)
         )
+
+
+def _approves_nothing(conversation: Conversation) -> bool:
+    """Whether a conversation that an `@system` recorded has an approval that no call waited for."""
+    turns = conversation.turns
+    for place, turn in enumerate(turns):
+        if turn.approval is None:
+            continue
+        # A call that an earlier approval left pending stays in the turn that made it.
+        last_message = max((n for n in range(place) if turns[n].approval is None), default=0)
+        calls = (call for earlier in turns[last_message:place] for call in earlier.calls)
+        if not any(call.waited or call.status == "pending" for call in calls):
+            return True
+    return False
 
 
 def _approver(session: Any) -> Callable[[Any], Any]:

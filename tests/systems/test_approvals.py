@@ -130,3 +130,22 @@ def test_a_logs_approval_is_a_turn(log, approved, play):
     assert statuses(conversation) == [["ok" if approved else "denied"], []]
     said = [(turn.script_entry, turn.answer) for turn in conversation.turns]
     assert said == [("Refund A1.", None), ({"approve": approved}, "So.")]
+
+
+@pytest.mark.parametrize(("status", "ended"), [("pending", None), ("ok", "nothing_to_approve")])
+def test_a_system_that_records_its_own_conversation_must_have_asked_too(status, ended, tmp_path):
+    @oloproof.system(records=oloproof.CONVERSATION)
+    def application(given):
+        turns = [{"index": 1, "answer": "Well?", "tool_calls": [{**REFUND, "status": status}]}]
+        turns.append({"index": 2, "answer": "So."})
+        oloproof.current_case().artifact(
+            oloproof.CONVERSATION, {"turns": turns, "declared_turns": 2}
+        )
+
+    rows = [{"turns": ["Refund A1.", NO]}]
+    result = oloproof.evaluate(
+        system=application, dataset=rows, evaluators=["conversation_completed"], store=tmp_path
+    )
+    conversation = result.cases()[0].conversation
+    assert (conversation.ended, result.metrics[0].estimate) == (ended, ended is None)
+    assert statuses(conversation) == [["denied" if ended is None else "ok"], []]

@@ -139,3 +139,15 @@ def test_a_malformed_mock_is_refused(mock, answers):
 def test_what_is_no_function_cannot_be_made_mockable():
     with pytest.raises(oloproof.OloproofError, match="below the framework's own decorator"):
         oloproof.mockable(object())
+
+
+def test_an_error_is_of_the_class_that_the_real_tool_raises(answers):
+    tool = oloproof.mockable(name="pay", raises=KeyError)(lambda: "really paid")
+
+    def ask(text):
+        try:
+            return tool()
+        except KeyError as error:
+            return error.args[0]
+
+    assert answers(ask, row({"error": "no such order"}, "a")) == [["no such order"]]

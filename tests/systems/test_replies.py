@@ -427,3 +427,9 @@ def test_the_ready_sessions_load_no_heavy_library():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "oloproof.systems.http_chat" in loaded.split()
     assert not {"requests", "asyncio", "pydantic"} & set(loaded.split())
+
+
+def test_what_stands_beside_a_stream_leaves_its_order_and_its_first_token():
+    turn = turn_for({"answer": iter(["One.", {"tool_calls": [PAY]}, "\n\nTwo."]), "mood": "calm"})
+    assert list(turn.in_order()) == [([], "One."), ([PAY], "Two.")]
+    assert (turn.first_token is not None, turn.extra) == (True, {"mood": "calm"})
