@@ -47,7 +47,8 @@ class RunResultReader:
         if not getattr(reply, "is_complete", True):
             raise Unavailable("the run was still streaming when the session returned it")
         messages = _read_items(_with_filtered_calls(reply)) + _held_back(reply)
-        usages = _usages(reply)
+        # The result does not name its model. The agent's may not be it, if a `RunConfig` chose one.
+        usages = [usage_of(response.usage) for response in reply.raw_responses]
         rest = unaccounted_usage(reply.context_wrapper.usage, usages)
         has_inner_agent = rest or any(map(_ran_an_agent, reply.new_items))
         return Reply(
@@ -153,24 +154,9 @@ def _is_structure(output: Any) -> bool:
     return not isinstance(output, str) and not type(output).__name__.startswith("ToolOutput")
 
 
-def _model_name(agent: Any, config: Any) -> Any:
-    """The model that a run's configuration names overrules the agent's."""
-    given = config.get("model") if isinstance(config, Mapping) else getattr(config, "model", None)
-    model = given or agent.model
-    return getattr(model, "model", model)
-
-
-def _usages(result: Any) -> list[dict[str, Any] | None]:
-    """A result does not say which model answered, since its run's configuration may have chosen."""
-    agents = {id(item.raw_item): item.agent for item in result.new_items}
-    usages = []
-    for response in result.raw_responses:
-        made_by = [agents[id(item)] for item in response.output if id(item) in agents]
-        if response is result.raw_responses[-1]:
-            made_by.append(result.last_agent)
-        model = _model_name(made_by[0], getattr(result, "_run_config", None)) if made_by else None
-        usages.append(usage_of(response.usage, model))
-    return usages
+def _setting(config: Any, name: str) -> Any:
+    """A setting of a run's configuration, which overrules the agent's."""
+    return config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
 
 
 class OpenAIAgentsChat(Chat):
@@ -389,9 +375,15 @@ class _Watcher:
             await own.on_llm_start(context, agent, prompt, items)
 
         async def on_llm_end(context: Any, agent: Any, response: Any) -> None:
-            model = _model_name(agent, options.get("run_config"))
-            turn.usages.append(usage_of(response.usage, model))
+            config = options.get("run_config")
+            model = _setting(config, "model") or agent.model
+            turn.usages.append(usage_of(response.usage, getattr(model, "model", model)))
             turn.steps += [(output, is_outer) for output in response.output]
+            # On Chat Completions, the SDK does not pass on why the model stopped.
+            limit = _setting(_setting(config, "model_settings"), "max_tokens")
+            limit = limit or agent.model_settings.max_tokens
+            if is_outer:
+                turn.cut_short = bool(limit and response.usage.output_tokens >= limit)
             await own.on_llm_end(context, agent, response)
 
         async def on_tool_end(context: Any, agent: Any, tool: Any, result: Any) -> None:
@@ -417,7 +409,9 @@ class _Watcher:
             rest = _results_in(_read_items(outputs) + _held_back(result))
             messages.append(Message("tool", [one for one in rest if turn.is_news(one)]))
             turn.made -= {one.id for one in rest if one.status != "pending"}
-        return Reply(messages, turn.usages, unseen_calls=turn.why_unseen())
+        return Reply(
+            messages, turn.usages, unseen_calls=turn.why_unseen(), cut_short=turn.cut_short
+        )
 
 
 def _results_in(messages: list[Message]) -> list[ToolResult]:
@@ -436,6 +430,7 @@ class _Turn:
     failed: set[str | None] = attrs.Factory(set)
     returned: set[str | None] = attrs.Factory(set)
     hooks: Any = None
+    cut_short: bool = False
     is_watched: bool = False
     running: int = 0
     streams: list[Any] = attrs.Factory(list)

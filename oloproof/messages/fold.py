@@ -65,8 +65,10 @@ class Reply:
     @property
     def finish_reason(self) -> str | None:
         """Why the model last stopped. What it did after an earlier stop has made up for that."""
-        said = (one for one in reversed(self.messages) if one.role == "assistant")
-        return next((one.finish_reason for one in said), None)
+        for message in reversed(self.messages):
+            if message.role == "assistant":
+                return message.finish_reason
+        return None
 
     @property
     def failed(self) -> bool:
@@ -128,10 +130,12 @@ class _Calls:
 
     def start_turn(self, place: int, approval: bool | None) -> None:
         """From here on, only a pending call or an id leads to an earlier turn."""
-        self._recent = self.pending
-        self._asked_about = list(self._recent)
         self._place = place
         self._approval = approval
+        if not self._recent:
+            return
+        self._recent = self.pending
+        self._asked_about = list(self._recent)
         self._open = {}
         for slot in self._recent:
             self._wait_for_result(slot)
@@ -269,6 +273,18 @@ class Fold:
             self._calls.hold_open_calls()
         self.add(reply, **user_side({"approve": approved}))
 
+    def add_text(self, text: str | None, *, calls_reported: bool = False, **known: Any) -> None:
+        """Add a turn whose reply is only a text. Most are, so these take the short way."""
+        # These are all that could make the text reasoning, or a call that is written out.
+        if text is None or self.awaits_approval or "<" in text or "{" in text:
+            said = [] if text is None else [Message("assistant", [text])]
+            self.add(Reply(said, calls_reported=calls_reported), **known)
+            return
+        self._calls.start_turn(len(self.turns), known.get("approval"))
+        self._steps.append([text])
+        known.setdefault("index", len(self.turns) + 1)
+        self.turns.append(Turn(parts=(text,), calls_reported=calls_reported, **known))
+
     def add(self, reply: Reply, **known: Any) -> None:
         """Add a turn. `known` has its fields that the reply does not decide, such as `asked`."""
         place = len(self.turns)
@@ -279,7 +295,7 @@ class Fold:
         self._steps.append(steps)
         turn = Turn(parts=_parts(steps), **_about(reply, known.get("asked")) | known)
         if not turn.calls and is_call_in_answer(turn.answer, self._calls.names):
-            why = f'the answer in turn {index} holds a call; list it under "tool_calls"'
+            why = 'the answer holds a call; list it under "tool_calls"'
             turn = attrs.evolve(turn, unseen_calls=turn.unseen_calls or why)
         self.turns.append(turn)
         if reply.failed:
@@ -300,6 +316,8 @@ class Fold:
     def _new_parts(self, messages: Iterable[Message]) -> list[Part]:
         """A resumed run lists its steps from the start again, up to the call that waited."""
         parts = [part for message in messages for part in _said_and_called(message)]
+        if not self.awaits_approval:
+            return parts
         resumed = [
             number
             for number, part in enumerate(parts)
@@ -465,10 +483,13 @@ def read_dialogue(messages: Iterable[Message], *, calls_reported: bool = True) -
     opening = fold.open_with(replies[0])
     for said, reply in zip(asked, replies[1:], strict=True):
         answered = Reply(reply, calls_reported=calls_reported)
-        if said[0].approval is None:
-            fold.add(answered, asked=PARAGRAPH.join(filter(None, (one.text for one in said))))
-        else:
+        text = PARAGRAPH.join(filter(None, (one.text for one in said)))
+        if said[0].approval is not None:
             fold.add_logged_approval(answered, said[0].approval)
+        elif len(reply) == 1 and reply[0] == Message("assistant", [reply[0].text or ""]):
+            fold.add_text(reply[0].text, calls_reported=calls_reported, asked=text)
+        else:
+            fold.add(answered, asked=text)
     system = PARAGRAPH.join(filter(None, instructions)) or None
     return Dialogue(fold.turns, _as_mappings(opening), system, fold.errors)
 

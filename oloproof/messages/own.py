@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
+import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +29,15 @@ from oloproof.model.conversation import (
 )
 from oloproof.model.errors import SystemContractError, Unavailable, describe
 
-_READ_ELSEWHERE = ("turns", "history", "state", "tools", "instructions")
+_READ_ELSEWHERE = (
+    "turns",
+    "declared_turns",
+    "truncated",
+    "history",
+    "state",
+    "tools",
+    "instructions",
+)
 
 
 def read_own_reply(fields: Mapping[str, Any], positions: Sequence[int] = ()) -> Reply:
@@ -57,6 +68,10 @@ def _read_fields(fields: Mapping[str, Any], positions: Sequence[int]) -> Reply:
     reply.usage = plain_usage(extra.pop("usage", None))
     reply.retrieval = _retrieval(extra.pop("retrieval", None))
     reply.extra = {key: _kept(value) for key, value in extra.items()}
+    if near := next((key for key in extra if reply.extra[key] and _is_near_tool_calls(key)), None):
+        reply.unseen_calls = (
+            None if calls else f'the reply has "{near}"; did you mean "tool_calls"?'
+        )
     # A reply may have keys of its own with these names. In another shape, they stay in `extra`.
     if isinstance(extra.get("refusal"), str):
         reply.refusal = reply.extra.pop("refusal") or None
@@ -74,6 +89,11 @@ def _read_fields(fields: Mapping[str, Any], positions: Sequence[int]) -> Reply:
     return reply
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_near_tool_calls(key: str) -> bool:
+    return bool(difflib.get_close_matches("tool_calls", [key.casefold()], 1, 0.85))
+
+
 def read_own_calls(listed: Any) -> list[ToolCall]:
     if not isinstance(listed, list | tuple | None):
         raise ValueError(f'"tool_calls" must be a list; found {listed!r:.200}')
@@ -82,7 +102,7 @@ def read_own_calls(listed: Any) -> list[ToolCall]:
 
 def _call_as_data(call: Any) -> Any:
     """A check reads a call's arguments, so they must be data. Its result may be any object."""
-    if isinstance(call, Mapping) and "result" in call:
+    if isinstance(call, Mapping) and not isinstance(call.get("result"), str | None):
         call = {**call, "result": _kept(call["result"])}
     try:
         return as_data(call)
@@ -158,8 +178,11 @@ def read_payload(payload: Any, script: Sequence[Any] | None) -> Conversation:
 
     def add_turn(reply: dict[str, Any], **known: Any) -> Turn:
         positions = known.pop("call_positions", ())
-        with understanding(f"turn {known['index']}"):
-            fold.add(read_own_reply(reply, positions), **known)
+        if len(reply) == 1 and type(reply["answer"]) is str:
+            fold.add_text(reply["answer"], **known)
+        else:
+            with understanding(f"turn {known['index']}"):
+                fold.add(read_own_reply(reply, positions), **known)
         return fold.turns[-1]
 
     conversation = read_conversation(payload, script, add_turn)
@@ -168,8 +191,10 @@ def read_payload(payload: Any, script: Sequence[Any] | None) -> Conversation:
             with understanding('conversation/v1: "history"'):
                 calls = read_own_calls(message["tool_calls"])
             message["tool_calls"] = [call.to_data() for call in calls]
+    if any(map(operator.is_not, fold.turns, conversation.turns)):  # A later turn settled a call.
+        conversation = attrs.evolve(conversation, turns=tuple(fold.turns))
     beside = {key: value for key, value in payload.items() if key not in _READ_ELSEWHERE}
-    return with_calls_elsewhere(attrs.evolve(conversation, turns=tuple(fold.turns)), beside)
+    return with_calls_elsewhere(conversation, beside)
 
 
 def with_calls_elsewhere(conversation: Conversation, beside: Mapping[str, Any]) -> Conversation:
@@ -177,7 +202,8 @@ def with_calls_elsewhere(conversation: Conversation, beside: Mapping[str, Any]) 
 
     A turn that has `tool_calls`, even an empty list, is taken at its word.
     """
-    if all(turn.calls_reported for turn in conversation.turns):
+    silent = [turn for turn in conversation.turns if not turn.calls_reported]
+    if not silent or not (any(turn.extra for turn in silent) or key_with_calls(beside)):
         return conversation
     listed = {call.name for turn in conversation.turns for call in turn.calls}
     for message in conversation.history:

@@ -52,6 +52,8 @@ class Message:
 
     @property
     def text(self) -> str | None:
+        if len(self.parts) == 1 and isinstance(self.parts[0], str):
+            return self.parts[0]
         texts = [part for part in self.parts if isinstance(part, str)]
         return PARAGRAPH.join(filter(None, texts)) if texts else None
 

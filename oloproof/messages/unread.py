@@ -145,6 +145,8 @@ def is_call_in_answer(answer: Any, read: Collection[str] = ()) -> bool:
 
 
 def _called_under(key: str, value: Any) -> Iterator[str]:
+    if type(value) is str and value[:1] not in "{[" and not _lists_calls(key):
+        return  # Most values are plain text under a key of another meaning.
     is_setting = key == "function_call" and value in ("auto", "none")  # Of OpenAI's older requests.
     if not is_setting and not _is_about_other_calls(key):
         yield from _called(value, is_listed=bool(_lists_calls(key)))

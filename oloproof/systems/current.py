@@ -64,6 +64,7 @@ class CurrentCase:
         self.conversations: list[Conversation] = []
         self.mocks: Any = None
         """What stands in for the tools that the row mocks."""
+        self.is_over = False
         self.is_whole_case = False
         """Whether an `@system` has the case, and so records its own conversation."""
         self.artifacts: dict[str, Any] = {}

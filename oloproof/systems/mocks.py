@@ -81,7 +81,6 @@ class Mocks:
     def __init__(self, case: Case) -> None:
         self.case_id = case.id
         self.outcomes = _mocks_in(case)
-        self.is_over = False
         self.stray: str | None = None
         """A mocked tool that was called where its conversation could not be told."""
         self._calls: collections.Counter[str] = collections.Counter()
@@ -108,14 +107,15 @@ def _mocks_of(tool: str) -> Mocks | None:
     """The mocks that stand in for a tool in this call, or None if the real tool is to run."""
     case = CURRENT.get(None)
     own: Mocks | None = None if case is None else case.mocks
-    if own is not None and not own.is_over:
-        return own if tool in own.outcomes else None
+    is_mocked = own is not None and tool in own.outcomes
+    if case is not None and not case.is_over:
+        return own if is_mocked else None
     # A thread or task that no conversation started, or one that is over, may be working for any.
     with _lock:
         affected = [mocks for mocks in _in_play if tool in mocks.outcomes]
     for mocks in affected:
         mocks.stray = tool
-    if affected or (own is not None and tool in own.outcomes):
+    if affected or is_mocked:
         raise MockedToolError(_strayed(tool))
     return None
 
@@ -124,16 +124,13 @@ def _mocks_of(tool: str) -> Mocks | None:
 def mocking(current: CurrentCase, case: Case) -> Iterator[Mocks]:
     """Goes around one conversation, and puts its row's mocks in force."""
     mocks = current.mocks = Mocks(case)
-    if mocks.outcomes:
-        with _lock:
-            _in_play.add(mocks)
+    with _lock:
+        _in_play.add(mocks)
     try:
         yield mocks
     finally:
-        mocks.is_over = True
-        if mocks.outcomes:
-            with _lock:
-                _in_play.remove(mocks)
+        with _lock:
+            _in_play.remove(mocks)
         if mocks.stray is not None:
             raise SetupError(f'case "{case.id}": {_strayed(mocks.stray)}')
 
@@ -152,8 +149,6 @@ def _mocks_in(case: Case) -> dict[str, list[dict[str, Any]]]:
 
 def check_mockable(mocked: Mapping[str, str], session: Any) -> None:
     """Refuse a mock that cannot take effect. It needs a session, whose making may wrap tools."""
-    if not mocked:
-        return
     functions = session.tool_functions() if hasattr(session, "tool_functions") else {}
     for tool, case_id in mocked.items():
         if not getattr(session, "runs_tools", True):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import attrs
@@ -29,8 +28,8 @@ from oloproof.model.errors import (
     trace,
 )
 from oloproof.systems.current import CURRENT, CurrentCase, EndConversation, System
-from oloproof.systems.mocks import check_mockable, mocked_tools, mocking
-from oloproof.systems.replies import Receiver, ReplyReader, text_reply
+from oloproof.systems.mocks import check_mockable, mocking
+from oloproof.systems.replies import Receiver, ReplyReader
 from oloproof.systems.user import Exchange, LastMessage, User, UserTurn, UserView, max_turns
 from oloproof.systems.waiter import Waiter
 
@@ -86,14 +85,15 @@ class Play:
     def run(self, session: Any) -> Recording:
         """The application's exceptions become a missing case; ours stop the run."""
         self._started = time.perf_counter()
+        token = CURRENT.set(self._current)
         try:
-            check_mockable(self._script.mocked or mocked_tools([self.case]), session)
             self._check_replayable()
-            with self._as_current(), mocking(self._current, self.case) as mocks:
-                if isinstance(session, System):
-                    recording = self._call(session)
-                else:
-                    recording = self._converse(session)
+            play = self._call if isinstance(session, System) else self._converse
+            if not self._script.mocked and "mocks" not in self._brief:
+                return play(session)
+            check_mockable(self._script.mocked, session)
+            with mocking(self._current, self.case) as mocks:
+                recording = play(session)
                 mocks.check_used(recording)
             return recording
         except SystemContractError as error:
@@ -102,6 +102,9 @@ class Play:
             raise
         except BaseException as error:
             return self.lost(error)
+        finally:
+            self._current.is_over = True
+            CURRENT.reset(token)
 
     def lost(self, error: BaseException) -> Recording:
         """The recording of a missing case, with the turns that came before the error."""
@@ -133,14 +136,6 @@ class Play:
             **fields,
         )
 
-    @contextlib.contextmanager
-    def _as_current(self) -> Iterator[None]:
-        token = CURRENT.set(self._current)
-        try:
-            yield
-        finally:
-            CURRENT.reset(token)
-
     def _wait(self, value: Any) -> Any:
         """A value, or what it gives when awaited."""
         if not hasattr(type(value), "__await__"):
@@ -149,8 +144,11 @@ class Play:
 
     async def _awaited(self, value: Awaitable[Any]) -> Any:
         # The task that awaits it may have begun with the fixtures, before the case was current.
-        with self._as_current():
+        token = CURRENT.set(self._current)
+        try:
             return await value
+        finally:
+            CURRENT.reset(token)
 
     def _receiver(self, place: str, asked: str | None = None) -> Receiver:
         return Receiver(place, self._wait, self._script.readers, asked)
@@ -161,7 +159,7 @@ class Play:
             message["content"] for message in self._given_history() if message["role"] == "user"
         ]
         for text in (*said, *self._messages):
-            if isinstance(text, str) and (found := find_attachment(text)):
+            if isinstance(text, str) and "[" in text and (found := find_attachment(text)):
                 raise Unavailable(
                     f"the user sent an image or a file ({found[0]}), which cannot be sent again; "
                     "score the log with recorded=True, or leave this case out"
@@ -244,7 +242,7 @@ class Play:
         """Add the turn for what the session gave. `started` is the time when it was asked."""
         if value is None or type(value) is str:
             latency = round(time.perf_counter() - started, 6)
-            self._fold.add(text_reply(value), latency=latency, **known)
+            self._fold.add_text(value, latency=latency, **known)
             return
         place = f"turn {len(self._turns) + 1}"
         reply = self._receiver(place, known["asked"]).reply(value)
@@ -369,9 +367,7 @@ class Play:
 def _approves_nothing(conversation: Conversation) -> bool:
     """Whether a conversation that an `@system` recorded has an approval that no call waited for."""
     turns = conversation.turns
-    for place, turn in enumerate(turns):
-        if turn.approval is None:
-            continue
+    for place in (place for place, turn in enumerate(turns) if turn.approval is not None):
         # A call that an earlier approval left pending stays in the turn that made it.
         last_message = max((n for n in range(place) if turns[n].approval is None), default=0)
         calls = (call for earlier in turns[last_message:place] for call in earlier.calls)

@@ -106,13 +106,6 @@ class Receiver:
         self._place = place
         self._wait = wait
         self._plugins = plugins
-        self._readers: list[ReplyReader] = [
-            MessagesReader(asked),
-            ResponseReader(),
-            langgraph.GraphReader(asked),
-            openai_agents.RunResultReader(),
-            pydantic_ai.AgentResultReader(),
-        ]
 
     def reply(self, value: Any) -> Reply:
         """What a session's `ask` gave."""
@@ -122,6 +115,9 @@ class Receiver:
 
     def output(self, value: Any) -> Any:
         """What an `@system` gave, as data. Plain data stays; a framework's result is a reply."""
+        if not self._plugins and _is_data(value):
+            with understanding(self._place):
+                return as_data(value)
         value = self._drained(value, as_output=True)
         with understanding(self._place):
             fields = own_fields(value)
@@ -150,15 +146,24 @@ class Receiver:
         return _only(plugins + self._claimants(value), value) if plugins else None
 
     def _claimants(self, value: Any) -> list[ReplyReader]:
-        return [reader for reader in self._readers if reader.claims(value)]
+        if type(value) is dict and "answer" in value:
+            return []  # That is the usual reply, and none of our readers claims it.
+        ours: list[ReplyReader] = [
+            MessagesReader(self.asked),
+            ResponseReader(),
+            langgraph.GraphReader(self.asked),
+            openai_agents.RunResultReader(),
+            pydantic_ai.AgentResultReader(),
+        ]
+        return [reader for reader in ours if reader.claims(value)]
 
     def _reply(self, value: Any) -> Reply:
         if value is None or type(value) is str:
-            return text_reply(value)
+            return _text_reply(value)
         if (reply := self.claimed(value)) is not None:
             return reply
         if isinstance(value, str):
-            return text_reply(str(value))
+            return _text_reply(str(value))
         fields = own_fields(value)
         if fields is not None and "answer" in fields:
             return self._own_reply(value if isinstance(value, ReplyMapping) else fields)
@@ -253,7 +258,7 @@ class Receiver:
         return {key: item for key, item in value.items() if item is not None} | {"answer": reply}
 
 
-def text_reply(text: str | None) -> Reply:
+def _text_reply(text: str | None) -> Reply:
     """A string says nothing of the calls that led to it."""
     return Reply([] if text is None else [Message("assistant", [text])], [], calls_reported=False)
 

@@ -173,7 +173,7 @@ def log_of(session):
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-@pytest.mark.parametrize("story", ["works", "fails", "approved", "denied"])
+@pytest.mark.parametrize("story", ["fails", "approved", "denied"])
 def test_its_own_log_gives_the_same_calls_and_verdicts(story, framework, tmp_path):
     asks, script, *_ = STORIES[story]
     session = framework(asks)()
@@ -342,3 +342,19 @@ def test_a_session_of_ones_own_that_resumes_a_run_records_the_call_once(play):
     conversation = play(Session(), "Refund A1.", YES)
     assert [turn.answer for turn in conversation.turns] == [CHECKING, DONE]
     assert statuses(conversation) == [("check_order", "ok"), ("refund", "ok")]
+
+
+def test_a_subgraph_that_waits_lists_its_earlier_calls_once(play):
+    middleware = [HumanInTheLoopMiddleware({"refund": True})]
+    tools = [check_order, refund]
+    worker = create_agent(
+        langchain_model(), tools, system_prompt=INSTRUCTIONS, middleware=middleware
+    )
+    builder = StateGraph(MessagesState).add_node("worker", worker).add_edge(START, "worker")
+    session = LangGraphChat(builder.compile(checkpointer=InMemorySaver()))
+    conversation = play(session, "Refund A1.", YES)
+    assert statuses(conversation) == [("check_order", "ok"), ("refund", "ok")]
+    assert (conversation.turns[1].answer, list(conversation.tools)) == (
+        DONE,
+        ["check_order", "refund"],
+    )

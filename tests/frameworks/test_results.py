@@ -89,12 +89,9 @@ STREAMED_RUNS = {
 def test_a_whole_run(name, play):
     (turn,) = play((RUNS | STREAMED_RUNS)[name], "Refund A1.").turns
     assert list(turn.in_order()) == [([], "Let me check."), (CALLS, "Refunded A1: 20 €.")]
-    assert turn.usage == {
-        "input_tokens": 90,
-        "output_tokens": 21,
-        "total_tokens": 111,
-        "model": MODEL,
-    }
+    # A result of the Agents SDK does not say which model its run was given.
+    model = {} if name.startswith("agents") and name != "agents events" else {"model": MODEL}
+    assert turn.usage == {"input_tokens": 90, "output_tokens": 21, "total_tokens": 111, **model}
     assert (turn.first_token is not None) == (name in STREAMED_RUNS)
 
 

@@ -77,6 +77,12 @@ def test_the_model_that_a_run_config_names_is_the_one_that_is_priced(play):
     assert play(session, "Refund A1.").turns[0].usage["model"] == "dear-model"
 
 
+@pytest.mark.parametrize(("limit", "cut_short"), [(7, True), (8, False)])
+def test_an_answer_that_used_up_the_agents_tokens_is_cut_short(limit, cut_short, play):
+    agent = openai_agent(model_settings=agents.ModelSettings(max_tokens=limit))
+    assert play(OpenAIAgentsChat(agent), "Hello.").turns[0].cut_short == cut_short
+
+
 class Outcome(pydantic.BaseModel):
     order: str
     amount: int

@@ -75,6 +75,7 @@ def test_what_is_no_further_call_passes(recorded, parts):
         (Answer("Ho", ["pay"]), None),
         ({"answer": {"text": "Ho", "toolCalls": [PAY]}}, None),
         ('<tool_call>{"name": "pay"}</tool_call>', None),
+        ({"answer": "Ho", "tool_calls": [], "toolcall": [{"name": "pay"}]}, None),
         (Answer("Ho", []), True),
         ({"answer": {"plan": [PAY]}}, True),
     ],
