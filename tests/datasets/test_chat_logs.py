@@ -70,6 +70,7 @@ SHAREGPT = [
         {"conversation": OPENAI},
         {"system": "Be brief.", "messages": ANTHROPIC},
         {"conversations": SHAREGPT},
+        {"turns": [{"speaker": one["from"], "text": one["value"]} for one in SHAREGPT]},
     ],
 )
 def test_every_dialect_gives_the_same_conversation(row):

@@ -104,6 +104,14 @@ def test_an_export_may_be_csv(rows, tmp_path):
     assert said(tmp_path / "export.csv") == SAID
 
 
+def test_a_download_without_its_observations_text_is_not_taken_for_whole():
+    empty = [one | {"input": None, "output": None} for one in DOWNLOAD["observations"]]
+    with pytest.raises(OloproofError, match="no input and output, as in some downloads"):
+        read_dataset({**DOWNLOAD, "observations": empty})
+    trace = DOWNLOAD["trace"] | {"input": "Hi", "output": "Ho"}
+    assert conversation({"trace": trace, "observations": empty}).turns[0].unseen_calls
+
+
 def test_langfuses_counts_may_be_text():
     rows = [row | {"usage_details": {"input": "10", "output": "5"}} for row in OBSERVATIONS]
     assert conversation(rows).turns[0].usage["total_tokens"] == 30

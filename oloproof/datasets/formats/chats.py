@@ -59,9 +59,16 @@ def _messages_key(row: Row) -> str | None:
         return None
     lists = {spelling(key): value for key, value in row.items() if isinstance(value, list)}
     key = next((key for key in _KEYS if key in lists), None)
-    if key == "turns":  # Text alone is a native script, and messages are DeepEval's.
-        return key if lists[key] and _is_typed_turn(lists[key][0]) else None
+    if key == "turns" and not _are_exchanges(lists[key]):
+        return None
     return key
+
+
+def _are_exchanges(turns: list[Any]) -> bool:
+    """Whether `turns` has both sides. Texts alone are a script, and plain messages DeepEval's."""
+    if not turns or all(map(is_message, turns)):
+        return False
+    return _is_typed_turn(turns[0]) or all(isinstance(t, dict) and len(t) > 1 for t in turns)
 
 
 def _reply_beside(fields: dict[str, Any], messages: list[Message]) -> list[Message]:

@@ -180,7 +180,11 @@ class Alpaca(RowFormat):
 
     def claims(self, row: Row) -> bool:
         names = row.names
-        if "instruction" not in names or not names.isdisjoint(_NOT_ALPACA):
+        if (
+            "instruction" not in names
+            or not names.isdisjoint(_NOT_ALPACA)
+            or names_conversation(names)
+        ):
             return False
         given = _given(row)
         if not isinstance(given.get("instruction"), str) or isinstance(given.get("input"), dict):

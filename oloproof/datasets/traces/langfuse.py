@@ -30,7 +30,10 @@ _OF_A_TRACE = {"observations", "html_path", "project_id"}
 _OF_A_CASE = {"expected", "turns", "messages", "conversation", "group_id", "repeat"}
 _OF_A_SCORE = {"trace_id", "name", "source", "data_type"}
 _NOT_METADATA = {"id", "input", "output", "metadata", "observations"}
-_UNSEEN = "Langfuse's observations are not in the export; export them too"
+_NO_OBSERVATIONS = (
+    "Langfuse's observations are not in the export, or have no input and output, as in some "
+    "downloads; export them from its Observations table or its API"
+)
 
 
 class Langfuse(TraceFormat):
@@ -62,7 +65,7 @@ class Langfuse(TraceFormat):
             yield from (_observation(item, row.where, row.where) for item in row["observations"])
 
     def finish(self, spans: list[Span]) -> None:
-        """Decode what was encoded twice, and mark the traces that have no observations."""
+        """Decode what was encoded twice, and mark the traces whose observations say nothing."""
         is_twice = _is_encoded_twice(spans)
         for span in spans:
             if is_twice:
@@ -72,10 +75,11 @@ class Langfuse(TraceFormat):
                 offered = [item["content"] for item in span.inputs if _is_definition(item)]
                 span.inputs = [item for item in span.inputs if not _is_definition(item)]
                 span.offered = offered or span.offered
-        observed = {span.trace_id for span in spans if span.parent is not None}
+        observed = {s.trace_id for s in spans if s.parent and (s.inputs or s.has_outputs)}
         for span in spans:
             if span.trace_id not in observed:
-                span.unseen = _UNSEEN
+                span.unseen = _NO_OBSERVATIONS
+                span.gap = _NO_OBSERVATIONS if span.kind is Kind.MODEL else None
 
 
 def _in_session(trace: dict[str, Any], session: Any) -> dict[str, Any]:
