@@ -1,14 +1,16 @@
 """Whole-process time and peak memory, beside bare pytest and the peers (Linux).
 
+    python benchmarks/speed.py VENVS --targets
     python benchmarks/speed.py VENVS [--runs 3] [--only waiting early crowd small ...]
 
 VENVS is a throwaway folder, where each tool gets a virtual environment of its own. This checkout
-is installed afresh. Prints the table of docs/performance.md: medians of runs that take turns,
+is installed afresh. Prints the tables of benchmarks/README.md: medians of runs that take turns,
 each with a fresh store, after one run to compile bytecode.
 """
 
 import argparse
 import json
+import math
 import os
 import re
 import shutil
@@ -44,6 +46,12 @@ WORKLOADS = {  # Conversations, seconds a turn, how many at once, a multiple of 
     "huge": (100_000, 0, 8, 1, ["SDK"]),
     "unrelated": (1, 0, 1, 20, ["bare pytest", "bare pytest, plugin loaded"]),
 }
+TARGETS = [  # A workload, a tool, what it is set against, and the most that their ratio may be.
+    ("large", "pytest", "bare pytest", 1.5),
+    ("waiting", "pytest", "the ideal", 1.15),
+    ("waiting", "SDK", "the ideal", 1.15),
+    ("large", "SDK", "pydantic-evals", 0.6),
+]
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "OTEL_SDK_DISABLED": "true",
@@ -92,6 +100,8 @@ def measure(python, arguments, folder, delay, at_once, fresh=True):
 
 
 def compare(venvs, folder, runs, size, delay, at_once, multiple, tools):
+    """Prints a row for each tool, and gives each one's seconds in every round."""
+
     def run(tool, delay):
         venv, arguments = TOOLS[tool]
         return measure(venvs / venv / "bin/python", arguments, folder, delay, at_once)
@@ -102,13 +112,27 @@ def compare(venvs, folder, runs, size, delay, at_once, multiple, tools):
     write_cases(folder, size)
     rounds = [[run(tool, delay) for tool in tools] for _ in range(runs * multiple)]
     name = f"{size:,} at {delay} s a turn, {at_once} at once" if delay else f"{size:,} instant"
+    times = {"the ideal": [math.ceil(size / at_once) * 2 * delay] * len(rounds)}
     for tool, results in zip(tools, zip(*rounds, strict=True), strict=True):
         seconds, peaks, outputs = zip(*results, strict=True)
+        times[tool] = seconds
         spread = f"{statistics.median(seconds):.3f} | {min(seconds):.2f} to {max(seconds):.2f}"
         print(f"| {name} | {tool} | {spread} | {max(peaks):.0f} |", flush=True)
         if started := sorted(map(int, re.findall(r"started (\d+)", "".join(outputs)))):
             spread = f"{statistics.median(started):g} | {started[0]} to {started[-1]}"
             print(f"| | conversations started | {spread} | |", flush=True)
+    return times
+
+
+def print_targets(times):
+    """Each ratio is taken within a round, so that a busy spell slows both of its sides."""
+    print("\n| Workload | Ratio | Median | Range | Target |\n|---|---|---|---|---|")
+    for workload, tool, other, most in TARGETS:
+        if {tool, other} <= times.get(workload, {}).keys():
+            pairs = zip(times[workload][tool], times[workload][other], strict=True)
+            ratios = [ours / theirs for ours, theirs in pairs]
+            spread = f"{statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f}"
+            print(f"| {workload} | {tool} to {other} | {spread} | at most {most} |")
 
 
 def gate_repeats(python, folder):
@@ -126,21 +150,29 @@ def main():
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--targets", action="store_true", help="only what the targets need")
     options = parser.parse_args()
+    if options.targets:
+        options.only = ["large", "waiting"]
     chosen = {name: [t for t in WORKLOADS[name][-1] if t in options.tools] for name in options.only}
+    if options.targets:
+        needed = {(name, tool) for name, *tools, _ in TARGETS for tool in tools}
+        chosen = {name: [t for t in tools if (name, t) in needed] for name, tools in chosen.items()}
     for venv in {TOOLS[tool][0] for tools in chosen.values() for tool in tools}:
         install(options.venvs, venv)
     print("| Conversations | Tool | Seconds | Range | Peak MB |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(HERE / "workloads", Path(scratch, "project"))
         (folder / "pytest.ini").touch()
-        for name in options.only:
-            compare(options.venvs, folder, options.runs, *WORKLOADS[name][:-1], chosen[name])
+        times = {}
+        for name, tools in chosen.items():
+            times[name] = compare(options.venvs, folder, options.runs, *WORKLOADS[name][:-1], tools)
             if name == "huge":
                 python = options.venvs / "ours/bin/python"
                 seconds = float(measure(python, "gate_only.py", folder, 0, 1, fresh=False)[2])
                 print(f"| 100,000 stored | intervals and gate | {seconds:.3f} | | |")
                 gate_repeats(python, folder)
+    print_targets(times)
 
 
 if __name__ == "__main__":

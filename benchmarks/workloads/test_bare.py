@@ -4,7 +4,7 @@ from assistant import ask, rows
 
 @pytest.fixture
 def adapter():
-    return ask
+    yield ask
 
 
 @pytest.mark.parametrize("row", rows(), ids=lambda row: row["id"])

@@ -6,7 +6,7 @@ from oloproof.evaluators import Contains, ConversationCompleted
 
 @pytest.fixture
 def adapter():
-    return ask
+    yield ask
 
 
 @pytest.mark.oloproof(

@@ -5,4 +5,4 @@ from test_plugin import test_chat  # noqa: F401
 
 @pytest.fixture
 def adapter():
-    return ask_async
+    yield ask_async
