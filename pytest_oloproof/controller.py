@@ -25,9 +25,8 @@ from oloproof.gate.policy import load_policy
 from oloproof.model.case import Recording, Trial
 from oloproof.model.entries import Rerun
 from oloproof.model.errors import OloproofError, SetupError
-from oloproof.model.followups import Fault
 from oloproof.model.result import Action, Result, worst_exit
-from oloproof.model.run import Run, Status, Suite
+from oloproof.model.run import Fault, Run, Status, Suite
 from oloproof.privacy import Masker, mask_keys, redacted
 from oloproof.reports.wording import printable
 from oloproof.store.project import StoredRun

@@ -25,7 +25,7 @@ from oloproof.engine.threads import Stop, switching_rarely
 from oloproof.model.case import Judgment, Recording, Trial
 from oloproof.model.entries import Finished
 from oloproof.model.errors import OloproofError, describe
-from oloproof.model.followups import Fault
+from oloproof.model.run import Fault
 from oloproof.reports.transcript import transcript
 from oloproof.reports.wording import printable, trouble
 from pytest_oloproof import _compat

@@ -14,9 +14,8 @@ import attrs
 from oloproof.diagnosis.reasons import Failure, failures_in
 from oloproof.model.case import Case, Trial
 from oloproof.model.failures import FailureGroup, FailureKind
-from oloproof.model.followups import Shrunk
 from oloproof.model.result import Result
-from oloproof.model.run import Arm
+from oloproof.model.run import Arm, Shrunk
 
 MAX_PLAYS = 50
 """For one case, the baseline's plays included."""

@@ -25,8 +25,7 @@ from oloproof.messages.costs import cost_of, replies_in, with_listed_prices
 from oloproof.model.case import Trial, TrialKey
 from oloproof.model.entries import Entry, Finished, RunBuilder, SecondPlay
 from oloproof.model.errors import OloproofError, SetupError, Unavailable
-from oloproof.model.followups import Fault, Replay
-from oloproof.model.run import Run, Status, Suite
+from oloproof.model.run import Fault, Replay, Run, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Usage
 from oloproof.model.words import count, some

@@ -24,8 +24,7 @@ from oloproof.model.case import Case, Recording, Trial, TrialKey
 from oloproof.model.entries import RunBuilder
 from oloproof.model.errors import OloproofError
 from oloproof.model.failures import FailureGroup
-from oloproof.model.followups import Replay
-from oloproof.model.run import Run
+from oloproof.model.run import Replay, Run
 from oloproof.store.project import StoredRun
 
 

@@ -23,7 +23,7 @@ from oloproof.evaluators.apply import apply
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
 from oloproof.model.entries import Entry, Judgments, SecondPlay
 from oloproof.model.errors import OloproofError, SetupError, describe
-from oloproof.model.followups import Fault, Replay
+from oloproof.model.run import Fault, Replay
 from oloproof.model.spec import BODY, EvaluatorSpec
 from oloproof.systems.current import System
 from oloproof.systems.play import Play, version_of

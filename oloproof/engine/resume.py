@@ -9,8 +9,7 @@ from oloproof.engine.plan import is_finished, is_settled
 from oloproof.engine.project_files import changed_files
 from oloproof.model.case import Trial
 from oloproof.model.errors import SetupError
-from oloproof.model.followups import Reevaluation, Replay
-from oloproof.model.run import Run, Status, Suite
+from oloproof.model.run import Reevaluation, Replay, Run, Status, Suite
 from oloproof.model.spec import changed_parts
 from oloproof.model.words import some
 from oloproof.store.project import Project

@@ -9,8 +9,7 @@ import attrs
 
 from oloproof.model.case import Judgment, Trial, TrialKey
 from oloproof.model.codec import compact_json, digest, from_data, to_data
-from oloproof.model.followups import Fault, Preference, Reevaluation, Replay, Shrunk
-from oloproof.model.run import Run
+from oloproof.model.run import Fault, Preference, Reevaluation, Replay, Run, Shrunk
 from oloproof.model.usage import Usage
 from oloproof.model.validation import Validation
 

@@ -98,7 +98,7 @@ def test_parameters_name_systems_and_the_baseline_is_not_gated(shop):
     assert [d["system"] for d in shop.result["gate"]["decisions"]] == ["candidate"] * 2
     assert shop.metric(of="differences")["estimate"] == 1
 
-    run = shop.run("--oloproof-baseline=candidate")
+    run = shop.run("--oloproof-baseline=candidate", "-v")
     assert run.ret == 1
     run.stdout.fnmatch_lines(["  got worse (12): c00 (good, test_chat), *"])
 

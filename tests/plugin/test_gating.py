@@ -147,7 +147,7 @@ def test_an_unvalidated_judge_decides_nothing(shop):
         prelude="yes = lambda r: json.dumps({'rationale': 'ok', 'pass': True})",
     )
     assert shop.run().ret == 3
-    assert shop.decisions == [(UNDECIDED, "evaluator_not_validated")]
+    assert shop.decisions == [(UNDECIDED, "evaluator_not_validated", "audit_needed")]
 
 
 def test_copies_of_one_input_are_one_piece_of_evidence(shop):
@@ -235,6 +235,7 @@ def test_a_changed_judge_loses_its_validation_and_its_fail_still_blocks(shop):
         assert oloproof.validate_judge(name, by="rule").valid
     assert shop.run().ret == 1
     shop.write("rubric.txt", "Be good!")
+    shop.cases(*["other", "bad again"] * 15)  # People's labels would fail the old transcripts.
     assert shop.run().ret == 3
     assert [decision[:2] for decision in shop.decisions] == [
         (UNDECIDED, "evaluator_not_validated")

@@ -16,7 +16,7 @@ def test_errored_cases_stay_in_the_bound(shop, word, mode):
     assert shop.counts() == (12, 8)
     assert shop.metric()["estimate"] == 1
     assert shop.metric()["lower"] == pytest.approx(0.3605, abs=1e-4)
-    assert "next: fix the errors behind 8 missing values" in run.text
+    assert "next: fix the errors in 8 conversations" in run.text
 
 
 @CONCURRENCY
