@@ -7,7 +7,7 @@ import functools
 import importlib
 import operator
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -18,7 +18,7 @@ from oloproof.messages.fold import Reply
 from oloproof.messages.own import read_beside_messages, understanding
 from oloproof.messages.parts import read_arguments, read_tools
 from oloproof.messages.read import is_message, read_message, role_of
-from oloproof.messages.records import Message, Part, ToolResult
+from oloproof.messages.records import Message, Part, ToolResult, calls_in, results_in
 from oloproof.messages.usage import usage_of
 from oloproof.model.codec import as_data, digest, snapshot
 from oloproof.model.conversation import ToolCall
@@ -55,6 +55,8 @@ class GraphReader:
         else:
             steps.add(("values", own_fields(reply)))
         (read,) = steps.finish()
+        # One message may be only the last of a run, so it does not show that no call was made.
+        read.calls_reported = not is_langchain_message(reply) or bool(calls_in(read.messages))
         beside = {key: item for key, item in (steps.state or {}).items() if key not in _OWN_KEYS}
         return read_beside_messages(read, beside)
 
@@ -321,13 +323,13 @@ class GraphSteps:
 
     def _with_runs(self, steps: dict[Any, Any], read: dict[Any, Message]) -> list[Message]:
         """The messages, with what is known of the tools that ran for a model or without one."""
-        requested = self.waited + [call for message in read.values() for call in message.calls]
+        requested = self.waited + calls_in(read.values())
         by_id = {call.id: call for call in requested}
         by_name: dict[str, collections.deque[ToolCall]] = collections.defaultdict(collections.deque)
         for asked in requested:
             if asked.id not in self.runs:  # A node may run it by its arguments, without its id.
                 by_name[asked.name].append(asked)
-        answered = {part.id for part in _results_in(read.values())}
+        answered = {part.id for part in results_in(read.values())}
         ordered = []
         outcomes = []
         for key, step in steps.items():
@@ -360,19 +362,19 @@ class GraphSteps:
 
     def unrun(self, reply: Reply) -> list[ToolCall]:
         """The calls of this turn and the one before that have no outcome."""
-        results = _results_in(reply.messages)
+        results = results_in(reply.messages)
         done = {result.id for result in results if result.status != "pending"}
-        calls = self.waited + [call for message in reply.messages for call in message.calls]
+        calls = self.waited + calls_in(reply.messages)
         unrun = {c.id: c for c in calls if c.id not in done and not c.has_result}
         return list(unrun.values())
 
     def _drop_output_tool(self, reply: Reply, class_name: str) -> None:
         """The model gave its structured response by calling a made-up tool, which is no action."""
         names = {class_name}
-        for result in _results_in(reply.messages):
+        for result in results_in(reply.messages):
             if str(result.result).startswith("Returning structured response"):
                 names.add(str(result.name))
-        calls = [call for message in reply.messages for call in message.calls]
+        calls = calls_in(reply.messages)
         was_watched = self._before is not None
         if was_watched and calls and calls[-1].arguments == reply.answer:
             names.add(calls[-1].name)
@@ -403,11 +405,6 @@ def _call_key(part: Part) -> Any:
     if isinstance(part, ToolCall):
         return digest([part.id, part.name, part.arguments])
     return digest([part.id, part.result]) if isinstance(part, ToolResult) else None
-
-
-def _results_in(messages: Iterable[Message]) -> list[ToolResult]:
-    parts = (part for message in messages for part in message.parts)
-    return [part for part in parts if isinstance(part, ToolResult)]
 
 
 def _calls_in_review(value: Any) -> list[Mapping[str, Any]]:

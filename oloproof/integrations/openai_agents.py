@@ -25,7 +25,7 @@ from oloproof.messages.fields import dumped, tool_result
 from oloproof.messages.fold import Reply
 from oloproof.messages.own import understanding
 from oloproof.messages.read import read_message
-from oloproof.messages.records import Message, ToolResult
+from oloproof.messages.records import Message, ToolResult, results_in
 from oloproof.messages.usage import usage_of
 from oloproof.messages.vendors import ResponseEvents
 from oloproof.model.codec import snapshot
@@ -124,8 +124,7 @@ def _read_items(items: list[Any]) -> list[Message]:
             ]
         messages.append(message)
     # A call stays listed as waiting in the run that goes on after the user's answer.
-    results = (part for one in messages for part in one.parts if isinstance(part, ToolResult))
-    answered = {result.id for result in results if result.status != "pending"}
+    answered = {result.id for result in results_in(messages) if result.status != "pending"}
     return [
         message
         for item, message in zip(items, messages, strict=True)
@@ -406,16 +405,12 @@ class _Watcher:
         if result is not None:
             # The hooks do not hear of a handoff's result, or of a call that was kept from running.
             outputs = [item for item in result.new_items if item.type.endswith("_output_item")]
-            rest = _results_in(_read_items(outputs) + _held_back(result))
+            rest = results_in(_read_items(outputs) + _held_back(result))
             messages.append(Message("tool", [one for one in rest if turn.is_news(one)]))
             turn.made -= {one.id for one in rest if one.status != "pending"}
         return Reply(
             messages, turn.usages, unseen_calls=turn.why_unseen(), cut_short=turn.cut_short
         )
-
-
-def _results_in(messages: list[Message]) -> list[ToolResult]:
-    return [part for one in messages for part in one.parts if isinstance(part, ToolResult)]
 
 
 @attrs.define

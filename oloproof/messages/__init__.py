@@ -26,7 +26,7 @@ from oloproof.messages.read import is_message, read_message, read_messages
 from oloproof.messages.records import Message, ToolResult, UnknownShape
 from oloproof.messages.streams import StreamReader
 from oloproof.messages.unread import holds_call, key_with_calls
-from oloproof.messages.usage import read_usage, total_usage
+from oloproof.messages.usage import read_usage
 from oloproof.messages.vendors import (
     is_vendor_event,
     raise_reported_error,
@@ -65,6 +65,5 @@ __all__ = [
     "read_usage",
     "read_vendor_response",
     "retrieval_of",
-    "total_usage",
     "with_calls_elsewhere",
 ]

@@ -15,6 +15,7 @@ from oloproof.messages.records import Message, Part, ToolResult, UnknownShape
 from oloproof.messages.unread import is_call_in_answer
 from oloproof.messages.usage import total_usage
 from oloproof.model.conversation import NO_RESULT, PARAGRAPH, ToolCall, Turn, user_side
+from oloproof.model.errors import Unavailable
 
 MODEL_FAILED = 'the model failed part of the way through (finish_reason "error")'
 
@@ -75,7 +76,9 @@ class Reply:
         return str(self.finish_reason).lower() == "error"
 
     def mapping(self) -> ReplyMapping:
-        """The reply as a session of the user's own would write it."""
+        """The reply as a session of the user's own would write it, unless the model failed."""
+        if self.failed:
+            raise Unavailable(MODEL_FAILED)
         fold = Fold(strict=False)
         fold.add(self)
         (turn,) = fold.turns

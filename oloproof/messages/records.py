@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -64,3 +65,12 @@ class Message:
     def without_text(self) -> Message:
         """Only the calls and results, for a message whose words never reached the user."""
         return Message(self.role, [part for part in self.parts if not isinstance(part, str)])
+
+
+def calls_in(messages: Iterable[Message]) -> list[ToolCall]:
+    return [call for message in messages for call in message.calls]
+
+
+def results_in(messages: Iterable[Message]) -> list[ToolResult]:
+    parts = (part for message in messages for part in message.parts)
+    return [part for part in parts if isinstance(part, ToolResult)]

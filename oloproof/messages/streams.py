@@ -12,7 +12,7 @@ import attrs
 from oloproof.messages.fields import dumped, is_model, own_fields, package_of
 from oloproof.messages.fold import Reply
 from oloproof.messages.own import plain_usage, read_own_calls, read_own_reply
-from oloproof.messages.records import Message, Part, ToolResult
+from oloproof.messages.records import Message, Part, ToolResult, calls_in
 from oloproof.messages.usage import read_usage
 from oloproof.messages.vendors import VENDOR_STREAMS, raise_reported_error, read_vendor_response
 from oloproof.model.codec import digest
@@ -364,9 +364,9 @@ def _usages(reply: Reply) -> list[dict[str, Any] | None]:
 
 def _holds(whole: Reply, streamed: Reply) -> bool:
     """Whether a whole result has all that the chunks before it said and called."""
-    called = {_content(call) for message in whole.messages for call in message.calls}
-    calls = (call for message in streamed.messages for call in message.calls)
-    return _says(whole, _text(streamed)) and all(_content(call) in called for call in calls)
+    called = set(map(_content, calls_in(whole.messages)))
+    has_calls = called.issuperset(map(_content, calls_in(streamed.messages)))
+    return has_calls and _says(whole, _text(streamed))
 
 
 def _text(reply: Reply) -> str:

@@ -21,7 +21,6 @@ from oloproof.messages.own import (
     understanding,
 )
 from oloproof.messages.read import is_message, read_messages
-from oloproof.messages.records import Message
 from oloproof.messages.streams import REPLY_KEYS, StreamReader
 from oloproof.messages.vendors import is_vendor_response, read_vendor_response
 from oloproof.model.codec import as_data
@@ -88,7 +87,12 @@ class ResponseReader:
         return is_vendor_response(_json_or_none(reply))
 
     def read(self, reply: Any) -> Reply | None:
-        return read_vendor_response(dumped(reply))
+        data = dumped(reply)
+        read = read_vendor_response(data)
+        # One message may be only the last of a run, so it does not show that no call was made.
+        if read is not None and "role" in data and "usage" not in data:
+            read.calls_reported = data.get("tool_calls") == [] or bool(read.messages[0].calls)
+        return read
 
 
 class Receiver:
@@ -121,29 +125,38 @@ class Receiver:
         value = self._drained(value, as_output=True)
         with understanding(self._place):
             fields = own_fields(value)
-            if isinstance(value, _PLAIN):
-                return as_data(value)
-            if (reply := self.claimed(value, plugins_only=_is_own(value))) is not None:
+            if (reply := self.claimed(value, as_data_too=False)) is not None:
                 return as_data(reply.mapping())
             if fields is None or "answer" not in fields:
                 return as_data(self._unwrapped(value))
             return as_data(self._with_answer(_declared(value, fields)))
 
-    def claimed(self, value: Any, *, plugins_only: bool = False) -> Reply | None:
-        """The reply, if a reader claims the value. A mapping with `answer` is the last resort."""
+    def claimed(self, value: Any, *, as_data_too: bool = True) -> Reply | None:
+        """The reply, if a reader claims the value. A mapping with `answer` is the last resort.
+
+        An answer or an output may be the application's own data, however much it looks like a
+        message. Without `as_data_too`, our readers leave such data alone.
+        """
+        if value is None or type(value) is str:
+            return None
         if isinstance(value, Reply | ReplyMapping):
             return value if isinstance(value, Reply) else None
         if (plugin := self.plugin_for(value)) is not None:
             place = f"{self._place}: what {type(plugin).__name__}.read() gave"
             read = _by_plugin(plugin, "read", value)
             return Receiver(place, self._wait, (), self.asked).reply(read)
-        reader = None if plugins_only else _only(self._claimants(value), value)
+        if not as_data_too and _is_own(value):
+            return None
+        reader = _only(self._claimants(value), value)
         return None if reader is None else reader.read(value)
 
     def plugin_for(self, value: Any) -> ReplyReader | None:
         """The plugin's reader that claims a value, which no other reader may then claim."""
-        plugins = [one for one in self._plugins if _by_plugin(one, "claims", value)]
+        plugins = self._plugins_claiming(value)
         return _only(plugins + self._claimants(value), value) if plugins else None
+
+    def _plugins_claiming(self, value: Any) -> list[ReplyReader]:
+        return [reader for reader in self._plugins if _by_plugin(reader, "claims", value)]
 
     def _claimants(self, value: Any) -> list[ReplyReader]:
         if type(value) is dict and "answer" in value:
@@ -158,12 +171,10 @@ class Receiver:
         return [reader for reader in ours if reader.claims(value)]
 
     def _reply(self, value: Any) -> Reply:
-        if value is None or type(value) is str:
-            return _text_reply(value)
         if (reply := self.claimed(value)) is not None:
             return reply
-        if isinstance(value, str):
-            return _text_reply(str(value))
+        if isinstance(value, str | None):
+            return read_own_reply({"answer": None if value is None else str(value)})
         fields = own_fields(value)
         if fields is not None and "answer" in fields:
             return self._own_reply(value if isinstance(value, ReplyMapping) else fields)
@@ -186,19 +197,13 @@ class Receiver:
         if isinstance(fields, ReplyMapping):
             return fields
         answer = fields["answer"]
-        inner = (
-            None
-            if isinstance(answer, _PLAIN)
-            else self.claimed(answer, plugins_only=_is_own(answer))
-        )
         reply: dict[str, Any]
-        if inner is not None:
+        if (inner := self.claimed(answer, as_data_too=False)) is not None:
             reply = inner.mapping()
         elif langgraph.is_state(fields):
             # A graph's state may have an answer beside its messages, whose calls must not be lost.
-            reply = (
-                langgraph.GraphReader(self.asked).read({"messages": fields["messages"]}).mapping()
-            )
+            state = {"messages": fields["messages"]}
+            reply = langgraph.GraphReader(self.asked).read(state).mapping()
             reply["answer"] = self._unwrapped(answer)
         else:
             reply = {"answer": self._unwrapped(answer)}
@@ -217,7 +222,7 @@ class Receiver:
             return [self._unwrapped(item) for item in value]
         if langgraph.is_langchain_message(value) and value.type not in ("ai", "AIMessageChunk"):
             return value.content
-        if (reply := self.claimed(value, plugins_only=_is_own(value))) is not None:
+        if (reply := self.claimed(value, as_data_too=False)) is not None:
             return reply.mapping()["answer"]
         fields = own_fields(value)
         if fields is None:
@@ -235,9 +240,7 @@ class Receiver:
     def _drained(self, value: Any, *, as_output: bool = False) -> Any:
         """The value, with a stream read to its end, also one that is a mapping's answer."""
         stream = value.get("answer") if type(value) is dict else value
-        if not _is_stream(stream) or any(
-            _by_plugin(one, "claims", stream) for one in self._plugins
-        ):
+        if not _is_stream(stream) or self._plugins_claiming(stream):
             return value
         reader = _AnyStream(self, self._place)
         try:
@@ -256,11 +259,6 @@ class Receiver:
             return reply.mapping()["answer"] if as_output and reader.only_text else reply
         # The rest is read last, since the stream may fill in a list of calls or a usage.
         return {key: item for key, item in value.items() if item is not None} | {"answer": reply}
-
-
-def _text_reply(text: str | None) -> Reply:
-    """A string says nothing of the calls that led to it."""
-    return Reply([] if text is None else [Message("assistant", [text])], [], calls_reported=False)
 
 
 def _only(claimants: Sequence[ReplyReader], value: Any) -> ReplyReader | None:

@@ -1,6 +1,7 @@
 """Plugins read further kinds of reply, by the protocol that our own readers have."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 
@@ -80,6 +81,8 @@ def test_two_claims_and_a_readers_own_faults_stop_the_run(reply, readers, proble
         ({"answer": "Hi.", "tool_calls": []}, True),
         (iter(["Hi.", {"tool_calls": []}]), True),
         ({"answer": iter(["Hi."]), "tool_calls": []}, True),
+        (SAID, False),
+        (SimpleNamespace(type="ai", content="Hi.", additional_kwargs={}), False),
         ([SAID], True),
         ({"choices": [{"message": SAID}]}, True),
     ],

@@ -433,3 +433,8 @@ def test_what_stands_beside_a_stream_leaves_its_order_and_its_first_token():
     turn = turn_for({"answer": iter(["One.", {"tool_calls": [PAY]}, "\n\nTwo."]), "mood": "calm"})
     assert list(turn.in_order()) == [([], "One."), ([PAY], "Two.")]
     assert (turn.first_token is not None, turn.extra) == (True, {"mood": "calm"})
+
+
+def test_a_model_that_failed_part_of_the_way_gives_no_output():
+    with pytest.raises(Unavailable, match='finish_reason "error"'):
+        output_for(iter([delta("error", content="Refunded")]))
