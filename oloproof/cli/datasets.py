@@ -165,7 +165,7 @@ def dataset(
             f"{count(census['tool_calls'], 'tool call')}): score them with recorded=True"
         )
     if census["calls_unknown"]:
-        say(f"{census['calls_unknown']:,} do not show whether tools were called")
+        say(f"{census['calls_unknown']:,} with no record of whether tools were called")
     say(f"{census['with_reference']:,} with a reference (expected)")
     first = f", first {_SHOWN}" if len(found.left_out) > _SHOWN else ""
     say(f"{count(len(found.left_out), 'row')} left out{first}")

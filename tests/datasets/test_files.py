@@ -278,6 +278,20 @@ def test_the_limit_on_a_file_holds_after_decompression(tmp_path, monkeypatch):
             read_dataset(path)
 
 
+def test_a_long_row_is_refused_before_a_library_unpacks_it(tmp_path, monkeypatch):
+    rows = [["conversation_id", "user"], [1, *["x" * 100] * 9000]]
+    paths = [
+        workbook(tmp_path / "a.xlsx", s=rows),
+        parquet(tmp_path / "a.parquet", [{"input": [1] * 9000}]),
+    ]
+    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 50_000)
+    monkeypatch.delattr(openpyxl, "load_workbook")
+    monkeypatch.delattr("oloproof.datasets.frames._row")
+    for path in paths:
+        with pytest.raises(DatasetError, match="the limit is 50,000"):
+            read_dataset(path)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
