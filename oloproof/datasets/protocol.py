@@ -142,7 +142,7 @@ class RowFormat:
 def listed_rows(row: dict[str, Any]) -> list[Any] | None:
     """The rows in an object that only lists them, such as a page of an API's results."""
     names = _names(tuple(row))
-    if names.isdisjoint((*_LISTS, "eval_cases", "traces")):
+    if names.isdisjoint((*_LISTS, "eval_cases", "traces")) or "input" in names or "turns" in names:
         return None
     lists = {spelling(key): value for key, value in row.items() if isinstance(value, list)}
     if "eval_cases" in lists:  # An eval set of Google ADK's.

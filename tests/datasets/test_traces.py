@@ -393,6 +393,14 @@ def test_a_call_that_was_not_captured_keeps_tool_checks_from_passing():
     assert "content capture was off" in turn.extra["unseen_calls"]
 
 
+@pytest.mark.parametrize(
+    "lost", [trace(2, None, "Refunded."), trace(2, None, None, session=None, state="ERROR")]
+)
+def test_an_answer_or_an_error_with_no_question_is_not_passed_over(lost):
+    with pytest.raises(DatasetError, match=r"row 2: .*no user message, but has an"):
+        read_dataset([trace(1, "a", "A"), lost])
+
+
 def test_a_tool_that_ran_in_no_conversation_is_not_passed_over():
     loose = traced(step(5, "TOOL", {"n": 1}, "ok", name="refund"), session=None)
     with pytest.raises(DatasetError, match=r'row 2: .*no user message, but runs "refund"'):

@@ -89,8 +89,11 @@ def _without_conversation(spans: list[Span], called: set[str]) -> LeftOut | Refu
     """Leave out other traffic, such as a health check. Refuse what may be the assistant's work."""
     why = f"trace {spans[0].trace_id} has no user message"
     for span in spans:
-        if span.gap or span.kind is Kind.MODEL:
-            return Refusal(span.where, Unclear(f"{why}: {span.gap or 'a model was called in it'}"))
+        if span.gap:
+            return Refusal(span.where, Unclear(f"{why}: {span.gap}"))
+        if span.kind is Kind.MODEL or (span.kind is Kind.OTHER and (span.outputs or span.error)):
+            what = "an error" if span.error else "an answer or a model call"
+            return Refusal(span.where, Unclear(f"{why}, but has {what}; record its input too"))
         if span.tool is not None and span.tool not in called:
             advice = "export the whole turn, and give its spans a session id"
             return Refusal(span.where, Unclear(f'{why}, but runs "{span.tool}"; {advice}'))
