@@ -377,6 +377,9 @@ def following_advice(draws):
             (second,) = simulation.decide(rule, basis)
             labels = len(set(simulation.labels)) - known
             followed.append((second.state != UNDECIDED, labels, first.more_cases or 0))
-        settled, labels, cases = zip(*followed or [(0, 0, 0)], strict=True)
+        if not followed:
+            yield name, undecided, 0, "", "", ""
+            continue
+        settled, labels, cases = zip(*followed, strict=True)
         medians = (f"{statistics.median(work):.0f}" for work in (labels, cases))
         yield name, undecided, len(followed), f"{statistics.mean(settled):.2f}", *medians

@@ -68,7 +68,8 @@ class JudgedAdvice:
         own = verdict(self._rule, (interval.lower, interval.upper))[0]
         found = self._forecaster.smallest(self._audits())
         commands = self._commands(self._first_size(found))
-        if own is State.FAIL:
+        # Older labels may show that the judge is harsh, and that people would pass the rule.
+        if own is State.FAIL and not (found and found.state is State.PASS):
             words = improve("it fails at the judge's word", self._run_id)
             return Step(f"{words}\nor, if you doubt the judge, audit this run:{commands}")
         step = Step(f"label about {self._first_size(found):,} of these transcripts:{commands}")

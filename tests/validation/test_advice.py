@@ -98,6 +98,13 @@ def test_by_default_both_ways_on_are_named_and_the_labels_asked_for_are_enough()
     assert decision(run, labels, {"min": 0.9}, judge_errors=None).state == "PASS"
 
 
+def test_a_judge_that_is_known_to_be_harsh_sends_nobody_to_fix_the_system():
+    run = built(passing(810, 1000))
+    assert decision(run, [], {"min": 0.85}, judge_errors=None).advice.startswith("improve")
+    found = decision(run, [record(HARSH)], {"min": 0.85}, judge_errors=None)
+    assert found.advice.startswith("label about")
+
+
 def test_a_run_too_small_for_any_audit_is_told_to_grow():
     found = decision(built([True] * 25), [], {"min": 0.9}, judge_errors=None)
     assert (found.more_cases >= 11, "labels on that run" in found.advice) == (True, True)
