@@ -244,6 +244,8 @@ def test_resuming_keeps_a_failed_teardown():
 def test_a_misspelt_option_is_named():
     with pytest.raises(OloproofError, match='no argument "repeat"; did you mean "repeats"'):
         run(Echo, repeat=2)
+    with pytest.raises(OloproofError, match="store is the folder"):
+        run(Echo, store=False)
 
 
 def test_comparing_stores_two_runs_and_checks_the_policy_first():
