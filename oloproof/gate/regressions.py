@@ -243,7 +243,7 @@ def found_in_replays(series: Series, arm: Arm, planned: list[Row]) -> list[Row]:
     A case is played again because it failed. So what only repeats its planned trials is left out,
     or the count would depend on how many replays the run allows.
     """
-    found = []
+    found: list[Row] = []
     trials = by_case(planned) if arm.replays else {}
     for replay in arm.replays:
         rows = trials[replay.trial.case_id]
@@ -252,7 +252,7 @@ def found_in_replays(series: Series, arm: Arm, planned: list[Row]) -> list[Row]:
         if 0.0 in known:
             continue
         cells = cells_of(arm.suite, series, case, replay.trial)
-        new = [cell for cell in cells if cell == 0.0]
+        new: list[Cell] = [cell for cell in cells if cell == 0.0]
         if not any(isinstance(cell, Unknown) for cell in known):
             new += [cell for cell in cells if isinstance(cell, Unknown)]
         if new:
