@@ -123,7 +123,7 @@ class _Calls:
         self._by_id: dict[str | None, list[_Slot]] = {}
         self._open: dict[Any, collections.deque[_Slot]] = {}
         self._recent: list[_Slot] = []
-        self._asked_about: list[_Slot] = []
+        self._asked_about: set[_Slot] = set()
         """The calls that were pending when this turn began, and have not been heard of since."""
         self._approval: bool | None = None
 
@@ -138,7 +138,7 @@ class _Calls:
         if not self._recent:
             return
         self._recent = self.pending
-        self._asked_about = list(self._recent)
+        self._asked_about = set(self._recent)
         self._open = {}
         for slot in self._recent:
             self._wait_for_result(slot)
@@ -153,10 +153,10 @@ class _Calls:
         """A pending call of which nothing more was heard went as the user said. A text denies."""
         for slot in self._asked_about:
             self._set(slot, status="ok" if self._approval else "denied", waited=True)
-        self._asked_about = []
+        self._asked_about = set()
 
     def is_pending(self, call: ToolCall) -> bool:
-        return call.id is not None and any(one.call.id == call.id for one in self._asked_about)
+        return not self._asked_about.isdisjoint(self._by_id.get(call.id, ())[-1:])
 
     def is_known(self, call: ToolCall) -> bool:
         return call.id is not None and call.id in self._by_id
@@ -176,7 +176,10 @@ class _Calls:
         return slot
 
     def _listed_before(self, call: ToolCall) -> _Slot | None:
-        for slot in self._asked_about:
+        key = ("id", call.id) if self.is_known(call) else ("name", call.name)
+        for slot in self._open.get(key, ()) if self._asked_about else ():
+            if slot not in self._asked_about:
+                continue
             known = slot.call
             has_other_id = None not in (call.id, known.id) and call.id != known.id
             has_same_arguments = call.arguments in (known.arguments, {})

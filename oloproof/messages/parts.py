@@ -413,9 +413,9 @@ def _read_tool(definition: Any) -> dict[str, Any] | None:
     if not isinstance(name := fields.get("name"), str):
         return None
     schema = embedded_json(take(fields, "parameters", "input_schema", "parameters_json_schema"))
+    if isinstance(schema, dict) and schema.keys() == {"json"}:  # Bedrock's.
+        schema = schema["json"]
     if not isinstance(schema, dict):
         return {name: None}
-    if schema.keys() == {"json"}:  # Bedrock's.
-        schema = schema["json"]
     about = {"description": fields["description"]} if fields.get("description") else {}
     return {name: schema | about}

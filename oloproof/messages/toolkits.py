@@ -10,8 +10,8 @@ from typing import Any
 
 import attrs
 
-from oloproof.messages.fields import as_list, fields_of, take
-from oloproof.messages.parts import read_arguments, read_parts, read_status
+from oloproof.messages.fields import as_list, fields_of, take, take_id
+from oloproof.messages.parts import read_arguments, read_call, read_parts, read_status
 from oloproof.messages.records import Message, Part, ToolResult, UnknownShape
 from oloproof.messages.unread import check_rest
 from oloproof.messages.usage import usage_of
@@ -98,7 +98,7 @@ def _pydantic_content(item: Any) -> Any:
 def _pydantic_response(step: dict[str, Any], is_last: bool) -> Message:
     message = Message("assistant", [], usage_of(step.get("usage"), step.get("model_name")))
     is_whole = step.get("state") not in ("incomplete", "interrupted")
-    message.finish_reason = step.get("finish_reason") if is_whole else "incomplete"
+    message.finish_reason = take_id({**step}, "finish_reason") if is_whole else "incomplete"
     for part in step["parts"]:
         kind = part["part_kind"]
         if kind == "text":
@@ -106,11 +106,9 @@ def _pydantic_response(step: dict[str, Any], is_last: bool) -> Message:
         elif kind == "tool-call" and _is_output(part):
             message.structured = read_arguments(part.get("args"))
         elif kind in ("tool-call", "builtin-tool-call"):
-            arguments = read_arguments(part.get("args"))
             # A log has a return for every call that ran, so one at its very end still waits.
             status: CallStatus = "pending" if is_last and kind == "tool-call" else "ok"
-            call = ToolCall(part["tool_name"], arguments, part.get("tool_call_id"), status)
-            message.parts.append(call)
+            message.parts.append(_call(part, part["tool_name"], status))
         elif kind == "builtin-tool-return":
             message.parts.append(_pydantic_result(part))
         elif kind == "speech":
@@ -124,8 +122,19 @@ def _pydantic_response(step: dict[str, Any], is_last: bool) -> Message:
 
 def _pydantic_result(part: dict[str, Any]) -> ToolResult:
     outcome = "retried" if part["part_kind"] == "retry-prompt" else part.get("outcome")
-    status = read_status(outcome or "success")
-    return ToolResult(part.get("content"), part.get("tool_call_id"), part["tool_name"], status)
+    return _result(part, part.get("content"), read_status(str(outcome or "success")))
+
+
+def _call(part: dict[str, Any], name: Any, status: CallStatus = "ok") -> ToolCall:
+    """A call out of a part of either toolkit. The part's other keys are the toolkit's own notes."""
+    arguments = take(fields_of(part), "args", "input", "raw_input")
+    call = read_call({"name": name, "arguments": arguments, "id": part.get("tool_call_id")})
+    return attrs.evolve(call, status=status)
+
+
+def _result(part: dict[str, Any], result: Any, status: CallStatus) -> ToolResult:
+    fields = {**part}
+    return ToolResult(result, take_id(fields, "tool_call_id"), take_id(fields, "tool_name"), status)
 
 
 def is_vercel_message(item: Any) -> bool:
@@ -141,7 +150,7 @@ def is_vercel_message(item: Any) -> bool:
 def read_vercel_message(item: dict[str, Any]) -> list[Message]:
     """A `UIMessage` or a `ModelMessage`, cut in two at each approval that it records."""
     fields = fields_of(item)
-    role = fields.pop("role")
+    role = fields.pop("role", None)
     if role not in ("user", "assistant", "system", "tool"):
         raise UnknownShape(f'unknown role "{role!s:.40}"')
     # Version 4 has the text and the calls a second time, beside the parts.
@@ -162,7 +171,7 @@ def read_vercel_message(item: dict[str, Any]) -> list[Message]:
         if kind == "tool-approval-response":
             messages += [Message("user", [], approval=part.get("approved") is True)]
             messages += [Message(role, [])]
-        elif isinstance(approved := (part.get("approval") or {}).get("approved"), bool):
+        elif isinstance(approved := _users_answer(part), bool):
             call = _vercel_call(part)
             messages[-1].parts.append(ToolCall(call.name, call.arguments, call.id, "pending"))
             answered = answered or [Message("user", [], approval=approved), Message(role, [])]
@@ -173,11 +182,16 @@ def read_vercel_message(item: dict[str, Any]) -> list[Message]:
     return messages + answered
 
 
+def _users_answer(part: dict[str, Any]) -> Any:
+    approval = part.get("approval")
+    return approval.get("approved") if isinstance(approval, dict) else None
+
+
 def _vercel_part(part: dict[str, Any], kind: str) -> list[Part]:
     if kind.startswith(_VERCEL_UNSAID):
         return []
     if kind == "tool-approval-request":
-        return [ToolResult(id=part.get("tool_call_id"), status="pending")]
+        return [_result(part, NO_RESULT, "pending")]
     if kind == "tool-result" and "state" not in part:
         return [_vercel_result(part)]
     if kind.startswith(("tool-", "dynamic-tool")):
@@ -189,9 +203,7 @@ def _vercel_call(part: dict[str, Any]) -> ToolCall:
     """A call, which in a `UIMessage` also has its state and its result."""
     if isinstance(part.get("tool_invocation"), dict):
         part = fields_of(part["tool_invocation"])
-    name = part.get("tool_name") or str(part.get("type")).removeprefix("tool-")
-    arguments = read_arguments(take(part, "input", "args", "raw_input"))
-    call = ToolCall(name, arguments, part.get("tool_call_id"))
+    call = _call(part, part.get("tool_name") or str(part.get("type")).removeprefix("tool-"))
     match part.get("state"):
         case "output-available" | "result":
             return attrs.evolve(call, result=take(part, "output", "result"))
@@ -210,4 +222,4 @@ def _vercel_result(part: dict[str, Any]) -> ToolResult:
     if isinstance(output, dict) and str(output.get("type")) in _VERCEL_OUTPUTS:
         status = _VERCEL_OUTPUTS[output["type"]]
         output = output.get("value", output.get("reason"))
-    return ToolResult(output, part.get("tool_call_id"), part.get("tool_name"), status)
+    return _result(part, output, status)

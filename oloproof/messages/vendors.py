@@ -119,9 +119,10 @@ def _stop_reason(data: dict[str, Any]) -> str | None:
     if data.get("status") == "failed":
         return "error"
     if data.get("status") == "incomplete":
-        return str((data.get("incomplete_details") or {}).get("reason") or "incomplete")
-    candidate = (data.get("candidates") or [{}])[0]
-    reason = fields_of(_first_choice(data) or candidate).get("finish_reason")
+        details = data.get("incomplete_details")
+        return str((isinstance(details, dict) and details.get("reason")) or "incomplete")
+    choice = _first_choice(data) or _first_choice({"choices": data.get("candidates")})
+    reason = fields_of(choice).get("finish_reason")
     reason = reason or data.get("stop_reason") or data.get("stopReason")
     return None if reason is None else str(reason)
 

@@ -384,3 +384,25 @@ def test_a_native_row_that_we_wrote(tmp_path):
         for case in read
     ]
     check(tmp_path, None, rows)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_damaged_log_is_read_or_refused_and_never_a_traceback(form):
+    def places(data):
+        keys = data if isinstance(data, dict) else range(len(data))
+        for key in keys:
+            yield data, key
+            if isinstance(data[key], dict | list):
+                yield from places(data[key])
+
+    draw = random.Random(0)
+    refusals = 0
+    for _ in range(60):
+        damaged = json.loads(json.dumps(log(form, ALL[1])))
+        holder, key = draw.choice(list(places(damaged)))
+        holder[key] = draw.choice([None, 1, "x", [], {}, [1], {"a": 1}])
+        try:
+            oloproof.read_dataset([{"messages": damaged}])
+        except oloproof.OloproofError:
+            refusals += 1
+    assert refusals > 10
