@@ -88,6 +88,24 @@ def test_parallel_calls_interrupts_and_streams_give_each_call_once(path):
     assert second.answer == f"ANSWER to {QUESTIONS[1]}"
 
 
+@pytest.mark.parametrize("tracer", ["mlflow", "openinference", "otel"])
+def test_calls_that_were_interrupted_and_never_resumed_are_pending(tracer):
+    export = json.loads(
+        gzip.decompress((HERE / f"harder/{tracer}-lg_interrupt-none.json.gz").read_bytes())
+    )
+    if tracer == "mlflow":
+        export = [trace for trace in export if "GraphInterrupt" in json.dumps(trace)]
+    else:
+        (batch,) = (
+            export["resourceSpans"] if isinstance(export, dict) else export[0]["resourceSpans"]
+        )
+        spans = [span for scope in batch["scopeSpans"] for span in scope["spans"]]
+        (paused,) = {span["traceId"] for span in spans if "GraphInterrupt" in json.dumps(span)}
+        export = [span for span in spans if span["traceId"] == paused]
+    (turn,) = read_dataset(export)[0].recording.conversation.turns
+    assert [call.status for call in turn.calls] == ["pending", "pending"]
+
+
 @pytest.mark.skipif("OLOPROOF_TEST_TRACING" not in os.environ, reason="see this file's docstring")
 @pytest.mark.parametrize("tracer", ["mlflow", "openinference", "otel"])
 @pytest.mark.parametrize("family", ["openai", "anthropic", "langchain", "agents"])

@@ -170,14 +170,15 @@ def _span(span: dict[str, Any], resource: dict[str, Any], where: str) -> Span:
 
 
 def _error(span: dict[str, Any], found: dict[str, Any]) -> str | None:
+    """What went wrong. A pause is given too, even where the span's status is OK."""
+    kind = str(first(found, "exception.type", "error.type"))
+    if is_no_failure(kind):
+        return kind
     status = span.get("status")
     status = status if isinstance(status, dict) else {"code": status or span.get("status_code")}
     code = str(first(status, "code", "status_code")).upper()
     if code != "2" and not code.endswith("ERROR") and "error.type" not in found:
         return None
-    kind = str(first(found, "exception.type", "error.type"))
-    if is_no_failure(kind):
-        return kind
     why = first(status, "message", "description")
     return str(why or first(found, "exception.message", "error.type") or "error")
 

@@ -15,7 +15,7 @@ from oloproof.datasets.traces.requests import Request, find_requests
 from oloproof.datasets.traces.spans import Kind, Span, Unclear
 from oloproof.datasets.traces.turns import TracedTurn, instructions_in, reply_of, tools_in
 from oloproof.messages import Fold, Message, ToolResult, as_history, read_dialogue
-from oloproof.model.conversation import PARAGRAPH, user_side
+from oloproof.model.conversation import PARAGRAPH
 
 
 class TraceFormat:
@@ -296,8 +296,11 @@ def _native_row(name: str, traced: list[TracedTurn], traces_tools: bool) -> Nati
         turn.spans.sort(key=lambda span: (span.start, span.id))
         try:
             reply = reply_of(turn, retrieves=retrieves, traces_tools=traces_tools)
-            said = turn.asked if turn.approval is None else {"approve": turn.approval}
-            fold.add(reply, **user_side(said), latency=turn.latency)
+            if turn.approval is None:
+                fold.add(reply, asked=turn.asked, latency=turn.latency)
+            else:
+                fold.add_logged_approval(reply, turn.approval)
+                fold.turns[-1] = attrs.evolve(fold.turns[-1], latency=turn.latency)
         except Unclear as unclear:
             # Without that turn, the others would be a conversation that nobody had.
             return Refusal(turn.requests[0].span.where, Unclear(f"session {name}: {unclear}"))
