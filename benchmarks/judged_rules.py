@@ -18,8 +18,7 @@ from oloproof.gate.pairing import within_run
 from oloproof.gate.policy import load_policy
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
-from oloproof.model.followups import Preference
-from oloproof.model.run import Run, RunInfo, Status, Suite
+from oloproof.model.run import Preference, Run, RunInfo, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Label, Validation
 

@@ -14,8 +14,7 @@ from oloproof.gate.policy import load_policy
 from oloproof.gate.stopping import EarlyStop, plan_stopping, play_order
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
-from oloproof.model.followups import Replay
-from oloproof.model.run import Arm, RunInfo, Status, Suite
+from oloproof.model.run import Arm, Replay, RunInfo, Status, Suite
 from oloproof.model.spec import BODY, EvaluatorSpec
 from oloproof.model.validation import LabelPattern, Validation
 

@@ -11,7 +11,7 @@ import click
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, say, say_json, store_option
 from oloproof.cli.gates import ReportingCommand
-from oloproof.engine.masked import check_gateable
+from oloproof.engine.results import check_gateable
 from oloproof.gate.policy import Policy
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.history import FlakyCase, History, Point, Trend

@@ -24,7 +24,7 @@ from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.words import count
 from oloproof.reports.agreement import agreement_lines
 from oloproof.reports.files import write_new
-from oloproof.reports.sheet import sheet
+from oloproof.reports.tables import sheet
 from oloproof.reports.wording import judge_id, printable, rate
 from oloproof.store.project import Project
 

@@ -30,9 +30,9 @@ from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Usage
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker, mask_keys
+from oloproof.store.labels import read_validations
 from oloproof.store.project import Project, StoredRun
 from oloproof.store.revision import read_revision
-from oloproof.store.validations import read_validations
 
 if TYPE_CHECKING:
     from oloproof.gate.stopping import EarlyStop

@@ -105,7 +105,7 @@ class RunRequest:
             return kept and attrs.evolve(kept, reached={})
         if self.policy is None or not self.stops_early:
             return None
-        from oloproof.gate.play_order import plan_stopping
+        from oloproof.gate.stopping import plan_stopping
 
         return plan_stopping(self.policy, suites, self.seed if seed is None else seed)
 
@@ -113,7 +113,7 @@ class RunRequest:
         """A suite's planned trials, in the order in which they are played."""
         if (stopping := self.stopping([suite])) is None:
             return suite.cases
-        from oloproof.gate.play_order import play_order
+        from oloproof.gate.stopping import play_order
 
         return [case for unit in play_order(suite, stopping) for case in unit]
 

@@ -20,9 +20,8 @@ from oloproof.metrics.values import (
     unit_of,
 )
 from oloproof.model.case import Case, Judgment, Recording, TrialKey
-from oloproof.model.followups import Preference
 from oloproof.model.result import Preferences
-from oloproof.model.run import Arm
+from oloproof.model.run import Arm, Preference
 
 _LACKING = "the candidate has no such case or trial"
 _EDITED = "its input was edited since the baseline"

@@ -14,9 +14,8 @@ import attrs
 from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.conversation import user_side
 from oloproof.model.failures import Divergence, FailureGroup, FailureKind
-from oloproof.model.followups import Shrunk
 from oloproof.model.result import Result
-from oloproof.model.run import Arm
+from oloproof.model.run import Arm, Shrunk
 from oloproof.model.words import count, some
 from oloproof.reports import wording
 from oloproof.reports.wording import one_line

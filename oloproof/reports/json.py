@@ -8,9 +8,8 @@ from typing import Any
 import attrs
 
 from oloproof.model.failures import FailureGroup
-from oloproof.model.followups import Shrunk
 from oloproof.model.result import Decision, Gate, Metric, Result
-from oloproof.model.run import Arm
+from oloproof.model.run import Arm, Shrunk
 from oloproof.privacy import redacted
 from oloproof.reports.causes import shrunk_scripts
 from oloproof.reports.scoreboard import compared_arms

@@ -20,8 +20,15 @@ import attrs
 import numpy as np
 from scipy import special
 
-from oloproof.stats.intervals import ACCURACY, chance_positive, dirichlet
-from oloproof.stats.sample import Floats, Sample, Side, sides
+from oloproof.stats.intervals import (
+    ACCURACY,
+    Floats,
+    Sample,
+    Side,
+    chance_positive,
+    dirichlet,
+    sides,
+)
 
 Bounds = tuple[float, float]
 

@@ -15,8 +15,8 @@ from oloproof.model.result import Result
 from oloproof.model.run import Arm, Run, RunInfo, Status, Suite
 from oloproof.model.words import count, some, suggest
 from oloproof.store.bundles import bundle_at, read_bundle
+from oloproof.store.labels import FOLDER
 from oloproof.store.runs import FILE_NAME, RunStore
-from oloproof.store.validations import FOLDER
 
 STORE = ".oloproof"
 _ROOT_MARKS = (

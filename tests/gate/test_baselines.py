@@ -10,8 +10,8 @@ from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import reevaluations_needed
 from oloproof.model.case import Case, Judgment, Recording
 from oloproof.model.errors import SetupError
-from oloproof.model.followups import Preference, Reevaluation
 from oloproof.model.result import Preferences
+from oloproof.model.run import Preference, Reevaluation
 from oloproof.model.spec import UNREPORTED, EvaluatorSpec
 
 OPEN = "INSUFFICIENT_EVIDENCE"

@@ -4,7 +4,7 @@ from staged import SPEC, arm_of, beside, gate, pair, policy_of
 
 from oloproof.advice.before_run import hopeless_rules
 from oloproof.model.case import Judgment
-from oloproof.model.followups import Reevaluation
+from oloproof.model.run import Reevaluation
 
 
 def warnings(policy, arms, stored=None):

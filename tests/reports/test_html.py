@@ -11,8 +11,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 from oloproof.diagnosis.tracking import history_of
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import Conversation, ToolCall, Turn, user_side
-from oloproof.model.followups import Shrunk
-from oloproof.model.run import Revision
+from oloproof.model.run import Revision, Shrunk
 from oloproof.model.validation import Adjusted
 from oloproof.reports.files import write_report
 from oloproof.reports.html import history_html

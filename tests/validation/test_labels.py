@@ -13,7 +13,7 @@ from judged import AGREEING, judge, row, run, truth
 import oloproof
 from oloproof.model.answers import read_answer
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.reports.sheet import sheet
+from oloproof.reports.tables import sheet
 
 EXPORT = "labels export latest --criterion good --sample 24 --out l.csv"
 IMPORT = "labels import l.csv --by model"

@@ -12,9 +12,8 @@ from typing import Any
 from urllib.parse import urlencode
 
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
-from oloproof.model.followups import Preference
 from oloproof.model.result import Comparison, Decision, Result, State
-from oloproof.model.run import Arm
+from oloproof.model.run import Arm, Preference
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.reports import causes, wording
 from oloproof.reports.html.conversation import Data, conversation_data, filled, verdict_data

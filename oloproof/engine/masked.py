@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.engine.results import check_gateable

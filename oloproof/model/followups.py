@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.model.run import Fault, Preference, Reevaluation, Replay, Shrunk

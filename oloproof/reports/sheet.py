@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.reports.tables import sheet

@@ -1,2 +1,0 @@
-# MOVED
-from oloproof.store.labels import FOLDER, read_validations
