@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import click
 
-from oloproof.cli import datasets, failures, gates, history, inspect, judges, runs, start
+from oloproof.cli import datasets, failures, gates, history, inspect, judges, pin, runs, start
 from oloproof.cli.console import Privacy
 from oloproof.model.errors import OloproofError, SetupError
 
@@ -30,7 +30,7 @@ __all__ = ["main"]
         gates.plan,
         gates.report,
         failures.failures,
-        failures.pin,
+        pin.pin,
         history.history,
         judges.review,
         judges.labels,
@@ -39,10 +39,11 @@ __all__ = ["main"]
 )
 @click.version_option(package_name="pytest-oloproof")
 def _oloproof() -> None:
-    """Read, compare and gate the runs that pytest and the SDK stored, and validate judges.
+    """Write cases, read and gate the runs that pytest and the SDK stored, and validate judges.
 
     RUN is a run's id, the start of one, latest, latest~1 or an exported bundle. Add :SYSTEM to
-    choose one system of a run. No command calls your application or a model.
+    choose one system of a run. No command calls your application, and one calls a model only
+    if you give it --model.
     """
 
 
