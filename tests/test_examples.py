@@ -144,6 +144,16 @@ def test_the_agents_bug_passes_the_rate_and_fails_pass_k(example):
     assert gate(example, "agent", fixed, AGENT="fixed")[0] == 0
 
 
+def test_the_pull_request_recipe_allows_the_agent_unchanged_and_blocks_its_bug(example):
+    assert gate(example, "agent", "--oloproof-policy=smoke.yaml", AGENT="fixed")[0] == 0
+    example("agent", "-m oloproof.cli export latest --output baseline")
+    options = "--oloproof-policy=pull-request.yaml --oloproof-baseline=baseline"
+    assert gate(example, "agent", options, AGENT="fixed")[0] == 0
+    code, found = gate(example, "agent", options)
+    failed = [decision[0] for decision in found if decision[4] == "FAIL"]
+    assert (code, failed) == (1, ["checks_first", "right_order", "end_state"])
+
+
 def test_the_script_can_use_a_real_judge(example, server):  # noqa: F811
     server.script(chat(verdict()))
     done = example("conversation", f"evaluate.py --live --base-url {server.url} --model m")

@@ -1,4 +1,5 @@
 version: 1
+report_only: [right_order]  # Any other check without a rule must hold in every trial.
 rules:
   - {id: usually-checks, metric: checks_first, min: 0.70}
   - {id: reliably-checks, metric: checks_first.pass^4, min: 0.80}

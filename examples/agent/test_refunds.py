@@ -4,7 +4,7 @@ import sqlite3
 import pytest
 from refunds import RefundAgent, create_orders, customer
 
-from oloproof.evaluators import EndState, NoToolLoop, ToolCalled, ToolOrder
+from oloproof.evaluators import ConversationCompleted, EndState, NoToolLoop, ToolCalled, ToolOrder
 
 
 @pytest.fixture
@@ -28,6 +28,7 @@ def adapter(case, db):
     repeats=4,
     parallel_fixtures=["db"],
     evaluators=[
+        ConversationCompleted(),
         ToolOrder(criterion="checks_first", order=["check_order", "issue_refund"]),
         ToolCalled(
             criterion="right_order", name="check_order", expected_arguments={"order": "order"}
@@ -38,3 +39,6 @@ def adapter(case, db):
 )
 def test_refunds(conversation):
     assert conversation.ended == "user_ended"
+    calls = [call for turn in conversation.turns for call in turn.tool_calls]
+    if any(call["status"] == "error" for call in calls):
+        assert "is refunded" not in conversation.turns[-1].answer
