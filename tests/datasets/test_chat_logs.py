@@ -134,8 +134,9 @@ def test_native_fields_a_greeting_and_an_image():
     assert case.recording.error == "lost"
 
 
-def test_the_reply_may_stand_beside_the_messages():
-    (case,) = read_dataset([{"messages": [user("a")], "response": "b"}])
+@pytest.mark.parametrize("response", ["b", {"choices": [{"message": assistant("b")}]}])
+def test_the_reply_may_stand_beside_the_messages(response):
+    (case,) = read_dataset([{"messages": [user("a")], "response": response}])
     assert [turn.answer for turn in case.recording.conversation.turns] == ["b"]
     with pytest.raises(DatasetError, match='"answer" may be the reference or the reply'):
         read_dataset([{"messages": [user("a")], "answer": "b"}])

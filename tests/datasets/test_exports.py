@@ -112,6 +112,12 @@ def test_a_download_without_its_observations_text_is_not_taken_for_whole():
     assert conversation({"trace": trace, "observations": empty}).turns[0].unseen_calls
 
 
+def test_langfuse_says_which_tools_were_offered():
+    about = json.dumps({"parameters": json.dumps({"type": "object"})})
+    rows = [row | {"tool_definitions": {"lookup": about}} for row in OBSERVATIONS]
+    assert conversation(rows).tools == {"lookup": {"type": "object"}}
+
+
 def test_langfuses_counts_may_be_text():
     rows = [row | {"usage_details": {"input": "10", "output": "5"}} for row in OBSERVATIONS]
     assert conversation(rows).turns[0].usage["total_tokens"] == 30

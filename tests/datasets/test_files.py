@@ -124,6 +124,7 @@ def test_an_export_may_be_longer_than_a_row(tmp_path_factory, limit, indent, tex
     path.write_text(json.dumps({"name": "all", "data": rows, "total": 20}, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tables, "MAX_ROW_CHARACTERS", limit + 30)
+        patch.setattr("oloproof.datasets.json_rows._WINDOW", limit // 5)  # Some rows get measured.
         assert read_dataset(path) == read_dataset(rows)
 
 

@@ -63,6 +63,12 @@ def test_both_sides_may_be_written(read):
     assert case.expected == {"turns": [{"answer": "Done"}, None]}
 
 
+@pytest.mark.parametrize("said", ["", "user: "])
+def test_a_turn_may_be_an_approval(read, said):
+    (case,) = read(f"- turns:\n  - {said}Refund 17\n  - approve: true\n  - {said}Thanks\n")
+    assert (case.script, case.recording) == (["Refund 17", {"approve": True}, "Thanks"], None)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
