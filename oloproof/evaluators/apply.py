@@ -45,8 +45,13 @@ def apply(
     recording: Recording,
     wait: Callable[[Any], Any],
     done: Collection[int | None],
+    *,
+    on_a_copy: bool = True,
 ) -> Iterator[Judgment]:
-    """One judgment for the case, or one for each declared turn. Turns in `done` are skipped."""
+    """One judgment for the case, or one for each declared turn. Turns in `done` are skipped.
+
+    The user's code gets a copy of the evidence, unless the caller has made one to throw away.
+    """
     criterion = spec.criterion
     conversation = recording.conversation
 
@@ -55,7 +60,7 @@ def apply(
         if recording.masked:
             return Judgment(criterion=criterion, turn=index, error=MASKED)
         subject = subject_of(case, recording, turn)
-        if _runs_users_code(evaluator, spec):
+        if on_a_copy and runs_users_code(evaluator, spec):
             subject = copy.deepcopy(subject)  # What it changes must not reach another verdict.
         return settle(spec, index, lambda: value_of(evaluator, subject, wait))
 
@@ -75,7 +80,7 @@ def apply(
                 yield judge(turn)
 
 
-def _runs_users_code(evaluator: Any, spec: EvaluatorSpec) -> bool:
+def runs_users_code(evaluator: Any, spec: EvaluatorSpec) -> bool:
     is_built_in = type(evaluator).__module__.startswith("oloproof.")
     return not is_built_in or spec.type_name in ("function", "every_turn")
 

@@ -1,0 +1,149 @@
+"""What a run covered and what its checks would miss, in words and as data for every report."""
+
+from __future__ import annotations
+
+import collections
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from oloproof.model.coverage import Coverage, Mutated, Mutation
+from oloproof.model.words import count, some
+
+HOW_TO_DESCRIBE = (
+    'give the session a describe_assistant() that returns {"tools": [...]}, use a ready session, '
+    'or keep "tools" in the log'
+)
+
+_TEXT_CHECKS = {
+    "blank_answer": 'Contains(criterion="says_it", expected_field="says")',
+    "other_answer": 'Contains(criterion="says_it", expected_field="says")',
+    "changed_number": 'NumberMatch(expected_field="number", pick="any")',
+    "repeated_call": "NoToolLoop(max_repeats=1)",
+    "failed_call": "NoToolError()",
+}
+OUT_OF_REACH = frozenset(
+    {"tool_not_called", "never_says", "end_state", "max_latency", "max_tokens", "max_cost"}
+)
+"""The types of check that look for what no way of spoiling brings about."""
+
+
+def headline(coverage: Coverage) -> str:
+    """The share of the tools that were called, or why there is none."""
+    if coverage.undescribed:
+        suites = [name for name in coverage.undescribed if name != "default"]
+        where = f" in {some(suites)}" if suites else ""
+        return f"the assistant's tools are not known{where}, so there is no share"
+    if coverage.share is None:
+        return "the assistant has no tools, so there is no share"
+    called = len(coverage.by_tool) - len(coverage.never_called)
+    return f"{called} of {count(len(coverage.by_tool), 'tool')} called ({coverage.share:.0%})"
+
+
+def gaps(coverage: Coverage) -> Iterator[str]:
+    """Each thing that the suite leaves untested, with what to do about it."""
+    if coverage.undescribed:
+        yield f"to tell us the tools, {HOW_TO_DESCRIBE}"
+    if names := coverage.never_called:
+        yield f"no case reaches: {some(names, 12)}"
+    if names := coverage.unchecked:
+        yield f"no check names: {some(names, 12)}; ToolCalled or ToolsMatch would"
+    if names := [tool.name for tool in coverage.by_tool if tool.case_ids and not tool.errors]:
+        yield f'never seen to fail: {some(names, 12)}; a row\'s "mocks" can make a tool fail'
+    if coverage.strangers:
+        yield f"called, but not among the assistant's tools: {some(coverage.strangers, 12)}"
+
+
+def coverage_data(coverage: Coverage) -> dict[str, Any]:
+    return {
+        "share": coverage.share,
+        "tools": [
+            {
+                "name": tool.name,
+                "cases": len(tool.case_ids),
+                "errors": tool.errors,
+                "checked": tool.checked,
+            }
+            for tool in coverage.by_tool
+        ],
+        "tools_known": not coverage.undescribed,
+        "unlisted_tools": coverage.strangers,
+        "sources": [
+            {
+                "source": one.source,
+                "quote": one.quote,
+                "cases": len(one.case_ids),
+                "played": one.played,
+                "failed": one.failed,
+            }
+            for one in coverage.by_source
+        ],
+    }
+
+
+def mutation_headline(mutated: Mutated) -> str:
+    if not mutated.conversations:
+        return "no conversation passed every check, so there was none to spoil"
+    tried = sum(mutation.tried for mutation in mutated.mutations)
+    caught = sum(mutation.caught for mutation in mutated.mutations)
+    passed = count(mutated.conversations, "passing conversation")
+    return f"the checks noticed {caught:,} of {tried:,} faults put into {passed}"
+
+
+def unnoticed(mutated: Mutated) -> dict[str, list[Mutation]]:
+    """The ways of spoiling that got past the checks, under `answers` or their tool's name."""
+    found = collections.defaultdict(list)
+    for mutation in mutated.mutations:
+        if mutation.caught < mutation.tried:
+            found["answers" if mutation.tool is None else f"{mutation.tool}()"].append(mutation)
+    return found
+
+
+def missed(mutation: Mutation) -> str:
+    """Such as `12 of 40`."""
+    return f"{mutation.tried - mutation.caught:,} of {mutation.tried:,}"
+
+
+def remedy(mutation: Mutation) -> str:
+    """A check that would catch it, as it is typed. Its expected values come from the rows."""
+    if mutation.kind in _TEXT_CHECKS:
+        return _TEXT_CHECKS[mutation.kind]
+    name = json.dumps(mutation.tool, ensure_ascii=False)
+    if mutation.kind == "dropped_call":
+        return f"ToolCalled(name={name})"
+    keys = json.dumps({key: key for key in mutation.arguments}, ensure_ascii=False)
+    return f"ToolCalled(name={name}, expected_arguments={keys})"
+
+
+def mutations_data(records: Sequence[Mutated]) -> dict[str, Any]:
+    """The JSON report's keys: totals over the run, and the details for each suite and system."""
+    totals: dict[tuple[str, str | None], dict[str, Any]] = {}
+    for one in (mutation for record in records for mutation in record.mutations):
+        blank = {"kind": one.kind, "tool": one.tool, "tried": 0, "caught": 0}
+        total = totals.setdefault((one.kind, one.tool), blank)
+        total["tried"] += one.tried
+        total["caught"] += one.caught
+    return {"mutations": list(totals.values()), "mutated": list(map(_mutated_data, records))}
+
+
+def _mutated_data(mutated: Mutated) -> dict[str, Any]:
+    return {
+        "suite": mutated.suite,
+        "system": mutated.system,
+        "conversations": mutated.conversations,
+        "unnoticed": [
+            {
+                "kind": one.kind,
+                "tool": one.tool,
+                "count": one.tried - one.caught,
+                "arguments": one.arguments,
+                "case_id": one.case_id,
+                "check": remedy(one),
+            }
+            for mutations in unnoticed(mutated).values()
+            for one in mutations
+        ],
+        "never_failed": mutated.never_failed,
+        "not_applied": mutated.not_applied,
+        "notes": mutated.notes,
+    }
