@@ -120,11 +120,18 @@ def specify(evaluator: Any, cases: Iterable[Case] = ()) -> EvaluatorSpec:
         passing=passing,
         is_judge=bool(getattr(evaluator, "is_judge", False)),
         rubric=getattr(evaluator, "rubric", ""),
+        context=_context_of(evaluator),
         fingerprint=digest(parts),
         parts=parts,
         transcript_only=reads_only_transcript(evaluator),
         tools=tuple(sorted(tools_named_by(evaluator, cases))),
     )
+
+
+def _context_of(evaluator: Any) -> str:
+    """A judge's `context=`, also where `EveryTurn` wraps the judge."""
+    holder = getattr(evaluator, "evaluator", evaluator) if is_ours(type(evaluator)) else evaluator
+    return getattr(holder, "_context_text", "")
 
 
 def specify_body(function: Any, *, criterion: str) -> EvaluatorSpec:

@@ -34,6 +34,8 @@ class EvaluatorSpec:
     is_judge: bool = False
     rubric: str = ""
     """What a person who labels the same transcripts must be told."""
+    context: str = ""
+    """Background that the judge and those people both see, such as the assistant's policy."""
     fingerprint: str
     parts: dict[str, str] = attrs.Factory(dict)
     """A digest of each part of the fingerprint (`rubric`, `model`), to name what changed."""
