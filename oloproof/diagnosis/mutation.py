@@ -241,7 +241,8 @@ def _check(
                 continue  # There is nothing more to learn from it.
             judgments = verdicts(bound, mutant.recording)
             # A value that goes missing never lets a gate pass, so that is noticed too.
-            is_missing = any(judgment.error is not None for judgment in judgments)
+            if is_missing := any(judgment.error is not None for judgment in judgments):
+                tally.applied.add(criterion)
             caught = tally.noticed(trial, judgments) or is_missing or caught
         found.append((mutant, caught))
     if is_shared and (case, whole, others) != original:

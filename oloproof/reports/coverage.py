@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from oloproof.model.coverage import Coverage, Mutated, Mutation
+from oloproof.model.result import Result
 from oloproof.model.words import count, some
 
 HOW_TO_DESCRIBE = (
@@ -15,14 +16,14 @@ HOW_TO_DESCRIBE = (
     'or keep "tools" in the log'
 )
 
-_TEXT_CHECKS = {
+_REMEDIES = {
     "blank_answer": 'Contains(criterion="says_it", expected_field="says")',
     "other_answer": 'Contains(criterion="says_it", expected_field="says")',
     "changed_number": 'NumberMatch(expected_field="number", pick="any")',
     "repeated_call": "NoToolLoop(max_repeats=1)",
     "failed_call": "NoToolError()",
 }
-OUT_OF_REACH = frozenset(
+_OUT_OF_REACH = frozenset(
     {"tool_not_called", "never_says", "end_state", "max_latency", "max_tokens", "max_cost"}
 )
 """The types of check that look for what no way of spoiling brings about."""
@@ -106,13 +107,29 @@ def missed(mutation: Mutation) -> str:
 
 def remedy(mutation: Mutation) -> str:
     """A check that would catch it, as it is typed. Its expected values come from the rows."""
-    if mutation.kind in _TEXT_CHECKS:
-        return _TEXT_CHECKS[mutation.kind]
+    if mutation.kind in _REMEDIES:
+        return _REMEDIES[mutation.kind]
     name = json.dumps(mutation.tool, ensure_ascii=False)
     if mutation.kind == "dropped_call":
         return f"ToolCalled(name={name})"
     keys = json.dumps({key: key for key in mutation.arguments}, ensure_ascii=False)
     return f"ToolCalled(name={name}, expected_arguments={keys})"
+
+
+def about_checks(mutated: Mutated, result: Result) -> Iterator[str]:
+    """The checks that never failed, and those that could not be applied, with the reason."""
+    suite = next(arm.suite for arm in result.arms if arm.suite.name == mutated.suite)
+    excused = {spec.criterion for spec in suite.evaluators if spec.type_name in _OUT_OF_REACH}
+    if names := [name for name in mutated.never_failed if name not in excused]:
+        yield f"never failed, on a real or a spoiled conversation: {', '.join(names)}"
+    if names := [name for name in mutated.never_failed if name in excused]:
+        yield f"never failed, but no fault here is of the sort that it seeks: {', '.join(names)}"
+    by_reason = collections.defaultdict(list)
+    for criterion, why in mutated.not_applied.items():
+        by_reason[why].append(criterion)
+    for why, names in by_reason.items():
+        yield f"not applied: {', '.join(names)} ({why})"
+    yield from mutated.notes
 
 
 def mutations_data(records: Sequence[Mutated]) -> dict[str, Any]:
