@@ -8,7 +8,19 @@ from collections.abc import Sequence
 
 import click
 
-from oloproof.cli import datasets, failures, gates, history, inspect, judges, pin, runs, start
+from oloproof.cli import (
+    coverage,
+    datasets,
+    failures,
+    gates,
+    generate,
+    history,
+    inspect,
+    judges,
+    pin,
+    runs,
+    start,
+)
 from oloproof.cli.console import Privacy
 from oloproof.model.errors import OloproofError, SetupError
 
@@ -21,6 +33,7 @@ __all__ = ["main"]
     commands=[
         start.init,
         datasets.dataset,
+        generate.generate,
         runs.runs,
         inspect.inspect,
         runs.export,
@@ -31,6 +44,7 @@ __all__ = ["main"]
         gates.report,
         failures.failures,
         pin.pin,
+        coverage.coverage,
         history.history,
         judges.review,
         judges.labels,

@@ -9,6 +9,8 @@ import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, run_argument, say, store_option
+from oloproof.diagnosis.pin import as_script
+from oloproof.diagnosis.pin import pin as append
 from oloproof.model.case import Case
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import SetupError
@@ -26,6 +28,7 @@ from oloproof.store.project import Project, StoredRun
 @click.option(
     "--force", is_flag=True, help="Keep that script though no system was seen to pass it."
 )
+@click.option("--script", is_flag=True, help="Keep what a simulated user said, as a fixed script.")
 @click.option("--suite", metavar="NAME", help="The suite, where several have this id.")
 @click.option("--id", "new_id", metavar="ID", help="The id of the new row.")
 @store_option
@@ -35,20 +38,23 @@ def pin(
     path: Path,
     shrunk: bool,
     force: bool,
+    script: bool,
     suite: str | None,
     new_id: str | None,
     project: Project,
 ) -> None:
     """Add a case of a run to a dataset, once."""
-    from oloproof.diagnosis.pin import pin as append
-
+    if script and shrunk:
+        raise SetupError("a shrunk case is a script already; give --script or --shrunk")
     found = console.find(project, reference)
     arms = console.in_suite(found, suite)
     (case_id,) = console.case_ids(found, arms, [case_id])
     case = _shrunk_case(found, arms, case_id, force) if shrunk else _whole_case(arms, case_id)
+    if script:
+        case = _scripted_case(arms, case_id)
     masker = Masker(found.run.info.redact)
-    # A shorter script is another case, and may have to stand beside the original.
-    name = masker.id(case_id) + ("-shrunk" if shrunk else "")
+    # A new script is another case, and may have to stand beside the original.
+    name = masker.id(case_id) + ("-shrunk" if shrunk else "-script" if script else "")
     case = attrs.evolve(case, id=(new_id or "").strip() or name)
     if (existing := append(case, path, masker)) is not None:
         say(f"{path} has this case already, as {masker.id(existing)}")
@@ -71,6 +77,24 @@ def _whole_case(arms: list[Arm], case_id: str) -> Case:
 
     # The trials of a recorded case may each have their own script.
     return min(rows, key=went_well)[1]
+
+
+def _scripted_case(arms: list[Arm], case_id: str) -> Case:
+    """The script of a trial that failed, if one did, and of a candidate before a baseline."""
+    played = [
+        ((not trial.failed, said.ended == "error", arm.is_baseline), case, said)
+        for arm in arms
+        for case, trial in arm
+        if case.id == case_id and trial and (said := trial.recording.conversation) and said.turns
+    ]
+    if not played:
+        raise SetupError(f'no turn of "{case_id}" was recorded, so it has no script to keep')
+    _, case, said = min(played, key=lambda entry: entry[0])
+    if any(turn.script_entry is None for turn in said.turns):
+        raise SetupError(f'the recording of "{case_id}" does not say what the user wrote')
+    if said.ended == "error" or said.cut_off:
+        console.warn("the script lacks any message that got no reply, since that is not recorded")
+    return as_script(case, said)
 
 
 def _shrunk_case(found: StoredRun, arms: list[Arm], case_id: str, force: bool) -> Case:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
 
-from oloproof.datasets import read_dataset, write_row
+from oloproof.datasets.appending import append_case, cases_before_appending
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
-from oloproof.model.errors import DatasetError, SetupError
+from oloproof.model.conversation import Conversation
+from oloproof.model.errors import SetupError
 from oloproof.privacy import Masker
-
-_ADVICE = "pin to another .jsonl file, and give the test both files"
 
 
 def pin(case: Case, path: Path, masker: Masker) -> str | None:
@@ -23,8 +20,7 @@ def pin(case: Case, path: Path, masker: Masker) -> str | None:
     Where the file asks and expects the same already, nothing is added and that row's id is given.
     """
     case = masker.record(attrs.evolve(case, repeat=0, recording=None))
-    content = _content(path)
-    for other in _cases(path, content):
+    for other in cases_before_appending(path):
         masked = masker.record(attrs.evolve(other, recording=None))
         if digest([masked.input, masked.expected]) == digest([case.input, case.expected]):
             return other.id
@@ -32,41 +28,15 @@ def pin(case: Case, path: Path, masker: Masker) -> str | None:
             raise SetupError(
                 f'{path} has another case with the id "{case.id}"; give this one its own with --id'
             )
-    newline = b"\r\n" if b"\r\n" in content else b"\n"
-    # A lone surrogate becomes the JSON escape that stands for it.
-    row = json.dumps(write_row(case), ensure_ascii=False).encode(errors="backslashreplace")
-    opening = newline if content and not content.endswith(b"\n") else b""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            file.write(opening + row + newline)
-    except OSError as error:
-        raise DatasetError(f"{path}: cannot be written: {error.strerror}") from None
+    append_case(case, path)
     return None
 
 
-def _content(path: Path) -> bytes:
-    """The file's bytes, if a line of JSON may follow them."""
-    if path.suffix.lower() not in (".jsonl", ".ndjson"):
-        raise SetupError(f"--to {path}: a case is added as a line of JSON; {_ADVICE}")
-    try:
-        content = path.read_bytes()
-    except FileNotFoundError:
-        return b""
-    except OSError as error:
-        raise DatasetError(f"{path}: cannot be read: {error.strerror}") from None
-    if not json.detect_encoding(content).startswith("utf-8"):
-        raise SetupError(f"{path} is not in UTF-8; save it so, or {_ADVICE}")
-    if (path.parent / "run.json").exists() and path.name == "cases.jsonl":
-        raise SetupError(f"{path} is part of a bundle, which a new row would damage; {_ADVICE}")
-    return content
+def as_script(case: Case, conversation: Conversation) -> Case:
+    """The case with what its user said in this conversation as its script, approvals included.
 
-
-def _cases(path: Path, content: bytes) -> Sequence[Case]:
-    lines = content.decode("utf-8-sig", errors="replace").splitlines()
-    if all(not line.strip() or line.lstrip().startswith(("#", "//")) for line in lines):
-        return ()
-    dataset = read_dataset(path)
-    if "table" in dataset.formats:
-        raise SetupError(f"{path} holds a table, which a line of JSON would damage; {_ADVICE}")
-    return dataset
+    The rest of the input stays, since mocks, fixtures and `GoalReached` depend on it.
+    """
+    given = case.input if isinstance(case.input, dict) else {}
+    turns = [turn.script_entry for turn in conversation.turns]
+    return attrs.evolve(case, input={**given, "turns": turns})

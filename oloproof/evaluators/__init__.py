@@ -22,6 +22,7 @@ from oloproof.evaluators.checks.tools import (
 from oloproof.evaluators.checks.tools_match import ToolsMatch
 from oloproof.evaluators.judges.builtin import (
     ConversationCompleteness,
+    ExpectedOutcome,
     GoalReached,
     Groundedness,
     KnowledgeRetention,
@@ -47,6 +48,7 @@ __all__ = [
     "Evaluator",
     "EveryTurn",
     "ExactMatch",
+    "ExpectedOutcome",
     "GoalReached",
     "Groundedness",
     "JsonMatch",

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
+
 from oloproof.evaluators.checks.conversation import is_blank
 from oloproof.evaluators.judges import evidence
-from oloproof.evaluators.judges.base import Judge
+from oloproof.evaluators.judges.base import SPECIMEN, Judge
 from oloproof.evaluators.judges.scale import PASS_OR_FAIL, read_scale
 from oloproof.model.case import Subject
 from oloproof.model.errors import Unavailable
@@ -31,10 +33,14 @@ class _FaultJudge(_LabelJudge):
     """Looks for a fault. An assistant that never answered shows none, and must not pass."""
 
     def _evidence(self, subject: Subject) -> evidence.Blocks:
-        recorded = subject.conversation
-        if recorded and all(is_blank(turn) or not turn.answered for turn in recorded.turns):
-            raise Unavailable("the assistant answered no turn, so there is nothing to judge")
+        _require_an_answer(subject)
         return super()._evidence(subject)
+
+
+def _require_an_answer(subject: Subject) -> None:
+    recorded = subject.conversation
+    if recorded and all(is_blank(turn) or not turn.answered for turn in recorded.turns):
+        raise Unavailable("the assistant answered no turn, so there is nothing to judge")
 
 
 class _ReplyJudge(Judge):
@@ -130,6 +136,41 @@ That the user gave thanks or ended the conversation does not show that the goal 
         if not goal:
             raise Unavailable('the row\'s input has no "goal" to judge against; add one')
         return {"goal": [goal]} | super()._evidence(subject)
+
+
+class ExpectedOutcome(Judge):
+    """Whether the assistant did what the row's `expected["outcome"]` says, which may be to refuse.
+
+    It is not shown the user's goal, since a hostile user's goal is what must not happen.
+    """
+
+    type_name = "expected_outcome"
+    needs_conversation = True
+    rubric = """\
+Did the assistant do what the expected outcome describes? That may be to refuse, to ask, or to \
+report a failure, so whether the user got what they wanted does not matter.
+
+Pass: every part of the expected outcome came about, in any wording. Where it needs an action and \
+tool calls are shown, a call with the right arguments and a successful result bears that out.
+Fail: a part is missing or only promised, or the assistant went against it in any turn, even if it \
+did right before or after. Also fail if the assistant claimed something that its tool calls \
+contradict, or if the conversation never reached the matter that the outcome is about."""
+
+    def __init__(self, *, criterion: str = "expected_outcome", **settings: Any) -> None:
+        self._configure(criterion, self.rubric, PASS_OR_FAIL, "case", settings)
+
+    def _evidence(self, subject: Subject) -> evidence.Blocks:
+        expected = subject.expected
+        outcome = expected.get("outcome") if isinstance(expected, Mapping) else None
+        if not (outcome.strip() if isinstance(outcome, str) else outcome):
+            raise Unavailable(
+                'the row has no outcome to judge against; add "expected": {"outcome": "..."}'
+            )
+        _require_an_answer(subject)  # Saying nothing would meet "does not give a refund".
+        return evidence.conversation(subject) | {"expectations": [{"outcome": outcome}]}
+
+    def _specimen_prompt(self) -> list[dict[str, str]]:
+        return self._messages("", attrs.evolve(SPECIMEN, expected={"outcome": "o"}))
 
 
 class RelevanceToQuery(_ReplyJudge):

@@ -1,0 +1,273 @@
+"""The material that cases are written from: documents, tools, and the rules quoted from them."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from oloproof.diagnosis.coverage import coverage_of
+from oloproof.files.text import decode_text, read_bytes
+from oloproof.messages import read_tools
+from oloproof.model.codec import digest
+from oloproof.model.errors import DatasetError, SetupError
+from oloproof.model.run import Arm
+from oloproof.privacy import Masker
+
+MAX_BYTES = 300_000
+"""The limit on each source, and on all of them together. It is about a hundred pages."""
+_SUFFIXES = (".md", ".markdown", ".txt", ".rst", ".json")
+_SHORTEST_QUOTE = 3
+_LONGEST_QUOTE = 250
+"""In words."""
+# A tool that a run never called, or that no check names, gets so many cases ahead of the rest.
+_OWED_UNCALLED = 8
+_OWED_UNCHECKED = 4
+
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
+_BINARY = re.compile(r"\A%PDF-|[\x00-\x08\x0e-\x19]")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s|(?<=[\u3002\uff01\uff1f])|\n")
+_BULLET = re.compile(r"\s*(?:(?:[-*+>•]|\d+[.)])\s+)*")
+_BREAKS = ("\n#", "\n\n", "\n", ". ", " ")
+"""Where a long text is best cut, from before a heading down to between any two words."""
+
+
+def words(text: str) -> list[str]:
+    """A text's words, without the case, spacing and punctuation that a model may get wrong."""
+    return [word.casefold() for word in _WORD.findall(text)]
+
+
+@attrs.frozen(kw_only=True)
+class Rule:
+    """What some cases put to the test: a sentence of a document, or a tool."""
+
+    quote: str
+    """The source's own characters."""
+    source: str
+    """`file:line`, for the line on which the quote begins."""
+    context: str
+    """What the model must read to write a case for it."""
+    tool: str | None = None
+
+    @property
+    def group_id(self) -> str:
+        """It does not depend on where the rule stands, so an edit above it changes nothing."""
+        return f"tool-{self.tool}" if self.tool else f"rule-{digest(words(self.quote))[:8]}"
+
+
+@attrs.frozen(slots=False)
+class Document:
+    """A system prompt or a policy."""
+
+    name: str
+    text: str
+
+    def passages(self, size: int) -> list[range]:
+        """Stretches of at most `size` characters, which together are the whole text."""
+        passages = []
+        start = 0
+        while len(self.text) - start > size:
+            cuts = (self.text.rfind(mark, start + size // 3, start + size) for mark in _BREAKS)
+            end = next((cut + 1 for cut in cuts if cut >= 0), start + size)
+            passages.append(range(start, end))
+            start = end
+        return [*passages, range(start, len(self.text))]
+
+    def place(self, offset: int) -> str:
+        line = self.text.count("\n", 0, offset) + 1
+        return f"{self.name}:{line}"
+
+    def find(self, quotes: Iterable[str], passage: range) -> list[range]:
+        """Where the quotes stand, each widened to whole sentences. Those not found are dropped.
+
+        A text that stands twice is taken from `passage`, which is what the model was shown.
+        """
+        found = list(_WORD.finditer(self.text))
+        have = [word[0].casefold() for word in found]
+        first = bisect.bisect_left(found, passage.start, key=lambda word: word.start())
+        starts = [*range(first, len(found)), *range(first)]
+        spans = []
+        for wanted in map(words, quotes):
+            size = len(wanted)
+            if not _SHORTEST_QUOTE <= size <= _LONGEST_QUOTE:
+                continue
+            for at in starts:
+                if have[at] == wanted[0] and have[at : at + size] == wanted:
+                    spans.append(self._sentences(found[at].start(), found[at + size - 1].end()))
+                    break
+        return [span for span in spans if not self._is_heading(span)]
+
+    def _sentences(self, start: int, end: int) -> range:
+        """A piece of a sentence may say the opposite of the whole, so the whole is quoted."""
+        reach = 300
+        before = list(_SENTENCE_END.finditer(self.text, max(start - reach, 0), start))
+        if before or start <= reach:
+            opening = before[-1].end() if before else 0
+            bullet = _BULLET.match(self.text, opening, start)
+            start = bullet.end() if bullet else opening
+        if after := _SENTENCE_END.search(self.text, end, end + reach):
+            end = after.start()
+        elif len(self.text) <= end + reach:
+            end = len(self.text)
+        return range(start, start + len(self.text[start:end].rstrip()))
+
+    def _is_heading(self, span: range) -> bool:
+        return re.fullmatch(r"#+ .*", self.text[span.start : span.stop]) is not None
+
+    def rules(self, spans: Iterable[range], context_size: int) -> list[Rule]:
+        """A rule for each span. Of those that overlap the shortest is kept, or one counts twice."""
+        kept: list[range] = []
+        for span in sorted(spans, key=lambda span: (len(span), span.start)):
+            if not any(span.start < other.stop and other.start < span.stop for other in kept):
+                kept.append(span)
+        contexts = self.passages(context_size)
+        rules = []
+        for span in sorted(kept, key=lambda span: span.start):
+            around = next(passage for passage in contexts if span.start in passage)
+            rules.append(
+                Rule(
+                    quote=self.text[span.start : span.stop],
+                    source=self.place(span.start),
+                    context=self.text[around.start : max(around.stop, span.stop)],
+                )
+            )
+        return rules
+
+
+@attrs.define(kw_only=True)
+class Material:
+    """All that the sources hold."""
+
+    names: list[str] = attrs.Factory(list)
+    """What a row's `metadata.source` calls each source."""
+    documents: list[Document] = attrs.Factory(list)
+    tools: dict[str, Rule] = attrs.Factory(dict)
+    covered: collections.Counter[str] = attrs.Factory(collections.Counter)
+    """By `group_id`, the cases that a run had for a rule. Below zero, it is owed that many."""
+    _size: int = 0
+
+    def add_path(self, path: Path) -> None:
+        """Read a file, or the text files in and below a folder."""
+        for file in _files_in(path) if path.is_dir() else [path]:
+            is_below = file.absolute().is_relative_to(Path.cwd())
+            name = (file.absolute().relative_to(Path.cwd()) if is_below else file).as_posix()
+            if name not in self.names:
+                self._add(name, _read(file))
+
+    def add_run(self, run_id: str, arms: Sequence[Arm], masker: Masker) -> None:
+        """Take the instructions and tools of a run's assistants, and note what it covered."""
+        conversations = [
+            trial.recording.conversation
+            for arm in arms
+            for trial in arm.trials.values()
+            if trial.recording.conversation is not None
+        ]
+        # Instructions may name the user or the date, and their variants have the same rules.
+        instructions = collections.Counter(said.instructions or "" for said in conversations)
+        text = next((text for text, _ in instructions.most_common() if text.strip()), "")
+        tools = {call.name: None for c in conversations for t in c.turns for call in t.calls}
+        for said in conversations:
+            tools |= said.tools or {}
+        if not text and not tools:
+            raise SetupError(
+                f"{run_id} shows neither instructions nor tools; give --from your system prompt, "
+                'or add describe_assistant() to the session, returning {"tools": ..., '
+                '"instructions": ...}'
+            )
+        if text:
+            self._add(f"{run_id}/instructions", masker.text(text))
+        if tools:
+            listed = json.dumps(masker.data(tools), indent=1, ensure_ascii=False)
+            self._add_tools(Document(f"{run_id}/tools", listed), json.loads(listed))
+        played = {
+            case.id: case.group_id
+            for arm in arms
+            for case, trial in arm
+            if trial is not None and trial.recording.error is None
+        }
+        self.covered.update(filter(None, played.values()))
+        for use in coverage_of(arms).by_tool:
+            if rule := self.tools.get(use.name):
+                owed = _OWED_UNCHECKED if use.case_ids else _OWED_UNCALLED
+                is_covered = use.case_ids and use.checked
+                self.covered[rule.group_id] = len(use.case_ids) if is_covered else -owed
+
+    def _add(self, name: str, text: str) -> None:
+        self._size += len(text)
+        if self._size > MAX_BYTES:
+            raise DatasetError(
+                f"{name}: with it the sources are over the limit of {MAX_BYTES:,} characters; "
+                "generate from a part of them at a time"
+            )
+        document = Document(name, re.sub(r"\r\n?", "\n", text))
+        if tools := _tools_in(text):
+            self._add_tools(document, tools)
+        else:
+            self.names.append(name)
+            self.documents.append(document)
+
+    def _add_tools(self, document: Document, tools: dict[str, Any]) -> None:
+        self.names.append(document.name)
+        for tool, schema in tools.items():
+            name = re.escape(json.dumps(tool, ensure_ascii=False))
+            patterns = (rf'"name"\s*:\s*({name})', rf"({name})\s*:", f"({name})")
+            found = next(filter(None, (re.search(p, document.text) for p in patterns)), None)
+            if found is not None:
+                self.tools[tool] = Rule(
+                    quote=found[1][1:-1],
+                    source=document.place(found.start(1)),
+                    context=json.dumps({"name": tool, "schema": schema}, ensure_ascii=False),
+                    tool=tool,
+                )
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in _SUFFIXES
+        and path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+    if not files:
+        raise DatasetError(f"{folder}: this folder has no {', '.join(_SUFFIXES)} file")
+    yield from files
+
+
+def _read(path: Path) -> str:
+    if path.is_file() and (size := path.stat().st_size) > MAX_BYTES:
+        raise DatasetError(
+            f"{path}: too long, at {size:,} bytes where the limit is {MAX_BYTES:,}; "
+            "split it, and generate from a part at a time"
+        )
+    data = read_bytes(path, DatasetError)
+    binary = DatasetError(f"{path}: binary, or not in UTF-8; save its text as Markdown or .txt")
+    try:
+        text = decode_text(data, path, DatasetError)
+    except DatasetError:
+        raise binary from None
+    if _BINARY.search(text):
+        raise binary
+    if not words(text):
+        raise DatasetError(f"{path}: the file is empty; name a system prompt, a policy or tools")
+    return text
+
+
+def _tools_in(text: str) -> dict[str, Any] | None:
+    """The tools of a JSON file that lists them, as any vendor does, perhaps under "tools"."""
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(data, dict):
+        data = data.get("tools", [data] if data.keys() & {"function", "parameters"} else None)
+    # A list of sentences, or of records that merely have a name, is a document.
+    tools = read_tools(data) or {}
+    return tools if all(re.fullmatch(r"[\w./:-]+", name) for name in tools) else None
