@@ -50,7 +50,7 @@ _STORED = "What finished is stored"
 _OPTIONS = (
     *NUMBERS,
     *("name", "format", "reply_readers", "stops_on", "user"),
-    *("judge", "cache", "store", "prices", "redact"),
+    *("judge", "cache", "store", "prices", "redact", "mutate"),
 )
 
 # A script reads its prompts before it calls us, and a resume must know of those files too.
@@ -110,8 +110,9 @@ def evaluate(
     `system` is an `@system` function; or a class, function or generator function that opens a
     fresh session; or None, to score the dataset's recorded answers. `baseline` is a stored run
     or a bundle. The options are `name` (the suite's), `format`, `stops_on`, `repeats`, `user`,
-    `judge`, `judge_concurrency`, `timeout`, `confirm`, `shrink`, `seed`, `max_conversations`,
-    `max_cost`, `prices`, `redact`, `cache` and `store`, as in pytest; and `reply_readers`.
+    `judge`, `judge_concurrency`, `timeout`, `confirm`, `shrink`, `mutate`, `seed`,
+    `max_conversations`, `max_cost`, `prices`, `redact`, `cache` and `store`, as in pytest; and
+    `reply_readers`.
     """
     script = _Script(dataset, evaluators, policy, {**options, "concurrency": concurrency})
     project = script.project
@@ -182,6 +183,7 @@ class _Script:
         self._settings = Settings(
             prices=config.prices | read_prices(Located(options.get("prices") or {}, "prices")),
             redact=_patterns(config, options),
+            mutate=bool(options.get("mutate")),
             **read_numbers(options, str),
         )
         self.policy: Policy | None = None if policy is None else load_policy(policy)

@@ -95,6 +95,7 @@ def read_options(config: pytest.Config) -> Options:
         config=file,
         settings=Settings(
             shard=_shard(given("shard")),
+            mutate=bool(option.oloproof_mutate),
             prices=file.prices,
             redact=file.redact,
             **read_numbers({name: given(name) for name in NUMBERS}, _flag),
@@ -125,7 +126,8 @@ def check_root(config: pytest.Config) -> None:
     spaced = [
         (flag, value)
         for flag, value in zip(map(str, arguments), map(str, arguments[1:]), strict=False)
-        if re.fullmatch(r"--oloproof-(?!no-cache)[\w-]+", flag) and os.path.exists(here / value)
+        if re.fullmatch(r"--oloproof-(?!no-cache|mutate)[\w-]+", flag)
+        and os.path.exists(here / value)
     ]
     if not spaced:
         return

@@ -56,6 +56,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         if (twin := name.replace("-", "_")) in _INI_TWINS:
             parser.addini(f"oloproof_{twin}", text)
     group.addoption(
+        "--oloproof-mutate",
+        action="store_true",
+        default=None,
+        help="spoil the conversations that passed, and report what the checks do not notice",
+    )
+    group.addoption(
         "--oloproof-no-cache",
         action="store_true",
         default=None,

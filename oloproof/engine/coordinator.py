@@ -233,8 +233,8 @@ class Coordinator:
     def admit(self, key: TrialKey | None, plays: bool, needed: bool = True) -> bool:
         """Whether to start some work, or to go on with a planned trial that was admitted before.
 
-        `key` is None outside the plan. Work that `plays` has a conversation. Shrinking is not
-        `needed`: the run is complete without it.
+        `key` is None outside the plan. Work that `plays` has a conversation. Shrinking and
+        mutation are not `needed`: the run is complete without them.
         """
         if not (self.is_open and self.request.is_limited):
             return True
@@ -247,7 +247,7 @@ class Coordinator:
             if cap := self._budget.reached(plays=plays):
                 if needed:
                     self._capped = cap
-                else:
+                elif plays:
                     self._shrinking_capped = True
                 return False
             if plays:

@@ -1,8 +1,9 @@
 """The work before and after the planned trials, which needs the evaluators or the application.
 
 Before them, a resumed system's version is read, and judges and a stored baseline are brought up to
-date. After them, pairs are judged, regressions are confirmed and failures are shrunk. One playing
-process does all this, on the main thread, from a briefing by the coordinator.
+date. After them, pairs are judged, regressions are confirmed, failures are shrunk, and the
+checks are tried on spoiled conversations. One playing process does all this, on the main thread,
+from a briefing by the coordinator.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import Any
 
 import attrs
 
+from oloproof.diagnosis.mutation import mutate
 from oloproof.engine.coordinator import Briefing
 from oloproof.engine.job import Job
 from oloproof.engine.plan import Bound, is_finished
@@ -53,6 +55,10 @@ def after_the_plan(player: Player, play: PlayAgain) -> None:
             _confirm(player, play, brief())
         if player.request.settings.shrink and not player.stop.halted:
             _shrink_failures(player, play, brief())
+    # A cap ends the steps above, but the code checks here cost nothing.
+    if player.request.settings.mutate and not player.stop.halted:
+        with contextlib.suppress(Halted):
+            _mutate(player, brief())
 
 
 def _check_versions(player: Player, play: PlayAgain, briefing: Briefing) -> None:
@@ -223,6 +229,17 @@ def _shrink_one(
 
 
 # The rest evaluates conversations that are stored already: kept labels', a baseline's, and pairs.
+
+
+def _mutate(player: Player, briefing: Briefing) -> None:
+    """Spoil the conversations that passed, and see whether the checks notice."""
+    settings = player.request.settings
+    paying = None if settings.max_cost is None else player.within_the_cap
+    for arm in briefing.run.arms():
+        if arm.trials and arm.system != briefing.live_baseline:
+            plan = player.plans[arm.suite.name]
+            evaluators = (*plan.checks, *plan.judges)
+            player.coordinator.add(mutate(arm, evaluators, paying, settings.shard))
 
 
 def _measure_judges(player: Player, briefing: Briefing) -> None:

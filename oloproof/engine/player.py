@@ -114,6 +114,14 @@ class Player:
             results += self.schedule.map(function, items[start : start + settings.width])
         return results
 
+    def within_the_cap(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """As `each`, for work that the run is complete without: it ends quietly at the cap."""
+        width = self.request.settings.width
+        results: list[R] = []
+        while len(results) < len(items) and self.coordinator.admit(None, False, False):
+            results += self.schedule.map(function, items[len(results) : len(results) + width])
+        return results
+
     def close(self) -> tuple[str, ...]:
         """Stop playing, and give the notes for the run."""
         self.schedule.close()

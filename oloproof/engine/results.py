@@ -7,7 +7,9 @@ from typing import Any
 
 import attrs
 
+from oloproof.diagnosis.coverage import coverage_of
 from oloproof.diagnosis.groups import failure_groups
+from oloproof.diagnosis.mutation import combined
 from oloproof.gate.pairing import Pairing, against_stored, within_run
 from oloproof.gate.policy import Policy
 from oloproof.model.case import Case
@@ -65,7 +67,12 @@ def result_of(
     validations = known_labels(project, found.run)
     advise = Adviser(info, policy or Policy(), validations)
     result = conclude(info, pairing, policy, validations, stopped=stopped, advise=advise)
-    return attrs.evolve(result, failure_groups=failure_groups(result))
+    return attrs.evolve(
+        result,
+        failure_groups=failure_groups(result),
+        coverage=coverage_of(result.arms),
+        mutated=combined(found.run.mutated, result.arms),
+    )
 
 
 def known_labels(project: Project, run: Run) -> list[Validation]:

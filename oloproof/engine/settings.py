@@ -43,6 +43,7 @@ class Settings:
     confirm: int | None = None
     """None is four replays in a shard or where the policy counts regressions, and else none."""
     shrink: int = 0
+    mutate: bool = False
     seed: int | None = None
     max_conversations: int | None = None
     max_cost: float | None = None

@@ -9,6 +9,7 @@ import attrs
 
 from oloproof.model.case import Judgment, Trial, TrialKey
 from oloproof.model.codec import compact_json, digest, from_data, to_data
+from oloproof.model.coverage import Mutated
 from oloproof.model.run import Fault, Preference, Reevaluation, Replay, Run, Shrunk
 from oloproof.model.usage import Usage
 from oloproof.model.validation import Validation
@@ -61,7 +62,7 @@ class Assistant:
     instructions: str | None = None
 
 
-FollowUp = Replay | Preference | Reevaluation | Shrunk | Validation | Fault
+FollowUp = Replay | Preference | Reevaluation | Shrunk | Validation | Fault | Mutated
 Entry = Trial | Judgments | SecondPlay | FollowUp | Rerun | Usage | Loaded | Assistant | Finished
 
 # These tags are stored data.
@@ -75,6 +76,7 @@ _TYPES: dict[str, type[Entry]] = {
     "shrunk": Shrunk,
     "validation": Validation,
     "fault": Fault,
+    "mutated": Mutated,
     "rerun": Rerun,
     "usage": Usage,
     "loaded": Loaded,
@@ -108,6 +110,7 @@ def follow_ups(run: Run) -> list[FollowUp]:
         *run.validations,
         *run.faults,
         *run.shrink_plays,
+        *run.mutated,
     ]
 
 
@@ -207,6 +210,7 @@ class RunBuilder:
             validations=all_of(Validation),
             faults=all_of(Fault),
             shrink_plays=tuple(one for one in all_of(Replay) if one.shorter_script is not None),
+            mutated=all_of(Mutated),
             files=dict(self._files),
         )
 
@@ -222,6 +226,8 @@ def _identity(entry: FollowUp) -> object:
             return Shrunk, entry.key, entry.criterion
         case Validation():
             return Validation, entry.criterion, entry.fingerprint
+        case Mutated():
+            return Mutated, entry.suite, entry.system, entry.shard
         case Fault():
             return Fault, entry.test or entry.text
         case Replay():

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import attrs
 
 from oloproof.model.case import TrialKey
+from oloproof.model.coverage import Coverage, Mutated
 from oloproof.model.failures import FailureGroup
 from oloproof.model.interval import Interval
 from oloproof.model.run import Arm, RunInfo
@@ -237,6 +238,9 @@ class Result:
     notes: tuple[str, ...] = ()
     """Whole sentences about the run that are no warning, such as what stopping early saved."""
     failure_groups: tuple[FailureGroup, ...] = ()
+    coverage: Coverage = attrs.Factory(Coverage)
+    mutated: tuple[Mutated, ...] = ()
+    """What the checks made of spoiled conversations, for each suite and system, if asked for."""
     not_reached: frozenset[TrialKey] = attrs.field(default=frozenset(), repr=False)
     """Planned trials that count for nothing, since the run stopped before their turn."""
     failed_by_people: frozenset[TrialKey] = attrs.field(default=frozenset(), repr=False)

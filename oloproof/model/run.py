@@ -9,6 +9,7 @@ from typing import TypeVar
 import attrs
 
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
+from oloproof.model.coverage import Mutated
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Price, Usage
 from oloproof.model.validation import Validation
@@ -217,6 +218,7 @@ class Run:
     faults: tuple[Fault, ...] = ()
     shrink_plays: tuple[Replay, ...] = ()
     """The shorter scripts that were tried, kept only so that a resume need not pay for them."""
+    mutated: tuple[Mutated, ...] = ()
     files: dict[str, str | None] = attrs.Factory(dict)
     """The digest of each project file that the run loaded, or None for one that it wrote."""
 
