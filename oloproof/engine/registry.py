@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from oloproof.evaluators.fingerprint import specify
+from oloproof.evaluators.judges.base import names_a_file
 from oloproof.files.settings import Located, normal_word
 from oloproof.model.codec import snapshot
 from oloproof.model.errors import SetupError, describe
@@ -72,7 +73,9 @@ class Registry:
                 raise value.error(f'{name} takes no argument "{key}"; {suggest(key, known)}')
             if key == "evaluator" and name == "every_turn":
                 arguments[key] = self._from_yaml(value, root)
-            elif key.endswith("_file") and isinstance(value.value, str):
+            elif (key.endswith("_file") and isinstance(value.value, str)) or (
+                key == "context" and names_a_file(value.value, root)
+            ):
                 arguments[key] = root / value.value
             else:
                 arguments[key] = snapshot(value.value)
