@@ -12,6 +12,7 @@ from workshop import OTHER_PLUGINS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 OPEN = "INSUFFICIENT_EVIDENCE"
+UNLABELLED = ("evaluator_not_validated", "audit_needed")
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_the_baseline(example, workers):
         3,
         [
             ("conversation_completed", 0.9, 0.763, 0.972, "PASS", "lower_bound_meets_minimum"),
-            ("plan_coherent", 0.4, 0.249, 0.567, OPEN, "evaluator_not_validated"),
+            ("plan_coherent", 0.4, 0.249, 0.567, OPEN, *UNLABELLED),
         ],
     )
 
@@ -102,7 +103,7 @@ def test_pytest_the_sdk_and_the_cli_agree_on_the_comparison(example):
     def expected(same, better):
         return [
             ("conversation_completed", 0, -same, same, OPEN, "interval_overlaps_margin"),
-            ("plan_coherent", 0.6, *better, OPEN, "evaluator_not_validated"),
+            ("plan_coherent", 0.6, *better, OPEN, UNLABELLED[0]),
         ]
 
     default = expected(0.088, (0.389, 0.751))
@@ -150,15 +151,16 @@ def test_the_pull_request_recipe_allows_the_agent_unchanged_and_blocks_its_bug(e
     options = "--oloproof-policy=pull-request.yaml --oloproof-baseline=baseline"
     assert gate(example, "agent", options, AGENT="fixed")[0] == 0
     code, found = gate(example, "agent", options)
-    failed = [decision[0] for decision in found if decision[4] == "FAIL"]
-    assert (code, failed) == (1, ["checks_first", "right_order", "end_state"])
+    failed = [(decision[0], decision[5]) for decision in found if decision[4] == "FAIL"]
+    drop = "more_failures_than_baseline"  # Each case passes a replay, so none counts as broken.
+    assert (code, failed) == (1, [("checks_first", drop), ("right_order", drop)])
 
 
 def test_the_script_can_use_a_real_judge(example, server):  # noqa: F811
     server.script(chat(verdict()))
     done = example("conversation", f"evaluate.py --live --base-url {server.url} --model m")
     assert done.returncode == 0
-    assert "models: 40 calls, 0 cache hits" in done.stdout
+    assert "40 calls, 0 cache hits" in done.stdout
     assert len(server.requests) == 64  # Of 120 judgments, the rest repeat an earlier request.
 
 

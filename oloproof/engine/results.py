@@ -51,7 +51,8 @@ def result_of(
     if isinstance(baseline, StoredRun):
         info = with_patterns(info, baseline.run.info.redact)
         notes += baseline.notes
-        if (baseline.run.id, baseline.system) == (info.id, found.system):
+        same_systems = {arm.system for arm in baseline.arms} == {arm.system for arm in found.arms}
+        if baseline.run.id == info.id and same_systems:
             raise SetupError(
                 f"{info.id} would be compared with itself, which shows nothing; name another run "
                 "as the baseline, from: oloproof runs"

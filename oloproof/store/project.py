@@ -133,6 +133,9 @@ class Project:
         else:
             run_id, notes = self.identify(name, as_baseline=as_baseline)
             run = self.load(run_id)
+            is_its_own_baseline = system == (run.info.baseline or "baseline")
+            if as_baseline and name.startswith("latest") and not is_its_own_baseline:
+                run, notes = self._not_blocked(run, notes)
         systems = {system for suite in run.suites for system in suite.systems}
         if system is not None and system not in systems:
             raise SetupError(f'{run.id} has no system "{system}"; {suggest(system, systems)}')
@@ -147,8 +150,7 @@ class Project:
         """A stored run's id, with notes on how it was chosen."""
         runs = [info for info, suites in self.runs() if suites or not as_baseline]
         if latest := re.fullmatch(r"latest(?:~(\d+))?", name):
-            run_id, notes = self._latest(runs, int(latest[1] or 0))
-            return self._not_blocked(runs, run_id, notes) if as_baseline else (run_id, notes)
+            return self._latest(runs, int(latest[1] or 0))
         ids = [info.id for info in runs if name and info.id.startswith((name, f"run_{name}"))]
         if len(ids) > 1:
             raise SetupError(f'"{name}" could be any of {some(ids)}; give more of the id')
@@ -173,17 +175,15 @@ class Project:
         note = f"using {chosen.id}; passed over {count(len(passed), 'newer partial run')}"
         return chosen.id, (f"{note} ({some(passed, 3)})",) if passed else ()
 
-    def _not_blocked(
-        self, runs: list[RunInfo], run_id: str, notes: tuple[str, ...]
-    ) -> tuple[str, tuple[str, ...]]:
+    def _not_blocked(self, run: Run, notes: tuple[str, ...]) -> tuple[Run, tuple[str, ...]]:
         """This run, or if it was blocked against a baseline, the newest before it that was not."""
         with RunStore(self.store) as store:
             blocked = store.blocked()
-        if run_id not in blocked:
-            return run_id, notes
-        older = runs[[info.id for info in runs].index(run_id) :]
-        accept = f"to accept it as the new baseline, give its id, {run_id}"
-        for info in older:
-            if info.id not in blocked and info.status is not Status.PARTIAL:
-                return info.id, (f"using {info.id}, since the newer run was blocked; {accept}",)
+        if run.id not in blocked:
+            return run, notes
+        accept = f"to accept it as the new baseline, give its id, {run.id}"
+        for info, suites in self.runs()[len(self._newer_than(run.id)) :]:
+            if suites and info.id not in blocked and info.status is not Status.PARTIAL:
+                note = f"using {info.id}, since the newer run was blocked; {accept}"
+                return self.load(info.id), (note,)
         raise SetupError(f"every stored run was blocked against a baseline; {accept}")

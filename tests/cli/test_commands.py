@@ -53,9 +53,11 @@ def test_latest_passes_over_a_partial_run_and_says_so(shop, cli):
 
 def test_a_latest_that_passed_over_a_newer_run_releases_nothing(shop, cli):
     shop.run()
+    older = shop.result["run_id"]
+    shop.run()
     full = shop.result["run_id"]
     shop.run("-k", "c01", gate=False)
-    for command in "gate latest", f"compare latest {full}":
+    for command in "gate latest", f"compare latest {older}":
         done = cli(f"{command} --policy release.yaml --markdown r.md")
         *summary, last = done.out.splitlines()
         assert (done.code, "passed over" in "".join(summary)) == (4, True)
