@@ -6,12 +6,15 @@ from collections.abc import Container, Iterable
 
 import attrs
 
-from oloproof.calibration.labels import labels_by_item, uncounted
+from oloproof.calibration.labels import Transcript, labels_by_item, uncounted
 from oloproof.calibration.records import has_foreign_answer
+from oloproof.labelling.samples import masked, read_transcript
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Audit, Label, Validation
-from oloproof.store.labels import FILE_NAME, FOLDER, LabelStore, read_validations
+from oloproof.privacy import Masker
+from oloproof.store.config import read_config
+from oloproof.store.labels import FILE_NAME, FOLDER, LabelStore, StoredLabel, read_validations
 from oloproof.store.project import Project
 
 
@@ -25,12 +28,30 @@ class GivenLabels:
         """The versions of judges for which a sample was drawn here, newest first."""
         self._labels: dict[str, list[Label]] = {}
         self._samples: dict[str, list[tuple[Audit, set[str]]]] = {}
+        self.listed: list[StoredLabel] = []
+        """Every label in the store with its note, the good-or-bad ones too, oldest first."""
         if (project.store / FILE_NAME).exists():
             with LabelStore(project.store) as store:
+                self.listed = store.listed()
                 self.judges = store.judges()
                 for judge in self.judges:
                     self._labels[judge.fingerprint] = store.labels(judge.fingerprint)
                     self._samples[judge.fingerprint] = store.samples(judge.fingerprint)
+
+    def transcripts(self, labels: Iterable[StoredLabel]) -> dict[str, Transcript]:
+        """What these labels were given on, by item, masked as `redact:` asked then and asks now.
+
+        Labels from release 0.1.0 have none here.
+        """
+        wanted = {(label.item, label.judge.scope) for label in labels}
+        if not wanted:
+            return {}
+        patterns = read_config(self.project.root).redact
+        with LabelStore(self.project.store) as store, store.explaining():
+            return {
+                item: masked(read_transcript(data), Masker([*data["redact"], *patterns]))
+                for (item, _), data in store.transcripts(wanted).items()
+            }
 
     def record(self, judge: EvaluatorSpec) -> Validation | None:
         """The committed record of this version of a judge."""

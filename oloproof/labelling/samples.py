@@ -25,7 +25,7 @@ from oloproof.privacy import Masker
 from oloproof.reports.transcript import evidence
 from oloproof.reports.wording import judge_id, printable, trial_name
 from oloproof.store.config import read_config
-from oloproof.store.labels import LabelStore, Question
+from oloproof.store.labels import Answer, LabelStore, Question
 from oloproof.store.project import Project, StoredRun
 
 
@@ -150,6 +150,7 @@ def _question(run_id: str, judge: EvaluatorSpec, verdict: Judged) -> Question:
         conversation=transcript.conversation,
         verdict=verdict.answer,
         place=printable(place),
+        case_id=printable(transcript.case.id),
     )
 
 
@@ -204,7 +205,9 @@ def store_labels(
         if problems:
             ending = f"{count(len(problems), 'problem')}, so no label was stored"
             raise DatasetError("\n".join([*problems[:10], ending]))
-        answers = {key: _as_stored(answer, *asked[key]) for key, (answer, _) in typed.items()}
+        answers = {
+            key: Answer(_as_stored(answer, *asked[key])) for key, (answer, _) in typed.items()
+        }
         new, changed = store.add(answers, by, replace=replace)
     judges = {judge.fingerprint: judge for judge, _ in (asked[key] for key in answers)}
     return LabelImport(new=new, changed=changed, judges=tuple(judges.values()))

@@ -8,8 +8,8 @@ from oloproof.model.case import Judgment
 from oloproof.model.spec import PAIR, EvaluatorSpec
 
 # Spreadsheets write TRUE and FALSE in their own language.
-_YES = "pass passed p yes y true t 1 1.0 1,0 wahr vrai verdadero verdadeiro vero waar"
-_NO = "fail failed f no n false 0 0.0 0,0 falsch faux falso onwaar"
+_YES = "pass passed p good yes y true t 1 1.0 1,0 wahr vrai verdadero verdadeiro vero waar"
+_NO = "fail failed f bad no n false 0 0.0 0,0 falsch faux falso onwaar"
 _TRUTH = dict.fromkeys(_YES.split(), True) | dict.fromkeys(_NO.split(), False)
 
 TIE = "tie"
@@ -20,6 +20,16 @@ _SIDES = {
     **dict.fromkeys(["b", "second", "conversation b"], "B"),
     **dict.fromkeys([TIE, "t", "equal", "same", "neither", "="], TIE),
 }
+
+GOOD_OR_BAD = EvaluatorSpec(
+    criterion="",
+    type_name="good_or_bad",
+    fingerprint="good-or-bad",
+    labels=("good", "bad"),
+    passing=("good",),
+    rubric="Would you be happy for a real user to have had this conversation? If not, say why.",
+)
+"""What people are asked where there is no judge yet. It stands in for one in the label store."""
 
 
 def choices(spec: EvaluatorSpec) -> str:

@@ -16,6 +16,7 @@ from typing import Any
 import attrs
 
 from oloproof.files.text import read_text
+from oloproof.model.answers import GOOD_OR_BAD
 from oloproof.model.codec import from_data, to_data, to_json
 from oloproof.model.errors import SetupError, StoreError, describe
 from oloproof.model.spec import EvaluatorSpec
@@ -40,7 +41,20 @@ _MIGRATIONS = [
         " size INTEGER, audit TEXT, PRIMARY KEY (fingerprint, arm, seed))",
         "CREATE TABLE transcripts (item TEXT, scope TEXT, data TEXT, PRIMARY KEY (item, scope))",
     ],
+    # Version 3 has notes, and good-or-bad labels, whose questions belong to no judge.
+    [
+        "ALTER TABLE labels ADD COLUMN note TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE labels ADD COLUMN note_turn INTEGER",
+        "ALTER TABLE questions ADD COLUMN case_id TEXT",
+    ],
 ]
+_SAME_ITEM = (
+    "labeller = ?2 AND question IN (SELECT id FROM questions WHERE (fingerprint, item) = "
+    "(SELECT fingerprint, item FROM questions WHERE id = ?1))"
+)
+"""One person's labels on the transcript of a question, in whichever run they gave them."""
+_CASE_IN_PLACE = re.compile(r"\S* ?(.*?)(?: \(repeat \d+\))?(?: turn \d+)?\Z", re.DOTALL)
+"""Before version 3, a question named its case only as part of its place."""
 
 
 @attrs.frozen
@@ -53,6 +67,36 @@ class Question:
     conversation: str
     verdict: str
     place: str
+    case_id: str
+
+
+@attrs.frozen
+class Answer:
+    """What a person says of one question."""
+
+    label: str
+    note: str | None = None
+    """None leaves in place whatever note they gave before."""
+    note_turn: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class StoredLabel:
+    """A label with its note. Its text is as it was stored, so mask it before it is shown."""
+
+    judge: EvaluatorSpec
+    """`GOOD_OR_BAD` where the label was given on no criterion."""
+    item: str
+    conversation: str
+    case_id: str
+    place: str
+    by: str
+    answer: str
+    note: str
+    note_turn: int | None
+    """The turn that the note is about, unless it is about all that was labelled."""
+    verdict: str
+    """The judge's answer, which is empty for a good-or-bad label."""
 
 
 class LabelStore(Database):
@@ -69,11 +113,11 @@ class LabelStore(Database):
     ) -> None:
         """Remember what was drawn. A sample never replaces a larger one of the same run."""
         with self.transaction() as connection:
-            connection.execute(
-                "INSERT OR IGNORE INTO judges VALUES (?, ?)", (judge.fingerprint, to_json(judge))
-            )
+            if judge.is_judge:
+                row = judge.fingerprint, to_json(judge)
+                connection.execute("INSERT OR IGNORE INTO judges VALUES (?, ?)", row)
             connection.executemany(
-                "INSERT OR IGNORE INTO questions VALUES (?, ?, ?, ?, ?, ?)",
+                "INSERT OR IGNORE INTO questions VALUES (?, ?, ?, ?, ?, ?, ?)",
                 map(attrs.astuple, questions),
             )
             connection.executemany(
@@ -119,24 +163,27 @@ class LabelStore(Database):
             rows = self.read("SELECT spec FROM judges ORDER BY rowid DESC")
             return [from_data(json.loads(spec), EvaluatorSpec) for (spec,) in rows]
 
+    def _by_fingerprint(self) -> dict[str, EvaluatorSpec]:
+        return {judge.fingerprint: judge for judge in (*self.judges(), GOOD_OR_BAD)}
+
     def asked(self) -> dict[str, tuple[EvaluatorSpec, str]]:
         """Each question's id, with its judge and its item."""
-        judges = {judge.fingerprint: judge for judge in self.judges()}
         rows = self.read("SELECT id, fingerprint, item FROM questions")
+        judges = self._by_fingerprint()
         return {id_: (judges[fingerprint], item) for id_, fingerprint, item in rows}
 
-    def add(self, answers: dict[str, str], by: str, *, replace: bool) -> tuple[int, int]:
+    def add(self, answers: Mapping[str, Answer], by: str, *, replace: bool) -> tuple[int, int]:
         """Store all or none. Counts the new ones, and those unlike this person's earlier ones."""
-        others = (
-            "FROM labels WHERE labeller = ?2 AND answer != ?3 AND question IN (SELECT id FROM "
-            "questions WHERE (fingerprint, item) = "
-            "(SELECT fingerprint, item FROM questions WHERE id = ?1))"
-        )
+        others = f"FROM labels WHERE answer != ?3 AND {_SAME_ITEM}"
+        earlier_note = f"SELECT note, note_turn FROM labels WHERE {_SAME_ITEM}"
         new = 0
         changed = 0
         with self.transaction() as connection:
             for question, answer in answers.items():
-                row = question, by, answer
+                row = question, by, answer.label
+                note = answer.note, answer.note_turn
+                if answer.note is None:
+                    note = connection.execute(earlier_note, row[:2]).fetchone() or ("", None)
                 changed += connection.execute(f"SELECT count(*) > 0 {others}", row).fetchone()[0]
                 if replace:
                     connection.execute(f"DELETE {others}", row)
@@ -144,7 +191,32 @@ class LabelStore(Database):
                     "INSERT OR IGNORE INTO labels (question, labeller, answer) VALUES (?, ?, ?)",
                     row,
                 ).rowcount
+                connection.execute(
+                    f"UPDATE labels SET note = ?3, note_turn = ?4 WHERE {_SAME_ITEM}",
+                    (question, by, *note),
+                )
         return new, changed
+
+    def withdraw(self, question: str, by: str) -> None:
+        """Take back what one person said of a question's transcript."""
+        self.write(f"DELETE FROM labels WHERE {_SAME_ITEM}", question, by)
+
+    def listed(self) -> list[StoredLabel]:
+        """Every label with its note, oldest first. One that was given again is listed once."""
+        rows = self.read(
+            "SELECT fingerprint, item, conversation, case_id, place, labeller, answer, note, "
+            "note_turn, verdict FROM labels JOIN questions ON id = question "
+            "GROUP BY fingerprint, item, labeller, answer ORDER BY min(labels.rowid)"
+        )
+        judges = self._by_fingerprint()
+        found = []
+        for row in rows:
+            fields = dict(zip(attrs.fields_dict(StoredLabel), row, strict=True))
+            fields["judge"] = judges[fields["judge"]]
+            if fields["case_id"] is None:
+                fields["case_id"] = _CASE_IN_PLACE.sub(r"\1", fields["place"], count=1)
+            found.append(StoredLabel(**fields))
+        return found
 
     def labels(self, fingerprint: str) -> list[Label]:
         rows = self.read(
