@@ -38,6 +38,14 @@ class GivenLabels:
                     self._labels[judge.fingerprint] = store.labels(judge.fingerprint)
                     self._samples[judge.fingerprint] = store.samples(judge.fingerprint)
 
+    def patterns(self) -> list[str]:
+        """What `redact:` asked of any labelled run, which holds for the notes on it too."""
+        patterns = [pattern for info, _ in self.project.runs() for pattern in info.redact]
+        if self.listed:
+            with LabelStore(self.project.store) as store:
+                patterns += store.patterns()
+        return patterns
+
     def transcripts(self, labels: Iterable[StoredLabel]) -> dict[str, Transcript]:
         """What these labels were given on, by item, masked as `redact:` asked then and asks now.
 

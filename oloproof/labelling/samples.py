@@ -1,4 +1,4 @@
-"""Hand out a blind random sample of what a judge judged, and take people's labels on it.
+"""Hand out a blind random sample of conversations, and take people's labels on it.
 
 A sampled transcript leaves its run, so this also says how one is masked, shown and written down.
 """
@@ -6,7 +6,7 @@ A sampled transcript leaves its run, so this also says how one is masked, shown 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,19 +14,23 @@ import attrs
 from oloproof.calibration.audits import choose
 from oloproof.calibration.labels import Judged, Transcript
 from oloproof.model.answers import choices, read_answer
-from oloproof.model.case import Case, Recording
+from oloproof.model.case import Case, Recording, Trial
 from oloproof.model.codec import digest, from_data, to_data
 from oloproof.model.conversation import CONVERSATION, read_conversation, write_conversation
 from oloproof.model.errors import DatasetError, SetupError
-from oloproof.model.run import Suite
+from oloproof.model.run import Run, RunInfo, Suite
 from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.validation import Audit
 from oloproof.model.words import count, some, suggest
-from oloproof.privacy import Masker
+from oloproof.privacy import Masker, mask_keys
 from oloproof.reports.transcript import evidence
 from oloproof.reports.wording import judge_id, printable, trial_name
 from oloproof.store.config import read_config
 from oloproof.store.labels import Answer, LabelStore, Question
 from oloproof.store.project import Project, StoredRun
+
+_LOG = "log"
+"""Stands where a run's id would, for conversations that were read from a file."""
 
 
 @attrs.frozen(kw_only=True)
@@ -43,11 +47,26 @@ class ToLabel:
     """The answers allowed, in words."""
 
 
+@attrs.frozen
+class Typed:
+    """A label as a person gave it, before it is checked."""
+
+    where: str
+    """Its place, for messages."""
+    label_id: str
+    label: object
+    note: str | None = None
+    """None leaves in place whatever note they gave before."""
+    note_turn: int | None = None
+
+
 @attrs.frozen(kw_only=True)
 class LabelImport:
     """What storing some labels did."""
 
     new: int
+    known: int
+    """How many were stored already."""
     changed: int
     """How many differ from a label that the same person gave earlier."""
     judges: tuple[EvaluatorSpec, ...]
@@ -64,7 +83,7 @@ def sample_to_label(
     """A random sample of what a judge judged in a run. A larger sample extends a smaller one."""
     project = Project.find(store)
     found = project.resolve(os.fspath(run))
-    return list(draw(project, found, judge_in(found, criterion), sample, seed).values())
+    return list(draw(project, found, judge_in(found, criterion), sample, seed).to_label().values())
 
 
 def add_labels(
@@ -78,7 +97,7 @@ def add_labels(
 
     A label unlike one that `by` gave earlier is a conflict, unless `replace` withdraws that one.
     """
-    rows = (("labels", label_id, given) for label_id, given in labels.items())
+    rows = (Typed("labels", label_id, given) for label_id, given in labels.items())
     return store_labels(Project.find(store), rows, by, replace=replace).new
 
 
@@ -109,61 +128,134 @@ def judge_in(found: StoredRun, name: str) -> EvaluatorSpec:
     return judge
 
 
-def draw(
-    project: Project, found: StoredRun, judge: EvaluatorSpec, size: int, seed: int
-) -> dict[str, ToLabel]:
-    """Draw `size` distinct transcripts, keyed by their digests, and store the draw as an audit."""
+def log_as_run(name: str, cases: Iterable[Case], redact: tuple[str, ...]) -> StoredRun:
+    """A log's conversations as a run that nobody has judged, and that is never stored."""
+    recordings = [(case, case.recording) for case in cases if case.recording is not None]
+    if not recordings:
+        raise DatasetError(f"{name} has no recorded answers to label; name a log or a run")
+    planned = tuple(case for case, _ in recordings)
+    suite = Suite(name=name, digest="", cases=planned, systems=(_LOG,), evaluators=())
+    trials = tuple(
+        Trial(suite=name, system=_LOG, case_id=case.id, repeat=case.repeat, recording=recording)
+        for case, recording in recordings
+    )
+    info = RunInfo(id=_LOG, started="", redact=redact)
+    return StoredRun(Run(info=info, suites=(suite,), trials=trials))
+
+
+def conversations_in(found: StoredRun) -> Iterator[Judged]:
+    """What can be labelled good or bad: each trial that did not crash, with no verdict."""
+    for arm in found.arms:
+        for case in arm.suite.cases:
+            trial = arm.trials.get(case.key)
+            if trial is not None and trial.recording.error is None:
+                transcript = Transcript(case=case, recording=trial.recording)
+                yield Judged(key=trial.key, transcript=transcript, item=transcript.item, answer="")
+
+
+class Sample:
+    """Transcripts of one run to put to people, by the ids of their questions.
+
+    The store knows of them only after `record`, so a large sample costs little until it is used.
+    """
+
+    def __init__(
+        self,
+        project: Project,
+        found: StoredRun,
+        judge: EvaluatorSpec,
+        drawn: Iterable[Judged],
+        audits: Iterable[Audit] = (),
+    ) -> None:
+        self.project = project
+        self.found = found
+        self.judge = judge
+        self.drawn = {question_id(found, judge, verdict): verdict for verdict in drawn}
+        self.masker = Masker([*found.run.info.redact, *read_config(project.root).redact])
+        self._audits = list(audits)
+
+    def record(self, ids: Iterable[str]) -> None:
+        """Store the audits and these questions, so that their labels can be taken at any time."""
+        info = self.found.run.info
+        questions = [self._question(label_id) for label_id in ids]
+        # The transcripts are stored too, so that they can be read after the run or log has gone.
+        without_keys = Masker()
+        transcripts = {
+            question.item: {
+                **write_transcript(masked(self.drawn[question.id].transcript, without_keys)),
+                "redact": info.redact,
+            }
+            for question in questions
+        }
+        with LabelStore(self.project.store) as store:
+            store.ask(self.judge, info.id, questions, self._audits, transcripts)
+        self._audits = []
+
+    def _question(self, label_id: str) -> Question:
+        verdict = self.drawn[label_id]
+        transcript = verdict.transcript
+        suite, system, _, _ = verdict.key
+        run_id = self.found.run.id
+        source = suite if run_id == _LOG else f"{run_id}:{system}"
+        turn = "" if transcript.turn is None else f" turn {transcript.turn}"
+        return Question(
+            id=label_id,
+            fingerprint=self.judge.fingerprint,
+            item=verdict.item,
+            conversation=transcript.conversation,
+            verdict=verdict.answer,
+            place=printable(f"{source} {trial_name(transcript.case)}{turn}"),
+            case_id=printable(transcript.case.id),
+        )
+
+    def shown(self, label_id: str) -> Transcript:
+        """A transcript as people may see it."""
+        return masked(self.drawn[label_id].transcript, self.masker)
+
+    def to_label(self) -> dict[str, ToLabel]:
+        """Record the whole sample, and give each of its transcripts as text, by its digest."""
+        self.record(self.drawn)
+        rubric = self.masker.text(self.judge.rubric)
+        entries = {}
+        for label_id, verdict in self.drawn.items():
+            transcript = self.shown(label_id)
+            entries[verdict.item] = ToLabel(
+                label_id=label_id,
+                case=transcript.case,
+                turn=transcript.turn,
+                transcript=as_text(transcript, verdict.item),
+                rubric=rubric,
+                choices=choices(self.judge),
+            )
+        return entries
+
+
+def draw(project: Project, found: StoredRun, judge: EvaluatorSpec, size: int, seed: int) -> Sample:
+    """Draw `size` distinct transcripts. A sample of a judge's verdicts is also an audit."""
     if size < 1:
         raise SetupError(f"the sample must be 1 or more; found {size}")
     run_id = found.run.id
+    if not judge.is_judge:
+        distinct = {verdict.item: verdict for verdict in conversations_in(found)}
+        if not distinct:
+            raise SetupError(f"{run_id} has no conversation that was answered; use another run")
+        # This is the order of an audit, so a later judge's sample is of the same conversations.
+        order = sorted(distinct, key=lambda item: digest([seed, item]))
+        return Sample(project, found, judge, (distinct[item] for item in order[:size]))
     asked, audits = choose(run_id, found.arms, judge, size, seed)
     if not asked:
         raise SetupError(f'"{judge.criterion}" gave no verdict in {run_id}; use another run')
-    questions = [_question(run_id, judge, verdict) for verdict in asked.values()]
-    # The transcripts are stored too, so that `--keep` works after the run or its bundle has gone.
-    transcripts = {
-        item: {**write_transcript(verdict.transcript), "redact": found.run.info.redact}
-        for item, verdict in asked.items()
-    }
-    masker = Masker([*found.run.info.redact, *read_config(project.root).redact])
-    with LabelStore(project.store) as store:
-        store.ask(judge, run_id, questions, audits, transcripts)
-    return {
-        question.item: _to_label(question, masked(verdict.transcript, masker), judge, masker)
-        for question, verdict in zip(questions, asked.values(), strict=True)
-    }
+    return Sample(project, found, judge, asked.values(), audits)
 
 
-def _question(run_id: str, judge: EvaluatorSpec, verdict: Judged) -> Question:
+def question_id(found: StoredRun, judge: EvaluatorSpec, verdict: Judged) -> str:
+    """The `label_id` under which people are asked about a transcript."""
     transcript = verdict.transcript
-    _, system, _, _ = verdict.key
-    place = f"{run_id}:{system} {trial_name(transcript.case)}"
-    if transcript.turn is not None:
-        place += f" turn {transcript.turn}"
-    # A masked bundle has the run's id and other transcripts, so its questions need other ids.
-    apart = [verdict.item] if transcript.is_masked else []
-    name = digest([verdict.key, transcript.turn, judge.fingerprint, *apart])[:16]
-    return Question(
-        id=f"{run_id}-{name}",
-        fingerprint=judge.fingerprint,
-        item=verdict.item,
-        conversation=transcript.conversation,
-        verdict=verdict.answer,
-        place=printable(place),
-        case_id=printable(transcript.case.id),
-    )
-
-
-def _to_label(
-    question: Question, transcript: Transcript, judge: EvaluatorSpec, masker: Masker
-) -> ToLabel:
-    return ToLabel(
-        label_id=question.id,
-        case=transcript.case,
-        turn=transcript.turn,
-        transcript=as_text(transcript, question.item),
-        rubric=masker.text(judge.rubric),
-        choices=choices(judge),
+    # A masked bundle has the run's id and other transcripts, so its questions need other ids. So
+    # does a log that was edited.
+    apart = [verdict.item] if transcript.is_masked or not judge.is_judge else []
+    return (
+        f"{found.run.id}-{digest([verdict.key, transcript.turn, judge.fingerprint, *apart])[:16]}"
     )
 
 
@@ -176,41 +268,63 @@ def person(name: str) -> str:
 
 
 def store_labels(
-    project: Project, rows: Iterable[tuple[str, str, object]], by: str, *, replace: bool = False
+    project: Project, rows: Iterable[Typed], by: str, *, replace: bool = False
 ) -> LabelImport:
-    """Store labels, all or none. A row is its place for messages, a label id and an answer."""
+    """Store labels with their notes, all or none."""
     by = person(by)
     problems = []
-    typed: dict[str, tuple[str, str]] = {}
+    answers: dict[str, Answer] = {}
+    firsts: dict[str, tuple[str, str]] = {}
     with LabelStore(project.store) as store:
         asked = store.asked()
-        for where, label_id, given in rows:
-            key = str(label_id).casefold()
+        for row in rows:
+            key = str(row.label_id).casefold()
             if key not in asked:
                 problems.append(
-                    f'{where}: label_id "{label_id!s:.60}" was not sampled in {project.store}; '
-                    "restore the cell, or repeat the export here first"
+                    f'{row.where}: label_id "{row.label_id!s:.60}" was not sampled in '
+                    f"{project.store}; restore the cell, or repeat the export here first"
                 )
                 continue
-            judge, _ = asked[key]
-            answer = read_answer(judge, given)
+            judge, item = asked[key]
+            answer = read_answer(judge, row.label)
             if answer is None:
-                problems.append(f'{where}: the label is "{given!s:.60}"; give {choices(judge)}')
+                problems.append(
+                    f'{row.where}: the label is "{row.label!s:.60}"; give {choices(judge)}'
+                )
                 continue
-            first, first_place = typed.setdefault(key, (answer, where))
+            first, first_place = firsts.setdefault(key, (answer, row.where))
             if first != answer:
                 problems.append(
-                    f"{where}: {key} is labelled {answer}, and {first} at {first_place}; keep one"
+                    f"{row.where}: {key} is labelled {answer}, and {first} at {first_place}; "
+                    "keep one"
                 )
-        if problems:
-            ending = f"{count(len(problems), 'problem')}, so no label was stored"
-            raise DatasetError("\n".join([*problems[:10], ending]))
-        answers = {
-            key: Answer(_as_stored(answer, *asked[key])) for key, (answer, _) in typed.items()
-        }
+            answers[key] = _with_note(
+                answers.get(key, Answer(_as_stored(answer, judge, item))), row
+            )
+        refuse(problems)
         new, changed = store.add(answers, by, replace=replace)
     judges = {judge.fingerprint: judge for judge, _ in (asked[key] for key in answers)}
-    return LabelImport(new=new, changed=changed, judges=tuple(judges.values()))
+    return LabelImport(
+        new=new, known=len(answers) - new, changed=changed, judges=tuple(judges.values())
+    )
+
+
+def refuse(problems: Sequence[str]) -> None:
+    """Raise DatasetError if anything is wrong with some labels."""
+    if problems:
+        ending = f"{count(len(problems), 'problem')}, so no label was stored"
+        raise DatasetError("\n".join([*problems[:10], ending]))
+
+
+def _with_note(answer: Answer, row: Typed) -> Answer:
+    """Where two rows have a note on one transcript, both are kept."""
+    if row.note is None:
+        return answer
+    note = mask_keys(row.note.strip()).encode(errors="backslashreplace").decode()
+    if answer.note and answer.note != note:
+        turn = row.note_turn if row.note_turn == answer.note_turn else None
+        return Answer(answer.label, f"{answer.note}\n{note}", turn)
+    return Answer(answer.label, note, row.note_turn if note else None)
 
 
 def _as_stored(answer: str, judge: EvaluatorSpec, item: str) -> str:

@@ -157,6 +157,11 @@ class LabelStore(Database):
         with self.explaining():
             return {key: json.loads(data) for key in wanted for (data,) in self.read(query, *key)}
 
+    def patterns(self) -> list[str]:
+        """The patterns of `redact:` that came with the transcripts."""
+        query = "SELECT DISTINCT value FROM transcripts, json_each(data, '$.redact')"
+        return [pattern for (pattern,) in self.read(query)]
+
     def judges(self) -> list[EvaluatorSpec]:
         """Newest first, by when each was first sampled."""
         with self.explaining():

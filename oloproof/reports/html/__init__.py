@@ -23,21 +23,31 @@ from oloproof.reports.scoreboard import scoreboard
 def result_html(result: Result) -> str:
     result = redacted(result, with_rows=True)
     links = Links(result)
-    script = conversation_script() + asset("scripts/search.js") + asset("scripts/report.js")
     cases = case_list(result, links)
-    data = json.dumps(cases, ensure_ascii=False, separators=(",", ":"))
-    return _fill(
+    return scripted_page(
         "report.html",
+        asset("scripts/search.js") + asset("scripts/report.js"),
+        asset("styles/report.css"),
+        cases,
         result=result,
         rules=_rules(result),
         links=links,
         # The script draws the list, so the glossary cannot find its words in the page.
         list_words=" ".join(["trial turn", *(cases["tags"][tag][0] for tag in cases["filters"])]),
-        style=conversation_style() + asset("styles/report.css"),
+    )
+
+
+def scripted_page(template: str, script: str, style: str, data: object, **names: object) -> str:
+    """A page whose script draws conversations from `data`, which can never be read as markup."""
+    script = conversation_script() + script
+    return _fill(
+        template,
+        style=conversation_style() + style,
         script=script,
         # The page's policy lets this one script run, and nothing load.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=data.replace("<", "\\u003c"),
+        data=json.dumps(data, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c"),
+        **names,
     )
 
 

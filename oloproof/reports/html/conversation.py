@@ -127,7 +127,7 @@ def _turn(turn: Turn) -> Data:
     ]
     steps += [["said", part] if isinstance(part, str) else _tool_call(part) for part in turn.parts]
     if turn.structured is not None:
-        steps.append(["said", as_text(turn.structured)])
+        steps.append(["said", as_text(turn.structured), "data"])
     return filled(
         asked=turn.asked,
         approval=turn.approval is not None,

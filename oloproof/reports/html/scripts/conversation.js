@@ -3,6 +3,7 @@
 // Call drawConversation(play, style). `play` is what conversation.py made. `style` is optional:
 // `judges` are the criteria that a model decided, `inMessages` is a pattern to highlight in what
 // was said, `inCalls` one for tool calls, and `elsewhere` one for everything else.
+// `layOut` and `preview` may replace the way in which data is shown, whole and on one line.
 // A user's text only ever enters the page as text nodes.
 "use strict";
 
@@ -78,17 +79,27 @@ function fold(className, label, preview, parts, pattern) {
   return element;
 }
 
-function labelled(label, text, pattern, className = "") {
+// How data is shown, unless a page says otherwise: as the JSON that a programmer would expect.
+const AS_JSON = {
+  layOut: (text, pattern) => words("pre", "", indented(text), pattern),
+  preview: (text) => text,
+};
+
+function labelled(label, text, style, pattern = style.elsewhere, className = "") {
   if (!text) return null;
   const name = words("b", "", label);
+  const line = style.preview(text);
   if (text.length <= LONG_TEXT) {
-    return make("div", `aside ${className}`, name, words("span", "", text, pattern));
+    return make("div", `aside ${className}`, name, words("span", "", line, pattern));
   }
   const size = make("small", "", count(text.length, "character"));
-  return fold(className, [name, size], text, words("pre", "", indented(text), pattern), pattern);
+  return fold(className, [name, size], line, style.layOut(text, pattern), pattern);
 }
 
 function step([kind, title, text, result, status], style) {
+  if (kind === "said" && text === "data") {
+    return make("div", "bubble assistant", style.layOut(title, style.inMessages));
+  }
   if (kind === "said") return words("p", "bubble assistant", title, style.inMessages);
   const pattern = style.inCalls;
   const label = [
@@ -96,10 +107,11 @@ function step([kind, title, text, result, status], style) {
     words("b", "", title, pattern),
     status && make("span", `badge ${CALL_TONES[status] ?? "plain"}`, status),
   ];
-  const parts = [words("pre", "", indented(text), pattern)];
+  const parts = [style.layOut(text, pattern)];
   const hasResult = typeof result === "string";
-  if (hasResult) parts.push(make("small", "", "result"), words("pre", "", indented(result), pattern));
-  return fold("step", label, hasResult ? `${text} → ${result}` : text, parts, pattern);
+  if (hasResult) parts.push(make("small", "", "result"), style.layOut(result, pattern));
+  const line = (hasResult ? [text, result] : [text]).map(style.preview).join(" → ");
+  return fold("step", label, line, parts, pattern);
 }
 
 function verdict([criterion, , outcome, word, reason], style, where) {
@@ -140,7 +152,7 @@ function exchange(play, turn, number, style) {
 
 function earlier({ role, text: said, steps = [] }, style) {
   const calls = steps.map((one) => step(one, style));
-  if (role !== "user" && role !== "assistant") return [labelled(role, said, style.elsewhere), calls];
+  if (role !== "user" && role !== "assistant") return [labelled(role, said, style), calls];
   return [said && words("p", `bubble ${role}`, said, style.inMessages), calls];
 }
 
@@ -150,8 +162,8 @@ function preamble(play, style) {
   return make(
     "div",
     "preamble",
-    labelled("input", play.input, style.inMessages),
-    (play.about ?? []).map(([label, text]) => labelled(label, text, style.elsewhere)),
+    labelled("input", play.input, style, style.inMessages),
+    (play.about ?? []).map(([label, text]) => labelled(label, text, style)),
     history.length > 0 && make("div", "history", make("small", "", "before the first turn"), history),
   );
 }
@@ -172,20 +184,21 @@ function outcome(play, style, turns) {
     "div",
     "outcome",
     !isPlain && play.trouble && words("p", "note", play.trouble),
-    labelled("error", play.error, style.elsewhere, "problem"),
-    labelled("traceback", play.traceback, style.elsewhere, "problem"),
+    labelled("error", play.error, style, style.elsewhere, "problem"),
+    labelled("traceback", play.traceback, style, style.elsewhere, "problem"),
     telling.map((one) => verdict(one, style, wayTo(one[1]))),
   );
 }
 
-function drawConversation(play, style = {}) {
+function drawConversation(play, options = {}) {
+  const style = { ...AS_JSON, ...options };
   const turns = (play.turns ?? []).map((turn, index) => exchange(play, turn, index + 1, style));
   const ending = make(
     "div",
     "ending",
-    labelled("ended", play.ended, style.elsewhere),
-    labelled("output", play.output, style.inMessages),
-    labelled("end state", play.state, style.elsewhere),
+    labelled("ended", play.ended, style),
+    labelled("output", play.output, style, style.inMessages),
+    labelled("end state", play.state, style),
   );
   return make("div", "chat", outcome(play, style, turns), preamble(play, style), turns, ending);
 }

@@ -1,0 +1,161 @@
+"""One person's sitting at the review page: what it shows them, and what they have said."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from oloproof.gate.policy import Policy
+from oloproof.labelling import samples
+from oloproof.labelling.given import GivenLabels
+from oloproof.labelling.samples import Sample, Typed
+from oloproof.labelling.validating import known_evaluators
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.reports.html.review import question_data, review_html, task_data
+from oloproof.reports.wording import judge_id
+from oloproof.store.labels import LabelStore
+from oloproof.store.project import Project, StoredRun
+
+FIRST_SIZE = 60
+
+Data = dict[str, Any]
+
+
+def next_commands(project: Project, judge: EvaluatorSpec, by: str) -> list[tuple[str, str]]:
+    """What to type once labels are given, each with what it is for."""
+    if not judge.is_judge:
+        return [
+            ("Read the labels and notes", "oloproof labels list"),
+            (
+                "Have a model draft a judge's rubric from them",
+                "oloproof evaluators draft CRITERION --model MODEL --out rubric.md",
+            ),
+        ]
+    newest = samples.choose_judge(known_evaluators(GivenLabels(project)), judge.criterion, "")[0]
+    name = judge.criterion if newest == judge else judge_id(judge)
+    command = shlex.join(["oloproof", "evaluators", "validate", name, "--by", by])
+    return [("Measure the judge against the labels", command)]
+
+
+class Sitting:
+    """Nothing that this gives out has a verdict, a system's name or another person's label."""
+
+    def __init__(
+        self,
+        project: Project,
+        found: StoredRun,
+        judge: EvaluatorSpec,
+        *,
+        by: str,
+        size: int,
+        seed: int,
+        policy: Policy | None = None,
+    ) -> None:
+        self.project = project
+        self.judge = judge
+        self.by = samples.person(by)
+        self._found = found
+        self._seed = seed
+        self._policy = policy
+        self._size = size
+        given = GivenLabels(project)
+        committed = set(given.of(judge)) - set(given.in_store(judge))
+        self._committed = {x.item: x.people for x in committed if x.by == self.by}
+        self.sample = self._draw(size)
+        self._resume()
+        self.sample.record(())
+
+    def _draw(self, size: int) -> Sample:
+        return samples.draw(self.project, self._found, self.judge, size, self._seed)
+
+    def _resume(self) -> None:
+        """Go on with the larger sample that an earlier sitting had begun."""
+        while len(self.labels()) == self._size:
+            larger = self._draw(2 * self._size)
+            if len(self._labels_on(larger)) == self._size:
+                return
+            self.sample = larger
+            self._size *= 2
+
+    def labels(self) -> dict[str, Data]:
+        """This person's labels on the sample, by question, whichever tab or process took them."""
+        return self._labels_on(self.sample)
+
+    def _labels_on(self, sample: Sample) -> dict[str, Data]:
+        said: dict[str, Data] = {item: {"label": x} for item, x in self._committed.items()}
+        with LabelStore(self.project.store) as store:
+            for label in store.listed():
+                if label.by == self.by and self.judge.matches(label.judge.fingerprint):
+                    note = sample.masker.text(label.note)
+                    said[label.item] = {
+                        "label": label.answer,
+                        "note": note,
+                        "turn": label.note_turn,
+                    }
+        labels = {}
+        for label_id, verdict in sample.drawn.items():
+            if found := said.get(verdict.item):
+                labels[label_id] = found | {"label": self._as_shown(found["label"], verdict.item)}
+        return labels
+
+    def _as_shown(self, answer: str, item: str) -> str:
+        """A pair's answer is stored as the side that won, which the page must not know."""
+        if self.judge.scope != "pair":
+            return answer
+        return {side: letter for letter, side in samples.sides_of(item).items()}.get(answer, answer)
+
+    def progress(self) -> Data:
+        return {"ids": list(self.sample.drawn), "labels": self.labels()}
+
+    def question(self, label_id: str) -> Data:
+        transcript = self.sample.shown(label_id)
+        recordings = [transcript.recording]
+        if transcript.baseline is not None:
+            sides = {"candidate": transcript.recording, "baseline": transcript.baseline}
+            order = samples.sides_of(self.sample.drawn[label_id].item).values()
+            recordings = [sides[side] for side in order]
+        return question_data(transcript.case, recordings, transcript.turn)
+
+    def page(self, *, to_send: bool = False) -> str:
+        """The page that a server backs, or else one that holds every conversation itself."""
+        text = self.sample.masker.text
+        task = task_data(
+            self.judge,
+            rubric=text(self.judge.rubric),
+            context=text(getattr(self.judge, "context", "")),
+        )
+        data = {"by": self.by, **task, **self.progress()}
+        if to_send:
+            self.sample.record(self.sample.drawn)
+            data["questions"] = self._questions(self.sample.drawn)
+        return review_html(data)
+
+    def _questions(self, ids: Iterable[str]) -> Data:
+        return {label_id: self.question(label_id) for label_id in ids}
+
+    def save(self, typed: Typed) -> None:
+        """A label of None takes this person's label back."""
+        if typed.label is None:
+            with LabelStore(self.project.store) as store:
+                store.withdraw(typed.label_id, self.by)
+            return
+        self.sample.record([typed.label_id])
+        samples.store_labels(self.project, [typed], self.by, replace=True)
+
+    def ending(self) -> Data:
+        """Whether to stop, how many `more` there are to label if not, and what comes next."""
+        asked = len(self.sample.drawn)
+        more = len(self._draw(2 * self._size).drawn) - asked
+        return {
+            "more": more,
+            "advice": "",
+            "commands": next_commands(self.project, self.judge, self.by),
+        }
+
+    def grow(self) -> None:
+        """Double the sample, once all of it is labelled. A second tab's request then does nothing."""
+        if len(self.labels()) == self._size:
+            self._size *= 2
+            self.sample = self._draw(self._size)
+            self.sample.record(())
