@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable
 
 import attrs
 
-from oloproof.calibration.labels import Transcript, labels_by_item, uncounted
+from oloproof.calibration.labels import Transcript, labels_by_item, on_same_scale, uncounted
 from oloproof.calibration.records import has_foreign_answer
-from oloproof.labelling.samples import masked, read_transcript
+from oloproof.labelling.transcripts import masked, read_transcript
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Audit, Label, Validation
@@ -84,6 +84,20 @@ class GivenLabels:
         again = {(label.item, label.by) for label in here}
         committed = [x for x in (*record.labels, *record.reading) if (x.item, x.by) not in again]
         return list(dict.fromkeys([*committed, *here]))
+
+    def _versions(self, judge: EvaluatorSpec) -> list[EvaluatorSpec]:
+        return [other for other in self.judges if other.criterion == judge.criterion]
+
+    def audits(self, judge: EvaluatorSpec) -> list[Audit]:
+        """Every sample that was drawn under a judge's criterion, however far it was labelled."""
+        committed = [x for record in on_same_scale(judge, self.records) for x in record.audits]
+        versions = self._versions(judge)
+        return committed + [x for other in versions for x, _ in self._samples[other.fingerprint]]
+
+    def labelled(self, judge: EvaluatorSpec) -> set[str]:
+        """The items that anyone has labelled under a judge's criterion."""
+        here = (uncounted(other, self.in_store(other)) for other in self._versions(judge))
+        return set(labels_by_item(judge, [*self.records, *here]))
 
     def with_audits(self, judge: EvaluatorSpec, record: Validation) -> Validation:
         """A new record, with the committed audits and the samples as far as they were labelled."""

@@ -10,6 +10,7 @@ from oloproof.gate.policy import Policy
 from oloproof.labelling import samples
 from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.samples import Sample, Typed
+from oloproof.labelling.transcripts import sides_of
 from oloproof.labelling.validating import known_evaluators
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.reports.html.review import question_data, review_html, task_data
@@ -103,7 +104,7 @@ class Sitting:
         """A pair's answer is stored as the side that won, which the page must not know."""
         if self.judge.scope != "pair":
             return answer
-        return {side: letter for letter, side in samples.sides_of(item).items()}.get(answer, answer)
+        return {side: letter for letter, side in sides_of(item).items()}.get(answer, answer)
 
     def progress(self) -> Data:
         return {"ids": list(self.sample.drawn), "labels": self.labels()}
@@ -113,7 +114,7 @@ class Sitting:
         recordings = [transcript.recording]
         if transcript.baseline is not None:
             sides = {"candidate": transcript.recording, "baseline": transcript.baseline}
-            order = samples.sides_of(self.sample.drawn[label_id].item).values()
+            order = sides_of(self.sample.drawn[label_id].item).values()
             recordings = [sides[side] for side in order]
         return question_data(transcript.case, recordings, transcript.turn)
 
@@ -126,6 +127,8 @@ class Sitting:
             context=text(getattr(self.judge, "context", "")),
         )
         data = {"by": self.by, **task, **self.progress()}
+        if self.judge.scope == "case":
+            data["drawn_from"] = sum(len(arm.trials) for arm in self._found.arms)
         if to_send:
             self.sample.record(self.sample.drawn)
             data["questions"] = self._questions(self.sample.drawn)
@@ -154,7 +157,7 @@ class Sitting:
         }
 
     def grow(self) -> None:
-        """Double the sample, once all of it is labelled. A second tab's request then does nothing."""
+        """Double a sample that is fully labelled, so a second tab cannot do it again."""
         if len(self.labels()) == self._size:
             self._size *= 2
             self.sample = self._draw(self._size)
