@@ -16,6 +16,9 @@ HOW_TO_DESCRIBE = (
     'or keep "tools" in the log'
 )
 
+COLUMNS = ("in", "fault", "unnoticed", "a check that would catch it")
+"""The heading of the table of what went unnoticed."""
+
 _REMEDIES = {
     "blank_answer": 'Contains(criterion="says_it", expected_field="says")',
     "other_answer": 'Contains(criterion="says_it", expected_field="says")',

@@ -12,6 +12,7 @@ from oloproof.model.result import Decision, Gate, Metric, Result
 from oloproof.model.run import Arm, Shrunk
 from oloproof.privacy import redacted
 from oloproof.reports.causes import shrunk_scripts
+from oloproof.reports.coverage import coverage_data, mutations_data
 from oloproof.reports.scoreboard import compared_arms
 from oloproof.reports.wording import of_arm
 
@@ -46,6 +47,8 @@ def result_data(result: Result) -> dict[str, Any]:
         "n_not_reached": len(result.not_reached),
         "failure_groups": [_group(group) for group in result.failure_groups],
         "shrunk": [_shrunk(shrunk) for shrunk in shrunk_scripts(result)],
+        "coverage": coverage_data(result.coverage),
+        **mutations_data(result.mutated),
     }
 
 

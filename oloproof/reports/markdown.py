@@ -16,7 +16,7 @@ from oloproof.model.result import Action, Decision, Metric, Result, State
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
 from oloproof.privacy.keys import replaced
-from oloproof.reports import causes, wording
+from oloproof.reports import causes, coverage, wording
 from oloproof.reports.scoreboard import scoreboard
 from oloproof.reports.transcript import MARGIN, evidence
 
@@ -36,7 +36,8 @@ _BREAK = "\N{ZERO WIDTH SPACE}"
 def result_markdown(result: Result) -> str:
     """The gate first. Whole blocks are left off the end where they would not fit."""
     result = redacted(result)
-    sections = _head, _rules, _account, _scoreboard, _failures, _comparisons, _metrics, _judges
+    findings = _head, _rules, _account, _scoreboard, _failures
+    sections = *findings, _comparisons, _metrics, _judges, _mutated
     blocks = []
     size = 0
     for block in itertools.chain.from_iterable(section(result) for section in sections):
@@ -254,6 +255,22 @@ def _metrics(result: Result) -> Iterator[str]:
             yield f"- {cost}"
         for what, ids in wording.instability(result, arm):
             yield f"- {_prose(what)} ({len(ids):,}): {some(map(_code, ids), 15)}"
+
+
+def _mutated(result: Result) -> Iterator[str]:
+    for mutated in result.mutated:
+        place = wording.place(mutated.suite, mutated.system)
+        yield f"### Mutation in {_code(place)}" if place else "### Mutation"
+        yield f"{coverage.mutation_headline(mutated).capitalize()}."
+        rows = [
+            [_cell(where), _cell(one.kind), coverage.missed(one), _cell(coverage.remedy(one))]
+            for where, mutations in coverage.unnoticed(mutated).items()
+            for one in mutations
+        ]
+        if rows:
+            yield _table([title.capitalize() for title in coverage.COLUMNS], rows)
+        for text in coverage.about_checks(mutated, result):
+            yield f"- {_prose(text)}"
 
 
 def _judges(result: Result) -> Iterator[str]:

@@ -17,7 +17,7 @@ from oloproof.model.result import Action, Decision, Fact, Gate, Metric, Result, 
 from oloproof.model.run import Arm
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
-from oloproof.reports import causes, wording
+from oloproof.reports import causes, coverage, wording
 from oloproof.reports.scoreboard import MISSING, scoreboard
 
 Line = tuple[str, str | None]
@@ -81,6 +81,7 @@ def summary(
         *_differences(result),
         _failures(result, rerun),
         *_shrunk(result),
+        *_mutated(result),
         _Section("rules", _rules(result)),
         _Section("outside the rules", _account(result)),
         _Section(None, _notes(result)),
@@ -252,6 +253,24 @@ def _shrunk(result: Result) -> Iterator[_Section]:
         keep = f"keep it: {causes.pin_command(shrunk, result)}"
         texts = (f"  {text}" for text in [*causes.shrunk_turns(shrunk), shrunk.note, keep] if text)
         yield _Section(f"shrunk: {causes.shrunk_title(shrunk)}", [_plain(need, *texts)])
+
+
+def _mutated(result: Result) -> Iterator[_Section]:
+    for mutated in result.mutated:
+        rows = [
+            [where, one.kind, coverage.missed(one), coverage.remedy(one)]
+            for where, mutations in coverage.unnoticed(mutated).items()
+            for one in mutations
+        ]
+        passages = [_plain(_Need.FIRST, f"  {coverage.mutation_headline(mutated)}")]
+        if rows:
+            header, first, *rest = _aligned([coverage.COLUMNS, *rows])
+            passages += [_plain(_Need.LATER, header, first)]
+            passages += [_plain(_Need.LATER, text) for text in rest]
+        for text in coverage.about_checks(mutated, result):
+            passages.append(_Passage(_Need.SOON, [(f"  {text}", "yellow")]))
+        place = wording.place(mutated.suite, mutated.system)
+        yield _Section(f"mutation [{place}]" if place else "mutation", passages)
 
 
 def _rules(result: Result) -> Iterator[_Passage]:
