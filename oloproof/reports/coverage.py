@@ -115,6 +115,8 @@ def remedy(mutation: Mutation) -> str:
     name = json.dumps(mutation.tool, ensure_ascii=False)
     if mutation.kind == "dropped_call":
         return f"ToolCalled(name={name})"
+    if len(mutation.arguments) > 2:
+        return f"ToolsMatch(), with rows that list its {some(mutation.arguments, 4)}"
     keys = json.dumps({key: key for key in mutation.arguments}, ensure_ascii=False)
     return f"ToolCalled(name={name}, expected_arguments={keys})"
 
@@ -127,6 +129,9 @@ def about_checks(mutated: Mutated, result: Result) -> Iterator[str]:
         yield f"never failed, on a real or a spoiled conversation: {', '.join(names)}"
     if names := [name for name in mutated.never_failed if name in excused]:
         yield f"never failed, but no fault here is of the sort that it seeks: {', '.join(names)}"
+    states = [spec.criterion for spec in suite.evaluators if spec.type_name == "end_state"]
+    if states and any(one.tool and one.caught < one.tried for one in mutated.mutations):
+        yield f"a spoiled call leaves the stored state as it is, so {some(states)} may notice more"
     by_reason = collections.defaultdict(list)
     for criterion, why in mutated.not_applied.items():
         by_reason[why].append(criterion)

@@ -367,7 +367,8 @@ class NoToolLoop(ConversationCheck):
     def evaluate(self, subject: Subject) -> Verdict:
         calls = Calls(subject)
         seen: collections.Counter[str] = collections.Counter()
-        for call in calls.made:
+        uses = collections.Counter(call.name for call in calls.made)
+        for call in (call for call in calls.made if uses[call.name] > self.max_repeats):
             key = digest([call.name, call.arguments])
             seen[key] += 1
             if seen[key] > self.max_repeats:

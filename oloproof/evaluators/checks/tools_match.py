@@ -196,6 +196,8 @@ def _values_at(shape: _Shape | None, value: Any) -> Hashable:
 
 
 def _frozen(value: Any) -> Hashable:
+    if type(value) is str:  # Most values are, and the test for a mapping is slow.
+        return False, value
     if isinstance(value, Mapping):
         return frozenset((key, _frozen(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
