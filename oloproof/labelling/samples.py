@@ -10,6 +10,7 @@ import attrs
 from oloproof.calibration.audits import choose
 from oloproof.calibration.labels import Judged, Transcript
 from oloproof.labelling.transcripts import as_text, masked, sides_of, write_transcript
+from oloproof.labelling.transcripts import read_transcript as read_transcript
 from oloproof.model.answers import choices, read_answer
 from oloproof.model.case import Case, Trial
 from oloproof.model.codec import digest
