@@ -79,7 +79,7 @@ def _rows_masker(project: Project, source: str | list[str]) -> Masker:
     return Masker(())
 
 
-def _installed_formats() -> Iterator[DatasetFormat]:
+def installed_formats() -> Iterator[DatasetFormat]:
     """The formats of installed plugins. Only those that build on this package are imported."""
     from importlib.metadata import entry_points
 
@@ -141,7 +141,7 @@ def dataset(
         Path(),
         project,
         format=_imported(format_name) if format_name and ":" in format_name else format_name,
-        plugins=_installed_formats(),
+        plugins=installed_formats(),
         sessions=sessions or None,
         on_unknown=on_unknown,
     )

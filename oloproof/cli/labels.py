@@ -13,7 +13,7 @@ import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
-from oloproof.cli.datasets import _installed_formats
+from oloproof.cli.datasets import installed_formats
 from oloproof.gate.policy import load_policy
 from oloproof.labelling import samples, sheets
 from oloproof.labelling.given import GivenLabels
@@ -56,7 +56,7 @@ def run_or_log(project: Project, reference: str) -> StoredRun:
     is_path = path.exists() or Path(reference.partition(":")[0]).suffix
     if not reference or not is_path or names_run(reference, Path()):
         return console.find(project, reference)
-    cases = open_dataset(reference, Path(), project, plugins=_installed_formats())
+    cases = open_dataset(reference, Path(), project, plugins=installed_formats())
     for warning in cases.warnings:
         console.warn(warning)
     return samples.log_as_run(path.resolve().name, cases, console.current_masker().patterns)
