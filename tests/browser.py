@@ -14,6 +14,7 @@ FLAGS = (
     "--disable-features=BackForwardCache,SpareRendererForSitePerProcess,RenderDocument,"
     "WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,WebUIReloadButton"
 )
+ONLY_LOOPBACK = "MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1"
 _loads = itertools.count()
 
 
@@ -24,7 +25,7 @@ def is_installed():
 def start():
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    for flag in *FLAGS.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost":
+    for flag in *FLAGS.split(), f"--host-resolver-rules={ONLY_LOOPBACK}":
         options.add_argument(flag)
     if os.geteuid() == 0:  # Chromium's sandbox refuses to run as root.
         options.add_argument("--no-sandbox")
@@ -32,11 +33,14 @@ def start():
 
 
 def show(driver, path, fragment="", *, width=1200, scheme="light", media="screen", scripts=True):
-    """Load a file afresh, from file://."""
+    """Load a file afresh from file://, or a loopback server's address."""
     screen = {"width": width, "height": 600, "deviceScaleFactor": 1, "mobile": False}
     driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
     colours = [{"name": "prefers-color-scheme", "value": scheme}]
     driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": media, "features": colours})
     driver.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": not scripts})
+    if isinstance(path, str):
+        driver.get(path)
+        return
     # The query makes each address new. A change of fragment alone would not load the page again.
     driver.get(f"{path.resolve().as_uri()}?{next(_loads)}{fragment}")

@@ -183,6 +183,9 @@ def _in_terminal(
 def _show_rubric(judge: EvaluatorSpec, item: ToLabel) -> None:
     say(f"The rubric of {judge.criterion}" if judge.is_judge else "Good or bad?", "bold")
     say(item.rubric)
+    if item.context:
+        say("Background", "bold")
+        say(item.context)
     say("A note may follow the label, after a colon.")
 
 

@@ -39,6 +39,8 @@ class ToLabel:
     transcript: str = attrs.field(repr=False)
     """The whole conversation and the reference, as text."""
     rubric: str = attrs.field(repr=False)
+    context: str = attrs.field(repr=False)
+    """What else the judge is told, such as the assistant's policy."""
     choices: str
     """The answers allowed, in words."""
 
@@ -212,6 +214,7 @@ class Sample:
         """Record the whole sample, and give each of its transcripts as text, by its digest."""
         self.record(self.drawn)
         rubric = self.masker.text(self.judge.rubric)
+        context = self.masker.text(self.judge.context)
         entries = {}
         for label_id, verdict in self.drawn.items():
             transcript = self.shown(label_id)
@@ -221,6 +224,7 @@ class Sample:
                 turn=transcript.turn,
                 transcript=as_text(transcript, verdict.item),
                 rubric=rubric,
+                context=context,
                 choices=choices(self.judge),
             )
         return entries

@@ -49,6 +49,7 @@ def write_sheet(items: Iterable[ToLabel]) -> bytes:
             "case_id": item.case.id,
             **({"turn": str(item.turn)} if item.turn else {}),
             "rubric": item.rubric,
+            **({"context": item.context} if item.context else {}),
             "transcript": item.transcript,
             "choices": item.choices,
             "label": "",

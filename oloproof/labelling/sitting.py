@@ -124,7 +124,7 @@ class Sitting:
         task = task_data(
             self.judge,
             rubric=text(self.judge.rubric),
-            context=text(getattr(self.judge, "context", "")),
+            context=text(self.judge.context),
         )
         data = {"by": self.by, **task, **self.progress()}
         if self.judge.scope == "case":

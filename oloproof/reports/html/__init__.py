@@ -12,7 +12,7 @@ from oloproof.model.history import History
 from oloproof.model.result import Decision, Result
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
-from oloproof.reports import causes, trends, wording
+from oloproof.reports import causes, coverage, trends, wording
 from oloproof.reports.agreement import figures
 from oloproof.reports.html import axis, glossary
 from oloproof.reports.html.cases import Links, case_list
@@ -79,6 +79,7 @@ def _fill(template: str, **names: object) -> str:
         count=count,
         some=some,
         causes=causes,
+        covering=coverage,
         revision_words=trends.revision_words,
     )
     environment.filters.update(capital=_capital, sentence=_sentence, tone=_tone)

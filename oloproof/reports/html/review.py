@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import attrs
+
 from oloproof.model.case import Case, Recording, Subject
 from oloproof.model.conversation import as_text
 from oloproof.model.spec import PAIR, EvaluatorSpec
 from oloproof.reports.html import scripted_page
 from oloproof.reports.html.conversation import Data, asset, conversation_data, filled
 
-_INSTRUCTIONS = ("system prompt", "instructions")
 _MOST_STEPS = 10
 """Of a scale on which each whole number gets a key."""
 
@@ -67,22 +68,35 @@ def question_data(case: Case, recordings: Sequence[Recording], turn: int | None)
     The row's metadata is left out, since it may hold a reward or someone's rating. So are the
     instructions of a pair where they differ, since they would tell which system is which.
     """
-    plays = [conversation_data(case, recording) for recording in recordings]
-    about = [dict(play.pop("about", ())) for play in plays]
-    instructions = {next(filter(None, map(one.get, _INSTRUCTIONS)), None) for one in about}
-    asked = case.input if isinstance(case.input, dict) else {"input": None}
+    instructions = {_instructions(case, recording) for recording in recordings}
     conversation = recordings[0].conversation
     last = conversation.turns[turn - 1] if conversation and turn else None
     reference = Subject(input=case.input, expected=case.expected, turn=last).reference
-    for play in plays:
-        play["about"] = [[name, text] for name, text in about[0].items() if name in asked]
-        for hidden in ("metadata", "traceback", *(("ended", "output", "state") if turn else ())):
-            play.pop(hidden, None)
-        play["turns"] = play.get("turns", [])[:turn]
     return filled(
         case=case.id,
         turn=turn,
-        plays=plays,
+        plays=[_play(case, recording, turn) for recording in recordings],
         instructions=instructions.pop() if len(instructions) == 1 else None,
         expected=None if reference is None else as_text(reference),
     )
+
+
+def _instructions(case: Case, recording: Recording) -> str | None:
+    own = recording.conversation.instructions if recording.conversation else None
+    given = own or case.metadata.get("system")
+    return given if isinstance(given, str) else None
+
+
+def _play(case: Case, recording: Recording, turn: int | None) -> Data:
+    """The conversation alone, without what the page shows beside it."""
+    conversation = recording.conversation
+    if conversation is not None:
+        conversation = attrs.evolve(conversation, instructions=None)
+    play = conversation_data(
+        attrs.evolve(case, expected=None, metadata={}),
+        attrs.evolve(recording, conversation=conversation),
+    )
+    if turn is None:
+        return play
+    before = {part: play[part] for part in ("about", "history") if part in play}
+    return before | {"turns": play["turns"][:turn]}

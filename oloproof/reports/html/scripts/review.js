@@ -10,6 +10,7 @@ const byId = (id) => document.getElementById(id);
 const NOUN = { pair: "pair", turn: "reply" }[task.scope] ?? "conversation";
 const counted = (number) => count(number, NOUN).replace("replys", "replies");
 const READ_AHEAD = 3;
+const MOST_UNDONE = 100;
 const PATIENCE = 10_000; // milliseconds
 const EDIT_KEY = `oloproof-edit/${encodeURIComponent(task.by)}/`;
 
@@ -157,7 +158,7 @@ function give(label) {
   if (!shown) return;
   undoable.push([shown, saidOf(shown).label ?? null]);
   change(shown, { label });
-  save(`Saved no. ${position + 1} as ${choiceOf(label).text}`);
+  save(`No. ${position + 1} saved as ${choiceOf(label).text}`);
   show(nextUnlabelled(position));
 }
 
@@ -237,6 +238,15 @@ const AS_FIELDS = {
   preview: (text) => (parsed(text) ? inOneLine(parsed(text)) : text),
 };
 
+// Shows Markdown's bold text and headings as bold. Every character stays, the marks in a fainter colour.
+function withEmphasis(element) {
+  const pieces = element.textContent.split(/(\*\*[^*\n]+\*\*|^#{1,6} .+$)/m);
+  const mark = (piece, index) => (index % 2 ? make("span", "marker", piece) : piece);
+  const bold = (piece, index) => (index % 2 ? make("b", "", piece.split(/(\*\*|^#+)/).map(mark)) : piece);
+  element.replaceChildren(...pieces.map(bold));
+  return element;
+}
+
 const isWide = () => matchMedia("(min-width: 52.01rem)").matches;
 const opened = new Map(); // Which of the guide's cards the person has opened or closed, by title.
 
@@ -260,7 +270,7 @@ function keyGuide() {
 }
 
 function drawGuide(question) {
-  const text = (content) => content && words("p", "text", content);
+  const text = (content) => content && withEmphasis(words("p", "text", content));
   const cards = [
     card("What to look for", text(task.rubric), isWide() || position === 0),
     card("What was expected", question.expected && AS_FIELDS.layOut(question.expected), true),
@@ -314,6 +324,7 @@ function drawQuestion(id) {
   });
   const heading = make("h2", "", `No. ${position + 1}`, words("small", "", `case ${question.case}`));
   byId("question").replaceChildren(heading, make("div", "plays", plays));
+  byId("question").querySelectorAll("p.assistant").forEach(withEmphasis);
   offerTurns();
   drawNote(id);
   drawGuide(question);
@@ -433,7 +444,7 @@ function show(index) {
   readAhead();
   drawProgress();
   // A reload then comes back to this place, and can still undo.
-  history.replaceState({ id, undoable: undoable.slice(-100) }, "");
+  history.replaceState({ id, undoable: undoable.slice(-MOST_UNDONE) }, "");
 }
 
 // ---- Keys, and starting
