@@ -18,7 +18,7 @@ from typing import Any
 import attrs
 
 from oloproof.model.case import Case, Judgment, Recording, Trial
-from oloproof.model.conversation import Turn
+from oloproof.model.conversation import CALL_STATUSES, Turn
 from oloproof.model.failures import Divergence, FailureKind
 from oloproof.model.result import Decision, State
 from oloproof.model.run import Arm
@@ -41,6 +41,7 @@ _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\][Ll]ib[/\\]python[
 _ARGUMENTS = re.compile(
     r"(?<=\w)\(\{.*?\)(?= was (?:not|out|called) | came before |, [\w.-]+\(| and \d+ more|; |$)"
 )
+_STATUS = re.compile(rf"(?<=\)) \[(?:{'|'.join(CALL_STATUSES)})\]")
 _QUOTED = re.compile(r"""(?<!\w)b?(?:'(?:\\.|[^'\\]|'(?=\w))*+'?|"(?:\\.|[^"\\])*+"?|`[^`]*+`)""")
 _BRACKETED = re.compile(r"\{[^{}]*\}|\[[^\[\]]*\]|<[^<>\s][^<>]*>")
 _UNCLOSED = re.compile(r"[{\[].*")
@@ -229,7 +230,8 @@ def error_cause(error: str, traceback: str | None) -> str:
 @functools.lru_cache(maxsize=1024)
 def without_values(reason: str) -> str:
     """The reason's first line, less what is quoted or bracketed, numbers, ids and addresses."""
-    text = _ARGUMENTS.sub(f"({BLANK})", reason.strip().partition("\n")[0][: 4 * _LONGEST])
+    text = _STATUS.sub("", reason.strip().partition("\n")[0][: 4 * _LONGEST])
+    text = _ARGUMENTS.sub(f"({BLANK})", text)
     if len(text) > _LONGEST:
         text = text[:_LONGEST].rpartition(" ")[0] + f" {BLANK}"
     text = _QUOTED.sub(BLANK, text)

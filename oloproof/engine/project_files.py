@@ -25,6 +25,7 @@ _LARGEST_READ = 16_000_000
 # Datasets and rubrics have digests of their own, and a policy may change before a resume.
 _OUR_READERS = {"oloproof", "pytest_oloproof", "_pytest", "iniconfig", "coverage"}
 _INSTALLED = {"site-packages", "dist-packages", "__pycache__"}
+_TOOLS_STATE = {".git", ".oloproof", ".cache", ".pytest_cache", ".hypothesis", ".aws", ".config"}
 _NOT_THE_PROJECT = (
     os.path.dirname(os.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -87,6 +88,11 @@ class ProjectFiles:
 
     def __init__(self, root: Path) -> None:
         self._root = os.path.realpath(root)
+        # pytest's root may be a folder of tests, with the application's prompts beside it.
+        above = Path(self._root).parents
+        checkout = next((folder for folder in above if (folder / ".git").exists()), None)
+        is_checkout = Path(self._root, ".git").exists()
+        self._top = Path(self._root) if is_checkout or checkout is None else checkout
         self._sizes = (0, 0, 0)
         self._modules: set[str] = set()
         self._read: set[str] = set()
@@ -116,12 +122,13 @@ class ProjectFiles:
             return path
 
     def _is_data(self, path: str) -> bool:
-        """Hidden files are left out, with all outside the root: they are tools' state, or keys."""
-        if _is_installed(path) or path.endswith(".pyc"):
+        """Whether a file is the project's. A hidden one, such as `.env`, may hold a new key."""
+        if _is_installed(path) or path.endswith(".pyc") or os.path.basename(path).startswith("."):
             return False
-        parts = self._name(os.path.realpath(os.path.dirname(path))).split(os.sep)
-        names = [*(part for part in parts if part != os.curdir), os.path.basename(path)]
-        return not any(name.startswith(".") for name in names)
+        folder = Path(os.path.realpath(os.path.dirname(path)))
+        if not folder.is_relative_to(self._top):
+            return False
+        return _TOOLS_STATE.isdisjoint(folder.relative_to(self._top).parts)
 
 
 def _take_new(now: set[str], known: set[str]) -> set[str]:

@@ -191,7 +191,7 @@ def take_account(
     `stopped` says why the run has just been cut short, if it has.
     """
     unfinished = stopped is not None or (info.status is Status.INCOMPLETE and not info.capped)
-    facts = list(_dropped_suites(pairing, policy))
+    facts = list(_dropped(pairing, policy))
     failed_asserts = []
     for arm, _ in pairing.candidates:
         cover = Cover(policy, arm, targets)
@@ -219,34 +219,42 @@ def take_account(
     return [*whole_run, *facts]
 
 
-def _dropped_suites(pairing: Pairing, policy: Policy) -> Iterator[Fact]:
-    """The baseline's suites that a `"*"` would compare, had they been collected.
+def _dropped(pairing: Pairing, policy: Policy) -> Iterator[Fact]:
+    """The baseline's suites and checks that a `"*"` would compare, if this run still had them.
 
-    A rule that names such a suite's metric is refused. With `"*"`, a module that skips itself or a
-    deleted test would otherwise take its regressions out of the gate.
+    A rule that names such a metric is refused. With `"*"`, a module that skips itself, a deleted
+    test or a deleted check would otherwise take its regressions out of the gate.
     """
     stars = [rule for rule in policy.rules if rule.metric == EVERY and rule.needs_baseline]
-    lost = {
-        suite.name: {case.id for case in suite.cases}
-        for suite in pairing.dropped
-        if any(policy.named(rule, suite) for rule in stars)
-    }
-    if not lost:
-        return
-    kept = {(a.suite.name, c.id) for a in pairing.arms if a.is_baseline for c in a.suite.cases}
-    n_lost = sum(map(len, lost.values()))
-    share = n_lost / (n_lost + len(kept))
-    is_allowed = share <= policy.max_changed_fraction
-    allowance = f"max_changed_fraction: {math.ceil(100 * share) / 100:g}"
-    advice = f"collect its test, or give the rule a suite; if it was removed, allow {allowance}"
-    for name in lost:
+
+    def compared(suite: Suite) -> set[str]:
+        return {series.name for rule in stars for series in policy.named(rule, suite)}
+
+    lost: list[tuple[str, str | None]] = []
+    n_cases = 0
+    n_lost = 0.0
+    for old, new in pairing.successors:
+        before = compared(attrs.evolve(old, name=new.name) if new else old)
+        gone = before - compared(new) if new else before
+        size = len({case.id for case in old.cases})
+        n_cases += size
+        if gone:
+            n_lost += size * len(gone) / len(before)
+            lost += [(new.name, name) for name in sorted(gone)] if new else [(old.name, None)]
+    for suite, metric in lost:
+        share = round(n_lost / n_cases, 9)
+        is_allowed = share <= policy.max_changed_fraction
+        what = f"suite {suite}" if metric is None else f'pass rate "{metric}" of {suite}'
+        mend = "collect its test, or give the rule a suite" if metric is None else "put it back"
+        allowance = f"max_changed_fraction: {math.ceil(round(100 * share, 6)) / 100:g}"
         yield Fact(
             kind="not_played",
             treatment=Treatment.WAIVED if is_allowed else Treatment.BLOCKS,
-            explanation=f"the baseline's suite {name} is not in this run",
-            advice="" if is_allowed else advice,
+            explanation=f"the baseline's {what} is not in this run",
+            advice="" if is_allowed else f"{mend}; if it was removed, allow {allowance}",
             exit_code=0 if is_allowed else 3,
-            suite=name,
+            suite=suite,
+            metric=metric,
         )
 
 

@@ -19,6 +19,7 @@ from oloproof.model.errors import SetupError
 from oloproof.model.run import Arm, Suite
 from oloproof.model.spec import BODY, UNREPORTED, EvaluatorSpec, changed_parts
 from oloproof.model.words import count, some
+from oloproof.privacy import Masker
 
 
 @attrs.frozen
@@ -172,12 +173,18 @@ def _edits(suite: Suite, old: Suite) -> _Edits:
         now = by_key.get(was.key) if was.id in sharing else by_id[was.id]
         if now is None or now.content_digest == was.content_digest:
             continue
-        if digest(now.input) != digest(was.input):
+        if _differ(now.input, was.input):
             edits.rewritten.add(was.id)
-        elif digest([now.expected, now.metadata]) != digest([was.expected, was.metadata]):
+        elif _differ([now.expected, now.metadata], [was.expected, was.metadata]):
             edits.restated.add(was.id)
     edits.restated.difference_update(edits.rewritten)
     return edits
+
+
+def _differ(now: object, was: object) -> bool:
+    """A row is stored without its API keys, so a key that only one side shows is no edit."""
+    masker = Masker()
+    return digest(masker.data(now)) != digest(masker.data(was))
 
 
 def _as_now(old: Suite, suite: Suite, edits: _Edits) -> Iterator[Case]:

@@ -27,8 +27,8 @@ class Pairing:
     """Set where the baselines come from another run."""
     updates: Mapping[tuple[str, str], Updated] = attrs.Factory(dict)
     """By a candidate's suite and system: what has changed since its stored baseline."""
-    dropped: tuple[Suite, ...] = ()
-    """The suites that the stored baseline played, and that this run does not have at all."""
+    successors: tuple[tuple[Suite, Suite | None], ...] = ()
+    """Each suite that the stored baseline played, as it was, with this run's if it has one."""
 
 
 def within_run(arms: Sequence[Arm], name: str | None) -> Pairing:
@@ -83,10 +83,10 @@ def against_stored(
     for arm in arms:
         update = updates.get((arm.suite.name, arm.system))
         pairs.append((arm, update.baseline if update else None))
-    paired = {old.suite.name for old in chosen if old is not None}
-    dropped = {old.suite.name: old.suite for old in stored if old.trials}
-    dropped = {name: suite for name, suite in dropped.items() if name not in paired}
-    return Pairing((*baselines, *arms), tuple(pairs), run_id, updates, tuple(dropped.values()))
+    now = {old.suite.name: arm.suite for arm, old in zip(arms, chosen, strict=True) if old}
+    played = {old.suite.name: old.suite for old in stored if old.trials}
+    successors = tuple((suite, now.get(name)) for name, suite in played.items())
+    return Pairing((*baselines, *arms), tuple(pairs), run_id, updates, successors)
 
 
 def reevaluations_needed(pairing: Pairing) -> list[Stale]:

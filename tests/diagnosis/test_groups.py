@@ -183,6 +183,8 @@ def test_a_value_is_not_named_for_being_where_a_check_applies():
         ['only called pay({"a": 1})', 'only called pay({"a": "x)"}), pay({}) and 2 more'],
         ['pay({"a": "cu) was not called, b({}) was not called', "pay({}) was not called"],
         ['state.A1.paid is 0, expected 1, state.x is "y"', "state.b27.paid is null, expected true"],
+        ['pay({"a": 1}) [error] came before any look', "pay({}) came before any look"],
+        ["only called pay({}) [denied], pay({}) [pending]", 'only called pay({"a": 1})'],
         ["turn 3 took 1.25 s, over 1 s", "turn 12 took 9 s, over 0.5 s"],
         ["no order A-17 for jo@example.com", "no order 9f3c for al@example.org"],
         ["assert 'a' in 'b'\n + where x = 1", "assert 'the user didn't' in 'cut sho"],

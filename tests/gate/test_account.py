@@ -142,6 +142,19 @@ def test_a_comparison_does_not_bound_a_new_case():
     assert gate(arm_of("PFX", has_asserts=True), policy, old).gate.exit_code == 3
 
 
+@pytest.mark.parametrize("now", [(SPEC,), (SPEC, attrs.evolve(CHECK, score_range=(0, 1)))])
+def test_a_star_misses_a_check_that_is_gone_or_no_longer_passes_or_fails(now):
+    new = arm_of("PP", specs=now)
+    old = arm_of("PP", specs=(SPEC, CHECK))
+    rule = {"metric": "*", "max_regressions": 0}
+    found = gate(new, policy_of(rule), old).gate
+    assert found.exit_code == 3
+    assert found.blockers == ('the baseline\'s pass rate "x" of s is not in this run',)
+    assert found.account[0].advice.endswith("allow max_changed_fraction: 0.5")
+    assert gate(new, policy_of(rule, max_changed_fraction=0.5), old).gate.exit_code == 0
+    assert gate(new, policy_of({"max_regressions": 0}), old).gate.exit_code == 0
+
+
 def test_a_run_with_no_suites_blocks_and_says_why():
     info = attrs.evolve(INFO, status=Status.INCOMPLETE, fault="collection failed")
     found = conclude(info, within_run([], "baseline"), policy_of(FLOOR, block_on=[])).gate

@@ -445,6 +445,22 @@ def test_a_resume_is_refused_after_an_edit_of_a_file_that_was_loaded(shop, cappe
     assert (run.ret, f"{name} changed" in run.text, len(shop.calls())) == (4, True, 12)
 
 
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [("../prompts/a.txt", 4), (".prompts/a.txt", 4), (".env", 0), ("../.git/HEAD", 0)],
+)
+def test_a_resume_watches_the_whole_checkout_but_for_keys_and_tools(shop, name, code):
+    shop.suite(prelude=f"(pathlib.Path(__file__).parent / {name!r}).read_text()")
+    shop.write("evals/pytest.ini", "")
+    for moved in "test_chat.py", "cases.jsonl":
+        (shop.path / moved).rename(shop.path / "evals" / moved)
+    shop.write(".git/description", "")
+    shop.write(f"evals/{name}", "Be good.")
+    assert shop.run("evals", "--oloproof-max-conversations=6").ret == 3
+    shop.write(f"evals/{name}", "Be bad.")
+    assert shop.run("evals", "--oloproof-resume=latest").ret == code
+
+
 def test_other_files_and_the_policy_may_change_before_a_resume(shop, capped):
     capped()
     shop.write("unused.py", "")
