@@ -13,13 +13,15 @@ from typing import Any, TypeVar, overload
 
 from oloproof.messages import check_mocks_in
 from oloproof.model.case import Case, Recording
-from oloproof.model.errors import DatasetError, SetupError
+from oloproof.model.errors import DatasetError, SetupError, Unavailable
 from oloproof.model.words import suggest
 from oloproof.systems.current import CURRENT, CurrentCase
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Raises = Callable[[str], Exception]
 
+_EVERY_TOOL = "*"
+"""The name under which a row mocks every mockable tool that has no mock of its own."""
 _NAME = "_oloproof_mockable"
 """The attribute of a mockable function that has its name. `functools.wraps` passes it on."""
 _mockable_names: set[str] = set()
@@ -85,12 +87,16 @@ class Mocks:
         """A mocked tool that was called where its conversation could not be told."""
         self._calls: collections.Counter[str] = collections.Counter()
 
+    def covers(self, tool: str) -> bool:
+        return tool in self.outcomes or _EVERY_TOOL in self.outcomes
+
     def outcome(self, tool: str, raises: _Raises) -> Any:
         """The result of the tool's next call, or its error raised. The last outcome repeats."""
+        outcomes = self.outcomes.get(tool) or self.outcomes[_EVERY_TOOL]
         with _lock:
-            number = min(self._calls[tool], len(self.outcomes[tool]) - 1)
+            number = min(self._calls[tool], len(outcomes) - 1)
             self._calls[tool] += 1
-        outcome = self.outcomes[tool][number]
+        outcome = outcomes[number]
         if "error" in outcome:
             raise raises(outcome["error"])
         return copy.deepcopy(outcome["result"])
@@ -99,20 +105,22 @@ class Mocks:
         """Stop the run if a mocked tool worked without its mock, since the real one then ran."""
         turns = recording.conversation.turns if recording.conversation and self.outcomes else ()
         for call in (call for turn in turns for call in turn.calls):
-            if call.name in self.outcomes and call.status == "ok" and not self._calls[call.name]:
-                raise SetupError(_not_wrapped(self.case_id, call.name))
+            if self.covers(call.name) and call.status == "ok" and not self._calls[call.name]:
+                # A row that names no tool promised nothing of this one, so only its case is lost.
+                error = SetupError if call.name in self.outcomes else Unavailable
+                raise error(_not_wrapped(self.case_id, call.name))
 
 
 def _mocks_of(tool: str) -> Mocks | None:
     """The mocks that stand in for a tool in this call, or None if the real tool is to run."""
     case = CURRENT.get(None)
     own: Mocks | None = None if case is None else case.mocks
-    is_mocked = own is not None and tool in own.outcomes
+    is_mocked = own is not None and own.covers(tool)
     if case is not None and not case.is_over:
         return own if is_mocked else None
     # A thread or task that no conversation started, or one that is over, may be working for any.
     with _lock:
-        affected = [mocks for mocks in _in_play if tool in mocks.outcomes]
+        affected = [mocks for mocks in _in_play if mocks.covers(tool)]
     for mocks in affected:
         mocks.stray = tool
     if affected or is_mocked:
@@ -137,7 +145,7 @@ def mocking(current: CurrentCase, case: Case) -> Iterator[Mocks]:
 
 def mocked_tools(cases: Iterable[Case]) -> dict[str, str]:
     """Each tool that any of the cases mocks, with the id of one that does."""
-    return {tool: case.id for case in cases for tool in _mocks_in(case)}
+    return {tool: case.id for case in cases for tool in _mocks_in(case) if tool != _EVERY_TOOL}
 
 
 def _mocks_in(case: Case) -> dict[str, list[dict[str, Any]]]:
