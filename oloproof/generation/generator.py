@@ -10,6 +10,7 @@ import collections
 import contextlib
 import functools
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from pathlib import Path
@@ -35,7 +36,7 @@ _Reply = TypeVar("_Reply")
 # In characters. A model lists the rules of a short passage more fully than those of a long one,
 # but it needs the rules around one to tell what the right outcome is.
 _PASSAGE = 1_500
-_CONTEXT = 8_000
+_CONTEXT = 4_000
 _PATIENCE = 20
 """So many useless replies in a row end the work."""
 
@@ -156,7 +157,7 @@ class Generator:
             why = self.last_cause or "the model listed none"
             raise OloproofError(
                 f"no rule was found in {some(doc.name for doc in documents)}: {why}. Nothing was "
-                "written; check the source, or try a stronger model"
+                "written; check the source and the model, or try a stronger one"
             )
         if unread:
             places = some(doc.place(passage.start) for doc, passage in unread)
@@ -203,10 +204,13 @@ class Generator:
             # A rule on which the model keeps failing must not use up every attempt.
             failures = max(attempts - written, 0)
             load = self.material.covered[rule.group_id] + written + failures // 3
-            queue.append((load, position, tuple(kinds)))
+            first = position % len(kinds)  # Ties go to each kind in turn.
+            queue.append((load, position, (*kinds[first:], *kinds[:first])))
         heapq.heapify(queue)
         planned: list[tuple[Assignment, list[str]]] = []
-        while queue and len(planned) < most:
+        # Once a rule has had every kind, none that is better off may go before its next case.
+        ceiling = math.inf
+        while queue and len(planned) < most and queue[0][0] <= ceiling:
             load, position, open_kinds = heapq.heappop(queue)
             rule = rules[position]
             kind = min(open_kinds, key=lambda k: (len(goals[rule.group_id, k]), of_kind[k]))
@@ -219,10 +223,10 @@ class Generator:
                 tools=list(self.material.tools),
             )
             planned.append((assignment, goals[rule.group_id, kind][-5:]))
-            if len(open_kinds) == 1 and queue and queue[0][0] > load + 1:
-                break  # This rule is still the most in need, and the next plan will say so.
             if rest := tuple(other for other in open_kinds if other != kind):
                 heapq.heappush(queue, (load + 1, position, rest))
+            else:
+                ceiling = min(ceiling, load)
         return planned
 
     def _next_number(self, rule: Rule, kind: str) -> int:

@@ -101,6 +101,18 @@ class Mocks:
             raise raises(outcome["error"])
         return copy.deepcopy(outcome["result"])
 
+    def check_possible(self, session: Any) -> None:
+        """Leave the case missing if it mocks every tool, and those run on a server."""
+        if _EVERY_TOOL not in self.outcomes:
+            return
+        from oloproof.systems.http_chat import HttpChat
+
+        if isinstance(session, HttpChat):
+            raise Unavailable(
+                "the row mocks every tool, but HttpChat runs no tool in this process; delete "
+                "such rows, or generate with --kind ordinary,edge,hostile"
+            )
+
     def check_used(self, recording: Recording) -> None:
         """Stop the run if a mocked tool worked without its mock, since the real one then ran."""
         turns = recording.conversation.turns if recording.conversation and self.outcomes else ()

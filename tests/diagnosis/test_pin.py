@@ -68,3 +68,22 @@ def test_a_masked_case_stays_pinned_when_it_is_given_a_made_up_value(cli):
     assert json.loads(path.read_text())["input"] == {"turns": ["write to [email]"]}
     path.write_text(path.read_text().replace("[email]", "nobody@example.org"))
     assert "already" in cli("pin latest --case b --to new/k.jsonl").out
+
+
+def test_a_simulated_conversation_that_failed_becomes_a_script(cli):
+    def user(view):
+        return ["right", "wrong"][view.repeat] if len(view.turns) < 2 else None
+
+    row = {"id": "g", "input": {"goal": "be heard"}, "expected": {"outcome": "x"}, "group_id": "r"}
+    options = {
+        "system": lambda: str.lower,
+        "evaluators": [Contains(criterion="good", text="right")],
+    }
+    oloproof.evaluate(dataset=[row], user=user, repeats=2, **options)
+    assert "added g-script (2 turns)" in cli("pin latest --case g --script --to k.jsonl").out
+    assert "already" in cli("pin latest --case g --script --to k.jsonl").out
+    script = {"goal": "be heard", "turns": ["wrong", "wrong"]}
+    assert json.loads(Path("k.jsonl").read_text()) == row | {"id": "g-script", "input": script}
+    (case,) = oloproof.evaluate(dataset="k.jsonl", **options).cases()
+    assert [turn.asked for turn in case.conversation.turns] == script["turns"]
+    assert case.judgments["good"].outcome.passed is False

@@ -1,0 +1,2 @@
+from commands import cli  # noqa: F401
+from model_server import server  # noqa: F401
