@@ -17,7 +17,7 @@ import attrs
 from oloproof import stats
 from oloproof.advice.cases import resized
 from oloproof.calibration.adjustment import people_rates, values_within
-from oloproof.calibration.audits import RunAudit, n_labelled
+from oloproof.calibration.audits import LATER_LOOK, RunAudit, n_labelled
 from oloproof.calibration.judge_errors import Calibration
 from oloproof.gate.limits import verdict
 from oloproof.gate.policy import Rule
@@ -42,6 +42,10 @@ class Plan:
     """Labels drawn from the values that the rule measures."""
     labels: int | None = None
     """Labels from any run."""
+    sample: int | None = None
+    """The `--sample` of an audit that was begun, and can be decided only at its looks."""
+    grows: bool = False
+    """Whether that look is a later one than the first."""
 
 
 @attrs.frozen(kw_only=True)
@@ -91,13 +95,17 @@ class Forecaster:
         judged = self.measured.metric.estimate or 0.0
         on_passes, on_fails = self._people_rates
         metric = self.measured.metric
+        tail = self._tail(plan)
         if plan.audit * metric.n_clusters >= metric.n_observed * plan.units:
             # Once everything is labelled, the gate goes by the labels alone.
             rate = judged * on_passes + (1 - judged) * on_fails
-            return stats.dirichlet(self._stratum(plan.audit, rate, plan.units), 1 - 2 * self.tail)
+            return stats.dirichlet(self._stratum(plan.audit, rate, plan.units), 1 - 2 * tail)
         passed = self._stratum(plan.audit * judged, on_passes, plan.units)
         failed = self._stratum(plan.audit * (1 - judged), on_fails, plan.units)
-        return melding.audited_rate(sample, passed, failed, self.tail, rough=True)
+        return melding.audited_rate(sample, passed, failed, tail, rough=True)
+
+    def _tail(self, plan: Plan) -> float:
+        return self.tail / LATER_LOOK if plan.grows else self.tail
 
     def _scaled(self, plan: Plan) -> Calibration:
         if plan.labels is None:
@@ -137,7 +145,7 @@ class Forecaster:
 
     def _spread(self, plan: Plan, planned: Bounds) -> float:
         """The standard deviation of the move that the new evidence makes in the interval."""
-        error = self._standard_error
+        error = functools.partial(self._standard_error, self._tail(plan))
         if plan.audit is None:
             now = self._bounds(Plan(units=self.measured.metric.n_clusters))
             return _gained(error(now), error(planned))
@@ -147,8 +155,8 @@ class Forecaster:
         # A new audit has all of its own error, and today's guess at its result has more.
         return 1.5 * error(planned)
 
-    def _standard_error(self, bounds: Bounds) -> float:
-        return (bounds[1] - bounds[0]) / (-2 * NormalDist().inv_cdf(self.tail))
+    def _standard_error(self, tail: float, bounds: Bounds) -> float:
+        return (bounds[1] - bounds[0]) / (-2 * NormalDist().inv_cdf(tail))
 
 
 def _gained(now: float, then: float) -> float:

@@ -62,7 +62,8 @@ class JudgedAdvice:
         """For a rule that waits for labels on these transcripts."""
         audit = self._audit
         if audit.n_labels or audit.outgrown:
-            commands = self._commands(max(audit.n_asked, audit.n_needed))
+            more = bool(audit.beyond or audit.unreached)
+            commands = self._commands(max(audit.n_asked + more, audit.n_needed))
             return Step(f"finish the audit; the review asks only for what has no label:{commands}")
         interval = self._measured.metric.interval
         own = verdict(self._rule, (interval.lower, interval.upper))[0]
@@ -130,12 +131,16 @@ class JudgedAdvice:
     def settle(self) -> Step:
         """For a rule whose adjusted interval holds its limit."""
         audit = self._audit
+        if audit.decides and audit.unreached:
+            return self.audit()
         skipped = len(audit.values) - audit.n_labels if audit.decides else 0
         if self._measured.causes or skipped:
             drawn = len(values_within(audit.values, self._measured)) if audit.decides else None
             if self._forecaster.forecast(Plan(units=self._units, audit=drawn)).chance > 0.5:
-                words = f"label the {skipped:,} that were skipped:{self._commands(audit.n_asked)}"
-                return Step(words if skipped else "", 0)
+                commands = self._commands(audit.n_asked)
+                return Step(
+                    f"label the {skipped:,} that were skipped:{commands}" if skipped else "", 0
+                )
         found = self._ways_to_settle()
         better_judge = self._better_judge()
         if not found:
@@ -172,12 +177,24 @@ class JudgedAdvice:
         calibration = self._calibration
         if not calibration.auditable:
             return []
-        least = max(audit.n_needed, 1.1 * len(audit.values))
+        least = max(audit.n_needed, 0 if audit.ahead else 1.1 * len(audit.values))
         if not audit.decides and not calibration.needs_audit:
             # The new labels count among all of the judge's, of which the audit must be a quarter.
             least = max(least, (calibration.trust.n_labels - audit.n_labels) / 3 + 1)
         verdicts = self._n_verdicts()
         share = self._measured.metric.n_observed / verdicts
+        if audit.ahead:
+            is_first_reached = bool(audit.values) and not audit.unreached
+            return [
+                Plan(
+                    units=self._units,
+                    audit=max(round(look.draws * share), 1),
+                    sample=look.sample,
+                    grows=is_first_reached or number > 0,
+                )
+                for number, look in enumerate(audit.ahead)
+                if least <= look.draws <= max(_MOST_LABELS, audit.ahead[0].draws)
+            ]
         return [
             Plan(units=self._units, audit=max(round(size * share), 1))
             for size in ladder(least, min(verdicts, _MOST_LABELS))
@@ -211,14 +228,18 @@ class JudgedAdvice:
 
     def _first_size(self, found: Forecast | None) -> int:
         usual = max(min(self._n_verdicts(), _USUAL_AUDIT), self._audit.n_asked)
+        if self._audit.ahead and not (found and self._audit.values):
+            return self._audit.ahead[0].sample
         if found is None:
             return usual
         size = self._sample_size(found.plan)
         # Until people have labelled some, nobody knows what the judge's own figure is worth.
-        return size if self._calibration.patterns else min(size, usual)
+        return size if self._calibration.patterns or found.plan.sample else min(size, usual)
 
     def _sample_size(self, plan: Plan) -> int:
         """`--sample` counts the whole run's distinct transcripts, and a plan a slice's draws."""
+        if plan.sample is not None:
+            return plan.sample
         audit = self._audit
         draws = (plan.audit or 0) * self._n_verdicts() / self._measured.metric.n_observed
         if not audit.decides:
@@ -315,6 +336,9 @@ class JudgedAdvice:
     def _commands(self, sample: int, run_id: str | None = None) -> str:
         measured = self._measured
         run = run_id or self._run_id
+        if run == self._run_id and (sample > self._audit.n_asked or self._audit.beyond):
+            # Labels between two looks decide nothing, so go on to the next.
+            sample = next((x.sample for x in self._audit.ahead if x.sample >= sample), sample)
         # A comparison's judge must be right about both systems, so its sample is drawn from both.
         if len(measured.arm.suite.systems) > 1 and not self._rule.needs_baseline:
             run = shlex.quote(f"{run}:{measured.arm.system}")

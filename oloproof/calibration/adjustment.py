@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import attrs
 
 from oloproof import stats
-from oloproof.calibration.audits import AuditedValue, RunAudit, case_digest, n_labelled
+from oloproof.calibration.audits import LATER_LOOK, AuditedValue, RunAudit, case_digest, n_labelled
 from oloproof.calibration.judge_errors import Calibration, Copies
 from oloproof.calibration.labels import judged_in, labels_by_item
 from oloproof.metrics.measure import Bounds, Measurement
@@ -28,6 +28,8 @@ class Adjustment:
     calibration: Calibration
     values: tuple[AuditedValue, ...] | None
     """The audit's draws from this slice; None where labels from any run decide."""
+    has_grown: bool = False
+    """Whether the audit is past its first size, which leaves less error for each look."""
 
     def bounds(self, *, divisor: int = 1, missing_at: int | None = None) -> Bounds:
         """The interval, with each end's error divided by `divisor`.
@@ -36,6 +38,7 @@ class Adjustment:
         """
         measured = self.measured
         sample = measured.sample if missing_at is None else measured.with_missing_at(missing_at)
+        divisor *= LATER_LOOK if self.has_grown else 1
         found = []
         if measured.level is not None:
             found.append(self._at_the_end(sample, (1 - measured.level) / 2 / divisor, missing_at))
@@ -126,7 +129,9 @@ def by_older_labels(measured: Measurement, calibration: Calibration) -> Adjustme
 def by_audit(measured: Measurement, calibration: Calibration, audit: RunAudit) -> Adjustment:
     """Assumes nothing about the judge: a poor one only widens the interval."""
     values = values_within(audit.values, measured)
-    return Adjustment(measured=measured, calibration=calibration, values=values)
+    return Adjustment(
+        measured=measured, calibration=calibration, values=values, has_grown=audit.has_grown
+    )
 
 
 def values_within(

@@ -2,14 +2,19 @@
 
 The order of a sample depends only on the seed and the transcripts. So an audit holds for any run
 that draws the same sample, and a run with new transcripts draws some that nobody has labelled.
+
+To look at an audit after every few labels, and stop at a PASS, would make a wrong one likelier. So
+it is decided only at its first size and then, with less error allowed, as that doubles.
 """
 
 from __future__ import annotations
 
+import bisect
 import collections
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -18,10 +23,16 @@ from oloproof.model.answers import can_give, share
 from oloproof.model.codec import digest
 from oloproof.model.run import Arm, Run
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.model.validation import Audit, Draw, Label, Validation
+from oloproof.model.validation import Audit, Draw, Label, Look, Validation
 
 FEWEST_LABELS = 20
+LATER_LOOK = 5
+"""The error that is allowed at the first look is divided by this at each later one."""
+_GROWTH = (1, 2, 4, 8)
 _SHARE_OF_LABELS = 0.25
+
+_Order = list[tuple[str, Judged]]
+"""Verdicts with their ranks, the lowest first."""
 
 
 def arm_digest(run_id: str, arm: Arm) -> str:
@@ -58,7 +69,7 @@ def labels_to_decide(record: Validation | None, verdicts: int, *, required: bool
     return max(FEWEST_LABELS, math.ceil(_SHARE_OF_LABELS * known))
 
 
-def _in_random_order(verdicts: Iterable[Judged], seed: int) -> list[tuple[str, Judged]]:
+def _in_random_order(verdicts: Iterable[Judged], seed: int) -> _Order:
     """Each verdict with its rank. What the judge said cannot change the order, nor can a rerun.
 
     Each copy of a transcript has a place of its own, so a common one is drawn sooner and oftener.
@@ -78,37 +89,111 @@ def _draw(verdict: Judged) -> Draw:
     return Draw(case=case, item=verdict.item, judge=verdict.answer)
 
 
-def choose(
-    run_id: str, arms: Iterable[Arm], judge: EvaluatorSpec, size: int, seed: int
-) -> tuple[dict[str, Judged], list[Audit]]:
-    """Draw until one more draw would need more than `size` distinct transcripts.
-
-    Returns a verdict on each transcript to ask people about, and all that was drawn from each
-    system, copies included.
-    """
-    orders = [
+def _orders(arms: Iterable[Arm], judge: EvaluatorSpec, seed: int) -> list[tuple[Arm, _Order]]:
+    return [
         (arm, _in_random_order(judged_in(arm, judge), seed))
         for arm in arms
         if any(judge.matches(x.fingerprint) for x in (*arm.suite.evaluators, *arm.suite.pairwise))
     ]
-    asked: dict[str, Judged] = {}
-    end = None
-    for rank, verdict in sorted((x for _, order in orders for x in order), key=lambda x: x[0]):
-        if verdict.item not in asked and len(asked) == size:
-            end = rank
-            break
-        asked.setdefault(verdict.item, verdict)
-    audits = [
-        Audit(
-            arm=arm_digest(run_id, arm),
-            seed=seed,
-            n_verdicts=len(order),
-            draws=tuple(_draw(verdict) for rank, verdict in order if end is None or rank < end),
+
+
+def _firsts(orders: Iterable[_Order]) -> _Order:
+    """The first draw of each distinct transcript, in the order in which people are asked."""
+    found: dict[str, tuple[str, Judged]] = {}
+    for entry in sorted(itertools.chain(*orders), key=lambda entry: entry[0]):
+        found.setdefault(entry[1].item, entry)
+    return list(found.values())
+
+
+def _n_drawn(order: _Order, firsts: _Order, size: int) -> int:
+    """How many of one system's verdicts a sample of `size` distinct transcripts draws."""
+    if size >= len(firsts):
+        return len(order)
+    return bisect.bisect_left(order, firsts[size][0], key=lambda entry: entry[0])
+
+
+def _size_reaching(order: _Order, firsts: _Order, draws: int) -> int:
+    """The smallest sample that draws so many of one system's verdicts."""
+    rank, _ = order[min(draws, len(order)) - 1]
+    return bisect.bisect_right(firsts, rank, key=lambda entry: entry[0])
+
+
+def choose(
+    run_id: str,
+    arms: Iterable[Arm],
+    judge: EvaluatorSpec,
+    size: int,
+    seed: int,
+    earlier: Sequence[Audit] = (),
+    labelled: Container[str] = (),
+) -> tuple[dict[str, Judged], list[Audit]]:
+    """Draw until one more draw would need more than `size` distinct transcripts.
+
+    Returns a verdict on each transcript to ask people about, and all that was drawn from each
+    system, copies included. `earlier` are the samples drawn so far, and `labelled` the items that
+    have a label: a sample that grows keeps the sizes at which it is decided.
+    """
+    orders = _orders(arms, judge, seed)
+    firsts = _firsts(order for _, order in orders)
+    audits = []
+    for arm, order in orders:
+        if not order or not can_audit(judge):
+            continue
+        own = arm_digest(run_id, arm)
+        before = _of_same_transcripts(own, [verdict for _, verdict in order], earlier)
+        planned = [_n_drawn(order, firsts, size * times) for times in _GROWTH]
+        of_system = _firsts(order for other, order in orders if other.system == arm.system)
+        looks = (
+            Look(draws=draws, sample=_size_reaching(order, of_system, draws))
+            for draws in _looks(planned, before, labelled, len(order))
         )
-        for arm, order in orders
-        if order and can_audit(judge)
+        # The stored sample is replaced by this one, and so this one may not be shorter.
+        same = (len(x.draws) for x in before if (x.arm, x.seed) == (own, seed))
+        draws = tuple(_draw(verdict) for _, verdict in order[: max([planned[0], *same])])
+        audits.append(
+            Audit(arm=own, seed=seed, n_verdicts=len(order), draws=draws, looks=tuple(looks))
+        )
+    return {verdict.item: verdict for _, verdict in firsts[:size]}, audits
+
+
+def _of_same_transcripts(own: str, verdicts: list[Judged], audits: Iterable[Audit]) -> list[Audit]:
+    """The samples of this system's run or of a rerun with the same transcripts, by any seed."""
+    order = functools.cache(lambda seed: [x.item for _, x in _in_random_order(verdicts, seed)])
+    return [
+        audit
+        for audit in audits
+        if (audit.arm, audit.n_verdicts) == (own, len(verdicts))
+        or (audit.draws and [x.item for x in audit.draws] == order(audit.seed)[: len(audit.draws)])
     ]
-    return asked, audits
+
+
+def _looks(
+    planned: list[int], before: Iterable[Audit], labelled: Container[str], total: int
+) -> list[int]:
+    """The numbers of draws at which an audit is decided. A sample too small to decide sets none.
+
+    The first size stands, under another seed too. Only before any label may a smaller replace it.
+    """
+    begun = []
+    unseen = [planned]
+    for audit in before:
+        draws = [look.draws for look in audit.looks] or [len(audit.draws) * x for x in _GROWTH]
+        is_begun = any(draw.item in labelled for draw in audit.draws)
+        (begun if is_begun else unseen).append(draws)
+    for plans in (begun, unseen):
+        if fitting := [plan for plan in plans if plan[0] >= min(FEWEST_LABELS, total)]:
+            return [*sorted({draws for draws in min(fitting) if draws < total}), total]
+    return []
+
+
+def sample_reaching(
+    arms: Iterable[Arm], judge: EvaluatorSpec, seed: int, draws: Mapping[tuple[str, str], int]
+) -> int:
+    """The smallest sample of these systems that has so many draws, by suite and system."""
+    orders = _orders(arms, judge, seed)
+    firsts = _firsts(order for _, order in orders)
+    wanted = ((order, draws.get((arm.suite.name, arm.system))) for arm, order in orders)
+    return max((_size_reaching(order, firsts, n) for order, n in wanted if order and n), default=0)
 
 
 @attrs.frozen
@@ -134,6 +219,15 @@ class RunAudit:
     n_needed: int
     """How many labels it needs in order to decide."""
     values: tuple[AuditedValue, ...] = ()
+    """The draws up to the last look that was reached or, before the first, to the last label."""
+    unreached: tuple[AuditedValue, ...] = ()
+    """The rest of the first look's draws."""
+    beyond: tuple[AuditedValue, ...] = ()
+    """The draws that were labelled after the last look, and wait for the next."""
+    ahead: tuple[Look, ...] = ()
+    """The looks that are yet to be reached."""
+    has_grown: bool = False
+    """Whether the last look is a later one than the first, and so is allowed less error."""
     seed: int = 0
     outgrown: bool = False
     """Whether a resume has added verdicts that belong in the sample and have no label."""
@@ -145,11 +239,25 @@ class RunAudit:
     @property
     def n_asked(self) -> int:
         """How many distinct transcripts it holds, which is what `--sample` counts."""
-        return len({value.item for value in self.values})
+        return len({value.item for value in (*self.values, *self.beyond)})
 
     @property
     def decides(self) -> bool:
         return self.n_labels >= self.n_needed and not self.outgrown
+
+    def with_draws(self, more: tuple[AuditedValue, ...]) -> RunAudit:
+        return attrs.evolve(self, values=self.values + more, unreached=(), beyond=())
+
+
+@attrs.frozen
+class _Sample:
+    """An audit as it holds for one run."""
+
+    draws: Sequence[Draw]
+    seed: int = 0
+    looks: tuple[Look, ...] = ()
+    resumed: bool = False
+    """Whether the run has changed since it was drawn."""
 
 
 def find_audit(
@@ -162,45 +270,64 @@ def find_audit(
 ) -> RunAudit:
     """The largest audit that holds for a system's run. What people said plays no part in that."""
     labels = labels_by_item(judge, validations)
-    if not labels:
+    audits = [audit for record in on_same_scale(judge, validations) for audit in record.audits]
+    if not (labels or audits):
         return RunAudit(n_needed=n_needed)
     counted = judge.metrics[metric]
     verdicts = list(judged_in(arm, judge))
-    samples = list(_samples(arm_digest(run_id, arm), verdicts, judge, validations))
+    order = functools.cache(lambda seed: [_draw(x) for _, x in _in_random_order(verdicts, seed)])
+    samples = list(_samples(arm_digest(run_id, arm), verdicts, audits, judge, order))
     if all(verdict.item in labels for verdict in verdicts):
         # The whole run is a sample of every seed, however its labels came about.
-        samples.append(([_draw(verdict) for verdict in verdicts], 0, False))
+        begun = [sample.looks for sample in samples if sample.looks and sample.draws]
+        looks = min(begun, key=lambda looks: looks[0].draws, default=())
+        samples = [_Sample([_draw(verdict) for verdict in verdicts], looks=looks), *samples]
 
     def value(draw: Draw) -> AuditedValue:
         people = (share(judge, label.people, counted) for label in labels.get(draw.item, ()))
         verdict = share(judge, draw.judge, counted)
         return AuditedValue(draw.case, draw.item, verdict, frozenset(people))
 
-    found = [
-        RunAudit(
+    def at_last_look(sample: _Sample) -> RunAudit:
+        values = tuple(map(value, sample.draws))
+        looks = sample.looks or _from_its_own_size(len(values), order(sample.seed))
+        ahead = tuple(look for look in looks if look.draws > len(values))
+        reached = [look.draws for look in looks if look not in ahead]
+        end = reached[-1] if reached and len(values) < len(verdicts) else len(values)
+        rest = order(sample.seed)[end : ahead[0].draws] if ahead and not reached else ()
+        return RunAudit(
             n_needed=n_needed,
-            values=tuple(map(value, draws)),
-            seed=seed,
-            outgrown=resumed and any(draw.item not in labels for draw in draws),
+            values=values[:end],
+            unreached=tuple(map(value, rest)),
+            beyond=values[end:],
+            ahead=ahead,
+            has_grown=bool(reached) and end > reached[0],
+            seed=sample.seed,
+            outgrown=sample.resumed and any(draw.item not in labels for draw in sample.draws),
         )
-        for draws, seed, resumed in samples
-    ]
-    return max(
-        found,
-        key=lambda audit: (not audit.outgrown, audit.n_labels, len(audit.values), -audit.seed),
-        default=RunAudit(n_needed=n_needed),
+
+    def extent(audit: RunAudit) -> tuple[bool, int, int, int, int]:
+        return not audit.outgrown, audit.n_labels, len(audit.values), len(audit.beyond), -audit.seed
+
+    return max(map(at_last_look, samples), key=extent, default=RunAudit(n_needed=n_needed))
+
+
+def _from_its_own_size(size: int, order: Sequence[Draw]) -> tuple[Look, ...]:
+    """The looks of an audit that was stored without any, or that is of a whole run."""
+    return tuple(
+        Look(draws=draws, sample=len({draw.item for draw in order[:draws]}))
+        for draws in _looks([size * times for times in _GROWTH], (), (), len(order))
     )
 
 
 def _samples(
-    own: str, verdicts: list[Judged], judge: EvaluatorSpec, validations: Sequence[Validation]
-) -> Iterator[tuple[Sequence[Draw], int, bool]]:
-    """The draws and seed of each audit that holds, and whether the run has changed since.
-
-    `own` is the digest under which this very run's audits are filed.
-    """
-    audits = [audit for record in on_same_scale(judge, validations) for audit in record.audits]
-    order = functools.cache(lambda seed: _in_random_order(verdicts, seed))
+    own: str,
+    verdicts: list[Judged],
+    audits: Iterable[Audit],
+    judge: EvaluatorSpec,
+    order: Callable[[int], list[Draw]],
+) -> Iterator[_Sample]:
+    """Each audit that holds. `own` is the digest under which this very run's audits are filed."""
     drawable = {_draw(verdict) for verdict in verdicts}
     # Masking changes a transcript's digest, so in a masked bundle a draw is known by its case.
     masked = {_draw(verdict).case for verdict in verdicts if verdict.transcript.is_masked}
@@ -213,13 +340,11 @@ def _samples(
                 for draw in audit.draws
             )
         ):
-            yield audit.draws, audit.seed, False
-            continue
-        draws = [_draw(verdict) for _, verdict in order(audit.seed)[: len(audit.draws)]]
-        if [draw.item for draw in draws] == [draw.item for draw in audit.draws]:
-            yield draws, audit.seed, False
-        elif audit.arm == own:
-            yield draws, audit.seed, True
+            yield _Sample(audit.draws, audit.seed, audit.looks)
+        elif draws := order(audit.seed)[: len(audit.draws)]:
+            is_same = [draw.item for draw in draws] == [draw.item for draw in audit.draws]
+            if is_same or audit.arm == own:
+                yield _Sample(draws, audit.seed, audit.looks, resumed=not is_same)
 
 
 def labels_under_masks(run: Run, validations: Sequence[Validation]) -> Iterator[Validation]:

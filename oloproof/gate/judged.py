@@ -23,6 +23,7 @@ from oloproof.calibration.audits import (
     can_audit,
     find_audit,
     labels_to_decide,
+    n_labelled,
     n_verdicts,
 )
 from oloproof.calibration.judge_errors import Calibration
@@ -122,7 +123,7 @@ class Scrutiny:
         if self._rule.counts:
             return own if self.calibration is None else self._count(measured, own, self.calibration)
         if self.calibration is not None and self.audit.decides:
-            return self._on(by_audit(measured, self.calibration, self.audit), own)
+            return self._audited(measured, own, self.calibration)
         outcome = own
         if self.calibration is not None:
             vetoed = self._veto(measured, own, self.calibration)
@@ -142,6 +143,22 @@ class Scrutiny:
             return outcome
         could_fail = known is State.FAIL
         return Outcome(UNDECIDED, (JUDGE_MATTERS,), could_fail, own.state, overturned=True)
+
+    def _audited(self, measured: Measurement, own: Outcome, calibration: Calibration) -> Outcome:
+        """The outcome at the audit's last look, unless it is a PASS that stopping has bought.
+
+        Short of the first size, a PASS must hold however the rest may be labelled. Between two
+        looks it stands, unless the labels given since would FAIL the rule.
+        """
+        audit = self.audit
+        outcome = self._on(by_audit(measured, calibration, audit), own)
+        rest = audit.unreached or audit.beyond
+        if outcome.state is not State.PASS or not rest:
+            return outcome
+        whole = self._on(by_audit(measured, calibration, audit.with_draws(rest)), own)
+        if whole.state is State.PASS or (audit.beyond and whole.state is not State.FAIL):
+            return outcome
+        return attrs.evolve(outcome, state=UNDECIDED, reasons=(AUDIT_NEEDED,), could_fail=True)
 
     def _count(self, measured: Measurement, own: Outcome, calibration: Calibration) -> Outcome:
         """A count has no interval to widen, so each verdict in it must be worth believing.
@@ -165,7 +182,7 @@ class Scrutiny:
         self, measured: Measurement, own: Outcome, calibration: Calibration
     ) -> Outcome | None:
         """An audit too small to decide never helps a rule, but older labels cannot outvote it."""
-        audit = self.audit
+        audit = self.audit.with_draws(self.audit.beyond)
         if not (audit.n_labels or audit.outgrown):
             return None
         needed = Outcome(UNDECIDED, (AUDIT_NEEDED,), could_fail=True, own_state=own.state)
@@ -238,6 +255,11 @@ class Scrutiny:
         audit = self.audit
         if audit.outgrown:
             return "the run has gained verdicts since it was audited"
+        if audit.decides and audit.beyond:
+            return "the labels given since it passed would fail it"
+        if audit.decides:
+            left = count(len({value.item for value in audit.unreached}), "transcript")
+            return f"it passes so far, but the sample that was asked for has {left} left to label"
         if not calibration.needs_audit:
             given = count(audit.n_labels, "label")
             return f"the {given} on this run could fail it, and cannot yet decide"
@@ -263,6 +285,12 @@ class Scrutiny:
         asked = calibration.asked
         if basis == "bounded" and asked not in (None, "bounded") and not calibration.needs_audit:
             notes.append(f"The policy asks for {asked}, which does not apply to these values.")
+        if basis == "audited" and self.audit.has_grown:
+            notes.append("The audit has grown, so its interval is wider than a first one's.")
+        if basis == "audited" and self.audit.beyond and self.audit.ahead:
+            later = count(n_labelled(self.audit.beyond), "later label")
+            size = self.audit.ahead[0].sample
+            notes.append(f"It is next decided at a sample of {size:,}, with the {later}.")
         if self.audit.n_labels and basis != "audited" and not calibration.needs_audit:
             notes.append(
                 f"This run's own audit has {count(self.audit.n_labels, 'label')}, too few to "

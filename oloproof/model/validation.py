@@ -87,6 +87,15 @@ class Draw:
 
 
 @attrs.frozen(kw_only=True)
+class Look:
+    """A size at which an audit is decided."""
+
+    draws: int
+    sample: int
+    """The `--sample` that reaches so many draws, given the run and the system."""
+
+
+@attrs.frozen(kw_only=True)
 class Audit:
     """A blind sample drawn evenly from one system's verdicts in one run."""
 
@@ -96,6 +105,11 @@ class Audit:
     n_verdicts: int
     """How many there were to draw from. A resumed run may have more, which had no chance."""
     draws: tuple[Draw, ...]
+    looks: tuple[Look, ...] = ()
+    """The first size that was asked for, two, four and eight times that, and the whole run.
+
+    An audit from before release 0.3 has none, and is decided at the size that it has.
+    """
 
 
 @attrs.frozen(kw_only=True)

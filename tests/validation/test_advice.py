@@ -74,7 +74,7 @@ def test_a_slice_asks_for_a_sample_large_enough_to_hold_its_part():
     found = decision(run, labels, {"min": 0.85, "where": {"tag": "de"}})
     size = sample_size(found)
     more = [record((), run, dict.fromkeys(range(size), True))]
-    assert size < 300
+    assert size == 8 * 40
     assert decision(run, more, {"min": 0.85, "where": {"tag": "de"}}).state == "PASS"
 
 

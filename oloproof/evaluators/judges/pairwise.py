@@ -28,7 +28,7 @@ Decide which did better by this rubric, and by no standard of your own.
 <rubric>
 {rubric}
 </rubric>
-
+{context}
 The next message holds the evidence in tagged blocks. {block_format}
 A block whose name begins with first_ or second_ is about that assistant alone.
 {legend}
@@ -89,7 +89,7 @@ class PairwiseJudge(Judge):
             Pair(first=candidate, second=baseline),
             Pair(first=baseline, second=candidate),
         ):
-            verdicts.append(wait(self._ask(_prompt(self._rubric, pair), pair)))
+            verdicts.append(wait(self._ask(_prompt(self._rubric, pair, self._background), pair)))
         ahead, behind = verdicts
         when_first = _FIRST_WINS[ahead.value]
         when_second = -_FIRST_WINS[behind.value]
@@ -145,7 +145,7 @@ def _own_evidence(subject: Subject) -> evidence.Blocks:
     return blocks
 
 
-def _prompt(rubric: str, pair: Pair) -> list[dict[str, str]]:
+def _prompt(rubric: str, pair: Pair, context: str = "") -> list[dict[str, str]]:
     first = _own_evidence(pair.first)
     second = _own_evidence(pair.second)
     given = pair.first.input
@@ -157,7 +157,9 @@ def _prompt(rubric: str, pair: Pair) -> list[dict[str, str]]:
     # The legend's order is fixed, so that it says nothing about which side has which blocks.
     shown = {*shared, *first, *second}
     legend = [f"- {name}: {meaning}" for name, meaning in LEGEND.items() if name in shown]
-    system = _SYSTEM.format(rubric=rubric, block_format=BLOCK_FORMAT, legend="\n".join(legend))
+    system = _SYSTEM.format(
+        rubric=rubric, context=context, block_format=BLOCK_FORMAT, legend="\n".join(legend)
+    )
     parts = [
         *(block(name, values) for name, values in shared.items()),
         *(block(f"first_{name}", values) for name, values in first.items()),
