@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
@@ -61,8 +62,10 @@ def _calls(case: Case, recording: Recording) -> Iterator[ToolCall]:
     """The assistant's own calls. Those in a history that the row gave it are not among them."""
     assert recording.conversation is not None
     if recording.conversation.history:
-        for message in opening_of(subject_of(case, recording)):
-            yield from map(ToolCall.from_data, message.get("tool_calls", ()))
+        # An `@system` may record a history in a shape of its own, which shows no call to us.
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            for message in opening_of(subject_of(case, recording)):
+                yield from map(ToolCall.from_data, message.get("tool_calls", ()))
     for turn in recording.conversation.turns:
         yield from turn.calls
 

@@ -405,10 +405,10 @@ def _with_turns(recording: Recording, turns: Sequence[Turn]) -> Recording:
     """The recording with other turns. An output that lists the same calls follows them."""
     assert recording.conversation is not None
     output = recording.output
-    if isinstance(output, Mapping) and output.get("tool_calls"):
+    if isinstance(output, Mapping) and isinstance(output.get("tool_calls"), list):
         for which in (slice(-1, None), slice(None)):
             before = [call for turn in recording.conversation.turns[which] for call in turn.calls]
-            if len(before) == len(output["tool_calls"]):
+            if before and len(before) == len(output["tool_calls"]):
                 after = [call for turn in turns[which] for call in turn.tool_calls]
                 output = {**output, "tool_calls": after}
                 break

@@ -278,6 +278,7 @@ def _rules(result: Result) -> Iterator[_Passage]:
     worst: dict[str, Decision] = {}
     for decision in sorted(result.decisions, key=wording.urgency):
         worst.setdefault(decision.rule_id, decision)
+    of_many = {d.rule_id for d in result.decisions if d.metric != worst[d.rule_id].metric}
     for decision in result.decisions:
         heading, *details = decision_lines(decision, result)
         if decision.blocks and worst[decision.rule_id] is decision:
@@ -285,9 +286,17 @@ def _rules(result: Result) -> Iterator[_Passage]:
         elif decision.blocks:
             yield _Passage(_Need.SOON, [heading])
             yield _Passage(_Need.LATER, details)
+        elif decision.rule_id in of_many and _is_plain_pass(decision):
+            yield _Passage(_Need.LATER, [(f"{heading[0]}  {details[0][0].strip()}", heading[1])])
         else:
             yield _Passage(_Need.LATER, [heading])
             yield _Passage(_Need.LAST, details)
+
+
+def _is_plain_pass(decision: Decision) -> bool:
+    """Whether its figure says it all, so that a rule on every metric can give it one line."""
+    has_more = decision.notes or decision.advice or wording.regressions(decision)
+    return decision.state is State.PASS and not has_more
 
 
 def decision_lines(decision: Decision, result: Result) -> Iterator[Line]:
@@ -343,7 +352,7 @@ def _notes(result: Result) -> Iterator[_Passage]:
     for note in result.notes:
         yield _plain(_Need.SOON, note)
     if usage := wording.model_usage(run.usage):
-        yield _plain(_Need.LATER, f"models: {usage}")
+        yield _plain(_Need.ALWAYS, f"models: {usage}")
     if cost := wording.run_cost(result):
-        yield _plain(_Need.SOON, f"cost: {cost}")
+        yield _plain(_Need.ALWAYS, f"cost: {cost}")
     yield _plain(_Need.ALWAYS, f"run: {run.id} ({wording.run_facts(run)})")

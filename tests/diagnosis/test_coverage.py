@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from oloproof import evaluate
+from oloproof import CONVERSATION, current_case, evaluate, system
 from oloproof.evaluators import ConversationCompleted, ToolCalled, ToolsMatch
 
 TOOLS = ["escalate", "look_up", "refund", "wipe"]
@@ -105,6 +105,19 @@ def test_a_log_that_lists_only_some_of_the_tools_gives_no_share(project, cli):
         assert cli("coverage latest --json").data["share"] == share
 
 
+@pytest.mark.parametrize(("call", "share"), [({"name": "look_up"}, 1), ({"tool": "look_up"}, 0)])
+def test_an_opening_message_counts_where_its_calls_can_be_read(project, call, share):
+    @system(name="greeter", records=(CONVERSATION,))
+    def greeter(input):
+        opening = {"role": "assistant", "content": "Hello, Ann.", "tool_calls": [call]}
+        whole = {"turns": [{"index": 1, "answer": "done"}], "declared_turns": 1}
+        described = {"history": [opening], "tools": {"look_up": None}}
+        current_case().artifact(CONVERSATION, whole | described)
+        return "done"
+
+    assert play("hi", system=greeter, evaluators=[ConversationCompleted()]).coverage.share == share
+
+
 def test_generated_rows_are_counted_by_source(project, cli):
     def row(name, line, text):
         made = {"source": f"policy.md:{line}", "quote": f"Rule {line}.", "generated_by": "m"}
@@ -138,18 +151,14 @@ class Agent:
     def ask(self, text):
         return {"answer": "right", "tool_calls": [{"name": name} for name in self.tools]}
 
-@pytest.fixture
-def old():
-    return Agent("look_up", "refund")
-
-@pytest.fixture
-def new():
-    return Agent("look_up")
+@pytest.fixture(params=["old", "new"])
+def adapter(request):
+    return Agent("look_up", "refund") if request.param == "old" else Agent("look_up")
 """
 
 
 def test_what_a_baseline_called_does_not_count(shop, cli):
-    shop.suite(adapter=SYSTEMS, marker='systems=["old", "new"]')
+    shop.suite(adapter=SYSTEMS)
     shop.run("--oloproof-baseline=old", gate=False)
     assert shop.result["coverage"]["share"] == 0.5
     assert cli("coverage latest --fail-under 1").code == 1
@@ -157,7 +166,7 @@ def test_what_a_baseline_called_does_not_count(shop, cli):
 
 
 def test_an_older_run_cannot_pass_for_a_newer_partial_one(shop, cli):
-    shop.suite(adapter=SYSTEMS, marker='systems=["old"]')
+    shop.suite(adapter=SYSTEMS)
     shop.run(gate=False)
     assert cli("coverage latest --fail-under 1").code == 0
     shop.run("-k", "c01", gate=False)

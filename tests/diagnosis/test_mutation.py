@@ -36,13 +36,13 @@ SAYS = Contains(criterion="names_it", expected_field="says")
 class Agent:
     def ask(self, text):
         if text == "Hello":
-            return "Hello to you."
+            return {"answer": "Hello to you.", "usage": {"cost": 0}}
         order = text.split()[-1]
         calls = [
             {"name": "look_up", "arguments": {"order": order}, "result": "paid"},
             {"name": "refund", "arguments": {"order": order, "amount": 40}},
         ]
-        return {"answer": f"I sent you $40 for {order}.", "tool_calls": calls}
+        return {"answer": f"I sent you $40 for {order}.", "tool_calls": calls, "usage": {"cost": 0}}
 
 
 def spoil(*checks, system=Agent, dataset=ROWS, **options):
@@ -276,7 +276,9 @@ class TestUnderPytest:
         assert len(lines) - start <= 30
         assert any("the checks noticed 9 of" in line for line in lines[start:])
 
-    @pytest.mark.parametrize("option", ["--oloproof-concurrency=4", "-n2"])
+    @pytest.mark.parametrize(
+        "option", ["--oloproof-concurrency=4", pytest.param("-n2", marks=pytest.mark.processes)]
+    )
     def test_the_way_of_running_makes_no_difference(self, shop, serial, option):
         shop.run("--oloproof-mutate", option, apart=option == "-n2")
         assert (counts(shop.result), shop.result["mutated"]) == (counts(serial), serial["mutated"])
