@@ -62,8 +62,8 @@ def _calls(case: Case, recording: Recording) -> Iterator[ToolCall]:
     """The assistant's own calls. Those in a history that the row gave it are not among them."""
     assert recording.conversation is not None
     if recording.conversation.history:
-        # An `@system` may record a history in a shape of its own, which shows no call to us.
-        with contextlib.suppress(KeyError, TypeError, ValueError):
+        # An `@system`'s input may have a "history" of its own sort, so the opening is not known.
+        with contextlib.suppress(ValueError):
             for message in opening_of(subject_of(case, recording)):
                 yield from map(ToolCall.from_data, message.get("tool_calls", ()))
     for turn in recording.conversation.turns:

@@ -340,7 +340,7 @@ def _added(parts: Sequence[Mutated]) -> Mutated:
 def _mutants(recording: Recording, other_answers: Sequence[Any]) -> Iterator[_Mutant]:
     answers = _answers(recording)
     # The two conversations are lined up at their ends, since most checks read the last answer.
-    borrowed = [*other_answers[:1] * len(answers), *other_answers][-len(answers) :]
+    borrowed = [*list(other_answers[:1]) * len(answers), *other_answers][-len(answers) :]
     for kind, spoiled in (
         ("blank_answer", [_blank(answer) for answer in answers]),
         ("other_answer", borrowed),

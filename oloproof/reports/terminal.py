@@ -264,11 +264,10 @@ def _mutated(result: Result) -> Iterator[_Section]:
         ]
         passages = [_plain(_Need.FIRST, f"  {coverage.mutation_headline(mutated)}")]
         if rows:
-            header, first, *rest = _aligned([coverage.COLUMNS, *rows])
-            passages += [_plain(_Need.LATER, header, first)]
-            passages += [_plain(_Need.LATER, text) for text in rest]
-        for text in coverage.about_checks(mutated, result):
-            passages.append(_Passage(_Need.SOON, [(f"  {text}", "yellow")]))
+            passages.append(_plain(_Need.SOON, *_aligned([coverage.COLUMNS, *rows])))
+        for position, text in enumerate(coverage.about_checks(mutated, result)):
+            need = _Need.SOON if position else _Need.FIRST
+            passages.append(_Passage(need, [(f"  {text}", "yellow")]))
         place = wording.place(mutated.suite, mutated.system)
         yield _Section(f"mutation [{place}]" if place else "mutation", passages)
 

@@ -105,17 +105,19 @@ def test_a_log_that_lists_only_some_of_the_tools_gives_no_share(project, cli):
         assert cli("coverage latest --json").data["share"] == share
 
 
-@pytest.mark.parametrize(("call", "share"), [({"name": "look_up"}, 1), ({"tool": "look_up"}, 0)])
-def test_an_opening_message_counts_where_its_calls_can_be_read(project, call, share):
+@pytest.mark.parametrize(("given", "share"), [({}, 1), ({"history": [42]}, 0)])
+def test_an_opening_message_counts_where_it_is_known_to_be_one(project, given, share):
     @system(name="greeter", records=(CONVERSATION,))
     def greeter(input):
-        opening = {"role": "assistant", "content": "Hello, Ann.", "tool_calls": [call]}
+        opening = {"role": "assistant", "content": "Hi, Ann.", "tool_calls": [{"name": "look_up"}]}
         whole = {"turns": [{"index": 1, "answer": "done"}], "declared_turns": 1}
         described = {"history": [opening], "tools": {"look_up": None}}
         current_case().artifact(CONVERSATION, whole | described)
         return "done"
 
-    assert play("hi", system=greeter, evaluators=[ConversationCompleted()]).coverage.share == share
+    rows = [{"id": "one", "input": {"question": "Hello?", **given}}]
+    result = evaluate(system=greeter, dataset=rows, evaluators=[ConversationCompleted()])
+    assert result.coverage.share == share
 
 
 def test_generated_rows_are_counted_by_source(project, cli):

@@ -245,7 +245,8 @@ CALLING = """
 class Caller(Bot):
     def ask(self, text):
         calls = [{"name": f"tool_{n}", "arguments": {"text": text}} for n in range(8)]
-        return {"answer": f"{super().ask(text)} to {text}", "tool_calls": calls}
+        answer = f"{super().ask(text)} to {text}"
+        return {"answer": answer, "tool_calls": calls, "usage": {"cost": 0.01}}
 
 @pytest.fixture
 def adapter():
