@@ -1,4 +1,4 @@
-"""`oloproof evaluators`: list evaluators, and validate judges against people's labels."""
+"""`oloproof evaluators`: list evaluators, and draft and validate judges from people's labels."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, say, say_json, store_option
+from oloproof.cli.models import ModelChoice, asking, model_options
+from oloproof.evaluators.judges.base import read_context
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling import validating
 from oloproof.labelling.given import GivenLabels
-from oloproof.reports.agreement import agreement_lines
+from oloproof.labelling.samples import person
+from oloproof.reports.agreement import agreement_lines, draft_lines
 from oloproof.reports.wording import judge_id, rate
 from oloproof.store.project import Project
 
@@ -23,7 +26,7 @@ _policy_option = click.option("--policy", type=PATH, help="Use this policy's lev
 
 @click.group()
 def evaluators() -> None:
-    """List evaluators, and validate judges against people's labels."""
+    """List evaluators, draft a judge's rubric, and validate judges against people's labels."""
 
 
 @evaluators.command("list")
@@ -78,3 +81,45 @@ def validate(
     else:
         console.say_lines(agreement_lines(found))
     return 0 if found.valid else validating.NoLabels.exit_code
+
+
+@evaluators.command()
+@click.argument("criterion")
+@model_options(required=True, purpose="The model that writes the rubric, and judges by it.")
+@click.option(
+    "--out",
+    "--output",
+    type=PATH,
+    required=True,
+    metavar="FILE",
+    help="The rubric's file. If it exists, it is improved, and a copy is kept.",
+)
+@click.option("--context", type=PATH, metavar="FILE", help="Background, such as the policy.")
+@click.option("--by", default="draft", metavar="NAME", help="Who is doing this.")
+@json_option
+@store_option
+def draft(
+    criterion: str,
+    model: ModelChoice,
+    out: Path,
+    context: Path | None,
+    by: str,
+    as_json: bool,
+    project: Project,
+) -> None:
+    """Write a rubric from a third of the labels and notes, and measure it on the rest."""
+    from oloproof.labelling import drafting
+
+    by = person(by)
+    background = read_context("--context", context.absolute()) if context else ""
+    material = drafting.gather(project, criterion, out, background)
+    click.get_current_context().ensure_object(console.Privacy).add(material.masker.patterns)
+    if material.borrowed:
+        console.warn(f'"{criterion}" has no labels of its own, so it takes the good-or-bad ones')
+    with asking(model, project) as client:
+        drafted = drafting.draft(material, client, model.concurrency, by)
+    drafted = drafting.save(project, material, drafted, out)
+    if as_json:
+        say_json(material.masker.data(attrs.asdict(drafted)))
+    else:
+        console.say_lines(draft_lines(drafted, model.name, context))

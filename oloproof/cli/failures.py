@@ -1,23 +1,33 @@
-"""The commands that lead from a failing run to its causes, and keep a case that failed."""
+"""`oloproof failures`: from a failing run to its causes, and to the themes of what was said."""
 
 from __future__ import annotations
 
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import click
 
 from oloproof.cli import console, gates
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
-from oloproof.model.case import Case
-from oloproof.model.conversation import as_text
-from oloproof.model.errors import SetupError
+from oloproof.cli.labels import run_or_log
+from oloproof.cli.models import ModelChoice, asking, model_options
+from oloproof.diagnosis import themes as theming
+from oloproof.diagnosis.themes import Sorting
+from oloproof.labelling.given import GivenLabels
+from oloproof.model.errors import OloproofError
+from oloproof.model.failures import FailureGroup
+from oloproof.model.result import Result
 from oloproof.model.run import Arm
-from oloproof.model.words import count, some
-from oloproof.privacy import PLACEHOLDER, Masker
+from oloproof.model.words import count
 from oloproof.reports.json import result_data
 from oloproof.reports.terminal import failure_lines
-from oloproof.store.project import Project, StoredRun
+from oloproof.reports.wording import one_line
+from oloproof.store.project import Project
+
+_QUOTED = 2
 
 
 @click.command()
@@ -25,6 +35,7 @@ from oloproof.store.project import Project, StoredRun
 @gates.baseline_option
 @click.option("--policy", type=PATH, help="Also group the scores and labels that its rules miss.")
 @click.option("--limit", type=click.IntRange(1), default=20, show_default=True, metavar="N")
+@model_options(required=False, purpose="Also sort notes and judges' reasons into themes with it.")
 @json_option
 @store_option
 def failures(
@@ -32,17 +43,38 @@ def failures(
     baseline: str | None,
     policy: Path | None,
     limit: int,
+    model: ModelChoice | None,
     as_json: bool,
     project: Project,
 ) -> None:
-    """Group a run's failures by cause, largest first."""
+    """Group a run's failures by cause, largest first. With --model, RUN may be a log file."""
+    found = run_or_log(project, reference) if model else None
+    if model and found and not found.run.info.started:  # A log is no stored run.
+        sorting = _sort(project, found.arms, (), model)
+        if as_json:
+            say_json({"run_id": None, "failure_groups": [], "shrunk": [], **_as_data(sorting)})
+        else:
+            _say_themes(sorting, reference)
+        return
     result = gates.conclude(project, reference, baseline, policy, with_partner=True)
     for note in result.run.notes:
         console.warn(note)
+    if not as_json:
+        _say_causes(result, limit)
+    themes: dict[str, Any] = {}
+    if model and found:
+        candidates = {(arm.suite.name, arm.system) for arm in result.arms if not arm.is_baseline}
+        arms = [arm for arm in found.arms if (arm.suite.name, arm.system) in candidates]
+        sorting = _sort(project, arms, result.failure_groups, model)
+        themes = _as_data(sorting)
+        if not as_json:
+            _say_themes(sorting, reference)
     if as_json:
         data = result_data(result)
-        say_json({key: data[key] for key in ("run_id", "failure_groups", "shrunk")})
-        return
+        say_json({key: data[key] for key in ("run_id", "failure_groups", "shrunk")} | themes)
+
+
+def _say_causes(result: Result, limit: int) -> None:
     counted = [
         (arm, trial)
         for arm in result.arms
@@ -63,82 +95,55 @@ def failures(
     console.say_other_failures(result.run, has_cases=bool(result.arms))
 
 
-@click.command()
-@run_argument
-@click.option("--case", "case_id", metavar="ID", required=True, help="The case to keep.")
-@click.option("--to", "path", type=PATH, metavar="FILE", required=True, help="A JSONL dataset.")
-@click.option("--shrunk", is_flag=True, help="Keep the shortest script that still failed.")
-@click.option(
-    "--force", is_flag=True, help="Keep that script though no system was seen to pass it."
-)
-@click.option("--suite", metavar="NAME", help="The suite, where several have this id.")
-@click.option("--id", "new_id", metavar="ID", help="The id of the new row.")
-@store_option
-def pin(
-    reference: str,
-    case_id: str,
-    path: Path,
-    shrunk: bool,
-    force: bool,
-    suite: str | None,
-    new_id: str | None,
-    project: Project,
-) -> None:
-    """Add a case of a run to a dataset, once."""
-    from oloproof.diagnosis.pin import pin as append
+def _sort(
+    project: Project, arms: Sequence[Arm], groups: Sequence[FailureGroup], model: ModelChoice
+) -> Sorting:
+    given = GivenLabels(project)
+    click.get_current_context().ensure_object(console.Privacy).add(given.patterns())
+    masker = console.current_masker()
+    remarks = [
+        *theming.notes_on(arms, given.listed, masker),
+        *theming.reasons_in(arms, groups, masker),
+    ]
+    if not remarks:
+        return Sorting(themes=(), problems=(), n_unsorted=0)
+    with asking(model, project) as client:
+        sorting = theming.sort_remarks(remarks, client, masker, model.concurrency)
+    if sorting.n_unsorted == len(remarks):
+        raise OloproofError(
+            f"the model sorted no remark into its themes: {sorting.problems[0]}; try again, or "
+            "name another with --model"
+        )
+    for problem in sorting.problems[:3]:
+        console.warn(f"an answer of the model's was not valid: {problem}")
+    if sorting.n_unsorted:
+        console.warn(f'{count(sorting.n_unsorted, "remark")} got no theme, and went to "other"')
+    return sorting
 
-    found = console.find(project, reference)
-    arms = console.in_suite(found, suite)
-    (case_id,) = console.case_ids(found, arms, [case_id])
-    case = _shrunk_case(found, arms, case_id, force) if shrunk else _whole_case(arms, case_id)
-    masker = Masker(found.run.info.redact)
-    # A shorter script is another case, and may have to stand beside the original.
-    name = masker.id(case_id) + ("-shrunk" if shrunk else "")
-    case = attrs.evolve(case, id=(new_id or "").strip() or name)
-    if (existing := append(case, path, masker)) is not None:
-        say(f"{path} has this case already, as {masker.id(existing)}")
+
+def _as_data(sorting: Sorting) -> dict[str, Any]:
+    themes = [{"count": len(theme.remarks), **attrs.asdict(theme)} for theme in sorting.themes]
+    return {"themes": themes, "unsorted": sorting.n_unsorted}
+
+
+def _say_themes(sorting: Sorting, reference: str) -> None:
+    remarks = [remark for theme in sorting.themes for remark in theme.remarks]
+    if not remarks:
+        review = f"oloproof review {shlex.quote(reference)} --web --by NAME"
+        say(f"no failure has a note or a judge's reason to sort; write some with: {review}")
         return
-    size = f" ({count(len(case.script), 'turn')})" if case.script else ""
-    say(f"added {case.id}{size} to {path}")
-    if PLACEHOLDER.search(as_text(masker.data([case.input, case.expected]))):
-        console.warn("its text is masked; if the failure needs such a value, write a made-up one")
-
-
-def _whole_case(arms: list[Arm], case_id: str) -> Case:
-    rows = [(arm, case) for arm in arms for case in arm.suite.cases if case.id == case_id]
-    suites = {arm.suite.name: case.content_digest for arm, case in rows}
-    if len(set(suites.values())) > 1:
-        raise SetupError(f'suites {some(suites)} each have a case "{case_id}"; add --suite NAME')
-
-    def went_well(row: tuple[Arm, Case]) -> bool:
-        trial = row[0].trials.get(row[1].key)
-        return trial is None or not (trial.failed or trial.missing)
-
-    # The trials of a recorded case may each have their own script.
-    return min(rows, key=went_well)[1]
-
-
-def _shrunk_case(found: StoredRun, arms: list[Arm], case_id: str, force: bool) -> Case:
-    records = [shrunk for arm in arms for shrunk in arm.shrunk]
-    own = [shrunk for shrunk in records if shrunk.key[2] == case_id]
-    if not own:
-        masker = Masker(found.run.info.redact)
-        others = some(dict.fromkeys(masker.id(shrunk.key[2]) for shrunk in records))
-        advice = f"it shrank {others}" if others else "run pytest with --oloproof-shrink=N first"
-        raise SetupError(f'{found.run.id} has no shrunk script of "{case_id}"; {advice}')
-    if len(suites := {shrunk.key[0]: None for shrunk in own}) > 1:
-        raise SetupError(f'"{case_id}" was shrunk in suites {some(suites)}; add --suite NAME')
-    if len(systems := {shrunk.key[1]: None for shrunk in own}) > 1:
-        raise SetupError(
-            f'"{case_id}" was shrunk for systems {some(systems)}; '
-            f"name one, as in {found.run.id}:{own[0].key[1]}"
-        )
-    if len(own) > 1:
-        console.warn(f'"{case_id}" was shrunk for several causes; this is for the largest')
-    if not (own[0].seen_to_pass or force):
-        raise SetupError(
-            f'no system was seen to pass the shrunk script of "{case_id}", so it may lack a turn '
-            "that every assistant needs, and would then block for ever; read it with "
-            f"`oloproof failures {found.run.id}`, and add --force if it can be passed"
-        )
-    return own[0].case
+    notes = sum(remark.source == "note" for remark in remarks)
+    sources = [count(notes, "note")] if notes else []
+    sources += [f"{count(len(remarks) - notes, 'reason')} of judges"] if remarks[notes:] else []
+    say(f"themes of {' and '.join(sources)}", "bold")
+    width = len(f"{len(remarks):,}")
+    for theme in sorting.themes:
+        title = ": ".join(filter(None, [theme.name, theme.description]))
+        lines = [f"  {len(theme.remarks):>{width},}  {title}"]
+        distinct = {remark.text: remark for remark in reversed(theme.remarks)}
+        for remark in [x for x in theme.remarks if distinct[x.text] is x][:_QUOTED]:
+            where = remark.case_id + (f" turn {remark.turn}" if remark.turn else "")
+            lines.append(f'{"":{width + 4}}{where}, {remark.by}: "{one_line(remark.text, 200)}"')
+        console.say_redacted((line, None) for line in lines)
+    if notes:
+        say("next: oloproof evaluators draft CRITERION --model M --out rubric.md", "bold")

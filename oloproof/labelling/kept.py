@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ import attrs
 from oloproof.calibration.labels import Transcript, judged_in
 from oloproof.calibration.records import make_record
 from oloproof.files.text import read_text
-from oloproof.labelling.samples import evaluators_of, masked, read_transcript, write_transcript
+from oloproof.labelling.samples import evaluators_of
+from oloproof.labelling.transcripts import masked, read_transcript, write_transcript
 from oloproof.model.answers import answer_of, can_give, choices, share
 from oloproof.model.case import Case, Judgment, Recording
 from oloproof.model.errors import DatasetError, StoreError, SystemContractError, describe
@@ -174,16 +175,25 @@ def measure_kept(root: Path, spec: EvaluatorSpec, judge_all: JudgeAll) -> Valida
     entries = read_kept(root, spec) if will_measure(root, spec) else []
     if not entries:
         return None
-    fitting = [kept for kept in entries if kept.fits(spec)]
-    usable = [kept for kept in fitting if not kept.transcript.is_masked]
+    usable = [kept for kept in entries if kept.fits(spec) and not kept.transcript.is_masked]
     transcripts = (kept.transcript for kept in usable)
     questions = [(x.case, x.recording, x.baseline or x.turn) for x in transcripts]
-    verdicts = {}
-    failures = []
-    for kept, judgment in zip(usable, judge_all(questions) if usable else (), strict=True):
-        verdicts[kept.item] = answer_of(spec, judgment) or ""
-        if not verdicts[kept.item] and not kept.for_reading:
-            failures.append(judgment.error or "NOT_APPLICABLE")
+    judgments = zip(usable, judge_all(questions) if usable else (), strict=True)
+    return record_of(spec, entries, {kept.item: x for kept, x in judgments}, by="kept labels")
+
+
+def record_of(
+    spec: EvaluatorSpec, entries: Sequence[Kept], judgments: Mapping[str, Judgment], *, by: str
+) -> Validation:
+    """A judge's record, from its judgment on each kept transcript that fits it and is whole."""
+    fitting = [kept for kept in entries if kept.fits(spec)]
+    usable = [kept for kept in fitting if not kept.transcript.is_masked]
+    verdicts = {kept.item: answer_of(spec, judgments[kept.item]) or "" for kept in usable}
+    failures = [
+        judgments[kept.item].error or "NOT_APPLICABLE"
+        for kept in usable
+        if not verdicts[kept.item] and not kept.for_reading
+    ]
     # A masked transcript is no longer what was said, so no judge can be asked about it. But the
     # failures that masking hides may be a kind of their own, such as leaks. So each of those counts
     # as one that the judge missed.
@@ -197,8 +207,8 @@ def measure_kept(root: Path, spec: EvaluatorSpec, judge_all: JudgeAll) -> Valida
         verdict = verdicts.get(kept.item, "")
         target = reading if kept.for_reading else labels
         target.extend(
-            Label(item=kept.item, conversation=kept.conversation, by=by, judge=verdict, people=x)
-            for by, x in sorted(kept.answers)
+            Label(item=kept.item, conversation=kept.conversation, by=who, judge=verdict, people=x)
+            for who, x in sorted(kept.answers)
         )
     first = failures[0].partition("\n")[0] if failures else ""
     gaps = {
@@ -207,7 +217,7 @@ def measure_kept(root: Path, spec: EvaluatorSpec, judge_all: JudgeAll) -> Valida
         "masked by redact that people passed (left out)": len(hidden) - len(hidden_failures),
         f"with no verdict (counted against it), as in: {first:.200}": len(failures),
     }
-    record = make_record(spec, labels, reading, by="kept labels")
+    record = make_record(spec, labels, reading, by=by)
     return attrs.evolve(record, left_out=_in_words(spec, gaps))
 
 
@@ -231,7 +241,17 @@ def measured_in_a_run(project: Project, spec: EvaluatorSpec) -> Validation | Non
 
 
 def keep(project: Project, versions: Sequence[tuple[EvaluatorSpec, list[Label]]]) -> Keeping:
-    """Add the labels of every version of one judge, the newest first, to its kept file.
+    """Add the labels of every version of one judge, the newest first, to its kept file."""
+    entries, kept = gather(project, versions)
+    if entries:
+        write_kept(Path(kept.path), entries)
+    return kept
+
+
+def gather(
+    project: Project, versions: Sequence[tuple[EvaluatorSpec, list[Label]]]
+) -> tuple[list[Kept], Keeping]:
+    """What the kept file would hold with these labels added. This writes nothing.
 
     A person's labels under the newest version that has any replace theirs on the same transcript.
     """
@@ -267,9 +287,7 @@ def keep(project: Project, versions: Sequence[tuple[EvaluatorSpec, list[Label]]]
     masker = Masker(read_config(project.root).redact)
     entries = [attrs.evolve(x, transcript=masked(x.transcript, masker)) for x in after.values()]
     path = kept_path(project.root, newest.criterion)
-    if entries:
-        write_kept(path, entries)
-    return Keeping(
+    return entries, Keeping(
         path=str(path),
         n_transcripts=len(entries),
         n_new=len(after) - len(before),

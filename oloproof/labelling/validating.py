@@ -54,7 +54,9 @@ def validate_judge(
     known = known_evaluators(given)
     spec = choose_judge(known, judge, str(project.store))[0]
     versions = [other for other in known if other.is_judge and other.criterion == spec.criterion]
-    kept = keeping.keep(project, [(x, _to_keep(given, x)) for x in versions]) if keep else None
+    kept = (
+        keeping.keep(project, [(x, labels_to_keep(given, x)) for x in versions]) if keep else None
+    )
     entries = {x.item: x for x in read_kept(project.root, spec) if x.fits(spec)}
     labels, reading = _counted_and_reading(given, spec, entries)
     if not (labels or reading or (kept and kept.n_transcripts)):
@@ -62,7 +64,7 @@ def validate_judge(
     record = given.with_audits(spec, make_record(spec, labels, reading, by=by))
     withheld = {item for item, entry in entries.items() if not entry.for_reading}
     found = measure_agreement(spec, record, levels, withheld)
-    masker = _masker(project)
+    masker = masker_of(given)
     return attrs.evolve(
         found,
         judge=attrs.evolve(spec, rubric=masker.text(spec.rubric)),
@@ -119,10 +121,9 @@ def _place(project: Project, spec: EvaluatorSpec, label: Label, entries: Mapping
     return f"{path.as_posix()}:{kept.line} {kept.transcript.case.id}{turn}"
 
 
-def _masker(project: Project) -> Masker:
-    """A disagreement may come from any run, so it is masked as any of them asks."""
-    patterns = [pattern for info, _ in project.runs() for pattern in info.redact]
-    return Masker([*read_config(project.root).redact, *patterns])
+def masker_of(given: GivenLabels) -> Masker:
+    """A label may come from any run, so it is masked as any of them asks."""
+    return Masker([*read_config(given.project.root).redact, *given.patterns()])
 
 
 def _no_labels(given: GivenLabels, spec: EvaluatorSpec, versions: list[EvaluatorSpec]) -> str:
@@ -145,7 +146,7 @@ def known_evaluators(given: GivenLabels) -> list[EvaluatorSpec]:
     return list({spec.fingerprint: spec for spec in specs}.values())
 
 
-def _to_keep(given: GivenLabels, spec: EvaluatorSpec) -> list[Label]:
+def labels_to_keep(given: GivenLabels, spec: EvaluatorSpec) -> list[Label]:
     """The labels to keep. A record's copy of a label never overwrites the kept file's own."""
     kept = {(x.item, by) for x in read_kept(given.project.root, spec) for by, _ in x.answers}
     here = set(given.in_store(spec))

@@ -184,3 +184,21 @@ class Agreement:
     @property
     def n_labels(self) -> int:
         return sum(map(sum, self.table))
+
+
+@attrs.frozen(kw_only=True)
+class Draft:
+    """A rubric that a model wrote, and how a judge with it did on labels that it never saw."""
+
+    rubric: str
+    borrowed: bool
+    """Whether the criterion had no labels, and took the good-or-bad ones."""
+    n_reading: int
+    n_shown: int
+    """How many of the transcripts for reading the model was given."""
+    record: Validation
+    new: Agreement
+    old: Agreement | None
+    """The earlier rubric under the same model, if there was one."""
+    files: dict[str, str] = attrs.Factory(dict)
+    """Where the `rubric`, the `previous` one, the `labels` and the `validation` were written."""

@@ -1,12 +1,13 @@
-"""A judge's validation, as lines for a terminal."""
+"""A judge's validation, or that of a drafted rubric, as lines for a terminal."""
 
 from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
 from oloproof.model.spec import PAIR
-from oloproof.model.validation import Agreement, Keeping, Trust
+from oloproof.model.validation import Agreement, Draft, Keeping, Trust
 from oloproof.model.words import count
 from oloproof.reports import wording
 from oloproof.reports.terminal import Line
@@ -126,3 +127,83 @@ def _way_to_valid(found: Agreement, review: str) -> str:
             f"that has both good and bad conversations, such as a weaker system's: {review}"
         )
     return "more labels will not validate this judge: improve its rubric or model, and run again"
+
+
+def draft_lines(draft: Draft, model: str, context: Path | None) -> Iterator[Line]:
+    new = draft.new
+    source = "good-or-bad labels" if draft.borrowed else "labels"
+    reading = count(draft.n_reading, "transcript")
+    yield (
+        f"{new.judge.criterion}: a rubric from the {source} on {draft.n_shown:,} of the {reading} for reading",
+        "bold",
+    )
+    yield from ((f"  {line}".rstrip(), None) for line in draft.rubric.split("\n"))
+    yield "", None
+    yield f"measured on the other {count(new.n_labels, 'transcript')}", "bold"
+    if draft.record.left_out:
+        yield draft.record.left_out, "yellow"
+    for number, trust in enumerate(new.metrics):
+        columns = {"old rubric": draft.old.metrics[number]} if draft.old else {}
+        yield from _side_by_side(columns | {"new rubric": trust})
+        yield from ((f"  - {problem}", "yellow") for problem in trust.problems)
+    yield "", None
+    if previous := draft.files.get("previous"):
+        yield f"copied the old rubric to {previous}", None
+    yield f"wrote {draft.files['rubric']}", None
+    yield f"kept the labelled transcripts in {draft.files['labels']}", None
+    yield f"wrote {draft.files['validation']}, for this judge:", None
+    yield f"  {_as_code(draft, model, context)}", None
+    yield f"next: {_after_draft(draft)}", "green" if new.valid else "yellow"
+
+
+def _side_by_side(columns: dict[str, Trust]) -> Iterator[Line]:
+    cells = [
+        [name, *figures(trust).values(), "yes" if trust.valid else "no"]
+        for name, trust in columns.items()
+    ]
+    last = columns["new rubric"]
+    for title, *row in zip([last.metric, *figures(last), "valid"], *cells, strict=True):
+        yield f"  {title:<26} {''.join(f'{cell:<26}' for cell in row)}".rstrip(), None
+
+
+def _as_code(draft: Draft, model: str, context: Path | None) -> str:
+    """The judge that was measured, as the user would configure it."""
+    judge = draft.new.judge
+    path = draft.files["rubric"]
+    kind = judge.type_name.title().replace("_", "")
+    arguments = [f"criterion={judge.criterion!r}", f"rubric_file={path!r}"]
+    if judge.labels or (judge.score_range and judge.scope != PAIR):
+        kind = "make_judge"
+        arguments = [f"name={judge.criterion!r}", f"instructions=Path({path!r}).read_text()"]
+        arguments.append(f"feedback_value_type={list(judge.labels) or 'float'}")
+        arguments += [f"passing={list(judge.passing)}"] if judge.passing else []
+        arguments += [f"score_range={judge.score_range}"] if judge.score_range else []
+    if judge.scope != PAIR and (judge.scope == "turn" or kind == "make_judge"):
+        arguments.append(f"scope={judge.scope!r}")
+    if judge.context:
+        arguments.append(f"context={str(context)!r}" if context else "context=...")
+    return f"{kind}({', '.join(arguments)}, model={model!r})"
+
+
+def _after_draft(draft: Draft) -> str:
+    new = draft.new
+    if draft.old and _n_agreed(new) < _n_agreed(draft.old):
+        kept = f", which is in {draft.files['previous']}" if "previous" in draft.files else ""
+        return f"keep the old rubric{kept}: it agreed with people more often than this one"
+    if new.valid:
+        return "read the rubric, put this judge in your evaluators, and commit these files"
+    own = "" if draft.borrowed else f" --criterion {shlex.quote(new.judge.criterion)}"
+    if new.more_labels is not None:
+        # A third of the new labels will be for reading.
+        more = count(round(1.5 * new.more_labels), "more label")
+        return f"give about {more}, and draft again: oloproof review RUN --web --by NAME{own}"
+    if any(sum(row) < 5 for row in new.table):
+        return (
+            "some answers were too rare to measure the judge on; give more labels, and draft "
+            f"again: oloproof review RUN --web --by NAME{own}"
+        )
+    return "more labels will not validate this judge: try a stronger model, or edit the rubric"
+
+
+def _n_agreed(found: Agreement) -> int:
+    return sum(row[number] for number, row in enumerate(found.table))
