@@ -100,7 +100,7 @@ class Material:
 
     @property
     def labelled(self) -> list[Kept]:
-        return [kept for kept in self.entries if kept.fits(self.shape)]
+        return sorted((x for x in self.entries if x.fits(self.shape)), key=lambda x: x.item)
 
     @property
     def for_reading(self) -> list[Kept]:
@@ -360,11 +360,17 @@ def _example(material: Material, kept: Kept, verdict: Judgment | None) -> dict[s
     if notes := material.notes.get(kept.item):
         example["notes"] = notes
     said = answer_of(shape, verdict) if verdict else None
-    if verdict and said and said not in people:
-        if not shape.score_range or abs(share(shape, said) - share(shape, people[0])) >= 0.25:
-            example["judge_disagreed"] = {"verdict": said, "reason": verdict.rationale}
+    if verdict and said and not any(_agree(shape, said, answer) for answer in people):
+        example["judge_disagreed"] = {"verdict": said, "reason": verdict.rationale}
     shown: dict[str, Any] = _shortened(material.masker.data(example))
     return shown
+
+
+def _agree(shape: EvaluatorSpec, one: str, other: str) -> bool:
+    """Two scores agree if they are less than a quarter of their range apart."""
+    if shape.score_range is None:
+        return one == other
+    return abs(share(shape, one) - share(shape, other)) < 0.25
 
 
 def _shortened(value: Any) -> Any:
