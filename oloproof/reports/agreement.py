@@ -132,11 +132,10 @@ def _way_to_valid(found: Agreement, review: str) -> str:
 def draft_lines(draft: Draft, model: str, context: Path | None) -> Iterator[Line]:
     new = draft.new
     source = "good-or-bad labels" if draft.borrowed else "labels"
-    reading = count(draft.n_reading, "transcript")
-    yield (
-        f"{new.judge.criterion}: a rubric from the {source} on {draft.n_shown:,} of the {reading} for reading",
-        "bold",
-    )
+    read = count(draft.n_shown, "transcript")
+    if draft.n_shown < draft.n_reading:
+        read += f", of the {draft.n_reading:,} that are for reading"
+    yield f"{new.judge.criterion}: a rubric from the {source} on {read}", "bold"
     yield from ((f"  {line}".rstrip(), None) for line in draft.rubric.split("\n"))
     yield "", None
     yield f"measured on the other {count(new.n_labels, 'transcript')}", "bold"

@@ -67,15 +67,10 @@ def sit(cli, rows, note=lambda n: f"{'rude' if n % 4 == 1 else 'late'} <N{n}>"):
     """Label a log good or bad, with a note on each bad conversation."""
     Path("log.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with open("labels.csv", "w", newline="") as file:
-        csv.writer(file).writerows(
-            [
-                ("case_id", "label", "note"),
-                *(
-                    (f"c{n}", *(("bad", note(n)) if n % 2 else ("good", "")))
-                    for n in range(len(rows))
-                ),
-            ]
-        )
+        sheet = csv.writer(file)
+        sheet.writerow(["case_id", "label", "note"])
+        for n in range(len(rows)):
+            sheet.writerow([f"c{n}", "bad", note(n)] if n % 2 else [f"c{n}", "good", ""])
     done = cli("labels import labels.csv --run log.jsonl --by model")
     assert done.code == 0, done.err
 
@@ -156,10 +151,8 @@ def test_a_present_rubric_is_improved_from_its_disagreements_and_never_lost(cli,
     assert "good-or-bad" not in done.out + done.err
     (sent,) = drafting_prompts(model)
     assert all(text in sent for text in (OLD, "Be kind.", '"judge_disagreed": {"verdict": "pass"'))
-    assert (Path("rubric.1.md").read_text(), Path("rubric.2.md").read_bytes()) == (
-        "mine too",
-        before,
-    )
+    assert Path("rubric.1.md").read_text() == "mine too"
+    assert Path("rubric.2.md").read_bytes() == before
     model.script(answering("rubric", '{"rubric": "Worse."}'))
     assert "keep the old rubric, which is in rubric.3.md" in draft(cli).out
 
