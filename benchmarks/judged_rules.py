@@ -193,9 +193,13 @@ class Simulation:
         ]
 
     def label_this_run(self, size):
-        asked, audits = choose(self.run.id, self.run.arms(), self.world.spec, size, 0)
-        self.audits += audits
+        run = self.run
+        labelled = {label.item for label in self.labels}
+        asked, audits = choose(run.id, run.arms(), self.world.spec, size, 0, self.audits, labelled)
+        self.audits = audits
         for item, drawn in asked.items():
+            if item in labelled:
+                continue
             transcript = drawn.transcript
             answer = transcript.recording.conversation.turns[(transcript.turn or 1) - 1].answer
             good = answer.startswith("True")
@@ -350,6 +354,29 @@ UNDECIDED_RULES = {
         {"kind": "non_inferiority", "margin": 0.1},
     ),
 }
+
+
+def until_settled(draws):
+    """Labels 60, and goes on to each size at which the audit is decided while it is undecided."""
+    for truth, runs in ((0.85, draws), (0.93, max(draws // 2, 1))):
+        for judge in ((0.95, 0.85), (0.88, 0.88)):
+            world = World(cases=600, truth=truth, judge=judge)
+            states = Counter()
+            labels = []
+            for seed in range(runs):
+                simulation = Simulation(world, f"growing {truth} {judge} {seed}")
+                simulation.label_this_run(60)
+                for look in simulation.audits[0].looks:
+                    if look.sample > 60:
+                        simulation.label_this_run(look.sample)
+                    (decision,) = simulation.decide(FLOOR, "audited")
+                    if decision.state != UNDECIDED:
+                        break
+                states[decision.state] += 1
+                labels.append(len(simulation.labels))
+            rates = (f"{states[state] / runs:.3f}" for state in ("PASS", "FAIL"))
+            quality = "{:.2f} and {:.2f}".format(*judge)
+            yield truth, quality, runs, *rates, f"{statistics.median(labels):.0f}"
 
 
 def following_advice(draws):
