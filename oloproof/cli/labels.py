@@ -14,6 +14,7 @@ import click
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
 from oloproof.cli.datasets import installed_formats
+from oloproof.engine.threads import LARGE, collecting_rarely
 from oloproof.gate.policy import load_policy
 from oloproof.labelling import samples, sheets
 from oloproof.labelling.given import GivenLabels
@@ -115,6 +116,8 @@ def review(
         return
     if out is not None and out.suffix.lower() not in (".html", ".htm"):
         raise SetupError(f"--out names a page, so {out} must end in .html")
+    # A large log is read once and kept, so searching it for cycles would only delay the page.
+    click.get_current_context().with_resource(collecting_rarely(LARGE))
     found = run_or_log(project, reference)
     sitting = Sitting(
         project,

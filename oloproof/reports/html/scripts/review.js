@@ -219,14 +219,18 @@ function plain(value) {
   return value === null || value === "" || typeof value === "object" ? "none" : String(value);
 }
 
-function inOneLine(value) {
+// A tool's result often has JSON inside one of its strings.
+const unpacked = (value) => (typeof value === "string" && parsed(value)) || value;
+
+function inOneLine(given) {
+  const value = unpacked(given);
   if (isPlain(value)) return plain(value);
   if (Array.isArray(value)) return value.map(inOneLine).join("; ");
   return Object.entries(value).map(([key, one]) => `${fieldName(key)}: ${inOneLine(one)}`).join(", ");
 }
 
 function fields(given) {
-  const value = (typeof given === "string" && parsed(given)) || given;
+  const value = unpacked(given);
   if (isPlain(value)) return words("span", "text", plain(value));
   if (Array.isArray(value)) return make("ol", "fields", value.map((one) => make("li", "", fields(one))));
   const field = ([key, one]) => make("div", "", words("dt", "", fieldName(key)), make("dd", "", fields(one)));
@@ -234,8 +238,8 @@ function fields(given) {
 }
 
 const AS_FIELDS = {
-  layOut: (text) => (isPlain(parsed(text)) ? words("p", "text", AS_FIELDS.preview(text)) : fields(text)),
-  preview: (text) => (parsed(text) ? inOneLine(parsed(text)) : text),
+  layOut: (text) => (isPlain(unpacked(text)) ? words("p", "text", inOneLine(text)) : fields(text)),
+  preview: inOneLine,
 };
 
 // Shows Markdown's bold text and headings as bold. Every character stays, the marks in a fainter colour.
@@ -339,7 +343,7 @@ function drawQuestion(id) {
 }
 
 function drawProgress() {
-  const done = ids.filter(isLabelled).length;
+  const done = ids.filter(hasFailed ? (id) => stored[id] : isLabelled).length;
   const label = saidOf(shown).label;
   byId("count").textContent = `${done.toLocaleString("en")} of ${ids.length.toLocaleString("en")} labelled`;
   Object.assign(byId("progress"), { max: ids.length, value: done });
