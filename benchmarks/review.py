@@ -8,7 +8,6 @@ already open. Each next one is timed from the key until it is painted, and until
 
 import contextlib
 import json
-import shutil
 import statistics
 import subprocess
 import sys
@@ -18,9 +17,17 @@ from pathlib import Path
 
 import browser
 
+from oloproof import evaluate
+from oloproof.evaluators import ConversationJudge
+
 SIZE = 10_000
 ROUNDS = 5
 KEYS = 30
+SITTINGS = {
+    "60 of a log": ["log.jsonl"],
+    "all of a log": ["log.jsonl", "--sample", str(SIZE)],
+    "60 of a judged run": ["latest", "--criterion", "helpful"],
+}
 
 UNTIL = """
 const done = arguments[0];
@@ -34,8 +41,9 @@ FIRST = UNTIL + "until(() => text('.bubble')).then(painted).then(done);"
 NEXT = (
     UNTIL
     + """
+const key = document.querySelector("#choices kbd").textContent;
 const before = text("#question h2"), started = performance.now();
-document.body.dispatchEvent(new KeyboardEvent("keydown", { key: "g", bubbles: true }));
+document.body.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
 const since = () => performance.now() - started;
 const shown = until(() => ![before, ""].includes(text("#question h2"))).then(painted).then(since);
 const saved = until(() => text("#status").includes("saved as")).then(since);
@@ -59,8 +67,9 @@ def conversation(n):
 
 
 def one_sitting(driver, options):
-    shutil.rmtree(".oloproof", ignore_errors=True)
-    command = [sys.executable, "-m", "oloproof.cli", "review", "log.jsonl", "--web", "--by", "code"]
+    for path in Path().glob(".oloproof/labels.sqlite*"):
+        path.unlink()
+    command = [sys.executable, "-m", "oloproof.cli", "review", "--web", "--by", "code"]
     started = time.perf_counter()
     with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -76,8 +85,13 @@ def one_sitting(driver, options):
 
 def main():
     Path("log.jsonl").write_text("".join(json.dumps(conversation(n)) + "\n" for n in range(SIZE)))
+    verdict = '{"rationale": "It helps.", "pass": true}'
+    judge = ConversationJudge(
+        criterion="helpful", rubric_text="Helpful?", provider=lambda _: verdict
+    )
+    evaluate(system=None, dataset="log.jsonl", evaluators=[judge])
     with browser.start() as driver:
-        for name, options in ("a sample of 60", []), ("all of them", ["--sample", str(SIZE)]):
+        for name, options in SITTINGS.items():
             rounds = [one_sitting(driver, options) for _ in range(ROUNDS)]
             listening, first, keys = zip(*rounds, strict=True)
             shown, saved = zip(*(key for sitting in keys for key in sitting), strict=True)

@@ -19,7 +19,8 @@ from oloproof.gate.policy import load_policy
 from oloproof.labelling import samples, sheets
 from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.samples import ToLabel, Typed
-from oloproof.labelling.sitting import FIRST_SIZE, Sitting, next_commands
+from oloproof.labelling.settling import FIRST_SAMPLE
+from oloproof.labelling.sitting import Sitting, next_commands
 from oloproof.model.answers import GOOD_OR_BAD, read_answer
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import EvaluatorSpec
@@ -31,6 +32,7 @@ from oloproof.store.project import Project, StoredRun
 
 _MOVES = ("skip", "back", "rubric", "quit")
 _SIZE = 20
+_POLICY = "release.yaml"
 
 _by_option = click.option("--by", required=True, metavar="NAME", help="Who is doing this.")
 
@@ -43,7 +45,7 @@ def _sample_options(command: Callable[..., Any]) -> Callable[..., Any]:
         "--sample",
         type=int,
         metavar="N",
-        help=f"How many: {_SIZE}, or {FIRST_SIZE} on a page. More extends the same sample.",
+        help=f"How many: {_SIZE}, or {FIRST_SAMPLE} on a page. More extends the same sample.",
     )
     seed = click.option("--seed", default=0, show_default=True, metavar="N")
     return run_argument(criterion(size(seed(store_option(command)))))
@@ -64,7 +66,7 @@ def run_or_log(project: Project, reference: str) -> StoredRun:
 
 
 def _asked(found: StoredRun, criterion: str | None) -> EvaluatorSpec:
-    if criterion is not None and not any(arm.suite.evaluators for arm in found.arms):
+    if criterion is not None and not samples.evaluators_of(found.run.suites):
         raise SetupError(
             "no judge has seen these conversations; leave --criterion out to label them good or "
             "bad, or name a run"
@@ -84,8 +86,10 @@ def _draw(
     return judge, drawn
 
 
-def _say_next(project: Project, judge: EvaluatorSpec, by: str) -> None:
-    for _, command in next_commands(project, judge, by):
+def _say_next(
+    project: Project, judge: EvaluatorSpec, by: str, reference: str | None = None
+) -> None:
+    for _, command in next_commands(project, judge, by, reference):
         say(f"next: {command}", "bold")
 
 
@@ -94,7 +98,7 @@ def _say_next(project: Project, judge: EvaluatorSpec, by: str) -> None:
 @click.option("--web", is_flag=True, help="Serve a page on this machine, and label there.")
 @click.option("--out", type=PATH, metavar="FILE.html", help="Write that page as a file to send.")
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="The page's port.")
-@click.option("--policy", type=PATH, help="Have the page say when its rules are settled.")
+@click.option("--policy", type=PATH, help=f"The rules to settle on the page, if not {_POLICY}.")
 @_sample_options
 def review(
     *,
@@ -119,12 +123,15 @@ def review(
     # A large log is read once and kept, so searching it for cycles would only delay the page.
     click.get_current_context().with_resource(collecting_rarely(LARGE))
     found = run_or_log(project, reference)
+    if policy is None and criterion is not None and (project.root / _POLICY).exists():
+        policy = project.root / _POLICY
     sitting = Sitting(
         project,
         found,
         _asked(found, criterion),
+        reference=reference,
         by=by,
-        size=FIRST_SIZE if sample is None else sample,
+        size=sample,
         seed=seed,
         policy=None if policy is None else load_policy(policy),
     )
@@ -150,7 +157,7 @@ def _serve(sitting: Sitting, port: int) -> None:
         threading.Thread(target=webbrowser.open, args=[server.address], daemon=True).start()
     server.serve()
     say(f"\n{sitting.by} has labelled {len(sitting.labels()):,} of {len(sitting.sample.drawn):,}")
-    _say_next(sitting.project, sitting.judge, sitting.by)
+    _say_next(sitting.project, sitting.judge, sitting.by, sitting.reference)
 
 
 def _in_terminal(

@@ -108,8 +108,9 @@ class GivenLabels:
         for sample, labelled_here in samples:
             audit = _up_to_last_label(sample, labelled_here, labelled)
             old = found.get((audit.arm, audit.seed))
-            is_larger = old is None or _extent(audit) > _extent(old)
-            if audit.draws and is_larger:
+            is_larger = old is None or not old.draws or _extent(audit) > _extent(old)
+            # A sample with no label yet is kept too, so that advice knows its sizes.
+            if (audit.draws or audit.looks) and is_larger:
                 found.pop((audit.arm, audit.seed), None)
                 found[audit.arm, audit.seed] = audit
         return attrs.evolve(record, audits=tuple(found.values()))

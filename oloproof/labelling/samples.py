@@ -9,6 +9,7 @@ import attrs
 
 from oloproof.calibration.audits import choose
 from oloproof.calibration.labels import Judged, Transcript
+from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.transcripts import as_text, masked, sides_of, write_transcript
 from oloproof.labelling.transcripts import read_transcript as read_transcript
 from oloproof.model.answers import choices, read_answer
@@ -242,7 +243,9 @@ def draw(project: Project, found: StoredRun, judge: EvaluatorSpec, size: int, se
         # This is the order of an audit, so a later judge's sample is of the same conversations.
         order = sorted(distinct, key=lambda item: digest([seed, item]))
         return Sample(project, found, judge, (distinct[item] for item in order[:size]))
-    asked, audits = choose(run_id, found.arms, judge, size, seed)
+    given = GivenLabels(project)
+    earlier = given.audits(judge), given.labelled(judge)
+    asked, audits = choose(run_id, found.arms, judge, size, seed, *earlier)
     if not asked:
         raise SetupError(f'"{judge.criterion}" gave no verdict in {run_id}; use another run')
     return Sample(project, found, judge, asked.values(), audits)

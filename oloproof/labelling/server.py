@@ -106,7 +106,7 @@ class ReviewServer:
                     sitting.grow()
                 case _:
                     raise NotFound
-            return _json(sitting.progress())
+            return _json(sitting.state())
 
     def _known(self, label_id: object) -> str:
         if not isinstance(label_id, str) or label_id not in self._sitting.sample.drawn:

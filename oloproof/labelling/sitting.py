@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
 from typing import Any
 
 from oloproof.gate.policy import Policy
 from oloproof.labelling import samples
 from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.samples import Sample, Typed
+from oloproof.labelling.settling import FIRST_SAMPLE, Progress, progress
 from oloproof.labelling.transcripts import sides_of
 from oloproof.labelling.validating import known_evaluators
 from oloproof.model.spec import EvaluatorSpec
@@ -18,20 +18,20 @@ from oloproof.reports.wording import judge_id
 from oloproof.store.labels import LabelStore
 from oloproof.store.project import Project, StoredRun
 
-FIRST_SIZE = 60
-
 Data = dict[str, Any]
 
 
-def next_commands(project: Project, judge: EvaluatorSpec, by: str) -> list[tuple[str, str]]:
-    """What to type once labels are given, each with what it is for."""
+def next_commands(
+    project: Project, judge: EvaluatorSpec, by: str, reference: str | None = None
+) -> list[tuple[str, str]]:
+    """What to type once labels are given on a run or a log, each with what it is for."""
     if not judge.is_judge:
+        sort = f"oloproof failures {shlex.quote(reference or 'RUN')} --model MODEL"
+        draft = "oloproof evaluators draft CRITERION --model MODEL --out rubric.md"
         return [
             ("Read the labels and notes", "oloproof labels list"),
-            (
-                "Have a model draft a judge's rubric from them",
-                "oloproof evaluators draft CRITERION --model MODEL --out rubric.md",
-            ),
+            ("Have a model sort the notes into themes", sort),
+            ("Have it draft a judge's rubric from them", draft),
         ]
     newest = samples.choose_judge(known_evaluators(GivenLabels(project)), judge.criterion, "")[0]
     name = judge.criterion if newest == judge else judge_id(judge)
@@ -48,19 +48,24 @@ class Sitting:
         found: StoredRun,
         judge: EvaluatorSpec,
         *,
+        reference: str,
         by: str,
-        size: int,
+        size: int | None,
         seed: int,
         policy: Policy | None = None,
     ) -> None:
         self.project = project
         self.judge = judge
         self.by = samples.person(by)
+        self.reference = reference
+        """What the person typed to name the run or the log."""
         self._found = found
         self._seed = seed
         self._policy = policy
-        self._size = size
         given = GivenLabels(project)
+        if size is None:
+            size = self._audit().size if given.audits(judge) else FIRST_SAMPLE
+        self._size = size
         committed = set(given.of(judge)) - set(given.in_store(judge))
         self._committed = {x.item: x.people for x in committed if x.by == self.by}
         self.sample = self._draw(size)
@@ -70,14 +75,24 @@ class Sitting:
     def _draw(self, size: int) -> Sample:
         return samples.draw(self.project, self._found, self.judge, size, self._seed)
 
+    def _audit(self) -> Progress:
+        if not self.judge.is_judge:
+            message = "You can stop here. If the last few still surprised you, label some more."
+            return Progress(size=self._size, settled=True, message=message)
+        return progress(self.project, self._found, self.judge, self._seed, self._policy)
+
+    def _next_size(self, audit: Progress) -> int:
+        return audit.size if audit.size > self._size else 2 * self._size
+
     def _resume(self) -> None:
         """Go on with the larger sample that an earlier sitting had begun."""
         while len(self.labels()) == self._size:
-            larger = self._draw(2 * self._size)
+            size = self._next_size(self._audit())
+            larger = self._draw(size)
             if len(self._labels_on(larger)) == self._size:
                 return
             self.sample = larger
-            self._size *= 2
+            self._size = size
 
     def labels(self) -> dict[str, Data]:
         """This person's labels on the sample, by question, whichever tab or process took them."""
@@ -106,10 +121,15 @@ class Sitting:
             return answer
         return {side: letter for letter, side in sides_of(item).items()}.get(answer, answer)
 
-    def progress(self) -> Data:
+    def state(self) -> Data:
         return {"ids": list(self.sample.drawn), "labels": self.labels()}
 
     def question(self, label_id: str) -> Data:
+        """It is recorded too, so that its label can be imported if the server stops."""
+        self.sample.record([label_id])
+        return self._question(label_id)
+
+    def _question(self, label_id: str) -> Data:
         transcript = self.sample.shown(label_id)
         recordings = [transcript.recording]
         if transcript.baseline is not None:
@@ -126,16 +146,13 @@ class Sitting:
             rubric=text(self.judge.rubric),
             context=text(self.judge.context),
         )
-        data = {"by": self.by, **task, **self.progress()}
+        data = {"by": self.by, **task, **self.state()}
         if self.judge.scope == "case":
             data["drawn_from"] = sum(len(arm.trials) for arm in self._found.arms)
         if to_send:
             self.sample.record(self.sample.drawn)
-            data["questions"] = self._questions(self.sample.drawn)
+            data["questions"] = {one: self._question(one) for one in self.sample.drawn}
         return review_html(data)
-
-    def _questions(self, ids: Iterable[str]) -> Data:
-        return {label_id: self.question(label_id) for label_id in ids}
 
     def save(self, typed: Typed) -> None:
         """A label of None takes this person's label back."""
@@ -147,18 +164,19 @@ class Sitting:
         samples.store_labels(self.project, [typed], self.by, replace=True)
 
     def ending(self) -> Data:
-        """Whether to stop, how many `more` there are to label if not, and what comes next."""
-        asked = len(self.sample.drawn)
-        more = len(self._draw(2 * self._size).drawn) - asked
+        """Whether to stop, how many `more` could be labelled, and what comes next."""
+        audit = self._audit()
+        more = len(self._draw(self._next_size(audit)).drawn) - len(self.sample.drawn)
         return {
+            "settled": audit.settled,
+            "advice": self.sample.masker.text(audit.message) if more or self.judge.is_judge else "",
             "more": more,
-            "advice": "",
-            "commands": next_commands(self.project, self.judge, self.by),
+            "commands": next_commands(self.project, self.judge, self.by, self.reference),
         }
 
     def grow(self) -> None:
-        """Double a sample that is fully labelled, so a second tab cannot do it again."""
+        """Extend a sample that is fully labelled, so a second tab cannot do it again."""
         if len(self.labels()) == self._size:
-            self._size *= 2
+            self._size = self._next_size(self._audit())
             self.sample = self._draw(self._size)
             self.sample.record(())

@@ -173,15 +173,31 @@ def test_the_sample_is_60_and_doubles_and_a_new_sitting_goes_on_with_it(serve):
 
 
 def test_the_page_is_blind_and_its_labels_validate_the_judge(serve, cli):
-    rows = [row(f"c{n}", pair) for n, pair in enumerate(AGREEING)]
-    run([], judge(context="Refunds take a week."), rows=rows)
+    run(AGREEING[9:15], judge(context="Refunds take a week."))
     page = Client(serve("latest --criterion good"))
     shown = page.everything()
     assert "Refunds take a week." in shown
     assert not re.search('SECRET|truth|"default"|"verdicts"', shown)
     for one in page.ids:
         page.label(one, "pass" if "true #" in json.dumps(page.question(one)) else "fail")
-    assert cli("evaluators validate good --by model --json").data["table"] == [[12, 0], [0, 12]]
+    assert cli("evaluators validate good --by model --json").data["table"] == [[3, 0], [0, 3]]
+
+
+def test_the_page_says_when_an_audit_is_settled(serve):
+    run([(True, True)] * 100)
+    Path("release.yaml").write_text("rules: [{id: floor, metric: good, min: 0.87}]")
+    page = Client(serve("latest --criterion good --sample 20"))
+    endings = []
+    for _ in range(2):
+        for one in page.ids[len(endings) * 20 :]:
+            page.label(one, "pass")
+        endings.append((len(page.ids), page.send("/ending").json()))
+        page.send("/more", {})
+    assert [(size, x["settled"], x["more"]) for size, x in endings] == [
+        (20, False, 20),
+        (40, True, 40),
+    ]
+    assert "floor is PASS" in endings[1][1]["advice"]
 
 
 def test_a_turn_is_shown_without_what_came_after_it(serve):
@@ -215,7 +231,8 @@ def test_a_pair_does_not_tell_which_side_is_which(serve, listed):
     assert not re.search('candidate|PROMPT|"baseline', page.everything())
 
 
-def test_redact_holds_and_keys_reach_neither_the_page_nor_the_store(serve, cli):
+def test_redact_holds_and_keys_reach_neither_the_page_nor_the_store(serve, cli, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", KEY)
     Path("oloproof.yaml").write_text("redact: [email]")
     log = chat("ann@shop.example", "I am bob@shop.example", f"Use {KEY}")
     log["messages"].insert(0, {"role": "system", "content": "Copy eve@shop.example in."})

@@ -243,7 +243,7 @@ def test_a_score_has_a_key_for_each_step_and_a_box_for_the_rest(page, serve, lis
     page.label("4", 1)
     page.at(2)
     page.click("#score")
-    page.label(["2.5", Keys.ENTER], 2)
+    page.label("2.5" + Keys.ENTER, 2)
     assert listed("label") == [("4",), ("2.5",)]
 
 

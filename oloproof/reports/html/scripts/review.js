@@ -377,11 +377,11 @@ function noteList() {
   return entries.length > 0 && [make("h3", "", "Your notes"), make("ul", "notes", entries)];
 }
 
-function whatNext({ advice, more, is_enough: isEnough, commands }) {
+function whatNext({ advice, more, settled, commands }) {
   const grow = () => inTurn(async () => learn(await ask("more", { body: {} })));
   return [
-    advice && words("p", "", advice),
-    more > 0 && button(isEnough ? "" : "main", grow, `Label ${more.toLocaleString("en")} more`),
+    advice && words("p", "advice", advice),
+    more > 0 && button(settled ? "" : "main", grow, `Label ${more.toLocaleString("en")} more`),
     make("h3", "", "Next, in the terminal"),
     commands.map(([purpose, command]) => make("div", "", make("small", "", purpose), words("pre", "", command))),
   ];
