@@ -47,10 +47,11 @@ _Path = str | os.PathLike[str]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _STORED = "What finished is stored"
+_SWITCHES = ("mutate", "record", "reuse", "offline")
 _OPTIONS = (
     *NUMBERS,
     *("name", "format", "reply_readers", "stops_on", "user"),
-    *("judge", "cache", "store", "prices", "redact", "mutate"),
+    *("judge", "cache", "store", "prices", "redact", *_SWITCHES),
 )
 
 # A script reads its prompts before it calls us, and a resume must know of those files too.
@@ -111,8 +112,8 @@ def evaluate(
     fresh session; or None, to score the dataset's recorded answers. `baseline` is a stored run
     or a bundle. The options are `name` (the suite's), `format`, `stops_on`, `repeats`, `user`,
     `judge`, `judge_concurrency`, `timeout`, `confirm`, `shrink`, `mutate`, `seed`,
-    `max_conversations`, `max_cost`, `prices`, `redact`, `cache` and `store`, as in pytest; and
-    `reply_readers`.
+    `max_conversations`, `max_cost`, `prices`, `redact`, `cache`, `store`, `record`, `reuse` and
+    `offline`, as in pytest; and `reply_readers`.
     """
     script = _Script(dataset, evaluators, policy, {**options, "concurrency": concurrency})
     project = script.project
@@ -140,6 +141,11 @@ def evaluate_comparison(
 
     Takes the systems and options that `evaluate` does. `resume` names the candidate's run.
     """
+    if any(options.get(name) for name in ("record", "reuse", "offline")):
+        raise SetupError(
+            "evaluate_comparison plays both systems live; to reuse replies, call "
+            "evaluate(record=True) and then evaluate(baseline=RUN, reuse=True)"
+        )
     script = _Script(dataset, evaluators, policy, {**options, "concurrency": concurrency})
     project = script.project
     new = _name(candidate_system, "candidate")
@@ -183,8 +189,8 @@ class _Script:
         self._settings = Settings(
             prices=config.prices | read_prices(Located(options.get("prices") or {}, "prices")),
             redact=_patterns(config, options),
-            mutate=bool(options.get("mutate")),
-            **read_numbers(options, str),
+            ignore=config.ignore,
+            **read_numbers(options, str) | {name: bool(options.get(name)) for name in _SWITCHES},
         )
         self.policy: Policy | None = None if policy is None else load_policy(policy)
         self._dataset = open_dataset(dataset, Path(), self.project, format=options.get("format"))
@@ -218,6 +224,19 @@ class _Script:
             judge=self._options.get("judge"),
             cache=self._options.get("cache", True),
         )
+        with player.listening():
+            return self._run(coordinator, player, systems, openers, baseline)
+
+    def _run(
+        self,
+        coordinator: Coordinator,
+        player: Player,
+        systems: Mapping[str, Any],
+        openers: Mapping[str, Opener],
+        baseline: StoredRun | str | None,
+    ) -> Run:
+        earlier = player.request.earlier
+        stop = player.stop
         plans = self._plans(systems, player)
         suite = list(plans.values())[-1].suite
         coordinator.check([suite], baseline)
@@ -282,6 +301,7 @@ def _play(
             job.plan = plans[job.system]
         return player.schedule.play(((job, openers[job.system]) for job in jobs), player.admit)
 
+    player.load_replies()
     before_the_plan(player, play_again)
     with (
         collecting_rarely(len(selected)),

@@ -96,6 +96,10 @@ def read_options(config: pytest.Config) -> Options:
         settings=Settings(
             shard=_shard(given("shard")),
             mutate=bool(option.oloproof_mutate),
+            record=bool(option.oloproof_record),
+            reuse=bool(option.oloproof_reuse),
+            offline=bool(option.oloproof_offline),
+            ignore=file.ignore,
             prices=file.prices,
             redact=file.redact,
             **read_numbers({name: given(name) for name in NUMBERS}, _flag),
@@ -126,7 +130,7 @@ def check_root(config: pytest.Config) -> None:
     spaced = [
         (flag, value)
         for flag, value in zip(map(str, arguments), map(str, arguments[1:]), strict=False)
-        if re.fullmatch(r"--oloproof-(?!no-cache|mutate)[\w-]+", flag)
+        if re.fullmatch(r"--oloproof-(?!no-cache|mutate|record|reuse|offline)[\w-]+", flag)
         and os.path.exists(here / value)
     ]
     if not spaced:

@@ -6,6 +6,7 @@ import contextlib
 import os
 from argparse import Namespace
 from collections.abc import Generator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,13 @@ _OPTIONS = {
     "judge": ("PROVIDER:/MODEL", "the model for judges that name none"),
     "store": ("DIR", "where runs are kept (default: .oloproof in the root directory)"),
 }
+_SWITCHES = {
+    "no-cache": "ask judges again, and keep none of their replies",
+    "mutate": "spoil the conversations that passed, and report what the checks do not notice",
+    "record": "store the application's model calls, for later runs to reuse",
+    "reuse": "give a request the baseline's reply if it made the very same one",
+    "offline": "reuse, and let no model request leave the process",
+}
 _INI_TWINS = ("concurrency", "judge_concurrency", "timeout", "judge", "store")
 
 
@@ -55,18 +63,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--oloproof-{name}", metavar=metavar, help=text)
         if (twin := name.replace("-", "_")) in _INI_TWINS:
             parser.addini(f"oloproof_{twin}", text)
-    group.addoption(
-        "--oloproof-mutate",
-        action="store_true",
-        default=None,
-        help="spoil the conversations that passed, and report what the checks do not notice",
-    )
-    group.addoption(
-        "--oloproof-no-cache",
-        action="store_true",
-        default=None,
-        help="ask judges again, and keep none of their replies",
-    )
+    for name, text in _SWITCHES.items():
+        group.addoption(f"--oloproof-{name}", action="store_true", default=None, help=text)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -139,6 +137,7 @@ def _register_parts(config: pytest.Config) -> Collection:
         cache=options.cache,
         check_keys=not options.dry,
     )
+    _until_the_end(config, player.listening())
     collection = Collection(config, options, player)
     masked = MaskedReports(config, options.settings.redact)
     runner = Runner(options, player, collection.loops, masked)
@@ -158,6 +157,12 @@ def _register_parts(config: pytest.Config) -> Collection:
     for name, part in parts.items():
         config.pluginmanager.register(part, f"oloproof-{name}")
     return collection
+
+
+def _until_the_end(config: pytest.Config, manager: AbstractContextManager[object]) -> None:
+    entered = contextlib.ExitStack()
+    entered.enter_context(manager)
+    config.add_cleanup(entered.close)
 
 
 def used_store(config: pytest.Config) -> Path | None:
@@ -183,6 +188,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     if _has_our_options(early_config.known_args_namespace):
         _load(early_config)  # A conftest.py may import the application, which reads its prompts.
         _clear_reports_early(early_config)
+    if early_config.known_args_namespace.oloproof_offline:
+        # A conftest.py may make a client, which wants a key, or even call a model.
+        from oloproof.reuse.transports import Listener
+
+        _until_the_end(early_config, Listener(offline=True))
     try:
         return (yield)
     except Exception:

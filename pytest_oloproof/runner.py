@@ -113,6 +113,8 @@ class RunLoop:
             return
         self._is_open = True
         self._runner.outcomes.strict = set(orders.strict)
+        with self._stopping_on_error():
+            self._player.load_replies()
         if orders.prepares:
             with self._stopping_on_error():
                 before_the_plan(self._player, self._again.play)

@@ -12,6 +12,7 @@ import click
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
 from oloproof.engine.results import result_of, with_project_patterns
+from oloproof.model.calls import MASKED
 from oloproof.model.codec import to_data
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Run, RunInfo, Status, Suite
@@ -116,6 +117,8 @@ def _write(project: Project, run: Run, folder: Path) -> None:
     if masked := sum(trial.recording.masked for trial in shown.trials):
         size += f", {masked:,} masked"
     say(f"wrote {run.id} ({size}) to {folder}")
+    if live := sum(trial.tape.unusable == MASKED for trial in shown.trials if trial.tape):
+        say(f"the replies of {count(live, 'conversation')} were masked, and cannot be reused")
 
 
 @click.command()

@@ -22,7 +22,7 @@ from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
 from oloproof.gate.targets import find_targets
 from oloproof.messages.costs import cost_of, replies_in, with_listed_prices
-from oloproof.model.case import Trial, TrialKey
+from oloproof.model.case import Recording, Trial, TrialKey
 from oloproof.model.entries import Entry, Finished, RunBuilder, SecondPlay
 from oloproof.model.errors import OloproofError, SetupError, Unavailable
 from oloproof.model.run import Fault, Replay, Run, Status, Suite
@@ -38,6 +38,10 @@ if TYPE_CHECKING:
     from oloproof.gate.stopping import EarlyStop
 
 _MOST_NAMED = 20
+_IGNORE_IS_FIXED = (
+    "reuse: in oloproof.yaml differs from the baseline's, which is the one that applies; "
+    "record the baseline again to change it"
+)
 _SHRINKING_CAPPED = "shrinking stopped at the cap; resume the run to go on with it"
 
 
@@ -98,11 +102,27 @@ class Coordinator:
                 f"the baseline is the run being resumed, {earlier.id}; give the baseline's id"
             )
         self.baseline = baseline
-        planned = Run(info=new_info(redact=self.request.settings.redact), suites=tuple(suites))
-        pairing = self._pairing(planned)
+        source = self._source_of_replies()
+        info = new_info(redact=self.request.settings.redact, reuses=source.id if source else None)
+        pairing = self._pairing(Run(info=info, suites=tuple(suites)))
+        if source is not None:
+            from oloproof.reuse.run import check_recording
+
+            check_recording(source)
         targets = find_targets(policy or Policy(), pairing)
         read_validations(self.project.root)
         return strict_bodies(policy, pairing, targets) if policy else set()
+
+    def _source_of_replies(self) -> Run | None:
+        """The run whose replies this one reuses."""
+        if not self.request.settings.reuses:
+            return None
+        if not isinstance(self.baseline, StoredRun):
+            raise SetupError(
+                "reuse and offline take their replies from a stored baseline; make one with "
+                "--oloproof-record, and name it with --oloproof-baseline=RUN or BUNDLE (baseline=)"
+            )
+        return self.baseline.run
 
     def open(self, suites: Sequence[Suite], selected: Collection[TrialKey]) -> None:
         """Store the run. `selected` has the trials that this session is to play or evaluate."""
@@ -130,8 +150,17 @@ class Coordinator:
         earlier = self.request.earlier
         stopping = self.request.stopping(suites)
         revision = read_revision(self.project.root)
+        source = self._source_of_replies()
+        reuses = source.id if source else None
         if earlier is None:
+            ignore = settings.ignore if settings.record else ()
+            # A change must not be able to widen the match by which it is itself gated.
+            is_overruled = source is not None and source.info.ignore != settings.ignore
             info = new_info(
+                has_tapes=settings.record,
+                reuses=reuses,
+                ignore=source.info.ignore if source else ignore,
+                notes=(_IGNORE_IS_FIXED,) if is_overruled else (),
                 baseline=self.baseline if isinstance(self.baseline, str) else None,
                 shard=settings.shard,
                 stopping=stopping,
@@ -141,6 +170,12 @@ class Coordinator:
             )
             return Run(info=info, suites=suites)
         check_resumable(earlier, suites, settings.shard, self.project.root)
+        if (earlier.info.has_tapes, earlier.info.reuses) != (settings.record, reuses):
+            had = ["--oloproof-record"] if earlier.info.has_tapes else []
+            if earlier.info.reuses:
+                had.append(f"--oloproof-reuse --oloproof-baseline={earlier.info.reuses}")
+            options = " ".join(had) or "neither --oloproof-record nor --oloproof-reuse"
+            raise SetupError(f"cannot resume {earlier.id} in another way: it had {options}")
         notes = earlier.info.notes
         # This session goes on with what these notes say was left undone.
         gaps = {_SHRINKING_CAPPED, *(one.left_out for one in earlier.validations)}
@@ -281,6 +316,11 @@ class Coordinator:
         """Store how the run ended. If even that fails, the failure is in the `Stop`."""
         self._outbox.close()
         run = self._builder.build()
+        if run.info.has_tapes and not (cut_short or self._capped):
+            from oloproof.reuse.run import check_heard
+
+            with self.stop.on_error():
+                check_heard(run)
         stopping = self._info.stopping
         interrupted = cut_short or self.stop.reason is not None
         if stopping and self._early and not interrupted:
@@ -363,11 +403,25 @@ class _Budget:
         if self._settings.max_cost is None:
             return
         try:
-            for reply in replies_in(trial.recording):
+            for reply in replies_in(_paid_for(trial)):
                 self._cost += cost_of(reply, self._settings.prices, trial.system, listed=True)
         except Unavailable as gap:
             where = f'in case "{trial.case_id}"'
             raise SetupError(f"the cost cap cannot be kept: {where}, {gap}") from None
+
+
+def _paid_for(trial: Trial) -> Recording:
+    """A trial's recording without the turns that were reused. One with any live call is paid."""
+    recording = trial.recording
+    if trial.reuse is None or not (trial.reuse.reused_calls or trial.reuse.refused):
+        return recording
+    if not trial.reuse.live_calls:
+        return Recording()
+    if recording.conversation is None:
+        return recording
+    free = trial.reuse.free_turns
+    turns = tuple(turn for turn in recording.conversation.turns if turn.index not in free)
+    return attrs.evolve(recording, conversation=attrs.evolve(recording.conversation, turns=turns))
 
 
 def check_priced(unpriced: Sequence[str]) -> None:

@@ -53,7 +53,9 @@ def after_the_plan(player: Player, play: PlayAgain) -> None:
             _compare_pairs(player, brief())
         if player.request.most_replays:
             _confirm(player, play, brief())
-        if player.request.settings.shrink and not player.stop.halted:
+        if player.request.settings.shrink and player.request.settings.offline:
+            player.note("nothing was shrunk: a shorter script needs live calls")
+        elif player.request.settings.shrink and not player.stop.halted:
             _shrink_failures(player, play, brief())
     # A cap ends the steps above, but the code checks here cost nothing.
     if player.request.settings.mutate and not player.stop.halted:
@@ -92,8 +94,17 @@ class _Replayer:
         for one in (*run.replays, *run.shrink_plays):
             self._last_numbers[one.key] = max(self._last_numbers[one.key], one.number or 0)
 
-    def job(self, key: TrialKey, stored: Replay | None = None, shorter: Case | None = None) -> Job:
-        """A new replay, or the rest of a stored one."""
+    def job(
+        self,
+        key: TrialKey,
+        stored: Replay | None = None,
+        shorter: Case | None = None,
+        *,
+        reuses: bool = False,
+    ) -> Job:
+        """A new replay, or the rest of a stored one. It is live unless it `reuses`."""
+        if stored is not None and stored.trial.reuse is not None:
+            reuses = stored.trial.reuse.reused_calls > 0
         if stored is None:
             self._last_numbers[key] += 1
         job = self._player.extra_job(
@@ -101,6 +112,7 @@ class _Replayer:
             shorter,
             replay=stored.number if stored else self._last_numbers[key],
             is_shortened=shorter is not None,
+            reuses=reuses,
             versions=self._versions.get(key[:2], frozenset()),
         )
         if stored is not None:
@@ -148,9 +160,11 @@ def _confirm(player: Player, play: PlayAgain, briefing: Briefing) -> None:
         builder.extend(replayer.play(jobs))
         # Pairing takes time in proportion to the run, so it is done once for a whole round.
         jobs = [
-            replayer.job(key)
-            for key in suspects(policy, player.pairing(briefing, builder.build()))
-            if played[key[:3]] < request.most_replays and player.plans[key[0]].recordings is None
+            replayer.job(key, reuses=reuses)
+            for key, reuses in suspects(policy, player.pairing(briefing, builder.build())).items()
+            if played[key[:3]] < request.most_replays
+            and player.plans[key[0]].recordings is None
+            and (reuses or not request.settings.offline)
         ]
         if not jobs:
             return

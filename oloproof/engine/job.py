@@ -12,7 +12,7 @@ import inspect
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
@@ -26,11 +26,14 @@ from oloproof.model.errors import OloproofError, SetupError, describe
 from oloproof.model.run import Fault, Replay
 from oloproof.model.spec import BODY, EvaluatorSpec
 from oloproof.systems.current import System
-from oloproof.systems.play import Play, version_of
+from oloproof.systems.play import Play, version_of, wait_heard
 from oloproof.systems.waiter import Waiter
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+    from oloproof.reuse.recorder import Recorder
+    from oloproof.reuse.run import Recorders
 
 _SKIPS = ("Skipped", "SkipTest")
 """The exceptions of `pytest.skip` and of unittest, known by name since neither is imported."""
@@ -140,6 +143,10 @@ class Job:
     teardown_error: BaseException | None = None
     first_play: Trial | None = None
     """The stored trial that is being played again, since what it lacks needs a session."""
+    recorders: Recorders | None = None
+    """Set where the run records or reuses model calls."""
+    reuses: bool = True
+    """False for a replay that is to draw the model's replies anew."""
 
     # The schedule keeps these, for a job that it plays on another thread.
     submitted: bool = False
@@ -204,7 +211,37 @@ class Job:
         if self.only_version:
             return None
         used.claim(adapter)
-        return session.play.run(adapter)
+        if self.recorders is None:
+            return session.play.run(adapter)
+        from oloproof.reuse.run import unheard
+        from oloproof.systems.http_chat import HttpChat
+
+        if isinstance(adapter, HttpChat):
+            raise unheard(self.system)
+        with self.recorders.playing(self._recorder(session)):
+            return session.play.run(adapter)
+
+    def _recorder(self, session: Session) -> Recorder:
+        assert self.recorders is not None
+        recorder: Recorder = session.play.recorder or self.recorders.for_conversation(
+            self.key, reuses=self.reuses, keeps=self.is_planned
+        )
+        session.play.recorder = recorder
+        return recorder
+
+    def _with_calls(self, trial: Trial) -> Trial:
+        """The trial, with the model calls that it recorded and what it reused."""
+        assert self.recorders is not None
+        from oloproof.reuse.run import NO_APPLICATION
+
+        keeps = self.recorders.keeps and self.is_planned
+        if self.session is None or self.plan.recordings is not None:
+            return attrs.evolve(trial, tape=NO_APPLICATION if keeps else None)
+        recorder = self._recorder(self.session)
+        if self.recorders.reuses:
+            recording, reuse = recorder.outcome(trial.recording)
+            trial = attrs.evolve(trial, recording=recording, reuse=reuse)
+        return attrs.evolve(trial, tape=recorder.tape() if keeps else None)
 
     def answered(self, recording: Recording) -> None:
         """Make the trial of a conversation, and store it."""
@@ -220,6 +257,8 @@ class Job:
             recording=recording,
             node_id=self.node_id,
         )
+        if self.recorders is not None:
+            self.trial = self._with_calls(self.trial)
         if self.first_play is not None:
             self.trial = self._with_first_plays_faults(self.first_play, self.trial)
         if self.replay is not None:
@@ -272,7 +311,11 @@ class Job:
                     for judgment in trial.judgments
                     if judgment.criterion == spec.criterion and is_settled(spec, judgment)
                 }
-                judgments = apply(evaluator, spec, self.case, trial.recording, wait, done)
+                applying = functools.partial(apply, evaluator, spec, self.case, trial.recording)
+                if self.recorders is None:
+                    judgments = applying(wait, done)
+                else:
+                    judgments = self._heard(spec, applying, wait, done)
                 if not spec.is_judge:
                     unpaid += judgments
                     continue
@@ -283,6 +326,22 @@ class Job:
                     self.sink.flush()
         finally:
             self.add(unpaid)
+
+    def _heard(
+        self,
+        spec: EvaluatorSpec,
+        applying: Callable[..., Iterator[Judgment]],
+        wait: Waiter,
+        done: set[int | None],
+    ) -> Iterator[Judgment]:
+        """An evaluator's judgments, with its own model calls reused and kept."""
+        assert self.recorders is not None
+        with self.recorders.evaluating(
+            self.key, spec, reuses=self.reuses, keeps=self.is_planned
+        ) as recorder:
+            for judgment in applying(functools.partial(wait_heard, wait, recorder), done):
+                tape = recorder.tape() if spec.is_judge else None
+                yield attrs.evolve(judgment, tape=tape) if tape and tape.calls else judgment
 
     def add(self, judgments: list[Judgment]) -> None:
         if judgments and self.trial is not None:

@@ -32,6 +32,11 @@ def merge(shards: Sequence[tuple[str, Run]]) -> Run:
             )
         if problem := difference(first.suites, run.suites):
             raise SetupError(f"{name} does not belong with {first_name}: {problem}")
+        if _use_of_replies(run) != _use_of_replies(first):
+            raise SetupError(
+                f"{name} does not belong with {first_name}: run every shard with the same "
+                "--oloproof-record or --oloproof-reuse, baseline and reuse: in oloproof.yaml"
+            )
         seen[index] = name
     runs = [run for _, run in shards]
     trials = tuple(trial for run in runs for trial in run.trials)
@@ -62,10 +67,15 @@ def merge(shards: Sequence[tuple[str, Run]]) -> Run:
         prices={model: price for run in runs for model, price in run.info.prices.items()},
         redact=tuple(dict.fromkeys(pattern for run in runs for pattern in run.info.redact)),
         revision=first.info.revision,
+        **_use_of_replies(first),
     )
     builder = RunBuilder(Run(info=info, suites=first.suites, trials=trials))
     builder.extend(entry for run in runs for entry in follow_ups(run))
     return builder.build()
+
+
+def _use_of_replies(run: Run) -> dict[str, object]:
+    return {name: getattr(run.info, name) for name in ("has_tapes", "reuses", "ignore")}
 
 
 def _check_files(shards: Sequence[tuple[str, Run]]) -> None:

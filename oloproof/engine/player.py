@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from oloproof.engine.coordinator import Briefing, CoordinatorLink, check_priced
 from oloproof.engine.job import Job
@@ -19,6 +20,9 @@ from oloproof.model.case import Case, TrialKey
 from oloproof.model.run import Run
 from oloproof.providers import Models
 from oloproof.store.project import Project
+
+if TYPE_CHECKING:
+    from oloproof.reuse.run import Recorders
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -56,10 +60,31 @@ class Player:
             redact=request.settings.redact,
             on_usage=coordinator.add,
         )
+        self._recorders: Recorders | None = None
         earlier = request.earlier.trials if request.earlier else ()
         self._earlier = {trial.key: trial for trial in earlier}
         self._versions = versions(earlier)
         self._cases: dict[str, dict[tuple[str, int], Case]] = {}
+
+    def listening(self) -> contextlib.AbstractContextManager[object]:
+        """Enter this before any job is made. It does nothing unless the run records or reuses."""
+        settings = self.request.settings
+        if not (settings.record or settings.reuses):
+            return contextlib.nullcontext()
+        from oloproof.reuse.run import Recorders
+
+        self._recorders = Recorders(
+            self.coordinator.add, record=settings.record, offline=settings.offline
+        )
+        return self._recorders.listener
+
+    def load_replies(self) -> None:
+        """Fetch the baseline's replies, once the run is open and before anything is played."""
+        if self._recorders is not None:
+            with contextlib.suppress(Halted):
+                briefing = self.coordinator.briefing()
+                info = briefing.run.info
+                self._recorders.begin(info.ignore, self.pairing(briefing) if info.reuses else None)
 
     def add_plan(self, plan: Plan) -> None:
         """Take a suite on, once its evaluators have chosen their models."""
@@ -69,7 +94,7 @@ class Player:
 
     def planned_job(self, plan: Plan, system: str, case: Case, node_id: str | None = None) -> Job:
         """The job of a planned trial, with what the run being resumed has of it."""
-        job = Job(plan, system, case, self.coordinator, node_id)
+        job = Job(plan, system, case, self.coordinator, node_id, recorders=self._recorders)
         if self._earlier:
             job.versions = self._versions.get((plan.suite.name, system), job.versions)
             if stored := self._earlier.get(job.key):
@@ -79,7 +104,8 @@ class Player:
     def extra_job(self, key: TrialKey, case: Case | None = None, **fields: Any) -> Job:
         """A job outside the plan, for a planned trial's own case or for another form of it."""
         case = copy.deepcopy(case or self.case(key))
-        return Job(self.plans[key[0]], key[1], case, self.coordinator, **fields)
+        plan = self.plans[key[0]]
+        return Job(plan, key[1], case, self.coordinator, recorders=self._recorders, **fields)
 
     def case(self, key: TrialKey) -> Case:
         suite = self.plans[key[0]].suite

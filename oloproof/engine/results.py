@@ -111,6 +111,16 @@ def pair_up(
             f"{old.id} stopped early, so it cannot be a baseline; make one with a policy that "
             "has no stop_early, or with no policy"
         )
+    if old.reuses is not None:
+        raise SetupError(
+            f"{old.id} reused the replies of {old.reuses}, so it is no new sample of the model "
+            "and cannot be a baseline; name that one, or make another with --oloproof-record"
+        )
+    if info is not None and info.reuses not in (None, old.id):
+        raise SetupError(
+            f"{info.id} reused the replies of {info.reuses}, so it pairs only with that run, and "
+            f"not with {old.id}; name that one as the baseline"
+        )
     patterns = [*old.redact, *(info.redact if info else ())]
     stored = _match_masked_rows(baseline.arms, arms, patterns)
     return against_stored(arms, stored, old.id, policy or Policy())

@@ -44,12 +44,21 @@ class Settings:
     """None is four replays in a shard or where the policy counts regressions, and else none."""
     shrink: int = 0
     mutate: bool = False
+    record: bool = False
+    reuse: bool = False
+    offline: bool = False
     seed: int | None = None
     max_conversations: int | None = None
     max_cost: float | None = None
     shard: tuple[int, int] | None = None
     prices: dict[str, Price] = attrs.Factory(dict)
     redact: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+
+    @property
+    def reuses(self) -> bool:
+        """Whether the baseline's replies are reused, as they also are offline."""
+        return self.reuse or self.offline
 
     @property
     def width(self) -> int:

@@ -8,7 +8,7 @@ import attrs
 
 from oloproof.calibration.labels import failed_by_people, with_labels
 from oloproof.calibration.trust import trust_in
-from oloproof.gate import regressions
+from oloproof.gate import regressions, reused
 from oloproof.gate.account import Cover, not_gated, take_account
 from oloproof.gate.baseline import Updated
 from oloproof.gate.decide import Ruling, decide
@@ -105,6 +105,11 @@ def conclude(
         )
         decisions = [advise(ruling) if advise else ruling.decision for ruling in rulings]
         gate = _gate(info, decisions, facts, not_gated(policy, pairing, targets), stopped)
+    candidates = [arm for arm, _ in pairing.candidates]
+    notes = [
+        *reused.notes(info, candidates),
+        *_notes(info, pairing, settings, targets, not_reached),
+    ]
     return Result(
         run=info,
         arms=tuple(_evidence(pairing)),
@@ -122,7 +127,8 @@ def conclude(
         costs=tuple(costs),
         judges=measurer.trust_in(judged),
         warnings=tuple(dict.fromkeys(warnings)),
-        notes=tuple(dict.fromkeys(_notes(info, pairing, settings, targets, not_reached))),
+        notes=tuple(dict.fromkeys(notes)),
+        reuse=reused.savings(info, candidates),
         not_reached=not_reached,
         failed_by_people=frozenset(label.key for label in labels),
     )

@@ -16,6 +16,7 @@ import attrs
 from oloproof import stats
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy, Rule
+from oloproof.gate.reused import is_timed
 from oloproof.gate.targets import find_targets, unpairable
 from oloproof.metrics.values import (
     NOT_RUN,
@@ -29,6 +30,7 @@ from oloproof.metrics.values import (
     series_of,
     trial_key,
 )
+from oloproof.model.calls import Reuse
 from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.result import Decision, Regressions, State
 from oloproof.model.run import Arm
@@ -40,6 +42,7 @@ _ENOUGH_TRIALS = 3
 _REMOVED = "the candidate has no such case"
 _BASELINE = "baseline: "
 _MISSING_MATTERS = "missing_could_change_outcome"
+_NO_REUSE = Reuse()
 _REASONS = {
     "observed_failures_within_limit": "regressions_within_limit",
     "observed_failures_exceed_limit": "regressions_exceed_limit",
@@ -73,12 +76,15 @@ class _Seen:
     turns: tuple[Cell, ...] = ()
     """Each turn's value, under a turn metric."""
     is_cut_short: bool = False
+    repeat: int = 0
+    reuse: Reuse = _NO_REUSE
 
     def at(self, turn: int) -> _Seen:
         """The outcome of one turn, counted from 0."""
         if self.outcome in (_Outcome.CRASHED, _Outcome.NOT_PLAYED):
             return self
-        return _seen_in(self.turns[turn : turn + 1], self.is_cut_short)
+        seen = _seen_in(self.turns[turn : turn + 1], self.is_cut_short)
+        return _Seen(seen.outcome, seen.cause, repeat=self.repeat, reuse=self.reuse)
 
 
 @attrs.frozen(kw_only=True)
@@ -95,6 +101,8 @@ class Standing:
     replays: int = 0
     suspect: bool = False
     """Whether a passing replay could clear it."""
+    is_in_code: bool = False
+    """Whether `case` failed on the very replies with which the baseline's trial passed."""
     replays_lost_to: str | None = None
     """Why no replay gave a verdict, where a planned trial did."""
     before: Sequence[_Seen] = ()
@@ -116,14 +124,18 @@ def standings(series: Series, arm: Arm, baseline: Arm) -> Iterator[Standing]:
         before = [_seen(baseline, series, *pair) for pair in olds]
         now = [_seen(arm, series, *pair) for pair in news] or removed
         again = [_seen(arm, series, case, trial) for trial in replays.get(case_id, ())]
-        parts = [_standing(case, before, now, again, can_lapse=False)]
+        parts = [_standing(case, before, now, again, can_lapse=arm.reuses and is_timed(series))]
         # Each turn is also held by itself, so one that always fails cannot hide the others.
         for turn in range(max(len(seen.turns) for seen in before + now)):
             old, new, replayed = ([x.at(turn) for x in trials] for trials in (before, now, again))
             parts.append(_standing(case, old, new, replayed, can_lapse=True))
-        worst = max(parts, key=lambda part: (part.cell == 0.0, part.cell != 1.0, part.flaky))
+        worst = max(parts, key=_how_bad)
         watched = any(part.watched for part in parts)
         yield attrs.evolve(worst, watched=watched, before=before, now=now)
+
+
+def _how_bad(part: Standing) -> tuple[bool, ...]:
+    return part.cell == 0.0, part.cell != 1.0, part.is_in_code, part.flaky
 
 
 def _standing(
@@ -148,13 +160,23 @@ def _standing(
             for seen in trials
         )
 
-    if _count(before, _Outcome.FAILED) or any_fine(now):
+    # Such a failure is not the model's doing, so a pass on other replies does not excuse it.
+    passed = {seen.repeat for seen in before if seen.outcome is _Outcome.PASSED}
+    lost = (*_FAILURES, _Outcome.CUT_SHORT)
+    in_code = [x.repeat for x in now if x.reuse.untouched and x.outcome in lost]
+    in_code = [repeat for repeat in in_code if repeat in passed]
+    if _count(before, _Outcome.FAILED) or (any_fine(now) and not in_code):
         return clear
-    for seen in now:
-        if seen.outcome is _Outcome.NOT_PLAYED:
-            return attrs.evolve(clear, cell=Unknown(0.0, 1.0, seen.cause))
-    if any_fine(again):
-        return attrs.evolve(clear, flaky=True, replays=len(again))
+    for repeat in in_code:
+        if not any_fine([seen for seen in again if seen.repeat == repeat and seen.reuse.untouched]):
+            clear = attrs.evolve(clear, case=attrs.evolve(case, repeat=repeat), is_in_code=True)
+            break
+    else:
+        for seen in now:
+            if seen.outcome is _Outcome.NOT_PLAYED:
+                return attrs.evolve(clear, cell=Unknown(0.0, 1.0, seen.cause))
+        if any_fine(again):
+            return attrs.evolve(clear, flaky=True, replays=len(again))
     cell: Cell = 0.0
     if doubts:  # A baseline that was made during an outage must not excuse everything after it.
         cell = Unknown(0.0, 1.0, doubts[0])
@@ -171,14 +193,18 @@ def _count(trials: Iterable[_Seen], *outcomes: _Outcome) -> int:
 
 
 def _seen(arm: Arm, series: Series, case: Case, trial: Trial | None) -> _Seen:
-    if trial is None or trial.recording.skipped:
-        return _Seen(_Outcome.NOT_PLAYED, NOT_RUN)
-    if trial.recording.error is not None:
-        return _Seen(_Outcome.CRASHED, trial.recording.error)
+    if trial is None:
+        return _Seen(_Outcome.NOT_PLAYED, NOT_RUN, repeat=case.repeat)
+    reuse = trial.reuse or _NO_REUSE
+    if (error := trial.recording.error) is not None:
+        outcome = _Outcome.NOT_PLAYED if trial.recording.skipped else _Outcome.CRASHED
+        cause = NOT_RUN if trial.recording.skipped and not reuse.refused else error
+        return _Seen(outcome, cause, repeat=trial.repeat, reuse=reuse)
     cells = cells_of(arm.suite, series, case, trial)
     cut = is_cut_short(trial)
     seen = _seen_in(cells, cut)
-    return _Seen(seen.outcome, seen.cause, cells, cut) if series.spec.scope == "turn" else seen
+    turns = cells if series.spec.scope == "turn" else ()
+    return _Seen(seen.outcome, seen.cause, turns, cut, trial.repeat, reuse)
 
 
 def _seen_in(cells: Sequence[Cell], cut_short: bool) -> _Seen:
@@ -200,17 +226,18 @@ def _by_case(arm: Arm) -> dict[str, list[tuple[Case, Trial | None]]]:
     return found
 
 
-def suspects(policy: Policy | None, pairing: Pairing) -> list[TrialKey]:
-    """A trial of each case that is to be played again, since it has yet to pass.
+def suspects(policy: Policy | None, pairing: Pairing) -> dict[TrialKey, bool]:
+    """A trial of each case that is to be played again, and whether that replay reuses replies.
 
     With no policy, as in a shard, any pass rate may turn out to have such a rule.
     """
-    keys: dict[TrialKey, None] = {}
+    keys: dict[TrialKey, bool] = {}
     for series, arm, baseline, chosen in _watched(policy, pairing):
         for standing in standings(series, arm, baseline):
             if standing.suspect and standing.case.id in chosen:
-                keys[trial_key(arm, standing.case)] = None
-    return list(keys)
+                key = trial_key(arm, standing.case)
+                keys[key] = keys.get(key, False) or standing.is_in_code
+    return keys
 
 
 def _watched(
@@ -263,9 +290,19 @@ def found_in_replays(series: Series, arm: Arm, planned: list[Row]) -> list[Row]:
 def _exchangeable(standing: Standing) -> Iterator[tuple[Sequence[_Seen], Sequence[_Seen]]]:
     """The sets of the baseline's and the candidate's trials that are alike if nothing changed.
 
-    All of a case's trials are independent plays of it, so they form one set.
+    A trial that reused replies forms a set with the trial that it took them from. All the others
+    are independent plays of the case, and form one set.
     """
-    yield standing.before, standing.now
+    reusing = {seen.repeat: seen for seen in standing.now if seen.reuse.reused_calls}
+    # A failure that was drawn again because its reply was masked must not count as mended.
+    redrawn = {seen.repeat for seen in standing.now if seen.reuse.was_redrawn}
+    others = []
+    for old in standing.before:
+        if old.repeat in reusing:
+            yield [old], [reusing[old.repeat]]
+        elif old.repeat not in redrawn or old.outcome not in _FAILURES:
+            others.append(old)
+    yield others, [seen for seen in standing.now if seen.repeat not in reusing]
 
 
 def _strata(found: Iterable[Standing], *, at_worst: bool) -> list[stats.Stratum]:
@@ -345,8 +382,13 @@ def complete(
 
 
 def doubts(rule: Rule, found: Sequence[Standing], *, capped: bool) -> Iterator[str]:
-    """Notes on why the cases that broke may only be flaky."""
-    broke = [one for one in found if one.cell == 0.0]
+    """Notes on why the cases that broke may only be flaky, or cannot be."""
+    if in_code := sum(one.cell == 0.0 and one.is_in_code for one in found):
+        yield (
+            f"{count(in_code, 'case')} broke on the very replies that passed on the baseline, so "
+            "the fault is in the code, and not in the model."
+        )
+    broke = [one for one in found if one.cell == 0.0 and not one.is_in_code]
     if not broke:
         return
     if len(broke) > rule.limit and any(not one.replays for one in broke):

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 
+from oloproof.gate import reused
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import EVERY, NO_VALUE, Policy, Rule, percent_hint, slice_value
 from oloproof.metrics.values import Row, Series, pairwise_series, series_of
@@ -69,6 +70,10 @@ def _targets_of(rule: Rule, named: Mapping[str, list[Series]], pairing: Pairing)
             own = attrs.evolve(rule, metric=series.name)
             series = attrs.evolve(series, low_is_good=rule.lower_is_better)
             _check_test(own, series)
+            if arm.reuses and rule.metric == EVERY and rule.compares and reused.is_timed(series):
+                continue  # The account holds it, on the turns that were live.
+            if arm.reuses:
+                reused.check_rule(own, series)
             found.append(Target(own, series, arm, baseline if rule.needs_baseline else None))
     if rule.needs_baseline:
         if rule.metric == EVERY:

@@ -70,9 +70,11 @@ class Table:
         self, series: Series, arm: Arm, baseline: Arm | None, by_trial: bool
     ) -> list[Row]:
         if baseline is not None and series.is_pairwise:
-            return preferred(arm, baseline, series, self._not_reached)
+            return _less_redrawn(preferred(arm, baseline, series, self._not_reached), arm, series)
         if baseline is not None:
-            return paired(self.rows(series, arm), self.rows(series, baseline), series, by_trial)
+            # A trial that reused another's replies is a pair with that one alone.
+            rows = _less_redrawn(self.rows(series, arm), arm, series)
+            return paired(rows, self.rows(series, baseline), series, by_trial or arm.reuses)
         if series.power is None:
             return rows_of(arm, series, self._not_reached)
         key = id(arm), series.spec.criterion, series.low_is_good
@@ -80,6 +82,24 @@ class Table:
             passes = attrs.evolve(series, name=series.spec.criterion, power=None)
             self._tallies[key] = tallies_of(self.rows(passes, arm))
         return [(tally.case, (tally.power(series.power),)) for tally in self._tallies[key]]
+
+
+def _less_redrawn(rows: list[Row], arm: Arm, series: Series) -> list[Row]:
+    """The rows, with those missing that were played live because the baseline's reply was masked.
+
+    Otherwise only the conversations that leaked would be drawn again, which can only flatter.
+    """
+    if not arm.reuses:
+        return rows
+    keys = {key for key, trial in arm.trials.items() if trial.reuse and trial.reuse.was_redrawn}
+    ids = {case_id for case_id, _ in keys} if series.power else set()
+    unknown = Unknown(*series.value_range, "the baseline's reply was masked, so it was not reused")
+    return [
+        (case, tuple(cell if cell is Absent.NOT_REACHED else unknown for cell in cells))
+        if case.key in keys or case.id in ids
+        else (case, cells)
+        for case, cells in rows
+    ]
 
 
 @attrs.frozen(kw_only=True)

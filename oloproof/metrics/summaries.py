@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from oloproof.messages.costs import cost_of, replies_in, tokens_in
 from oloproof.metrics.measure import Table
 from oloproof.metrics.values import NOT_RUN, Absent, Cell, Row, Series, Unknown, mean, unit_of
-from oloproof.model.case import Recording
+from oloproof.model.case import Trial
 from oloproof.model.errors import Unavailable
 from oloproof.model.result import Comparison, Cost, Stability
 from oloproof.model.run import Arm
@@ -96,7 +96,7 @@ def stability(arm: Arm, criterion: str, rows: list[Row]) -> Stability:
 def cost(arm: Arm, prices: Mapping[str, Price]) -> tuple[Cost, str | None]:
     """What one system took, and why its cost is unknown if it is. Replays are paid for too."""
     planned = [trial.recording for trial in arm.trials.values()]
-    latencies = [seconds for recording in planned for seconds in _latencies(recording)]
+    latencies = [seconds for trial in arm.trials.values() for seconds in _latencies(trial)]
     tokens: collections.Counter[str] = collections.Counter()
     amounts = []
     problem = None
@@ -132,11 +132,12 @@ def _own_name(arm: Arm) -> str:
     return next((trial.system for trial in arm.trials.values()), arm.system)
 
 
-def _latencies(recording: Recording) -> list[float]:
-    """The seconds of each turn, or of the case where its turns do not say."""
+def _latencies(trial: Trial) -> list[float]:
+    """The seconds of each turn, or of the case where its turns do not say and none was reused."""
+    recording = trial.recording
     turns = recording.conversation.turns if recording.conversation else ()
     timed = [turn.latency for turn in turns if turn.latency is not None]
-    if recording.seconds is None:
+    if recording.seconds is None or (trial.reuse and trial.reuse.reused_calls):
         return timed
     if recording.timed_out:
         # The turn that never came took at least the rest of the time that was waited.

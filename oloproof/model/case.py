@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 
+from oloproof.model.calls import Reuse, Tape
 from oloproof.model.codec import digest
 from oloproof.model.conversation import Conversation, Turn
 
@@ -31,7 +32,7 @@ class Recording:
     timed_out: bool = False
     """Whether the timeout ended it. `seconds` then says how long it was waited for."""
     skipped: bool = False
-    """Whether the error is that the test was skipped, which is no fault of the application's."""
+    """Whether it is missing by no fault of the application's: a skip, or an offline run."""
     masked: bool = False
     """Whether any text was replaced, so that this is no longer what the application said."""
 
@@ -141,6 +142,8 @@ class Judgment:
     metadata: dict[str, Any] = attrs.Factory(dict)
     asserted: bool = False
     """Whether this is the value of a failed `assert`, which must never help a rule."""
+    tape: Tape | None = attrs.field(default=None, repr=False, eq=False)
+    """A judge's replies, where the run recorded them."""
 
     @property
     def word(self) -> str:
@@ -172,6 +175,10 @@ class Trial:
     node_id: str | None = None
     assistant: str | None = None
     """Only in a stored entry: the id under which its tools and instructions are stored."""
+    tape: Tape | None = attrs.field(default=None, repr=False)
+    """The conversation's model calls, where the run recorded them."""
+    reuse: Reuse | None = None
+    """Set where the run reused its baseline's replies."""
 
     @property
     def key(self) -> TrialKey:
@@ -198,4 +205,6 @@ class Trial:
             judgments=tuple(merged.values()),
             node_id=self.node_id,
             assistant=self.assistant,
+            tape=self.tape,
+            reuse=self.reuse,
         )

@@ -137,6 +137,8 @@ class Turn:
     """Seconds that the assistant took."""
     first_token: float | None = None
     """Seconds to the first chunk of a streamed reply."""
+    replies_reused: bool = False
+    """Whether any of the model's replies in it were the baseline's. It then has no latency."""
     _answer: Any = attrs.field(default=None, repr=False, eq=False)
     """A short way to give `parts`: `answer=` replaces what was said, and follows the calls."""
     _tool_calls: Iterable[Mapping[str, Any]] | None = attrs.field(
@@ -257,6 +259,7 @@ _STORED_AS_THEY_ARE: dict[str, Any] = {
     "usage": None,
     "latency": None,
     "first_token": None,
+    "replies_reused": False,
 }
 
 
@@ -487,6 +490,8 @@ def _turn_entry(
     # A reply may have keys of its own with these names. In another shape, they stay in `extra`.
     if _is_seconds(reply.get("first_token")):
         known["first_token"] = reply.pop("first_token")
+    if reply.get("replies_reused") is True:
+        known["replies_reused"] = reply.pop("replies_reused")
     positions = reply.get("call_positions")
     if isinstance(positions, list | tuple) and all(type(number) is int for number in positions):
         known["call_positions"] = tuple(reply.pop("call_positions"))

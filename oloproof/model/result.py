@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import attrs
 
+from oloproof.model.calls import Savings
 from oloproof.model.case import TrialKey
 from oloproof.model.coverage import Coverage, Mutated
 from oloproof.model.failures import FailureGroup
@@ -238,6 +239,7 @@ class Result:
     notes: tuple[str, ...] = ()
     """Whole sentences about the run that are no warning, such as what stopping early saved."""
     failure_groups: tuple[FailureGroup, ...] = ()
+    reuse: Savings | None = None
     coverage: Coverage = attrs.Factory(Coverage)
     mutated: tuple[Mutated, ...] = ()
     """What the checks made of spoiled conversations, for each suite and system, if asked for."""

@@ -114,6 +114,12 @@ class RunInfo:
     """The run that `evaluate_comparison` played beside this one."""
     shrinking_capped: bool = False
     """Whether a cap ended the shrinking. The result is whole, and a resume shrinks the rest."""
+    has_tapes: bool = False
+    """Whether the model calls of each trial were recorded."""
+    reuses: str | None = None
+    """The id of the baseline whose replies this run reused."""
+    ignore: tuple[str, ...] = ()
+    """The regular expressions that are left out where requests are matched."""
 
 
 # A run keeps these besides its planned trials.
@@ -199,6 +205,8 @@ class Arm:
     shrunk: tuple[Shrunk, ...] = ()
     faults: tuple[Fault, ...] = ()
     """Those of the run's faults that belong to one of this system's trials."""
+    reuses: bool = False
+    """Whether its run reused the baseline's replies."""
 
     def __iter__(self) -> Iterator[tuple[Case, Trial | None]]:
         return ((case, self.trials.get(case.key)) for case in self.suite.cases)
@@ -242,6 +250,7 @@ class Run:
                 reevaluations=_own(self.reevaluations, suite, system),
                 shrunk=_own(self.shrunk, suite, system),
                 faults=_own(self.faults, suite, system),
+                reuses=self.info.reuses is not None,
             )
             for suite in self.suites
             for system in suite.systems

@@ -31,6 +31,8 @@ class Usage:
     cost: float = 0.0
     unpriced: tuple[str, ...] = ()
     """The models whose calls are not in `cost`, since their price or their tokens are unknown."""
+    stray_calls: int = 0
+    """In a run that records or reuses, the project's own model calls outside any conversation."""
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(
@@ -40,4 +42,5 @@ class Usage:
             output_tokens=self.output_tokens + other.output_tokens,
             cost=self.cost + other.cost,
             unpriced=tuple(sorted({*self.unpriced, *other.unpriced})),
+            stray_calls=self.stray_calls + other.stray_calls,
         )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import enum
 import functools
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import attrs
 
+from oloproof.model.calls import MASKED, Tape
 from oloproof.model.case import Case, Recording, Trial, TrialKey
 from oloproof.model.codec import compact_json, digest
 from oloproof.model.conversation import ToolCall, Turn
@@ -61,6 +64,15 @@ _OUR_KEYS = frozenset(
         *("orders", "status", "error", "approve", "mocks", "waited_for_approval"),
     }
 )
+# In a model's reply, the provider makes these up, and they may look like a number of any kind.
+_BOOKKEEPING = frozenset(
+    {
+        *("id", "call_id", "item_id", "model", "system_fingerprint", "obfuscation", "embedding"),
+        *("signature", "thoughtSignature", "encrypted_content", "responseId"),
+    }
+)
+_USERS_OWN = frozenset({"input", "args", "arguments", "metadata"})
+"""Under these keys of a reply, every key and number is the user's own data."""
 
 
 class Masker:
@@ -136,9 +148,16 @@ class Masker:
             return {self._value(key): self._value(item) for key, item in value.items()}
         if isinstance(value, Suite):
             return self._suite(value)
+        if isinstance(value, Tape):
+            return self._tape(value)
         if attrs.has(type(value)):
             return self._marked(value, self._fields(value))
         return value
+
+    def _tape(self, tape: Tape) -> Tape:
+        """A masked reply is not what the model said, so a tape is kept whole or emptied."""
+        texts = {text for call in tape.calls for text in _texts_in(call.reply)}
+        return tape.emptied(MASKED) if any(self.data(text) != text for text in texts) else tape
 
     def _suite(self, suite: Suite) -> Suite:
         """A suite is masked once, since its arms must go on sharing the very same object."""
@@ -202,6 +221,38 @@ class Masker:
             edited = _edited(zip(original.suites, masked.suites, strict=True))
             return attrs.evolve(masked, trials=tuple(_mark_if(t, edited) for t in masked.trials))
         return masked
+
+
+def _texts_in(reply: str) -> Iterator[str]:
+    """All that a model's raw reply says, unescaped. A stream's pieces are also given joined."""
+    joined: dict[tuple[object, ...], list[str]] = collections.defaultdict(list)
+
+    def walk(value: Any, path: tuple[object, ...]) -> Iterator[str]:
+        if isinstance(value, dict):
+            is_vendors = _USERS_OWN.isdisjoint(path)
+            place = value.get("index", value.get("output_index")) if is_vendors else None
+            for key, item in value.items():
+                if not is_vendors:
+                    yield key
+                if not (is_vendors and key in _BOOKKEEPING):
+                    yield from walk(item, (*path, str(place), key))
+        elif isinstance(value, list):
+            for item in value:
+                yield from walk(item, path)
+        elif isinstance(value, str):
+            joined[path].append(value)
+        elif not _USERS_OWN.isdisjoint(path):
+            yield str(value)
+
+    is_stream = reply.lstrip().startswith(("data:", "event:", ":"))
+    for part in reply.split("\n") if is_stream else [reply]:
+        try:
+            yield from walk(json.loads(part.removeprefix("data:")), ())
+        except (ValueError, RecursionError):
+            yield part
+    for pieces in joined.values():
+        yield "".join(pieces)
+        yield "\n".join(pieces)
 
 
 def _same(masked: Any, value: Any) -> bool:

@@ -14,15 +14,15 @@ from typing import Any, Protocol, TypeVar
 import attrs
 
 from oloproof.messages.costs import price_of
-from oloproof.model.codec import digest
+from oloproof.model.codec import digest, snapshot
 from oloproof.model.errors import ProviderRefusedError, Unavailable, describe
 from oloproof.model.usage import Price, Usage
 from oloproof.privacy import Masker, mask_keys
 from oloproof.providers import wire
 from oloproof.providers.connection import Connection, LimitTooHigh, NotAsked
-from oloproof.providers.settings import COMPATIBLE, Endpoint, Settings
+from oloproof.providers.settings import COMPATIBLE, OFFLINE, Endpoint, Settings
 from oloproof.providers.text import read_object
-from oloproof.providers.transport import STOPPED
+from oloproof.providers.transport import RECORDER, STOPPED
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ class Models:
     def client(self, owner: str, settings: Settings, *, judging: bool) -> Client:
         """Raises `SetupError`, and sends nothing. Only `judging` is cached and made repeatable."""
         if callable(settings.provider):
-            return _CallableClient(self, settings.provider, settings.model)
+            return _CallableClient(self, settings.provider, settings.model, judging)
         endpoint = settings.endpoint(owner, self._default, self._check_keys)
         with self._lock:
             connection = self._connections.setdefault(endpoint, Connection(endpoint))
@@ -148,15 +148,71 @@ class Models:
             raise ProviderRefusedError(self._refusal) from None
 
 
-class _CallableClient:
+class _Client:
+    """Gives a request the baseline's reply to it, in a run that reuses, and keeps what it gets."""
+
+    def __init__(self, models: Models, judging: bool) -> None:
+        self._models = models
+        self._judging = judging
+
+    def ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]:
+        if (recorder := RECORDER.get(None)) is not None:
+            key = digest([request.messages, request.schema, self._also_shown(request)])
+            if (reused := recorder.reply_to(key)) is not None:
+                with suppress(Unavailable):  # Masking may have spoilt it.
+                    value = read(reused)
+                    self._models.record(Usage(cache_hits=1))
+                    return value
+            read = self._keeping(read, lambda reply: recorder.keep(key, reply))
+        token = RECORDER.set(None)
+        try:
+            return self._ask(request, read)
+        finally:
+            RECORDER.reset(token)
+
+    def _keeping(self, read: Callable[[str], T], keep: Callable[[str], None]) -> Callable[[str], T]:
+        def read_and_keep(reply: str) -> T:
+            value = read(reply)
+            keep(self._masked(reply) if self._judging else reply)
+            return value
+
+        return read_and_keep
+
+    def _masked(self, reply: str) -> str:
+        """A judge's valid reply, as it may be shared. Its reason quotes the transcript."""
+        return json.dumps(self._models.masker.data(read_object(reply)), ensure_ascii=False)
+
+    def _also_shown(self, request: Request) -> Any:
+        """What the reply may depend on besides the messages and the fingerprint."""
+        return None
+
+    def _ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]:
+        raise NotImplementedError
+
+
+def _timeless(data: Any) -> Any:
+    """JSON data without the keys by which a reused turn differs from the one that it reused."""
+    if isinstance(data, dict):
+        timings = ("latency", "first_token", "replies_reused")
+        return {key: _timeless(value) for key, value in data.items() if key not in timings}
+    return list(map(_timeless, data)) if isinstance(data, list) else data
+
+
+class _CallableClient(_Client):
     """Asks a function of the user's own, sync or async."""
 
-    def __init__(self, models: Models, provider: Callable[[Any], Any], model: str | None) -> None:
-        self._models = models
+    def __init__(
+        self, models: Models, provider: Callable[[Any], Any], model: str | None, judging: bool
+    ) -> None:
+        super().__init__(models, judging)
         self._provider = provider
         self.identity: dict[str, Any] = {"provider": provider, "model": model}
 
-    def ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]:
+    def _also_shown(self, request: Request) -> Any:
+        subject = request.subject
+        return _timeless(snapshot([subject, getattr(subject, "_state", None)]))
+
+    def _ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]:
         def finish(reply: object) -> T:
             if not isinstance(reply, str):
                 raise Unavailable(f"a provider returns the reply as text; found {reply!r:.200}")
@@ -183,7 +239,7 @@ class _CallableClient:
                 raise Unavailable(f"the provider raised {describe(error)}") from error
 
 
-class _HttpClient:
+class _HttpClient(_Client):
     """Asks a model over HTTP, unless the cache has its reply.
 
     The fingerprint and the cache's key are stored data. Both come from the request as it was set
@@ -199,7 +255,7 @@ class _HttpClient:
         cache: ReplyCache | None,
         judging: bool,
     ) -> None:
-        self._models = models
+        super().__init__(models, judging)
         self._settings = settings
         self._endpoint = endpoint
         self._connection = connection
@@ -220,7 +276,7 @@ class _HttpClient:
         if endpoint.deployment not in (None, endpoint.model):
             self.identity["deployment"] = endpoint.deployment
 
-    def ask(self, request: Request, read: Callable[[str], T]) -> T:
+    def _ask(self, request: Request, read: Callable[[str], T]) -> T:
         body = wire.request_body(
             self._endpoint, request.messages, schema=request.schema, **self._sampling
         )
@@ -235,19 +291,17 @@ class _HttpClient:
                         value = read(mask_keys(kept))
                         self._models.record(Usage(cache_hits=1))
                         if self._models.masker.text(kept) != kept:  # It was kept with less masking.
-                            self._keep(self._cache, key, kept)
+                            self._cache.put(key, self._masked(kept))
                         return value
                 text = self._reply_to(request, body)
                 value = read(text)
-                self._keep(self._cache, key, text)
+                self._cache.put(key, self._masked(text))
                 return value
-
-    def _keep(self, cache: ReplyCache, key: str, reply: str) -> None:
-        """Cache a valid reply. CI shares the cache, and a judge's reason quotes the transcript."""
-        cache.put(key, json.dumps(self._models.masker.data(read_object(reply)), ensure_ascii=False))
 
     def _reply_to(self, request: Request, body: dict[str, Any]) -> str:
         """The whole text of the model's reply to the whole prompt, with keys masked."""
+        if OFFLINE.is_set():
+            raise Unavailable("it needs a live call, and the run is offline")
         settings = self._settings
         is_ours = settings.temperature is None and "temperature" not in settings.parameters
         if is_ours and _WANTS_OWN_TEMPERATURE.search(self._endpoint.model):

@@ -23,6 +23,11 @@ from oloproof.privacy import keep_secret
 
 COMPATIBLE = "openai_compatible"
 
+OFFLINE = threading.Event()
+"""Set while an offline run lets no model request leave the process, so that no key is needed."""
+NO_KEY = "offline"
+"""What stands in for a key meanwhile. It is too short to be masked as one."""
+
 # Each provider's default URL, the variable that replaces it, and the variable with its key.
 _PROVIDERS = {
     "openai": ("https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY"),
@@ -311,7 +316,7 @@ class Settings:
         endpoint = Endpoint(provider=provider, model=model, url=_url(owner, provider, base_url))
         credentials = self._credentials(endpoint, key_variable)
         needed = self.api_key_env is not False and endpoint.host != "localhost"
-        if check_key and needed and not credentials.has_key:
+        if check_key and needed and not (credentials.has_key or OFFLINE.is_set()):
             fix = f"set {credentials.source}" if credentials.source else _NAME_A_VARIABLE
             raise SetupError(
                 f"{owner} has no API key for {endpoint}; {fix} "

@@ -24,6 +24,12 @@ from oloproof.providers.settings import host_of
 if TYPE_CHECKING:
     import requests
 
+RECORDER: contextvars.ContextVar[Any] = contextvars.ContextVar("oloproof_recorder")
+"""In a run that records or reuses, the recorder of the conversation or evaluator that is running.
+
+It is None around our own requests that must not be heard as the application's model calls.
+"""
+
 EVENT_STREAM = "text/event-stream"
 DONE = "[DONE]"
 """The data with which OpenAI, and many after it, end a stream."""
@@ -203,6 +209,8 @@ class Transport:
     # The methods below run on the exchange's own thread.
 
     def _run(self, exchange: _Exchange) -> None:
+        if self._given_cookies is not None:
+            RECORDER.set(None)  # A conversation's own service is no model, whatever its path.
         try:
             headers = exchange.headers()
             if not exchange.abandoned:  # If a key was slow to come, nobody would read the reply.

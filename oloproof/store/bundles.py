@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from oloproof.files.text import read_text
+from oloproof.model.calls import Reuse, Tape
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import from_data, to_data
 from oloproof.model.conversation import CONVERSATION, read_conversation, write_conversation
@@ -80,6 +81,8 @@ def case_line(arm: Arm, case: Case, trial: Trial | None) -> dict[str, Any]:
         "artifacts": artifacts,
         "judgments": to_data(trial.judgments),
         "node_id": trial.node_id,
+        **({"tape": to_data(trial.tape)} if trial.tape else {}),
+        **({"reuse": to_data(trial.reuse)} if trial.reuse else {}),
     }
 
 
@@ -147,4 +150,6 @@ def _trial(case: Case, line: dict[str, Any], suite: Suite) -> Trial:
         recording=attrs.evolve(from_data(line, Recording), conversation=conversation),
         judgments=from_data(line["judgments"], tuple[Judgment, ...]),
         node_id=line["node_id"],
+        tape=from_data(line["tape"], Tape) if "tape" in line else None,
+        reuse=from_data(line["reuse"], Reuse) if "reuse" in line else None,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from pathlib import Path
 
 import attrs
@@ -20,6 +21,8 @@ class Config:
     evaluators: Located | None = None
     prices: dict[str, Price] = attrs.Factory(dict)
     redact: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    """What `reuse:` leaves out where requests are matched."""
 
 
 def read_config(root: Path) -> Config:
@@ -28,12 +31,32 @@ def read_config(root: Path) -> Config:
     file = read_yaml(root / CONFIG_FILE, CONFIG_FILE)
     if file.value is None:
         return Config()
-    keys = file.keys("the file", ["evaluators", "prices", "redact", "version"])
+    keys = file.keys("the file", ["evaluators", "prices", "redact", "reuse", "version"])
     return Config(
         evaluators=keys.get("evaluators"),
         prices=read_prices(keys["prices"]) if "prices" in keys else {},
         redact=read_redact(keys["redact"]) if "redact" in keys else (),
+        ignore=_read_ignore(keys["reuse"]) if "reuse" in keys else (),
     )
+
+
+def _read_ignore(reuse: Located) -> tuple[str, ...]:
+    if (entry := reuse.keys("reuse", ["ignore"]).get("ignore")) is None:
+        return ()
+    patterns = []
+    for item in [entry] if isinstance(entry.value, str) else entry.items("ignore"):
+        try:
+            matches_nothing = re.fullmatch(item.value, "")
+        except (re.error, TypeError, OverflowError, RecursionError) as error:
+            problem = f"ignore takes regular expressions in quotes; found {item.value!r:.80}"
+            raise item.error(f"{problem} ({error})") from None
+        if matches_nothing:
+            raise item.error(
+                f"ignore: {item.value!r:.80} matches an empty text, so it could hide any change; "
+                r"write out what varies, as in '\d{4}-\d\d-\d\d'"
+            )
+        patterns.append(str(item.value))
+    return tuple(patterns)
 
 
 def read_prices(entry: Located) -> dict[str, Price]:

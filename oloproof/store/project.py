@@ -122,9 +122,9 @@ class Project:
     ) -> StoredRun:
         """An id, a unique prefix, `latest`, `latest~1` or a bundle, perhaps with `:SYSTEM`.
 
-        For a baseline, `latest` does not count the sessions that never opened a run, and passes
-        over a run that was blocked against a baseline. Otherwise the command that has just been
-        blocked would pass when it was run again.
+        For a baseline, `latest` does not count the sessions that never opened a run or that reused
+        replies, and passes over a run that was blocked against a baseline. Otherwise the command
+        that has just been blocked would pass when it was run again.
         """
         name, system = _split_reference(reference, base)
         notes: tuple[str, ...] = ()
@@ -150,6 +150,8 @@ class Project:
         """A stored run's id, with notes on how it was chosen."""
         runs = [info for info, suites in self.runs() if suites or not as_baseline]
         if latest := re.fullmatch(r"latest(?:~(\d+))?", name):
+            if as_baseline:
+                runs = [info for info in runs if info.reuses is None] or runs
             return self._latest(runs, int(latest[1] or 0))
         ids = [info.id for info in runs if name and info.id.startswith((name, f"run_{name}"))]
         if len(ids) > 1:

@@ -27,6 +27,7 @@ from oloproof.model.errors import (
     describe,
     trace,
 )
+from oloproof.providers.transport import RECORDER
 from oloproof.systems.current import CURRENT, CurrentCase, EndConversation, System
 from oloproof.systems.mocks import check_mockable, mocking
 from oloproof.systems.replies import Receiver, ReplyReader
@@ -41,6 +42,19 @@ def version_of(adapter: object) -> str | None:
         return None
     text = str(version)
     return None if " at 0x" in text else text  # An address would differ in every session.
+
+
+def wait_heard(wait: Waiter, recorder: Any, value: Any) -> Any:
+    """Wait for a value, with its model calls going to `recorder` also on the event loop."""
+
+    async def heard() -> Any:
+        token = RECORDER.set(recorder)
+        try:
+            return await value
+        finally:
+            RECORDER.reset(token)
+
+    return wait(heard() if recorder is not None and hasattr(type(value), "__await__") else value)
 
 
 @attrs.frozen(kw_only=True)
@@ -65,6 +79,8 @@ class Play:
         self.exception: BaseException | None = None
         """What made the case missing."""
         self.version: str | None = None
+        self.recorder: Any = None
+        """Hears the conversation's model calls, where the run records or reuses them."""
         self._stops_on: tuple[type[BaseException], ...] = (EndConversation, *script.stops_on)
         self._user = script.user
         self._logged = script.logged.get(case.key)
@@ -86,6 +102,7 @@ class Play:
         """The application's exceptions become a missing case; ours stop the run."""
         self._started = time.perf_counter()
         token = CURRENT.set(self._current)
+        hearing = None if self.recorder is None else RECORDER.set(self.recorder)
         try:
             self._check_replayable()
             play = self._call if isinstance(session, System) else self._converse
@@ -93,6 +110,7 @@ class Play:
                 return play(session)
             check_mockable(self._script.mocked, session)
             with mocking(self._current, self.case) as mocks:
+                mocks.check_possible(session)
                 recording = play(session)
                 mocks.check_used(recording)
             return recording
@@ -105,6 +123,8 @@ class Play:
         finally:
             self._current.is_over = True
             CURRENT.reset(token)
+            if hearing is not None:
+                RECORDER.reset(hearing)
 
     def lost(self, error: BaseException) -> Recording:
         """The recording of a missing case, with the turns that came before the error."""
@@ -140,7 +160,7 @@ class Play:
         """A value, or what it gives when awaited."""
         if not hasattr(type(value), "__await__"):
             return value
-        return self._waiter(self._awaited(value))
+        return wait_heard(self._waiter, self.recorder, self._awaited(value))
 
     async def _awaited(self, value: Awaitable[Any]) -> Any:
         # The task that awaits it may have begun with the fixtures, before the case was current.
@@ -202,7 +222,9 @@ class Play:
         for index in range(1, self._planned + 1):
             self._check_wanted()
             scripted = index <= len(self._messages)
+            self._hear_as(None)
             entry = self._messages[index - 1] if scripted else self._next_message()
+            self._hear_as(index)
             if entry is None:
                 declared = index - 1
                 ended = "user_ended"
@@ -233,6 +255,7 @@ class Play:
                 ended = "user_ended"
                 break
         self._check_wanted()
+        self._hear_as(0)
         fields = self._end_state(session) | self._description(session)
         if len(self._turns) < declared:
             fields["cut_off"] = cut_off
@@ -253,6 +276,11 @@ class Play:
             raise Unavailable(MODEL_FAILED)
         with understanding(place):
             self._fold.add(reply, **known, **times)
+
+    def _hear_as(self, turn: int | None) -> None:
+        """Say whose model calls come next: a turn's, the user's (None), or neither's (0)."""
+        if self.recorder is not None:
+            self.recorder.turn = turn
 
     def _check_wanted(self) -> None:
         if self._abandoned:
@@ -341,7 +369,7 @@ class Play:
             ),
         )
         try:
-            text: UserTurn = self._waiter(self._user(view))
+            text: UserTurn = wait_heard(self._waiter, self.recorder, self._user(view))
         except OloproofError:
             raise
         except (Exception, SystemExit) as error:

@@ -43,7 +43,7 @@ def test_what_counts_as_a_regression(before, now, replays, kind, suspect):
         "broke": (1, ("FAIL", "regressions_exceed_limit")),
         "unknown": (3, (OPEN, "missing_could_change_outcome")),
     }.get(kind, (0, ("PASS", "regressions_within_limit")))
-    assert suspects(NONE, pair(new, NONE, old)) == [("s", "candidate", "c1", 0)] * suspect
+    assert list(suspects(NONE, pair(new, NONE, old))) == [("s", "candidate", "c1", 0)] * suspect
 
 
 def test_the_limit_is_a_count_and_the_summary_separates_broke_from_flaky():
@@ -85,7 +85,7 @@ def test_a_quarantined_case_is_neither_counted_nor_played_again():
     rows = {"c0": {"metadata": {"quarantine": "ticket 7"}}}
     new, old = arm_of("FP", rows=rows), arm_of(["PPP"] * 2, rows=rows)
     assert gate(new, policy, old).gate.exit_code == 0
-    assert suspects(policy, pair(new, policy, old)) == []
+    assert suspects(policy, pair(new, policy, old)) == {}
     assert len(suspects(None, pair(new, policy, old))) == 1
 
 

@@ -1,0 +1,6 @@
+"""Record a run's model calls, and give a later run's requests the same replies.
+
+`transports` hears the calls, `matching` says which requests are the same, `recorder` keeps the
+calls of each conversation, and `run` gives each its part of the baseline. Nothing here is loaded
+unless a run records or reuses.
+"""

@@ -1,0 +1,250 @@
+"""The model calls of one conversation or one judge: which are reused, and which are kept."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Sequence
+
+import attrs
+
+from oloproof.model.calls import ModelCall, Reuse, Tape
+from oloproof.model.case import Recording
+from oloproof.model.errors import Unavailable
+from oloproof.privacy import Masker, keep_secret
+from oloproof.reuse.matching import HOSTED, STATE, ModelRequest
+
+_NO_TRIAL = "a trial that the baseline does not have"
+_EXTRA_CALL = "a call that the baseline did not make"
+_STRAY = "a call from a thread or task that does not know its conversation"
+LEFT_UNREAD = "unread"
+"""The failure of a stream that the application closed before its end."""
+_LAST_EVENTS = ("[DONE]", "message_stop", "response.completed", "response.incomplete")
+
+
+@attrs.define(kw_only=True, eq=False)
+class LiveCall:
+    """A call that has gone to the model. Its transport fills it in as the reply arrives."""
+
+    request: ModelRequest
+    turn: int | None
+    status: int = 0
+    media_type: str = ""
+    received: list[bytes] = attrs.Factory(list)
+    failure: str | None = LEFT_UNREAD
+    """None once the reply has been read to its end."""
+
+    def recorded(self) -> ModelCall | None:
+        """The call as it is kept, or None if it cannot be played back."""
+        reply = b"".join(self.received).decode(errors="surrogateescape")
+        failure = self.failure
+        if failure == LEFT_UNREAD and self.status < 400 and "event-stream" not in self.media_type:
+            return None  # It was cancelled.
+        if 300 <= self.status < 400:  # A redirect means nothing without its header.
+            return None
+        last_event = reply.rstrip().replace("\r", "").rpartition("\n\n")[2]
+        if failure == LEFT_UNREAD and any(word in last_event for word in _LAST_EVENTS):
+            failure = None  # SDKs stop reading at the last event.
+        for credential in self.request.credentials:
+            if credential in reply:
+                keep_secret(credential, "key")
+        return ModelCall(
+            request=self.request.digest,
+            reply=reply,
+            status=self.status,
+            media_type=self.media_type,
+            failure=failure,
+        )
+
+
+class Recorder:
+    """Hears the calls of one conversation, or of one evaluator on it. Any thread may use it.
+
+    `source` is the baseline's tape for the very same trial, and no other is ever in reach.
+    """
+
+    def __init__(
+        self,
+        source: Tape | None,
+        ignore: Sequence[str],
+        *,
+        keeps: bool,
+        offline: bool,
+        is_conversation: bool = True,
+    ) -> None:
+        self.ignore = ignore
+        self.is_conversation = is_conversation
+        self.turn: int | None = 0
+        """The turn that is being answered: 0 outside any, and None while the user is writing."""
+        self.is_over = False
+        self._source = source
+        self._keeps = keeps
+        self._offline = offline
+        self._lock = threading.Lock()
+        self._unused: dict[str, collections.deque[ModelCall]] = {}
+        for call in source.calls if source else ():
+            self._unused.setdefault(call.request, collections.deque()).append(call)
+        self._made: list[ModelCall | LiveCall] = []
+        self._pieces: dict[str, None] = {}
+        self._reused: list[int | None] = []
+        self._live: list[int | None] = []
+        """The turn of each call of either kind."""
+        self._first_difference: str | None = None
+        self._unusable: str | None = None
+        self._refusal: str | None = None
+        self._is_complete = True
+        """Whether every call that the conversation may have made was heard here."""
+
+    def hear(self, request: ModelRequest) -> ModelCall | LiveCall:
+        """The baseline's reply, or else a call to make. Offline, that raises `Unavailable`."""
+        with self._lock:
+            if self.turn is not None:
+                self._pieces.update(dict.fromkeys(piece.digest for piece in request.pieces))
+            if request.unusable in (HOSTED, STATE):
+                # The rest of the conversation rests on what only the provider knows.
+                self._unused.clear()
+            if request.unusable == STATE:
+                # An earlier reply's id may be asked for, which only a live call makes valid.
+                self._unusable = STATE
+            if (reused := self._take(request.digest)) is not None:
+                return reused
+            self._go_live(request.unusable or self._new_in(request))
+            call = LiveCall(request=request, turn=self.turn)
+            if self._keeps and request.unusable is None:
+                self._made.append(call)
+            return call
+
+    # Our own judges and simulated users come through these two, and not through a transport.
+
+    def reply_to(self, request: str) -> str | None:
+        with self._lock:
+            reused = self._take(request)
+            if reused is None and self.is_conversation:
+                self._go_live(self._without_source() or "what the simulated user was shown")
+        return None if reused is None else reused.reply
+
+    def keep(self, request: str, reply: str) -> None:
+        if self._keeps:
+            with self._lock:
+                self._made.append(ModelCall(request=request, reply=reply))
+
+    def _take(self, request: str) -> ModelCall | None:
+        if not (waiting := self._unused.get(request)):
+            return None
+        call = waiting.popleft()
+        self._reused.append(self.turn)
+        if self._keeps:
+            self._made.append(call)
+        return call
+
+    def _go_live(self, place: str) -> None:
+        self._first_difference = self._first_difference or place
+        if self._offline:
+            self._refusal = self._refusal or _needs_a_live_call(place)
+            raise Unavailable(self._refusal)
+        self._live.append(self.turn)
+
+    def _without_source(self) -> str | None:
+        return _NO_TRIAL if self._source is None else self._source.unusable
+
+    def _new_in(self, request: ModelRequest) -> str:
+        """The first piece of a request that the baseline's conversation never sent."""
+        if self._first_difference or self._source is None or self._source.unusable:
+            return self._first_difference or self._without_source() or ""
+        if self.turn is None:
+            return "what the simulated user was shown"
+        if not any(self._unused.values()):
+            return _EXTRA_CALL
+        known = set(self._source.pieces)
+        new = (piece.place for piece in request.pieces if piece.digest not in known)
+        return next(new, "the number or order of the messages")
+
+    def doubt(self) -> None:
+        """A call that belongs to no conversation was made while this one was open."""
+        with self._lock:
+            self._is_complete = False
+            self._first_difference = self._first_difference or _STRAY
+            if self._offline:
+                self._refusal = self._refusal or _needs_a_live_call(_STRAY)
+
+    def overrun(self) -> str:
+        """The application reads on in a stream of which the baseline's read only a part."""
+        with self._lock:
+            self._is_complete = False
+            self._first_difference = self._first_difference or "how far a stream was read"
+            self._refusal = self._refusal or (
+                "the application read more of a stream than the baseline did, and so more than "
+                "was recorded; play it live, without reuse"
+            )
+            return self._refusal
+
+    @property
+    def live_calls(self) -> int:
+        return len(self._live)
+
+    def tape(self) -> Tape:
+        """The calls since the last tape was taken. A reply that holds a key empties it."""
+        with self._lock:
+            made, self._made = self._made, []
+            saw_application = bool(self._pieces)
+            tape = Tape(pieces=tuple(self._pieces), saw_application=saw_application)
+        if self._unusable:
+            return tape.sealed().emptied(self._unusable)
+        return Masker().record(attrs.evolve(tape, calls=_less_mended_errors(made)).sealed())
+
+    def outcome(self, recording: Recording) -> tuple[Recording, Reuse]:
+        """What the conversation reused, and its recording as that leaves it."""
+        with self._lock:
+            reused = set(self._reused) - {None}
+            live = set(self._live)
+            turns = recording.conversation.turns if recording.conversation else ()
+            # An `@system` answers all its turns in one call to it, so they cannot be told apart.
+            if reused == {0} and not live - {0, None}:
+                reused = {turn.index for turn in turns} | reused
+                live = reused if 0 in live else live
+            reuse = Reuse(
+                reused_calls=len(self._reused),
+                live_calls=len(self._live),
+                untouched=bool(reused and self._is_complete and not (self._live or self._refusal)),
+                first_difference=self._first_difference,
+                free_turns=tuple(sorted(turn for turn in reused - live if turn is not None)),
+                refused=self._refusal is not None,
+            )
+        if recording.conversation is not None:
+            # A reused reply takes no time, so such a turn's latency would flatter the application.
+            turns = tuple(
+                attrs.evolve(turn, replies_reused=True, latency=None, first_token=None)
+                if turn.index in reused
+                else turn
+                for turn in turns
+            )
+            conversation = attrs.evolve(recording.conversation, turns=turns)
+            recording = attrs.evolve(recording, conversation=conversation)
+        if self._refusal is not None:
+            # The application may have caught the error and answered all the same.
+            recording = attrs.evolve(recording, error=self._refusal, traceback=None, skipped=True)
+        return recording, reuse
+
+
+def _needs_a_live_call(place: str) -> str:
+    return f"it needs a live call, for {place}, and the run is offline"
+
+
+def _less_mended_errors(made: Sequence[ModelCall | LiveCall]) -> tuple[ModelCall, ...]:
+    """An error that a retry mended is left out, so that no later run waits out its back-off.
+
+    Any other stays. Otherwise only the conversations that failed would get a second chance.
+    """
+    kept = []
+    answered: set[tuple[str, int | None]] = set()
+    for one in reversed(made):
+        if isinstance(one, ModelCall):
+            kept.append(one)
+        elif (call := one.recorded()) is None:
+            continue
+        elif 200 <= call.status < 300:
+            kept.append(call)
+            answered.add((call.request, one.turn))
+        elif (call.request, one.turn) not in answered:
+            kept.append(call)
+    return tuple(reversed(kept))

@@ -1,0 +1,145 @@
+"""One run's recording or reuse: whose tape each job gets, and whether a baseline has any."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from oloproof.gate.pairing import Pairing
+from oloproof.model.calls import Tape
+from oloproof.model.case import Trial, TrialKey
+from oloproof.model.entries import Entry
+from oloproof.model.errors import SetupError, StoreError
+from oloproof.model.run import Arm, Fault, Run
+from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.usage import Usage
+from oloproof.providers.transport import RECORDER
+from oloproof.reuse.recorder import Recorder
+from oloproof.reuse.transports import OUTSIDE, Listener
+
+NO_APPLICATION = Tape().sealed().emptied("answers that came with the dataset")
+"""The tape of a trial for which nothing was played."""
+_HEARD = (
+    "only calls from this process through httpx, httpx2 or requests are heard, and not those of a "
+    "service, boto3, aiohttp or gRPC"
+)
+
+
+class Recorders:
+    """Makes the recorders of one process's jobs. Calls are heard while `listener` is entered."""
+
+    def __init__(self, add: Callable[[Entry], None], *, record: bool, offline: bool) -> None:
+        self.listener = Listener(offline=offline)
+        self.listener.on_stray = self._count_stray
+        self.keeps = record
+        self.reuses = False
+        self._add = add
+        self._ignore: Sequence[str] = ()
+        self._baselines: dict[tuple[str, str], Arm] = {}
+
+    def begin(self, ignore: Sequence[str], pairing: Pairing | None) -> None:
+        """Learn what the match leaves out and, where replies are reused, the baseline."""
+        self._ignore = ignore
+        self.reuses = pairing is not None
+        pairs = [(arm, old) for arm, old in pairing.candidates if old] if pairing else []
+        # A system may have been renamed. But one that is new takes nothing of its neighbour's.
+        claimed = {id(old) for arm, old in pairs if _is_namesake(arm, old)}
+        for arm, old in pairs:
+            if _is_namesake(arm, old) or id(old) not in claimed:
+                self._baselines[arm.suite.name, arm.system] = old
+
+    def for_conversation(self, key: TrialKey, *, reuses: bool, keeps: bool) -> Recorder:
+        trial = self._source(key) if reuses else None
+        return Recorder(
+            trial.tape if trial else None,
+            self._ignore,
+            keeps=self.keeps and keeps,
+            offline=self.listener.offline,
+        )
+
+    @contextlib.contextmanager
+    def playing(self, recorder: Recorder) -> Iterator[None]:
+        self.listener.conversations.add(recorder)
+        try:
+            yield
+        finally:
+            recorder.is_over = True
+            self.listener.conversations.discard(recorder)
+
+    @contextlib.contextmanager
+    def evaluating(
+        self, key: TrialKey, spec: EvaluatorSpec, *, reuses: bool, keeps: bool
+    ) -> Iterator[Recorder]:
+        """Around one evaluator on one trial. Only a judge's replies are kept and reused."""
+        recorder = Recorder(
+            self._judges_tape(key, spec) if reuses and spec.is_judge else None,
+            self._ignore,
+            keeps=self.keeps and keeps and spec.is_judge,
+            offline=self.listener.offline,
+            is_conversation=False,
+        )
+        token = RECORDER.set(recorder)
+        try:
+            yield recorder
+        finally:
+            RECORDER.reset(token)
+            recorder.is_over = True
+            if recorder.live_calls:
+                self._add(Usage(stray_calls=recorder.live_calls))
+
+    def _source(self, key: TrialKey) -> Trial | None:
+        baseline = self._baselines.get(key[:2])
+        return baseline.trials.get(key[2:]) if baseline else None
+
+    def _judges_tape(self, key: TrialKey, spec: EvaluatorSpec) -> Tape | None:
+        """The calls behind the baseline trial's verdicts, if this very judge gave them."""
+        if (trial := self._source(key)) is None:
+            return None
+        before = self._baselines[key[:2]].suite.evaluators
+        if not any(old.fingerprint == spec.fingerprint for old in before):
+            return None
+        tapes = (one.tape for one in trial.judgments if one.criterion == spec.criterion)
+        return Tape(calls=tuple(call for tape in tapes if tape for call in tape.calls))
+
+    def _count_stray(self) -> None:
+        # The application may catch the error, so the run keeps it as a failure of its own.
+        self._add(Fault(OUTSIDE) if self.listener.offline else Usage(stray_calls=1))
+
+
+def _is_namesake(arm: Arm, baseline: Arm) -> bool:
+    """A stored baseline's system is named after its run, as in `run_1:default`."""
+    return baseline.system.partition(":")[2] == arm.system
+
+
+def unheard(system: str) -> SetupError:
+    """The refusal of a system whose model calls cannot be seen."""
+    return SetupError(
+        f'system "{system}" makes no model call that can be recorded or reused: {_HEARD}; play '
+        "the application in this process, or run this suite without record, reuse and offline"
+    )
+
+
+def check_heard(run: Run) -> None:
+    """Refuse a recording in which some system answered, and never called a model."""
+    for arm in run.arms():
+        trials = [trial for trial in arm.trials.values() if trial.tape != NO_APPLICATION]
+        answered = any(trial.recording.error is None for trial in trials)
+        if answered and not any(trial.tape and trial.tape.saw_application for trial in trials):
+            raise unheard(arm.system)
+
+
+def check_recording(baseline: Run) -> None:
+    """Refuse a baseline whose replies cannot be reused, before anything is played."""
+    again = "make it with --oloproof-record (record=True)"
+    if not baseline.info.has_tapes:
+        raise SetupError(f"baseline {baseline.id} has no recording of its model calls; {again}")
+    for trial in baseline.trials:
+        # A trial whose worker crashed has no tape, and nothing to lose.
+        is_lost = trial.tape is None and trial.recording.error is None
+        tapes = [trial.tape, *(judgment.tape for judgment in trial.judgments)]
+        if is_lost or not all(tape.is_intact for tape in tapes if tape):
+            raise StoreError(
+                f'the recording of baseline {baseline.id} is damaged at case "{trial.case_id}"; '
+                f"export it again, or {again}"
+            )
+    check_heard(baseline)
