@@ -298,7 +298,9 @@ def test_a_bundle_has_no_reply_that_holds_what_redact_names(desk, reply):
     desk.dataset = one_turn(2)
     desk.server.script(reply, chat("plain", created=4155550132))
     bundle = exported(desk.record(session, concurrency=1, redact=["email", "card", "phone"]))
-    tapes = [json.loads(line)["tape"] for line in Path(bundle, "cases.jsonl").open()]
+    tapes = [
+        json.loads(line)["tape"] for line in Path(bundle, "cases.jsonl").read_text().splitlines()
+    ]
     assert [len(tape.get("calls", ())) for tape in tapes] == [0, 1]
     assert desk.reuse(session).reuse.untouched == 2
     assert desk.reuse(session, baseline=bundle).reuse.untouched == 1

@@ -53,7 +53,7 @@ def test_a_changed_tool_goes_live_from_its_result_on_and_the_summary_names_it(de
 
 
 def schema(*names):
-    properties = dict.fromkeys(names, {})
+    properties = {name: {} for name in names}
     return [{"type": "function", "function": {"name": "lookup", "parameters": properties}}]
 
 
