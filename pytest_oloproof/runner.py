@@ -12,6 +12,7 @@ import contextlib
 import contextvars
 import queue
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -394,6 +395,9 @@ class Runner:
             return (yield)
         error = None
         self.outcomes.before_body(item)
+        if job.plan.suite.has_asserts:
+            # pytest only warns of `return a == b`, which can never fail. It undoes this filter.
+            warnings.filterwarnings("error", "Test functions should return None|Expected None, but")
         try:
             yield
         except (KeyboardInterrupt, pytest.exit.Exception):
@@ -776,7 +780,8 @@ def _call_on_its_thread(item: pytest.Function) -> None:
 
     def body() -> None:
         try:
-            item.obj(**arguments)
+            if (returned := item.obj(**arguments)) is not None:
+                raise TypeError(f"the test returned {returned!r:.80}; use assert, and not return")
         except BaseException as error:
             outcome.put(error)
         else:

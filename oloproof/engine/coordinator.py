@@ -6,6 +6,7 @@ under xdist, in workers that reach it through a `CoordinatorLink`.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -16,7 +17,7 @@ from oloproof.engine.journal import Batch, Journal, Outbox, new_info
 from oloproof.engine.results import known_labels, pair_up
 from oloproof.engine.resume import check_resumable
 from oloproof.engine.settings import RunRequest, Settings
-from oloproof.engine.threads import Stop
+from oloproof.engine.threads import Stop, never_exiting_with_zero
 from oloproof.gate.account import strict_bodies
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
@@ -29,7 +30,7 @@ from oloproof.model.run import Fault, Replay, Run, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Usage
 from oloproof.model.words import count, some
-from oloproof.privacy import Masker, mask_keys
+from oloproof.privacy import Masker, mask_keys, without_keys
 from oloproof.store.labels import read_validations
 from oloproof.store.project import Project, StoredRun
 from oloproof.store.revision import read_revision
@@ -79,6 +80,7 @@ class Coordinator:
         self.is_open = False
         self._journal = journal or Journal(project)
         self._outbox = Outbox(self._keep, project.root, stop)
+        self._exit_guard = contextlib.ExitStack()
         self._budget = _Budget(request.settings)
         self._selected: set[TrialKey] = set()
         self._admitted: set[TrialKey] = set()
@@ -127,7 +129,7 @@ class Coordinator:
     def open(self, suites: Sequence[Suite], selected: Collection[TrialKey]) -> None:
         """Store the run. `selected` has the trials that this session is to play or evaluate."""
         earlier = self.request.earlier
-        run = self._planned(tuple(suites))
+        run = self._planned(tuple(map(without_keys, suites)))
         rules = self.request.policy.rules if self.request.policy else ()
         self._selected = set(selected)
         self._info = run.info
@@ -140,6 +142,7 @@ class Coordinator:
             self._journal.close()
             raise
         self.is_open = True
+        self._exit_guard.enter_context(never_exiting_with_zero())
         self._outbox.open()
         # Version 1 of the store kept a run's first fault outside its entries.
         if earlier is not None and earlier.info.fault is not None and not earlier.faults:
@@ -314,6 +317,7 @@ class Coordinator:
 
     def close(self, notes: Iterable[str], *, cut_short: bool = False, partial: bool = False) -> Run:
         """Store how the run ended. If even that fails, the failure is in the `Stop`."""
+        self._exit_guard.close()
         self._outbox.close()
         run = self._builder.build()
         if run.info.has_tapes and not (cut_short or self._capped):

@@ -32,6 +32,7 @@ from oloproof.model.failures import FailureGroup
 from oloproof.model.run import Preference, Reevaluation, Replay, Run
 from oloproof.model.spec import PAIR
 from oloproof.model.words import count
+from oloproof.privacy import without_keys
 from oloproof.store.project import StoredRun
 from oloproof.systems.waiter import Waiter
 
@@ -307,14 +308,23 @@ def _reevaluate_baseline(player: Player, briefing: Briefing) -> None:
     run = attrs.evolve(briefing.run, reevaluations=settled_reevaluations(briefing.run))
     stale = [s for s in reevaluations_needed(player.pairing(briefing, run)) if s.key[:3] in wanted]
 
+    # The run's own rows have their keys masked, and an evaluator is to see them as they are.
+    originals = {
+        kept.content_digest: case
+        for plan in player.plans.values()
+        for case, kept in zip(plan.suite.cases, without_keys(plan.suite).cases, strict=True)
+        if kept is not case
+    }
+
     def evaluate(one: Any) -> None:
         plan = player.plans[one.key[0]]
+        case = originals.get(one.case.content_digest, one.case) if originals else one.case
         with Waiter() as wait:
             judgments = tuple(
                 judgment
                 for evaluator, spec in (*plan.checks, *plan.judges)
                 if spec.criterion in one.criteria and one.recording.error is None
-                for judgment in apply(evaluator, spec, one.case, one.recording, wait, ())
+                for judgment in apply(evaluator, spec, case, one.recording, wait, ())
             )
         player.coordinator.add(
             Reevaluation(

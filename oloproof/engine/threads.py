@@ -11,12 +11,14 @@ import contextvars
 import functools
 import gc
 import math
+import os
 import queue
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from oloproof.model.errors import OloproofError, TimedOut
 
@@ -154,6 +156,23 @@ def exit_despite_hung_threads() -> None:
                 raise SystemExit
 
     threading._register_atexit(stop_waiting)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def never_exiting_with_zero() -> Iterator[None]:
+    """An application's `os._exit(0)` would end the run with success, before it reached its gate."""
+    leave = os._exit
+    process = os.getpid()  # A forked child ends in this way too, and is left alone.
+
+    def leave_as_stopped(status: int) -> NoReturn:
+        leave(status or (2 if os.getpid() == process else 0))
+
+    os._exit = leave_as_stopped
+    try:
+        yield
+    finally:
+        process = -1  # A run that overlaps this one may put our function back.
+        os._exit = leave
 
 
 class Alarm:

@@ -267,8 +267,7 @@ def as_rows(found: Iterable[Standing]) -> list[Row]:
 def found_in_replays(series: Series, arm: Arm, planned: list[Row]) -> list[Row]:
     """The failed and missing values of an arm's replays, for `max_failures` to count.
 
-    A case is played again because it failed. So what only repeats its planned trials is left out,
-    or the count would depend on how many replays the run allows.
+    Every failure counts. A missing value counts only in a case that had nothing against it.
     """
     found: list[Row] = []
     trials = by_case(planned) if arm.replays else {}
@@ -276,11 +275,9 @@ def found_in_replays(series: Series, arm: Arm, planned: list[Row]) -> list[Row]:
         rows = trials[replay.trial.case_id]
         case = rows[0][0]
         known = [cell for _, cells in rows for cell in cells]
-        if 0.0 in known:
-            continue
         cells = cells_of(arm.suite, series, case, replay.trial)
         new: list[Cell] = [cell for cell in cells if cell == 0.0]
-        if not any(isinstance(cell, Unknown) for cell in known):
+        if not any(cell == 0.0 or isinstance(cell, Unknown) for cell in known):
             new += [cell for cell in cells if isinstance(cell, Unknown)]
         if new:
             found.append((case, tuple(new)))
@@ -347,7 +344,20 @@ def _objection(found: Sequence[Standing], n_slices: int) -> tuple[State, str, st
     if worst != seen and stats.chance_of_so_many_failures(worst) <= _DROP_CHANCE / n_slices:
         words = "it would be a broad drop if the trials with no verdict had failed"
         return State.INSUFFICIENT_EVIDENCE, _MISSING_MATTERS, words
+    # A baseline that was made during an outage must not excuse as many wrong answers after it.
+    if any(_count(standing.before, _Outcome.CRASHED) for standing in rest):
+        answered = _strata(map(_without_crashes, rest), at_worst=False)
+        if stats.chance_of_so_many_failures(answered) <= _DROP_CHANCE / n_slices:
+            words = "it would be a broad drop but for the baseline's crashes"
+            return State.INSUFFICIENT_EVIDENCE, _MISSING_MATTERS, words
     return None
+
+
+def _without_crashes(standing: Standing) -> Standing:
+    def answered(trials: Sequence[_Seen]) -> list[_Seen]:
+        return [seen for seen in trials if seen.outcome is not _Outcome.CRASHED]
+
+    return attrs.evolve(standing, before=answered(standing.before), now=answered(standing.now))
 
 
 def complete(

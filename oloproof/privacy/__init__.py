@@ -9,7 +9,7 @@ Code in between may quote, cut and escape text freely, since pieces are recognis
 """
 
 from oloproof.privacy.keys import holds_key, keep_secret, mask_keys
-from oloproof.privacy.masking import Masker, redacted, redacted_run, with_patterns
+from oloproof.privacy.masking import Masker, redacted, redacted_run, with_patterns, without_keys
 from oloproof.privacy.redaction import PLACEHOLDER
 
 __all__ = [
@@ -21,4 +21,5 @@ __all__ = [
     "redacted",
     "redacted_run",
     "with_patterns",
+    "without_keys",
 ]

@@ -301,13 +301,19 @@ def redacted(result: _Result, *, with_rows: bool = False) -> _Result:
 
 def _rows_hold_key(result: Result) -> bool:
     suites = {id(arm.suite): arm.suite for arm in result.arms}.values()
-    rows = [(case.input, case.expected, case.metadata) for one in suites for case in one.cases]
-    return holds_key(compact_json(rows))
+    return any(without_keys(suite) is not suite for suite in suites)
+
+
+def without_keys(suite: Suite) -> Suite:
+    """The suite as a run keeps it. It is the very same object unless a row holds a key."""
+    rows = [(case.input, case.expected, case.metadata) for case in suite.cases]
+    return Masker().record(suite) if holds_key(compact_json(rows)) else suite
 
 
 def redacted_run(run: Run) -> Run:
     """The run as it may be exported. Its regular expressions stay behind: they may hold names."""
-    if not run.info.redact:
+    # Releases before 0.3 stored the rows with their keys.
+    if not run.info.redact and all(without_keys(suite) is suite for suite in run.suites):
         return run
     masked = Masker(run.info.redact).record(run)
     kinds = tuple(pattern for pattern in run.info.redact if pattern in KINDS)

@@ -67,6 +67,11 @@ def _split_reference(reference: str, base: Path) -> tuple[str, str | None]:
     return reference[:colon], reference[colon + 1 :]
 
 
+def _may_be_a_baseline(info: RunInfo) -> bool:
+    """A shard may be part of a run that was blocked, and reused replies are no new sample."""
+    return info.shard is None and info.reuses is None
+
+
 @attrs.frozen
 class StoredRun:
     """A stored run, or the part of it that a reference chose."""
@@ -151,7 +156,7 @@ class Project:
         runs = [info for info, suites in self.runs() if suites or not as_baseline]
         if latest := re.fullmatch(r"latest(?:~(\d+))?", name):
             if as_baseline:
-                runs = [info for info in runs if info.reuses is None] or runs
+                runs = list(filter(_may_be_a_baseline, runs))
             return self._latest(runs, int(latest[1] or 0))
         ids = [info.id for info in runs if name and info.id.startswith((name, f"run_{name}"))]
         if len(ids) > 1:
@@ -185,7 +190,8 @@ class Project:
             return run, notes
         accept = f"to accept it as the new baseline, give its id, {run.id}"
         for info, suites in self.runs()[len(self._newer_than(run.id)) :]:
-            if suites and info.id not in blocked and info.status is not Status.PARTIAL:
+            is_whole = suites and _may_be_a_baseline(info) and info.status is not Status.PARTIAL
+            if is_whole and info.id not in blocked:
                 note = f"using {info.id}, since the newer run was blocked; {accept}"
                 return self.load(info.id), (note,)
         raise SetupError(f"every stored run was blocked against a baseline; {accept}")

@@ -154,6 +154,13 @@ def test_crashes_count_towards_a_broad_drop_and_lost_verdicts_could():
     assert (result.gate.exit_code, *said(result)) == (3, (OPEN, "missing_could_change_outcome"))
 
 
+@pytest.mark.parametrize(("now", "code"), [("F", 3), ("X", 0), ("P", 0)])
+def test_the_baselines_crashes_excuse_crashes_and_no_wrong_answers(now, code):
+    old = arm_of(["PPX"] * 20 + ["PPP"] * 10)
+    new = arm_of(now * 6 + "P" * 24, replays={f"c{n}": "P" for n in range(6)})
+    assert gate(new, NONE, old).gate.exit_code == code
+
+
 def test_failures_that_the_baseline_shares_are_no_drop():
     assert gate(slipped(4), NONE, arm_of(["PFF"] * 4 + ["PPP"] * 26)).gate.exit_code == 0
 

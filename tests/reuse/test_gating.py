@@ -122,7 +122,8 @@ def test_a_run_that_reused_is_no_baseline_and_pairs_with_no_other(desk, capsys):
         with pytest.raises(SetupError, match="cannot be a baseline"):
             desk.run(baseline=reused.run.id, **options)
     assert desk.reuse(baseline="latest").run.reuses == first.run.id
-    assert main(["compare", reused.run.id, other.run.id]) == 4
+    Path("release.yaml").write_text(json.dumps(REGRESSIONS))
+    assert main(["compare", reused.run.id, other.run.id, "--policy=release.yaml"]) == 4
     assert "pairs only with that run" in capsys.readouterr().err
 
 
