@@ -41,6 +41,7 @@ def result_data(result: Result) -> dict[str, Any]:
         "scoreboard": [_entrant(result, arm) for arm in compared_arms(result)],
         "judges": [attrs.asdict(trust) for trust in result.judges],
         "model_usage": attrs.asdict(run.usage),
+        "reuse": _record(result.reuse),
         "warnings": result.warnings,
         "notes": result.notes,
         "failed_tests": run.failed_tests,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from oloproof.evaluators.base import Evaluator
 from oloproof.evaluators.checks.conversation import ConversationCheck, require_whole, turns_of
 from oloproof.messages.costs import cost_of, replies_in, total_tokens
-from oloproof.model.case import Recording, Subject, Verdict
+from oloproof.model.case import NOT_APPLICABLE, Recording, Subject, Verdict
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.usage import Price
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class MaxLatency(ConversationCheck):
-    """Passes when no turn took longer than `seconds`."""
+    """Passes when no turn took longer than `seconds`. A reused turn is left out."""
 
     type_name = "max_latency"
 
@@ -34,14 +34,17 @@ class MaxLatency(ConversationCheck):
         self.seconds = seconds
 
     def evaluate(self, subject: Subject) -> Verdict:
-        turns = turns_of(subject)
+        in_scope = turns_of(subject)
+        turns = [turn for turn in in_scope if not turn.replies_reused]
         for turn in turns:
             if turn.latency is not None and turn.latency > self.seconds:
                 took = f"turn {turn.index} took {turn.latency:.3g} s, over {self.seconds:g} s"
                 return Verdict(False, rationale=took)
-        if not turns or any(turn.latency is None for turn in turns):
+        if not in_scope or any(turn.latency is None for turn in turns):
             raise Unavailable('no "latency" was recorded for a turn')
         require_whole(subject)
+        if not turns:
+            return Verdict(NOT_APPLICABLE, rationale="the replies were reused, and took no time")
         return Verdict(True)
 
 
