@@ -21,6 +21,7 @@ from oloproof.model.words import some, suggest
 
 _AS_ROWS = 'yield {"turns": [the question], "expected": ...} for each, from a generator'
 _AS_SPANS = "export them as OTLP JSON, or write a format for them"
+_INSTRUMENTED = "save each run's to_input_list(), or trace it with OpenInference or MLflow"
 _AS_MESSAGES = 'put the messages of each conversation in one row, as {"messages": [...]}'
 
 # Shapes that are met often and are not read: the keys that tell one, what it is, and what to do.
@@ -29,7 +30,9 @@ _NOT_READ = [
     ("op_name trace_id", "a call of Weave's", _AS_SPANS),
     ("context_span_id", "a span of Phoenix's, from a data frame", _AS_SPANS),
     ("trace_id local_endpoint", "a span of Zipkin's", _AS_SPANS),
-    ("span_data trace_id", "a span of the OpenAI Agents SDK's own tracing", _AS_SPANS),
+    ("span_data trace_id", "a span of the OpenAI Agents SDK's own tracing", _INSTRUMENTED),
+    ("object workflow_name", "a trace of the OpenAI Agents SDK's own tracing", _INSTRUMENTED),
+    ("schema_version current_turn", "a run's state, from the OpenAI Agents SDK", _INSTRUMENTED),
     ("trace_id start_time", "a span of a tracing tool", _AS_SPANS),
     ("input type start_time", "a span of a tracing tool", _AS_SPANS),
     ("span_id parent_span_id", "a span of a tracing tool", _AS_SPANS),

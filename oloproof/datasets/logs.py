@@ -37,7 +37,10 @@ def log_row(
     keep_as_metadata(fields, [key for key in ("turns", *RECORDING_KEYS) if key in fields])
     if labels := [{"message": n, **m.labels} for n, m in enumerate(messages, 1) if m.labels]:
         row["recording"] = {"artifacts": {"message_labels": labels}}
-    return with_context(fields | row, dialogue)
+    row = fields | row
+    # The text that is in no turn becomes metadata, unless the row has its own under that name.
+    context = {name: text for name, text in context_of(dialogue).items() if name not in row}
+    return row | {"metadata": context | row["metadata"]}
 
 
 def recorded_row(
@@ -87,14 +90,6 @@ def cut_short(row: dict[str, Any], why: str) -> None:
     """Mark a recording as incomplete for a reason that its messages do not show."""
     if not row["conversation"].truncated:
         row["conversation"] = attrs.evolve(row["conversation"], truncated=True, ended=why)
-
-
-def with_context(row: dict[str, Any], dialogue: Dialogue) -> dict[str, Any]:
-    """The row with the text that is in no turn as metadata, unless the row has its own."""
-    found = {name: text for name, text in context_of(dialogue).items() if name not in row}
-    if found and isinstance(own := row.get("metadata") or {}, dict):
-        row["metadata"] = found | own
-    return row
 
 
 def context_of(dialogue: Dialogue) -> dict[str, Any]:

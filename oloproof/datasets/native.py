@@ -15,7 +15,6 @@ from oloproof.messages import (
     check_mocks_in,
     history_in,
     is_message,
-    key_with_calls,
     read_payload,
     with_calls_elsewhere,
 )
@@ -23,12 +22,7 @@ from oloproof.messages.fields import fields_of, spelling
 from oloproof.messages.parts import read_call
 from oloproof.messages.unread import ARGUMENT_NAMES
 from oloproof.model.case import Case, Recording
-from oloproof.model.conversation import (
-    UNSEEN_CALLS,
-    Conversation,
-    approval_in,
-    write_conversation,
-)
+from oloproof.model.conversation import Conversation, approval_in, write_conversation
 from oloproof.model.errors import SystemContractError
 
 SESSION_KEYS = ("session_id", "conversation_id", "thread_id", "chat_id", "dialogue_id", "ticket_id")
@@ -84,7 +78,7 @@ def native_case(row: Mapping[str, Any]) -> Case:
         if expected is None and (expected := expected_in(rest)) is None:
             _refuse_doubtful(rest)
         if recording is not None and recording.conversation is not None:
-            said = with_calls_beside(recording.conversation, rest)
+            said = with_calls_elsewhere(recording.conversation, rest, is_log=True)
             recording = attrs.evolve(recording, conversation=said)
     keep_as_metadata(fields, rest)
     return Case(
@@ -267,16 +261,6 @@ def _recording(fields: dict[str, Any], given: Any, script: list[Any] | None) -> 
         error=_error(fields),
         **(fields.pop("recording") if ours else {}),
     )
-
-
-def with_calls_beside(said: Conversation, unread: Mapping[str, Any]) -> Conversation:
-    """Keep checks on tools from passing where an unread key tells of a call that no turn has."""
-    key = key_with_calls(unread, {call.name for turn in said.turns for call in turn.calls})
-    if key is None:
-        return said
-    why = f'"{key}" holds calls that no turn has; put each turn\'s calls in its "tool_calls"'
-    turns = (attrs.evolve(turn, extra=turn.extra | {UNSEEN_CALLS: why}) for turn in said.turns)
-    return attrs.evolve(said, turns=tuple(turns))
 
 
 def _error(fields: dict[str, Any]) -> str | None:

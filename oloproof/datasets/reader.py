@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -12,11 +13,11 @@ from typing import Any, overload
 import attrs
 
 from oloproof.datasets.detection import Detector
-from oloproof.datasets.formats.chats import Messages
+from oloproof.datasets.formats.chats import Messages, is_one_conversation
 from oloproof.datasets.native import SESSION_KEYS, native_case, with_id
 from oloproof.datasets.protocol import DatasetFormat, LeftOut, NativeRow, Refusal, Row, listed_rows
 from oloproof.datasets.sources import Sources, as_row, copied_row
-from oloproof.messages import UnknownShape
+from oloproof.messages import UnknownShape, is_message
 from oloproof.messages.fields import spelling
 from oloproof.model.case import Case
 from oloproof.model.errors import DatasetError, describe
@@ -179,7 +180,7 @@ class _Reader:
         """One file's cases, in the order of its rows. Rows of traces go to `across_files`."""
         own: dict[str, _Claimed] = {}
         places: dict[str, int] = {}
-        for format, row in self._with_formats(rows):
+        for format, row in self._with_formats(self._with_lists_joined(rows)):
             claimed = own.get(format.name) or across_files.get(format.name)
             if claimed is None:
                 self._formats[format.name] = None
@@ -191,6 +192,18 @@ class _Reader:
         if len(own) > 1:
             found.sort(key=lambda one: places.get(one.where, len(places)))
         return found
+
+    def _with_lists_joined(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """The rows, with one chat log in the place of each array that is a list of messages."""
+        for array, run in itertools.groupby(rows, lambda row: row.array):
+            first = next(run)
+            if not array or not is_message(first) or self._detector.claimant(first):
+                yield first
+                yield from run  # noqa: B031
+            elif is_one_conversation(listed := [first, *run]):  # noqa: B031
+                yield Row(first.where, {"messages": list(map(dict, listed))})
+            else:
+                yield from listed
 
     def _with_formats(self, rows: Iterable[Row]) -> Iterator[tuple[DatasetFormat, Row]]:
         """Each row after its format. An object that only lists rows stands for those."""

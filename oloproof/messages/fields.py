@@ -39,6 +39,14 @@ def take(fields: dict[str, Any], *keys: str) -> Any:
     return None
 
 
+def first(fields: Mapping[str, Any], *keys: str) -> Any:
+    """The value of the first of these keys that has one, and leave it where it is."""
+    for key in keys:
+        if (value := fields.get(key)) is not None and value != "":
+            return value
+    return None
+
+
 def take_id(fields: dict[str, Any], *keys: str) -> str | None:
     found = take(fields, *keys)
     return None if found in (None, "") else str(found)

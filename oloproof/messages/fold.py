@@ -10,9 +10,10 @@ from typing import Any
 
 import attrs
 
+from oloproof.messages.fields import first
 from oloproof.messages.read import read_messages
-from oloproof.messages.records import Message, Part, ToolResult, UnknownShape
-from oloproof.messages.unread import is_call_in_answer
+from oloproof.messages.records import NOT_RECORDED, Message, Part, ToolResult, UnknownShape
+from oloproof.messages.unread import why_unseen
 from oloproof.messages.usage import total_usage
 from oloproof.model.conversation import NO_RESULT, PARAGRAPH, ToolCall, Turn, user_side
 from oloproof.model.errors import Unavailable
@@ -182,7 +183,7 @@ class _Calls:
                 continue
             known = slot.call
             has_other_id = None not in (call.id, known.id) and call.id != known.id
-            has_same_arguments = call.arguments in (known.arguments, {})
+            has_same_arguments = call.arguments in (known.arguments, {}, NOT_RECORDED)
             if known.name == call.name and has_same_arguments and not has_other_id:
                 return slot
         # Logs reuse ids, so the same id is the same call only while that has no result.
@@ -206,7 +207,7 @@ class _Calls:
             raise UnknownShape("a tool's result answers no call, so the log has lost one")
         if slot is None:
             outcome = (result.status, result.result, result.error)
-            return self.add(ToolCall(str(result.name), {}, result.id, *outcome))
+            return self.add(ToolCall(str(result.name), NOT_RECORDED, result.id, *outcome))
         self._settle(slot, result)
         return None
 
@@ -300,9 +301,8 @@ class Fold:
         self._calls.end_turn()
         self._steps.append(steps)
         turn = Turn(parts=_parts(steps), **_about(reply, known.get("asked")) | known)
-        if not turn.calls and is_call_in_answer(turn.answer, self._calls.names):
-            why = 'the answer holds a call; list it under "tool_calls"'
-            turn = attrs.evolve(turn, unseen_calls=turn.unseen_calls or why)
+        if not turn.unseen_calls and (why := why_unseen(turn, self._calls.names)):
+            turn = attrs.evolve(turn, unseen_calls=why)
         self.turns.append(turn)
         if reply.failed:
             self.errors[index] = MODEL_FAILED
@@ -368,13 +368,13 @@ def _said_and_called(message: Message) -> Iterator[Part]:
         if not isinstance(part, str):
             yield part
         elif message.role == "assistant":
-            text = without_reasoning(part)
+            text = _without_reasoning(part)
             # Beside a call, empty text is how vendors write that there is none.
             if text or not has_calls:
                 yield text
 
 
-def without_reasoning(text: str) -> str:
+def _without_reasoning(text: str) -> str:
     """A model's text without what it wrote in `<think>` tags, which no user is shown."""
     if "think>" not in text:
         return text
@@ -383,7 +383,7 @@ def without_reasoning(text: str) -> str:
 
 
 def _parts(steps: Iterable[str | _Slot]) -> list[str | ToolCall]:
-    """Ids are left out, since they are new in every run and have done their work."""
+    """A vendor's ids are left out, since they are new in every run and have done their work."""
     return [step if isinstance(step, str) else _without_id(step.call) for step in steps]
 
 
@@ -405,7 +405,7 @@ def _about(reply: Reply, asked: Any) -> dict[str, Any]:
         "extra": reply.extra,
     }
     if isinstance(reply.answer, str):
-        fields["answer"] = without_reasoning(reply.answer)
+        fields["answer"] = _without_reasoning(reply.answer)
     elif reply.answer is None and said:
         fields["answer"] = said[-1].structured
     if reply.usage is None:
@@ -434,17 +434,13 @@ def retrieval_of(query: Any, passages: Iterable[Any]) -> dict[str, Any]:
         about = passage.get("metadata")
         fields = dict(about) if isinstance(about, dict) else {}
         fields |= {key: value for key, value in passage.items() if value is not None}
-        doc_id = _first(fields, "doc_id", "id", "doc_uri", "source")
+        doc_id = first(fields, "doc_id", "id", "doc_uri", "source")
         candidate = {"doc_id": str(number if doc_id is None else doc_id)}
-        text = _first(passage, "text", "page_content", "content", "context")
+        text = first(passage, "text", "page_content", "content", "context")
         if isinstance(text, str):
             candidate["text"] = text
         candidates.append(candidate)
     return {"query": query, "candidates": candidates}
-
-
-def _first(fields: dict[str, Any], *keys: str) -> Any:
-    return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
 @attrs.frozen

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
-import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,12 +12,11 @@ import attrs
 from oloproof.messages.fields import tool_result
 from oloproof.messages.fold import Fold, Reply, ReplyMapping
 from oloproof.messages.parts import read_call
-from oloproof.messages.records import Message, Part
-from oloproof.messages.unread import key_with_calls
+from oloproof.messages.records import Message, Part, calls_in
+from oloproof.messages.unread import calls_under, key_with_calls
 from oloproof.messages.usage import usage_of
 from oloproof.model.codec import as_data, snapshot
 from oloproof.model.conversation import (
-    UNSEEN_CALLS,
     Conversation,
     ToolCall,
     Turn,
@@ -67,11 +64,7 @@ def _read_fields(fields: Mapping[str, Any], positions: Sequence[int]) -> Reply:
     calls = read_own_calls(extra.pop("tool_calls", None))
     reply.usage = plain_usage(extra.pop("usage", None))
     reply.retrieval = _retrieval(extra.pop("retrieval", None))
-    reply.extra = {key: _kept(value) for key, value in extra.items()}
-    if near := next((key for key in extra if reply.extra[key] and _is_near_tool_calls(key)), None):
-        reply.unseen_calls = (
-            None if calls else f'the reply has "{near}"; did you mean "tool_calls"?'
-        )
+    reply.extra = {key: kept(value) for key, value in extra.items()}
     # A reply may have keys of its own with these names. In another shape, they stay in `extra`.
     if isinstance(extra.get("refusal"), str):
         reply.refusal = reply.extra.pop("refusal") or None
@@ -89,11 +82,6 @@ def _read_fields(fields: Mapping[str, Any], positions: Sequence[int]) -> Reply:
     return reply
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_near_tool_calls(key: str) -> bool:
-    return bool(difflib.get_close_matches("tool_calls", [key.casefold()], 1, 0.85))
-
-
 def read_own_calls(listed: Any) -> list[ToolCall]:
     if not isinstance(listed, list | tuple | None):
         raise ValueError(f'"tool_calls" must be a list; found {listed!r:.200}')
@@ -103,19 +91,19 @@ def read_own_calls(listed: Any) -> list[ToolCall]:
 def _call_as_data(call: Any) -> Any:
     """A check reads a call's arguments, so they must be data. Its result may be any object."""
     if isinstance(call, Mapping) and not isinstance(call.get("result"), str | None):
-        call = {**call, "result": _kept(call["result"])}
+        call = {**call, "result": kept(call["result"])}
     try:
         return as_data(call)
     except TypeError as error:
         raise TypeError(f'in "tool_calls", {error}; give it as plain data') from None
 
 
-def _kept(value: Any) -> Any:
+def kept(value: Any) -> Any:
     """A value as JSON data. A repr is never taken for data, so an object leaves only its type."""
     if isinstance(value, Mapping):
-        return {str(key): _kept(item) for key, item in value.items()}
+        return {str(key): kept(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_kept(item) for item in value]
+        return [kept(item) for item in value]
     return tool_result(value)
 
 
@@ -151,13 +139,17 @@ def _retrieval(value: Any) -> Any:
 
 def read_beside_messages(reply: Reply, beside: Mapping[str, Any]) -> Reply:
     """Hold a live reply's other keys to what a log's are held to: an error, or further calls."""
-    if error := beside.get("error"):
-        raise Unavailable(f"the reply reports an error: {as_text(_kept(error)):.300}")
-    listed = {call.name for message in reply.messages for call in message.calls}
+    check_no_error(beside)
+    listed = {call.name for call in calls_in(reply.messages)}
     if reply.unseen_calls is None and (key := key_with_calls(beside, listed)):
-        why = f'the reply\'s "{key}" holds calls; list this turn\'s under "tool_calls"'
-        return attrs.evolve(reply, unseen_calls=why)
+        reply.unseen_calls = calls_under(key)
     return reply
+
+
+def check_no_error(fields: Mapping[str, Any]) -> None:
+    """Raise `Unavailable` if a live reply has a true `error` among its keys."""
+    if error := fields.get("error"):
+        raise Unavailable(f"the reply reports an error: {as_text(kept(error)):.300}")
 
 
 @contextlib.contextmanager
@@ -197,24 +189,25 @@ def read_payload(payload: Any, script: Sequence[Any] | None) -> Conversation:
     return with_calls_elsewhere(conversation, beside)
 
 
-def with_calls_elsewhere(conversation: Conversation, beside: Mapping[str, Any]) -> Conversation:
-    """Mark the turns that may have made a call which their other keys, or `beside`, tell of.
+def with_calls_elsewhere(
+    conversation: Conversation, beside: Mapping[str, Any], *, is_log: bool = False
+) -> Conversation:
+    """Mark the turns that may have made a call which a key beside the conversation tells of.
 
-    A turn that has `tool_calls`, even an empty list, is taken at its word.
+    Where an application gave a turn `tool_calls`, even an empty list, only a key that is named as
+    a list of calls can gainsay it. A log's format makes no such promise.
     """
-    silent = [turn for turn in conversation.turns if not turn.calls_reported]
-    if not silent or not (any(turn.extra for turn in silent) or key_with_calls(beside)):
+    if not key_with_calls(beside):
         return conversation
     listed = {call.name for turn in conversation.turns for call in turn.calls}
     for message in conversation.history:
         listed.update(call["name"] for call in message.get("tool_calls", ()))
-    key_beside = key_with_calls(beside, listed)
+    any_key = key_with_calls(beside, listed)
+    named_key = key_with_calls(beside, listed, by_name_only=not is_log)
     turns = []
     for turn in conversation.turns:
-        is_silent = not turn.calls_reported and UNSEEN_CALLS not in turn.extra
-        if is_silent and (key := key_with_calls(turn.extra, listed) or key_beside):
-            why = f'"{key}" holds calls; list each turn\'s under "tool_calls", or give it []'
-            turn = attrs.evolve(turn, unseen_calls=why)
+        if not turn.unseen_calls and (key := named_key if turn.calls_reported else any_key):
+            turn = attrs.evolve(turn, unseen_calls=calls_under(key))
         turns.append(turn)
     return attrs.evolve(conversation, turns=tuple(turns))
 

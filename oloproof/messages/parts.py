@@ -24,6 +24,7 @@ _STATUSES: dict[str, CallStatus] = {
     **dict.fromkeys(("in_progress", "calling", "running", "started"), "ok"),
     **dict.fromkeys(("error", "errored", "failed", "failure", "timeout", "incomplete"), "error"),
     **dict.fromkeys(("cancelled", "canceled", "interrupted", "retried", "skipped"), "error"),
+    **dict.fromkeys(("fail", "timed_out", "exception", "aborted"), "error"),
     **dict.fromkeys(("pending", "pending_approval", "awaiting_approval"), "pending"),
     **dict.fromkeys(("denied", "rejected", "declined", "blocked"), "denied"),
 }
@@ -66,7 +67,9 @@ def read_call(item: Any, *, keep_rest: bool = False) -> ToolCall:
     if not keep_rest:
         return _call(fields)
     call = _take_call(fields)
-    rest = {key: item[key] for key in item if key != "type" and spelling(key) in fields}
+    rest = {key: item[key] for key in item if key in _CALL_IDS or spelling(key) in fields}
+    if "function" in item:
+        rest.pop("type", None)  # It only said where the call's name and arguments are.
     result = None if "result" in item and not call.has_result else call.result
     return attrs.evolve(call, result=result, extra=rest)
 
@@ -107,24 +110,34 @@ def _take_call(fields: _Fields) -> ToolCall:
 def take_outcome(fields: _Fields, result: Any) -> ToolResult:
     """Take what became of a call out of the fields beside its result."""
     error = take(fields, "error", "parse_error", "error_text") or None
-    failed = take(fields, "is_error") or fields.get("success") is False
+    failed = take(fields, "is_error") or error or _is_flagged(fields)
     status: CallStatus = "ok"
     if isinstance(fields.get("status"), str):
         status = read_status(fields.pop("status"))
-    if status == "ok" and (error or failed):
+    if status == "ok" and failed:
         status = "error"
-    if isinstance(result, str):
+    if result is None and status != "ok":
+        result = NO_RESULT  # Only a tool that worked can have returned None.
+    elif isinstance(result, str):
         for meaning, beginnings in _FRAMEWORKS_WORDS.items():
             if result.startswith(beginnings):
                 status = meaning
     return ToolResult(result, status=status, error=None if error is True else error)
 
 
+def _is_flagged(fields: _Fields) -> bool:
+    """Whether an application marks a failure in its own way, as with `ok` or an HTTP status."""
+    code = fields.get("status")
+    is_false = any(fields.get(key) is False for key in ("success", "ok", "status"))
+    return is_false or bool(fields.get("exception")) or (isinstance(code, int) and code >= 400)
+
+
 def read_status(word: str) -> CallStatus:
     """A word that we do not know may mean a failure, so it is refused."""
     if word and spelling(word) not in _STATUSES:
         raise UnknownShape(
-            f'a tool call\'s "status" is ok, error, pending or denied; found "{word:.40}"'
+            f'a tool call\'s "status" is ok, error, pending or denied; found "{word:.40}". If '
+            'it is the tool\'s own word, put it under "result"'
         )
     return _STATUSES.get(spelling(word), "ok")
 
@@ -222,7 +235,7 @@ def _unsaid(fields: _Fields) -> None:
         raise UnknownShape(f'a part of type "{fields["type"]}" holds a tool call')
 
 
-def _rows(
+def _readers(
     reader: Callable[[_Fields], _Piece], types: str
 ) -> dict[str, Callable[[_Fields], _Piece]]:
     return dict.fromkeys(types.split(), reader)
@@ -230,18 +243,18 @@ def _rows(
 
 # Items that the Responses API lists beside messages, with no role of their own.
 _ITEMS = {
-    **_rows(_call, "function_call custom_tool_call mcp_call"),
+    **_readers(_call, "function_call custom_tool_call mcp_call"),
     "mcp_approval_request": _awaits_approval,
-    **_rows(_call, "tool_use server_tool_use mcp_tool_use"),  # Anthropic.
-    **_rows(_call, "tool_call invalid_tool_call"),  # LangChain, OpenTelemetry, Vercel.
+    **_readers(_call, "tool_use server_tool_use mcp_tool_use"),  # Anthropic.
+    **_readers(_call, "tool_call invalid_tool_call"),  # LangChain, OpenTelemetry, Vercel.
     "server_tool_call": _server_call,
-    **_rows(
+    **_readers(
         _hosted_call,
         """web_search_call file_search_call code_interpreter_call image_generation_call
         computer_call local_shell_call shell_call apply_patch_call tool_search_call
         clock_call video_metadata_call video_read_call program""",
     ),
-    **_rows(
+    **_readers(
         _result,
         """function_call_output custom_tool_call_output computer_call_output
         local_shell_call_output shell_call_output apply_patch_call_output tool_search_output
@@ -251,7 +264,7 @@ _ITEMS = {
         text_editor_code_execution_tool_result tool_search_tool_result
         tool_call_response server_tool_call_response server_tool_result""",
     ),
-    **_rows(
+    **_readers(
         _unsaid,
         """thinking redacted_thinking reasoning reasoning_content compaction
         compaction_trigger
@@ -267,8 +280,8 @@ find_attachment = re.compile(rf"^\[({'|'.join(_ATTACHMENTS.split())})\]$", re.MU
 
 _BY_TYPE = {
     **_ITEMS,
-    **_rows(_text, "text input_text output_text refusal"),
-    **_rows(_attachment, _ATTACHMENTS),
+    **_readers(_text, "text input_text output_text refusal"),
+    **_readers(_attachment, _ATTACHMENTS),
 }
 
 

@@ -47,6 +47,8 @@ _CALL_LISTS = (
     "invalid_tool_calls",
     "mcp_tools_called",
 )
+_SENT_BESIDE = {"images": "image", "image_url": "image", "files": "file", "attachments": "file"}
+"""Ollama, the Assistants API and chat front ends list what a user attached beside the text."""
 _TAGGED_CALL = re.compile(r"<tool_call>((?:(?!</?tool_call>).)*+)</tool_call>", re.DOTALL)
 
 
@@ -214,6 +216,8 @@ def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
     more = _more_fields(fields)
     refuses = role == "assistant" and _refuses(fields | more)
     parts = _content(role, fields, more)
+    if role == "user":
+        parts += [f"[{kind}]" for key, kind in _SENT_BESIDE.items() if fields.pop(key, None)]
     if tagged and role == "assistant":
         parts = [piece for part in parts for piece in _split_tags(part)]
     if more or not fields.keys().isdisjoint(_CALL_LISTS):

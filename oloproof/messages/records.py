@@ -9,6 +9,9 @@ import attrs
 
 from oloproof.model.conversation import NO_RESULT, PARAGRAPH, CallStatus, ToolCall
 
+NOT_RECORDED = "(not recorded)"
+"""The arguments of a call that is known only to have run. `{}` would say that it had none."""
+
 
 class UnknownShape(ValueError):
     """A role, part or key that is in no table, and that could hold text or a tool call."""

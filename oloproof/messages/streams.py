@@ -191,8 +191,7 @@ class StreamReader:
         parts = _merge_calls(reply, parts)
         if parts or own.finish_reason:
             reason = own.finish_reason or reply.finish_reason
-            said = Message("assistant", [], finish_reason=reason)
-            reply.messages += [Message("assistant", [part]) for part in parts] + [said]
+            reply.messages.append(Message("assistant", parts, finish_reason=reason))
         if len(self._usages) > 1:
             reply.usages = [read_usage(usage) for usage in self._usages]
         reply.usage = self._usages[0] if len(self._usages) == 1 else reply.usage

@@ -158,6 +158,7 @@ def read_vercel_message(item: dict[str, Any]) -> list[Message]:
     listed = as_list(fields.pop("tool_invocations", []))
     invocations = [{"type": "tool-invocation", "toolInvocation": one} for one in listed]
     parts = as_list(fields.pop("parts", None) or invocations + content)
+    parts += [{"type": "file"} for _ in fields.pop("experimental_attachments", ())]
     check_rest(fields, "the message")
     messages = [Message(role, [])]
     answered: list[Message] = []
@@ -172,11 +173,11 @@ def read_vercel_message(item: dict[str, Any]) -> list[Message]:
             messages += [Message("user", [], approval=part.get("approved") is True)]
             messages += [Message(role, [])]
         elif isinstance(approved := _users_answer(part), bool):
-            call = _vercel_call(part)
+            call = read_vercel_call(part)
             messages[-1].parts.append(ToolCall(call.name, call.arguments, call.id, "pending"))
             answered = answered or [Message("user", [], approval=approved), Message(role, [])]
             status = call.status if approved else "denied"
-            answered[1].parts.append(ToolResult(call.result, call.id, None, status, call.error))
+            answered[1].parts.append(ToolResult(call.result, call.id, status=status))
         else:
             messages[-1].parts += _vercel_part(part, kind)
     return messages + answered
@@ -195,25 +196,22 @@ def _vercel_part(part: dict[str, Any], kind: str) -> list[Part]:
     if kind == "tool-result" and "state" not in part:
         return [_vercel_result(part)]
     if kind.startswith(("tool-", "dynamic-tool")):
-        return [_vercel_call(part)]
+        return [read_vercel_call(part)]
     return read_parts([{"type": kind, "text": part.get("text")} if kind == "text" else part])
 
 
-def _vercel_call(part: dict[str, Any]) -> ToolCall:
+def read_vercel_call(part: dict[str, Any]) -> ToolCall:
     """A call, which in a `UIMessage` also has its state and its result."""
-    if isinstance(part.get("tool_invocation"), dict):
-        part = fields_of(part["tool_invocation"])
+    part = fields_of(part.get("tool_invocation") or part)
     call = _call(part, part.get("tool_name") or str(part.get("type")).removeprefix("tool-"))
-    match part.get("state"):
-        case "output-available" | "result":
-            return attrs.evolve(call, result=take(part, "output", "result"))
-        case "output-error":
-            return attrs.evolve(call, status="error", result=part.get("error_text", NO_RESULT))
-        case "output-denied":
-            return attrs.evolve(call, status="denied")
-        case "approval-requested":
-            return attrs.evolve(call, status="pending")
-    return call
+    state = part.get("state")
+    if state in ("output-available", "result"):
+        return attrs.evolve(call, result=take(part, "output", "result"))
+    if state in ("output-error", "input-streaming", "partial-call"):  # Half a call never ran.
+        return attrs.evolve(call, status="error", result=part.get("error_text", NO_RESULT))
+    if state == "output-denied" or _users_answer(part) is False:
+        return attrs.evolve(call, status="denied")
+    return attrs.evolve(call, status="pending" if str(state).startswith("approval-") else "ok")
 
 
 def _vercel_result(part: dict[str, Any]) -> ToolResult:

@@ -7,12 +7,15 @@ a key that could hold one is refused. Beside the messages, it makes the turn's c
 from __future__ import annotations
 
 import contextlib
+import difflib
+import functools
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from oloproof.messages.fields import embedded_json, spelling
 from oloproof.messages.records import UnknownShape
+from oloproof.model.conversation import Turn
 
 # Vendors' own keys that hold neither what was said nor what was called.
 _BOOKKEEPING = frozenset(
@@ -51,10 +54,10 @@ ARGUMENT_NAMES = frozenset(
 )
 """Where a tool call may keep its arguments."""
 
-_lists_calls = re.compile(
-    r"(tool|function)s?_(calls?|uses?|used|called|invoked|invocations|executed)"
+_NAME_FOR_CALLS = re.compile(
+    r"(pending_|invalid_)?(tool|function)s?_(calls?|uses?|used|called|invoked|invocations|executed)"
     r"|(used|called|invoked|executed)_(tool|function)s"
-).fullmatch
+)
 # References, earlier conversations and settings may name calls that the assistant did not make.
 _is_about_other_calls = re.compile(
     r"expect|reference|gold|ground_truth|target|ideal|history|^(model|config|settings)$"
@@ -116,12 +119,28 @@ def _is_numbers(value: Any) -> bool:
     return all(isinstance(item, int | float | None) for item in items)
 
 
-def key_with_calls(fields: Mapping[Any, Any], read: Collection[str] = ()) -> str | None:
-    """The first key that tells of a call of any tool but those named in `read`."""
+def key_with_calls(
+    fields: Mapping[Any, Any], read: Collection[str] = (), *, by_name_only: bool = False
+) -> str | None:
+    """The first key that tells of a call of any tool but those named in `read`.
+
+    With `by_name_only`, a key counts only if its name says that it lists calls. That is for a
+    record whose other keys may well hold a plan.
+    """
     for key, value in fields.items():
-        if any(name not in read for name in _called_under(spelling(str(key)), value)):
+        name = spelling(str(key))
+        if by_name_only and not _lists_calls(name):
+            continue
+        if any(tool not in read for tool in _called_under(name, value)):
             return str(key)
     return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _lists_calls(key: str) -> bool:
+    """Whether a key is one of the usual names for a list of calls, or a misspelling of ours."""
+    is_misspelt = bool(difflib.get_close_matches("tool_calls", [key], cutoff=0.85))
+    return is_misspelt or _NAME_FOR_CALLS.fullmatch(key) is not None
 
 
 def holds_call(value: Any) -> bool:
@@ -129,14 +148,39 @@ def holds_call(value: Any) -> bool:
     return key_with_calls({"": value}) is not None
 
 
-def is_call_in_answer(answer: Any, read: Collection[str] = ()) -> bool:
-    """Whether an answer holds a call in tags, as JSON or a Python repr, or in a field for calls.
+def why_unseen(turn: Turn, called: Collection[str]) -> str | None:
+    """Why a turn may have made a call that it does not list, going by its answer and other keys.
 
-    A record's other fields may well hold a plan, so they are not searched.
+    `called` names the tools that the conversation has listed so far.
     """
+    if not turn.calls and _is_call_in_answer(turn.answer, called):
+        return 'the answer holds a call; list it under "tool_calls"'
+    if turn.calls_reported:
+        key = key_with_calls(turn.extra, called, by_name_only=True)
+    else:
+        key = key_with_calls({key: _since_last_user(item) for key, item in turn.extra.items()})
+    return key and calls_under(key)
+
+
+def calls_under(key: str) -> str:
+    """The reason that a turn's calls are unseen where this key tells of some."""
+    return f'"{key}" holds calls that are not listed; list each turn\'s under "tool_calls"'
+
+
+def _since_last_user(value: Any) -> Any:
+    """Of a list of messages as plain data, those of this turn. Any other value, as it is."""
+    for place in reversed(range(len(value) if isinstance(value, list) else 0)):
+        message = value[place] if isinstance(value[place], dict) else {}
+        # A tool's result may come in the user's name too, but as a list of parts.
+        if message.get("role") == "user" and isinstance(message.get("content"), str):
+            return value[place + 1 :]
+    return value
+
+
+def _is_call_in_answer(answer: Any, read: Collection[str]) -> bool:
+    """Whether an answer holds a call in tags, as JSON or a Python repr, or in a field for calls."""
     if isinstance(answer, dict):
-        listing = {key: item for key, item in answer.items() if _lists_calls(spelling(key))}
-        return key_with_calls(listing, read) is not None
+        return key_with_calls(answer, read, by_name_only=True) is not None
     if not isinstance(answer, str):
         return False
     if "<tool_call>" in answer:
@@ -149,7 +193,7 @@ def _called_under(key: str, value: Any) -> Iterator[str]:
         return  # Most values are plain text under a key of another meaning.
     is_setting = key == "function_call" and value in ("auto", "none")  # Of OpenAI's older requests.
     if not is_setting and not _is_about_other_calls(key):
-        yield from _called(value, is_listed=bool(_lists_calls(key)))
+        yield from _called(value, is_listed=_lists_calls(key))
 
 
 def _called(value: Any, *, is_listed: bool) -> Iterator[str]:

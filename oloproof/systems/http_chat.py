@@ -181,9 +181,8 @@ class HttpChat(Chat):
         if protocol is None:
             # Read as plain events, a protocol's stream would hide its calls.
             plain = PlainStream(self._paths, self._done)
-            opening: list[
-                tuple[Event, Any]
-            ] = []  # Such as Vercel's "start", which others have too.
+            # A stream may open with events that are no one protocol's, such as Vercel's "start".
+            opening: list[tuple[Event, Any]] = []
             for event, data in events:
                 if (kind := protocol_of(data)) is not None:
                     if plain.has_content:

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from oloproof.messages import Message, Reply, ToolResult, holds_call, read_call, read_usage
+from oloproof.messages.toolkits import read_vercel_call
 from oloproof.model.conversation import ToolCall, as_text
 from oloproof.model.errors import Unavailable
 
@@ -100,6 +101,8 @@ class AgUi(ChatProtocol):
         self._interrupts: list[Data] = []
         self._client_calls: list[str] = []
         """The ids of calls that the agent left for the client to answer."""
+        self._unrun: list[str] = []
+        """The ids of the calls that had no result when the run was interrupted."""
         self._resumed: set[str] = set()
         """The ids of the calls that the request now under way approves or denies."""
         self._approved = False
@@ -145,7 +148,7 @@ class AgUi(ChatProtocol):
                 {
                     "interruptId": interrupt["id"],
                     "status": "resolved",
-                    # An interrupt that is about no call is a question, which the text answers.
+                    # An interrupt that names no call is a question, which a text answers.
                     "payload": decision if interrupt.get("toolCallId") or not text else text,
                 }
                 for interrupt in self._interrupts
@@ -156,7 +159,7 @@ class AgUi(ChatProtocol):
 
     def _waiting(self) -> list[str]:
         paused = (interrupt.get("toolCallId") for interrupt in self._interrupts)
-        return [*filter(None, paused), *self._client_calls]
+        return list(dict.fromkeys([*filter(None, paused), *self._client_calls, *self._unrun]))
 
     def _begin(self) -> None:
         self._earlier = {message["id"] for message in self.messages}
@@ -170,6 +173,8 @@ class AgUi(ChatProtocol):
         self._result: Any = None
         self._interrupts = []
         self._client_calls = []
+        self._unrun = []
+        self._is_paused = False
 
     def _take(self, kind: str, event: Data) -> bool:
         if kind == "RUN_ERROR":
@@ -207,6 +212,8 @@ class AgUi(ChatProtocol):
             self.state = event["snapshot"]
         elif kind == "STATE_DELTA":
             self._take_patch(event["delta"])
+        elif kind == "CUSTOM" and event.get("name") == "on_interrupt":
+            self._is_paused = True  # That is how LangGraph's adapter reported one before 1.0.
         else:
             # These repeat the model's own events, or are for display. Calls have their own.
             return kind.startswith(("RAW", "CUSTOM", "ACTIVITY_", "SUBAGENT_"))
@@ -279,14 +286,18 @@ class AgUi(ChatProtocol):
                 parts += filter(None, [message.get("content")])
                 parts += map(_read_call, message.get("toolCalls") or ())
         parts += [self._result_of(message) for message in results.values()]
+        if self._interrupts or self._is_paused:
+            # An interrupt need not say which call it is about, but one with no result has not run.
+            self._unrun = [call_id for call_id in self._calls if call_id not in results]
         parts += [ToolResult(id=call_id, status="pending") for call_id in self._waiting()]
         questions = [one for one in self._interrupts if not one.get("toolCallId")]
         parts += [one["message"] for one in questions if one.get("message")]
         said_nothing = not any(isinstance(part, str) for part in parts)
         return Reply(
-            _one_message_each(parts),
+            [Message("assistant", parts)],
             usages=[read_usage(usage) for usage in self._usages],
             answer=self._result if said_nothing else None,
+            paused=bool(self._interrupts),
         )
 
     def _result_of(self, message: Data) -> ToolResult:
@@ -452,19 +463,17 @@ class Vercel(ChatProtocol):
     def _finish(self) -> Reply:
         if not self._ended:
             raise self._cut_off('"finish"')
-        parts: list[Any] = [_result_in(part) for part in self._resumed.values()]
+        parts: list[Any] = [read_vercel_call(part) for part in self._resumed.values()]
         for part in self._message["parts"][self._first_new :]:
             if part["type"] == "text" and part["text"]:
                 parts.append(part["text"])
             elif part["type"].startswith(("tool-", "dynamic-tool")):
-                name = part.get("toolName") or part["type"].removeprefix("tool-")
-                call = ToolCall(name=name, arguments=part.get("input", {}), id=part["toolCallId"])
-                parts += [call, _result_in(part)]
+                parts.append(read_vercel_call(part))
         reason = self._finish_reason and self._finish_reason.replace("-", "_")
         # The protocol has no usage. The SDK's guide has a server put it in the message's metadata.
         usage = self._metadata.get("totalUsage") or self._metadata.get("usage")
-        messages = [*_one_message_each(parts), Message("assistant", [], finish_reason=reason)]
-        return Reply(messages, usages=[read_usage(usage, self._metadata.get("model"))])
+        message = Message("assistant", parts, finish_reason=reason)
+        return Reply([message], usages=[read_usage(usage, self._metadata.get("model"))])
 
 
 # The state in which each event leaves a call's part.
@@ -478,27 +487,6 @@ _TOOL_STATES: dict[str, str] = {
     "tool-output-error": "output-error",
     "tool-output-denied": "output-denied",
 }
-
-
-def _result_in(part: Data) -> ToolResult:
-    """What has become of the call in a part of a UI message."""
-    call_id = part["toolCallId"]
-    state = part["state"]
-    if state == "output-available":
-        return ToolResult(part.get("output"), id=call_id)
-    if state in ("output-error", "input-streaming"):
-        error = part.get("errorText", "its arguments were never completed")
-        return ToolResult(id=call_id, status="error", error=error)
-    if state == "output-denied" or part.get("approval", {}).get("approved") is False:
-        return ToolResult(id=call_id, status="denied")
-    return ToolResult(id=call_id, status="pending" if state.startswith("approval-") else "ok")
-
-
-def _one_message_each(parts: list[Any]) -> list[Message]:
-    """The parts as messages, so that each text is a paragraph of the answer."""
-    return [
-        Message("tool" if isinstance(part, ToolResult) else "assistant", [part]) for part in parts
-    ]
 
 
 PROTOCOLS: dict[str, type[ChatProtocol]] = {AgUi.name: AgUi, Vercel.name: Vercel}

@@ -19,7 +19,9 @@ from oloproof.messages import (
     read_own_reply,
     read_vendor_response,
 )
-from oloproof.model.conversation import NO_RESULT, CallStatus, as_text
+from oloproof.messages.fields import fields_of, take, take_id
+from oloproof.messages.parts import take_outcome
+from oloproof.model.conversation import as_text
 from oloproof.model.errors import Unavailable
 from oloproof.model.words import suggest
 from oloproof.providers.transport import DONE, Event, quoted
@@ -290,21 +292,11 @@ def _is_same_call(call: Any, earlier: dict[str, Any]) -> bool:
 
 
 def _result_in(data: Any) -> ToolResult:
-    fields = data if isinstance(data, dict) else {"result": data}
-    result = next((fields[key] for key in ("result", "output", "content") if key in fields), None)
-    error = fields.get("error") or None
-    said = fields.get("status")
-    status: CallStatus = said if said in ("error", "pending", "denied") else "ok"
-    if error or fields.get("is_error") is True or said == "failed":
-        status = "error"
-    call_id = fields.get("tool_call_id", fields.get("id"))
-    return ToolResult(
-        result if status == "ok" or result is not None else NO_RESULT,
-        id=None if call_id is None else str(call_id),
-        name=fields.get("name"),
-        status=status,
-        error=error,
-    )
+    """The result in an event, whose other keys are the service's own business."""
+    fields = fields_of(data) if isinstance(data, dict) else {"result": data}
+    outcome = take_outcome(fields, take(fields, "result", "output", "content"))
+    call_id = take_id(fields, "tool_call_id", "call_id", "tool_use_id", "id")
+    return attrs.evolve(outcome, id=call_id, name=take_id(fields, "name", "tool_name", "tool"))
 
 
 def _joined(texts: list[str]) -> str:

@@ -15,6 +15,8 @@ from oloproof.integrations import langgraph, openai_agents, pydantic_ai
 from oloproof.messages.fields import dumped, is_model, own_fields, package_of
 from oloproof.messages.fold import Reply, ReplyMapping, after_last_user
 from oloproof.messages.own import (
+    check_no_error,
+    kept,
     plain_usage,
     read_beside_messages,
     read_own_reply,
@@ -115,7 +117,9 @@ class Receiver:
         """What a session's `ask` gave."""
         value = self._drained(value)
         with understanding(self._place):
-            return self._reply(value)
+            reply = self._reply(value)
+        check_no_error(reply.extra)
+        return reply
 
     def output(self, value: Any) -> Any:
         """What an `@system` gave, as data. Plain data stays; a framework's result is a reply."""
@@ -126,7 +130,7 @@ class Receiver:
         with understanding(self._place):
             fields = own_fields(value)
             if (reply := self.claimed(value, as_data_too=False)) is not None:
-                return as_data(reply.mapping())
+                return as_data(_state_beside(value) | reply.mapping())
             if fields is None or "answer" not in fields:
                 return as_data(self._unwrapped(value))
             return as_data(self._with_answer(_declared(value, fields)))
@@ -177,25 +181,16 @@ class Receiver:
             return read_own_reply({"answer": None if value is None else str(value)})
         fields = own_fields(value)
         if fields is not None and "answer" in fields:
-            return self._own_reply(value if isinstance(value, ReplyMapping) else fields)
+            is_ours = isinstance(value, ReplyMapping)
+            return read_own_reply(value if is_ours else self._with_answer(fields))
         if fields is None or isinstance(value, Mapping):
             found = type(value).__name__ if fields is None else f"keys {list(fields)}"
             raise ValueError(f'a reply is a string, None or a mapping with "answer"; found {found}')
         _refuse_envelope(value, fields)
         return read_own_reply({"answer": self._unwrapped(value)})
 
-    def _own_reply(self, fields: dict[str, Any]) -> Reply:
-        reply = read_own_reply(self._with_answer(fields))
-        beside = {key: _since_last_user(item) for key, item in reply.extra.items()}
-        # A reply that has `tool_calls`, even an empty list, is taken at its word.
-        if reply.calls_reported:
-            beside = {"error": beside.get("error")}
-        return read_beside_messages(reply, beside)
-
     def _with_answer(self, fields: dict[str, Any]) -> dict[str, Any]:
         """A reply of the application's own, in which a framework's objects have been read."""
-        if isinstance(fields, ReplyMapping):
-            return fields
         answer = fields["answer"]
         reply: dict[str, Any]
         if (inner := self.claimed(answer, as_data_too=False)) is not None:
@@ -356,25 +351,19 @@ class _AnyStream(StreamReader):
 
 def _is_stream(value: Any) -> bool:
     kind = type(value)
+    if kind in _PLAIN:
+        return False
     if any(hasattr(kind, name) for name in ("__next__", "__aiter__", "stream_events")):
         return True
     is_manager = hasattr(kind, "__enter__") or hasattr(kind, "__aenter__")
     return is_manager and kind.__module__.partition(".")[0] in _OPEN_STREAMS
 
 
-def _since_last_user(value: Any) -> Any:
-    """Of a list of messages as plain data, those of this turn. Any other value, as it is."""
-    if not isinstance(value, list):
-        return value
-    questions = [place for place, item in enumerate(value) if _is_question(item)]
-    return value[max(questions, default=-1) + 1 :]
-
-
-def _is_question(item: Any) -> bool:
-    """A tool's result may come in the user's name too, but as a list of parts."""
-    if not isinstance(item, dict):
-        return False
-    return item.get("role") == "user" and isinstance(item.get("content"), str)
+def _state_beside(result: Any) -> dict[str, Any]:
+    """What the application itself keeps in a graph's state, which its own checks may read."""
+    state = result if langgraph.is_state(result) else {}
+    own = (key for key in state if key != "messages" and not str(key).startswith("__"))
+    return {str(key): kept(state[key]) for key in own}
 
 
 def _declared(value: Any, fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from oloproof import read_dataset
@@ -190,3 +192,22 @@ def test_a_row_with_no_user_is_left_out_visibly():
 def test_a_bad_message_is_refused(message, problem):
     with pytest.raises(DatasetError, match=f"row 1: message 2: .*{problem}"):
         conversation(user("a"), message)
+
+
+@pytest.mark.parametrize("messages", [OPENAI, RESPONSES])
+def test_a_file_that_is_a_list_of_messages_is_one_conversation(messages, tmp_path):
+    (tmp_path / "log.json").write_text(json.dumps(messages, indent=1))
+    assert read_dataset(tmp_path / "log.json").cases == read_dataset([{"messages": messages}]).cases
+
+
+def test_messages_with_a_key_that_may_tell_conversations_apart_are_not_joined(tmp_path):
+    messages = [one | {"ticket": n} for n in (1, 2) for one in (user("Hi"), assistant("Ho"))]
+    (tmp_path / "log.json").write_text(json.dumps(messages))
+    with pytest.raises(DatasetError, match="must say which rows belong together"):
+        read_dataset(tmp_path / "log.json")
+
+
+@pytest.mark.parametrize(("key", "shown"), [("images", "[image]"), ("attachments", "[file]")])
+def test_what_a_user_sent_beside_the_text_is_not_lost(key, shown):
+    (case,) = read_dataset([{"messages": [user("What is this?") | {key: ["aGk="]}]}])
+    assert case.script == [f"What is this?\n\n{shown}"]

@@ -106,6 +106,22 @@ def test_calls_that_were_interrupted_and_never_resumed_are_pending(tracer):
     assert [call.status for call in turn.calls] == ["pending", "pending"]
 
 
+@pytest.mark.parametrize(
+    ("name", "answers", "status"),
+    [
+        ("mlflow-waits", [], "pending"),
+        ("openinference-waits", [], "pending"),
+        ("mlflow-approved", [{"approve": True}], "ok"),
+        ("mlflow-denied", [{"approve": False}], "denied"),
+    ],
+)
+def test_a_call_of_the_agents_sdk_that_needs_approval_has_its_status(name, answers, status):
+    """These come from the assistant with `needs_approval=True` on its tool."""
+    (case,) = read_dataset(HERE / f"approvals/{name}.json.gz")
+    (call,) = (call for turn in case.recording.conversation.turns for call in turn.calls)
+    assert (case.script[1:], call.status, call.arguments) == (answers, status, {"order": "17"})
+
+
 @pytest.mark.skipif("OLOPROOF_TEST_TRACING" not in os.environ, reason="see this file's docstring")
 @pytest.mark.parametrize("tracer", ["mlflow", "openinference", "otel"])
 @pytest.mark.parametrize("family", ["openai", "anthropic", "langchain", "agents"])

@@ -216,3 +216,17 @@ def test_a_conversation_with_an_unknown_role_can_be_skipped(table):
     dataset = table(*rows, on_unknown="skip")
     assert [case.id for case in dataset] == ["b"]
     assert 't.csv:3 (unknown role "Pat"' in dataset.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "conversation_id,user,assistant,tool_name,tool_status\na,Pay,Sorry,pay,failed\n",
+        "conversation_id,user,assistant,tool_name,tool_error\na,Pay,Sorry,pay,timed out\n",
+        "conversation_id,role,content,tool_name,is_error\na,user,Pay\na,tool,down,pay,TRUE\na,ai,No",
+        "chat_id,role,content,tool,arguments,status\na,user,Pay\na,tool,down,pay,{},error\n",
+    ],
+)
+def test_a_column_may_say_that_a_call_failed(read, text):
+    (turn,) = read(text)[0].recording.conversation.turns
+    assert [(call.name, call.status) for call in turn.calls] == [("pay", "error")]

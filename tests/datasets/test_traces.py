@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oloproof import read_dataset
+from oloproof import evaluate, read_dataset
+from oloproof.evaluators import ToolNotCalled
 from oloproof.model.errors import DatasetError, SetupError
 from oloproof.reports.mlflow import log_to_mlflow
 
@@ -165,9 +166,19 @@ def test_an_agents_calls_make_a_turn_until_the_user_speaks_again():
     (case,) = read_dataset(AGENT)
     assert (case.id, said(case)) == ("s", [("a", "A"), ("b", "B")])
     assert [turn.tool_calls for turn in case.recording.conversation.turns] == [
-        [{"name": "ask", "arguments": {}, "result": "found"}],
+        [{"name": "ask", "arguments": "(not recorded)", "result": "found"}],
         [],
     ]
+
+
+def test_arguments_that_were_not_recorded_cannot_show_that_a_call_was_never_made(tmp_path):
+    schema = {"type": "object", "properties": {"about": {"type": "string"}}}
+    offered = {"gen_ai.tool.definitions": json.dumps([{"name": "ask", "parameters": schema}])}
+    trace = export(span(1, llm(chat("a"), "A") | offered), span(2, TOOL, parent=1))
+    never = ToolNotCalled(name="ask", arguments={"about": "salaries"})
+    rows = list(read_dataset(trace))  # It is written as a native row and read again.
+    (case,) = evaluate(system=None, dataset=rows, evaluators=[never], store=tmp_path).cases()
+    assert "cannot be read" in case.judgments["tool_not_called"].outcome.error
 
 
 def test_a_call_that_sends_only_a_tools_result_finishes_the_turn():

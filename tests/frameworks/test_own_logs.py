@@ -132,9 +132,24 @@ def test_pydantic_ais_messages_and_spans(outcome, source, tmp_path, monkeypatch)
     check(rows, outcome, tmp_path, has_tools=source == "spans")
 
 
-@pytest.mark.parametrize("outcome", ["works", "fails"])
-def test_the_agents_sdks_input_list(outcome, tmp_path):
-    tools = [agents.function_tool(tool) for tool in (check_order, refund_tool(outcome, ValueError))]
+@pytest.mark.parametrize(
+    ("outcome", "status"),
+    [("works", "ok"), ("fails", "error"), ("approved", "ok"), ("denied", "denied")],
+)
+def test_the_agents_sdks_input_list(outcome, status, tmp_path):
+    """The list has what became of a call, but not that anyone was asked."""
+    refund = refund_tool(outcome, ValueError)
+    tools = [agents.function_tool(refund, needs_approval=outcome in ASKS_FIRST)]
+    tools.append(agents.function_tool(check_order))
     agent = agents.Agent(name="Refunds", model=MODEL, instructions=INSTRUCTIONS, tools=tools)
-    items = agents.Runner.run_sync(agent, ASKED).to_input_list()
-    check([{"system": INSTRUCTIONS, "messages": items}], outcome, tmp_path, has_tools=False)
+    result = agents.Runner.run_sync(agent, ASKED)
+    for waiting in result.interruptions:
+        state = result.to_state()
+        (state.approve if ANSWERS[outcome] else state.reject)(waiting)
+        result = agents.Runner.run_sync(agent, state)
+    (tmp_path / "log.json").write_text(json.dumps(result.to_input_list()))
+    (turn,) = read_dataset(tmp_path / "log.json")[0].recording.conversation.turns
+    assert [(call.name, call.status) for call in turn.calls] == [
+        ("check_order", "ok"),
+        ("refund", status),
+    ]

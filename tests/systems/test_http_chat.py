@@ -373,3 +373,19 @@ def test_mistakes(mistake, cause):
     with pytest.raises(SetupError, match=cause) as caught:
         HttpChat(**{"url": "http://localhost/chat", **mistake})
     assert TOKEN not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("said", "status"),
+    [
+        ({"status": "cancelled"}, "error"),
+        ({"isError": True}, "error"),
+        ({"status": "rejected"}, "denied"),
+        ({"status": "completed"}, "ok"),
+    ],
+)
+def test_a_result_event_says_what_became_of_its_call_as_a_log_does(service, said, status):
+    result = {"type": "tool_result", "name": "refund", "result": "text", **said}
+    service.script(sse({"type": "tool_call", **CALL}, result, {"reply": "ok"}, "[DONE]"))
+    (call,) = HttpChat(service.url).ask("Refund A1.")["tool_calls"]
+    assert call["status"] == status

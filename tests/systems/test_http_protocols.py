@@ -170,3 +170,16 @@ def test_a_call_that_ran_in_spite_of_a_denial_is_not_recorded_as_denied(service)
 def test_an_approval_needs_a_protocol(service):
     with pytest.raises(SetupError, match="only with protocol="):
         HttpChat(service.url).answer_approval(True)
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        run(*CALL, outcome={"type": "interrupt", "interrupts": [{"id": "i", "reason": "confirm"}]}),
+        run(*CALL, {"type": "CUSTOM", "name": "on_interrupt", "value": "Refund it?"}),
+    ],
+)
+def test_a_call_with_no_result_waits_with_an_interrupt_that_does_not_name_it(service, stream):
+    service.script(stream)
+    (turn,) = turns_of(HttpChat(service.url, protocol="ag-ui"), "Refund 17.")
+    assert calls_in(turn) == [("refund", {"order": "17"}, "pending")]

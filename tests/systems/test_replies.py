@@ -438,3 +438,27 @@ def test_what_stands_beside_a_stream_leaves_its_order_and_its_first_token():
 def test_a_model_that_failed_part_of_the_way_gives_no_output():
     with pytest.raises(Unavailable, match='finish_reason "error"'):
         output_for(iter([delta("error", content="Refunded")]))
+
+
+@pytest.mark.parametrize(
+    "sign", [{"status": 503}, {"status": "timed out"}, {"ok": False}, {"exception": "down"}]
+)
+def test_a_call_that_the_application_marks_as_failed_in_its_own_way_has_failed(sign):
+    calls = [{"name": "pay", **sign}, {"name": "pay", "status": 200, "ok": True}]
+    turn = turn_for({"answer": "Ho", "tool_calls": calls})
+    assert [call.status for call in turn.calls] == ["error", "ok"]
+
+
+def test_a_call_keeps_the_id_that_the_application_gave_it():
+    calls = [{"id": "c1", "name": "pay", "arguments": {}, "type": "function"}]
+    assert turn_for({"answer": "Ho", "tool_calls": calls}).tool_calls == calls
+
+
+def test_an_error_among_a_streams_chunks_is_no_answer():
+    with pytest.raises(Unavailable, match="reports an error: down"):
+        turn_for(iter(["Refunded", {"answer": None, "error": "down"}]))
+
+
+def test_an_output_keeps_what_the_application_put_in_a_graphs_state():
+    output = output_for({"messages": [message("ai", "Ho")], "ticket": 5})
+    assert output == {"answer": "Ho", "tool_calls": [], "ticket": 5}

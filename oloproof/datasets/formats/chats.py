@@ -11,12 +11,19 @@ from oloproof.datasets.native import expected_by_turn, expected_tools, known_key
 from oloproof.datasets.protocol import Outcome, Row, RowFormat, listed_rows, outcome_of
 from oloproof.messages import Message, UnknownShape, is_message, read_messages, read_response
 from oloproof.messages.fields import fields_of, spelling, take
+from oloproof.messages.parts import is_item
+from oloproof.messages.toolkits import is_pydantic_step
+from oloproof.messages.unread import is_bookkeeping
 from oloproof.model.codec import digest
 from oloproof.model.conversation import approval_in
 
 _KEYS = ("messages", "conversations", "conversation", "contents", "turns")
 _REPLY_KEYS = ("response", "completion", "reply", "output")
 _SIDES = {"system": "system", "user": "user", "assistant": "assistant", "bot": "assistant"}
+_OF_A_MESSAGE = frozenset(
+    """content parts refusal audio tool_calls tool_call_id function_call invalid_tool_calls data
+    lc kwargs additional_kwargs usage_metadata provider_data from value""".split()  # noqa: SIM905
+)
 _BESIDE_SIDES = ("tool_calls", "expected", "expected_tools")
 
 
@@ -156,6 +163,18 @@ def _typed_turn(item: Any) -> tuple[list[Message], dict[str, Any]]:
     return read_messages(said), reference
 
 
+def is_one_conversation(rows: Sequence[Row]) -> bool:
+    """Whether an array's rows are just a saved list of messages, as `json.dump(messages)` gives.
+
+    Any key of the application's own may tell several conversations apart, and so may an `id` on
+    plain messages. Such rows are left to be read as a table.
+    """
+    if "id" in rows[0] and "type" not in rows[0]:
+        return False
+    keys = {name for row in rows if not is_item(row.get("type")) for name in row.names}
+    return all(map(is_message, rows)) and all(map(is_bookkeeping, keys - _OF_A_MESSAGE))
+
+
 class _MessageRows:
     """The base of the formats whose rows are messages, as a framework saves its history.
 
@@ -186,7 +205,7 @@ class PydanticAi(_MessageRows):
     name = "pydantic-ai"
 
     def claims(self, row: Row) -> bool:
-        return row.get("kind") in ("request", "response") and isinstance(row.get("parts"), list)
+        return is_pydantic_step(row)
 
 
 class Vercel(_MessageRows):

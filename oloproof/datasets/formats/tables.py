@@ -19,7 +19,6 @@ from oloproof.datasets.native import (
     expected_tools,
     near_miss,
     read_number,
-    with_calls_beside,
 )
 from oloproof.datasets.protocol import Outcome, Refusal, Row, outcome_of
 from oloproof.files.tables import OtherHeaders
@@ -29,14 +28,16 @@ from oloproof.messages import (
     holds_call,
     read_call,
     read_message,
+    with_calls_elsewhere,
 )
-from oloproof.messages.fields import as_list, embedded_json, spelling
+from oloproof.messages.fields import as_list, embedded_json, first, spelling
 from oloproof.messages.read import role_of
 from oloproof.model.words import some
 
 T = TypeVar("T")
 _BESIDE_THE_TEXT = ("tool_calls", "tool_name", "tool_arguments", "tool_result", "retrieval_context")
 _is_list_of_parts = re.compile(r'\[\s*\{\s*"').match
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _RANKS: dict[str | None, int] = {"system": 0, "user": 1}
 _CLOCKS = ("timestamp", "created_at", "sent_at", "create_time")
 
@@ -396,7 +397,7 @@ def _native_row(
         del native["conversation"]
     else:
         unread = {name: cells for name, cells in metadata.items() if name not in of.values()}
-        native["conversation"] = with_calls_beside(native["conversation"], unread)
+        native["conversation"] = with_calls_elsewhere(native["conversation"], unread, is_log=True)
     if "expected" in of or "expected_tools" in of:
         references: list[dict[str, Any]] = [{} for _ in range(max(owners) + 1)]
         for owner, row in zip(owners, rows, strict=True):
@@ -451,7 +452,17 @@ def _calls(row: dict[str, Any], of: dict[str, str]) -> list[Any]:
     if any(read_call(call).name == name for call in listed):
         return listed
     call_id = _cell(row, of, "tool_call_id")
-    return [*listed, {"name": name, "arguments": arguments, "id": call_id, "result": result}]
+    call = {"name": name, "arguments": arguments, "id": call_id, "result": result}
+    return [*listed, call | _outcome(row, "tool_")]
+
+
+def _outcome(row: dict[str, Any], *prefixes: str) -> dict[str, Any]:
+    """What a row's columns say became of its call, as `tool_status` and `tool_error` do."""
+    outcome = {}
+    for key in ("status", "error", "is_error", "success"):
+        if cell := first(row, *(prefix + key for prefix in prefixes)):
+            outcome[key] = _FLAGS.get(cell.lower(), cell)
+    return outcome
 
 
 def _spoken(row: dict[str, Any], of: dict[str, str], role: str, content: Any) -> Message:
@@ -477,18 +488,19 @@ def _message(row: dict[str, Any], of: dict[str, str]) -> Message:
 
 
 def _tool_message(row: dict[str, Any], of: dict[str, str], result: str | None) -> Message:
+    outcome = _outcome(row, "tool_", "") | {"result": result}
     if _cell(row, of, "tool_arguments") or _listed(row, of, "tool_calls"):
         # The row is the call as well as its result.
-        calls = [read_call(call) for call in _calls(row, of)]
-        if len(calls) > 1:
+        call, *others = map(read_call, _calls(row, of))
+        if others:
             raise UnknownShape(
                 "a tool's row has one result, but several calls; list them in the assistant's row"
             )
-        call = calls[0] if result is None else attrs.evolve(calls[0], result=result)
-        return Message("assistant", [call])
+        given = {key: value for key, value in outcome.items() if value is not None}
+        return Message("assistant", [read_call(call.to_data() | given)])
     name = _cell(row, of, "tool_name") or row.get("name") or None
     call_id = _cell(row, of, "tool_call_id")
-    return read_message({"role": "tool", "content": result, "name": name, "tool_call_id": call_id})
+    return read_message({"role": "tool", "name": name, "tool_call_id": call_id, **outcome})
 
 
 def _exchange(row: dict[str, Any], of: dict[str, str]) -> list[Message]:

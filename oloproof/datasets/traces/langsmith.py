@@ -8,9 +8,9 @@ from typing import Any
 from oloproof.datasets.native import read_id
 from oloproof.datasets.protocol import Row
 from oloproof.datasets.traces.sessions import TraceFormat
-from oloproof.datasets.traces.spans import Kind, Span, first, nanoseconds
+from oloproof.datasets.traces.spans import Kind, Span, nanoseconds
 from oloproof.messages import read_usage
-from oloproof.messages.fields import embedded_json, fields_of
+from oloproof.messages.fields import embedded_json, fields_of, first
 
 _KINDS = {
     "llm": Kind.MODEL,

@@ -95,7 +95,7 @@ def _spans(trace: dict[str, Any], where: str) -> Iterator[Span]:
 def _as_handoff(span: Span) -> None:
     span.kind = Kind.TOOL
     span.tool = handoff_tool(str(span.outputs["to_agent"]))
-    span.inputs = None
+    span.inputs = {}
     span.outputs = None
 
 

@@ -16,14 +16,13 @@ from oloproof.datasets.traces.sessions import TraceFormat
 from oloproof.datasets.traces.spans import (
     Kind,
     Span,
-    first,
     handoff_tool,
     is_no_failure,
     nanoseconds,
     parsed_if_json,
 )
-from oloproof.messages import is_message, read_messages, read_usage
-from oloproof.messages.fields import as_list, embedded_json
+from oloproof.messages import ToolResult, is_message, read_messages, read_usage
+from oloproof.messages.fields import as_list, embedded_json, first
 from oloproof.messages.parts import is_item
 from oloproof.model.words import some
 
@@ -219,7 +218,7 @@ def _fill_in(span: Span, name: str, found: dict[str, Any], events: list[str]) ->
         # Pydantic AI's run ends with these in place of an answer, when calls need approval.
         result = embedded_json(found.get("final_result"))
         if isinstance(result, dict) and result.keys() >= {"calls", "approvals"}:
-            span.held = [call["tool_call_id"] for call in result["approvals"]]
+            span.held = [ToolResult(id=call["tool_call_id"]) for call in result["approvals"]]
             span.is_paused = bool(span.held)
 
 
@@ -240,6 +239,7 @@ def _fill_in_tool(span: Span, name: str, found: dict[str, Any]) -> None:
         agent = name.removeprefix("handoff to ")
     if agent is not None:
         span.tool = handoff_tool(str(agent))
+        span.inputs = {}
     elif tool == "(merged tools)":  # ADK's summary of parallel calls, which have their own spans.
         span.kind = Kind.OTHER
     else:

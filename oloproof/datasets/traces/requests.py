@@ -195,6 +195,8 @@ def request_messages(inputs: Any) -> list[Message]:
     if not isinstance(inputs, dict):
         raise Unclear(f"the input is not a user's message: {inputs!r:.60}")
     given = {spelling(key): value for key, value in inputs.items() if value not in (None, [], {})}
+    if "_current_turn" in inputs:
+        return []  # The Agents SDK resumes from its state. Its model calls have the messages.
     if "resume" in given and inputs.keys() <= {"resume", "update", "goto", "graph"}:
         return _resumed(str(inputs))
     for key in _QUESTIONS:

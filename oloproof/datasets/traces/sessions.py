@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -51,8 +52,8 @@ class _Trace:
     spans: list[Span]
     """In order of time."""
     session: str | None
-    held: set[str]
-    """The ids of the calls that it left waiting for approval."""
+    held: list[ToolResult]
+    """The calls that it left waiting for approval."""
     turns: list[tuple[int, TracedTurn]] = attrs.Factory(list)
     """Each turn that it has a request of, after the time of the first such."""
 
@@ -127,7 +128,23 @@ def _read_trace(spans: dict[str, Span]) -> tuple[_Trace, list[Request]]:
         requests = [Request(span, session, span.error) for span in roots if span.error][:1]
     for request in requests:
         request.session = request.session or session
-    return _Trace(ordered, session, {one for span in ordered for one in span.held}), requests
+    if requests and requests[-1].output.answer is None:
+        _hold_unfinished_tools(ordered)
+    return _Trace(ordered, session, [one for span in ordered for one in span.held]), requests
+
+
+def _hold_unfinished_tools(ordered: list[Span]) -> None:
+    """Where a run ends with no answer, take its last tools to be waiting if they returned nothing.
+
+    The Agents SDK opens a tool's span before it asks for approval, and records no more than that.
+    """
+    if not any(span.kind is Kind.MODEL for span in ordered):
+        return
+    for span in itertools.takewhile(lambda span: span.kind is not Kind.MODEL, reversed(ordered)):
+        has_ended = span.outputs is not None or span.error is not None or span.is_paused
+        if span.kind is Kind.TOOL and span.parent and span.inputs is not None and not has_ended:
+            span.is_paused = True
+            span.held = [ToolResult(id=span.call_id, name=span.tool)]
 
 
 class _Grouping:
@@ -174,10 +191,11 @@ class _Grouping:
         if before is trace or not before.held:
             return None
         # The answer itself is not recorded, but a call that was approved has a span.
-        denied = before.held - {span.call_id for span in trace.spans}
-        request.tail.append(
-            Message("tool", [ToolResult(id=one, status="denied") for one in denied])
-        )
+        ran = [span for span in trace.spans if span.tool and not span.is_paused]
+        known = {span.call_id for span in ran} | {span.tool for span in ran}
+        denied = [call for call in before.held if (call.id or call.name) not in known]
+        denials = [attrs.evolve(call, status="denied") for call in denied]
+        request.tail.append(Message("tool", list(denials)))
         return denied != before.held
 
     def _begin(self, name: str, request: Request) -> TracedTurn:

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.messages import UnknownShape
+from oloproof.messages import ToolResult, UnknownShape
 from oloproof.messages.fields import embedded_json
 
 _NO_FAILURE = re.compile(r"\b((GraphInterrupt|ApprovalRequired|ParentCommand)\b|Interrupt\(value=)")
@@ -62,8 +62,8 @@ class Span:
     """The definitions of the tools that a model was offered, where they are not in `inputs`."""
     is_paused: bool = False
     """Whether it stopped to wait for a person, which tracing tools record as an error."""
-    held: Sequence[str] = ()
-    """The ids of the calls that it left waiting for approval, where it says which."""
+    held: Sequence[ToolResult] = ()
+    """The calls that it left waiting for approval, by id or by name, where it shows which."""
     is_secondary: bool = False
     """Whether the messages of model calls are the better source, where they hold the same."""
     gap: str | None = None
@@ -99,14 +99,6 @@ def nanoseconds(time: Any) -> int:
         raise ValueError(f'the time "{time!s:.40}" must be in ISO 8601, as exported') from None
     moment = moment.replace(tzinfo=moment.tzinfo or datetime.UTC)
     return round(moment.timestamp() * 1e6) * 1000
-
-
-def first(data: dict[str, Any], *keys: str) -> Any:
-    """The value of the first of these keys that has one."""
-    for key in keys:
-        if (value := data.get(key)) is not None and value != "":
-            return value
-    return None
 
 
 def parsed_if_json(value: Any) -> Any:

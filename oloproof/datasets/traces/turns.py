@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from oloproof.datasets.traces.requests import Output, Request, read_output, request_messages
-from oloproof.datasets.traces.spans import Kind, Span, Unclear, first
+from oloproof.datasets.traces.spans import Kind, Span, Unclear
 from oloproof.messages import (
     Message,
     Reply,
@@ -25,8 +25,8 @@ from oloproof.messages import (
     read_tools,
     retrieval_of,
 )
-from oloproof.messages.fields import embedded_json, spelling
-from oloproof.messages.records import Part
+from oloproof.messages.fields import embedded_json, first, spelling
+from oloproof.messages.records import NOT_RECORDED, Part
 from oloproof.model.codec import digest
 from oloproof.model.conversation import NO_RESULT, PARAGRAPH
 
@@ -456,14 +456,14 @@ class _CallLedger:
             self.has_lost_call = True
             return
         if entry is None:
-            entry = self._new(ToolCall(str(result.name), {}, result.id), source, time)
+            entry = self._new(ToolCall(str(result.name), NOT_RECORDED, result.id), source, time)
             self._others.append(entry)
         entry.fill_in(result)
 
     def add_tool_span(self, span: Span) -> None:
         """Take in a tool's run. Its span overrules the messages, since it says what really ran."""
         name = str(span.tool)
-        arguments = _arguments(span.inputs)
+        arguments = NOT_RECORDED if span.inputs is None else _arguments(span.inputs)
         outcome = _outcome(span)
         call_id = span.call_id or outcome.id
         content = digest([name, arguments])
@@ -536,7 +536,7 @@ def _plain(name: str) -> str:
 def _arguments(inputs: Any) -> Any:
     """A call's own arguments, out of whatever the instrumentation wrapped them in."""
     if not isinstance(inputs, dict):
-        return {} if inputs is None or inputs == "" else inputs
+        return {} if inputs == "" else inputs
     if "input_str" in inputs:  # OpenLLMetry's record of a LangChain tool.
         return inputs.get("inputs") or embedded_json(inputs["input_str"])
     if inputs.get("type") == "tool_call" and "args" in inputs:
