@@ -134,6 +134,15 @@ def reads_only_transcript(evaluator: object) -> bool:
     return not (is_ours(promiser) and has_users_methods(evaluator))
 
 
+def skips_null_turns(evaluator: object) -> bool:
+    """Whether this is a built-in turn check that takes what it wants from the row's `expected`."""
+    if getattr(evaluator, "scope", None) != "turn" or not is_ours(type(evaluator)):
+        return False
+    keys = "expected_field", "expected_name", "expected_arguments"
+    is_judge = getattr(evaluator, "is_judge", False)
+    return not is_judge and any(getattr(evaluator, key, None) for key in keys)
+
+
 def has_users_methods(evaluator: object) -> bool:
     """Whether a class of the user's gives the evaluator any method besides `__init__`."""
     return any(
