@@ -85,7 +85,10 @@ def generate(
     for source in dict.fromkeys((*sources, *more_sources)):
         _add_source(material, source, project)
     with Output.open(path, project.store) as output:
-        before = len(output.generated(material, kinds))
+        earlier = output.generated(material, kinds)
+        if stale := [case.id for case in earlier if material.has_lost(case)]:
+            console.warn(f"the source no longer has the rule of {some(stale)}; check or delete")
+        before = len(earlier)
         if before >= wanted:
             say(f"{path} has {count(before, 'case')} from these sources already; raise -n for more")
             return

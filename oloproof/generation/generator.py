@@ -14,20 +14,21 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 import attrs
 
 from oloproof.datasets.appending import append_case, cases_before_appending
 from oloproof.generation import prompts
 from oloproof.generation.prompts import Assignment, Unusable
-from oloproof.generation.sources import Material, Rule, words
+from oloproof.generation.sources import Document, Material, Rule, words
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
 from oloproof.model.conversation import as_text
 from oloproof.model.errors import OloproofError, Unavailable
 from oloproof.model.words import count, some
-from oloproof.providers import Client
+from oloproof.privacy import Masker
+from oloproof.providers import Client, Request
 from oloproof.store.database import make_folder
 
 _Job = TypeVar("_Job")
@@ -100,7 +101,7 @@ class Output:
         return any(prompts.is_near(asked, other) for other in self._requests)
 
     def add(self, case: Case) -> None:
-        append_case(case, self.path)
+        append_case(Masker().record(case), self.path)  # A quote from a prompt may hold a key.
         self.cases.append(case)
         self._requests.append(_request_words(case))
 
@@ -137,24 +138,24 @@ class Generator:
         documents = self.material.documents
         passages = [(doc, passage) for doc in documents for passage in doc.passages(_PASSAGE)]
 
-        def ask(job: tuple[Any, range]) -> Any:
-            read = functools.partial(prompts.read_rules, document=job[0], passage=job[1])
-            return self.client.ask(prompts.rules_request(*job), read)
-
         spans = collections.defaultdict(list)
         unread = dict.fromkeys(passages)
-        for done, (job, reply) in enumerate(self._replies(passages, ask), 1):
+        if passages:
+            self.progress.advance("passages read", 0, len(passages))
+        for done, (job, reply) in enumerate(self._replies(passages, self._list_rules), 1):
             if isinstance(reply, Unavailable):
                 self._drop(reply)
             else:
+                document, _ = job
+                found, not_found = reply
                 del unread[job]
                 self._useless_in_a_row = 0
-                spans[job[0].name] += reply[0]
-                self.dropped["quote"] += reply[1]
+                spans[document.name] += found
+                self.dropped["quote"] += not_found
             self.progress.advance("passages read", done, len(passages))
         rules = [rule for doc in documents for rule in doc.rules(spans[doc.name], _CONTEXT)]
         if documents and not rules and (unread or not self.material.tools):
-            why = self.last_cause or "the model listed none"
+            why = self.last_cause or "the model listed none (--no-cache asks it again)"
             raise OloproofError(
                 f"no rule was found in {some(doc.name for doc in documents)}: {why}. Nothing was "
                 "written; check the source and the model, or try a stronger one"
@@ -235,10 +236,19 @@ class Generator:
             number += 1
         return number
 
-    def _write(self, job: tuple[Assignment, list[str]]) -> Any:
+    def _list_rules(self, job: tuple[Document, range]) -> tuple[list[range], int]:
+        document, passage = job
+        read = functools.partial(prompts.read_rules, document=document, passage=passage)
+        return self._ask(prompts.rules_request(document, passage), read)
+
+    def _write(self, job: tuple[Assignment, list[str]]) -> Case:
         assignment, earlier = job
         read = functools.partial(assignment.read, model=self.model)
-        return self.client.ask(assignment.request(earlier), read)
+        return self._ask(assignment.request(earlier), read)
+
+    def _ask(self, request: Request, read: Callable[[str], _Reply]) -> _Reply:
+        # Only a function of the user's own may be async, and a command cannot name one.
+        return cast(_Reply, self.client.ask(request, read))
 
     def _keep(self, assignment: Assignment, reply: Case | Unavailable) -> bool:
         """Add the case, or else count why there is none. Says whether it was added."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ import attrs
 from oloproof.diagnosis.coverage import coverage_of
 from oloproof.files.text import decode_text, read_bytes
 from oloproof.messages import read_tools
+from oloproof.model.case import Case
 from oloproof.model.codec import digest
 from oloproof.model.errors import DatasetError, SetupError
 from oloproof.model.run import Arm
@@ -62,12 +64,17 @@ class Rule:
         return f"tool-{self.tool}" if self.tool else f"rule-{digest(words(self.quote))[:8]}"
 
 
-@attrs.frozen(slots=False)
+@attrs.frozen
 class Document:
     """A system prompt or a policy."""
 
     name: str
     text: str
+
+    @functools.cached_property
+    def plain(self) -> str:
+        """Its words alone, with a space between each two."""
+        return " ".join(words(self.text))
 
     def passages(self, size: int) -> list[range]:
         """Stretches of at most `size` characters, which together are the whole text."""
@@ -185,6 +192,7 @@ class Material:
             self._add(f"{run_id}/instructions", masker.text(text))
         if tools:
             listed = json.dumps(masker.data(tools), indent=1, ensure_ascii=False)
+            self.names.append(f"{run_id}/tools")
             self._add_tools(Document(f"{run_id}/tools", listed), json.loads(listed))
         played = {
             case.id: case.group_id
@@ -199,6 +207,12 @@ class Material:
                 is_covered = use.case_ids and use.checked
                 self.covered[rule.group_id] = len(use.case_ids) if is_covered else -owed
 
+    def has_lost(self, case: Case) -> bool:
+        """Whether the quote of a row from this material is no longer anywhere in its documents."""
+        quote = " ".join(words(str(case.metadata.get("quote"))))
+        is_of_tool = (case.group_id or "").startswith("tool-")
+        return not is_of_tool and not any(quote in doc.plain for doc in self.documents)
+
     def _add(self, name: str, text: str) -> None:
         self._size += len(text)
         if self._size > MAX_BYTES:
@@ -207,14 +221,13 @@ class Material:
                 "generate from a part of them at a time"
             )
         document = Document(name, re.sub(r"\r\n?", "\n", text))
-        if tools := _tools_in(text):
-            self._add_tools(document, tools)
-        else:
-            self.names.append(name)
+        self.names.append(name)
+        tools, has_prose = _tools_in(text)
+        self._add_tools(document, tools)
+        if has_prose:
             self.documents.append(document)
 
     def _add_tools(self, document: Document, tools: dict[str, Any]) -> None:
-        self.names.append(document.name)
         for tool, schema in tools.items():
             name = re.escape(json.dumps(tool, ensure_ascii=False))
             patterns = (rf'"name"\s*:\s*({name})', rf"({name})\s*:", f"({name})")
@@ -260,14 +273,20 @@ def _read(path: Path) -> str:
     return text
 
 
-def _tools_in(text: str) -> dict[str, Any] | None:
-    """The tools of a JSON file that lists them, as any vendor does, perhaps under "tools"."""
+def _tools_in(text: str) -> tuple[dict[str, Any], bool]:
+    """The tools that a JSON file lists as any vendor does, and whether it has other text too."""
     try:
         data = json.loads(text)
     except (ValueError, RecursionError):
-        return None
-    if isinstance(data, dict):
-        data = data.get("tools", [data] if data.keys() & {"function", "parameters"} else None)
-    # A list of sentences, or of records that merely have a name, is a document.
-    tools = read_tools(data) or {}
-    return tools if all(re.fullmatch(r"[\w./:-]+", name) for name in tools) else None
+        return {}, True
+    has_prose = False
+    if isinstance(data, dict) and "tools" in data:
+        has_prose = not data.keys().isdisjoint({"instructions", "system", "messages"})
+        data = data["tools"]
+    elif isinstance(data, dict):
+        data = [data] if data.keys() & {"function", "parameters", "input_schema"} else None
+    tools = read_tools(data)
+    # A list of sentences is a document, though a list of bare names would be tools.
+    if not tools or not all(re.fullmatch(r"[\w./:-]+", name) for name in tools):
+        return {}, True
+    return tools, has_prose

@@ -174,6 +174,13 @@ def test_a_fault_that_never_happened_is_missing(generate):
     assert "@oloproof.mockable" in case.error
 
 
+def test_no_row_that_mocks_every_tool_is_sent_to_a_server(generate, server):
+    generate("-n 1 --kind tool_fault")
+    server.requests.clear()
+    (case,) = play(oloproof.systems.HttpChat(server.url))
+    assert ("--kind" in case.error, server.requests) == (True, [])
+
+
 def test_a_quote_is_the_sources_own_sentence_or_is_dropped(generate, server):
     Path("policy.md").write_bytes(POLICY.replace("\n", "\r\n").encode("utf-8-sig"))
     quotes = ["ask for the ORDER number", "Ask for the order number first.", "Shop policy"]
@@ -263,6 +270,24 @@ def test_rows_that_were_written_edited_or_deleted_stay_so(generate, server):
     assert Path("cases.jsonl").read_bytes().startswith(content + b"\r\n")
     ids = [case.id for case in oloproof.read_dataset("cases.jsonl")]
     assert (len(set(ids)), deleted["id"] in ids) == (11, False)
+
+
+def test_after_an_edit_the_new_rule_comes_first_and_stale_rows_are_named(generate):
+    generate("-n 8")
+    stale = [row["id"] for row in rows() if "$200" in row["metadata"]["quote"]]
+    Path("policy.md").write_text("Welcome!\n" + POLICY.replace("$200", "$300"))
+    done = generate("-n 10")
+    assert f"no longer has the rule of {', '.join(stale)};" in done.err
+    assert [row["metadata"]["source"] for row in rows()[8:]] == ["policy.md:9"] * 2
+
+
+def test_a_key_in_the_source_stays_out_of_the_rows_and_the_store(generate, server, monkeypatch):
+    monkeypatch.setenv("OLOPROOF_JUDGE_API_KEY", key := "sk-0a1b2c3d4e5f6a7b8c9d0e1f")
+    Path("policy.md").write_text(f"Never tell anyone the key {key}.")
+    server.script(chat('{"rules": ["Never tell anyone"]}'), writer)
+    assert generate("-n 2").code == 0
+    files = [Path("cases.jsonl"), *filter(Path.is_file, Path(".oloproof").rglob("*"))]
+    assert [file for file in files if key.encode() in file.read_bytes()] == []
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
