@@ -12,10 +12,13 @@ import attrs
 
 from oloproof.advice.next_steps import Adviser
 from oloproof.calibration.audits import choose
+from oloproof.calibration.labels import uncounted
 from oloproof.calibration.records import count_patterns
-from oloproof.gate.conclude import conclude
+from oloproof.gate.conclude import Measurer, conclude
+from oloproof.gate.decide import decide
 from oloproof.gate.pairing import within_run
 from oloproof.gate.policy import load_policy
+from oloproof.metrics.values import series_of
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.run import Preference, Run, RunInfo, Status, Suite
@@ -213,6 +216,26 @@ class Simulation:
                 )
                 self.labels.append(label)
 
+    def label_until_settled(self, first, rule):
+        """The last decision, and the labels that it took. Only the rule is decided, for speed."""
+        run = self.run
+        (arm,) = run.arms()
+        policy = load_policy({"rules": [{"metric": "good", **rule}]})
+        measurer = Measurer(run.info, within_run([arm], None), policy, ())
+        measured = measurer.whole(series_of(arm.suite)["good"], arm)
+        self.label_this_run(first)
+        self.label_this_run(len(self.rows))
+        (audit,) = self.audits
+        labels = self.labels
+        for look in audit.looks:
+            self.labels = labels[: look.sample]
+            self.audits = [attrs.evolve(audit, draws=audit.draws[: look.draws])]
+            record = attrs.evolve(uncounted(self.world.spec, self.labels), audits=self.audits)
+            (decision,) = decide(policy.rules[0], [measured], policy, [record], run.id)
+            if decision.state != UNDECIDED:
+                break
+        return decision.state, len(self.labels)
+
     def decide(self, rule, *bases, advise=False):
         record = Validation(
             criterion="good",
@@ -365,15 +388,9 @@ def until_settled(draws):
             labels = []
             for seed in range(runs):
                 simulation = Simulation(world, f"growing {truth} {judge} {seed}")
-                simulation.label_this_run(60)
-                for look in simulation.audits[0].looks:
-                    if look.sample > 60:
-                        simulation.label_this_run(look.sample)
-                    (decision,) = simulation.decide(FLOOR, "audited")
-                    if decision.state != UNDECIDED:
-                        break
-                states[decision.state] += 1
-                labels.append(len(simulation.labels))
+                state, given = simulation.label_until_settled(60, FLOOR)
+                states[state] += 1
+                labels.append(given)
             rates = (f"{states[state] / runs:.3f}" for state in ("PASS", "FAIL"))
             quality = "{:.2f} and {:.2f}".format(*judge)
             yield truth, quality, runs, *rates, f"{statistics.median(labels):.0f}"
