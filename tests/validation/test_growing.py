@@ -1,0 +1,151 @@
+"""An audit that grows is decided at its first size, and then only as that doubles."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from judged import counts, judge, row, run, truth
+
+import oloproof
+from oloproof.gate.policy import load_policy
+from oloproof.labelling.samples import judge_in
+from oloproof.labelling.settling import progress
+from oloproof.store.project import Project
+
+GOOD = [(True, True)]
+NEAR = counts(both=270, only_people=6, only_judge=6, neither=18)
+
+
+def policy(limit):
+    return {"rules": [{"metric": "good", "min": limit}]}
+
+
+def gate(cli, limit):
+    Path("p.yaml").write_text(json.dumps(policy(limit)))
+    return cli("gate latest --policy p.yaml --json").data["gate"]["decisions"][0]
+
+
+def give(size, until=None, answer=truth, reference="latest", start=0, **options):
+    items = oloproof.sample_to_label(reference, criterion="good", sample=size, **options)
+    oloproof.add_labels({x.label_id: answer(x) for x in items[start:until]}, by="model")
+
+
+def advised(decision):
+    return [int(size) for size in re.findall(r"--sample (\d+)", decision["advice"])]
+
+
+def standing(limit):
+    project = Project.find(None)
+    found = project.resolve("latest")
+    rules = load_policy(policy(limit)) if limit else None
+    return progress(project, found, judge_in(found, "good"), policy=rules)
+
+
+def test_more_labels_count_only_at_twice_four_and_eight_times_the_first_size(cli):
+    run(GOOD * 200)
+    counted = []
+    for size in (20, 39, 40, 79, 80, 160, 199, 200):
+        give(size)
+        counted.append(gate(cli, 0.99)["adjusted"]["n_labels"])
+    assert counted == [20, 20, 40, 40, 80, 160, 160, 200]
+
+
+def test_a_later_look_is_allowed_a_fifth_of_the_error(cli):
+    run(GOOD * 40)
+    give(20)
+    give(40)
+    assert gate(cli, 0.5)["adjusted"]["lower"] == pytest.approx(0.005 ** (1 / 40))
+    run(GOOD * 40, prefix="other")
+    give(40)
+    assert gate(cli, 0.5)["adjusted"]["lower"] == pytest.approx(0.025 ** (1 / 40))
+
+
+def test_between_two_looks_the_last_decision_stands_unless_the_labels_would_fail_it(cli):
+    run(GOOD * 200)
+    give(60)
+    first = gate(cli, 0.85)
+    give(62, answer=lambda item: False, start=60)
+    between = gate(cli, 0.85)
+    assert (between["state"], between["adjusted"]) == ("PASS", first["adjusted"])
+    give(110, answer=lambda item: False, start=60)
+    withheld = gate(cli, 0.85)
+    assert (withheld["reasons"], advised(withheld)) == (["audit_needed"], [120])
+
+
+def test_stopping_short_of_the_first_size_buys_no_pass(cli):
+    run(GOOD * 200)
+    give(100, until=40)
+    found = gate(cli, 0.85)
+    assert (found["reasons"], advised(found)) == (["audit_needed"], [100])
+    give(100, until=99)
+    assert gate(cli, 0.85)["state"] == "PASS"
+
+
+def test_the_first_size_outlasts_another_seed_a_rerun_and_another_checkout(cli):
+    run(GOOD * 200)
+    give(30)
+    oloproof.validate_judge("good", by="model")
+    shutil.rmtree(".oloproof")
+    run(GOOD * 200, judge("Is {{ conversation }} fine?"))
+    for seed in (0, 1):
+        give(50, seed=seed)
+        assert gate(cli, 0.5)["adjusted"]["n_labels"] == 30
+
+
+def test_before_any_label_a_smaller_first_size_replaces_a_larger(cli):
+    run(GOOD * 200)
+    oloproof.sample_to_label("latest", criterion="good", sample=150)
+    assert advised(gate(cli, 0.85)) == [150]
+    give(5)  # This is too small to decide, and sets no size.
+    give(150, until=0)
+    assert standing(0.85).size == 150
+    run(GOOD * 200, prefix="other")
+    oloproof.sample_to_label("latest", criterion="good", sample=150)
+    give(40)
+    assert gate(cli, 0.85)["state"] == "PASS"
+
+
+def test_a_record_without_a_first_size_is_decided_as_it_was_and_grows_from_there(cli):
+    run(GOOD * 200)
+    give(30)
+    before = gate(cli, 0.9)["adjusted"]
+    path = Path(oloproof.validate_judge("good", by="model").record)
+    record = json.loads(path.read_text())
+    del record["audits"][0]["looks"]
+    path.write_text(json.dumps(record))
+    Path(".oloproof/labels.sqlite").unlink()
+    assert gate(cli, 0.9)["adjusted"] == before
+    give(70)
+    assert gate(cli, 0.9)["adjusted"]["n_labels"] == 60
+
+
+def test_advice_and_the_page_name_only_sizes_that_are_looked_at_until_it_is_settled(cli):
+    run(NEAR)
+    sizes = []
+    while not (step := standing(0.86)).settled:
+        assert not sizes or set(advised(gate(cli, 0.86))) <= {120, 240, 300}
+        sizes.append(step.size)
+        give(step.size)
+    assert sizes == [60, 120, 240, 300][: len(sizes)]
+    assert (len(sizes) > 1, gate(cli, 0.86)["state"], "PASS" in step.message) == (
+        True,
+        "PASS",
+        True,
+    )
+    assert standing(None).settled
+
+
+def test_the_page_says_to_stop_where_no_label_is_left_to_give():
+    run(counts(both=9, neither=1))
+    give(standing(0.85).size)
+    assert (standing(0.85).settled, "cannot settle" in standing(0.85).message) == (True, True)
+
+
+def test_repeated_transcripts_are_advised_as_the_sample_counts_them(cli):
+    run([], rows=[{**row(f"t{n % 100}", GOOD[0]), "id": f"c{n}"} for n in range(300)])
+    give(20)
+    (size,) = advised(gate(cli, 0.93))
+    give(size)
+    assert (size in (40, 80), gate(cli, 0.93)["state"]) == (True, "PASS")
