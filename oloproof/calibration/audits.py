@@ -174,7 +174,7 @@ def _looks(
 
     The first size stands, under another seed too. Only before any label may a smaller replace it.
     """
-    begun = []
+    begun: list[list[int]] = []
     unseen = [planned]
     for audit in before:
         draws = [look.draws for look in audit.looks] or [len(audit.draws) * x for x in _GROWTH]

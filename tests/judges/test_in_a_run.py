@@ -98,13 +98,13 @@ POLICY = 'Refund within 30 days.\nNever say "{sorry}".'
 
 
 def spec_of(judge):
-    result = oloproof.evaluate(
+    oloproof.evaluate(
         system=lambda: lambda text: "an answer",
         dataset=ROWS[:1],
         evaluators=[judge],
         judge="openai_compatible:/m",
     )
-    (item,) = oloproof.sample_to_label(result.run_id, criterion="c", sample=1)
+    (item,) = oloproof.sample_to_label("latest", criterion="c", sample=1)
     oloproof.add_labels({item.label_id: True}, by="model")
     return oloproof.validate_judge("c", by="model").judge
 
@@ -124,12 +124,26 @@ def test_context_is_a_text_or_a_path_and_is_part_of_the_fingerprint(server, run,
     assert escaped.count("</context>") == 1
 
 
-def test_in_yaml_the_path_of_a_context_is_relative_to_the_project(server, run, tmp_path):
-    (tmp_path / "policy.txt").write_text(POLICY)
-    (tmp_path / "oloproof.yaml").write_text(
-        "evaluators: [{type: relevance_to_query, criterion: c, context: policy.txt}]"
+def test_in_yaml_the_path_of_a_context_is_relative_to_the_project(server, pytester):
+    pytester.makefile(".txt", policy=POLICY)
+    judge = {"type": "relevance_to_query", "context": "policy.txt", "base_url": server.url}
+    pytester.makefile(".yaml", oloproof=json.dumps({"evaluators": [judge]}))
+    pytester.makepyfile(
+        """
+        import pytest
+
+        @pytest.fixture
+        def adapter():
+            return lambda text: "an answer"
+
+        @pytest.mark.oloproof([{"turns": ["hi"]}])
+        def test_it():
+            pass
+        """
     )
-    assert spec_of("c").context == POLICY
+    plugins = ("-pno:randomly", "-pno:asyncio", "-pno:django")
+    pytester.inline_run("--oloproof-judge=openai_compatible:/m", *plugins)
+    assert POLICY in server.requests[0].json["messages"][0]["content"]
 
 
 @pytest.mark.parametrize("context", ["polcy.md", "docs/POLICY", " ", ["a"]])
