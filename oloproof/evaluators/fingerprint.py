@@ -29,7 +29,13 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from oloproof.evaluators.base import Evaluator, is_ours, reads_only_transcript, tools_named_by
+from oloproof.evaluators.base import (
+    Evaluator,
+    is_ours,
+    reads_only_transcript,
+    skips_null_turns,
+    tools_named_by,
+)
 from oloproof.evaluators.source import (
     DEPTH,
     Writes,
@@ -120,6 +126,7 @@ def specify(evaluator: Any, cases: Iterable[Case] = ()) -> EvaluatorSpec:
         passing=passing,
         is_judge=bool(getattr(evaluator, "is_judge", False)),
         rubric=getattr(evaluator, "rubric", ""),
+        skips_null_turns=skips_null_turns(evaluator),
         context=_context_of(evaluator),
         fingerprint=digest(parts),
         parts=parts,

@@ -43,6 +43,8 @@ class EvaluatorSpec:
     """Whether it reads only what is stored, so that it can run after the session has closed."""
     tools: tuple[str, ...] = attrs.field(default=(), eq=False)
     """The tools that a check names, in its arguments or through the suite's rows."""
+    skips_null_turns: bool = attrs.field(default=False, eq=False)
+    """Whether it is known not to apply to a turn for which the row expects `null`."""
 
     @property
     def fingerprints(self) -> tuple[str, ...]:
