@@ -350,6 +350,8 @@ def _way_on(line: _Line, arm: Arm, cover: Cover, info: RunInfo) -> str:
             mend = f"go on with --oloproof-resume={info.id}"
         elif info.status is Status.STOPPED_EARLY:
             mend = "run again under this policy"
+        elif any(trial.reuse and trial.reuse.refused for trial in arm.trials.values()):
+            mend = "run with --oloproof-reuse and a key, since they need live calls"
         elif not arm.trials:
             mend = "run it, or give pytest only the other files"
             names = []

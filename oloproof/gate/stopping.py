@@ -252,6 +252,7 @@ class _SuiteProgress:
             suite=attrs.evolve(arm.suite, cases=tuple(cases)),
             system=arm.system,
             trials={key: trial for key, trial in found.items() if trial is not None},
+            reuses=arm.reuses,
         )
 
 

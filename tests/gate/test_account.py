@@ -130,9 +130,10 @@ def test_what_goes_wrong_in_a_replay_counts(replays, code):
     assert (result.gate.exit_code, result.decisions[0].measured.estimate) == (code, 1)
 
 
-def test_a_replay_that_only_repeats_a_counted_failure_is_not_counted_again():
-    arm = arm_of("FP", replays={"c0": "FFFF"})
-    assert gate(arm, policy_of({"max_failures": 1})).gate.exit_code == 0
+@pytest.mark.parametrize(("replays", "code"), [("FP", 0), ("FFP", 1), ("FXXX", 0)])
+def test_each_failure_in_a_replay_counts_beside_the_planned_one(replays, code):
+    arm = arm_of("FP", replays={"c0": replays})
+    assert gate(arm, policy_of({"max_failures": 2})).gate.exit_code == code
 
 
 def test_a_comparison_does_not_bound_a_new_case():

@@ -76,6 +76,23 @@ def test_a_stored_run_is_a_baseline(shop):
     assert shop.metric(of="differences")["baseline"] == f"{first}:default"
 
 
+def test_a_shard_is_never_the_latest_baseline(shop):
+    shop.run()
+    shop.suite(adapter="@pytest.fixture\ndef adapter():\n    return lambda text: 'wrong'")
+    shop.policy({"metric": "good", "max_regressions": 0})
+    first = shop.result["run_id"]
+    for _ in range(2):
+        shop.run("--oloproof-shard=1/2", "--oloproof-baseline=latest", gate=False)
+        assert shop.run("--oloproof-baseline=latest").ret == 1
+        assert shop.metric(of="differences")["baseline"] == f"{first}:default"
+
+
+@pytest.mark.processes
+def test_an_application_cannot_end_the_process_with_success(shop):
+    shop.cases("fine", "crash")
+    assert shop.run(apart=True).ret == 2
+
+
 def test_any_item_order_gives_the_same_result(shop):
     shop.cases(*["fine", "bad", "fine", "raise"] * 5)
     shop.suite("[good, Contains(criterion='each', text='right', scope='turn')]")

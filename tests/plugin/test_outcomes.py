@@ -53,6 +53,15 @@ def test_a_failed_assert_is_ordinary_unless_a_rule_measures_it(shop):
     assert shop.run().ret == 0
 
 
+@CONCURRENCY
+@pytest.mark.parametrize("fixture", ["conversation", "adapter"])
+def test_a_body_that_returns_its_verdict_does_not_pass(shop, mode, fixture):
+    adapter = "@pytest.fixture\ndef adapter():\n    yield Bot()"
+    shop.suite(arguments=fixture, adapter=adapter, body="return 1 == 2")
+    run = shop.run(mode)
+    assert (run.ret, "assert" in run.text) == (1, True)
+
+
 def test_a_body_that_breaks_is_missing_and_not_a_pass(shop):
     shop.suite(body="1 / 0")
     shop.policy({"metric": "test_chat", "max_failures": 1})

@@ -89,6 +89,29 @@ def test_a_key_in_a_row_is_not_shown(cli, project):
         assert not pieces_in(text)
 
 
+@pytest.mark.parametrize("field", ["metadata", "expected", "turns"])
+def test_a_key_in_a_row_is_played_and_neither_stored_nor_exported(shop, cli, field):
+    own = {"metadata": {"token": KEY}, "expected": {"token": KEY}, "turns": [KEY]}
+    shop.rows({"id": n, "turns": [f"hi {n}"], field: own[field]} for n in range(8))
+    prelude = """
+    @evaluator("own", transcript_only=True)
+    def own(subject):
+        return os.environ["SHOP_API_KEY"] in repr(subject) and "BAD" not in subject.output["answer"]
+    """
+    adapter = "@pytest.fixture\ndef adapter():\n    return lambda text: os.getenv('SAY', 'ok')"
+    shop.suite("[own]", prelude=prelude, adapter=adapter)
+    assert shop.run("--oloproof-max-conversations=4", gate=False).ret == 2
+    assert shop.run("--oloproof-resume=latest", gate=False).ret == 0
+    assert cli("export latest --output bundle").code == 0
+    shop.policy({"metric": "own", "max_regressions": 0})
+    assert shop.run("--oloproof-baseline=bundle").ret == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SAY", "BAD")
+        assert shop.run("--oloproof-baseline=bundle").ret == 1
+    for folder in ".oloproof", "bundle":
+        assert not pieces_in(everything_in(shop.path / folder))
+
+
 def test_a_key_that_pytest_cut_in_a_failed_assert_is_masked(shop):
     shop.cases("fine")
     shop.suite(
