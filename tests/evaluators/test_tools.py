@@ -102,6 +102,20 @@ def test_a_failed_call_is_no_step_in_an_order_but_is_one_in_a_loop(judge):
     assert judge(order, retried, calling("notify")).word == "pass"
 
 
+@pytest.mark.parametrize(
+    ("result", "word"),
+    [
+        ("Error: no such order", "fail"),
+        ({"error": "timed out"}, "fail"),
+        ('{"error": "timed out"}', "fail"),
+        ({"error": None, "paid": True}, "pass"),
+        ("Error codes are listed below", "pass"),
+    ],
+)
+def test_an_error_that_only_the_result_tells_of_is_one(judge, result, word):
+    assert judge(NoToolError(), calling({"name": "refund", "result": result})).word == word
+
+
 def test_a_tool_error_is_quoted(judge):
     found = judge(NoToolError(), calling({"name": "refund", "error": "timed out"}))
     assert found.rationale == "refund({}) [error]: timed out"
