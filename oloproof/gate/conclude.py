@@ -281,6 +281,7 @@ class Measurer:
         self, info: RunInfo, pairing: Pairing, policy: Policy, validations: Sequence[Validation]
     ) -> None:
         self._info = info
+        self._pairing = pairing
         self._policy = policy
         self._validations = validations
         self.not_reached = not_reached(info, pairing)
@@ -364,7 +365,9 @@ class Measurer:
         """A replay enters no metric, but whatever went wrong in it counts all the same."""
         arm = target.arm
         rows = self._whole_plan.rows(target.series, arm)
-        extra = slices(target.rule, regressions.found_in_replays(target.series, arm, rows))
+        asked_for = regressions.replays_asked_for(self._policy, self._pairing)
+        found = regressions.found_in_replays(target.series, arm, rows, asked_for)
+        extra = slices(target.rule, found)
         planned = self._slices(target)
         counted = [
             measure([*one.rows, *more], target.series, arm, None, self._policy, one.metric.slice)

@@ -264,10 +264,22 @@ def as_rows(found: Iterable[Standing]) -> list[Row]:
     return [(standing.case, (standing.cell,)) for standing in found]
 
 
-def found_in_replays(series: Series, arm: Arm, planned: list[Row]) -> list[Row]:
+def replays_asked_for(policy: Policy, pairing: Pairing) -> set[tuple[str, str, str]]:
+    """The suite, system and id of each case that this policy's own rules would play again."""
+    if not any(arm.replays for arm, _ in pairing.candidates):
+        return set()
+    planned = tuple((attrs.evolve(arm, replays=()), old) for arm, old in pairing.candidates)
+    return {key[:3] for key in suspects(policy, attrs.evolve(pairing, candidates=planned))}
+
+
+def found_in_replays(
+    series: Series, arm: Arm, planned: list[Row], asked_for: set[tuple[str, str, str]]
+) -> list[Row]:
     """The failed and missing values of an arm's replays, for `max_failures` to count.
 
-    Every failure counts. A missing value counts only in a case that had nothing against it.
+    A shard knows no policy, and so replays cases that were not `asked_for`. Those count only if
+    they had not failed yet, or a run would fare worse in shards than whole. A missing value counts
+    only in a case that had nothing against it.
     """
     found: list[Row] = []
     trials = by_case(planned) if arm.replays else {}
@@ -275,6 +287,8 @@ def found_in_replays(series: Series, arm: Arm, planned: list[Row]) -> list[Row]:
         rows = trials[replay.trial.case_id]
         case = rows[0][0]
         known = [cell for _, cells in rows for cell in cells]
+        if 0.0 in known and replay.key[:3] not in asked_for:
+            continue
         cells = cells_of(arm.suite, series, case, replay.trial)
         new: list[Cell] = [cell for cell in cells if cell == 0.0]
         if not any(cell == 0.0 or isinstance(cell, Unknown) for cell in known):

@@ -133,7 +133,13 @@ def test_what_goes_wrong_in_a_replay_counts(replays, code):
 @pytest.mark.parametrize(("replays", "code"), [("FP", 0), ("FFP", 1), ("FXXX", 0)])
 def test_each_failure_in_a_replay_counts_beside_the_planned_one(replays, code):
     arm = arm_of("FP", replays={"c0": replays})
-    assert gate(arm, policy_of({"max_failures": 2})).gate.exit_code == code
+    policy = policy_of({"max_failures": 2}, {"max_regressions": 1})
+    assert gate(arm, policy, arm_of("PP")).gate.exit_code == code
+
+
+def test_replays_that_only_a_shard_would_make_do_not_repeat_a_counted_failure():
+    arm = arm_of("FP", replays={"c0": "FFFF"})
+    assert gate(arm, policy_of({"max_failures": 1}), arm_of("PP")).gate.exit_code == 0
 
 
 def test_a_comparison_does_not_bound_a_new_case():
