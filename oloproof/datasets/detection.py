@@ -16,11 +16,13 @@ from oloproof.datasets.traces.langfuse import Langfuse
 from oloproof.datasets.traces.langsmith import LangSmith
 from oloproof.datasets.traces.mlflow import Mlflow
 from oloproof.datasets.traces.otel import Jaeger, OpenTelemetry
+from oloproof.messages import is_message
 from oloproof.model.errors import DatasetError, SetupError, describe
 from oloproof.model.words import some, suggest
 
 _AS_ROWS = 'yield {"turns": [the question], "expected": ...} for each, from a generator'
 _AS_SPANS = "export them as OTLP JSON, or write a format for them"
+_AS_ALPACA = 'rename "response" to "output"'
 _INSTRUMENTED = "save each run's to_input_list(), or trace it with OpenInference or MLflow"
 _AS_MESSAGES = 'put the messages of each conversation in one row, as {"messages": [...]}'
 
@@ -37,6 +39,8 @@ _NOT_READ = [
     ("input type start_time", "a span of a tracing tool", _AS_SPANS),
     ("span_id parent_span_id", "a span of a tracing tool", _AS_SPANS),
     ("input output start_time project_id", "a trace of a tracing tool", _AS_SPANS),
+    ("input output start_time end_time name", "a trace of a tracing tool", _AS_SPANS),
+    ("instruction input response", "Alpaca's row, with another name for its answer", _AS_ALPACA),
     ("inputs expectations", "an evaluation record of MLflow's", _AS_ROWS),
     ("inputs outputs", "an example from a dataset of LangSmith's or MLflow's", _AS_ROWS),
     ("inputs dataset_id", "an example from a dataset of LangSmith's", _AS_ROWS),
@@ -48,6 +52,9 @@ _NOT_READ = [
     ("custom_id response", "a response of a batch", "join it to its request's messages"),
     ("model input instructions", "a request to the Responses API", _AS_MESSAGES),
     ("model input previous_response_id", "a request to the Responses API", _AS_MESSAGES),
+    ("input output object", "a response of the Responses API", _AS_MESSAGES),
+    ("request response", "a request to a model, with its response", _AS_MESSAGES),
+    ("message session_id uuid", "one message of Claude Code's or its SDK's", _AS_MESSAGES),
     ("mapping current_node", "an export from ChatGPT", _AS_MESSAGES),
     ("chat_messages uuid", "an export from Claude", _AS_MESSAGES),
     ("chosen rejected", "a pair of preferences", _AS_MESSAGES),
@@ -161,6 +168,9 @@ def _seems_to_be(row: Row) -> str | None:
     """What a row is that looks like another tool's, and what to do with it."""
     if known := _known_shape(row.names):
         return known
+    given = row.get("input")
+    if "model" in row and isinstance(given, list) and any(map(is_message, given)):
+        return f"this seems to be a request to a model, which is not read; {_AS_MESSAGES}"
     if row.get("input", "absent") in ("", None):
         # The question is then under some other key, which would only be metadata.
         for key, value in row.items():

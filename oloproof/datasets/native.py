@@ -185,7 +185,7 @@ def _check_mocks(given: dict[str, Any], fields: dict[str, Any]) -> None:
     """Mocks that are not found would let the real tool run, so a near miss is refused too."""
     others = {key: value for key, value in given.items() if key != "mocks"} | fields
     for key, value in others.items():
-        if isinstance(value, dict) and near_miss(key, ("mocks",)):
+        if isinstance(value, dict | list) and near_miss(key, ("mocks",)):
             raise ValueError(
                 f'"{key}" would mock nothing; write {{"input": {{"turns": [...], "mocks": ...}}}}'
             )

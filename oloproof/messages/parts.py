@@ -29,9 +29,11 @@ _STATUSES: dict[str, CallStatus] = {
     **dict.fromkeys(("denied", "rejected", "declined", "blocked"), "denied"),
 }
 # The Agents SDK's and LangChain's messages say what became of a call only in these fixed words.
-_FRAMEWORKS_WORDS: dict[CallStatus, tuple[str, ...]] = {
-    "denied": ("Tool execution was not approved.", "User rejected the tool call for `"),
-    "error": ("An error occurred while running the tool",),
+_FRAMEWORKS_WORDS: dict[CallStatus, re.Pattern[str]] = {
+    "denied": re.compile(r"Tool execution was not approved\.|User rejected the tool call for `"),
+    "error": re.compile(
+        r"An error occurred while running the tool|Error.*\n Please fix your mistakes\.$", re.DOTALL
+    ),
 }
 
 
@@ -119,9 +121,10 @@ def take_outcome(fields: _Fields, result: Any) -> ToolResult:
     if result is None and status != "ok":
         result = NO_RESULT  # Only a tool that worked can have returned None.
     elif isinstance(result, str):
-        for meaning, beginnings in _FRAMEWORKS_WORDS.items():
-            if result.startswith(beginnings):
-                status = meaning
+        said = (meaning for meaning, words in _FRAMEWORKS_WORDS.items() if words.match(result))
+        status = next(said, status)
+    elif isinstance(result, dict) and result.get("isError") is True:  # An MCP server's.
+        status = "error"
     return ToolResult(result, status=status, error=None if error is True else error)
 
 

@@ -180,6 +180,8 @@ def read_vercel_message(item: dict[str, Any]) -> list[Message]:
             answered[1].parts.append(ToolResult(call.result, call.id, status=status))
         else:
             messages[-1].parts += _vercel_part(part, kind)
+            if part.get("state") == "streaming":  # It was saved after the user pressed stop.
+                messages[-1].finish_reason = "incomplete"
     return messages + answered
 
 

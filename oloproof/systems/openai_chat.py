@@ -55,6 +55,7 @@ class OpenAIChat(Chat):
         self._settings = Settings.read("OpenAIChat", settings, own)
         self._connection = _shared_connection(self._settings.endpoint("OpenAIChat"))
         self._stream = stream
+        self._system_prompt = system_prompt
         self._history: list[dict[str, Any]] = []
         if system_prompt:
             self._history.append({"role": "system", "content": system_prompt})
@@ -84,6 +85,11 @@ class OpenAIChat(Chat):
         # No tool is run here, and servers refuse a history with calls that have no results.
         self._history = [*messages, {"role": "assistant", "content": mapping["answer"] or ""}]
         return mapping
+
+    def describe_assistant(self) -> dict[str, Any]:
+        """The tools are unknown unless `parameters` lists some, since a server may have its own."""
+        tools = (self._settings.parameters or {}).get("tools")
+        return {"tools": tools, "instructions": self._system_prompt or None}
 
     def _read(self, response: Response) -> Reply:
         problem = f"{self._connection.endpoint} sent no chat completion"

@@ -211,3 +211,36 @@ def test_messages_with_a_key_that_may_tell_conversations_apart_are_not_joined(tm
 def test_what_a_user_sent_beside_the_text_is_not_lost(key, shown):
     (case,) = read_dataset([{"messages": [user("What is this?") | {key: ["aGk="]}]}])
     assert case.script == [f"What is this?\n\n{shown}"]
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"content": [text("down")], "isError": True},
+        "Error: ValueError('down')\n Please fix your mistakes.",
+    ],
+)
+def test_a_result_that_tells_of_a_failure_in_a_fixed_form_is_one(result):
+    answer = {"role": "tool", "tool_call_id": "c", "content": result}
+    (turn,) = conversation(
+        user("Hi"), assistant(None, tool_calls=[call("c", "Oslo")]), answer
+    ).turns
+    assert turn.calls[0].status == "error"
+
+
+def test_a_ui_message_that_was_saved_while_it_streamed_is_cut_short():
+    parts = [{"type": "step-start"}, text("Half") | {"state": "streaming"}]
+    assert conversation(user("Hi"), {"role": "assistant", "parts": parts}).turns[0].cut_short
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"model": "m", "input": [user("Hi")], "output": [assistant("Ho")]},
+        {"instruction": "Translate.", "input": "Hi", "response": "Salut"},
+        {"name": "chat", "input": {}, "output": {}, "start_time": 1, "end_time": 2},
+    ],
+)
+def test_another_tools_row_with_an_input_is_not_taken_for_a_native_one(row):
+    with pytest.raises(DatasetError, match="this seems to be"):
+        read_dataset([row])

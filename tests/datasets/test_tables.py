@@ -230,3 +230,14 @@ def test_a_conversation_with_an_unknown_role_can_be_skipped(table):
 def test_a_column_may_say_that_a_call_failed(read, text):
     (turn,) = read(text)[0].recording.conversation.turns
     assert [(call.name, call.status) for call in turn.calls] == [("pay", "error")]
+
+
+@pytest.mark.parametrize("header, role", [("user", ""), ("role,content", "user,")])
+def test_a_cell_may_answer_an_approval(read, header, role):
+    (case,) = read(f'conversation_id,{header}\na,{role}Pay\na,{role}"{{""approve"": true}}"\n')
+    assert case.script == ["Pay", {"approve": True}]
+
+
+def test_a_column_of_mocks_is_refused_since_the_real_tool_would_run(read):
+    with pytest.raises(DatasetError, match="would mock nothing"):
+        read("conversation_id,user,Mocks\na,Pay,{}\n")

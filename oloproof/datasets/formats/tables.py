@@ -32,6 +32,7 @@ from oloproof.messages import (
 )
 from oloproof.messages.fields import as_list, embedded_json, first, spelling
 from oloproof.messages.read import role_of
+from oloproof.model.conversation import approval_in
 from oloproof.model.words import some
 
 T = TypeVar("T")
@@ -162,6 +163,8 @@ def _columns_of(names: tuple[str, ...], by_message: bool) -> _Columns:
     if not by_message and of.keys().isdisjoint(("tool_name", "tool_calls")):
         of.pop("tool_result", None)  # No column says whose result it is.
     for name in names:
+        if near_miss(name, ("mocks",)):  # As metadata, it would let the real tool run.
+            raise ValueError(f'the column "{name}" would mock nothing; write such cases as YAML')
         meant = None if name in of.values() else near_miss(name, _OWN[2:] if is_own else _OWN)
         if meant and meant not in of and meant not in unused:
             raise ValueError(f'unknown column "{name}"; did you mean "{meant}"? If not, rename it')
@@ -393,7 +396,7 @@ def _native_row(
     if native is None:
         return None
     if not has_answers:  # Only the user's side was written down, so it is a script.
-        native["input"] = {"turns": [m.text for m in messages if m.role == "user"]}
+        native["input"] = {"turns": [_script_entry(m) for m in messages if m.role == "user"]}
         del native["conversation"]
     else:
         unread = {name: cells for name, cells in metadata.items() if name not in of.values()}
@@ -409,6 +412,16 @@ def _native_row(
         # The reader makes one cluster of the cases that share such a key.
         native |= {key: metadata[key] for key in SESSION_KEYS if key in metadata}
     return native | {"metadata": native["metadata"] | metadata}
+
+
+def _script_entry(message: Message) -> Any:
+    return message.text if message.approval is None else {"approve": message.approval}
+
+
+def _from_user(cell: str) -> Message:
+    """What the user wrote, or their answer to a pending call, as a script has it in JSON."""
+    approval = approval_in(embedded_json(cell)) if cell.startswith("{") else None
+    return Message("user", [cell] if approval is None else [], approval=approval)
 
 
 def _turn_numbers(messages: list[Message], has_answers: bool) -> list[int]:
@@ -482,6 +495,8 @@ def _message(row: dict[str, Any], of: dict[str, str]) -> Message:
         return read_message({"role": row[of["role"]], "content": content})
     if role == "user" and content is None:
         raise ValueError(f'"{of["content"]}" is empty; a user\'s message needs text')
+    if role == "user" and (message := _from_user(content)).approval is not None:
+        return message
     if content and role in ("user", "assistant") and _is_list_of_parts(content):
         content = embedded_json(content)
     return _spoken(row, of, row[of["role"]], content)
@@ -510,7 +525,7 @@ def _exchange(row: dict[str, Any], of: dict[str, str]) -> list[Message]:
         reply = _spoken(row, of, "assistant", None)
     if answer := _cell(row, of, "assistant"):
         reply.parts.append(answer)
-    return [Message("user", [row[of["user"]]]), reply]
+    return [_from_user(row[of["user"]]), reply]
 
 
 def _reference(row: dict[str, Any], of: dict[str, str]) -> dict[str, Any]:
