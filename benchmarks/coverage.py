@@ -258,8 +258,16 @@ def advice(quick):
     )
 
 
+def growing(quick):
+    table(
+        "Labelling until it is settled, on 600 cases against min: 0.85",
+        ["True rate", "Judge", "Simulations", "PASS", "FAIL", "Median labels"],
+        judged_rules.until_settled(2 if quick else 400),
+    )
+
+
 def main():
-    parts = {part.__name__: part for part in (intervals, passes, limits, advice)}
+    parts = {part.__name__: part for part in (intervals, passes, limits, advice, growing)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="a smoke run, too small to quote")
     parser.add_argument("--part", choices=parts, action="append", help="by default, all")

@@ -30,6 +30,12 @@ class Adjustment:
     """The audit's draws from this slice; None where labels from any run decide."""
     has_grown: bool = False
     """Whether the audit is past its first size, which leaves less error for each look."""
+    is_tuned_on: bool = False
+    """Whether the rubric may have been fitted to audited items.
+
+    The judge would then be right more often on those than on the rest of the run. So its verdicts
+    are not used, and the labels count as a plain random sample.
+    """
 
     def bounds(self, *, divisor: int = 1, missing_at: int | None = None) -> Bounds:
         """The interval, with each end's error divided by `divisor`.
@@ -53,28 +59,35 @@ class Adjustment:
         return self.calibration.outward((lower, upper), (own.lower, own.upper))
 
     def _at_the_end(self, sample: stats.Sample, tail: float, missing_at: int | None) -> Bounds:
-        from oloproof.stats import melding
 
         if self.values is not None and len(self.values) == self._n_planned:
             # Every value was drawn, so the judge's verdicts have nothing to add.
             labels = attrs.evolve(_people(self.values, missing_at), largest=sample.largest)
             return stats.dirichlet(labels, 1 - 2 * tail)
         if self.values is not None:
-            return melding.audited_rate(sample, *_strata(self.values, missing_at), tail)
+            return self._audited(sample, tail, missing_at, None)
         if self.measured.metric.method == "betting":
             return self.calibration.carry(stats.betting(sample, 1 - 2 * tail), tail, self.decided)
         return self.calibration.carry_sample(sample, tail, self.decided)
 
     def _at_any_time(self, sample: stats.Sample, tail: float, missing_at: int | None) -> Bounds:
         """Under `stop_early`, `tail` goes to the bets and as much again to the judge's errors."""
-        from oloproof.stats import melding
-
         own = stats.anytime(sample, tail)
         if self.values is None:
             return self.calibration.carry(own, tail, self.decided)
-        passed, failed = _strata(self.values, missing_at)
-        both = [melding.audited_rate(sample, passed, failed, tail, pass_share=end) for end in own]
+        both = [self._audited(sample, tail, missing_at, end) for end in own]
         return min(bounds[0] for bounds in both), max(bounds[1] for bounds in both)
+
+    def _audited(
+        self, sample: stats.Sample, tail: float, missing_at: int | None, pass_share: float | None
+    ) -> Bounds:
+        from oloproof.stats import melding
+
+        if self.is_tuned_on:
+            labels = _people(self.values or (), missing_at)
+            return melding.audited_rate(sample, labels, labels, tail, pass_share=1.0)
+        strata = _strata(self.values or (), missing_at)
+        return melding.audited_rate(sample, *strata, tail, pass_share=pass_share)
 
     @property
     def _n_planned(self) -> int:
@@ -102,6 +115,8 @@ class Adjustment:
             return self.calibration.estimate(judged, self.decided)
         if not n_labelled(self.values):
             return None
+        if self.is_tuned_on:
+            return people_rates(attrs.evolve(value, judge=1.0) for value in self.values)[0]
         on_passes, on_fails = people_rates(self.values)
         return judged * on_passes + (1 - judged) * on_fails
 
@@ -130,7 +145,11 @@ def by_audit(measured: Measurement, calibration: Calibration, audit: RunAudit) -
     """Assumes nothing about the judge: a poor one only widens the interval."""
     values = values_within(audit.values, measured)
     return Adjustment(
-        measured=measured, calibration=calibration, values=values, has_grown=audit.has_grown
+        measured=measured,
+        calibration=calibration,
+        values=values,
+        has_grown=audit.has_grown,
+        is_tuned_on=audit.is_tuned_on,
     )
 
 

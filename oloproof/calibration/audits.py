@@ -228,6 +228,8 @@ class RunAudit:
     """The looks that are yet to be reached."""
     has_grown: bool = False
     """Whether the last look is a later one than the first, and so is allowed less error."""
+    is_tuned_on: bool = False
+    """Whether the rubric may have been fitted to some of these draws."""
     seed: int = 0
     outgrown: bool = False
     """Whether a resume has added verdicts that belong in the sample and have no label."""
@@ -270,7 +272,9 @@ def find_audit(
 ) -> RunAudit:
     """The largest audit that holds for a system's run. What people said plays no part in that."""
     labels = labels_by_item(judge, validations)
-    audits = [audit for record in on_same_scale(judge, validations) for audit in record.audits]
+    records = on_same_scale(judge, validations)
+    audits = [audit for record in records for audit in record.audits]
+    tuned_on = {label.item for record in records for label in record.reading}
     if not (labels or audits):
         return RunAudit(n_needed=n_needed)
     counted = judge.metrics[metric]
@@ -302,6 +306,7 @@ def find_audit(
             beyond=values[end:],
             ahead=ahead,
             has_grown=bool(reached) and end > reached[0],
+            is_tuned_on=any(draw.item in tuned_on for draw in sample.draws),
             seed=sample.seed,
             outgrown=sample.resumed and any(draw.item not in labels for draw in sample.draws),
         )

@@ -109,6 +109,9 @@ class Material:
 
 def gather(project: Project, criterion: str, out: Path, context: str) -> Material:
     """The labels, notes and present rubric. That is the text in `out`, or else the last run's."""
+    # Another kind of file is a slip, and may be the very log that the draft is measured on.
+    if out.suffix.lower() not in ("", ".md", ".markdown", ".txt", ".rst"):
+        raise SetupError(f"{out}: a rubric is a text; name a .md or .txt file")
     given = GivenLabels(project)
     known = known_evaluators(given)
     versions = [spec for spec in known if spec.criterion == criterion and spec.is_judge]
@@ -137,6 +140,8 @@ def gather(project: Project, criterion: str, out: Path, context: str) -> Materia
         if label.note and note not in notes[label.item]:
             notes[label.item].append(note)
     written = read_text(out, SetupError, 10 * _LONGEST_RUBRIC).strip() if out.exists() else ""
+    if written and written.splitlines() == (context or shape.context).splitlines():
+        raise SetupError(f"{out} is the judge's context; name another file for the rubric")
     material = Material(
         shape=shape,
         entries=tuple(attrs.evolve(x, transcript=masked(x.transcript, masker)) for x in entries),

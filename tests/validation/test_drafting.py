@@ -246,3 +246,39 @@ def test_what_the_model_invents_or_leaves_out_goes_to_other(cli, model):
         model.script(answering(key, "Sorry."))
         done = cli("failures log.jsonl --model openai:/m --no-cache")
         assert (done.code, "Sorry." in done.err, done.out) == (2, True, "")
+
+
+def test_a_log_or_the_context_is_never_taken_for_the_rubric(cli, model):
+    sit(cli, [row(n) for n in range(12)])
+    Path("policy.md").write_text("Be kind.")
+    before = files()
+    for options in ("--out log.jsonl", "--out policy.md --context policy.md"):
+        assert (draft(cli, options).code, files(), model.requests) == (4, before, [])
+
+
+def test_a_rubric_that_learnt_its_examples_by_heart_does_not_flatter_the_audit(cli, model):
+    rows = [row(n) for n in range(180)]
+    Path("log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    cli("labels export log.jsonl --sample 60 --out labels.csv")
+    with open("labels.csv", encoding="utf-8-sig", newline="") as file:
+        asked = [(x["label_id"], "Go away" in x["transcript"]) for x in csv.DictReader(file)]
+    lines = (f"{key},{'bad' if is_bad else 'good'}" for key, is_bad in asked)
+    Path("labels.csv").write_text("\n".join(["label_id,label", *lines]))
+    cli("labels import labels.csv --by model")
+
+    def by_heart(request):
+        if "pass" not in keys(request):
+            return sensible(request)
+        (case,) = re.findall(r"u003c(C\d+>)", prompt(request))
+        caught = "Go away" in prompt(request) and case in drafting_prompts(model)[0]
+        return chat(json.dumps({"rationale": "", "pass": not caught}))
+
+    model.script(by_heart)
+    assert draft(cli).code == 0
+    run(rows, ConversationJudge(criterion="polite", rubric_text=RUBRIC, model="openai:/m"))
+    oloproof.sample_to_label("latest", criterion="polite", sample=60)
+    Path("p.yaml").write_text("rules: [{metric: polite, min: 0.5}]")
+    (decision,) = cli("gate latest --policy p.yaml --json").data["gate"]["decisions"]
+    good = sum(not is_bad for _, is_bad in asked) / 60
+    assert decision["adjusted"]["estimate"] == pytest.approx(good)
+    assert decision["adjusted"]["lower"] < good - 0.12
