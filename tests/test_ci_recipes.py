@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from model_server import chat, server  # noqa: F401
 from pages import BLOCK
 from ruamel.yaml import YAML
 from workshop import OTHER_PLUGINS
@@ -39,7 +40,7 @@ STAND_INS = {
 
 
 class Repository:
-    def __init__(self, folder):
+    def __init__(self, folder, url):
         self.path = folder / "project"
         self.kept = folder / "kept"
         self.kept.mkdir()
@@ -52,11 +53,17 @@ class Repository:
             "PATH": os.pathsep.join([str(folder), str(BIN), os.environ["PATH"]]),
             "PYTEST_ADDOPTS": " ".join(f"-pno:{plugin}" for plugin in OTHER_PLUGINS),
             "KEPT": str(self.kept),
-            "BUNDLES": "registry/oloproof",
+            "OPENAI_API_KEY": "sk-of-the-loopback-model",
             "CI_DEFAULT_BRANCH": "main",
         }
         hidden = shutil.ignore_patterns(".*", "__*")
         shutil.copytree(ROOT / "examples/quickstart", self.path, ignore=hidden)
+        test = self.path / "test_assistant.py"
+        ask = "    def ask(self, text):\n"
+        call = (
+            f"        requests.post('{url}/chat/completions', json={{'messages': [text]}}).json()\n"
+        )
+        test.write_text(f"import requests\n{test.read_text().replace(ask, ask + call)}")
         for name in ("make-baseline.sh", "proof.yaml"):
             (self.path / name).write_text(FILES[name])
         self.run("git init -b main; git remote add origin .; git add .; git commit -m Start")
@@ -105,17 +112,24 @@ def script_of(service, job):
 
 
 @pytest.fixture
-def repository(tmp_path):
-    return Repository(tmp_path)
+def repository(tmp_path, server):  # noqa: F811
+    server.script(chat("Noted."))
+    return Repository(tmp_path, server.url)
 
 
 @pytest.mark.parametrize("service", ["github", "gitlab"])
-def test_a_pull_request_is_gated_against_its_base_whether_or_not_that_was_kept(repository, service):
+def test_a_pull_request_is_gated_against_its_base_whether_or_not_that_was_kept(
+    repository,
+    service,
+    server,  # noqa: F811
+):
     base = {"CI_MERGE_REQUEST_DIFF_BASE_SHA": repository.base}
     assert repository.jobs(service, "main", CI_COMMIT_SHA=repository.base) == 0, repository.output
     repository.commit(broken=False)
-    assert repository.jobs(service, "merge-request", **base) == 0, repository.output
-    assert "mostly-answers" not in repository.output
+    server.requests.clear()
+    for fork in ({}, {"OPENAI_API_KEY": ""}):
+        assert repository.jobs(service, "merge-request", **base, **fork) == 0, repository.output
+    assert server.requests == []
 
     for expired in list(repository.kept.glob("*/*")):
         shutil.rmtree(expired) if expired.is_dir() else expired.unlink()

@@ -5,6 +5,9 @@
 #                  oloproof export latest --output baseline
 #   on a branch:   pytest --oloproof-policy=pull-request.yaml --oloproof-baseline=baseline
 #
+# Once the assistant calls a model, add --oloproof-record on main and --oloproof-reuse on a branch.
+# A branch then pays only for the requests that it changes.
+#
 # To leave a case out until it is fixed, give its row "metadata": {"quarantine": "the reason"}.
 version: 1
 rules:
