@@ -11,12 +11,13 @@ import click
 from oloproof.cli import (
     coverage,
     datasets,
+    evaluators,
     failures,
     gates,
     generate,
     history,
     inspect,
-    judges,
+    labels,
     pin,
     runs,
     start,
@@ -46,9 +47,9 @@ __all__ = ["main"]
         pin.pin,
         coverage.coverage,
         history.history,
-        judges.review,
-        judges.labels,
-        judges.evaluators,
+        labels.review,
+        labels.labels,
+        evaluators.evaluators,
     ],
 )
 @click.version_option(package_name="pytest-oloproof")

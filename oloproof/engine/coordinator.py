@@ -22,7 +22,7 @@ from oloproof.gate.account import strict_bodies
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
 from oloproof.gate.targets import find_targets
-from oloproof.messages.costs import cost_of, replies_in, with_listed_prices
+from oloproof.messages.usage import cost_of, replies_in, with_listed_prices
 from oloproof.model.case import Recording, Trial, TrialKey
 from oloproof.model.entries import Entry, Finished, RunBuilder, SecondPlay
 from oloproof.model.errors import OloproofError, SetupError, Unavailable

@@ -7,7 +7,7 @@ import math
 import statistics
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from oloproof.messages.costs import cost_of, replies_in, tokens_in
+from oloproof.messages.usage import cost_of, replies_in, tokens_in
 from oloproof.metrics.measure import Table
 from oloproof.metrics.values import NOT_RUN, Absent, Cell, Row, Series, Unknown, mean, unit_of
 from oloproof.model.case import Trial

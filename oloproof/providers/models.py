@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 import attrs
 
-from oloproof.messages.costs import price_of
+from oloproof.messages.usage import price_of
 from oloproof.model.codec import digest, snapshot
 from oloproof.model.errors import ProviderRefusedError, Unavailable, describe
 from oloproof.model.usage import Price, Usage

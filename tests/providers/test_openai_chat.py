@@ -3,7 +3,7 @@ import json
 import pytest
 from model_server import Reply, chat, error, played, response, responses_only, sse
 
-from oloproof.messages.costs import cost_of
+from oloproof.messages.usage import cost_of
 from oloproof.model.errors import ProviderRefusedError, SetupError, Unavailable
 from oloproof.model.usage import Price
 from oloproof.systems import OpenAIChat

@@ -65,7 +65,7 @@ def test_an_unknown_model_is_not_free(model):
 def test_a_run_keeps_the_prices_that_it_used(tmp_path, monkeypatch, capsys):
     run_with({"input_tokens": 1000, "output_tokens": 100, "model": "gpt-5-mini"})
     expected = listed("gpt-5-mini", 1000, 100)
-    monkeypatch.setattr("oloproof.messages.costs._listed_price", lambda model: None)
+    monkeypatch.setattr("oloproof.messages.usage._listed_price", lambda model: None)
     (tmp_path / "release.yaml").write_text("rules: [{metric: max_cost, max_failures: 0}]")
     main(["gate", "latest", "--policy=release.yaml", "--json"])
     assert json.loads(capsys.readouterr().out)["costs"][0]["cost"] == expected

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from oloproof.evaluators.base import Evaluator
 from oloproof.evaluators.checks.conversation import ConversationCheck, require_whole, turns_of
-from oloproof.messages.costs import cost_of, replies_in, total_tokens
+from oloproof.messages.usage import cost_of, replies_in, total_tokens
 from oloproof.model.case import NOT_APPLICABLE, Recording, Subject, Verdict
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.usage import Price
