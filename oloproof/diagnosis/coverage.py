@@ -32,7 +32,7 @@ def coverage_of(arms: Sequence[Arm]) -> Coverage:
                 listed = {*(listed or ()), *conversation.tools}
             for call in _calls(case, trial.recording):
                 callers[call.name][case.id] = None
-                errors[call.name] += call.status == "error"
+                errors[call.name] += call.went_wrong
                 if conversation.tools is None:
                     called_without_a_list.add(call.name)
         had |= listed or set()

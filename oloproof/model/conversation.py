@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeGuard, get_args
@@ -24,6 +25,7 @@ NOTHING_TO_APPROVE = "nothing_to_approve"
 
 CallStatus = Literal["ok", "error", "pending", "denied"]
 CALL_STATUSES: tuple[CallStatus, ...] = get_args(CallStatus)
+_ERROR_AS_TEXT = re.compile(r'\s*(\w*error:|\{\s*"error":\s*("[^"]|\{\s*"|true))', re.IGNORECASE)
 
 
 class NoResult(enum.Enum):
@@ -55,6 +57,19 @@ class ToolCall:
     @property
     def has_result(self) -> bool:
         return self.result is not NO_RESULT
+
+    @property
+    def went_wrong(self) -> bool:
+        """Whether it ended in an error, or its result is one.
+
+        Many tools catch their own errors and return them for the model to read, so that no
+        framework marks the call as failed.
+        """
+        if self.status != "ok":
+            return self.status == "error"
+        if isinstance(self.result, Mapping):
+            return bool(self.result.get("error"))
+        return isinstance(self.result, str) and _ERROR_AS_TEXT.match(self.result) is not None
 
     def to_data(self) -> dict[str, Any]:
         """The call as `turn.tool_calls` and stored runs have it."""

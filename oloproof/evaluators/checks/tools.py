@@ -378,7 +378,7 @@ class NoToolLoop(ConversationCheck):
 
 
 class NoToolError(ConversationCheck):
-    """Passes when no call ended in an error. A call that was denied or still waits is no error."""
+    """Passes when no call ended in an error or returned one. To be denied or wait is none."""
 
     type_name = "no_tool_error"
 
@@ -388,7 +388,7 @@ class NoToolError(ConversationCheck):
     def evaluate(self, subject: Subject) -> Verdict:
         calls = Calls(subject)
         for call in calls.made:
-            if call.status == "error":
+            if call.went_wrong:
                 cause = call.error or (call.result if call.has_result else None)
                 why = f": {as_text(cause):.200}" if cause else ""
                 return Verdict(False, rationale=show_call(call) + why)
