@@ -186,11 +186,13 @@ class _Script:
         self._options = options
         self.project = Project.find(options.get("store"))
         config = read_config(self.project.root)
+        switches: dict[str, Any] = {name: bool(options.get(name)) for name in _SWITCHES}
         self._settings = Settings(
             prices=config.prices | read_prices(Located(options.get("prices") or {}, "prices")),
             redact=_patterns(config, options),
             ignore=config.ignore,
-            **read_numbers(options, str) | {name: bool(options.get(name)) for name in _SWITCHES},
+            **read_numbers(options, str),
+            **switches,
         )
         self.policy: Policy | None = None if policy is None else load_policy(policy)
         self._dataset = open_dataset(dataset, Path(), self.project, format=options.get("format"))

@@ -7,6 +7,8 @@ import pytest
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
+from oloproof.privacy import keys
+
 # numpy would start a thread for each core, in every process that a test starts.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
@@ -27,6 +29,14 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("needs the datasets in ../shared/data")
     return SHARED_DATA
+
+
+@pytest.fixture(autouse=True)
+def _start_as_a_new_process(monkeypatch):
+    """A run inside a test is no xdist worker, and has not seen the keys of earlier tests."""
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    for known in (keys._known, keys._places, keys._environment):
+        known.clear()
 
 
 @pytest.fixture(autouse=True, scope="session")

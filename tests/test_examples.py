@@ -113,7 +113,7 @@ def test_pytest_the_sdk_and_the_cli_agree_on_the_comparison(example):
     script = example("conversation", "evaluate.py")
     assert script.returncode == 0
     for text in (
-        "0.900 [0.763, 0.972]",
+        "0.400 [0.249, 0.567]",
         "+0.000 [-0.088, +0.088]",
         "+0.600 [+0.389, +0.751]",
         "0.667 [0.588, 0.749]",

@@ -138,7 +138,7 @@ class Generator:
         documents = self.material.documents
         passages = [(doc, passage) for doc in documents for passage in doc.passages(_PASSAGE)]
 
-        spans = collections.defaultdict(list)
+        spans: dict[str, list[range]] = collections.defaultdict(list)
         unread = dict.fromkeys(passages)
         if passages:
             self.progress.advance("passages read", 0, len(passages))
