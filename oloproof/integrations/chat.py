@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -104,7 +103,8 @@ def unaccounted_usage(
 def chat_messages(history: Iterable[Any] | None) -> list[dict[str, Any]]:
     """Any vendor's messages as those of OpenAI's Chat Completions.
 
-    Servers refuse a tool call that has no id or no result, so each gets both.
+    Servers refuse a tool call that has no id or no result, so each gets both. The ids are the
+    same in every run, or no request with them could be given a baseline's reply.
     """
     try:
         ours = as_history(read_messages(list(history or ())))
@@ -115,7 +115,7 @@ def chat_messages(history: Iterable[Any] | None) -> list[dict[str, Any]]:
         message = {"role": entry["role"], "content": entry["content"]}
         messages.append(message)
         for call in entry.get("tool_calls", ()):
-            call_id = f"call_{uuid.uuid4().hex[:24]}"
+            call_id = f"call_earlier_{len(messages)}"
             function = {"name": call["name"], "arguments": _arguments(call["arguments"])}
             made = {"id": call_id, "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(made)

@@ -20,9 +20,9 @@ from oloproof.model.usage import Price, Usage
 from oloproof.privacy import Masker, mask_keys
 from oloproof.providers import wire
 from oloproof.providers.connection import Connection, LimitTooHigh, NotAsked
-from oloproof.providers.settings import COMPATIBLE, OFFLINE, Endpoint, Settings
+from oloproof.providers.settings import COMPATIBLE, OFFLINE, Endpoint, Settings, telling_headers
 from oloproof.providers.text import read_object
-from oloproof.providers.transport import RECORDER, STOPPED
+from oloproof.providers.transport import RECORDER, STOPPED, heard_by
 
 T = TypeVar("T")
 
@@ -164,11 +164,8 @@ class _Client:
                     self._models.record(Usage(cache_hits=1))
                     return value
             read = self._keeping(read, lambda reply: recorder.keep(key, reply))
-        token = RECORDER.set(None)
-        try:
+        with heard_by(None):
             return self._ask(request, read)
-        finally:
-            RECORDER.reset(token)
 
     def _keeping(self, read: Callable[[str], T], keep: Callable[[str], None]) -> Callable[[str], T]:
         def read_and_keep(reply: str) -> T:
@@ -184,7 +181,7 @@ class _Client:
 
     def _also_shown(self, request: Request) -> Any:
         """What the reply may depend on besides the messages and the fingerprint."""
-        return None
+        raise NotImplementedError
 
     def _ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]:
         raise NotImplementedError
@@ -219,7 +216,7 @@ class _CallableClient(_Client):
             return read(reply)
 
         async def later() -> T:
-            with self._calling():
+            with self._calling(), heard_by(None):
                 text = await reply
             return finish(text)
 
@@ -260,6 +257,7 @@ class _HttpClient(_Client):
         self._endpoint = endpoint
         self._connection = connection
         self._cache = cache
+        self._headers = telling_headers(endpoint.credentials.headers)
         temperature = settings.temperature
         if temperature is None and judging and endpoint.provider != "anthropic":
             temperature = 0
@@ -276,6 +274,9 @@ class _HttpClient(_Client):
         if endpoint.deployment not in (None, endpoint.model):
             self.identity["deployment"] = endpoint.deployment
 
+    def _also_shown(self, request: Request) -> Any:
+        return self._headers
+
     def _ask(self, request: Request, read: Callable[[str], T]) -> T:
         body = wire.request_body(
             self._endpoint, request.messages, schema=request.schema, **self._sampling
@@ -284,7 +285,7 @@ class _HttpClient(_Client):
         with self._models.running():
             if self._cache is None:
                 return read(self._reply_to(request, body))
-            key = digest([self._endpoint.url, json.dumps(body)])
+            key = digest([self._endpoint.url, json.dumps(body), *self._headers])
             with self._cache.asking(key, self._models.check_running):
                 if (kept := self._cache.get(key)) is not None:
                     with suppress(Unavailable):

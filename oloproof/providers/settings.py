@@ -10,7 +10,7 @@ import ipaddress
 import os
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -41,6 +41,30 @@ _NEVER_SHOWN = ("api_key_env", "api_key", "headers", "base_url")
 _KEY_PARAMETER = re.compile(r"(key|token|secret|password|auth|sig|signature|^code)$", re.IGNORECASE)
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _NO_SECRET = ("accept", "content-type")
+_CREDENTIAL = re.compile(
+    r"(^|[-_])(auth|authorization|(api)?key|token|secret|password|cookie|sig|signature)$"
+)
+# A fork has no account, and the rest differ from one request, machine or release to the next.
+_INCIDENTAL_HEADER = re.compile(
+    r"openai-(organization|project)|x-goog-(user-project|api-client)"
+    r"|host|connection|content-length|accept-encoding|user-agent|(x-amz-)?date"
+    r"|x-stainless-(?!.*timeout).*|traceparent|tracestate|baggage|b3|x-b3-.*|x-datadog-.*"
+    r"|.*-trace(-context)?|.*(request|trace|span|correlation|session|invocation)-?id"
+)
+
+
+def is_credential(name: str) -> bool:
+    """Whether a header, or a parameter of a URL, is named like one that holds a key."""
+    return _CREDENTIAL.search(name.lower()) is not None
+
+
+def telling_headers(headers: Iterable[tuple[str, Any]]) -> list[str]:
+    """The headers on which a reply may depend, as sorted lines. A gateway's may choose a model."""
+    return sorted(
+        f"{name.lower()}: {value}"
+        for name, value in headers
+        if not (is_credential(name) or _INCIDENTAL_HEADER.fullmatch(name.lower()))
+    )
 
 
 def is_sendable(key: str) -> bool:

@@ -42,6 +42,16 @@ _MOST_EVENTS = 250_000
 _CHECK_AUTHORITIES = "name the authority's file in SSL_CERT_FILE or REQUESTS_CA_BUNDLE"
 
 
+@contextmanager
+def heard_by(recorder: Any) -> Iterator[None]:
+    """Give the model calls that are made inside this block to a recorder, or to none."""
+    token = RECORDER.set(recorder)
+    try:
+        yield
+    finally:
+        RECORDER.reset(token)
+
+
 class Transient(Unavailable):
     """A failure that may pass. `delay` is how long the server asked us to wait."""
 

@@ -17,7 +17,7 @@ from urllib.parse import parse_qsl, urlsplit
 import attrs
 
 from oloproof.model.codec import compact_json, digest
-from oloproof.providers.settings import host_of
+from oloproof.providers.settings import host_of, is_credential, telling_headers
 
 # The end of each known endpoint's path, with the keys that its body must have. A tool of the
 # application's may post to `/messages` too, and must really run.
@@ -39,21 +39,16 @@ _OTHER_ENDPOINTS: dict[str, set[str]] = {
     "/count_tokens": {"model"},
     "/audio/speech": {"model"},
     "/images/generations": {"prompt"},
+    "/chat": {"model", "messages"},  # Ollama's own API, and Cohere's.
+    "/generate": {"model", "prompt"},
+    "/embed": {"model"},
+    "/invoke": {"anthropic_version"},  # Anthropic's SDK, on Bedrock.
+    "/invoke-with-response-stream": {"anthropic_version"},
     ":rawPredict": {"messages"},
     ":streamRawPredict": {"messages"},
 }
 _PATH_ENDS = (*_ENDPOINTS, *_OTHER_ENDPOINTS)
 
-_CREDENTIAL = re.compile(
-    r"(^|[-_])(auth|authorization|(api)?key|token|secret|password|cookie|sig|signature)$"
-)
-# A fork has no account, and the rest differ from one request, machine or release to the next.
-_INCIDENTAL_HEADER = re.compile(
-    r"openai-(organization|project)|x-goog-(user-project|api-client)"
-    r"|host|connection|content-length|accept-encoding|user-agent|(x-amz-)?date"
-    r"|x-stainless-(?!.*timeout).*|traceparent|tracestate|baggage|b3|x-b3-.*|x-datadog-.*"
-    r"|.*-trace(-context)?|.*(request|trace|span|correlation|session|invocation)-?id"
-)
 # The Agents SDK makes one up for each run. It only chooses the provider's cache.
 _INCIDENTAL_PARAMETER = "prompt_cache_key"
 
@@ -100,7 +95,11 @@ def may_reach_a_model(method: str | None, url: str) -> bool:
 def read_request(
     url: str, headers: Mapping[str, Any], content: bytes | str, ignore: Sequence[str]
 ) -> ModelRequest | None:
-    """None for a request that is not to a model. What `ignore` matches in any text is left out."""
+    """None for a request that is not to a model.
+
+    What `ignore` matches in the body's text is left out, and so is a header that it matches whole.
+    It never applies to the address or the model, whose versions are often dates too.
+    """
     address = urlsplit(url)
     try:
         body = json.loads(content)
@@ -111,19 +110,22 @@ def read_request(
         return None
     if not body.keys() >= (_ENDPOINTS | _OTHER_ENDPOINTS)[end]:
         return None
-    query = [(name.lower(), value) for name, value in parse_qsl(address.query, True)]
-    sent = [(name.lower(), str(value)) for name, value in headers.items()]
+    query = parse_qsl(address.query, keep_blank_values=True)
     host = host_of(url)
     port = None if host == "localhost" else address.port  # A test's server takes any free port.
+    matched_query = sorted(pair for pair in query if not is_credential(pair[0]))
     matched_headers = [
-        pair for pair in _less_credentials(sent) if not _INCIDENTAL_HEADER.fullmatch(pair[0])
+        line
+        for line in telling_headers(headers.items())
+        if not any(re.fullmatch(pattern, line) for pattern in ignore)
     ]
     values = [
-        ("the address", [host, port, address.path, _less_credentials(query)]),
-        *_body_pieces(body),
+        ("the address", [host, port, address.path, matched_query]),
+        ("the model", body.pop("model", None)),
+        *_body_pieces(_ignoring(body, ignore) if ignore else body),
         ("the headers", matched_headers),
     ]
-    digests = [_digest(_ignoring(value, ignore) if ignore else value) for _, value in values]
+    digests = [_digest(value) for _, value in values]
     return ModelRequest(
         digest=digest(digests),
         pieces=tuple(
@@ -131,13 +133,11 @@ def read_request(
         ),
         unusable=_unusable(body) if end in _ENDPOINTS else UNKNOWN_ENDPOINT,
         credentials=tuple(
-            value.rpartition(" ")[2] for name, value in (*query, *sent) if _CREDENTIAL.search(name)
+            str(value).rpartition(" ")[2]
+            for name, value in (*query, *headers.items())
+            if is_credential(name)
         ),
     )
-
-
-def _less_credentials(pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    return sorted(pair for pair in pairs if not _CREDENTIAL.search(pair[0]))
 
 
 def _digest(value: Any) -> str:
@@ -153,7 +153,7 @@ def _ignoring(value: Any, patterns: Sequence[str]) -> Any:
         return value
     if isinstance(value, dict):
         return {key: _ignoring(item, patterns) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list):
         return [_ignoring(item, patterns) for item in value]
     return value
 
@@ -166,7 +166,7 @@ def _body_pieces(body: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         if name in _SYSTEM_PROMPTS:
             yield "the system prompt", {name: body[name]}
         elif name not in lists:
-            yield "the model" if name == "model" else f"the parameter `{name}`", {name: body[name]}
+            yield f"the parameter `{name}`", {name: body[name]}
     for name in lists:
         if name == "tools":
             for tool in body[name]:

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 import attrs
 
 from oloproof.model.calls import ModelCall, Reuse, Tape
-from oloproof.model.case import Recording
+from oloproof.model.case import Judgment, Recording
 from oloproof.model.errors import Unavailable
 from oloproof.privacy import Masker, keep_secret
 from oloproof.reuse.matching import HOSTED, STATE, ModelRequest
 
 _NO_TRIAL = "a trial that the baseline does not have"
 _EXTRA_CALL = "a call that the baseline did not make"
+_USERS_VIEW = "what the simulated user was shown"
 _STRAY = "a call from a thread or task that does not know its conversation"
 LEFT_UNREAD = "unread"
 """The failure of a stream that the application closed before its end."""
@@ -120,7 +121,7 @@ class Recorder:
         with self._lock:
             reused = self._take(request)
             if reused is None and self.is_conversation:
-                self._go_live(self._without_source() or "what the simulated user was shown")
+                self._go_live(_USERS_VIEW)
         return None if reused is None else reused.reply
 
     def keep(self, request: str, reply: str) -> None:
@@ -138,22 +139,26 @@ class Recorder:
         return call
 
     def _go_live(self, place: str) -> None:
-        self._first_difference = self._first_difference or place
+        self._differ(place)
         if self._offline:
-            self._refusal = self._refusal or _needs_a_live_call(place)
+            cause = self._first_difference if self.is_conversation else "an evaluator's request"
+            self._refusal = self._refusal or _needs_a_live_call(cause)
             raise Unavailable(self._refusal)
         self._live.append(self.turn)
 
-    def _without_source(self) -> str | None:
-        return _NO_TRIAL if self._source is None else self._source.unusable
+    def _differ(self, place: str) -> None:
+        """Note the first difference. A tape that cannot be used comes before any request's.
+
+        The gate knows by it that the baseline's replies were masked, so nothing may hide that.
+        """
+        cause = _NO_TRIAL if self._source is None else self._source.unusable
+        self._first_difference = self._first_difference or cause or place
 
     def _new_in(self, request: ModelRequest) -> str:
         """The first piece of a request that the baseline's conversation never sent."""
-        if self._first_difference or self._source is None or self._source.unusable:
-            return self._first_difference or self._without_source() or ""
         if self.turn is None:
-            return "what the simulated user was shown"
-        if not any(self._unused.values()):
+            return _USERS_VIEW
+        if self._source is None or not any(self._unused.values()):
             return _EXTRA_CALL
         known = set(self._source.pieces)
         new = (piece.place for piece in request.pieces if piece.digest not in known)
@@ -163,7 +168,7 @@ class Recorder:
         """A call that belongs to no conversation was made while this one was open."""
         with self._lock:
             self._is_complete = False
-            self._first_difference = self._first_difference or _STRAY
+            self._differ(_STRAY)
             if self._offline:
                 self._refusal = self._refusal or _needs_a_live_call(_STRAY)
 
@@ -171,7 +176,7 @@ class Recorder:
         """The application reads on in a stream of which the baseline's read only a part."""
         with self._lock:
             self._is_complete = False
-            self._first_difference = self._first_difference or "how far a stream was read"
+            self._differ("how far a stream was read")
             self._refusal = self._refusal or (
                 "the application read more of a stream than the baseline did, and so more than "
                 "was recorded; play it live, without reuse"
@@ -186,11 +191,19 @@ class Recorder:
         """The calls since the last tape was taken. A reply that holds a key empties it."""
         with self._lock:
             made, self._made = self._made, []
-            saw_application = bool(self._pieces)
-            tape = Tape(pieces=tuple(self._pieces), saw_application=saw_application)
+            tape = Tape(pieces=tuple(self._pieces), saw_application=bool(self._pieces))
         if self._unusable:
             return tape.sealed().emptied(self._unusable)
         return Masker().record(attrs.evolve(tape, calls=_less_mended_errors(made)).sealed())
+
+    def with_calls(self, judgment: Judgment) -> Judgment:
+        """An evaluator's judgment, with the calls that were made since its last one."""
+        refusal, self._refusal = self._refusal, None
+        if refusal is not None:
+            # The evaluator may have caught the error and given a verdict all the same.
+            return Judgment(criterion=judgment.criterion, turn=judgment.turn, error=refusal)
+        tape = self.tape() if self._made else None
+        return attrs.evolve(judgment, tape=tape) if tape and tape.calls else judgment
 
     def outcome(self, recording: Recording) -> tuple[Recording, Reuse]:
         """What the conversation reused, and its recording as that leaves it."""
@@ -226,7 +239,7 @@ class Recorder:
         return recording, reuse
 
 
-def _needs_a_live_call(place: str) -> str:
+def _needs_a_live_call(place: str | None) -> str:
     return f"it needs a live call, for {place}, and the run is offline"
 
 

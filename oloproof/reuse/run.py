@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+import attrs
+
 from oloproof.gate.pairing import Pairing
 from oloproof.model.calls import Tape
 from oloproof.model.case import Trial, TrialKey
@@ -13,8 +15,8 @@ from oloproof.model.errors import SetupError, StoreError
 from oloproof.model.run import Arm, Fault, Run
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Usage
-from oloproof.providers.transport import RECORDER
-from oloproof.reuse.recorder import Recorder
+from oloproof.providers.transport import heard_by
+from oloproof.reuse.recorder import LEFT_UNREAD, Recorder
 from oloproof.reuse.transports import OUTSIDE, Listener
 
 NO_APPLICATION = Tape().sealed().emptied("answers that came with the dataset")
@@ -51,7 +53,7 @@ class Recorders:
     def for_conversation(self, key: TrialKey, *, reuses: bool, keeps: bool) -> Recorder:
         trial = self._source(key) if reuses else None
         return Recorder(
-            trial.tape if trial else None,
+            _replies_of(trial) if trial else None,
             self._ignore,
             keeps=self.keeps and keeps,
             offline=self.listener.offline,
@@ -78,11 +80,10 @@ class Recorders:
             offline=self.listener.offline,
             is_conversation=False,
         )
-        token = RECORDER.set(recorder)
         try:
-            yield recorder
+            with heard_by(recorder):
+                yield recorder
         finally:
-            RECORDER.reset(token)
             recorder.is_over = True
             if recorder.live_calls:
                 self._add(Usage(stray_calls=recorder.live_calls))
@@ -104,6 +105,14 @@ class Recorders:
     def _count_stray(self) -> None:
         # The application may catch the error, so the run keeps it as a failure of its own.
         self._add(Fault(OUTSIDE) if self.listener.offline else Usage(stray_calls=1))
+
+
+def _replies_of(trial: Trial) -> Tape | None:
+    """A trial's tape, without a stream that our own timeout cut off, which would not finish."""
+    if trial.tape is None or not trial.recording.timed_out:
+        return trial.tape
+    calls = tuple(call for call in trial.tape.calls if call.failure != LEFT_UNREAD)
+    return attrs.evolve(trial.tape, calls=calls)
 
 
 def _is_namesake(arm: Arm, baseline: Arm) -> bool:

@@ -27,7 +27,7 @@ from oloproof.model.errors import (
     describe,
     trace,
 )
-from oloproof.providers.transport import RECORDER
+from oloproof.providers.transport import RECORDER, heard_by
 from oloproof.systems.current import CURRENT, CurrentCase, EndConversation, System
 from oloproof.systems.mocks import check_mockable, mocking
 from oloproof.systems.replies import Receiver, ReplyReader
@@ -48,11 +48,8 @@ def wait_heard(wait: Waiter, recorder: Any, value: Any) -> Any:
     """Wait for a value, with its model calls going to `recorder` also on the event loop."""
 
     async def heard() -> Any:
-        token = RECORDER.set(recorder)
-        try:
+        with heard_by(recorder):
             return await value
-        finally:
-            RECORDER.reset(token)
 
     return wait(heard() if recorder is not None and hasattr(type(value), "__await__") else value)
 

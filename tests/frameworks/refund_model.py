@@ -167,7 +167,9 @@ def _responses(body):
 
 def _anthropic(body):
     said = [("system", body["system"])]
-    said += [(message["role"], _text(message["content"])) for message in body["messages"]]
+    for message in body["messages"]:
+        is_result = "tool_use_id" in json.dumps(message["content"])
+        said.append(("tool" if is_result else message["role"], _text(message["content"])))
     text, call = think(said, [])
     content = [{"type": "thinking", "thinking": "Order 999?", "signature": "x"}]
     content.append({"type": "text", "text": text})

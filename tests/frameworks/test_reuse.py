@@ -1,5 +1,6 @@
 """Reused replies under the real frameworks and SDKs, and beside other libraries that patch them."""
 
+import functools
 import json
 import os
 import subprocess
@@ -43,9 +44,8 @@ def run(model):
         if not options.get("record"):
             options = {"baseline": "latest", "policy": POLICY, **options}
         evaluators = [Contains(criterion="remembers", text="We spoke of")]
-        return oloproof.evaluate(
-            system=system, dataset=dataset, evaluators=evaluators, concurrency=16, **options
-        )
+        options = {"evaluators": evaluators, "concurrency": 16, **options}
+        return oloproof.evaluate(system=system, dataset=dataset, **options)
 
     return run
 
@@ -67,13 +67,9 @@ def test_only_what_changed_is_paid_for(run, model, monkeypatch, library, stream)
 
     with monkeypatch.context() as fork:
         fork.delenv("OPENAI_API_KEY")
-        made = []
-
-        def made_with_no_key():
-            made.append(made[0] if made else sessions(library, stream))
-            return made[0]()
-
-        same = run(made_with_no_key, offline=True)
+        # The client is made within the run, where something stands in for its key.
+        made = functools.cache(lambda: sessions(library, stream))
+        same = run(lambda: made()(), offline=True, concurrency=1)
     assert (model.requests, said(same), same.gate.exit_code) == ([], before, 0)
     assert same.reuse == Savings(reused_calls=CALLS, live_calls=0, untouched=16)
 
@@ -83,6 +79,19 @@ def test_only_what_changed_is_paid_for(run, model, monkeypatch, library, stream)
     assert changed.reuse == Savings(reused_calls=CALLS - 8, live_calls=8, untouched=12)
     assert {order[0] for order, turns in said(changed).items() if turns != before[order]} == {"A"}
     assert "the result of `refund`, 4 conversations" in str(changed)
+
+
+@pytest.mark.parametrize("library", LIBRARIES[:3])
+def test_a_ready_session_puts_nothing_of_its_own_into_a_request(run, model, library):
+    call = {"name": "check_order", "arguments": {"order": "B7"}, "result": "no"}
+    history = [
+        {"role": "user", "content": "Refund B7."},
+        {"role": "assistant", "content": "I cannot.", "tool_calls": [call]},
+    ]
+    rows = [{"input": {"history": history, "turns": ["Which order?"]}}]
+    system = sessions(library, False)
+    before = run(system, rows, record=True)
+    assert said(run(system, rows, offline=True)) == said(before)
 
 
 def test_an_sdks_retries_are_replayed_only_where_they_mended_nothing(run, model):
@@ -114,28 +123,22 @@ def test_refunds():
 """
 
 
-def test_shards_record_and_xdist_reuses(model):
+def test_shards_record_and_xdist_reuses(model, monkeypatch):
     Path("test_refunds.py").write_text(SUITE)
     Path("cases.jsonl").write_text("\n".join(map(json.dumps, ROWS[:4])))
     Path("policy.yaml").write_text(json.dumps(POLICY))
-    tests = str(Path(__file__).parents[1])
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), tests]))
-
-    def start(*arguments, **variables):
-        command = [sys.executable, "-m", "pytest", "-q", "--oloproof-concurrency=16", *arguments]
-        return subprocess.Popen(command, env={**os.environ, "PYTHONPATH": path, **variables})
-
-    shards = [
-        start("--oloproof-record", f"--oloproof-shard={n}/2", f"--oloproof-store=s{n}")
-        for n in "12"
-    ]
-    assert [shard.wait() for shard in shards] == [0, 0]
+    # Each further process would import every framework, so the shards are played in this one.
+    common = ["-q", "-pno:asyncio", "--import-mode=importlib", "--oloproof-concurrency=16"]
     for n in "12":
-        main(["export", "latest", f"--store=s{n}", f"--output=shard{n}"])
+        assert pytest.main([*common, "--oloproof-record", f"--oloproof-shard={n}/2"]) == 0
+        main(["export", "latest", f"--output=shard{n}"])
     main(["merge", "shard1", "shard2", "--output=main"])
     model.requests.clear()
+    monkeypatch.setenv("REFUND_NOTE", " today")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     options = "--oloproof-baseline=main", "--oloproof-policy=policy.yaml", "--oloproof-json=r.json"
-    assert start("-n2", "--oloproof-reuse", *options, REFUND_NOTE=" today").wait() == 0
+    command = [sys.executable, "-m", "pytest", *common, "-n2", "--oloproof-reuse", *options]
+    assert subprocess.run(command).returncode == 0
     assert len(model.requests) == 20
     saved = json.loads(Path("r.json").read_text())["reuse"]
     assert saved == {"reused_calls": 110, "live_calls": 20, "untouched": 30}

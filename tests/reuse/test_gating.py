@@ -9,6 +9,7 @@ import pytest
 from model_server import Reply, chat, error, sse, verdict
 from reusing import CLIENT, GOOD, MARGIN, REGRESSIONS, model, rows, said
 
+import oloproof
 from oloproof import SimulatedUser
 from oloproof.cli import main
 from oloproof.evaluators import MaxCost, MaxLatency, RubricJudge
@@ -189,10 +190,11 @@ def test_offline_a_new_request_is_missing_even_if_the_agent_carries_on(desk):
     assert result.reuse == Savings(reused_calls=30, live_calls=0, untouched=6)
 
 
-def test_offline_a_key_is_stood_in_for_and_other_model_endpoints_are_stopped(desk, monkeypatch):
+@pytest.mark.parametrize("path", ["/v1/moderations", "/api/chat"])
+def test_offline_a_key_is_stood_in_for_and_other_endpoints_are_stopped(desk, monkeypatch, path):
     def moderated(text):
         assert os.environ["OPENAI_API_KEY"] and os.environ["ANTHROPIC_API_KEY"]
-        CLIENT.post(f"{desk.server.url}/moderations", json={"input": text})
+        CLIENT.post(desk.server.origin + path, json={"model": "m", "input": text, "messages": []})
         return text
 
     desk.record()
@@ -268,6 +270,42 @@ def test_a_judge_is_asked_only_about_what_it_has_not_seen(desk):
     assert all("in full" in answer for answer in asked)
 
 
+def test_a_judge_is_asked_again_if_a_header_may_have_chosen_another_model(desk):
+    def judge(**headers):
+        settings = {"model": "j", "base_url": desk.server.url, "headers": headers}
+        return [GOOD, RubricJudge(criterion="polite", rubric_text="Polite?", **settings)]
+
+    desk.server.script(with_a_judge_and_a_user)
+    desk.dataset = one_turn(1)
+    desk.record(evaluators=judge(Route="lenient", Authorization="first"))
+    desk.reuse(evaluators=judge(Route="lenient", Authorization="second"))
+    assert desk.sent == 0
+    desk.reuse(evaluators=judge(Route="strict"))
+    assert desk.sent == 1  # Neither the recording nor the cache answered.
+
+
+def test_offline_an_evaluator_that_needed_a_live_call_gives_no_verdict(desk):
+    @oloproof.evaluator(criterion="safe")
+    def safe(subject):
+        reply = CLIENT.post(f"{desk.server.url}/moderations", json={"input": "hello"})
+        return not reply.json().get("flagged")
+
+    desk.server.script(chat("Done"))
+    desk.evaluators = [GOOD, safe]
+    desk.record()
+    result = desk.reuse(offline=True)
+    assert (result.metric("safe").n_missing, result.gate.exit_code) == (8, 3)
+
+
+def test_the_calls_of_an_async_provider_count_once(desk):
+    async def provider(request):
+        return CLIENT.post(desk.url, json={"messages": request.messages}) and '{"message": "hi"}'
+
+    user = SimulatedUser(provider=provider, max_turns=1)
+    desk.dataset = [{"input": {"goal": "a greeting"}}]
+    assert "Recorded 2 model calls" in str(desk.record(user=user))
+
+
 SECRET = "jane.doe@example.com"
 
 
@@ -317,6 +355,22 @@ def test_a_pair_whose_reply_was_masked_is_missing_or_only_the_leaks_would_be_dra
     assert (desk.sent, measured.estimate, measured.n_missing) == (5, 0, 5)
     assert result.gate.exit_code == 3
     assert desk.reuse(baseline=bundle, policy=REGRESSIONS).gate.exit_code == 0
+
+
+def test_a_masked_pair_is_missing_also_if_its_first_call_is_of_a_kind_never_recorded(desk):
+    def session():
+        agent = desk.agent()()
+
+        def ask(text):
+            CLIENT.post(f"{desk.server.url}/moderations", json={"input": text})
+            return agent.ask(text)
+
+        return ask
+
+    desk.dataset = one_turn(2)
+    desk.server.script(chat("fine"), chat(f"Write to {SECRET}"), chat("Done"))
+    bundle = exported(desk.record(session, concurrency=1, redact=["email"]))
+    assert desk.reuse(session, baseline=bundle, policy=MARGIN).decisions[0].measured.n_missing == 1
 
 
 def test_no_key_header_or_prompt_is_in_a_recording(desk):

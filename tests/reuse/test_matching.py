@@ -128,6 +128,24 @@ def test_ignore_is_fixed_by_the_recording(desk):
     assert "record the baseline again to change it" in str(result)
 
 
+@pytest.mark.parametrize(
+    ("change", "reused_calls"),
+    [
+        (lambda day, _: {"model": f"m-{day}"}, 0),
+        (lambda day, url: {"url": f"{url}?api-version={day}"}, 0),
+        (lambda day, _: {"headers": lambda: {"anthropic-beta": f"tools-{day}"}}, 0),
+        (lambda day, _: {"headers": lambda: {"X-Run": day}}, 4),
+        (lambda day, _: {"metadata": {"day": day}}, 4),
+    ],
+)
+def test_a_date_that_is_ignored_still_counts_as_a_version(desk, change, reused_calls):
+    Path("oloproof.yaml").write_text(r"reuse: {ignore: ['\d{4}-\d\d-\d\d', 'x-run: .*']}")
+    desk.dataset = desk.dataset[:1]
+    desk.record(desk.agent(**change("2026-01-01", desk.url)))
+    result = desk.reuse(desk.agent(**change("2026-06-30", desk.url)))
+    assert result.reuse.reused_calls == reused_calls
+
+
 @pytest.mark.parametrize("setting", ["{ignore: ['(']}", "{ignore: ['.*']}", "{ignored: [a]}", "on"])
 def test_a_bad_ignore_is_refused_with_its_line(desk, setting):
     Path("oloproof.yaml").write_text(f"\nreuse: {setting}")
@@ -245,6 +263,18 @@ def test_a_stream_comes_event_by_event_and_never_past_what_was_recorded(desk):
     result = desk.reuse(reading(9))
     assert "read more of a stream than the baseline did" in result.cases()[0].error
     assert result.gate.exit_code == 3
+
+
+def test_a_stream_that_our_timeout_cut_off_goes_live(desk):
+    def ask(text):
+        return f"Done {CLIENT.post(desk.url, json={'messages': [text]}).text}"
+
+    desk.dataset = [{"turns": ["hello"]}]
+    stalled = sse("one", "two")
+    stalled.fault = "stall body"
+    desk.server.script(stalled, sse("one", "two"))
+    assert desk.record(lambda: ask, timeout=1).cases()[0].error
+    assert desk.reuse(lambda: ask).gate.exit_code == 0
 
 
 def test_async_sessions_and_their_tasks_and_threads_are_heard(desk):
