@@ -20,7 +20,7 @@ from model_server import error
 
 import oloproof
 from oloproof.cli import main
-from oloproof.evaluators import Contains
+from oloproof.evaluators import Contains, Evaluator, Verdict
 from oloproof.model.calls import Savings
 
 POLICY = {"rules": [{"metric": "*", "max_regressions": 0}]}
@@ -208,11 +208,15 @@ def test_beside_vcrpy_we_still_hear_every_call(run, model, post, where):
 def test_a_judge_of_the_users_own_keeps_its_verdicts(model):
     client = openai.AsyncOpenAI()
 
-    @oloproof.evaluator(criterion="own", is_judge=True, transcript_only=True)
-    async def own(subject):
-        messages = [{"role": "user", "content": subject.output["answer"]}]
-        reply = await client.chat.completions.create(model="judge", messages=messages)
-        return oloproof.Verdict(True, rationale=reply.choices[0].message.content)
+    class Own(Evaluator):
+        is_judge = True
+
+        async def evaluate(self, subject):
+            messages = [{"role": "user", "content": subject.output["answer"]}]
+            reply = await client.chat.completions.create(model="judge", messages=messages)
+            return Verdict(True, rationale=reply.choices[0].message.content)
+
+    own = Own(criterion="own")
 
     def reasons(**options):
         model.requests.clear()

@@ -9,10 +9,9 @@ import pytest
 from model_server import Reply, chat, error, sse, verdict
 from reusing import CLIENT, GOOD, MARGIN, REGRESSIONS, model, rows, said
 
-import oloproof
 from oloproof import SimulatedUser
 from oloproof.cli import main
-from oloproof.evaluators import MaxCost, MaxLatency, RubricJudge
+from oloproof.evaluators import MaxCost, MaxLatency, RubricJudge, evaluator
 from oloproof.model.calls import Savings
 from oloproof.model.errors import SetupError, StoreError
 
@@ -285,7 +284,7 @@ def test_a_judge_is_asked_again_if_a_header_may_have_chosen_another_model(desk):
 
 
 def test_offline_an_evaluator_that_needed_a_live_call_gives_no_verdict(desk):
-    @oloproof.evaluator(criterion="safe")
+    @evaluator(criterion="safe")
     def safe(subject):
         reply = CLIENT.post(f"{desk.server.url}/moderations", json={"input": "hello"})
         return not reply.json().get("flagged")
