@@ -14,8 +14,8 @@ from oloproof.advice.next_steps import Adviser
 from oloproof.calibration.audits import choose
 from oloproof.calibration.labels import uncounted
 from oloproof.calibration.records import count_patterns
-from oloproof.gate.conclude import Measurer, conclude
-from oloproof.gate.decide import decide
+from oloproof.gate.conclude import conclude
+from oloproof.gate.decide import Measurer, decide
 from oloproof.gate.pairing import within_run
 from oloproof.gate.policy import load_policy
 from oloproof.metrics.values import series_of

@@ -19,7 +19,7 @@ import attrs
 
 import oloproof
 from oloproof.evaluators import Contains
-from oloproof.gate.conclude import Measurer
+from oloproof.gate.decide import Measurer
 from oloproof.gate.pairing import against_stored, within_run
 from oloproof.gate.policy import load_policy
 from oloproof.gate.stopping import EarlyStop, plan_stopping, play_order

@@ -6,10 +6,9 @@ import math
 from collections.abc import Sequence
 
 from oloproof import stats
-from oloproof.calibration.judge_errors import Calibration
+from oloproof.calibration.adjustment import Calibration
 from oloproof.calibration.labels import labels_by_item
 from oloproof.gate.judged import calibrate
-from oloproof.gate.limits import requirement, verdict
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy, Rule
 from oloproof.gate.targets import Target, find_targets, slices
@@ -69,7 +68,7 @@ def _too_small(
     target: Target, policy: Policy, known: bool, calibration: Calibration | None
 ) -> str | None:
     rule = target.rule
-    sampling = Sampling(population=policy.population_of(rule), could_stop=policy.stop_early)
+    sampling = Sampling(population=rule.population, could_stop=policy.stop_early)
     sides = target.series, target.arm, target.baseline
     best = [
         measure(rows, *sides, policy, name, sampling)
@@ -89,12 +88,12 @@ def _too_small(
     whose = f"the interval of {worst.metric.slice}" if len(short) > 1 else "its interval"
     return (
         f"cannot pass {on} {supposing} {whose} would be [{interval.lower:z.3f}, "
-        f"{interval.upper:z.3f}], and it must be {requirement(rule)}; {_remedy(rule, worst)}"
+        f"{interval.upper:z.3f}], and it must be {rule.requirement}; {_remedy(rule, worst)}"
     )
 
 
 def _passes(rule: Rule, bounds: tuple[float, float]) -> bool:
-    return verdict(rule, bounds)[0] is State.PASS
+    return rule.state(bounds) is State.PASS
 
 
 def _best_rows(target: Target, known: bool, by_trial: bool) -> list[Row]:

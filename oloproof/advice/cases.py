@@ -9,11 +9,10 @@ import re
 import attrs
 
 from oloproof import stats
-from oloproof.gate.limits import verdict
 from oloproof.gate.policy import Rule
 from oloproof.metrics.differences import ORDER_MATTERED
 from oloproof.metrics.measure import Measurement
-from oloproof.metrics.values import NOT_RUN, Unknown
+from oloproof.metrics.values import IN_BASELINE, NEEDS_LIVE_CALL, NOT_RUN, REMOVED, Unknown
 from oloproof.model.result import State
 from oloproof.model.words import count
 
@@ -30,9 +29,16 @@ class Step:
 
 
 def fix_missing(measured: Measurement, run_id: str) -> str:
+    """What to do about a rule's missing values. Not every cause is an error of this run's."""
     missing = measured.metric.n_missing
     if set(measured.causes) == {NOT_RUN}:
         return f"run the whole suite: {count(missing, 'missing value')} did not run"
+    if set(measured.causes) == {REMOVED}:
+        return "put back what was removed, or allow it with max_changed_fraction"
+    if all(cause.startswith(IN_BASELINE) for cause in measured.causes):
+        return f"make the baseline again: it lacks {count(missing, 'verdict')} that this rule needs"
+    if all(cause.startswith(NEEDS_LIVE_CALL) for cause in measured.causes):
+        return "run with --oloproof-reuse and a key, since the missing values need live calls"
     if set(measured.causes) == {ORDER_MATTERED}:
         pairs = count(missing, "pair")
         return f"sharpen the judge's rubric, or use a stronger model: in {pairs}, {ORDER_MATTERED}"
@@ -70,7 +76,7 @@ def add_cases(rule: Rule, measured: Measurement, run_id: str) -> Step:
     """
 
     def state(sample: stats.Sample) -> State:
-        return verdict(rule, measured.planning_method(sample))[0]
+        return rule.state(measured.planning_method(sample))
 
     def settled(sample: stats.Sample) -> bool:
         return state(sample) is not State.INSUFFICIENT_EVIDENCE

@@ -11,14 +11,12 @@ from oloproof.advice.cases import Step, add_cases, fix_missing, improve
 from oloproof.advice.judged import JudgedAdvice
 from oloproof.gate.decide import WITHHELD, Ruling
 from oloproof.gate.judged import AUDIT_NEEDED, JUDGE_MATTERS, NOT_VALIDATED, Scrutiny
-from oloproof.gate.policy import Policy
+from oloproof.gate.policy import MISSING_MATTERS, Policy
+from oloproof.gate.regressions import BROAD_DROP
 from oloproof.model.result import Decision, State
 from oloproof.model.run import RunInfo
 from oloproof.model.validation import Validation
 from oloproof.model.words import count
-
-_REMOVED = "the candidate has no such case"
-_BASELINE = "baseline: "
 
 
 @attrs.frozen
@@ -31,7 +29,7 @@ class Adviser:
 
     def __call__(self, ruling: Ruling) -> Decision:
         decision = ruling.decision
-        if decision.state is State.PASS or decision.advice:
+        if decision.state is State.PASS:
             return decision
         if decision.state is State.FAIL:
             step = Step(self._after_fail(ruling))
@@ -48,7 +46,7 @@ class Adviser:
     def _after_fail(self, ruling: Ruling) -> str:
         decision = ruling.decision
         if regressions := decision.regressions:
-            if "more_failures_than_baseline" in decision.reasons or not regressions.broke:
+            if BROAD_DROP in decision.reasons or not regressions.broke:
                 return f"find what made cases fail more often than before: {self._inspect()}"
             return f"fix what broke; start with: {self._inspect(regressions.broke[0])}"
         if ruling.rule.counts:
@@ -62,19 +60,10 @@ class Adviser:
 
     def _to_settle(self, ruling: Ruling) -> Step:
         """Missing values come first, since no other step can make up for them."""
-        causes = ruling.measured.causes
         step = self._more_evidence(ruling)
-        if not causes:
+        if not ruling.measured.causes:
             return step
         first = fix_missing(ruling.measured, self.info.id)
-        if ruling.rule.kind == "max_regressions":
-            # Nothing may be wrong with this run, and then advice to fix its errors would mislead.
-            if set(causes) == {_REMOVED}:
-                first = "put back what was removed, or allow it with max_changed_fraction"
-            elif all(cause.startswith(_BASELINE) for cause in causes):
-                first = (
-                    "make the baseline again: it has no verdict on a case that does not pass now"
-                )
         return Step("; then ".join(filter(None, [first, step.words])), step.more_cases)
 
     def _more_evidence(self, ruling: Ruling) -> Step:
@@ -94,6 +83,13 @@ class Adviser:
             return add_cases(ruling.rule, measured, self.info.id)
         if measured.causes:
             return Step("")
+        if ruling.rule.kind == "max_regressions" and reason == "no_observations":
+            return Step("make the baseline again, from a version that passes some cases")
+        if ruling.rule.kind == "max_regressions" and reason == MISSING_MATTERS:
+            return Step(
+                "make the baseline again if it has crashes; otherwise see what left trials with "
+                f"no pass or fail: oloproof inspect {self.info.id}"
+            )
         if reason == "no_observations":
             return Step("every value was NOT_APPLICABLE; add cases that the evaluator applies to")
         return Step(f"see what fails with: {self._inspect()}")

@@ -1,23 +1,332 @@
-"""A judge's metric as people would have given it, from an audit or from labels of other runs."""
+"""A judge's metric as people would have given it, from an audit or from labels of other runs.
+
+A `Calibration` is what is known of the judge's errors, and `Copies` finds the errors that repeat.
+An `Adjustment` puts those, or an audit, together with one measurement.
+"""
 
 from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 
 from oloproof import stats
 from oloproof.calibration.audits import LATER_LOOK, AuditedValue, RunAudit, case_digest, n_labelled
-from oloproof.calibration.judge_errors import Calibration, Copies
-from oloproof.calibration.labels import judged_in, labels_by_item
+from oloproof.calibration.labels import Judged, judged_in, labels_by_item
+from oloproof.calibration.records import Patterns
+from oloproof.calibration.trust import class_samples
 from oloproof.metrics.measure import Bounds, Measurement
+from oloproof.metrics.values import Absent, Row, Series
 from oloproof.model.answers import share
 from oloproof.model.case import Case
 from oloproof.model.run import Arm
-from oloproof.model.validation import Adjusted, Label, Validation
+from oloproof.model.validation import Adjusted, Label, Trust, Validation
 from oloproof.model.words import count
+
+if TYPE_CHECKING:
+    from oloproof.stats import melding
+
+_NEGLIGIBLE = 0.1
+"""Copies that add no more than this share to the labels' own variance are ignored."""
+
+
+@attrs.frozen(kw_only=True)
+class Lumps:
+    """One system's verdicts that share their errors, each figure as a share of all its values."""
+
+    size: float
+    """The largest lump. All are taken to be as large, since an average would hide that one."""
+    passed: float
+    failed: float
+    in_baseline: bool
+
+
+@attrs.frozen(kw_only=True)
+class Calibration:
+    """One rule's view of the judge behind its metric."""
+
+    series: Series
+    compares: bool
+    asked: str | None
+    """The `judge_errors` that the rule or its policy names, if either does."""
+    auditable: bool
+    """Whether an audit could decide this kind of rule."""
+    trust: Trust
+    record: Validation | None
+    refused: bool
+    """Whether the judge has a record that cannot be believed."""
+    patterns: Patterns
+    kind_patterns: Patterns
+    """With conflicts settled for the judge, so that they earn no credit as false alarms."""
+    scale: float = 1.0
+    """For planning: as if there were this many times as many labels."""
+    lumps: tuple[Lumps, ...] = ()
+    """The measured verdicts whose errors repeat, where there are enough of them to matter."""
+
+    @property
+    def needs_audit(self) -> bool:
+        """By default a PASS does, since no older label can show a new kind of failure."""
+        return self.asked in (None, "audited") and self.auditable
+
+    @property
+    def carries(self) -> bool:
+        """Whether labels from other runs may pass the rule."""
+        return self.trust.valid and not self.needs_audit
+
+    @property
+    def melds(self) -> bool:
+        """Whether the values are single passes and fails, or preferences, and so can be melded."""
+        spec = self.series.spec
+        return spec.scope == "pair" or (spec.score_range is None and self.series.power is None)
+
+    @property
+    def basis(self) -> str:
+        """What an interval rests on where there is no audit.
+
+        A correction gives credit for the false alarms that it expects. Where errors come in lumps
+        there may be none at all, so no credit is due.
+        """
+        corrects = self.asked == "corrected" and self.melds and not self.lumps
+        return "corrected" if corrects else "bounded"
+
+    def carry(self, bounds: Bounds, tail: float, decided: float = 1.0) -> Bounds:
+        """Fixed bounds on the judge's scale, as bounds on people's that each miss with `tail`.
+
+        `decided` is the share of a pairwise judge's values that are no tie.
+        """
+        from oloproof.stats import melding
+
+        if not self.melds:
+            return self._allow_for_lumps(self._widen(bounds, tail), tail)
+        low, high = self._value_range
+        ends = melding.fixed_ends(*((bound - low) / (high - low) for bound in bounds))
+        melded = self.outward(self._meld(ends, tail, decided, rough=False), bounds)
+        return self._allow_for_lumps(melded, tail)
+
+    def carry_sample(
+        self, sample: stats.Sample, tail: float, decided: float = 1.0, *, rough: bool = False
+    ) -> Bounds:
+        """The interval for what people would have said of values that the judge gave."""
+        from oloproof.stats import melding
+
+        if not self.melds:
+            return self.carry(stats.dirichlet(sample, 1 - 2 * tail), tail)
+        ends = melding.ends(sample, rough=rough)
+        bounds = self._meld(ends, tail, decided, rough=rough)
+        if not self.lumps:
+            return bounds
+        return self._allow_for_lumps(bounds, tail, self._meld(ends, 0.5, decided, rough=True))
+
+    def _allow_for_lumps(
+        self, bounds: Bounds, tail: float, middles: Bounds | None = None
+    ) -> Bounds:
+        """Widen an interval by what a few errors on much-repeated transcripts could hide.
+
+        That doubt is independent of the interval's own. So where the middle of each end's
+        distribution is known, the two add as standard errors do.
+        """
+        from oloproof.stats import melding
+
+        if not self.lumps:
+            return bounds
+        passes, fails = (
+            melding.low(x, rough=True) for x in class_samples(self.patterns, self.scale)
+        )
+        down = []
+        up = []
+        for lumps in self.lumps:
+            passed = lumps.passed / lumps.size
+            failed = lumps.failed / lumps.size
+            missed = lumps.size * melding.unseen_errors(failed, fails, passed, tail)
+            false_alarms = lumps.size * melding.unseen_errors(passed, passes, failed, tail)
+            down.append(false_alarms if lumps.in_baseline else missed)
+            up.append(missed if lumps.in_baseline else false_alarms)
+        low, high = self.series.value_range
+        width = high - low
+        if self.compares and not self.series.is_pairwise:
+            low, high = -width, width
+        lower, upper = middles or bounds
+        lower -= math.hypot(lower - bounds[0], *(width * share for share in down))
+        upper += math.hypot(bounds[1] - upper, *(width * share for share in up))
+        return max(lower, low), min(upper, high)
+
+    def outward(self, adjusted: Bounds, own: Bounds) -> Bounds:
+        """`bounded` only ever widens the judge's own interval, whatever the rounding."""
+        if self.basis != "bounded":
+            return adjusted
+        return min(adjusted[0], own[0]), max(adjusted[1], own[1])
+
+    def estimate(self, judged: float, decided: float = 1.0) -> float | None:
+        """The judge's figure, corrected by its class rates as they were measured."""
+        if not self.melds or self.trust.pass_rate is None or self.trust.fail_rate is None:
+            return None
+        passes = self.trust.pass_rate.estimate
+        fails = self.trust.fail_rate.estimate
+        if passes is None or fails is None or passes + fails <= 1:
+            return None
+        if self.series.spec.scope == "pair":
+            judged -= decided * (passes - fails)
+        elif not self.compares:
+            judged -= 1 - fails
+        low, high = self._value_range
+        return min(max(judged / (passes + fails - 1), low), high)
+
+    @property
+    def _value_range(self) -> Bounds:
+        return (-1.0, 1.0) if self.compares else (0.0, 1.0)
+
+    def _meld(self, judged: melding.Ends, tail: float, decided: float, *, rough: bool) -> Bounds:
+        from oloproof.stats import melding
+
+        lows = [melding.low(x, rough=rough) for x in class_samples(self.patterns, self.scale)]
+        highs = [melding.constant(1.0)] * 2
+        if self.basis == "corrected":
+            samples = class_samples(self.kind_patterns, self.scale)
+            highs = [melding.high(sample, rough=rough) for sample in samples]
+        rates = melding.ClassRates(*lows, *highs)
+        if self.compares and self.series.spec.scope != "pair":
+            lower, upper = melding.corrected_difference(judged, rates, tail, rough=rough)
+        else:
+            # A pairwise judge may lean to the candidate's style. That does not cancel between two
+            # sides, as a lenient judge's passes do, so its wins are corrected like a pass rate.
+            lower, upper = melding.corrected_rate(judged, rates, tail, decided=decided, rough=rough)
+        low, high = self._value_range
+        return low + lower * (high - low), low + upper * (high - low)
+
+    def _widen(self, bounds: Bounds, tail: float) -> Bounds:
+        """For scores and pass^j: the judge is taken to be as wrong as its labels allow."""
+        samples = class_samples(self.patterns, self.scale)
+        passes, fails = (stats.dirichlet(sample, 1 - 2 * tail)[0] for sample in samples)
+        # All j passes must be seen, while one seen fail is enough.
+        passes **= self.series.power or 1
+        lower, upper = bounds
+        low, high = self.series.value_range
+        if self.compares:
+            separation = max(passes + fails - 1, 1e-9)
+            lower = min(lower, max(lower / separation, low - high))
+            return lower, max(upper, min(upper / separation, high - low))
+        lower = max(high - (high - lower) / max(fails, 1e-9), low)
+        return lower, min(low + (upper - low) / max(passes, 1e-9), high)
+
+
+@attrs.define
+class _Lump:
+    """Verdicts on which a judge errs together or not at all."""
+
+    size: float = 0.0
+    passed: float = 0.0
+    by_unit: dict[object, float] = attrs.Factory(lambda: collections.defaultdict(float))
+
+
+class Copies:
+    """Finds the verdicts whose errors repeat from one independent unit to another.
+
+    Labels measure a judge's errors over distinct transcripts, but an error on a transcript repeats
+    with every copy of it. Where each trial is a unit, it is also taken to repeat with every trial
+    of its case. Copies within one unit need nothing more, since the unit is one cluster.
+    """
+
+    def __init__(
+        self, calibration: Calibration, *, by_trial: bool, baseline: Arm | None = None
+    ) -> None:
+        self._calibration = calibration
+        self._judge = calibration.series.spec
+        self._by_trial = by_trial
+        self._confirmed = _confirmed(calibration)
+        self._values = 0
+        self._pairs = 0.0
+        self._lumps: dict[tuple[bool, object], _Lump] = collections.defaultdict(_Lump)
+        self._first_case: dict[str, object] = {}
+        self._baseline: dict[object, list[Judged]] = collections.defaultdict(list)
+        if baseline is not None and not calibration.series.is_pairwise:
+            for verdict in judged_in(baseline, self._judge):
+                self._baseline[self._paired_by(verdict.transcript.case)].append(verdict)
+
+    def _paired_by(self, case: Case) -> object:
+        return case.key if self._by_trial else case.id
+
+    def add(self, arm: Arm, rows: Iterable[Row]) -> None:
+        cases = []
+        for case, cells in rows:
+            if counted := sum(not isinstance(cell, Absent) for cell in cells):
+                self._values += counted
+                cases.append(case)
+        verdicts = collections.defaultdict(list)
+        for verdict in judged_in(arm, self._judge, cases):
+            verdicts[verdict.transcript.case.key].append(verdict)
+        for case in cases:
+            for verdict, weight in self._weights(case, verdicts[case.key]):
+                if self._confirmed.get(verdict.item) != {verdict.answer}:
+                    self._add(case, verdict, weight)
+
+    def _weights(self, case: Case, verdicts: list[Judged]) -> Iterator[tuple[Judged, float]]:
+        """What each verdict adds to a trial's value. One that both systems got cancels out."""
+        olds = self._baseline.get(self._paired_by(case), [])
+        trials = len({old.key for old in olds})
+        weights: dict[tuple[str, str], float] = collections.defaultdict(float)
+        examples = {}
+        for verdict, weight in [*((x, 1.0) for x in verdicts), *((x, -1 / trials) for x in olds)]:
+            weights[verdict.item, verdict.answer] += weight
+            examples[verdict.item, verdict.answer] = verdict
+        return ((examples[key], weight) for key, weight in weights.items() if abs(weight) > 1e-9)
+
+    def _add(self, case: Case, verdict: Judged, weight: float) -> None:
+        if self._judge.scope == "pair" and verdict.answer == "tie":
+            return
+        name: object = verdict.item
+        if self._by_trial:
+            name = self._first_case.setdefault(verdict.item, (case.id, verdict.transcript.turn))
+        lump = self._lumps[weight < 0, name]
+        unit = case.key if self._by_trial else case.cluster
+        weight = abs(weight)
+        self._pairs += weight * (lump.size - lump.by_unit[unit])
+        lump.size += weight
+        lump.by_unit[unit] += weight
+        lump.passed += weight * share(self._judge, verdict.answer, self._calibration.series.label)
+
+    @property
+    def chance(self) -> float:
+        """The chance that two values share an error, less the part of it that is negligible."""
+        if not self._pairs:
+            return 0.0
+        negligible = _NEGLIGIBLE / max(self._calibration.trust.n_labels, 1)
+        return max(2 * self._pairs / self._values**2 - negligible, 0.0)
+
+    def lumps(self) -> tuple[Lumps, ...]:
+        """The repeated verdicts of the candidate and of the baseline, where they matter."""
+        found = []
+        for in_baseline in (False, True) if self.chance else ():
+            repeated = [
+                lump
+                for (side, _), lump in self._lumps.items()
+                if side == in_baseline and len(lump.by_unit) > 1
+            ]
+            if total := sum(lump.size for lump in repeated):
+                passed = sum(lump.passed for lump in repeated)
+                found.append(
+                    Lumps(
+                        size=max(lump.size for lump in repeated) / self._values,
+                        passed=passed / self._values,
+                        failed=(total - passed) / self._values,
+                        in_baseline=in_baseline,
+                    )
+                )
+        return tuple(found)
+
+
+def _confirmed(calibration: Calibration) -> dict[str, set[str]]:
+    """People's answers by transcript. A verdict that they share is no error, however common.
+
+    `corrected` gives credit for the errors that it expects, so their absence misleads it too.
+    """
+    answers: dict[str, set[str]] = {}
+    if calibration.record is not None and calibration.basis == "bounded":
+        for label in (*calibration.record.labels, *calibration.record.reading):
+            answers.setdefault(label.item, set()).add(label.people)
+    return answers
 
 
 @attrs.frozen(kw_only=True)
@@ -59,7 +368,7 @@ class Adjustment:
         return self.calibration.outward((lower, upper), (own.lower, own.upper))
 
     def _at_the_end(self, sample: stats.Sample, tail: float, missing_at: int | None) -> Bounds:
-
+        """The interval for a run that was played to its planned size."""
         if self.values is not None and len(self.values) == self._n_planned:
             # Every value was drawn, so the judge's verdicts have nothing to add.
             labels = attrs.evolve(_people(self.values, missing_at), largest=sample.largest)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import collections
 import functools
 import math
@@ -86,15 +85,10 @@ def labels_to_validate(patterns: Patterns, levels: Levels) -> int | None:
     def suffices(total: int) -> bool:
         return not _problems(patterns, levels, total / now)
 
-    most = max(_MOST_LABELS, 2 * now)
-    if not now or not (suffices(now) or suffices(most)):
-        return None
-    too_few = now - 1
-    enough = now
-    while not suffices(enough):
-        too_few = enough
-        enough = min(2 * enough, most)
-    return bisect.bisect_left(range(enough), True, lo=too_few + 1, key=suffices) - now
+    if now and suffices(now):
+        return 0
+    total = stats.fewest(suffices, now, max(_MOST_LABELS, 2 * now))
+    return None if total is None else total - now
 
 
 def class_samples(patterns: Patterns, scale: float = 1.0) -> tuple[stats.Sample, stats.Sample]:

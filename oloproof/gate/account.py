@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
 from collections.abc import Collection, Iterator, Sequence
 
 import attrs
 
 from oloproof.calibration.labels import FailedLabel
-from oloproof.gate.pairing import Pairing
+from oloproof.gate.pairing import Pairing, allowance
 from oloproof.gate.policy import EVERY, Policy
 from oloproof.gate.targets import Target
 from oloproof.metrics.values import Unknown, cells_of, is_cut_short, trial_key
@@ -246,12 +245,11 @@ def _dropped(pairing: Pairing, policy: Policy) -> Iterator[Fact]:
         is_allowed = share <= policy.max_changed_fraction
         what = f"suite {suite}" if metric is None else f'pass rate "{metric}" of {suite}'
         mend = "collect its test, or give the rule a suite" if metric is None else "put it back"
-        allowance = f"max_changed_fraction: {math.ceil(round(100 * share, 6)) / 100:g}"
         yield Fact(
             kind="not_played",
             treatment=Treatment.WAIVED if is_allowed else Treatment.BLOCKS,
             explanation=f"the baseline's {what} is not in this run",
-            advice="" if is_allowed else f"{mend}; if it was removed, allow {allowance}",
+            advice="" if is_allowed else f"{mend}; if it was removed, allow {allowance(share)}",
             exit_code=0 if is_allowed else 3,
             suite=suite,
             metric=metric,

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from oloproof.calibration.labels import failed_by_people, with_labels
+from oloproof.calibration.labels import failed_by_people
 from oloproof.calibration.trust import trust_in
-from oloproof.gate import regressions, reused
 from oloproof.gate.account import Cover, not_gated, take_account
-from oloproof.gate.baseline import Updated
-from oloproof.gate.decide import Ruling, decide
-from oloproof.gate.pairing import Pairing
-from oloproof.gate.policy import Policy, Rule
-from oloproof.gate.stopping import not_reached, played_together, required_trials
-from oloproof.gate.targets import Target, find_targets, slices, unpairable
+from oloproof.gate.decide import Measurer, Ruling
+from oloproof.gate.pairing import Pairing, Updated
+from oloproof.gate.policy import Policy
+from oloproof.gate.stopping import played_together, required_trials
+from oloproof.gate.targets import Target, find_targets, unpairable
 from oloproof.metrics import summaries
 from oloproof.metrics.differences import current_preferences
-from oloproof.metrics.measure import Measurement, Sampling, Table, measure
 from oloproof.metrics.values import (
-    Row,
     Series,
     pairwise_series,
     series_of,
@@ -40,7 +36,7 @@ from oloproof.model.result import (
     worst_exit,
 )
 from oloproof.model.run import Arm, RunInfo, Status
-from oloproof.model.validation import Trust, Validation
+from oloproof.model.validation import Validation
 from oloproof.model.words import count, some
 
 _EXIT_CODES = {State.FAIL: 1, State.MANUAL_REVIEW: 10, State.INSUFFICIENT_EVIDENCE: 3}
@@ -72,13 +68,15 @@ def conclude(
     warnings = list(info.notes)
     differences: list[Metric] = []
     comparisons: list[Comparison] = []
-    judged: list[Series] = []
+    judged: dict[tuple[str, str], Series] = {}
     for arm, baseline in pairing.candidates:
         warnings += arm.suite.warnings
         update = pairing.updates.get((arm.suite.name, arm.system))
         compared, problems = _comparable(series[id(arm)], arm, baseline, update)
         warnings += problems
-        judged += [one for one in [*series[id(arm)], *compared] if one.spec.is_judge]
+        for one in (*series[id(arm)], *compared):
+            if one.spec.is_judge and one.power is None:
+                judged[one.name, one.spec.fingerprint] = one
         if baseline is not None:
             differences += [measurer.whole(one, arm, baseline).metric for one in compared]
             left_out = update.left_out if update else ()
@@ -107,7 +105,7 @@ def conclude(
         gate = _gate(info, decisions, facts, not_gated(policy, pairing, targets), stopped)
     candidates = [arm for arm, _ in pairing.candidates]
     notes = [
-        *reused.notes(info, candidates),
+        *summaries.reuse_notes(info, candidates),
         *_notes(info, pairing, settings, targets, not_reached),
     ]
     return Result(
@@ -119,16 +117,16 @@ def conclude(
         gate=gate,
         comparisons=tuple(comparisons),
         stability=tuple(
-            summaries.stability(arm, one.spec.criterion, measurer.trials(one, arm))
+            summaries.stability(arm, one.spec, measurer.table)
             for arm in pairing.arms
             for one in series[id(arm)]
             if one.power == 2
         ),
         costs=tuple(costs),
-        judges=measurer.trust_in(judged),
+        judges=tuple(trust_in(x.spec, x.name, validations, settings) for x in judged.values()),
         warnings=tuple(dict.fromkeys(warnings)),
         notes=tuple(dict.fromkeys(notes)),
-        reuse=reused.savings(info, candidates),
+        reuse=summaries.savings(info, candidates),
         not_reached=not_reached,
         failed_by_people=frozenset(label.key for label in labels),
     )
@@ -171,7 +169,7 @@ def _refuse_outdated(pairing: Pairing, targets: Sequence[Target]) -> None:
 
 
 def _series(arm: Arm, pairing: Pairing, targets: Sequence[Target]) -> list[Series]:
-    """A system's metrics. Those that a rule wants low are marked, so that the two agree."""
+    """A system's metrics. One that a rule wants low is reported just as that rule measures it."""
     sides = [one for one, baseline in pairing.candidates if arm is one or arm is baseline]
     low = {
         target.series.name
@@ -272,153 +270,3 @@ def _notes(
         yield f"Stopped early: {counted}. That saved {saved:,} ({100 * saved // planned}%)."
     else:
         yield f"Only {counted}."
-
-
-class Measurer:
-    """Measures one run's metrics, each only once, and puts its rules to them."""
-
-    def __init__(
-        self, info: RunInfo, pairing: Pairing, policy: Policy, validations: Sequence[Validation]
-    ) -> None:
-        self._info = info
-        self._pairing = pairing
-        self._policy = policy
-        self._validations = validations
-        self.not_reached = not_reached(info, pairing)
-        self.table = Table(self.not_reached)
-        # A rule that counts is about every case that it names, wherever the run stopped.
-        self._whole_plan = Table() if self.not_reached else self.table
-        self._labelled: dict[int, Arm] = {}
-        self._suites = {id(arm): lead.suite.name for arm, lead in played_together(info, pairing)}
-        self._measured: dict[object, Measurement] = {}
-
-    def whole(
-        self, series: Series, arm: Arm, baseline: Arm | None = None, population: str | None = None
-    ) -> Measurement:
-        """A metric over the whole suite or, with a `baseline`, its difference from that."""
-        sampling = self._sampling(arm, population or self._policy.population)
-        key = id(arm), id(baseline), series.name, series.low_is_good, sampling.population
-        if key not in self._measured:
-            rows = self.table.rows(series, arm, baseline, sampling.by_trial)
-            self._measured[key] = measure(rows, series, arm, baseline, self._policy, None, sampling)
-        return self._measured[key]
-
-    def trials(self, series: Series, arm: Arm) -> list[Row]:
-        """The rows of the pass rate from which a `pass^j` is worked out."""
-        return self.table.rows(Series(series.spec.criterion, series.spec), arm)
-
-    def trust_in(self, judged: Iterable[Series]) -> tuple[Trust, ...]:
-        judges = {(one.name, one.spec.fingerprint): one for one in judged if one.power is None}
-        return tuple(
-            trust_in(one.spec, one.name, self._validations, self._policy) for one in judges.values()
-        )
-
-    def decide(self, target: Target) -> list[Ruling]:
-        """A ruling for each of the rule's slices."""
-        rule = target.rule
-        if rule.counts:
-            baseline = target.baseline and self._with_labels(target.baseline)
-            target = attrs.evolve(target, arm=self._with_labels(target.arm), baseline=baseline)
-            if rule.kind == "max_regressions":
-                return self._count_regressions(target)
-            return self._count_failures(target)
-        measured = self._slices(target)
-        decisions = self._decide(rule, measured)
-        if self._policy.population_of(rule) == "dataset":
-            decisions = [_on_these_cases(decision) for decision in decisions]
-        if measured[0].level is None:
-            decisions = [self._cut_short(decision) for decision in decisions]
-        return [Ruling(one, rule, on) for one, on in zip(decisions, measured, strict=True)]
-
-    def _with_labels(self, arm: Arm) -> Arm:
-        """The arm with people's labels in place of its judges' verdicts, as counts take it."""
-        if id(arm) not in self._labelled:
-            labelled = self._labelled[id(arm)] = with_labels(arm, self._validations)
-            if id(arm) in self._suites:
-                self._suites[id(labelled)] = self._suites[id(arm)]
-        return self._labelled[id(arm)]
-
-    def _sampling(self, arm: Arm, population: str) -> Sampling:
-        stopping = self._info.stopping
-        suite = self._suites.get(id(arm))
-        if stopping is None or suite is None:
-            return Sampling(population=population)
-        return Sampling(
-            population=population,
-            could_stop=True,
-            stopped=suite in stopping.reached,
-            by_round=suite in stopping.by_round,
-        )
-
-    def _slices(self, target: Target) -> list[Measurement]:
-        rule = target.rule
-        population = self._policy.population_of(rule)
-        sides = target.series, target.arm, target.baseline
-        table = self._whole_plan if rule.counts else self.table
-        if table is self.table and not rule.where and rule.by is None:
-            return [self.whole(*sides, population)]
-        sampling = self._sampling(target.arm, population)
-        parts = slices(rule, table.rows(*sides, sampling.by_trial))
-        return [measure(rows, *sides, self._policy, name, sampling) for name, rows in parts.items()]
-
-    def _count_failures(self, target: Target) -> list[Ruling]:
-        """A replay enters no metric, but whatever went wrong in it counts all the same."""
-        arm = target.arm
-        rows = self._whole_plan.rows(target.series, arm)
-        asked_for = regressions.replays_asked_for(self._policy, self._pairing)
-        found = regressions.found_in_replays(target.series, arm, rows, asked_for)
-        extra = slices(target.rule, found)
-        planned = self._slices(target)
-        counted = [
-            measure([*one.rows, *more], target.series, arm, None, self._policy, one.metric.slice)
-            if (more := extra.get(one.metric.slice))
-            else one
-            for one in planned
-        ]
-        rulings = []
-        decisions = self._decide(target.rule, counted)
-        for decision, one, shown in zip(decisions, counted, planned, strict=True):
-            if more := extra.get(shown.metric.slice):
-                notes = (*decision.notes, f"This includes {count(len(more), 'replay')}.")
-                decision = attrs.evolve(decision, measured=shown.metric, notes=notes)
-            rulings.append(Ruling(decision, target.rule, one))
-        return rulings
-
-    def _count_regressions(self, target: Target) -> list[Ruling]:
-        assert target.baseline is not None
-        rule = target.rule
-        found = regressions.standings(target.series, target.arm, target.baseline)
-        standings = {standing.case.id: standing for standing in found}
-        parts = slices(rule, regressions.as_rows(standings.values()))
-        counted = [
-            measure(rows, target.series, target.arm, None, self._policy, name)
-            for name, rows in parts.items()
-        ]
-        differences = {one.metric.slice: one.metric for one in self._slices(target)}
-        rulings = []
-        for decision, one in zip(self._decide(rule, counted), counted, strict=True):
-            own = [standings[case.id] for case, _ in one.rows]
-            doubts = regressions.doubts(rule, own, capped=self._info.capped is not None)
-            decision = attrs.evolve(
-                regressions.complete(decision, own, self._policy, len(parts)),
-                measured=differences.get(one.metric.slice, one.metric),
-                notes=(*decision.notes, *doubts),
-            )
-            rulings.append(Ruling(decision, rule, one))
-        return rulings
-
-    def _decide(self, rule: Rule, measured: list[Measurement]) -> list[Decision]:
-        return decide(rule, measured, self._policy, self._validations, self._info.id)
-
-    def _cut_short(self, decision: Decision) -> Decision:
-        """An undecided rule of a stopped run blocks, since the unplayed cases could fail it."""
-        undecided = decision.state is State.INSUFFICIENT_EVIDENCE
-        if not undecided or decision.blocks or State.FAIL not in self._policy.block_on:
-            return decision
-        note = "It blocks as a FAIL does, since the cases that were not reached could fail it."
-        return attrs.evolve(decision, blocks=True, notes=(*decision.notes, note))
-
-
-def _on_these_cases(decision: Decision) -> Decision:
-    requirement = f"{decision.requirement} on these cases"
-    return attrs.evolve(decision, population="dataset", requirement=requirement)

@@ -12,6 +12,7 @@ import attrs
 
 from oloproof.calibration.adjustment import (
     Adjustment,
+    Calibration,
     by_audit,
     by_older_labels,
     describe,
@@ -26,12 +27,10 @@ from oloproof.calibration.audits import (
     n_labelled,
     n_verdicts,
 )
-from oloproof.calibration.judge_errors import Calibration
 from oloproof.calibration.labels import BY_PEOPLE
 from oloproof.calibration.records import NoRecord, count_patterns, find_record
 from oloproof.calibration.trust import trust_from
-from oloproof.gate.limits import verdict
-from oloproof.gate.policy import Policy, Rule
+from oloproof.gate.policy import MISSING_MATTERS, Policy, Rule
 from oloproof.metrics.measure import Measurement
 from oloproof.metrics.values import Series
 from oloproof.model.case import Judgment
@@ -39,7 +38,6 @@ from oloproof.model.result import State
 from oloproof.model.validation import Adjusted, Validation
 from oloproof.model.words import count
 
-MISSING_MATTERS = "missing_could_change_outcome"
 NOT_VALIDATED = "evaluator_not_validated"
 AUDIT_NEEDED = "audit_needed"
 JUDGE_MATTERS = "judge_error_could_change_outcome"
@@ -67,7 +65,7 @@ def calibrate(
 ) -> Calibration | None:
     """What is known of the judge behind a rule. None where the rule takes values as they are."""
     spec = series.spec
-    asked = rule.judge_errors or policy.judge_errors
+    asked = rule.judge_errors
     auditable = can_audit(spec) and not (series.power or rule.compares or rule.counts)
     checked = policy.require_validated_evaluators or (asked == "audited" and auditable)
     if not spec.is_judge or not checked:
@@ -130,6 +128,7 @@ class Scrutiny:
             outcome = vetoed or self._without_audit(measured, own, self.calibration)
         if outcome.state is not State.PASS:
             return outcome
+        # Whatever the judge's record, no rule passes on verdicts that people have overturned.
         interval = measured.metric.interval
         bounds = interval.lower, interval.upper
         if outcome.adjusted and outcome.adjusted.basis == "corrected":
@@ -138,7 +137,7 @@ class Scrutiny:
         moved = with_known_errors(
             bounds, measured, self._validations, self._policy.confidence_level
         )
-        known = verdict(self._rule, moved)[0]
+        known = self._rule.state(moved)
         if known is State.PASS:
             return outcome
         could_fail = known is State.FAIL
@@ -186,18 +185,18 @@ class Scrutiny:
         if not (audit.n_labels or audit.outgrown):
             return None
         needed = Outcome(UNDECIDED, (AUDIT_NEEDED,), could_fail=True, own_state=own.state)
-        is_sizeable = audit.n_labels >= FEWEST_LABELS
         if audit.outgrown:
             return needed
         adjustment = by_audit(measured, calibration, audit)
         outcome = self._on(adjustment, own)
         if outcome.state is State.FAIL:
-            return outcome if is_sizeable else needed
+            return outcome if audit.n_labels >= FEWEST_LABELS else needed
         return needed if self._gaps_could_fail(adjustment) else None
 
     def _without_audit(
         self, measured: Measurement, own: Outcome, calibration: Calibration
     ) -> Outcome:
+        """The outcome on labels from other runs. Where an audit is needed, they can only FAIL."""
         if calibration.trust.valid:
             outcome = self._on(by_older_labels(measured, calibration), own)
             if outcome.state is State.FAIL or not calibration.needs_audit:
@@ -216,7 +215,8 @@ class Scrutiny:
     def _on(self, adjustment: Adjustment, own: Outcome) -> Outcome:
         """The outcome on an adjusted interval."""
         adjusted = adjustment.adjusted()
-        state, reason = verdict(self._rule, (adjusted.lower, adjusted.upper))
+        state = self._rule.state((adjusted.lower, adjusted.upper))
+        reason = self._rule.reason(state)
         if state is not UNDECIDED:
             return Outcome(state, (reason,), False, own.state, adjustment, adjusted)
         reasons = [reason if own.state is UNDECIDED else JUDGE_MATTERS]
@@ -226,8 +226,9 @@ class Scrutiny:
         return Outcome(state, tuple(reasons), could_fail, own.state, adjustment, adjusted)
 
     def _gaps_could_fail(self, adjustment: Adjustment) -> bool:
+        """Whether the rule would FAIL with its missing values and skipped labels at their worst."""
         at_either_end = (adjustment.bounds(missing_at=end) for end in (0, 1))
-        states = (verdict(self._rule, bounds)[0] for bounds in at_either_end)
+        states = (self._rule.state(bounds) for bounds in at_either_end)
         return adjustment.has_gaps and State.FAIL in states
 
     def explain(self, outcome: Outcome, reason: str) -> str | None:

@@ -1,4 +1,4 @@
-"""The policy: what a release must show. Anything doubtful in it is refused."""
+"""The policy and its rules: what a release must show. Anything doubtful in the file is refused."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from oloproof.model.errors import SetupError
 from oloproof.model.result import State
 from oloproof.model.run import Suite
 from oloproof.model.spec import BODY, EvaluatorSpec
-from oloproof.model.words import suggest
+from oloproof.model.words import count, suggest
 
 COMPARISONS = ("superiority", "non_inferiority", "equivalence")
 _COUNTS = ("max_failures", "max_regressions")
@@ -25,7 +25,40 @@ EVERY = "*"
 """As a rule's metric or in `report_only`, this stands for every evaluator."""
 NO_VALUE = "(none)"
 """Stands for a metadata key that a row does not have."""
+MISSING_MATTERS = "missing_could_change_outcome"
 _BLOCKABLE = frozenset(State) - {State.PASS}
+_INHERITED = ("population", "judge_errors", "max_missing_fraction")
+"""The settings that a rule takes from its policy, unless it has its own."""
+_REASONS = {
+    "min": (
+        "lower_bound_meets_minimum",
+        "upper_bound_below_minimum",
+        "interval_overlaps_threshold",
+    ),
+    "max": (
+        "upper_bound_meets_maximum",
+        "lower_bound_above_maximum",
+        "interval_overlaps_threshold",
+    ),
+    "superiority": ("difference_above_zero", "difference_below_zero", "interval_overlaps_zero"),
+    "non_inferiority": (
+        "lower_bound_above_margin",
+        "upper_bound_below_margin",
+        "interval_overlaps_margin",
+    ),
+    "equivalence": (
+        "interval_within_margins",
+        "interval_outside_margins",
+        "interval_overlaps_margins",
+    ),
+    "max_failures": (
+        "observed_failures_within_limit",
+        "observed_failures_exceed_limit",
+        MISSING_MATTERS,
+    ),
+    "max_regressions": ("regressions_within_limit", "regressions_exceed_limit", MISSING_MATTERS),
+}
+"""For each kind of rule, the reason that it gives for a PASS, for a FAIL and for neither."""
 
 
 @attrs.frozen(kw_only=True)
@@ -45,9 +78,8 @@ class Rule:
     requires_manual_review: bool = False
     max_missing_fraction: float | None = None
     judge_errors: str | None = None
-    """None leaves it to the policy."""
-    population: str | None = None
-    """None leaves it to the policy."""
+    """None where the policy does not say, since the default depends on the kind of rule."""
+    population: str = "traffic"
     places: Mapping[str, str] = attrs.Factory(dict)
     """The `file:line` of each key."""
 
@@ -64,6 +96,60 @@ class Rule:
     @property
     def needs_baseline(self) -> bool:
         return self.compares or self.kind == "max_regressions"
+
+    @property
+    def window(self) -> tuple[float | None, float | None]:
+        """The least and the most that the interval may hold. None is no limit."""
+        match self.kind:
+            case "min":
+                return self.limit, None
+            case "max":
+                return None, self.limit
+            case "equivalence":
+                return -self.limit, self.limit
+            case "superiority" | "non_inferiority":
+                # Subtracting from 0 keeps a margin of zero from being printed as -0.
+                return (None, self.limit) if self.lower_is_better else (0 - self.limit, None)
+        return None, None
+
+    @property
+    def requirement(self) -> str:
+        """What it asks, in words."""
+        way = " (lower is better)" if self.lower_is_better else ""
+        return {
+            "min": f"at least {self.limit:g}",
+            "max": f"at most {self.limit:g}",
+            "max_failures": f"at most {count(int(self.limit), 'failure')}",
+            "max_regressions": f"at most {count(int(self.limit), 'regression')}",
+            "superiority": f"better than the baseline{way}",
+            "non_inferiority": f"no more than {self.limit:g} worse than the baseline{way}",
+            "equivalence": f"within {self.limit:g} of the baseline",
+            "review": "reviewed by a person",
+        }[self.kind]
+
+    def state(self, bounds: tuple[float, float]) -> State:
+        """What it makes of an interval."""
+        lower, upper = bounds
+        least, most = self.window
+        if self.kind == "superiority":  # A tie is not better.
+            lower, upper = (-upper, -lower) if self.lower_is_better else bounds
+            inside = lower > 0
+            outside = upper <= 0
+        else:
+            inside = (least is None or lower >= least) and (most is None or upper <= most)
+            outside = (least is not None and upper < least) or (most is not None and lower > most)
+        if inside:
+            return State.PASS
+        return State.FAIL if outside else State.INSUFFICIENT_EVIDENCE
+
+    def reason(self, state: State) -> str:
+        """The reason that goes with a state, where the values alone led to it."""
+        passed, failed, undecided = _REASONS[self.kind]
+        return {State.PASS: passed, State.FAIL: failed}.get(state, undecided)
+
+    def allows_missing(self, n_missing: int, n_observed: int) -> bool:
+        allowed = self.max_missing_fraction
+        return allowed is None or n_missing / (n_missing + n_observed) <= allowed
 
     def error(self, key: str, problem: str) -> SetupError:
         """A complaint about this rule, at the line of one of its keys."""
@@ -82,10 +168,8 @@ class Policy:
     maximum_evaluator_bias: float = 0.35
     allow_approximate_methods: bool = False
     difference_method: str = "dirichlet"
-    judge_errors: str | None = None
-    """None where the policy does not say, since the default depends on the kind of rule."""
-    max_missing_fraction: float | None = None
     population: str = "traffic"
+    """Of the metrics that are reported. Each rule has its own."""
     stop_early: bool = False
     max_changed_fraction: float = 0.0
     report_only: Mapping[str, str] = attrs.Factory(dict)
@@ -115,14 +199,6 @@ class Policy:
             return True
         return spec.criterion in self.report_only
 
-    def population_of(self, rule: Rule) -> str:
-        return rule.population or self.population
-
-    def missing_allowed(self, rule: Rule) -> float | None:
-        if rule.max_missing_fraction is None:
-            return self.max_missing_fraction
-        return rule.max_missing_fraction
-
 
 def load_policy(
     source: str | os.PathLike[str] | Mapping[str, Any], name: str | None = None
@@ -139,14 +215,16 @@ def load_policy(
         raise keys["version"].error("this release reads policy version 1; upgrade pytest-oloproof")
     if "rules" not in keys or not keys["rules"].value:
         raise keys.get("rules", root).error("the policy has no rules, so it could never block")
+    settings = {key: read(key, keys[key]) for key, read in _SETTINGS.items() if key in keys}
+    inherited = {key: settings.pop(key) for key in _INHERITED if key in settings}
     rules: dict[str, Rule] = {}
     for entry in keys["rules"].items("rules"):
-        rule = _rule(entry)
+        rule = _rule(entry, inherited)
         if rule.id in rules:
             first = rules[rule.id].places["metric"]
             raise entry.error(f'rule id "{rule.id}" is already used at {first}; give each its own')
         rules[rule.id] = rule
-    settings = {key: read(key, keys[key]) for key, read in _SETTINGS.items() if key in keys}
+    settings["population"] = inherited.get("population", "traffic")
     return Policy(rules=tuple(rules.values()), block_on=_block_on(keys), **settings)
 
 
@@ -165,7 +243,7 @@ def _block_on(keys: Mapping[str, Located]) -> frozenset[State]:
     return states("block_on")
 
 
-def _rule(entry: Located) -> Rule:
+def _rule(entry: Located, inherited: Mapping[str, Any]) -> Rule:
     known = ["id", "metric", "kind", "margin", "direction", "where", *_THRESHOLDS, *_RULE_SETTINGS]
     keys = entry.keys("a rule", known)
     if "metric" not in keys:
@@ -193,7 +271,7 @@ def _rule(entry: Located) -> Rule:
         lower_is_better=direction == "lower" or kind == "max",
         where=_where(keys["where"]) if "where" in keys else {},
         places={key: value.where for key, value in keys.items()},
-        **settings,
+        **{**inherited, **settings},
     )
 
 

@@ -15,11 +15,12 @@ import attrs
 
 from oloproof import stats
 from oloproof.gate.pairing import Pairing
-from oloproof.gate.policy import Policy, Rule
-from oloproof.gate.reused import is_timed
+from oloproof.gate.policy import MISSING_MATTERS, Policy, Rule
 from oloproof.gate.targets import find_targets, unpairable
 from oloproof.metrics.values import (
+    IN_BASELINE,
     NOT_RUN,
+    REMOVED,
     Cell,
     Row,
     Series,
@@ -36,17 +37,11 @@ from oloproof.model.result import Decision, Regressions, State
 from oloproof.model.run import Arm
 from oloproof.model.words import count
 
+BROAD_DROP = "more_failures_than_baseline"
 _DROP_CHANCE = 0.005
 """How often the test for a broad drop may fail a system that has not changed."""
 _ENOUGH_TRIALS = 3
-_REMOVED = "the candidate has no such case"
-_BASELINE = "baseline: "
-_MISSING_MATTERS = "missing_could_change_outcome"
 _NO_REUSE = Reuse()
-_REASONS = {
-    "observed_failures_within_limit": "regressions_within_limit",
-    "observed_failures_exceed_limit": "regressions_exceed_limit",
-}
 
 
 class _Outcome(enum.Enum):
@@ -64,6 +59,7 @@ class _Outcome(enum.Enum):
 
 _FAILURES = _Outcome.FAILED, _Outcome.CRASHED
 _GAPS = _Outcome.UNJUDGED, _Outcome.NOT_PLAYED
+_NO_PASS = *_FAILURES, _Outcome.CUT_SHORT, _Outcome.NOT_APPLICABLE
 
 
 @attrs.frozen
@@ -78,13 +74,19 @@ class _Seen:
     is_cut_short: bool = False
     repeat: int = 0
     reuse: Reuse = _NO_REUSE
+    untouched: bool = False
+    """Whether every reply behind this outcome was the baseline's."""
 
     def at(self, turn: int) -> _Seen:
         """The outcome of one turn, counted from 0."""
         if self.outcome in (_Outcome.CRASHED, _Outcome.NOT_PLAYED):
             return self
         seen = _seen_in(self.turns[turn : turn + 1], self.is_cut_short)
-        return _Seen(seen.outcome, seen.cause, repeat=self.repeat, reuse=self.reuse)
+        # A spoilt answer goes into the history, and so makes the next request a new one. The turn
+        # that spoilt it is untouched all the same, if no reply up to its end was live.
+        is_reused = set(self.reuse.free_turns).issuperset(range(1, turn + 2))
+        untouched = self.untouched or is_reused
+        return _Seen(seen.outcome, seen.cause, repeat=self.repeat, untouched=untouched)
 
 
 @attrs.frozen(kw_only=True)
@@ -112,23 +114,23 @@ class Standing:
 
 def standings(series: Series, arm: Arm, baseline: Arm) -> Iterator[Standing]:
     """A standing for each of the baseline's cases."""
-    mine = _by_case(arm)
+    mine = by_case(arm)
     # Removing a case must not help, so it is taken as planned and not played.
-    removed = [_Seen(_Outcome.NOT_PLAYED, _REMOVED)] * max(map(len, mine.values()), default=1)
+    removed = [_Seen(_Outcome.NOT_PLAYED, REMOVED)] * max(map(len, mine.values()), default=1)
     replays = collections.defaultdict(list)
     for replay in arm.replays:
         replays[replay.trial.case_id].append(replay.trial)
-    for case_id, olds in _by_case(baseline).items():
+    for case_id, olds in by_case(baseline).items():
         news = mine.get(case_id, [])
         case = (news or olds)[0][0]
         before = [_seen(baseline, series, *pair) for pair in olds]
         now = [_seen(arm, series, *pair) for pair in news] or removed
         again = [_seen(arm, series, case, trial) for trial in replays.get(case_id, ())]
-        parts = [_standing(case, before, now, again, can_lapse=arm.reuses and is_timed(series))]
+        parts = [_standing(case, before, now, again, is_turn=False)]
         # Each turn is also held by itself, so one that always fails cannot hide the others.
         for turn in range(max(len(seen.turns) for seen in before + now)):
             old, new, replayed = ([x.at(turn) for x in trials] for trials in (before, now, again))
-            parts.append(_standing(case, old, new, replayed, can_lapse=True))
+            parts.append(_standing(case, old, new, replayed, is_turn=True))
         worst = max(parts, key=_how_bad)
         watched = any(part.watched for part in parts)
         yield attrs.evolve(worst, watched=watched, before=before, now=now)
@@ -139,17 +141,17 @@ def _how_bad(part: Standing) -> tuple[bool, ...]:
 
 
 def _standing(
-    case: Case, before: list[_Seen], now: list[_Seen], again: list[_Seen], *, can_lapse: bool
+    case: Case, before: list[_Seen], now: list[_Seen], again: list[_Seen], *, is_turn: bool
 ) -> Standing:
-    """Of a whole case or of one turn, from the baseline's trials, the planned ones and replays.
+    """How a case or one turn stands, from the baseline's trials, the planned ones and the replays.
 
     A check that has stopped applying to a case is no evidence that the case is fine. That is
-    harmless only where it `can_lapse`, as on a single turn, or did on the baseline too.
+    harmless only on a single turn, or where it did not always apply on the baseline either.
     """
     fine = [_Outcome.PASSED]
-    if can_lapse or _count(before, _Outcome.NOT_APPLICABLE):
+    if is_turn or _count(before, _Outcome.NOT_APPLICABLE):
         fine.append(_Outcome.NOT_APPLICABLE)
-    doubts = [_BASELINE + seen.cause for seen in before if seen.outcome not in fine]
+    doubts = [IN_BASELINE + seen.cause for seen in before if seen.outcome not in fine]
     clear = Standing(case=case, cell=1.0, watched=_count(before, _Outcome.PASSED) == len(before))
     # A conversation that ends early just as the baseline's did, say by a handoff, has not changed.
     endings = {seen.cause for seen in before if seen.outcome is _Outcome.CUT_SHORT}
@@ -160,15 +162,15 @@ def _standing(
             for seen in trials
         )
 
-    # Such a failure is not the model's doing, so a pass on other replies does not excuse it.
+    # A failure on the very replies that passed on the baseline is not the model's doing, so a pass
+    # on other replies does not excuse it.
     passed = {seen.repeat for seen in before if seen.outcome is _Outcome.PASSED}
     lost = (*_FAILURES, _Outcome.CUT_SHORT)
-    in_code = [x.repeat for x in now if x.reuse.untouched and x.outcome in lost]
-    in_code = [repeat for repeat in in_code if repeat in passed]
+    in_code = [x.repeat for x in now if x.untouched and x.outcome in lost and x.repeat in passed]
     if _count(before, _Outcome.FAILED) or (any_fine(now) and not in_code):
         return clear
     for repeat in in_code:
-        if not any_fine([seen for seen in again if seen.repeat == repeat and seen.reuse.untouched]):
+        if not any_fine([seen for seen in again if seen.repeat == repeat and seen.untouched]):
             clear = attrs.evolve(clear, case=attrs.evolve(case, repeat=repeat), is_in_code=True)
             break
     else:
@@ -199,12 +201,14 @@ def _seen(arm: Arm, series: Series, case: Case, trial: Trial | None) -> _Seen:
     if (error := trial.recording.error) is not None:
         outcome = _Outcome.NOT_PLAYED if trial.recording.skipped else _Outcome.CRASHED
         cause = NOT_RUN if trial.recording.skipped and not reuse.refused else error
-        return _Seen(outcome, cause, repeat=trial.repeat, reuse=reuse)
+        return _Seen(outcome, cause, repeat=trial.repeat, reuse=reuse, untouched=reuse.untouched)
     cells = cells_of(arm.suite, series, case, trial)
     cut = is_cut_short(trial)
     seen = _seen_in(cells, cut)
+    if seen.outcome is _Outcome.NOT_APPLICABLE and arm.reuses and series.is_timed:
+        seen = _Seen(_Outcome.PASSED)  # Reused replies have no latency, so none can have regressed.
     turns = cells if series.spec.scope == "turn" else ()
-    return _Seen(seen.outcome, seen.cause, turns, cut, trial.repeat, reuse)
+    return _Seen(seen.outcome, seen.cause, turns, cut, trial.repeat, reuse, reuse.untouched)
 
 
 def _seen_in(cells: Sequence[Cell], cut_short: bool) -> _Seen:
@@ -217,13 +221,6 @@ def _seen_in(cells: Sequence[Cell], cut_short: bool) -> _Seen:
     if 1.0 in cells:
         return _Seen(_Outcome.PASSED)
     return _Seen(_Outcome.NOT_APPLICABLE, "only one side has a value")
-
-
-def _by_case(arm: Arm) -> dict[str, list[tuple[Case, Trial | None]]]:
-    found = collections.defaultdict(list)
-    for case, trial in arm:
-        found[case.id].append((case, trial))
-    return found
 
 
 def suspects(policy: Policy | None, pairing: Pairing) -> dict[TrialKey, bool]:
@@ -243,6 +240,7 @@ def suspects(policy: Policy | None, pairing: Pairing) -> dict[TrialKey, bool]:
 def _watched(
     policy: Policy | None, pairing: Pairing
 ) -> Iterator[tuple[Series, Arm, Arm, set[str]]]:
+    """Each pass rate whose regressions are counted, with its two systems and its cases' ids."""
     if policy is not None:
         rules = tuple(rule for rule in policy.rules if rule.kind == "max_regressions")
         for target in find_targets(attrs.evolve(policy, rules=rules), pairing):
@@ -257,11 +255,6 @@ def _watched(
         for series in series_of(arm.suite).values():
             if series.is_pass_rate and not unpairable(series, before):
                 yield series, arm, baseline, {case.id for case in arm.suite.cases}
-
-
-def as_rows(found: Iterable[Standing]) -> list[Row]:
-    """One value a case, so that regressions are counted just as failures are."""
-    return [(standing.case, (standing.cell,)) for standing in found]
 
 
 def replays_asked_for(policy: Policy, pairing: Pairing) -> set[tuple[str, str, str]]:
@@ -316,66 +309,59 @@ def _exchangeable(standing: Standing) -> Iterator[tuple[Sequence[_Seen], Sequenc
     yield others, [seen for seen in standing.now if seen.repeat not in reusing]
 
 
-def _strata(found: Iterable[Standing], *, at_worst: bool) -> list[stats.Stratum]:
-    """The planned trials' passes and failures. A crash is a failure.
+def _strata(
+    found: Iterable[Standing],
+    failing: Sequence[_Outcome],
+    *,
+    left_out: Sequence[_Outcome] = (),
+) -> tuple[stats.Stratum, ...]:
+    """The planned trials' passes and failures.
 
-    A trial with no verdict is left out, unless `at_worst`. Then it counts as a pass of the
-    baseline's or a failure of the candidate's, and one that was cut short fails on either side.
+    A trial that was not played or judged counts against the candidate, unless it is `left_out`:
+    as a pass if it is the baseline's, and as a failure if it is the candidate's.
     """
-    gaps = _GAPS if at_worst else ()
-    failures = (*_FAILURES, _Outcome.CUT_SHORT) if at_worst else _FAILURES
-    return [
-        stats.Stratum(
-            old_passes=_count(before, _Outcome.PASSED, _Outcome.NOT_APPLICABLE, *gaps),
-            old_failures=_count(before, *failures),
-            new_passes=_count(now, _Outcome.PASSED, _Outcome.NOT_APPLICABLE),
-            new_failures=_count(now, *failures, *gaps),
-        )
-        for standing in found
-        for before, now in _exchangeable(standing)
-    ]
+    strata = []
+    gaps = [outcome for outcome in _GAPS if outcome not in left_out]
+    for standing in found:
+        for before, now in _exchangeable(standing):
+            old_failures = _count(before, *failing)
+            new_failures = _count(now, *failing, *gaps)
+            old_passes = len(before) - old_failures - _count(before, *left_out)
+            new_passes = len(now) - new_failures - _count(now, *left_out)
+            strata.append(stats.Stratum(old_passes, old_failures, new_passes, new_failures))
+    return tuple(strata)
 
 
 def _objection(found: Sequence[Standing], n_slices: int) -> tuple[State, str, str] | None:
     """What speaks against a count that is within its limit: a state, a reason and its words."""
     # The broken cases are those that the rule's limit allows, so they are no sign of a drop.
     rest = [standing for standing in found if standing.cell != 0.0]
-    seen = _strata(rest, at_worst=False)
+    allowed = _DROP_CHANCE / n_slices
+    seen = _strata(rest, _FAILURES, left_out=(*_GAPS, _Outcome.CUT_SHORT))
     chance = stats.chance_of_so_many_failures(seen)
-    if chance <= _DROP_CHANCE / n_slices:
+    if chance <= allowed:
         old_passes, old_failures, new_passes, new_failures = map(sum, zip(*seen, strict=True))
         words = (
             f"{new_failures:,} of {count(new_passes + new_failures, 'trial')} failed, against the "
             f"baseline's {old_failures:,} of {old_passes + old_failures:,}, which is too many for "
             f"chance (p {'< 0.0001' if chance < 1e-4 else f'= {chance:.4f}'})"
         )
-        return State.FAIL, "more_failures_than_baseline", words
+        return State.FAIL, BROAD_DROP, words
     unpassed = any(_count(one.now, *_FAILURES, *_GAPS, _Outcome.CUT_SHORT) for one in found)
     if unpassed and not any(standing.watched for standing in found):
         words = "no case always passed on the baseline, so the rule watches none"
         return State.INSUFFICIENT_EVIDENCE, "no_observations", words
-    worst = _strata(rest, at_worst=True)
-    if worst != seen and stats.chance_of_so_many_failures(worst) <= _DROP_CHANCE / n_slices:
-        words = "it would be a broad drop if the trials with no verdict had failed"
-        return State.INSUFFICIENT_EVIDENCE, _MISSING_MATTERS, words
-    # A baseline that was made during an outage must not excuse as many wrong answers after it.
-    if any(_count(standing.before, _Outcome.CRASHED) for standing in rest):
-        answered = _strata(map(_without_crashes, rest), at_worst=False)
-        if stats.chance_of_so_many_failures(answered) <= _DROP_CHANCE / n_slices:
-            words = "it would be a broad drop but for the baseline's crashes"
-            return State.INSUFFICIENT_EVIDENCE, _MISSING_MATTERS, words
+    # Trials with no verdict can hide a drop in two ways. The candidate's may stand for failures.
+    # And the baseline's crashes, say in an outage, would excuse as many wrong answers after it.
+    doubtful = {_strata(rest, _NO_PASS), _strata(rest, [_Outcome.FAILED])} - {seen}
+    if any(stats.chance_of_so_many_failures(strata) <= allowed for strata in doubtful):
+        words = "trials with no pass or fail, here or on the baseline, could hide a broad drop"
+        return State.INSUFFICIENT_EVIDENCE, MISSING_MATTERS, words
     return None
 
 
-def _without_crashes(standing: Standing) -> Standing:
-    def answered(trials: Sequence[_Seen]) -> list[_Seen]:
-        return [seen for seen in trials if seen.outcome is not _Outcome.CRASHED]
-
-    return attrs.evolve(standing, before=answered(standing.before), now=answered(standing.now))
-
-
 def complete(
-    counted: Decision, found: Sequence[Standing], policy: Policy, n_slices: int
+    counted: Decision, rule: Rule, found: Sequence[Standing], policy: Policy, n_slices: int
 ) -> Decision:
     """The decision of a `max_regressions` rule, given the one on its count of broken cases."""
     regressions = Regressions(
@@ -383,26 +369,21 @@ def complete(
         flaky=tuple(sorted(one.case.id for one in found if one.flaky)),
         unknown=tuple(sorted(one.case.id for one in found if isinstance(one.cell, Unknown))),
     )
-    reasons = tuple(_REASONS.get(reason, reason) for reason in counted.reasons)
-    decision = attrs.evolve(counted, reasons=reasons, regressions=regressions)
+    decision = attrs.evolve(counted, regressions=regressions)
     # Otherwise the judge or the policy keeps the values from deciding, and the decision says so.
-    by_values = set(reasons) <= {*_REASONS.values(), _MISSING_MATTERS}
+    by_values = counted.reasons == (rule.reason(counted.state),)
     if by_values:
         decision = attrs.evolve(decision, explanation=_counts(regressions))
     if decision.state is State.FAIL or not (objection := _objection(found, n_slices)):
         return decision
     state, reason, words = objection
-    blocks = bool({state, State.FAIL} & policy.block_on) or reason == "no_observations"
-    decision = attrs.evolve(decision, blocks=decision.blocks or blocks)
-    if not by_values or (decision.state is state and reason == _MISSING_MATTERS):
-        return decision
-    advice = {
-        "no_observations": "make the baseline again, from a version that passes some cases",
-        _MISSING_MATTERS: "play those trials, or fix the errors that left them with no verdict",
-    }.get(reason, "")
-    if decision.state is state:  # It was undecided already, for its unknown cases.
-        return attrs.evolve(decision, explanation=f"{decision.explanation}; {words}")
-    return attrs.evolve(decision, state=state, reasons=(reason,), explanation=words, advice=advice)
+    if {state, State.FAIL} & policy.block_on or reason == "no_observations":
+        decision = attrs.evolve(decision, blocks=True)
+    if by_values and decision.state is not state:
+        return attrs.evolve(decision, state=state, reasons=(reason,), explanation=words)
+    if reason == MISSING_MATTERS and counted.blocks:
+        return decision  # It already waits for what is missing.
+    return attrs.evolve(decision, explanation=f"{decision.explanation}; {words}")
 
 
 def doubts(rule: Rule, found: Sequence[Standing], *, capped: bool) -> Iterator[str]:

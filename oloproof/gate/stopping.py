@@ -13,16 +13,24 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from oloproof import stats
-from oloproof.calibration.judge_errors import Calibration, Copies
+from oloproof.calibration.adjustment import Calibration, Copies
 from oloproof.gate.account import Cover
 from oloproof.gate.judged import calibrate
-from oloproof.gate.limits import window
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
 from oloproof.gate.targets import Target, find_targets, slices
 from oloproof.metrics.differences import lacking_trials
 from oloproof.metrics.measure import Table, early_tail
-from oloproof.metrics.values import Cell, Row, Unknown, range_of, trial_key, unit_of, units_of
+from oloproof.metrics.values import (
+    Cell,
+    Row,
+    Unknown,
+    by_case,
+    range_of,
+    trial_key,
+    unit_of,
+    units_of,
+)
 from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.result import State
 from oloproof.model.run import Arm, RunInfo, Stopping, Suite
@@ -35,15 +43,13 @@ _BISECTIONS = 11
 
 def plan_stopping(policy: Policy, suites: Sequence[Suite], seed: int) -> Stopping:
     """A suite is played round by round if a rule about its dataset is to be settled by repeats."""
-    by_round = []
-    for suite in suites:
-        if any(
-            policy.population_of(rule) == "dataset" and not rule.counts and series.power is None
-            for rule in policy.rules
-            for series in policy.named(rule, suite)
-        ):
-            by_round.append(suite.name)
-    return Stopping(seed=seed, by_round=tuple(by_round))
+    rules = [rule for rule in policy.rules if rule.population == "dataset" and not rule.counts]
+    by_round = tuple(
+        suite.name
+        for suite in suites
+        if any(series.power is None for rule in rules for series in policy.named(rule, suite))
+    )
+    return Stopping(seed=seed, by_round=by_round)
 
 
 def play_order(suite: Suite, stopping: Stopping) -> list[list[Case]]:
@@ -186,7 +192,7 @@ class _SuiteProgress:
         self._trials: dict[TrialKey, Trial] = {}
 
         live = [arm for arm, _ in pairs]
-        self._stored: dict[int, dict[str, list[Case]]] = {}
+        self._stored: dict[int, dict[str, list[tuple[Case, Trial | None]]]] = {}
         """A stored baseline's trials, by its arm's identity and the case's id."""
         for _, baseline in pairs:
             if baseline is None:
@@ -194,7 +200,7 @@ class _SuiteProgress:
             if pairing.baseline_run is None or not baseline.trials:
                 live.append(baseline)
             else:
-                self._stored[id(baseline)] = _trials_by_case(baseline)
+                self._stored[id(baseline)] = by_case(baseline)
         self.waiting = [{trial_key(arm, c) for arm in live for c in unit} for unit in self._units]
 
         watches = [_watch(target, policy, validations, self._by_round) for target in targets]
@@ -242,25 +248,17 @@ class _SuiteProgress:
         cases = self._units[self.finished]
         stored = self._stored.get(id(arm))
         if stored is None:
-            found = {case.key: self._trials.get(trial_key(arm, case)) for case in cases}
+            found = [(case, self._trials.get(trial_key(arm, case))) for case in cases]
         else:
             rounds = slice(self.finished, self.finished + 1) if self._by_round else slice(None)
             ids = dict.fromkeys(case.id for case in cases)
-            cases = [case for case_id in ids for case in stored.get(case_id, [])[rounds]]
-            found = {case.key: arm.trials.get(case.key) for case in cases}
+            found = [pair for case_id in ids for pair in stored.get(case_id, [])[rounds]]
         return Arm(
-            suite=attrs.evolve(arm.suite, cases=tuple(cases)),
+            suite=attrs.evolve(arm.suite, cases=tuple(case for case, _ in found)),
             system=arm.system,
-            trials={key: trial for key, trial in found.items() if trial is not None},
+            trials={case.key: trial for case, trial in found if trial is not None},
             reuses=arm.reuses,
         )
-
-
-def _trials_by_case(arm: Arm) -> dict[str, list[Case]]:
-    found: dict[str, list[Case]] = {}
-    for case in sorted(arm.suite.cases, key=lambda case: case.repeat):
-        found.setdefault(case.id, []).append(case)
-    return found
 
 
 @attrs.frozen(kw_only=True)
@@ -339,7 +337,6 @@ class _Watch:
         self.target = target
         self.failed = False
         self._by_trial = by_trial
-        self._allowed = policy.missing_allowed(target.rule)
         # Where an undecided rule only warns, losing a value must not get a run past its FAIL.
         self._missing_fails = State.INSUFFICIENT_EVIDENCE not in policy.block_on
         value_range = range_of(target.series, target.baseline)
@@ -361,7 +358,8 @@ class _Watch:
 
     def add(self, arm: Arm, rows: list[Row]) -> None:
         """Take the rows of the next unit of the order, and look again."""
-        for name, chosen in slices(self.target.rule, rows).items():
+        rule = self.target.rule
+        for name, chosen in slices(rule, rows).items():
             if not chosen:
                 continue
             part = self._slices[name]
@@ -373,10 +371,7 @@ class _Watch:
                 if copies.chance:
                     self._open.add(name)
                     continue
-            decidable = part.observed > 0 and (
-                self._allowed is None
-                or part.missing / (part.missing + part.observed) <= self._allowed
-            )
+            decidable = part.observed > 0 and rule.allows_missing(part.missing, part.observed)
             if decidable and all(claim.bet.won for claim in part.to_pass):
                 self._open.discard(name)
                 continue
@@ -413,8 +408,8 @@ def _watch(
         return None
     if rule.counts:
         # Missing values could yet leave such a rule undecided, and its FAIL would not stand.
-        return _CountWatch(target) if policy.missing_allowed(rule) is None else None
-    if not _can_bet(target, policy, by_round):
+        return _CountWatch(target) if rule.max_missing_fraction is None else None
+    if not _can_bet(target, by_round):
         return None
     planned = Table().rows(target.series, target.arm, target.baseline, by_round)
     # Every slice must pass, but any one may fail, so only a FAIL shares out its error.
@@ -422,7 +417,7 @@ def _watch(
     fail_tail = pass_tail / len(slices(rule, planned))
     if calibration is None:
         limits = _Limits(
-            passing=window(rule), failing=window(rule), pass_tail=pass_tail, fail_tail=fail_tail
+            passing=rule.window, failing=rule.window, pass_tail=pass_tail, fail_tail=fail_tail
         )
     else:
         limits = _on_the_judges_scale(target, calibration, pass_tail / 2, fail_tail / 2)
@@ -437,7 +432,7 @@ def _on_the_judges_scale(
     The move may be wrong with the chance given as each tail, and the bets with as much again.
     """
     low, high = range_of(target.series, target.baseline)
-    least, most = window(target.rule)
+    least, most = target.rule.window
 
     def above(limit: float | None, tail: float) -> float | None:
         if limit is None:
@@ -468,13 +463,13 @@ def _edge(holds: Callable[[float], bool], start: float, end: float) -> float:
     return end
 
 
-def _can_bet(target: Target, policy: Policy, by_round: bool) -> bool:
+def _can_bet(target: Target, by_round: bool) -> bool:
     """Whether each unit of the order is a fair draw, of a size that is known beforehand."""
     series = target.series
     suite = target.arm.suite
     if series.is_pairwise:
         return False
-    if by_round and (series.power or policy.population_of(target.rule) != "dataset"):
+    if by_round and (series.power or target.rule.population != "dataset"):
         return False
     if series.spec.scope == "turn" and any(not suite.planned_turns(c) for c in suite.cases):
         return False

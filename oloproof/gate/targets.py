@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 
-from oloproof.gate import reused
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import EVERY, NO_VALUE, Policy, Rule, percent_hint, slice_value
 from oloproof.metrics.values import Row, Series, pairwise_series, series_of
@@ -41,7 +40,7 @@ class Target:
         return [case for case in chosen if case.id in paired]
 
 
-def find_targets(policy: Policy, pairing: Pairing, idle: Collection[str] = ()) -> list[Target]:
+def find_targets(policy: Policy, pairing: Pairing) -> list[Target]:
     """Each rule with each metric and system that it decides on. One that fits none is refused."""
     suites = {arm.suite.name: arm.suite for arm, _ in pairing.candidates}
     _check_report_only(policy, suites.values())
@@ -70,10 +69,10 @@ def _targets_of(rule: Rule, named: Mapping[str, list[Series]], pairing: Pairing)
             own = attrs.evolve(rule, metric=series.name)
             series = attrs.evolve(series, low_is_good=rule.lower_is_better)
             _check_test(own, series)
-            if arm.reuses and rule.metric == EVERY and rule.compares and reused.is_timed(series):
+            if arm.reuses and rule.metric == EVERY and rule.compares and series.is_timed:
                 continue  # The account holds it, on the turns that were live.
             if arm.reuses:
-                reused.check_rule(own, series)
+                _check_reuse(own, series)
             found.append(Target(own, series, arm, baseline if rule.needs_baseline else None))
     if rule.needs_baseline:
         if rule.metric == EVERY:
@@ -82,7 +81,7 @@ def _targets_of(rule: Rule, named: Mapping[str, list[Series]], pairing: Pairing)
         for target in found:
             _check_baseline(target)
     sides = {id(arm): arm for target in found for arm in (target.arm, target.baseline) if arm}
-    check_slices(rule, [case for arm in sides.values() for case in arm.suite.cases])
+    _check_slices(rule, [case for arm in sides.values() for case in arm.suite.cases])
     # With several suites, `where` may pick rows from only some of them.
     return [t for t in found if any(selects(rule, case) for case in t.arm.suite.cases)] or found
 
@@ -133,6 +132,26 @@ def _check_test(rule: Rule, series: Series) -> None:
         instead = "kind: non_inferiority" if rule.needs_baseline else "min or max"
         raise rule.error(
             key, f'counts failures, but "{rule.metric}" is no pass rate; use {instead}'
+        )
+
+
+def _check_reuse(rule: Rule, series: Series) -> None:
+    """Refuse a rule that needs the model to be sampled anew.
+
+    A run that reuses replies says nothing new about a level. And a change that was fitted to the
+    baseline's failures gets a second draw on just those, so a gain proves nothing.
+    """
+    if rule.kind in ("min", "max", "superiority"):
+        raise rule.error(
+            "kind" if rule.compares else rule.kind,
+            f"has {rule.kind}, which reused replies cannot show, since the model is not sampled "
+            "anew; use non_inferiority, max_regressions or max_failures here, or run it live",
+        )
+    if rule.compares and series.is_timed:
+        raise rule.error(
+            "kind",
+            "compares latency, which reused replies do not have; count it with max_failures or "
+            "max_regressions here, or run it live",
         )
 
 
@@ -195,7 +214,7 @@ def _values(case: Case, key: str) -> set[str]:
     return {slice_value(found)}
 
 
-def check_slices(rule: Rule, cases: Collection[Case]) -> None:
+def _check_slices(rule: Rule, cases: Collection[Case]) -> None:
     """Refuse what would leave a row out of its slice for the sake of a typing slip."""
     for key, wanted in rule.where.items():
         # A rule may leave out the rows with some tag, while no row has that tag.

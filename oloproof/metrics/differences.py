@@ -8,7 +8,9 @@ import statistics
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from oloproof.metrics.values import (
+    IN_BASELINE,
     NOT_RUN,
+    REMOVED,
     Absent,
     Cell,
     Row,
@@ -23,7 +25,6 @@ from oloproof.model.case import Case, Judgment, Recording, TrialKey
 from oloproof.model.result import Preferences
 from oloproof.model.run import Arm, Preference
 
-_LACKING = "the candidate has no such case or trial"
 _EDITED = "its input was edited since the baseline"
 ORDER_MATTERED = "the judge's choice changed with the order of the two"
 
@@ -39,7 +40,7 @@ def paired(candidate: list[Row], baseline: list[Row], series: Series, by_trial: 
     if len(candidate) == len(baseline) and all(map(_same_trial, candidate, baseline)):
         return [_pair(new, old, width) for new, old in zip(candidate, baseline, strict=True)]
     mine = by_case(candidate)
-    lacking = Unknown(-width, width, _LACKING)
+    lacking = Unknown(-width, width, REMOVED)
     lost = lacking_trials((case for case, _ in candidate), (case for case, _ in baseline))
     pairs: list[Row] = []
     for case_id, olds in by_case(baseline).items():
@@ -94,7 +95,7 @@ def _less(new: Cell, old: Cell, width: float) -> Cell:
     if isinstance(new, Unknown):
         return Unknown(-width, width, new.cause)
     if isinstance(old, Unknown):
-        return Unknown(-width, width, f"baseline: {old.cause}")
+        return Unknown(-width, width, IN_BASELINE + old.cause)
     return Unknown(-width, width, "only one side has a value")
 
 
@@ -111,7 +112,7 @@ def _less_means(
         if gap is None:
             differences.append(_less(new, least / size if size else olds[0], width))
         elif isinstance(new, float):
-            cause = f"baseline: {gap.cause}"
+            cause = IN_BASELINE + gap.cause
             differences.append(Unknown(new - most / size, new - least / size, cause))
         else:
             differences.append(_less(new, gap, width))
@@ -132,7 +133,7 @@ def preferred(
             if not lost[case.id]:
                 continue
             lost[case.id] -= 1
-            cell = Unknown(*series.value_range, _LACKING)
+            cell = Unknown(*series.value_range, REMOVED)
         elif trial_key(arm, case) in not_reached:
             cell = Absent.NOT_REACHED
         elif planned[case.key].input != case.input:
@@ -194,7 +195,7 @@ def _said(recording: Recording) -> object:
 
 
 def _why_unjudged(arm: Arm, baseline: Arm, case: Case) -> str:
-    for side, prefix in (arm, ""), (baseline, "baseline: "):
+    for side, prefix in (arm, ""), (baseline, IN_BASELINE):
         trial = side.trials.get(case.key)
         if trial is None:
             return prefix + NOT_RUN

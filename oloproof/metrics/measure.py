@@ -162,10 +162,6 @@ class Measurement:
             units[unit[end], unit[end], unit[2]] += count
         return attrs.evolve(self.sample, units=units)
 
-    def bet(self, tail: float) -> Bounds:
-        """The bounds that hold wherever the run stopped, each missing with the chance given."""
-        return stats.anytime(self.sample, tail)
-
     def tail_probability(self, limit: float, side: Literal["lower", "upper"]) -> float:
         """The one-sided p-value: under half the policy's error when that end excludes `limit`."""
         if not self.early_tail:

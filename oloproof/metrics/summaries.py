@@ -1,4 +1,4 @@
-"""What a run shows besides its metrics: what got worse, what is flaky and what it cost."""
+"""What a run shows besides its metrics: what got worse, what is flaky, what it cost and saved."""
 
 from __future__ import annotations
 
@@ -9,13 +9,28 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from oloproof.messages.usage import cost_of, replies_in, tokens_in
 from oloproof.metrics.measure import Table
-from oloproof.metrics.values import NOT_RUN, Absent, Cell, Row, Series, Unknown, mean, unit_of
+from oloproof.metrics.values import (
+    NEEDS_LIVE_CALL,
+    NOT_RUN,
+    Absent,
+    Cell,
+    Row,
+    Series,
+    Unknown,
+    mean,
+    unit_of,
+)
+from oloproof.model.calls import Reuse, Savings
 from oloproof.model.case import Trial
 from oloproof.model.errors import Unavailable
 from oloproof.model.result import Comparison, Cost, Stability
-from oloproof.model.run import Arm
+from oloproof.model.run import Arm, RunInfo
+from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.usage import Price
+from oloproof.model.words import count
 
+_MOST_PLACES = 4
+_UNSEEN = "Calls through boto3, aiohttp or gRPC, or from another process, are not seen."
 _NO_REPLY = {"answer": None}
 """What stands for a turn on which the application crashed or hung."""
 
@@ -64,7 +79,7 @@ def _lost(series: Series, arm: Arm, baseline: Arm, table: Table) -> Iterator[str
         case.id
         for case, cells in table.rows(series, arm)
         for cell in cells
-        if isinstance(cell, Unknown) and cell.cause != NOT_RUN
+        if isinstance(cell, Unknown) and not cell.cause.startswith((NOT_RUN, NEEDS_LIVE_CALL))
     }
     if not damaged:
         return
@@ -81,13 +96,14 @@ def _lost(series: Series, arm: Arm, baseline: Arm, table: Table) -> Iterator[str
             yield case_id
 
 
-def stability(arm: Arm, criterion: str, rows: list[Row]) -> Stability:
+def stability(arm: Arm, spec: EvaluatorSpec, table: Table) -> Stability:
     """Which repeated cases fail a criterion only sometimes, and which every time."""
+    rows = table.rows(Series(spec.criterion, spec), arm)
     repeated = {case: cells for case, cells in _cells_by_case(rows).items() if len(cells) > 1}
     return Stability(
         suite=arm.suite.name,
         system=arm.system,
-        criterion=criterion,
+        criterion=spec.criterion,
         flaky=tuple(case for case, cells in repeated.items() if 0.0 in cells and 1.0 in cells),
         always_failing=tuple(case for case, cells in repeated.items() if set(cells) == {0.0}),
     )
@@ -151,3 +167,78 @@ def _percentile(seconds: Sequence[float], percent: int) -> float | None:
     if len(seconds) < 2:
         return round(seconds[0], 6) if seconds else None
     return round(statistics.quantiles(seconds, n=100, method="inclusive")[percent - 1], 6)
+
+
+def _reuses(arms: Sequence[Arm], *, with_replays: bool = False) -> list[Reuse]:
+    trials = [trial for arm in arms for trial in arm.trials.values()]
+    if with_replays:
+        trials += [replay.trial for arm in arms for replay in arm.replays]
+    return [trial.reuse for trial in trials if trial.reuse]
+
+
+def savings(info: RunInfo, arms: Sequence[Arm]) -> Savings | None:
+    """None for a run that reuses nothing."""
+    if info.reuses is None:
+        return None
+    played = _reuses(arms, with_replays=True)
+    return Savings(
+        reused_calls=sum(one.reused_calls for one in played),
+        live_calls=sum(one.live_calls for one in played) + info.usage.stray_calls,
+        untouched=sum(one.untouched for one in _reuses(arms)),
+    )
+
+
+def reuse_notes(info: RunInfo, arms: Sequence[Arm]) -> Iterator[str]:
+    """What the run recorded or saved, and where its requests first differed."""
+    if saved := savings(info, arms):
+        yield from _on_reuse(saved, _reuses(arms))
+    elif info.has_tapes:
+        yield from _on_recording(arms)
+    if strays := info.usage.stray_calls:
+        yield (
+            f"{count(strays, 'model call')} belonged to no conversation and went live. To have a "
+            "thread's calls reused, start it with contextvars.copy_context().run."
+        )
+
+
+def _on_reuse(saved: Savings, planned: list[Reuse]) -> Iterator[str]:
+    calls = saved.reused_calls + saved.live_calls
+    share = f" ({100 * saved.reused_calls // calls}%)" if calls else ""
+    yield (
+        f"Reused {saved.reused_calls:,} of {count(calls, 'model call')}{share}; "
+        f"{saved.untouched:,} of {count(len(planned), 'conversation')} untouched."
+    )
+    if places := _grouped([one.first_difference for one in planned]):
+        yield f"Requests first differed at: {places}."
+    if refused := sum(one.refused for one in planned):
+        yield (
+            f"Missing for want of a live call: {count(refused, 'conversation')}. Run with "
+            "--oloproof-reuse and a key to decide those."
+        )
+    if redrawn := sum(one.was_redrawn for one in planned):
+        yield (
+            f"A margin counts {count(redrawn, 'pair')} as missing, since the baseline's replies "
+            "there were masked. A baseline from the store, and not a bundle, keeps what redact: "
+            "names."
+        )
+    if unseen := sum(not (one.reused_calls or one.first_difference) for one in planned):
+        yield f"No model call was seen in {count(unseen, 'conversation')}. {_UNSEEN}"
+
+
+def _on_recording(arms: Sequence[Arm]) -> Iterator[str]:
+    tapes = [trial.tape for arm in arms for trial in arm.trials.values() if trial.tape]
+    calls = sum(len(tape.calls) for tape in tapes)
+    yield f"Recorded {count(calls, 'model call')} in {count(len(tapes), 'conversation')}."
+    if causes := _grouped([tape.unusable for tape in tapes if tape.saw_application]):
+        yield f"These will be played live, for: {causes}."
+    if unseen := sum(not (tape.saw_application or tape.unusable) for tape in tapes):
+        yield f"No model call was seen in {count(unseen, 'conversation')}. {_UNSEEN}"
+
+
+def _grouped(places: Sequence[str | None]) -> str:
+    """Such as "the result of `refund`, 12 conversations", for the most common places."""
+    counted = collections.Counter(filter(None, places))
+    ranked = sorted(counted.items(), key=lambda pair: (-pair[1], pair[0]))
+    if rest := sum(times for _, times in ranked[_MOST_PLACES:]):
+        ranked[_MOST_PLACES:] = [("other places", rest)]
+    return "; ".join(f"{place}, {count(times, 'conversation')}" for place, times in ranked)

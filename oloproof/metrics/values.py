@@ -11,14 +11,22 @@ import enum
 import functools
 import math
 from collections.abc import Collection, Iterable
+from typing import TypeVar
 
 import attrs
 
 from oloproof.model.case import Case, Judgment, Trial, TrialKey
 from oloproof.model.run import Arm, Suite
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import SAID_IN_TURN, EvaluatorSpec
 
+# The causes of missing values that the gate and its advice tell apart.
 NOT_RUN = "did not run"
+NEEDS_LIVE_CALL = "it needs a live call"
+REMOVED = "the candidate has no such case or trial"
+IN_BASELINE = "baseline: "
+"""Begins the cause of a value that is missing on the baseline's side."""
+
+_Found = TypeVar("_Found")
 
 
 @attrs.frozen
@@ -45,6 +53,11 @@ class Series:
     def is_pairwise(self) -> bool:
         """Whether each value is already a comparison of the candidate with the baseline."""
         return self.spec.scope == "pair"
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it is about latency, which a turn with reused replies does not have."""
+        return self.spec.type_name == "max_latency"
 
 
 def series_of(suite: Suite) -> dict[str, Series]:
@@ -138,17 +151,29 @@ def cells_of(
         return (unknown,)
     planned = suite.planned_turns(case) or turns
     if conversation is None:
-        return (unknown,) * planned
+        return _lost_turns(spec, case, unknown, planned)
     declared = conversation.declared_turns
     unplayed = (Absent.UNPLAYED,) * (planned - declared if suite.max_turns else 0)
     return (*(found.get(index, unknown) for index in range(1, declared + 1)), *unplayed)
+
+
+def _lost_turns(spec: EvaluatorSpec, case: Case, lost: Cell, planned: int) -> tuple[Cell, ...]:
+    """A lost conversation's values. A turn that the check is known to pass over is not missing."""
+    expected = case.expected.get("turns") if isinstance(case.expected, dict) else None
+    cells = [lost] * planned
+    if spec.skips_null_turns and isinstance(expected, list):
+        for index, wanted in enumerate(expected[:planned]):
+            if wanted is None:
+                cells[index] = Absent.EXCLUDED
+    # The loss itself must show, even where the check applies to no turn.
+    return tuple(cells) if lost in cells else (lost, *cells[1:])
 
 
 def cell_of(series: Series, judgment: Judgment, cause: str) -> Cell:
     """One judgment's value. `cause` explains one that has neither a value nor an error."""
     if judgment.excluded:
         return Absent.EXCLUDED
-    if series.low_is_good and "said_in_turn" in judgment.metadata:
+    if series.low_is_good and SAID_IN_TURN in judgment.metadata:
         return 1.0  # The last answer lacks a text that the rule wants absent, but another has it.
     if judgment.asserted and series.low_is_good:
         # A built-in check marks its fail in this way too, where it could not see everything.
@@ -160,9 +185,9 @@ def cell_of(series: Series, judgment: Judgment, cause: str) -> Cell:
     return value
 
 
-def by_case(rows: Iterable[Row]) -> dict[str, list[Row]]:
-    """Each case's rows, in the order of its trials."""
-    found: dict[str, list[Row]] = collections.defaultdict(list)
+def by_case(rows: Iterable[tuple[Case, _Found]]) -> dict[str, list[tuple[Case, _Found]]]:
+    """Each case's rows, or an arm's trials of each case, in the order of the trials."""
+    found = collections.defaultdict(list)
     for row in sorted(rows, key=lambda row: row[0].repeat):
         found[row[0].id].append(row)
     return dict(found)

@@ -11,6 +11,7 @@ from oloproof.stats.intervals import (
     betting,
     clopper_pearson,
     dirichlet,
+    fewest,
     tail_probability,
     units_needed,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "chance_of_so_many_failures",
     "clopper_pearson",
     "dirichlet",
+    "fewest",
     "kappa",
     "pass_power",
     "tail_probability",

@@ -110,7 +110,11 @@ def units_needed(
         units = {unit: count * total / present for unit, count in sample.units.items()}
         return settled(attrs.evolve(sample, units=units))
 
-    too_few = round(present)
+    return fewest(enough, round(present), limit)
+
+
+def fewest(enough: Callable[[int], bool], too_few: int, limit: int) -> int | None:
+    """The smallest number over `too_few` that is `enough`; None if `limit` is not."""
     while 0 < too_few < limit:
         total = min(2 * too_few, limit)
         if enough(total):

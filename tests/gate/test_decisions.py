@@ -257,3 +257,19 @@ def test_played_copies_of_an_input_are_one_cluster_unless_the_rows_say_otherwise
     )
     assert result.metric("ok").n_clusters == clusters
     assert result.gate.exit_code == (0 if clusters == 100 else 3)
+
+
+@pytest.mark.parametrize(("wanted", "missing"), [([None, "a", None], 1), ([None] * 3, 1), ([], 3)])
+def test_a_crash_loses_only_the_turns_that_a_check_applies_to(tmp_path, wanted, missing):
+    def crash(text):
+        raise KeyError(text)
+
+    turns = [answer and {"answer": answer} for answer in wanted]
+    result = oloproof.evaluate(
+        system=lambda: crash,
+        dataset=[{"input": {"turns": ["1", "2", "3"]}, "expected": {"turns": turns}}],
+        evaluators=[Contains(criterion="m", expected_field="answer", scope="turn")],
+        policy={"rules": [{"metric": "m", "max_failures": 0}]},
+        store=tmp_path,
+    )
+    assert (result.metric("m").n_missing, result.gate.exit_code) == (missing, 3)

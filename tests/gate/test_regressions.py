@@ -161,6 +161,33 @@ def test_the_baselines_crashes_excuse_crashes_and_no_wrong_answers(now, code):
     assert gate(new, NONE, old).gate.exit_code == code
 
 
+def test_a_baseline_that_was_mostly_down_excuses_no_wrong_answers():
+    old = arm_of(["XXX"] * 27 + ["PPP"] * 3)
+    result = gate(slipped(9), NONE, old)
+    assert (result.gate.exit_code, *said(result)) == (3, (OPEN, "missing_could_change_outcome"))
+    assert result.decisions[0].advice.startswith("make the baseline again")
+    assert gate(slipped(1), NONE, old).gate.exit_code == 0
+
+
+def test_the_baselines_crashes_excuse_no_lost_verdicts():
+    old = arm_of(["PPP"] * 10 + ["PPX"] * 20)
+    new = arm_of("EEEFF" + "P" * 25, replays={f"c{n}": "P" for n in range(5)})
+    assert gate(new, NONE, old).gate.exit_code == 3
+
+
+@pytest.mark.parametrize(("before", "code"), [("PPP", 3), ("PNP", 0)])
+def test_a_check_that_often_stops_applying_could_hide_a_broad_drop(before, code):
+    new = arm_of("N" * 6 + "P" * 24, replays={f"c{n}": "P" for n in range(6)})
+    assert gate(new, NONE, arm_of([before] * 30)).gate.exit_code == code
+
+
+def test_a_broad_drop_under_an_unvalidated_judge_says_why_it_blocks():
+    judge = {"specs": (attrs.evolve(SPEC, is_judge=True),)}
+    result = gate(slipped(4, **judge), NONE, arm_of(["PPP"] * 30, **judge))
+    assert (result.gate.exit_code, *said(result)) == (3, (OPEN, "evaluator_not_validated"))
+    assert "4 of 30 trials failed" in result.decisions[0].explanation
+
+
 def test_failures_that_the_baseline_shares_are_no_drop():
     assert gate(slipped(4), NONE, arm_of(["PFF"] * 4 + ["PPP"] * 26)).gate.exit_code == 0
 
