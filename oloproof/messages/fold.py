@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,21 +11,31 @@ import attrs
 
 from oloproof.messages.fields import first
 from oloproof.messages.read import read_messages
-from oloproof.messages.records import NOT_RECORDED, Message, Part, ToolResult, UnknownShape
+from oloproof.messages.records import (
+    NOT_RECORDED,
+    Message,
+    Part,
+    ToolResult,
+    UnknownShape,
+    calls_in,
+    placed,
+)
 from oloproof.messages.unread import why_unseen
-from oloproof.messages.usage import total_usage
+from oloproof.messages.usage import read_usage, total_usage
 from oloproof.model.conversation import NO_RESULT, PARAGRAPH, ToolCall, Turn, user_side
 from oloproof.model.errors import Unavailable
 
-MODEL_FAILED = 'the model failed part of the way through (finish_reason "error")'
+MODEL_FAILED = 'the reply failed part of the way through (finish_reason "error", or an "error" key)'
+CALL_NOT_RECORDED = "a model called a tool, but the call was not recorded"
 
 # What vendors call each way in which a model stops.
-_FINISHED = frozenset(
-    "stop eos end_turn stop_sequence tool_call tool_calls tool_use function_call".split()  # noqa: SIM905
-)
+_CALLED = frozenset(("tool_call", "tool_calls", "tool_use", "function_call"))
+_FINISHED = frozenset(("stop", "eos", "end_turn", "stop_sequence", *_CALLED))
 _CUT_SHORT = frozenset(
     """length max_tokens max_output_tokens model_length model_context_window_exceeded incomplete
-    pause_turn recitation""".split()  # noqa: SIM905
+    pause_turn recitation abort cancelled timeout insufficient_system_resource error_limit
+    malformed_function_call malformed_tool_use malformed_model_output unexpected_tool_call
+    too_many_tool_calls""".split()  # noqa: SIM905
 )
 _REFUSED = frozenset(
     """refusal content_filter content_filtered guardrail_intervened safety prohibited_content
@@ -73,6 +82,14 @@ class Reply:
         return None
 
     @property
+    def usage_by_call(self) -> list[dict[str, Any] | None]:
+        if self.usage is not None:
+            return [read_usage(self.usage)]
+        if self.usages is not None:
+            return self.usages
+        return [message.usage for message in self.messages if message.role == "assistant"]
+
+    @property
     def failed(self) -> bool:
         return str(self.finish_reason).lower() == "error"
 
@@ -104,8 +121,13 @@ class _Slot:
     """Where a turn keeps a call, whose result may come in a later message or turn."""
 
     call: ToolCall
-    place: int | None
-    """Its turn's place in the conversation, or None in the history."""
+    place: int
+    """Its turn's place in the conversation, from 0."""
+
+    @property
+    def recorded(self) -> ToolCall:
+        """The call without its vendor's id, which is new in every run and has done its work."""
+        return self.call if self.call.id is None else attrs.evolve(self.call, id=None)
 
     @property
     def is_open(self) -> bool:
@@ -118,12 +140,15 @@ class _Calls:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
-        self.changed: set[int | None] = set()
+        self.changed: set[int] = set()
         """The places of the turns whose calls have changed since this was last cleared."""
-        self._place: int | None = None
-        self._by_id: dict[str | None, list[_Slot]] = {}
+        self._place = 0
+        self._by_id: dict[str | None, _Slot] = {}
+        """The latest call with each id."""
         self._open: dict[Any, collections.deque[_Slot]] = {}
+        """The calls that may still get a result, oldest first, under each key that finds them."""
         self._recent: list[_Slot] = []
+        """The calls of this turn, and those that were pending when it began."""
         self._asked_about: set[_Slot] = set()
         """The calls that were pending when this turn began, and have not been heard of since."""
         self._approval: bool | None = None
@@ -133,7 +158,7 @@ class _Calls:
         return [slot for slot in self._recent if slot.call.status == "pending"]
 
     def start_turn(self, place: int, approval: bool | None) -> None:
-        """From here on, only a pending call or an id leads to an earlier turn."""
+        """Begin a turn. A result can then reach an earlier call only by its id, or if it waits."""
         self._place = place
         self._approval = approval
         if not self._recent:
@@ -151,18 +176,28 @@ class _Calls:
                 self._set(slot, status="pending")
 
     def end_turn(self) -> None:
-        """A pending call of which nothing more was heard went as the user said. A text denies."""
+        """A pending call of which nothing was heard ran if approved, and was otherwise denied."""
         for slot in self._asked_about:
             self._set(slot, status="ok" if self._approval else "denied", waited=True)
         self._asked_about = set()
 
     def is_pending(self, call: ToolCall) -> bool:
-        return not self._asked_about.isdisjoint(self._by_id.get(call.id, ())[-1:])
+        return self._by_id.get(call.id) in self._asked_about
 
     def is_known(self, call: ToolCall) -> bool:
-        return call.id is not None and call.id in self._by_id
+        return call.id in self._by_id
 
-    def add(self, call: ToolCall) -> _Slot | None:
+    def take(self, parts: Iterable[Part], *, strict: bool) -> list[str | _Slot]:
+        """The texts and the new calls among some parts. Each result is put beside its call."""
+        steps: list[str | _Slot | None] = []
+        for part in parts:
+            if isinstance(part, ToolResult):
+                steps.append(self._answer(part, strict))
+            else:
+                steps.append(self._add(part) if isinstance(part, ToolCall) else part)
+        return [step for step in steps if step is not None]
+
+    def _add(self, call: ToolCall) -> _Slot | None:
         """A new call's slot, or None if the call was only listed again."""
         if slot := self._listed_before(call):
             if call.has_result or call.status != "ok":
@@ -172,11 +207,12 @@ class _Calls:
         self.names.add(call.name)
         self._recent.append(slot)
         if call.id is not None:
-            self._by_id.setdefault(call.id, []).append(slot)
+            self._by_id[call.id] = slot
         self._wait_for_result(slot)
         return slot
 
     def _listed_before(self, call: ToolCall) -> _Slot | None:
+        """The slot of a call that waited for approval, or of an open one with the same id."""
         key = ("id", call.id) if self.is_known(call) else ("name", call.name)
         for slot in self._open.get(key, ()) if self._asked_about else ():
             if slot not in self._asked_about:
@@ -187,28 +223,30 @@ class _Calls:
             if known.name == call.name and has_same_arguments and not has_other_id:
                 return slot
         # Logs reuse ids, so the same id is the same call only while that has no result.
-        if (same_id := self._by_id.get(call.id)) and ("id", call.id) in self._open:
-            known = same_id[-1].call
-            if same_id[-1].is_open and (known.name, known.arguments) == (call.name, call.arguments):
-                return same_id[-1]
-        return None
+        last = self._by_id.get(call.id)
+        if last is None or not last.is_open or ("id", call.id) not in self._open:
+            return None
+        return (
+            last if (last.call.name, last.call.arguments) == (call.name, call.arguments) else None
+        )
 
     def _wait_for_result(self, slot: _Slot) -> None:
         call = slot.call
         for key in (("id", call.id), ("both", call.id, call.name), ("name", call.name), "any"):
             self._open.setdefault(key, collections.deque()).append(slot)
 
-    def answer(self, result: ToolResult) -> _Slot | None:
+    def _answer(self, result: ToolResult, strict: bool) -> _Slot | None:
         """Put a result beside its call. Returns a new slot if only the result was recorded."""
         slot = self._oldest_open(result)
         if slot is None and result.id in self._by_id:
-            slot = self._by_id[result.id][-1]
-        if slot is None and result.name is None:
-            raise UnknownShape("a tool's result answers no call, so the log has lost one")
-        if slot is None:
+            slot = self._by_id[result.id]
+        if slot is not None:
+            self._settle(slot, result)
+        elif result.name is not None:
             outcome = (result.status, result.result, result.error)
-            return self.add(ToolCall(str(result.name), NOT_RECORDED, result.id, *outcome))
-        self._settle(slot, result)
+            return self._add(ToolCall(result.name, NOT_RECORDED, result.id, *outcome))
+        elif strict:
+            raise UnknownShape("a tool's result answers no call, so the log has lost one")
         return None
 
     def _oldest_open(self, result: ToolResult) -> _Slot | None:
@@ -270,20 +308,16 @@ class Fold:
         """The calls that wait for approval."""
         return [slot.call for slot in self._calls.pending]
 
-    def open_with(self, messages: Iterable[Message]) -> list[_Entry]:
-        """Take what came before the user spoke, whose calls a later message may answer."""
-        return _history(messages, self._calls)
-
-    def add_logged_approval(self, reply: Reply, approved: bool) -> None:
-        """A log may show the user's answer and not the request, which was for what had not run."""
+    def add_logged_approval(self, reply: Reply, approved: bool, **known: Any) -> None:
+        """Add an approval turn. If the log shows no request, it was for the calls yet to run."""
         if not self.awaits_approval:
             self._calls.hold_open_calls()
-        self.add(reply, **user_side({"approve": approved}))
+        self.add(reply, **user_side({"approve": approved}), **known)
 
     def add_text(self, text: str | None, *, calls_reported: bool = False, **known: Any) -> None:
         """Add a turn whose reply is only a text. Most are, so these take the short way."""
-        # These are all that could make the text reasoning, or a call that is written out.
-        if text is None or self.awaits_approval or "<" in text or "{" in text:
+        # Without one of these signs, a text holds no reasoning and no call that is written out.
+        if text is None or self.awaits_approval or "<" in text or "{" in text or "[T" in text:
             said = [] if text is None else [Message("assistant", [text])]
             self.add(Reply(said, calls_reported=calls_reported), **known)
             return
@@ -297,8 +331,15 @@ class Fold:
         place = len(self.turns)
         index = known.setdefault("index", place + 1)
         self._calls.start_turn(place, known.get("approval"))
-        steps = self._take(self._new_parts(reply.messages))
+        steps = self._calls.take(self._new_parts(reply.messages), strict=self._strict)
         self._calls.end_turn()
+        if (answer := _stated_answer(reply)) is not None:
+            # It replaces what the messages said, and follows the calls.
+            steps = [step for step in steps if isinstance(step, _Slot)]
+            if isinstance(answer, str):
+                steps.append(answer)
+            else:
+                known["structured"] = answer
         self._steps.append(steps)
         turn = Turn(parts=_parts(steps), **_about(reply, known.get("asked")) | known)
         if not turn.unseen_calls and (why := why_unseen(turn, self._calls.names)):
@@ -307,16 +348,9 @@ class Fold:
         if reply.failed:
             self.errors[index] = MODEL_FAILED
         self.awaits_approval = reply.paused or bool(self._calls.pending)
-        self._update_turns_before(place)
-
-    def _update_turns_before(self, place: int) -> None:
-        for earlier in self._calls.changed:
-            if earlier is not None and earlier != place:
-                turn = self.turns[earlier]
-                parts = _parts(self._steps[earlier])
-                self.turns[earlier] = attrs.evolve(
-                    turn, parts=parts, answer=_given_answer(turn, parts)
-                )
+        for earlier in self._calls.changed - {place}:
+            parts = _parts(self._steps[earlier])
+            self.turns[earlier] = attrs.evolve(self.turns[earlier], parts=parts)
         self._calls.changed.clear()
 
     def _new_parts(self, messages: Iterable[Message]) -> list[Part]:
@@ -339,27 +373,14 @@ class Fold:
         ]
         return unknown + parts[resumed[0] :]
 
-    def _take(self, parts: Iterable[Part]) -> list[str | _Slot]:
-        steps: list[str | _Slot] = []
-        for part in parts:
-            step: str | _Slot | None = None
-            if isinstance(part, ToolCall):
-                step = self._calls.add(part)
-            elif not isinstance(part, ToolResult):
-                step = part
-            elif self._strict:
-                step = self._calls.answer(part)
-            else:
-                with contextlib.suppress(UnknownShape):
-                    step = self._calls.answer(part)
-            if step is not None:
-                steps.append(step)
-        return steps
 
-
-def _given_answer(turn: Turn, parts: Sequence[str | ToolCall]) -> Any:
-    """The turn's answer, if a reply's own replaced the text that its messages had."""
-    return None if Turn(index=0, parts=parts).answer == turn.answer else turn.answer
+def _stated_answer(reply: Reply) -> Any:
+    """The answer that a reply gives apart from the text of its messages, if any."""
+    if isinstance(reply.answer, str):
+        return _without_reasoning(reply.answer)
+    if reply.answer is not None:
+        return reply.answer
+    return next((m.structured for m in reversed(reply.messages) if m.role == "assistant"), None)
 
 
 def _said_and_called(message: Message) -> Iterator[Part]:
@@ -383,43 +404,33 @@ def _without_reasoning(text: str) -> str:
 
 
 def _parts(steps: Iterable[str | _Slot]) -> list[str | ToolCall]:
-    """A vendor's ids are left out, since they are new in every run and have done their work."""
-    return [step if isinstance(step, str) else _without_id(step.call) for step in steps]
-
-
-def _without_id(call: ToolCall) -> ToolCall:
-    return call if call.id is None else attrs.evolve(call, id=None)
+    return [step if isinstance(step, str) else step.recorded for step in steps]
 
 
 def _about(reply: Reply, asked: Any) -> dict[str, Any]:
     """The fields of a turn, other than its parts, that its reply decides."""
     said = [message for message in reply.messages if message.role == "assistant"]
+    reason = (reply.finish_reason or "stop").lower()
     fields = {
-        "answer": reply.answer,
-        "usage": reply.usage,
+        "usage": total_usage(reply.usage_by_call) if reply.usage is None else reply.usage,
         "retrieval": reply.retrieval,
         "calls_reported": reply.calls_reported,
         "unseen_calls": reply.unseen_calls,
         "refusal": reply.refusal or (said[-1].refusal if said else None),
-        "cut_short": reply.cut_short,
+        "cut_short": reply.cut_short or reason in _CUT_SHORT,
         "extra": reply.extra,
     }
-    if isinstance(reply.answer, str):
-        fields["answer"] = _without_reasoning(reply.answer)
-    elif reply.answer is None and said:
-        fields["answer"] = said[-1].structured
-    if reply.usage is None:
-        usages = [message.usage for message in said] if reply.usages is None else reply.usages
-        fields["usage"] = total_usage(usages)
     found = [message.passages for message in said if message.passages is not None]
     if found and reply.retrieval is None:
         fields["retrieval"] = retrieval_of(asked, [one for some in found for one in some])
-    if (reason := reply.finish_reason) and reason.lower() not in _FINISHED:
-        fields["extra"] = {"finish_reason": reason, **reply.extra}
-        fields["cut_short"] = reply.cut_short or reason.lower() in _CUT_SHORT
-        if reason.lower() in _REFUSED:
-            words = next((message.text for message in reversed(said) if message.text), None)
-            fields["refusal"] = fields["refusal"] or words or reason
+    if reason not in _FINISHED:
+        fields["extra"] = {"finish_reason": reply.finish_reason, **reply.extra}
+    if reason in _REFUSED:
+        words = next((message.text for message in reversed(said) if message.text), None)
+        fields["refusal"] = fields["refusal"] or words or reply.finish_reason
+    # A structured answer is often made by a call, which is then not listed as one.
+    if reason in _CALLED and not calls_in(said) and _stated_answer(reply) is None:
+        fields["unseen_calls"] = reply.unseen_calls or CALL_NOT_RECORDED
     return fields
 
 
@@ -482,7 +493,6 @@ def read_dialogue(messages: Iterable[Message], *, calls_reported: bool = True) -
                 replies.append([])
             asked[-1].append(message)
     fold = Fold()
-    opening = fold.open_with(replies[0])
     for said, reply in zip(asked, replies[1:], strict=True):
         answered = Reply(reply, calls_reported=calls_reported)
         text = PARAGRAPH.join(filter(None, (one.text for one in said)))
@@ -493,7 +503,7 @@ def read_dialogue(messages: Iterable[Message], *, calls_reported: bool = True) -
         else:
             fold.add(answered, asked=text)
     system = PARAGRAPH.join(filter(None, instructions)) or None
-    return Dialogue(fold.turns, _as_mappings(opening), system, fold.errors)
+    return Dialogue(fold.turns, as_history(replies[0]), system, fold.errors)
 
 
 def after_last_user(messages: Sequence[Message], asked: str | None = None) -> list[Message]:
@@ -512,42 +522,23 @@ def after_last_user(messages: Sequence[Message], asked: str | None = None) -> li
     return list(messages[max(exact or words_only or [-1]) + 1 :])
 
 
-_Entry = tuple[str, str | None, list[_Slot]]
-"""A message of the history: its role, its text and its calls."""
-
-
-def _history(messages: Iterable[Message], calls: _Calls) -> list[_Entry]:
-    entries: list[_Entry] = []
-    for message in messages:
-        made: list[_Slot | None] = []
-        for part in message.without_text().parts:
-            # History is often the end of a longer one, cut between a call and its result.
-            with contextlib.suppress(UnknownShape):
-                if isinstance(part, ToolCall):
-                    made.append(calls.add(part))
-                elif isinstance(part, ToolResult):
-                    made.append(calls.answer(part))
-        slots = [slot for slot in made if slot is not None]
-        is_assistant = message.role == "assistant"
-        if slots:
-            entries.append(("assistant", (message.text or None) if is_assistant else None, slots))
-        if message.text is not None and not (slots and is_assistant):
-            entries.append(("user" if message.role == "tool" else message.role, message.text, []))
-    return entries
-
-
-def _as_mappings(entries: Iterable[_Entry]) -> list[dict[str, Any]]:
-    history: list[dict[str, Any]] = []
-    for role, text, slots in entries:
-        history.append({"role": role, "content": text})
-        if slots:
-            history[-1]["tool_calls"] = [_without_id(slot.call).to_data() for slot in slots]
-    return history
-
-
 def as_history(messages: Iterable[Message]) -> list[dict[str, Any]]:
     """Messages as `Conversation.history` has them. `read_messages` reads that form too."""
-    return _as_mappings(_history(messages, _Calls()))
+    calls = _Calls()
+    history: list[dict[str, Any]] = []
+    for message in messages:
+        # History is often the end of a longer one, cut between a call and its result.
+        slots = calls.take(message.without_text().parts, strict=False)
+        role = "user" if message.role == "tool" else message.role
+        if slots:
+            text = (message.text or None) if role == "assistant" else None
+            history.append({"role": "assistant", "content": text, "tool_calls": slots})
+        if message.text is not None and not (slots and role == "assistant"):
+            history.append({"role": role, "content": message.text})
+    for entry in history:  # Each call has its result only now.
+        if "tool_calls" in entry:
+            entry["tool_calls"] = [slot.recorded.to_data() for slot in entry["tool_calls"]]
+    return history
 
 
 def history_in(given: Any) -> list[dict[str, Any]]:
@@ -558,5 +549,4 @@ def history_in(given: Any) -> list[dict[str, Any]]:
     try:
         return as_history(read_messages(items))
     except ValueError as error:
-        kind = UnknownShape if isinstance(error, UnknownShape) else ValueError
-        raise kind(f'"history": {error}') from None
+        raise placed('"history"', error) from None

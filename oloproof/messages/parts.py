@@ -14,6 +14,8 @@ from oloproof.messages.unread import ARGUMENT_NAMES, check_rest, holds_call, is_
 from oloproof.model.conversation import NO_RESULT, CallStatus, ToolCall, as_text
 
 _Fields = dict[str, Any]
+_Reader = Callable[[Any], Part | None]
+"""Reads one part. It gives None for a part that is not said to the user."""
 _CALL_IDS = ("call_id", "tool_use_id", "tool_call_id", "id")
 _RESULT_KEYS = ("content", "response", "result", "output")
 _OPENAI_CALL = frozenset(("id", "type", "function"))  # The usual call, which needs no table.
@@ -35,16 +37,6 @@ _FRAMEWORKS_WORDS: dict[CallStatus, re.Pattern[str]] = {
         r"An error occurred while running the tool|Error.*\n Please fix your mistakes\.$", re.DOTALL
     ),
 }
-
-
-@attrs.frozen
-class _Attachment:
-    """An image or a file. That there was one is all that text can hold."""
-
-    kind: str
-
-
-_Piece = Part | _Attachment | None
 
 
 def read_arguments(arguments: Any) -> Any:
@@ -123,9 +115,16 @@ def take_outcome(fields: _Fields, result: Any) -> ToolResult:
     elif isinstance(result, str):
         said = (meaning for meaning, words in _FRAMEWORKS_WORDS.items() if words.match(result))
         status = next(said, status)
-    elif isinstance(result, dict) and result.get("isError") is True:  # An MCP server's.
+    if _is_mcp_error(result):
         status = "error"
     return ToolResult(result, status=status, error=None if error is True else error)
+
+
+def _is_mcp_error(result: Any) -> bool:
+    """Whether an MCP server's result, as data or as JSON text, says that the call failed."""
+    if isinstance(result, str) and '"isError"' in result:
+        result = embedded_json(result)
+    return isinstance(result, dict) and result.get("isError") is True
 
 
 def _is_flagged(fields: _Fields) -> bool:
@@ -227,9 +226,10 @@ def _text(fields: _Fields) -> str:
     return "" if text is None else as_text(text)
 
 
-def _attachment(fields: _Fields) -> _Attachment:
+def _attachment(fields: _Fields) -> str:
+    """Of an image or a file, text can hold only that there was one."""
     _unsaid(fields)
-    return _Attachment(str(fields["type"]).lower())
+    return f"[{fields['type']}]".lower()
 
 
 def _unsaid(fields: _Fields) -> None:
@@ -238,9 +238,7 @@ def _unsaid(fields: _Fields) -> None:
         raise UnknownShape(f'a part of type "{fields["type"]}" holds a tool call')
 
 
-def _readers(
-    reader: Callable[[_Fields], _Piece], types: str
-) -> dict[str, Callable[[_Fields], _Piece]]:
+def _readers(reader: _Reader, types: str) -> dict[str, _Reader]:
     return dict.fromkeys(types.split(), reader)
 
 
@@ -249,7 +247,8 @@ _ITEMS = {
     **_readers(_call, "function_call custom_tool_call mcp_call"),
     "mcp_approval_request": _awaits_approval,
     **_readers(_call, "tool_use server_tool_use mcp_tool_use"),  # Anthropic.
-    **_readers(_call, "tool_call invalid_tool_call"),  # LangChain, OpenTelemetry, Vercel.
+    "tool_call": _call,  # LangChain, OpenTelemetry, Vercel.
+    "invalid_tool_call": lambda fields: _call(fields | {"is_error": True}),
     "server_tool_call": _server_call,
     **_readers(
         _hosted_call,
@@ -288,8 +287,8 @@ _BY_TYPE = {
 }
 
 
-def _inner(reader: Callable[[_Fields], _Piece]) -> Callable[[Any], _Piece]:
-    def read(value: Any) -> _Piece:
+def _inner(reader: _Reader) -> _Reader:
+    def read(value: Any) -> Part | None:
         if not isinstance(value, dict):
             raise ValueError(f"a part must hold an object; found {value!r:.80}")
         return reader(fields_of(value))
@@ -301,12 +300,12 @@ def _cited_text(fields: _Fields) -> str:
     return "".join(text for text in read_parts(fields.get("content", [])) if isinstance(text, str))
 
 
-def _guarded_text(fields: _Fields) -> str | _Attachment:
-    return _Attachment("image") if "image" in fields else _text(fields_of(fields.get("text", {})))
+def _guarded_text(fields: _Fields) -> str:
+    return "[image]" if "image" in fields else _text(fields_of(fields.get("text", {})))
 
 
 # Gemini's and Bedrock's parts have no type. The one key that they set says what they are.
-_BY_KEY: dict[str, Callable[[Any], _Piece]] = {
+_BY_KEY: dict[str, _Reader] = {
     "text": lambda text: _text({"text": text}),
     "function_call": _inner(_call),
     "function_response": _inner(_result),
@@ -314,22 +313,15 @@ _BY_KEY: dict[str, Callable[[Any], _Piece]] = {
     "code_execution_result": _inner(lambda found: ToolResult(found, name="code_execution")),
     "tool_call": _inner(lambda call: _call({"name": call.get("tool_type"), **call})),
     "tool_response": _inner(_result),
-    "inline_data": lambda _: _Attachment("inline_data"),
-    "file_data": lambda _: _Attachment("file_data"),
     "tool_use": _inner(_call),
     "tool_result": _inner(_result),
     "citations_content": _inner(_cited_text),
     "guard_content": _inner(_guarded_text),
-    "image": lambda _: _Attachment("image"),
-    "document": lambda _: _Attachment("document"),
-    "video": lambda _: _Attachment("video"),
-    "audio": lambda _: _Attachment("audio"),
-    "search_result": lambda _: _Attachment("search_result"),
-    "reasoning_content": lambda _: None,
-    "cache_point": lambda _: None,
-    "tool_addition": lambda _: None,
-    "tool_removal": lambda _: None,
+    **_readers(lambda _: None, "reasoning_content cache_point tool_addition tool_removal"),
 }
+_ATTACHMENT_KEYS = frozenset(
+    ("inline_data", "file_data", "image", "document", "video", "audio", "search_result")
+)
 
 
 def is_item(kind: Any) -> bool:
@@ -343,7 +335,7 @@ def is_part(value: Any) -> bool:
     return isinstance(kind, str) and spelling(kind) in _BY_TYPE
 
 
-def _pieces(part: Any) -> list[_Piece]:
+def _pieces(part: Any) -> list[Part | None]:
     if isinstance(part, str):
         return [part]
     if not isinstance(part, dict):
@@ -356,7 +348,13 @@ def _pieces(part: Any) -> list[_Piece]:
         return [reader(fields)]
     if fields.get("thought") is True:
         fields.pop("text", None)
-    pieces = [_BY_KEY[key](fields.pop(key)) for key in list(fields) if key in _BY_KEY]
+    pieces: list[Part | None] = []
+    for key in list(fields):
+        if key in _BY_KEY:
+            pieces.append(_BY_KEY[key](fields.pop(key)))
+        elif key in _ATTACHMENT_KEYS:
+            del fields[key]
+            pieces.append(f"[{key}]")
     check_rest(fields, "a part")
     if not pieces and fields.keys() - {"thought", "thought_signature"}:
         raise UnknownShape(f"unknown kind of part, with the keys {list(fields)}")
@@ -381,8 +379,6 @@ def read_parts(content: list[Any], *, flowing: bool = False) -> list[Part]:
     run: list[str] = []
     for part in content:
         for piece in _pieces(part):
-            if isinstance(piece, _Attachment):
-                piece = f"[{piece.kind}]"
             if isinstance(piece, str):
                 if run and not (cited or (flowing and _is_spaced(run[-1], piece))):
                     run.append("\n")

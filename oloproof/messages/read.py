@@ -1,14 +1,13 @@
-"""The table of roles, and of the wrappers that messages come in."""
+"""Any vendor's message to ours: its role, its wrappers, and the keys that hold its content."""
 
 from __future__ import annotations
 
-import collections
 import re
 from typing import Any
 
 import attrs
 
-from oloproof.messages.fields import as_list, fields_of, spelling, take, take_id
+from oloproof.messages.fields import as_list, fields_of, first, spelling, take, take_id
 from oloproof.messages.parts import (
     is_item,
     is_part,
@@ -18,7 +17,7 @@ from oloproof.messages.parts import (
     read_result,
     take_outcome,
 )
-from oloproof.messages.records import Message, Part, ToolResult, UnknownShape
+from oloproof.messages.records import Message, Part, ToolResult, UnknownShape, merge_calls, placed
 from oloproof.messages.toolkits import (
     is_pydantic_step,
     is_vercel_message,
@@ -27,7 +26,6 @@ from oloproof.messages.toolkits import (
 )
 from oloproof.messages.unread import is_bookkeeping, labels_in
 from oloproof.messages.usage import read_usage
-from oloproof.model.codec import digest
 from oloproof.model.conversation import ToolCall, as_text
 from oloproof.model.words import suggest
 
@@ -100,8 +98,7 @@ def read_messages(items: Any) -> list[Message]:
             else:
                 messages.append(read_message(item))
         except ValueError as error:
-            kind = UnknownShape if isinstance(error, UnknownShape) else ValueError
-            raise kind(f"message {number}: {error}") from None
+            raise placed(f"message {number}", error) from None
     return messages
 
 
@@ -236,12 +233,23 @@ def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
     if role == "user" and _only_results(parts):
         role = "tool"  # Anthropic, Bedrock and Gemini send tools' results in the user's name.
     message = Message(role, parts, usage, None if passages is None else as_list(passages))
-    reason = take(fields_of(details) | fields, "finish_reason", "stop_reason", "done_reason")
-    if fields.get("status", details.get("status")) == "incomplete":  # The Responses API's.
-        reason = "incomplete"
-    message.finish_reason = reason if isinstance(reason, str) else None
+    if role == "assistant":
+        message.finish_reason = finish_reason_in(fields_of(details) | fields)
+        take(fields, "error")
     message.refusal = (message.text or "refusal") if refuses else None
     return message
+
+
+def finish_reason_in(fields: dict[str, Any]) -> str | None:
+    """Why a reply ended, from the keys of a message or a response. A failure gives `error`."""
+    status = fields.get("status")
+    if status in ("failed", "error") or fields.get("error") or fields.get("is_error"):
+        return "error"
+    if status == "incomplete":  # The Responses API gives the reason apart.
+        details = fields.get("incomplete_details")
+        return str((isinstance(details, dict) and details.get("reason")) or status)
+    reason = first(fields, "finish_reason", "stop_reason", "done_reason")
+    return reason if isinstance(reason, str) else None
 
 
 def _refuses(fields: dict[str, Any]) -> bool:
@@ -257,8 +265,12 @@ def _with_listed_calls(
     is_summary = "tools_called" in fields or "mcp_tools_called" in fields
     in_content = len(parts)
     for source in (fields, more):
-        lists = [as_list(source.pop(key) or []) for key in _CALL_LISTS if key in source]
-        _add_calls(parts, [read_call(call) for calls in lists for call in calls])
+        calls = [
+            _as_failed(read_call(call)) if key == "invalid_tool_calls" else read_call(call)
+            for key in _CALL_LISTS
+            for call in as_list(source.pop(key, None) or [])
+        ]
+        parts += merge_calls([parts], calls)
     added = parts[in_content:]
     if added and (is_summary or all(isinstance(p, ToolCall) and p.has_result for p in added)):
         parts = added + parts[:in_content]  # Calls that have their results led to the text.
@@ -266,6 +278,11 @@ def _with_listed_calls(
         parts += read_parts(as_list(more.pop("tool_outputs", [])))
         fields |= labels_in(more, '"additional_kwargs"')
     return parts
+
+
+def _as_failed(call: ToolCall) -> ToolCall:
+    """LangChain never runs a call whose arguments it could not parse."""
+    return attrs.evolve(call, status="error")
 
 
 def _content(role: str, fields: dict[str, Any], more: dict[str, Any]) -> list[Part]:
@@ -307,29 +324,3 @@ def _split_tags(part: Part) -> list[Part]:
         elif piece.strip():
             found.append(piece.strip())
     return found
-
-
-def _add_calls(parts: list[Part], calls: list[ToolCall]) -> None:
-    """Add a list of calls, but for those that the message has already in another form."""
-    if not calls or not any(isinstance(part, ToolCall) for part in parts):
-        parts += calls
-        return
-    by_id: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
-    by_content: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
-    for place, part in enumerate(parts):
-        if isinstance(part, ToolCall):
-            by_id[part.id, part.name].append(place)
-            by_content[digest([part.name, part.arguments])].append(place)
-    for call in calls:
-        if call.id:
-            places = by_id.get((call.id, call.name))
-        else:
-            places = by_content.get(digest([call.name, call.arguments]))
-        if not places:
-            parts.append(call)
-            continue
-        place = places.popleft()
-        known = parts[place]
-        # A block that was streamed has empty input, and the parsed call has the arguments.
-        if isinstance(known, ToolCall) and known.arguments == {}:
-            parts[place] = attrs.evolve(known, arguments=call.arguments)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import collections
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, TypeVar
 
 import attrs
 
-from oloproof.model.conversation import NO_RESULT, PARAGRAPH, CallStatus, ToolCall
+from oloproof.model.codec import digest
+from oloproof.model.conversation import NO_RESULT, CallStatus, ToolCall, text_of
+
+T = TypeVar("T")
 
 NOT_RECORDED = "(not recorded)"
 """The arguments of a call that is known only to have run. `{}` would say that it had none."""
@@ -15,6 +19,12 @@ NOT_RECORDED = "(not recorded)"
 
 class UnknownShape(ValueError):
     """A role, part or key that is in no table, and that could hold text or a tool call."""
+
+
+def placed(place: str, error: ValueError) -> ValueError:
+    """The error with its place before it. An UnknownShape stays one, since it may be skipped."""
+    kind = UnknownShape if isinstance(error, UnknownShape) else ValueError
+    return kind(f"{place}: {error}")
 
 
 @attrs.frozen
@@ -56,10 +66,7 @@ class Message:
 
     @property
     def text(self) -> str | None:
-        if len(self.parts) == 1 and isinstance(self.parts[0], str):
-            return self.parts[0]
-        texts = [part for part in self.parts if isinstance(part, str)]
-        return PARAGRAPH.join(filter(None, texts)) if texts else None
+        return text_of(self.parts)
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -77,3 +84,49 @@ def calls_in(messages: Iterable[Message]) -> list[ToolCall]:
 def results_in(messages: Iterable[Message]) -> list[ToolResult]:
     parts = (part for message in messages for part in message.parts)
     return [part for part in parts if isinstance(part, ToolResult)]
+
+
+def content_of(call: ToolCall) -> str:
+    """What two mentions of one call share, whatever ids they give it."""
+    return digest([call.name, call.arguments])
+
+
+def merge_calls(known: Sequence[list[Part]], listed: Sequence[Part]) -> list[Part]:
+    """Merge the calls that are listed a second time into the `known` parts. Returns the new parts.
+
+    Each known call matches once: by its id and name, or else by its name and arguments.
+    """
+    places: dict[Any, collections.deque[tuple[int, int]]] = {}
+    unmatched: dict[tuple[int, int], ToolCall] = {}
+    for outer, parts in enumerate(known if listed else ()):
+        for inner, part in enumerate(parts):
+            if isinstance(part, ToolCall):
+                unmatched[outer, inner] = part
+                for key in _keys_of(part):
+                    places.setdefault(key, collections.deque()).append((outer, inner))
+    new: list[Part] = []
+    for part in listed:
+        keys = _keys_of(part) if unmatched and isinstance(part, ToolCall) else ()
+        place = _oldest([places[key] for key in keys if key in places], unmatched)
+        if place is None or not isinstance(part, ToolCall):
+            new.append(part)
+            continue
+        earlier = unmatched.pop(place)
+        # A block that was streamed has no arguments, and a call that was only asked for no outcome.
+        says_more = earlier.arguments == {} or part.has_result or part.status != "ok"
+        merged = part if says_more else earlier
+        known[place[0]][place[1]] = attrs.evolve(merged, id=earlier.id or part.id)
+    return new
+
+
+def _keys_of(call: ToolCall) -> list[Any]:
+    return [(call.id, call.name), content_of(call)] if call.id else [content_of(call)]
+
+
+def _oldest(queues: list[collections.deque[T]], unmatched: Container[T]) -> T | None:
+    """Take the first entry that is still unmatched out of the first queue that has one."""
+    for queue in queues:
+        while queue:
+            if (entry := queue.popleft()) in unmatched:
+                return entry
+    return None

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 import attrs
@@ -12,10 +11,9 @@ import attrs
 from oloproof.messages.fields import dumped, is_model, own_fields, package_of
 from oloproof.messages.fold import Reply
 from oloproof.messages.own import plain_usage, read_own_calls, read_own_reply
-from oloproof.messages.records import Message, Part, ToolResult, calls_in
+from oloproof.messages.records import Message, Part, ToolResult, calls_in, content_of, merge_calls
 from oloproof.messages.usage import read_usage
 from oloproof.messages.vendors import VENDOR_STREAMS, raise_reported_error, read_vendor_response
-from oloproof.model.codec import digest
 from oloproof.model.conversation import PARAGRAPH, ToolCall
 from oloproof.model.errors import Unavailable
 
@@ -102,7 +100,7 @@ class StreamReader:
         """Take a chunk that is no string, and say whether it had any of the reply in it."""
         if isinstance(chunk, ToolCall | ToolResult):
             self._fields["tool_calls"] = []
-            self._pieces.add_part(chunk)
+            self._pieces.add_parts([chunk])
             return True
         if isinstance(chunk, Message):
             return self._take_message(chunk)
@@ -148,7 +146,7 @@ class StreamReader:
         for part in message.parts:
             if not isinstance(part, str):
                 self._fields["tool_calls"] = []
-                self._pieces.add_part(part)
+                self._pieces.add_parts([part])
             elif message.role == "assistant":
                 self._pieces.add_message(part)
         about = {"finish_reason": message.finish_reason, "refusal": message.refusal}
@@ -162,15 +160,16 @@ class StreamReader:
         answer = fields.pop("answer", None)
         is_repeat = isinstance(answer, str) and self._pieces.is_repeated_by(answer)
         calls = read_own_calls(fields.get("tool_calls"))
-        self._pieces.add_calls(calls, may_repeat=is_repeat)
         if fields.get("tool_calls") is not None:
             fields["tool_calls"] = []
         if is_repeat:
-            self._pieces.add_message(answer)
-        elif isinstance(answer, str):
-            self._pieces.add_text(answer, is_bare=False)
+            self._pieces.add_message(answer, calls)
         else:
-            fields["answer"] = answer
+            self._pieces.add_parts(calls)
+            if isinstance(answer, str):
+                self._pieces.add_text(answer, is_bare=False)
+            else:
+                fields["answer"] = answer
         if usage := fields.pop("usage", None):
             self._usages.append(plain_usage(usage))
         self._fields |= {key: value for key, value in fields.items() if value is not None}
@@ -188,7 +187,8 @@ class StreamReader:
         parts = self._pieces.finish()
         if _says(reply, "".join(part for part in parts if isinstance(part, str))):
             parts = [part for part in parts if not isinstance(part, str)]
-        parts = _merge_calls(reply, parts)
+        # A call that a model streamed, and the application reported once it had run it, is one.
+        parts = merge_calls([message.parts for message in reply.messages], parts)
         if parts or own.finish_reason:
             reason = own.finish_reason or reply.finish_reason
             reply.messages.append(Message("assistant", parts, finish_reason=reason))
@@ -211,8 +211,9 @@ class _Pieces:
     def __init__(self) -> None:
         self._texts: list[str] = []
         self._length = 0
-        self._parts: list[tuple[int, ToolCall | ToolResult]] = []
-        """Each with the length that the text had when it came."""
+        self._parts: list[Part] = []
+        self._offsets: list[int] = []
+        """For each of `_parts`, the length that the text had when it came."""
         self._message_start = 0
         """Where in `_texts` the pieces begin that came since the last call or whole message."""
         self._last_was_bare = False
@@ -264,35 +265,21 @@ class _Pieces:
                 return True
         return False
 
-    def add_message(self, whole: str) -> None:
-        """A whole message counts once, whether or not its pieces came before it."""
+    def add_message(self, whole: str, calls: Sequence[ToolCall] = ()) -> None:
+        """A whole message counts once, with its calls, whether or not its pieces came before it."""
         rests = (self._rest_of(whole, start) for start in (self._message_start, 0))
         rest = min((rest for rest in rests if rest is not None), key=len, default=None)
+        self.add_parts(merge_calls([self._parts], calls))
         if rest is None:
             rest = PARAGRAPH + whole if self._length and whole else whole
         self._append(rest)
         self._message_start = len(self._texts)
 
-    def add_part(self, part: ToolCall | ToolResult) -> None:
-        self._parts.append((self._length, part))
-        self._message_start = len(self._texts)
-
-    def add_calls(self, calls: Iterable[ToolCall], *, may_repeat: bool) -> None:
-        """The whole reply at the end of a stream lists the calls again, perhaps with results."""
-        known: dict[str, collections.deque[int]] = collections.defaultdict(collections.deque)
-        for place, (_, part) in enumerate(self._parts if may_repeat else ()):
-            if isinstance(part, ToolCall):
-                known[_content(part)].append(place)
-        for call in calls:
-            if not (may_repeat and (places := known[_content(call)])):
-                self._parts.append((self._length, call))
-                if not may_repeat:
-                    self._message_start = len(self._texts)
-            elif call.has_result or call.status != "ok":
-                place = places.popleft()
-                self._parts[place] = (self._parts[place][0], call)
-            else:
-                places.popleft()
+    def add_parts(self, parts: Sequence[Part]) -> None:
+        if parts:
+            self._parts += parts
+            self._offsets += [self._length] * len(parts)
+            self._message_start = len(self._texts)
 
     def finish(self) -> list[Part]:
         """The text stays as the user saw it, so a call goes before a paragraph that it falls in."""
@@ -301,7 +288,7 @@ class _Pieces:
         text = "".join(self._texts)
         parts: list[Part] = []
         start = 0
-        for offset, part in self._parts:
+        for offset, part in zip(self._offsets, self._parts, strict=True):
             end = len(text) if offset == len(text) else text.rfind(PARAGRAPH, start, offset + 2)
             if end > start and (end == len(text) or end + len(PARAGRAPH) < len(text)):
                 parts.append(text[start:end])
@@ -312,32 +299,6 @@ class _Pieces:
         return parts
 
 
-def _content(call: ToolCall) -> str:
-    return digest([call.name, call.arguments])
-
-
-def _merge_calls(reply: Reply, reported: list[Part]) -> list[Part]:
-    """A call that a model streamed, and the application reported once it had run it, is one.
-
-    Such a call takes the place of the model's in `reply`. The other parts are returned.
-    """
-    places: dict[str, collections.deque[tuple[Message, int]]] = {}
-    for message in reply.messages:
-        for number, part in enumerate(message.parts):
-            if isinstance(part, ToolCall) and not part.has_result:
-                places.setdefault(_content(part), collections.deque()).append((message, number))
-    rest: list[Part] = []
-    for part in reported:
-        if places and isinstance(part, ToolCall) and (found := places.get(_content(part))):
-            message, number = found.popleft()
-            message.parts[number] = attrs.evolve(
-                part, id=getattr(message.parts[number], "id", None)
-            )
-        else:
-            rest.append(part)
-    return rest
-
-
 def _joined(replies: list[Reply]) -> Reply:
     """One reply for several in a row, of which the last says how the turn ended."""
     if not replies:
@@ -345,7 +306,7 @@ def _joined(replies: list[Reply]) -> Reply:
     return attrs.evolve(
         replies[-1],
         messages=[message for reply in replies for message in reply.messages],
-        usages=[usage for reply in replies for usage in _usages(reply)],
+        usages=[usage for reply in replies for usage in reply.usage_by_call],
         usage=replies[0].usage if len(replies) == 1 else None,
         calls_reported=any(reply.calls_reported for reply in replies),
         unseen_calls=next((reply.unseen_calls for reply in replies if reply.unseen_calls), None),
@@ -353,18 +314,10 @@ def _joined(replies: list[Reply]) -> Reply:
     )
 
 
-def _usages(reply: Reply) -> list[dict[str, Any] | None]:
-    if reply.usage is not None:
-        return [read_usage(reply.usage)]
-    if reply.usages is not None:
-        return reply.usages
-    return [message.usage for message in reply.messages if message.role == "assistant"]
-
-
 def _holds(whole: Reply, streamed: Reply) -> bool:
     """Whether a whole result has all that the chunks before it said and called."""
-    called = set(map(_content, calls_in(whole.messages)))
-    has_calls = called.issuperset(map(_content, calls_in(streamed.messages)))
+    called = set(map(content_of, calls_in(whole.messages)))
+    has_calls = called.issuperset(map(content_of, calls_in(streamed.messages)))
     return has_calls and _says(whole, _text(streamed))
 
 

@@ -23,6 +23,14 @@ OUTPUT_TOOL = "final_result"
 # These parts of a request are addressed to the model, and say nothing of the conversation.
 _FOR_THE_MODEL = ("retry-feedback", "retry-prompt", "instruction", "capability", "model-settings")
 _VERCEL_UNSAID = ("step-start", "source", "data-", "reasoning")
+_VERCEL_CALLS = ("tool-", "dynamic-tool")
+_VERCEL_STATES: dict[str | None, CallStatus] = {
+    **dict.fromkeys((None, "call", "input-available", "result", "output-available"), "ok"),
+    # A call that was still being written when the message was saved never ran.
+    **dict.fromkeys(("output-error", "input-streaming", "partial-call"), "error"),
+    **dict.fromkeys(("approval-requested", "approval-responded"), "pending"),
+    "output-denied": "denied",
+}
 _VERCEL_OUTPUTS: dict[str, CallStatus] = {
     "text": "ok",
     "json": "ok",
@@ -108,7 +116,7 @@ def _pydantic_response(step: dict[str, Any], is_last: bool) -> Message:
         elif kind in ("tool-call", "builtin-tool-call"):
             # A log has a return for every call that ran, so one at its very end still waits.
             status: CallStatus = "pending" if is_last and kind == "tool-call" else "ok"
-            message.parts.append(_call(part, part["tool_name"], status))
+            message.parts.append(_toolkit_call(part, part["tool_name"], status))
         elif kind == "builtin-tool-return":
             message.parts.append(_pydantic_result(part))
         elif kind == "speech":
@@ -122,17 +130,17 @@ def _pydantic_response(step: dict[str, Any], is_last: bool) -> Message:
 
 def _pydantic_result(part: dict[str, Any]) -> ToolResult:
     outcome = "retried" if part["part_kind"] == "retry-prompt" else part.get("outcome")
-    return _result(part, part.get("content"), read_status(str(outcome or "success")))
+    return _toolkit_result(part, part.get("content"), read_status(str(outcome or "success")))
 
 
-def _call(part: dict[str, Any], name: Any, status: CallStatus = "ok") -> ToolCall:
+def _toolkit_call(part: dict[str, Any], name: Any, status: CallStatus = "ok") -> ToolCall:
     """A call out of a part of either toolkit. The part's other keys are the toolkit's own notes."""
     arguments = take(fields_of(part), "args", "input", "raw_input")
     call = read_call({"name": name, "arguments": arguments, "id": part.get("tool_call_id")})
     return attrs.evolve(call, status=status)
 
 
-def _result(part: dict[str, Any], result: Any, status: CallStatus) -> ToolResult:
+def _toolkit_result(part: dict[str, Any], result: Any, status: CallStatus) -> ToolResult:
     fields = {**part}
     return ToolResult(result, take_id(fields, "tool_call_id"), take_id(fields, "tool_name"), status)
 
@@ -142,9 +150,12 @@ def is_vercel_message(item: Any) -> bool:
     if not isinstance(item, dict) or "role" not in item:
         return False
     parts = item.get("parts") or item.get("content")
-    kinds = (str(part.get("type")) for part in as_list(parts) if isinstance(part, dict))
-    own = ("tool-", "dynamic-tool", "step-start", "source-", "data-")
-    return "toolInvocations" in item or any(kind.startswith(own) for kind in kinds)
+    own = (*_VERCEL_CALLS, "step-start", "source-", "data-")
+    return "toolInvocations" in item or any(
+        "state" in part or str(part.get("type")).startswith(own)
+        for part in as_list(parts)
+        if isinstance(part, dict)
+    )
 
 
 def read_vercel_message(item: dict[str, Any]) -> list[Message]:
@@ -166,7 +177,7 @@ def read_vercel_message(item: dict[str, Any]) -> list[Message]:
     for part in parts:
         part = fields_of(part if isinstance(part, dict) else {"type": "text", "text": part})
         kind = str(part.get("type"))
-        if answered and not kind.startswith(("tool-", "dynamic-tool")):
+        if answered and not kind.startswith(_VERCEL_CALLS):
             messages += answered
             answered = []
         if kind == "tool-approval-response":
@@ -176,8 +187,7 @@ def read_vercel_message(item: dict[str, Any]) -> list[Message]:
             call = read_vercel_call(part)
             messages[-1].parts.append(ToolCall(call.name, call.arguments, call.id, "pending"))
             answered = answered or [Message("user", [], approval=approved), Message(role, [])]
-            status = call.status if approved else "denied"
-            answered[1].parts.append(ToolResult(call.result, call.id, status=status))
+            answered[1].parts.append(ToolResult(call.result, call.id, status=call.status))
         else:
             messages[-1].parts += _vercel_part(part, kind)
             if part.get("state") == "streaming":  # It was saved after the user pressed stop.
@@ -194,10 +204,10 @@ def _vercel_part(part: dict[str, Any], kind: str) -> list[Part]:
     if kind.startswith(_VERCEL_UNSAID):
         return []
     if kind == "tool-approval-request":
-        return [_result(part, NO_RESULT, "pending")]
+        return [_toolkit_result(part, NO_RESULT, "pending")]
     if kind == "tool-result" and "state" not in part:
         return [_vercel_result(part)]
-    if kind.startswith(("tool-", "dynamic-tool")):
+    if kind.startswith(_VERCEL_CALLS):
         return [read_vercel_call(part)]
     return read_parts([{"type": kind, "text": part.get("text")} if kind == "text" else part])
 
@@ -205,15 +215,17 @@ def _vercel_part(part: dict[str, Any], kind: str) -> list[Part]:
 def read_vercel_call(part: dict[str, Any]) -> ToolCall:
     """A call, which in a `UIMessage` also has its state and its result."""
     part = fields_of(part.get("tool_invocation") or part)
-    call = _call(part, part.get("tool_name") or str(part.get("type")).removeprefix("tool-"))
-    state = part.get("state")
+    state = take_id(part, "state")
+    if state not in _VERCEL_STATES:
+        raise UnknownShape(f'a tool\'s part has the unknown state "{state!s:.40}"')
+    status = _VERCEL_STATES[state]
+    if status == "pending" and _users_answer(part) is False:
+        status = "denied"
+    name = part.get("tool_name") or str(part.get("type")).removeprefix("tool-")
+    call = _toolkit_call(part, name, status)
     if state in ("output-available", "result"):
         return attrs.evolve(call, result=take(part, "output", "result"))
-    if state in ("output-error", "input-streaming", "partial-call"):  # Half a call never ran.
-        return attrs.evolve(call, status="error", result=part.get("error_text", NO_RESULT))
-    if state == "output-denied" or _users_answer(part) is False:
-        return attrs.evolve(call, status="denied")
-    return attrs.evolve(call, status="pending" if str(state).startswith("approval-") else "ok")
+    return attrs.evolve(call, result=part.get("error_text", NO_RESULT))
 
 
 def _vercel_result(part: dict[str, Any]) -> ToolResult:
@@ -222,4 +234,4 @@ def _vercel_result(part: dict[str, Any]) -> ToolResult:
     if isinstance(output, dict) and str(output.get("type")) in _VERCEL_OUTPUTS:
         status = _VERCEL_OUTPUTS[output["type"]]
         output = output.get("value", output.get("reason"))
-    return _result(part, output, status)
+    return _toolkit_result(part, output, status)

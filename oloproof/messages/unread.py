@@ -56,12 +56,18 @@ ARGUMENT_NAMES = frozenset(
 
 _NAME_FOR_CALLS = re.compile(
     r"(pending_|invalid_)?(tool|function)s?_(calls?|uses?|used|called|invoked|invocations|executed)"
+    r"|(tool|function)s?_(call_)?(history|log|trace)"
     r"|(used|called|invoked|executed)_(tool|function)s"
 )
 # References, earlier conversations and settings may name calls that the assistant did not make.
 _is_about_other_calls = re.compile(
-    r"expect|reference|gold|ground_truth|target|ideal|history|^(model|config|settings)$"
+    r"expect|(?<!p)reference|gold|ground_truth|target|ideal|history|^(model|config|settings)$"
 ).search
+_has_call_markup = re.compile(
+    r"<tool_call>|<function_?calls?>|<function=|\[TOOL_CALLS\]|<\|(python_tag|tool_call)"
+).search
+"""Finds the tags in which open models write a call, if their server has not parsed it."""
+_names_in_markup = re.compile(r"""(?:["']name["']:\s*["']|<function=)([\w.-]+)""").findall
 _begins_structure = re.compile(r"(\A|\n\n)\[?[ \n]{0,9}\{").search
 _has_call_key = re.compile(
     r"""["']type["']: ?["'](tool_use|tool_call|function_call)["']"""
@@ -153,7 +159,7 @@ def why_unseen(turn: Turn, called: Collection[str]) -> str | None:
 
     `called` names the tools that the conversation has listed so far.
     """
-    if not turn.calls and _is_call_in_answer(turn.answer, called):
+    if _is_call_in_answer(turn, called):
         return 'the answer holds a call; list it under "tool_calls"'
     if turn.calls_reported:
         key = key_with_calls(turn.extra, called, by_name_only=True)
@@ -177,22 +183,24 @@ def _since_last_user(value: Any) -> Any:
     return value
 
 
-def _is_call_in_answer(answer: Any, read: Collection[str]) -> bool:
+def _is_call_in_answer(turn: Turn, read: Collection[str]) -> bool:
     """Whether an answer holds a call in tags, as JSON or a Python repr, or in a field for calls."""
+    answer = turn.answer
     if isinstance(answer, dict):
         return key_with_calls(answer, read, by_name_only=True) is not None
     if not isinstance(answer, str):
         return False
-    if "<tool_call>" in answer:
-        return True
-    return "{" in answer and bool(_begins_structure(answer) and _has_call_key(answer))
+    if not (_has_call_markup(answer) or (_begins_structure(answer) and _has_call_key(answer))):
+        return False
+    # Some servers leave the text of a call in the answer after they have parsed it.
+    return not turn.calls or any(name not in read for name in _names_in_markup(answer))
 
 
 def _called_under(key: str, value: Any) -> Iterator[str]:
     if type(value) is str and value[:1] not in "{[" and not _lists_calls(key):
         return  # Most values are plain text under a key of another meaning.
     is_setting = key == "function_call" and value in ("auto", "none")  # Of OpenAI's older requests.
-    if not is_setting and not _is_about_other_calls(key):
+    if not is_setting and (_lists_calls(key) or not _is_about_other_calls(key)):
         yield from _called(value, is_listed=_lists_calls(key))
 
 

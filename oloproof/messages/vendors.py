@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from oloproof.messages.fields import fields_of, take
-from oloproof.messages.fold import Reply
+from oloproof.messages.fold import Reply, after_last_user
 from oloproof.messages.parts import read_arguments
-from oloproof.messages.read import is_message, read_message, read_messages
+from oloproof.messages.read import finish_reason_in, is_message, read_message, read_messages
 from oloproof.messages.records import Message
 from oloproof.messages.unread import key_with_calls
 from oloproof.messages.usage import read_usage, usage_of
@@ -34,6 +34,10 @@ def read_response(response: Any) -> Message | None:
     messages = read_messages(items)
     if any(message.role == "user" for message in messages):
         return None
+    # Gemini's client runs tools itself, and lists those steps with the history that it sent.
+    sent = read_messages(fields.get("automatic_function_calling_history", []))
+    messages = after_last_user(sent) + messages
+    choice = _first_choice(fields) or _first_choice(fields, "candidates")
     usage = read_usage(
         take(fields, "usage", "usage_metadata"), take(fields, "model", "model_version")
     )
@@ -41,7 +45,7 @@ def read_response(response: Any) -> Message | None:
         "assistant",
         [part for message in messages for part in message.parts],
         usage,
-        finish_reason=_stop_reason(response),
+        finish_reason=finish_reason_in(fields | fields_of(choice)),
         refusal=next((message.refusal for message in messages if message.refusal), None),
     )
 
@@ -55,13 +59,9 @@ def _response_items(fields: dict[str, Any]) -> list[Any] | None:
     if isinstance(output, dict) and is_message(output.get("message")):
         return [output["message"]]
     for key, inner in (("choices", "message"), ("candidates", "content")):
-        options = fields.get(key)
-        if isinstance(options, list) and options and isinstance(options[0], dict):
-            message = options[0].get(inner)
-            if isinstance(message, dict):
-                earlier = fields.get("automatic_function_calling_history") or []
-                searches = _searches(fields_of(options[0]).get("grounding_metadata"))
-                return [*_after_last_question(earlier), *searches, {**message, "role": "assistant"}]
+        choice = fields_of(_first_choice(fields, key))
+        if isinstance(message := choice.get(inner), dict):
+            return [*_searches(choice.get("grounding_metadata")), {**message, "role": "assistant"}]
     return None
 
 
@@ -70,13 +70,6 @@ def _searches(grounding: Any) -> list[Any]:
     queries = fields_of(grounding).get("web_search_queries") if isinstance(grounding, dict) else []
     call = {"type": "tool_call", "name": "google_search", "arguments": {"queries": queries}}
     return [call] if queries else []
-
-
-def _after_last_question(items: Any) -> list[Any]:
-    """Gemini's client runs tools itself, and lists those steps with the history that it sent."""
-    roles = [message.role for message in read_messages(items)]
-    start = len(roles) - roles[::-1].index("user") if "user" in roles else 0
-    return list(items[start:])
 
 
 def read_vendor_response(data: Any) -> Reply | None:
@@ -108,23 +101,11 @@ def is_vendor_response(data: Any) -> bool:
     return isinstance(_first_choice(data).get("message"), dict)
 
 
-def _first_choice(data: dict[str, Any]) -> dict[str, Any]:
-    choices = data.get("choices")
+def _first_choice(data: dict[str, Any], key: str = "choices") -> dict[str, Any]:
+    choices = data.get(key)
     if not isinstance(choices, list):
         return {}
     return next((one for one in choices if isinstance(one, dict) and not one.get("index")), {})
-
-
-def _stop_reason(data: dict[str, Any]) -> str | None:
-    if data.get("status") == "failed":
-        return "error"
-    if data.get("status") == "incomplete":
-        details = data.get("incomplete_details")
-        return str((isinstance(details, dict) and details.get("reason")) or "incomplete")
-    choice = _first_choice(data) or _first_choice({"choices": data.get("candidates")})
-    reason = fields_of(choice).get("finish_reason")
-    reason = reason or data.get("stop_reason") or data.get("stopReason")
-    return None if reason is None else str(reason)
 
 
 def raise_reported_error(data: dict[str, Any]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 import json
 import re
 import sys
@@ -122,7 +121,7 @@ class _CallMapping(dict[str, Any]):
 TurnPart = str | ToolCall
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)  # With so many fields, slots take twice as long to fill.
 class Turn:
     """One move of the user's, and the assistant's reply to it."""
 
@@ -155,39 +154,37 @@ class Turn:
     replies_reused: bool = False
     """Whether any of the model's replies in it were the baseline's. It then has no latency."""
     _answer: Any = attrs.field(default=None, repr=False, eq=False)
-    """A short way to give `parts`: `answer=` replaces what was said, and follows the calls."""
+    """Only an argument: `answer=` replaces the texts in `parts`, and follows the calls."""
     _tool_calls: Iterable[Mapping[str, Any]] | None = attrs.field(
         default=None, repr=False, eq=False
     )
-    """Another: `tool_calls=` replaces the calls."""
+    """Only an argument: `tool_calls=` replaces the calls in `parts`."""
 
     def __attrs_post_init__(self) -> None:
         """Put the parts in their one form, so that equal turns compare equal."""
-        put = functools.partial(object.__setattr__, self)
-        parts: Sequence[TurnPart] = self.parts
+        fields = vars(self)  # The record is frozen, so its fields are set through this.
+        parts = self.parts
         if self._tool_calls is not None:
             texts = [part for part in parts if isinstance(part, str)]
             parts = (*map(ToolCall.from_data, self._tool_calls), *texts)
-            put("calls_reported", True)
-            put("_tool_calls", None)
-        if (answer := self._answer) is not None:
-            calls = [part for part in parts if isinstance(part, ToolCall)]
-            parts = (*calls, answer) if isinstance(answer, str) else calls
-            put("structured", None if isinstance(answer, str) else answer)
-            put("_answer", None)
-        put("parts", _with_texts_joined(parts))
+            fields.update(calls_reported=True, _tool_calls=None)
+        if isinstance(self._answer, str):
+            parts = (*(part for part in parts if isinstance(part, ToolCall)), self._answer)
+            fields.update(structured=None, _answer=None)
+        elif self._answer is not None:
+            parts = [part for part in parts if isinstance(part, ToolCall)]
+            fields.update(structured=self._answer, _answer=None)
+        fields["parts"] = _with_texts_joined(parts) if len(parts) > 1 else tuple(parts)
         # The manual shows the reason in `extra`, and a reply gives it among its other keys.
         if why := self.unseen_calls or self.extra.get(UNSEEN_CALLS):
-            put("unseen_calls", str(why))
-            put("extra", {**self.extra, UNSEEN_CALLS: why})
+            fields.update(unseen_calls=str(why), extra={**self.extra, UNSEEN_CALLS: why})
 
     @property
     def answer(self) -> Any:
         """All that the assistant said, or its structured answer. None if it said nothing."""
         if self.structured is not None:
             return self.structured
-        texts = [part for part in self.parts if isinstance(part, str)]
-        return PARAGRAPH.join(filter(None, texts)) if texts else None
+        return text_of(self.parts)
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -233,17 +230,19 @@ class Turn:
     def to_data(self) -> dict[str, Any]:
         """The turn as stored runs have it. What is at its default is left out."""
         data: dict[str, Any] = {"index": self.index}
+        fields = vars(self)
         for name, default in _STORED_AS_THEY_ARE.items():
-            if (value := getattr(self, name)) != default:
-                data[name] = value
+            if fields[name] != default:
+                data[name] = fields[name]
         if (answer := self.answer) is not None:
             data["answer"] = answer
         if self.extra:
             data["extra"] = self.extra
-        if self.calls_reported or self.calls:
-            data["tool_calls"] = [dict(call) for call in self.tool_calls]
-            if any(positions := _call_positions(self.parts)):
-                data["call_positions"] = positions
+        calls = [dict(part.to_data()) for part in self.parts if isinstance(part, ToolCall)]
+        if calls or self.calls_reported:
+            data["tool_calls"] = calls
+        if calls and any(positions := _call_positions(self.parts)):
+            data["call_positions"] = positions
         return data
 
     @classmethod
@@ -278,10 +277,16 @@ _STORED_AS_THEY_ARE: dict[str, Any] = {
 }
 
 
+def text_of(parts: Sequence[object]) -> str | None:
+    """The texts among some parts, as paragraphs. None if there are none."""
+    if len(parts) == 1 and isinstance(parts[0], str):  # This is by far the commonest case.
+        return parts[0]
+    texts = [part for part in parts if isinstance(part, str)]
+    return PARAGRAPH.join(filter(None, texts)) if texts else None
+
+
 def _with_texts_joined(parts: Sequence[TurnPart]) -> tuple[TurnPart, ...]:
     """Neighbouring texts become paragraphs of one. An empty text stays only as the whole answer."""
-    if len(parts) < 2:
-        return tuple(parts)
     groups: list[list[str] | ToolCall] = []
     for part in filter(None, parts):
         if isinstance(part, ToolCall):
@@ -389,7 +394,7 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def read_reply(reply: Any, **known: Any) -> Turn:
+def _stored_turn(reply: Any, **known: Any) -> Turn:
     """The turn for a reply as we store it. `known` has the fields that it does not decide."""
     extra = dict(reply) if isinstance(reply, Mapping) else {"answer": reply}
     for name in ("answer", "retrieval", "usage", "tool_calls"):
@@ -409,7 +414,7 @@ def _breach(problem: str) -> SystemContractError:
 
 
 def read_conversation(
-    payload: object, script: Sequence[Any] | None, read_turn: Callable[..., Turn] = read_reply
+    payload: object, script: Sequence[Any] | None, read_turn: Callable[..., Turn] = _stored_turn
 ) -> Conversation:
     """Check a conversation/v1 payload against the contract and the case's script.
 
