@@ -1,7 +1,7 @@
 """Files and rows to cases.
 
-`sources` turns files into rows, `detection` finds each row's format, the formats in `formats` and
-`traces` yield native rows, and `native` makes those into cases. `reader` runs these steps.
+`sources` turns files into rows, and `reader` gives each row to its format. The formats, in
+`formats` and `traces`, yield native rows, and `native` makes those into cases.
 """
 
 from oloproof.datasets.native import write_row

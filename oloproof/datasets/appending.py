@@ -8,6 +8,7 @@ from pathlib import Path
 
 from oloproof.datasets.native import write_row
 from oloproof.datasets.reader import read_dataset
+from oloproof.files.text import read_bytes
 from oloproof.model.case import Case
 from oloproof.model.errors import DatasetError, SetupError
 
@@ -48,9 +49,4 @@ def append_case(case: Case, path: Path) -> None:
 
 
 def _content(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return b""
-    except OSError as error:
-        raise DatasetError(f"{path}: cannot be read: {error.strerror}") from None
+    return read_bytes(path, DatasetError) if path.exists() else b""

@@ -169,6 +169,8 @@ def _input(fields: dict[str, Any]) -> tuple[Any, list[Any] | None]:
         given = {"turns": fields.pop("turns")}
     else:
         raise ValueError(f'a row needs "input" or "turns"; found keys {list(fields)}')
+    if isinstance(fields.get("mocks"), dict):
+        raise _misplaced_mocks("mocks")
     if not isinstance(given, dict):
         return given, None
     if "turns" not in given:
@@ -186,10 +188,14 @@ def _check_mocks(given: dict[str, Any], fields: dict[str, Any]) -> None:
     others = {key: value for key, value in given.items() if key != "mocks"} | fields
     for key, value in others.items():
         if isinstance(value, dict | list) and near_miss(key, ("mocks",)):
-            raise ValueError(
-                f'"{key}" would mock nothing; write {{"input": {{"turns": [...], "mocks": ...}}}}'
-            )
+            raise _misplaced_mocks(key)
     check_mocks_in(given)
+
+
+def _misplaced_mocks(key: str) -> ValueError:
+    return ValueError(
+        f'"{key}" would mock nothing; write {{"input": {{"turns": [...], "mocks": ...}}}}'
+    )
 
 
 def read_id(value: Any, key: str) -> str | None:

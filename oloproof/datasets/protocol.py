@@ -25,7 +25,7 @@ _ABOUT_A_PAGE = {"meta", "next_page_token", "cursors", "total", "limit", "offset
 class Row(dict[str, Any]):
     """One object of a JSON or YAML file, or one line of a table, which knows where it stands."""
 
-    __slots__ = ("array", "is_text", "where")
+    __slots__ = ("array", "is_text", "names", "where")
 
     def __init__(self, where: str, fields: Any, *, is_text: bool = False, array: int = 0) -> None:
         super().__init__(fields)
@@ -35,11 +35,8 @@ class Row(dict[str, Any]):
         """Whether it is from a CSV file or a sheet, where every value is text."""
         self.array = array
         """Which of its file's JSON arrays it is in, counting from 1, or 0 if it is in none."""
-
-    @property
-    def names(self) -> frozenset[str]:
-        """Its keys in one spelling, so that `traceId` and `Trace ID` are both `trace_id`."""
-        return _names(tuple(self))
+        self.names = _names(tuple(self))
+        """The keys that it was made with, spelt alike: `traceId` and `Trace ID` are `trace_id`."""
 
     @property
     def has_own_keys(self) -> bool:
@@ -50,13 +47,12 @@ class Row(dict[str, Any]):
         """A line of a table as a JSON file would have it: no empty cells, and JSON as data."""
         if not self.is_text:
             return self
-        row = Row(self.where, {})
         for name, cell in self.items():
-            if cell:
-                row[name] = embedded_json(cell) if cell.startswith(("[", "{", '"')) else cell
             if cell.startswith(("[{'", "{'")):
                 raise ValueError(f'"{name}" holds a Python repr, not JSON; save it as JSON Lines')
-        return row
+        filled = {name: cell for name, cell in self.items() if cell}
+        data = {name: embedded_json(cell) for name, cell in filled.items() if cell[0] in '[{"'}
+        return Row(self.where, filled | data)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -122,9 +118,9 @@ def outcome_of(where: str, convert: Callable[..., dict[str, Any] | None], *given
         return refusal
     except ValueError as error:
         return Refusal(where, error)
-    return (
-        LeftOut(where=where, why="no user message") if native is None else NativeRow(where, native)
-    )
+    if native is None:
+        return LeftOut(where=where, why="no user message")
+    return NativeRow(where, native)
 
 
 class RowFormat:

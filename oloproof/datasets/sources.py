@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gzip
 import io
@@ -69,22 +70,13 @@ _BY_SUFFIX = {
     ".txt": f"plain text; if it is JSON or CSV, name it so, and otherwise {_TYPE}",
 }
 _BY_START = {
+    b"\xd0\xcf\x11\xe0": ".xls",
+    b"<!DOCTYPE html": ".html",
     b"\x28\xb5\x2f\xfd": ".zst",
     b"BZh9": ".bz2",
-    b"\xfd7zXZ": ".xz",
-    b"7z\xbc\xaf": ".7z",
-    b"\xd0\xcf\x11\xe0": ".xls",
     b"SQLite format 3": ".sqlite",
-    b"ARROW1": ".arrow",
-    b"\xff\xff\xff\xff": ".arrow",
-    b"Obj\x01": ".avro",
-    b"\x80\x04": ".pkl",
-    b"\x80\x05": ".pkl",
-    b"%PDF-": ".pdf",
-    b"<?xml": ".xml",
-    b"<!DOCTYPE html": ".html",
 }
-_BY_MEMBER = {"content.xml": ".ods", "word/document.xml": ".docx", "xl/workbook.bin": ".xlsb"}
+"""The kinds of file that often have another kind's name, as a failed download does."""
 
 Lines = Iterator[tuple[int, dict[str, str]]]
 
@@ -154,26 +146,21 @@ class Sources:
             places = ((f"{path} (row {n})", row) for n, row in rows if not frames.is_blank(row))
             yield (_measured(copied_row(*place)) for place in places)
         else:
-            read = functools.partial(self._yaml, is_listed=is_listed)
-            found = (read if kind == "yaml" else self._text)(
-                path, decode_text(data, path, DatasetError)
-            )
+            with _named_by_suffix(path):
+                text = decode_text(data, path, DatasetError)
             del data  # A large file is then held once, and not twice.
-            yield found
+            yield self._yaml(path, text, is_listed) if kind == "yaml" else self._text(path, text)
 
     def _text(self, path: Path, text: str) -> Iterator[Row]:
         if is_json(text):
             yield from (as_row(*found) for found in json_rows(text, str(path)))
         elif text and not text.isspace():
             read = functools.partial(tables.read_table, text, str(path), _COLUMNS)
-            try:
-                yield from self._table(str(path), read)
-            except NoHeader as error:
-                if what := _BY_SUFFIX.get(_suffix_of(path)):
-                    raise DatasetError(f"{path}: this is {what}") from None
-                raise DatasetError(f"{error}. {_OTHER_COLUMNS}") from None
+            with _named_by_suffix(path):
+                rows = self._table(str(path), read, _OTHER_COLUMNS)
+            yield from rows
 
-    def _yaml(self, path: Path, text: str, *, is_listed: bool) -> Iterator[Row]:
+    def _yaml(self, path: Path, text: str, is_listed: bool) -> Iterator[Row]:
         from oloproof.datasets.yaml_rows import is_settings, yaml_rows
 
         # The copy keeps cases from sharing what an alias names.
@@ -196,36 +183,44 @@ class Sources:
                 self._pass_over(name, "a hidden sheet")
             elif cells:
                 read = functools.partial(tables.read_sheet, cells, name, _COLUMNS)
-                try:
-                    yield iter(list(self._table(name, read)))
-                except NoHeader as error:
-                    raise DatasetError(
-                        f"{error}. {_OTHER_COLUMNS}. If this sheet holds no cases, hide it"
-                    ) from None
+                advice = f"{_OTHER_COLUMNS}. If this sheet holds no cases, hide it"
+                yield self._table(name, read, advice)
 
-    def _table(self, name: str, read: Callable[[OtherHeaders], Lines]) -> Iterator[Row]:
+    def _table(
+        self, name: str, read: Callable[[OtherHeaders], Lines], advice: str
+    ) -> Iterator[Row]:
         """The rows under a header that we know, or else under one whose rows a format claims."""
-        unknown = None
         try:
-            lines = read(HEADERS)
+            return _table_rows(name, read(HEADERS))
         except NoHeader as error:
-            unknown = error
-            lines = read(_ANY_HEADER) if error.nearest[1:] else iter(())
-        rows = (Row(f"{name}:{line}", cells, is_text=True) for line, cells in lines)
+            with contextlib.suppress(DatasetError):
+                if self._is_known(next(_table_rows(name, read(_ANY_HEADER)), Row(name, {}))):
+                    return _table_rows(name, read(_ANY_HEADER))
+            raise DatasetError(f"{error}. {advice}") from None
+
+
+def _table_rows(name: str, lines: Lines) -> Iterator[Row]:
+    """A table's lines as rows. If each holds a whole case, its cells of JSON become data."""
+    holds_json = None
+    for line, cells in lines:
+        row = _measured(Row(f"{name}:{line}", cells, is_text=True))
+        if holds_json is None:
+            holds_json = holds_json_rows(row)
         try:
-            first = next(rows, None)
-        except DatasetError as error:
-            raise unknown or error from None
-        if unknown and not (first and self._is_known(first)):
-            raise unknown
-        if first is None:
-            return
-        holds_json = holds_json_rows(first)
-        for row in itertools.chain([first], rows):
-            try:
-                yield _measured(row).decoded() if holds_json else _measured(row)
-            except ValueError as error:
-                raise DatasetError(f"{row.where}: {error}") from None
+            yield row.decoded() if holds_json else row
+        except ValueError as error:
+            raise DatasetError(f"{row.where}: {error}") from None
+
+
+@contextlib.contextmanager
+def _named_by_suffix(path: Path) -> Iterator[None]:
+    """Where a file turns out to be no text or table, say what its name makes it."""
+    try:
+        yield
+    except DatasetError:
+        if _suffix_of(path) in _BY_SUFFIX:
+            raise _not_read(path, _suffix_of(path)) from None
+        raise
 
 
 def _is_path(item: Any) -> bool:
@@ -294,35 +289,35 @@ def _unpacked(path: Path, data: bytes) -> bytes:
 
 
 def _kind_of(path: Path, data: bytes) -> str:
-    """`xlsx`, `parquet`, `yaml` or `text`. Any other known kind is refused with what it is."""
+    """`xlsx`, `parquet`, `yaml` or `text`. An archive is refused with what it is."""
     if data.startswith(b"PAR1"):
         return "parquet"
-    suffix = next((name for start, name in _BY_START.items() if data.startswith(start)), None)
     if data.startswith(b"PK\x03\x04"):
-        suffix = _zip_suffix(path, data)
-        if suffix == ".xlsx":
-            return "xlsx"
-    elif data[257:263] in (b"ustar\0", b"ustar "):
-        suffix = ".tar"
-    elif data.startswith(_GZIP):
+        _check_workbook(path, data)
+        return "xlsx"
+    if data.startswith(_GZIP):
         raise DatasetError(f"{path}: this file was compressed twice; unpack it once")
-    elif data.startswith(b"version https://git-lfs"):
+    if data.startswith(b"version https://git-lfs"):
         raise DatasetError(f"{path}: this is a Git LFS pointer, not the data; run git lfs pull")
-    if suffix is not None:
-        raise DatasetError(f"{path}: this is {_BY_SUFFIX[suffix]}")
+    if data[257:263] in (b"ustar\0", b"ustar "):
+        raise _not_read(path, ".tar")
+    for start, suffix in _BY_START.items():
+        if data.startswith(start):
+            raise _not_read(path, suffix)
     return "yaml" if _suffix_of(path) in _YAML else "text"
 
 
-def _zip_suffix(path: Path, data: bytes) -> str:
+def _check_workbook(path: Path, data: bytes) -> None:
+    """Refuse a ZIP archive that is no workbook, or that is over the limit once unpacked."""
     try:
         members = zipfile.ZipFile(io.BytesIO(data)).infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as problem:
         raise DatasetError(f"{path}: the file is damaged or cut short: {problem}") from None
-    names = {member.filename for member in members}
-    if "xl/workbook.xml" in names:
-        # zipfile never gives more of a member than the size that it declares.
-        check_unpacked(path, sum(member.file_size for member in members))
-        return ".xlsx"
-    if _suffix_of(path) in (".eval", ".numbers"):
-        return _suffix_of(path)
-    return next((suffix for name, suffix in _BY_MEMBER.items() if name in names), ".zip")
+    if not any(member.filename == "xl/workbook.xml" for member in members):
+        raise _not_read(path, _suffix_of(path) if _suffix_of(path) in _BY_SUFFIX else ".zip")
+    # zipfile never gives more of a member than the size that it declares.
+    check_unpacked(path, sum(member.file_size for member in members))
+
+
+def _not_read(path: Path, suffix: str) -> DatasetError:
+    return DatasetError(f"{path}: this is {_BY_SUFFIX[suffix]}")

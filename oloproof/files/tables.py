@@ -26,11 +26,6 @@ def row_too_long() -> str:
 class NoHeader(DatasetError):
     """A text or a sheet in which no line is the header of the table that was looked for."""
 
-    def __init__(self, message: str, nearest: list[str]) -> None:
-        super().__init__(message)
-        self.nearest = nearest
-        """The cells of the line that came nearest to being one."""
-
 
 @attrs.frozen
 class OtherHeaders:
@@ -177,6 +172,5 @@ def _header(
     _, number, names = nearest
     raise NoHeader(
         f"{where}:{number}: a table needs a header row with the columns {', '.join(required)}; "
-        f"found {some((name[:40] for name in names), 12) or 'no text'}",
-        names,
+        f"found {some((name[:40] for name in names), 12) or 'no text'}"
     )

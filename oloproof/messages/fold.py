@@ -18,6 +18,7 @@ from oloproof.messages.records import (
     ToolResult,
     UnknownShape,
     calls_in,
+    content_of,
     placed,
 )
 from oloproof.messages.unread import why_unseen
@@ -226,9 +227,7 @@ class _Calls:
         last = self._by_id.get(call.id)
         if last is None or not last.is_open or ("id", call.id) not in self._open:
             return None
-        return (
-            last if (last.call.name, last.call.arguments) == (call.name, call.arguments) else None
-        )
+        return last if content_of(last.call) == content_of(call) else None
 
     def _wait_for_result(self, slot: _Slot) -> None:
         call = slot.call

@@ -233,5 +233,5 @@ def _vercel_result(part: dict[str, Any]) -> ToolResult:
     status: CallStatus = "error" if part.get("is_error") else "ok"
     if isinstance(output, dict) and str(output.get("type")) in _VERCEL_OUTPUTS:
         status = _VERCEL_OUTPUTS[output["type"]]
-        output = output.get("value", output.get("reason"))
+        output = output.get("value", output.get("reason", NO_RESULT))
     return _toolkit_result(part, output, status)

@@ -331,9 +331,9 @@ def interleaved(answer: str, calls: list[ToolCall], positions: Sequence[int]) ->
 
 def approval_in(entry: object) -> bool | None:
     """What a script's turn answers, if it is `{"approve": true}` or `{"approve": false}`."""
-    if isinstance(entry, Mapping) and len(entry) == 1 and isinstance(entry.get("approve"), bool):
-        return bool(entry["approve"])
-    return None
+    if isinstance(entry, str) or not isinstance(entry, Mapping) or len(entry) != 1:
+        return None
+    return entry["approve"] if isinstance(entry.get("approve"), bool) else None
 
 
 def user_side(entry: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from oloproof.datasets.logs import log_row
+from oloproof.datasets.formats.chats import log_row
 from oloproof.datasets.native import (
     SESSION_KEYS,
     expected_by_turn,
@@ -32,13 +32,19 @@ from oloproof.messages import (
 )
 from oloproof.messages.fields import as_list, embedded_json, first, spelling
 from oloproof.messages.read import role_of
+from oloproof.messages.records import NOT_RECORDED
 from oloproof.model.conversation import approval_in
 from oloproof.model.words import some
 
 T = TypeVar("T")
 _BESIDE_THE_TEXT = ("tool_calls", "tool_name", "tool_arguments", "tool_result", "retrieval_context")
+_ENDINGS = ("finish_reason", "stop_reason", "error")
+"""The columns that say whether a reply ended well. They stay in the metadata too."""
 _is_list_of_parts = re.compile(r'\[\s*\{\s*"').match
-_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_FLAGS = {
+    **dict.fromkeys(("true", "yes", "1"), True),
+    **dict.fromkeys(("false", "no", "0", "none", "null", "nan", "n/a", "-"), False),
+}
 _RANKS: dict[str | None, int] = {"system": 0, "user": 1}
 _CLOCKS = ("timestamp", "created_at", "sent_at", "create_time")
 
@@ -462,9 +468,12 @@ def _calls(row: dict[str, Any], of: dict[str, str]) -> list[Any]:
         if not listed and (arguments or result):
             raise UnknownShape('the row has part of a tool call, but no "tool_name"')
         return listed
+    if re.search(r"[,;|\[\n]", name):
+        raise UnknownShape(f'"{of["tool_name"]}" names several tools; list them in "tool_calls"')
     if any(read_call(call).name == name for call in listed):
         return listed
     call_id = _cell(row, of, "tool_call_id")
+    arguments = arguments if "tool_arguments" in of else NOT_RECORDED
     call = {"name": name, "arguments": arguments, "id": call_id, "result": result}
     return [*listed, call | _outcome(row, "tool_")]
 
@@ -480,6 +489,9 @@ def _outcome(row: dict[str, Any], *prefixes: str) -> dict[str, Any]:
 
 def _spoken(row: dict[str, Any], of: dict[str, str], role: str, content: Any) -> Message:
     message = {"role": role, "content": content}
+    if role_of(role) == "assistant" and not row.keys().isdisjoint(_ENDINGS):
+        message["finish_reason"] = first(row, "finish_reason", "stop_reason")
+        message["error"] = _outcome(row, "").get("error")
     if not of.keys().isdisjoint(_BESIDE_THE_TEXT):
         message["tool_calls"] = _calls(row, of)
         message["retrieval_context"] = embedded_json(_cell(row, of, "retrieval_context"))
@@ -521,7 +533,7 @@ def _tool_message(row: dict[str, Any], of: dict[str, str], result: str | None) -
 def _exchange(row: dict[str, Any], of: dict[str, str]) -> list[Message]:
     """The user's message and the reply, from a row that is one turn. Its calls come first."""
     reply = Message("assistant", [])
-    if not of.keys().isdisjoint(_BESIDE_THE_TEXT):
+    if not of.keys().isdisjoint(_BESIDE_THE_TEXT) or not row.keys().isdisjoint(_ENDINGS):
         reply = _spoken(row, of, "assistant", None)
     if answer := _cell(row, of, "assistant"):
         reply.parts.append(answer)

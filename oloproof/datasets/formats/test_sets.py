@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from oloproof.datasets.formats.chats import log_row
 from oloproof.datasets.formats.tables import names_conversation
-from oloproof.datasets.logs import log_row
 from oloproof.datasets.native import expected_by_turn, expected_in, expected_tools, known_keys
 from oloproof.datasets.protocol import Row, RowFormat
 from oloproof.messages import (
@@ -22,7 +22,7 @@ from oloproof.messages import (
     read_message,
     read_messages,
 )
-from oloproof.messages.fields import fields_of, spelling, take
+from oloproof.messages.fields import as_list, fields_of, spelling, take
 from oloproof.messages.unread import check_rest
 from oloproof.model.conversation import PARAGRAPH, Conversation, as_text
 
@@ -180,11 +180,7 @@ class Alpaca(RowFormat):
 
     def claims(self, row: Row) -> bool:
         names = row.names
-        if (
-            "instruction" not in names
-            or not names.isdisjoint(_NOT_ALPACA)
-            or names_conversation(names)
-        ):
+        if "instruction" not in names or names & _NOT_ALPACA or names_conversation(names):
             return False
         given = _given(row)
         if not isinstance(given.get("instruction"), str) or isinstance(given.get("input"), dict):
@@ -199,7 +195,10 @@ class Alpaca(RowFormat):
         if not asked.strip():
             raise ValueError('"instruction" and "input" are both empty')
         # LLaMA-Factory adds the earlier turns, as pairs of a question and an answer.
-        pairs = [*(fields.pop("history", None) or ()), (asked, fields.pop("output", None))]
+        history = as_list(fields.pop("history", None) or [])
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise ValueError('"history" must be a list of pairs, each a question and its answer')
+        pairs = [*history, (asked, fields.pop("output", None))]
         if len(pairs) == 1 and "output" not in row.names:
             return fields | {"turns": [asked]}
         messages = [

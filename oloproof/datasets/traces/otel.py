@@ -12,7 +12,7 @@ from typing import Any
 
 from oloproof.datasets.native import read_id, read_number
 from oloproof.datasets.protocol import Row
-from oloproof.datasets.traces.sessions import TraceFormat
+from oloproof.datasets.traces import TraceFormat
 from oloproof.datasets.traces.spans import (
     Kind,
     Span,

@@ -5,46 +5,18 @@ from __future__ import annotations
 import bisect
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
-from oloproof.datasets.logs import context_of, recorded_row
-from oloproof.datasets.protocol import LeftOut, NativeRow, Outcome, Refusal, Row
+from oloproof.datasets.formats.chats import context_of, recorded_row
+from oloproof.datasets.protocol import LeftOut, NativeRow, Outcome, Refusal
 from oloproof.datasets.traces.requests import Request, find_requests
 from oloproof.datasets.traces.spans import Kind, Span, Unclear
 from oloproof.datasets.traces.turns import TracedTurn, instructions_in, reply_of, tools_in
 from oloproof.messages import Fold, Message, ToolResult, as_history, read_dialogue
 from oloproof.model.conversation import PARAGRAPH
-
-
-class TraceFormat:
-    """The base of the formats whose rows hold spans.
-
-    Spans may come from any number of files, in any order, and one that is sent twice counts once.
-    """
-
-    across_files = True
-
-    def spans(self, row: Row) -> Iterator[Span]:
-        """The spans in one row. Raises ValueError."""
-        raise NotImplementedError
-
-    def finish(self, spans: list[Span]) -> None:
-        """Change the spans in ways that only the whole export can decide."""
-
-    def read(self, rows: Sequence[Row]) -> Iterator[Outcome]:
-        traces: dict[str, dict[str, Span]] = {}
-        for row in rows:
-            try:
-                for span in self.spans(row.decoded()):
-                    traces.setdefault(span.trace_id, {})[span.id] = span
-            except ValueError as error:
-                yield Refusal(row.where, error)
-            row.clear()  # The spans have what is needed, and an export can be large.
-        self.finish([span for spans in traces.values() for span in spans.values()])
-        yield from _conversations(traces)
 
 
 @attrs.define
@@ -58,7 +30,7 @@ class _Trace:
     """Each turn that it has a request of, after the time of the first such."""
 
 
-def _conversations(by_trace: dict[str, dict[str, Span]]) -> Iterator[Outcome]:
+def conversations_in(by_trace: dict[str, dict[str, Span]]) -> Iterator[Outcome]:
     """Each conversation in order of time, and then the traces that are part of none."""
     _drop_echoes(by_trace)
     traces_tools = any(span.tool for spans in by_trace.values() for span in spans.values())
@@ -317,8 +289,7 @@ def _native_row(name: str, traced: list[TracedTurn], traces_tools: bool) -> Nati
             if turn.approval is None:
                 fold.add(reply, asked=turn.asked, latency=turn.latency)
             else:
-                fold.add_logged_approval(reply, turn.approval)
-                fold.turns[-1] = attrs.evolve(fold.turns[-1], latency=turn.latency)
+                fold.add_logged_approval(reply, turn.approval, latency=turn.latency)
         except Unclear as unclear:
             # Without that turn, the others would be a conversation that nobody had.
             return Refusal(turn.requests[0].span.where, Unclear(f"session {name}: {unclear}"))

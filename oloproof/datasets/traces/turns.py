@@ -26,8 +26,8 @@ from oloproof.messages import (
     retrieval_of,
 )
 from oloproof.messages.fields import embedded_json, first, spelling
-from oloproof.messages.records import NOT_RECORDED, Part
-from oloproof.model.codec import digest
+from oloproof.messages.fold import CALL_NOT_RECORDED
+from oloproof.messages.records import NOT_RECORDED, Part, content_of
 from oloproof.model.conversation import NO_RESULT, PARAGRAPH
 
 _WRAP = "give each turn a span with the user's message and the answer"
@@ -227,8 +227,10 @@ def _ledger(traced: TracedTurn, tree: _Tree) -> _CallLedger:
     for span in traced.spans:
         if span.kind is Kind.TOOL and not _is_same_run(tree.parent(span), span):
             ledger.add_tool_span(span)
-    if ledger.lacks_results:  # A result that has no span of its own is in the next request.
-        _add_inputs(ledger, [span for span in inner if span.kind is Kind.MODEL])
+    # A call or a result that has no span of its own is still in the next model call's messages.
+    for span in inner:
+        if span.kind is Kind.MODEL:
+            ledger.add(_sent_since_user(span), object(), span.start - 1)
     return ledger
 
 
@@ -246,31 +248,23 @@ def _add_outputs(ledger: _CallLedger, inner: list[Span], tree: _Tree) -> None:
             if span.kind is Kind.OTHER:
                 ledger.add(_messages_in(span), object(), span.start)
         return
-    models = [span for span in inner if span.kind is Kind.MODEL]
     wrappers = {id(tree.parent(span)) for span in tree.models if span.outputs}
-    is_whole = True
-    for span in models:
-        if id(span) in wrappers:
-            continue
-        try:
-            reply = read_output(span.outputs).reply
-        except Unclear:
-            reply = None
-            if "call" in str(span.outputs).lower():
-                span.finish_reason = "tool_calls"
-        ledger.add(reply or [], tree.layer(span), span.start)
-        is_whole = is_whole and reply is not None
-    if not is_whole:
-        _add_inputs(ledger, models)
+    for span in inner:
+        if span.kind is Kind.MODEL and id(span) not in wrappers:
+            try:
+                ledger.add(read_output(span.outputs).reply or [], tree.layer(span), span.start)
+            except Unclear:
+                if "call" in str(span.outputs).lower():  # `_why_unseen` then speaks of it.
+                    span.finish_reason = "tool_calls"
 
 
-def _add_inputs(ledger: _CallLedger, models: list[Span]) -> None:
-    """Take in the calls and results that were sent to these models since the user spoke."""
-    for span in models:
-        with contextlib.suppress(Unclear):
-            sent = request_messages(span.inputs)
-            if any(message.role in ("user", "tool") for message in sent):
-                ledger.add(after_last_user(sent), object(), span.start - 1)
+def _sent_since_user(model: Span) -> list[Message]:
+    """The calls and results that a model was sent since the user spoke."""
+    try:
+        sent = request_messages(model.inputs)
+    except Unclear:
+        return []
+    return after_last_user(sent) if any(one.role in ("user", "tool") for one in sent) else []
 
 
 def _messages_in(span: Span) -> list[Message]:
@@ -300,7 +294,7 @@ def _why_unseen(reply: Message, ledger: _CallLedger, traced: TracedTurn, tree: _
     for span in tree.models:
         if any(word in (span.finish_reason or "") for word in ("tool", "function")):
             why = f": {span.gap}" if span.gap else ""
-            return f"a model called a tool, but the call was not recorded{why}"
+            return CALL_NOT_RECORDED + why
     return None
 
 
@@ -375,10 +369,6 @@ class _CallLedger:
         self.has_lost_call = False
         """Whether a tool's result was seen, and its call was not."""
 
-    @property
-    def lacks_results(self) -> bool:
-        return any(not entry.call.has_result for entry in self._index.get(("any",), ()))
-
     def say(self, text: str) -> None:
         self._main.append(text)
 
@@ -413,7 +403,7 @@ class _CallLedger:
 
     def _new(self, call: ToolCall, source: object, time: float | None) -> _Entry:
         entry = _Entry(ToolCall(call.name, call.arguments, call.id), time, {source})
-        content = digest([call.name, call.arguments])
+        content = content_of(call)
         keys = [("id", call.id), (call.id, call.name, "named"), ("name", _plain(call.name))]
         keys += [("content", content), ("any",)]
         for key in keys:
@@ -426,7 +416,7 @@ class _CallLedger:
         entry = self._claim(source, (call.id, call.name, "named")) if call.id else None
         if entry is None:
             # Some instrumentation gives a call one id in the output, and another when it is resent.
-            entry = self._claim(source, ("content", digest([call.name, call.arguments])))
+            entry = self._claim(source, ("content", content_of(call)))
             if entry is not None and call.id not in (None, entry.call.id):
                 self._index["id", call.id].append(entry)
         if entry is None:
@@ -466,7 +456,8 @@ class _CallLedger:
         arguments = NOT_RECORDED if span.inputs is None else _arguments(span.inputs)
         outcome = _outcome(span)
         call_id = span.call_id or outcome.id
-        content = digest([name, arguments])
+        call = ToolCall(name, arguments, call_id)
+        content = content_of(call)
         keys: list[Any] = [("content", content), ("name", _plain(name))]
         if call_id is not None:
             keys.insert(0, ("id", call_id))
@@ -474,7 +465,7 @@ class _CallLedger:
         again = self._unfinished.pop((span.call_id, content), None)
         entry = again or self._claim(_TOOLS, *keys)
         if entry is None:
-            entry = self._new(ToolCall(name, arguments, call_id), _TOOLS, span.start)
+            entry = self._new(call, _TOOLS, span.start)
             self._others.append(entry)
         elif _says_more(arguments, entry.call.arguments):
             entry.call = attrs.evolve(entry.call, arguments=arguments)
