@@ -106,8 +106,8 @@ class Forecaster:
         on_passes, on_fails = self._people_rates
         metric = self.measured.metric
         tail = self._tail(plan)
-        if plan.audit * metric.n_clusters >= metric.n_observed * plan.units:
-            # Once everything is labelled, the gate goes by the labels alone.
+        is_whole = plan.audit * metric.n_clusters >= metric.n_observed * plan.units
+        if is_whole or self.audit.is_tuned_on:  # The gate then goes by the labels alone.
             rate = judged * on_passes + (1 - judged) * on_fails
             return stats.dirichlet(self._stratum(plan.audit, rate, plan.units), 1 - 2 * tail)
         passed = self._stratum(plan.audit * judged, on_passes, plan.units)

@@ -274,7 +274,10 @@ def find_audit(
     labels = labels_by_item(judge, validations)
     records = on_same_scale(judge, validations)
     audits = [audit for record in records for audit in record.audits]
+    # Whoever edited the judge could read its earlier versions' labels, and those for reading.
     tuned_on = {label.item for record in records for label in record.reading}
+    others = (record for record in records if not judge.matches(record.fingerprint))
+    tuned_on.update(label.item for record in others for label in record.labels)
     if not (labels or audits):
         return RunAudit(n_needed=n_needed)
     counted = judge.metrics[metric]

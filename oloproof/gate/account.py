@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Sequence
 import attrs
 
 from oloproof.calibration.labels import FailedLabel
-from oloproof.gate.pairing import Pairing, allowance
+from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import EVERY, Policy
 from oloproof.gate.targets import Target
 from oloproof.metrics.values import Unknown, cells_of, is_cut_short, trial_key
@@ -229,31 +229,25 @@ def _dropped(pairing: Pairing, policy: Policy) -> Iterator[Fact]:
     def compared(suite: Suite) -> set[str]:
         return {series.name for rule in stars for series in policy.named(rule, suite)}
 
-    lost: list[tuple[str, str | None]] = []
-    n_cases = 0
-    n_lost = 0.0
     for old, new in pairing.successors:
-        before = compared(attrs.evolve(old, name=new.name) if new else old)
-        gone = before - compared(new) if new else before
-        size = len({case.id for case in old.cases})
-        n_cases += size
-        if gone:
-            n_lost += size * len(gone) / len(before)
-            lost += [(new.name, name) for name in sorted(gone)] if new else [(old.name, None)]
-    for suite, metric in lost:
-        share = round(n_lost / n_cases, 9)
-        is_allowed = share <= policy.max_changed_fraction
-        what = f"suite {suite}" if metric is None else f'pass rate "{metric}" of {suite}'
-        mend = "collect its test, or give the rule a suite" if metric is None else "put it back"
-        yield Fact(
-            kind="not_played",
-            treatment=Treatment.WAIVED if is_allowed else Treatment.BLOCKS,
-            explanation=f"the baseline's {what} is not in this run",
-            advice="" if is_allowed else f"{mend}; if it was removed, allow {allowance(share)}",
-            exit_code=0 if is_allowed else 3,
-            suite=suite,
-            metric=metric,
-        )
+        if new is not None:
+            gone = compared(attrs.evolve(old, name=new.name)) - compared(new)
+            lost = {name: f'pass rate "{name}" of {new.name}' for name in sorted(gone)}
+        elif compared(old) and old.name not in policy.report_only:
+            lost = {old.name: f"suite {old.name}"}
+        else:
+            continue
+        mend = "put it back" if new else "collect its test, or give the rule a suite"
+        for name, what in lost.items():
+            yield Fact(
+                kind="not_played",
+                treatment=Treatment.BLOCKS,
+                explanation=f"the baseline's {what} is not in this run",
+                advice=f"{mend}; or list it in report_only: [{name}] until the next baseline",
+                exit_code=3,
+                suite=(new or old).name,
+                metric=name if new else None,
+            )
 
 
 @attrs.frozen

@@ -288,6 +288,8 @@ class Scrutiny:
             notes.append(f"The policy asks for {asked}, which does not apply to these values.")
         if basis == "audited" and self.audit.has_grown:
             notes.append("The audit has grown, so its interval is wider than a first one's.")
+        if basis == "audited" and self.audit.is_tuned_on:
+            notes.append("The labels count alone, since the judge may have been fitted to some.")
         if basis == "audited" and self.audit.beyond and self.audit.ahead:
             later = count(n_labelled(self.audit.beyond), "later label")
             size = self.audit.ahead[0].sample

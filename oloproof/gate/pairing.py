@@ -316,7 +316,7 @@ def _left_out(
         return set()  # Removed cases stay in, as missing pairs.
     ways = ["run the baseline on this dataset"]
     if changed != ids:
-        ways.append(f"allow it with {allowance(len(changed) / len(ids))}")
+        ways.append(f"allow it with {_allowance(len(changed) / len(ids))}")
     if stuck:
         ways.append(
             f'if "{stuck[0]}" reads only the stored conversation, make it an evaluator with '
@@ -331,7 +331,7 @@ def _left_out(
     )
 
 
-def allowance(share: float) -> str:
+def _allowance(share: float) -> str:
     """The setting that would leave out this share of the cases, rounded up to a whole per cent."""
     return f"max_changed_fraction: {math.ceil(round(100 * share, 6)) / 100:g}"
 
@@ -376,5 +376,5 @@ def _warnings(edits: _Edits, left_out: set[str], old: Suite, run_id: str) -> tup
     share = len(edits.removed) / len({case.id for case in old.cases})
     return (
         f"this run lacks {count(len(edits.removed), 'case')} of baseline {run_id}; a removed case "
-        f"is a missing pair, unless the policy allows it with {allowance(share)}",
+        f"is a missing pair, unless the policy allows it with {_allowance(share)}",
     )

@@ -43,7 +43,7 @@ class Target:
 def find_targets(policy: Policy, pairing: Pairing) -> list[Target]:
     """Each rule with each metric and system that it decides on. One that fits none is refused."""
     suites = {arm.suite.name: arm.suite for arm, _ in pairing.candidates}
-    _check_report_only(policy, suites.values())
+    _check_report_only(policy, [*suites.values(), *(old for old, _ in pairing.successors)])
     targets = []
     for rule in policy.rules:
         if rule.suite is not None and rule.suite not in suites:
@@ -103,6 +103,7 @@ def _unknown_metric(rule: Rule, suites: Iterable[Suite]) -> SetupError:
 
 
 def _check_report_only(policy: Policy, suites: Collection[Suite]) -> None:
+    """Refuse a name that no suite has, of this run or of its stored baseline."""
     known = {spec.criterion for suite in suites for spec in (*suite.evaluators, *suite.pairwise)}
     known.update(suite.name for suite in suites)
     for name, place in policy.report_only.items():

@@ -157,8 +157,9 @@ def test_a_star_misses_a_check_that_is_gone_or_no_longer_passes_or_fails(now):
     found = gate(new, policy_of(rule), old).gate
     assert found.exit_code == 3
     assert found.blockers == ('the baseline\'s pass rate "x" of s is not in this run',)
-    assert found.account[0].advice.endswith("allow max_changed_fraction: 0.5")
-    assert gate(new, policy_of(rule, max_changed_fraction=0.5), old).gate.exit_code == 0
+    assert "report_only: [x]" in found.account[0].advice
+    assert gate(new, policy_of(rule, report_only="x"), old).gate.exit_code == 0
+    assert gate(new, policy_of(rule, max_changed_fraction=0.5), old).gate.exit_code == 3
     assert gate(new, policy_of({"max_regressions": 0}), old).gate.exit_code == 0
 
 

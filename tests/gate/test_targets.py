@@ -156,7 +156,12 @@ def test_what_a_star_cannot_compare_must_pass(new_suite, code):
 
 @pytest.mark.parametrize(
     ("rule", "settings", "code"),
-    [({}, {}, 3), ({"suite": "s"}, {}, 0), ({}, {"max_changed_fraction": 0.25}, 0)],
+    [
+        ({}, {}, 3),
+        ({}, {"max_changed_fraction": 0.25}, 3),
+        ({}, {"report_only": "gone"}, 0),
+        ({"suite": "s"}, {}, 0),
+    ],
 )
 def test_a_star_misses_a_suite_of_the_baseline_that_was_not_collected(rule, settings, code):
     policy = policy_of({"metric": "*", "max_regressions": 0, **rule}, **settings)

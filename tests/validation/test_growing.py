@@ -9,6 +9,7 @@ import pytest
 from judged import counts, judge, row, run, truth
 
 import oloproof
+from oloproof.evaluators import make_judge
 from oloproof.gate.policy import load_policy
 from oloproof.labelling.samples import judge_in
 from oloproof.labelling.settling import progress
@@ -149,3 +150,22 @@ def test_repeated_transcripts_are_advised_as_the_sample_counts_them(cli):
     (size,) = advised(gate(cli, 0.93))
     give(size)
     assert (size in (40, 80), gate(cli, 0.93)["state"]) == (True, "PASS")
+
+
+def test_a_judge_that_was_fitted_to_an_audit_gains_nothing_from_it(cli):
+    """People fail a fifth. The edited judge knows the audited failures by heart, and no others."""
+    rows = [row(f"c{n}", (True, n % 5 > 0)) for n in range(200)]
+    run([], rows=rows)
+    give(60)
+    items = oloproof.sample_to_label("latest", criterion="good", sample=60)
+    failed = {item.case.id for item in items if not truth(item)}
+
+    def by_heart(request):
+        case_id = request.subject.output["answer"].partition("#")[2]
+        return json.dumps({"rationale": "", "value": case_id not in failed})
+
+    edited = make_judge(name="good", instructions="{{ conversation }} Fine?", provider=by_heart)
+    run([], edited, rows=rows)
+    found = gate(cli, 0.82)
+    assert found["adjusted"]["estimate"] == pytest.approx(1 - len(failed) / 60)
+    assert found["state"] == "INSUFFICIENT_EVIDENCE"
