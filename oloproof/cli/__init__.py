@@ -11,12 +11,10 @@ import click
 from oloproof.cli import (
     coverage,
     datasets,
-    evaluators,
     failures,
     gates,
     generate,
     history,
-    inspect,
     labels,
     pin,
     runs,
@@ -28,37 +26,45 @@ from oloproof.model.errors import OloproofError, SetupError
 __all__ = ["main"]
 
 
-@click.group(
-    "oloproof",
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    commands=[
-        start.init,
-        datasets.dataset,
-        generate.generate,
+_COMMANDS = {
+    "Get cases": [start.init, datasets.dataset, generate.generate, pin.pin],
+    "Read runs": [
         runs.runs,
-        inspect.inspect,
-        runs.export,
-        runs.merge,
-        gates.gate,
-        gates.compare,
-        gates.plan,
-        gates.report,
+        runs.inspect,
         failures.failures,
-        pin.pin,
         coverage.coverage,
         history.history,
-        labels.review,
-        labels.labels,
-        evaluators.evaluators,
+        gates.report,
     ],
+    "Decide": [gates.gate, gates.compare, gates.plan],
+    "Label, and validate judges": [labels.review, labels.labels, labels.evaluators],
+    "Move runs": [runs.export, runs.merge],
+}
+
+
+class _Commands(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List the commands by what they are for. Click would sort them, and cut their text."""
+        for title, commands in _COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(str(x.name), x.get_short_help_str(200)) for x in commands])
+
+
+@click.group(
+    "oloproof",
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    commands=[command for commands in _COMMANDS.values() for command in commands],
 )
 @click.version_option(package_name="pytest-oloproof")
 def _oloproof() -> None:
-    """Write cases, read and gate the runs that pytest and the SDK stored, and validate judges.
+    """Evaluate chat assistants. pytest plays the cases, and these commands do the rest.
+
+    Start with `oloproof init`, or with `oloproof review LOG_FILE --web --by NAME`.
 
     RUN is a run's id, the start of one, latest, latest~1 or an exported bundle. Add :SYSTEM to
-    choose one system of a run. No command calls your application, and one calls a model only
-    if you give it --model.
+    choose one system of a run. No command calls your application, and only those that are given
+    --model call a model.
     """
 
 

@@ -43,9 +43,14 @@ def current_masker() -> Masker:
     return _privacy().masker
 
 
+def add_patterns(patterns: Iterable[str]) -> None:
+    """Mask these too in whatever the command prints from now on."""
+    _privacy().add(patterns)
+
+
 def _open_project(_context: object, _option: object, store: str | None) -> Project:
     project = Project.find(store)
-    _privacy().add(read_config(project.root).redact)
+    add_patterns(read_config(project.root).redact)
     return project
 
 
@@ -64,7 +69,7 @@ def resolve(project: Project, reference: str, *, as_baseline: bool = False) -> S
     """The run, with the project's patterns among its own. What is said from now on obeys both."""
     found = project.resolve(reference, as_baseline=as_baseline)
     run = with_project_patterns(project, found.run)
-    _privacy().add(run.info.redact)
+    add_patterns(run.info.redact)
     return attrs.evolve(found, run=run)
 
 

@@ -26,7 +26,7 @@ _KINDS = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"}
 
 _policy_option = click.option("--policy", type=PATH, required=True, help="The policy's YAML file.")
 baseline_option = click.option(
-    "--baseline", metavar="X", help="A system of this run, another run, or a bundle."
+    "--baseline", metavar="X", help="Compare with a system of this run, or with another RUN."
 )
 
 
@@ -35,7 +35,9 @@ class ReportingCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # A first, lenient reading passes over unknown options and runs no callback.
-        lenient = click.Context(self, resilient_parsing=True, ignore_unknown_options=True)
+        lenient = click.Context(
+            self, ctx.parent, resilient_parsing=True, ignore_unknown_options=True
+        )
         given, _, _ = self.make_parser(lenient).parse_args(list(args))
         named = {name: given.get(name) for name in ("html", "markdown", "output")}
         paths = {f"--{name}": Path(path) for name, path in named.items() if isinstance(path, str)}
@@ -125,7 +127,10 @@ def _decide(
 @baseline_option
 @_gate_options
 def gate(**arguments: Any) -> int:
-    """Apply a policy to a stored run, and exit on the gate."""
+    """Apply a policy to a stored run.
+
+    It exits 0 if the run may be released, 1 if something failed, and 3 if it is undecided.
+    """
     return _decide(**arguments)
 
 
@@ -134,7 +139,10 @@ def gate(**arguments: Any) -> int:
 @click.argument("baseline")
 @_gate_options
 def compare(**arguments: Any) -> int:
-    """Compare two runs case by case, and exit on the gate."""
+    """Apply a policy to two runs, compared case by case.
+
+    CANDIDATE and BASELINE are each a RUN. It exits as gate does.
+    """
     return _decide(**arguments)
 
 

@@ -1,45 +1,50 @@
-"""`oloproof review` and `oloproof labels`: the commands that gather people's labels."""
+"""`oloproof review`, `labels` and `evaluators`: from people's labels to a validated judge."""
 
 from __future__ import annotations
 
 import shlex
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sized
 from pathlib import Path
 from typing import Any
 
+import attrs
 import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
 from oloproof.cli.datasets import installed_formats
+from oloproof.cli.models import ModelChoice, asking, model_options
 from oloproof.engine.threads import LARGE, collecting_rarely
-from oloproof.gate.policy import load_policy
-from oloproof.labelling import samples, sheets
+from oloproof.evaluators.judges.base import read_context
+from oloproof.gate.policy import Policy, load_policy
+from oloproof.labelling import samples, sheets, validating
 from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.samples import ToLabel, Typed
-from oloproof.labelling.settling import FIRST_SAMPLE
-from oloproof.labelling.sitting import Sitting, next_commands
+from oloproof.labelling.sitting import FIRST_SAMPLE, Sitting, next_commands
 from oloproof.model.answers import GOOD_OR_BAD, read_answer
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.words import count
-from oloproof.privacy import Masker
+from oloproof.reports.agreement import agreement_lines, draft_lines
 from oloproof.reports.files import write_new
-from oloproof.reports.wording import printable
+from oloproof.reports.wording import judge_id, printable, rate
 from oloproof.store.project import Project, StoredRun
 
 _MOVES = ("skip", "back", "rubric", "quit")
 _SIZE = 20
 _POLICY = "release.yaml"
 
-_by_option = click.option("--by", required=True, metavar="NAME", help="Who is doing this.")
+_by_option = click.option("--by", required=True, metavar="NAME", help="The person's name.")
+_policy_option = click.option("--policy", type=PATH, help="Take what valid means from this policy.")
 
 
 def _sample_options(command: Callable[..., Any]) -> Callable[..., Any]:
     criterion = click.option(
-        "--criterion", help="A judge's criterion, or id. Without it, the labels are good and bad."
+        "--criterion",
+        metavar="NAME",
+        help="Label by this judge's rubric. Without it, the labels are good and bad.",
     )
     size = click.option(
         "--sample",
@@ -47,7 +52,7 @@ def _sample_options(command: Callable[..., Any]) -> Callable[..., Any]:
         metavar="N",
         help=f"How many: {_SIZE}, or {FIRST_SAMPLE} on a page. More extends the same sample.",
     )
-    seed = click.option("--seed", default=0, show_default=True, metavar="N")
+    seed = click.option("--seed", default=0, metavar="N", help="Another seed draws another sample.")
     return run_argument(criterion(size(seed(store_option(command)))))
 
 
@@ -74,38 +79,33 @@ def _asked(found: StoredRun, criterion: str | None) -> EvaluatorSpec:
     return GOOD_OR_BAD if criterion is None else samples.judge_in(found, criterion)
 
 
-def _draw(
-    project: Project, reference: str, criterion: str | None, sample: int | None, seed: int
-) -> tuple[EvaluatorSpec, dict[str, ToLabel]]:
-    found = run_or_log(project, reference)
-    judge = _asked(found, criterion)
-    size = _SIZE if sample is None else sample
-    drawn = samples.draw(project, found, judge, size, seed).to_label()
+def _warn_if_fewer(drawn: Sized, size: int) -> None:
     if len(drawn) < size:
         console.warn(f"the run has only {count(len(drawn), 'distinct transcript')} to label")
-    return judge, drawn
 
 
-def _say_next(
-    project: Project, judge: EvaluatorSpec, by: str, reference: str | None = None
-) -> None:
-    for _, command in next_commands(project, judge, by, reference):
+def _say_next(commands: Iterable[tuple[str, str]]) -> None:
+    for _, command in commands:
         say(f"next: {command}", "bold")
 
 
 @click.command()
 @_by_option
-@click.option("--web", is_flag=True, help="Serve a page on this machine, and label there.")
+@click.option("--web", is_flag=True, help="Label on a page that is served on this machine.")
 @click.option("--out", type=PATH, metavar="FILE.html", help="Write that page as a file to send.")
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="The page's port.")
-@click.option("--policy", type=PATH, help=f"The rules to settle on the page, if not {_POLICY}.")
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="The page's port.")
+@click.option(
+    "--policy",
+    type=PATH,
+    help=f"The page says when this policy's rules are settled. By default, {_POLICY}.",
+)
 @_sample_options
 def review(
     *,
     by: str,
     web: bool,
     out: Path | None,
-    port: int,
+    port: int | None,
     policy: Path | None,
     project: Project,
     reference: str,
@@ -113,38 +113,55 @@ def review(
     sample: int | None,
     seed: int,
 ) -> None:
-    """Label a random sample, blind to any verdict. RUN may also be a log file."""
-    by = samples.person(by)
-    if not web and out is None:
-        _in_terminal(project, by, *_draw(project, reference, criterion, sample, seed))
-        return
+    """Read and label a random sample of a run or a log file.
+
+    No verdict is shown. Without --web or --out, the labels are asked for in the terminal.
+    """
+    on_a_page = web or out is not None
     if out is not None and out.suffix.lower() not in (".html", ".htm"):
         raise SetupError(f"--out names a page, so {out} must end in .html")
+    if web and policy is None and criterion is not None and (project.root / _POLICY).exists():
+        policy = project.root / _POLICY
     # A large log is read once and kept, so searching it for cycles would only delay the page.
     click.get_current_context().with_resource(collecting_rarely(LARGE))
     found = run_or_log(project, reference)
-    if policy is None and criterion is not None and (project.root / _POLICY).exists():
-        policy = project.root / _POLICY
+    size = _SIZE if sample is None and not on_a_page else sample
     sitting = Sitting(
         project,
         found,
         _asked(found, criterion),
         reference=reference,
         by=by,
-        size=sample,
+        size=size,
         seed=seed,
         policy=None if policy is None else load_policy(policy),
     )
-    if out is None:
-        _serve(sitting, port)
+    _warn_if_fewer(sitting.sample.drawn, size or 0)
+    if on_a_page:
+        sitting.resume()
+    if out is not None:
+        _write_page(sitting, out)
         return
+    if web:
+        _serve(sitting, port)
+    else:
+        _in_terminal(sitting)
+    done = len(sitting.labels())
+    left = len(sitting.sample.drawn) - done
+    rest = f"; the same command goes on with the other {left:,}" if left else ""
+    say(f"\n{sitting.by} has labelled {done:,} of {done + left:,}{rest}")
+    _say_next(sitting.next_commands())
+
+
+def _write_page(sitting: Sitting, out: Path) -> None:
     write_new(out, sitting.page(to_send=True).encode(errors="backslashreplace"))
     size = count(len(sitting.sample.drawn), "conversation")
-    say(f"wrote {out} with {size}; send it to {by}, who sends back the file that it downloads")
-    say(f"next: {shlex.join(['oloproof', 'labels', 'import', 'FILE.csv', '--by', by])}", "bold")
+    say(f"wrote {out} with {size}; send it to {sitting.by}, who sends back the file that it saves")
+    # Each download has the person's last word, so a label that they changed is no conflict.
+    say(f"next: oloproof labels import FILE.csv --by {shlex.quote(sitting.by)} --replace", "bold")
 
 
-def _serve(sitting: Sitting, port: int) -> None:
+def _serve(sitting: Sitting, port: int | None) -> None:
     import webbrowser
 
     from oloproof.labelling.server import ReviewServer
@@ -156,38 +173,27 @@ def _serve(sitting: Sitting, port: int) -> None:
     if sys.stdout.isatty():
         threading.Thread(target=webbrowser.open, args=[server.address], daemon=True).start()
     server.serve()
-    say(f"\n{sitting.by} has labelled {len(sitting.labels()):,} of {len(sitting.sample.drawn):,}")
-    _say_next(sitting.project, sitting.judge, sitting.by, sitting.reference)
 
 
-def _in_terminal(
-    project: Project, by: str, judge: EvaluatorSpec, drawn: dict[str, ToLabel]
-) -> None:
-    def unlabelled() -> list[ToLabel]:
-        given = GivenLabels(project)
-        done = {x.item for x in given.of(judge) if x.by == by}
-        done |= {x.item for x in given.listed if (x.by, x.judge) == (by, judge)}
-        return [entry for item, entry in drawn.items() if item not in done]
-
-    queue = unlabelled()
+def _in_terminal(sitting: Sitting) -> None:
+    drawn = sitting.sample.to_label()
+    done = sitting.labels()
+    queue = [item for item in drawn if item.label_id not in done]
     position = 0
     if queue:
-        _show_rubric(judge, queue[0])
+        _show_rubric(sitting.judge, queue[0])
+        say("To label on a page instead, add --web to this command.")
     while position < len(queue):
         item = queue[position]
-        number = len(drawn) - len(queue) + position + 1
+        number = len(done) + position + 1
         console.say_lines([("", None), (f"=== {number} of {len(drawn)}: {item.case.id}", "bold")])
         say(item.transcript)
-        label, move = _ask(judge, item)
+        label, move = _ask(sitting.judge, item)
         if label is not None:
-            samples.store_labels(project, [label], by, replace=True)
+            sitting.save(label)
         if move == "quit":
             break
         position = max(0, position - 1) if move == "back" else position + 1
-    left = len(unlabelled())
-    rest = f"; the same command goes on with the other {left:,}" if left else ""
-    say(f"\n{by} has labelled {len(drawn) - left:,} of {len(drawn):,}{rest}")
-    _say_next(project, judge, by)
 
 
 def _show_rubric(judge: EvaluatorSpec, item: ToLabel) -> None:
@@ -222,18 +228,30 @@ def _ask(judge: EvaluatorSpec, item: ToLabel) -> tuple[Typed | None, str | None]
 
 @click.group()
 def labels() -> None:
-    """List labels, or give them in a spreadsheet."""
+    """List people's labels, or gather them in a spreadsheet."""
 
 
 @labels.command("export")
 @click.option("--out", "--output", type=PATH, required=True, help="The new CSV file.")
 @_sample_options
-def export_labels(out: Path, project: Project, **drawing: Any) -> None:
-    """Write a random sample as CSV, with no verdicts and an empty label column."""
-    _, drawn = _draw(project, **drawing)
-    write_new(out, sheets.write_sheet(drawn.values()))
-    allowed = next(iter(drawn.values())).choices
-    say(f"wrote {count(len(drawn), 'row')} to {out}; fill in the label column: {allowed}")
+def export_labels(
+    out: Path,
+    project: Project,
+    reference: str,
+    criterion: str | None,
+    sample: int | None,
+    seed: int,
+) -> None:
+    """Write a random sample as CSV, to label.
+
+    It has no verdicts. RUN may also be a log file.
+    """
+    found = run_or_log(project, reference)
+    size = _SIZE if sample is None else sample
+    drawn = samples.draw(project, found, _asked(found, criterion), size, seed).to_label()
+    _warn_if_fewer(drawn, size)
+    write_new(out, sheets.write_sheet(drawn))
+    say(f"wrote {count(len(drawn), 'row')} to {out}; fill in the label column: {drawn[0].choices}")
     say(f"next: oloproof labels import {shlex.quote(str(out))} --by NAME", "bold")
 
 
@@ -246,11 +264,15 @@ def export_labels(out: Path, project: Project, **drawing: Any) -> None:
     "reference",
     metavar="RUN",
     default="latest",
-    help="The run or the log whose cases a file without label_id calls good or bad.",
+    help="The run or log file that the case_id column refers to. By default, the latest run.",
 )
 @store_option
 def import_labels(path: Path, by: str, replace: bool, reference: str, project: Project) -> None:
-    """Store the labels and notes in a file, all or none. Blank labels are passed over."""
+    """Store the labels and notes in a CSV file, all or none.
+
+    Its columns are label_id, label and, if you like, note. With case_id in place of label_id, the
+    labels are good and bad. Blank labels are passed over.
+    """
 
     def open_run() -> StoredRun:
         if reference == "latest" and not project.runs():
@@ -268,17 +290,17 @@ def import_labels(path: Path, by: str, replace: bool, reference: str, project: P
             "the judge; if the earlier labels were slips, import again with --replace"
         )
     for judge in given.judges:
-        _say_next(project, judge, by)
+        _say_next(next_commands(project, judge, by, reference if filled.by_case else "RUN_OR_LOG"))
 
 
 @labels.command("list")
-@click.option("--criterion", help="Only the labels on this criterion.")
+@click.option("--criterion", metavar="NAME", help="Only the labels on this criterion.")
 @json_option
 @store_option
 def list_labels(criterion: str | None, as_json: bool, project: Project) -> None:
-    """List the labels that were given in this checkout, with their notes, oldest first."""
+    """List this checkout's labels and notes, oldest first."""
     given = GivenLabels(project)
-    masker = Masker([*console.current_masker().patterns, *given.patterns()])
+    masker = given.masker()
     rows = [
         {
             "case_id": masker.id(label.case_id),
@@ -299,3 +321,111 @@ def list_labels(criterion: str | None, as_json: bool, project: Project) -> None:
         console.say_table(shown, ([str(row[name] or "") for name in shown] for row in rows))
     else:
         say("there are no such labels yet; give some with: oloproof review RUN --web --by NAME")
+
+
+@click.group()
+def evaluators() -> None:
+    """List evaluators, draft a judge's rubric, and validate judges against people's labels."""
+
+
+@evaluators.command("list")
+@_policy_option
+@json_option
+@store_option
+def list_evaluators(policy: Path | None, as_json: bool, project: Project) -> None:
+    """List each version of each evaluator, newest first."""
+    levels = Policy() if policy is None else load_policy(policy)
+    rows = []
+    given = GivenLabels(project)
+    for spec in validating.known_evaluators(given):
+        standing = validating.standing(given, spec, levels)
+        row: dict[str, Any] = {
+            "id": judge_id(spec),
+            "criterion": spec.criterion,
+            "type": spec.type_name,
+            "scope": spec.scope,
+            "labels": standing.n_labels,
+        }
+        for name in ("agreement", "pass_rate", "fail_rate"):
+            found = getattr(standing.trust, name, None)
+            if as_json:
+                row[name] = attrs.asdict(found) if found else None
+            else:
+                row[name] = rate(found) if found else ""
+        rows.append({**row, "status": standing.status})
+    if as_json:
+        say_json(rows)
+    elif rows:
+        console.say_table(list(rows[0]), (list(map(str, row.values())) for row in rows))
+    else:
+        say(f"there is no run in {project.store} yet; run pytest first")
+
+
+@evaluators.command()
+@click.argument("judge", metavar="ID_OR_CRITERION")
+@_by_option
+@click.option(
+    "--keep", is_flag=True, help="Also write the labelled transcripts, to measure later versions."
+)
+@_policy_option
+@json_option
+@store_option
+def validate(
+    judge: str, by: str, keep: bool, policy: Path | None, as_json: bool, project: Project
+) -> int:
+    """Measure a judge against people's labels.
+
+    It writes a record to commit, and exits 0 if the judge is valid and 3 if not.
+    """
+    found = validating.validate_judge(judge, by=by, keep=keep, policy=policy, store=project.store)
+    if as_json:
+        say_json({**attrs.asdict(found), "n_labels": found.n_labels})
+    else:
+        console.say_lines(agreement_lines(found))
+    return 0 if found.valid else validating.NoLabels.exit_code
+
+
+@evaluators.command()
+@click.argument("criterion")
+@model_options(required=True, purpose="The model that writes the rubric, and judges by it.")
+@click.option(
+    "--out",
+    "--output",
+    type=PATH,
+    required=True,
+    metavar="FILE",
+    help="The rubric's file. If it exists, it is improved, and a copy is kept.",
+)
+@click.option("--context", type=PATH, metavar="FILE", help="Such as the assistant's policy.")
+@click.option("--by", default="draft", metavar="NAME", help="The name on the validation record.")
+@json_option
+@store_option
+def draft(
+    criterion: str,
+    model: ModelChoice,
+    out: Path,
+    context: Path | None,
+    by: str,
+    as_json: bool,
+    project: Project,
+) -> None:
+    """Have a model write a judge's rubric from labels and notes.
+
+    The model reads a third of them, and the rubric is measured on the rest. CRITERION is a judge's
+    name, or a new name, which takes the good-or-bad labels.
+    """
+    from oloproof.labelling import drafting
+
+    by = samples.person(by)
+    background = read_context("--context", context.absolute()) if context else ""
+    material = drafting.gather(project, criterion, out, background)
+    console.add_patterns(material.masker.patterns)
+    if material.borrowed:
+        console.warn(f'"{criterion}" has no labels of its own, so it takes the good-or-bad ones')
+    with asking(model, project) as client:
+        drafted = drafting.draft(material, client, model.concurrency, by)
+    drafted = drafting.save(project, material, drafted, out)
+    if as_json:
+        say_json(material.masker.data(attrs.asdict(drafted)))
+    else:
+        console.say_lines(draft_lines(drafted, model.name, context))

@@ -30,8 +30,8 @@ from oloproof.gate.policy import Policy
 from oloproof.labelling import kept as keeping
 from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.kept import Kept
-from oloproof.labelling.transcripts import masked
-from oloproof.labelling.validating import NoLabels, known_evaluators, labels_to_keep, masker_of
+from oloproof.labelling.samples import masked
+from oloproof.labelling.validating import NoLabels, known_evaluators, labels_to_keep
 from oloproof.model.answers import GOOD_OR_BAD, answer_of, choices, share
 from oloproof.model.case import Judgment, Subject
 from oloproof.model.errors import OloproofError, SetupError, Unavailable
@@ -130,7 +130,7 @@ def gather(project: Project, criterion: str, out: Path, context: str) -> Materia
         entries, _ = keeping.gather(project, [(shape, list(map(_as_pass_or_fail, good_or_bad)))])
     else:
         borrowed = False
-    masker = masker_of(given)
+    masker = given.masker()
     notes: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
     answered = {(kept.item, *answer) for kept in entries for answer in kept.answers}
     used = [x for x in good_or_bad if (x.item, x.by, _as_pass_or_fail(x).people) in answered]

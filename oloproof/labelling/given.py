@@ -6,9 +6,8 @@ from collections.abc import Container, Iterable
 
 import attrs
 
-from oloproof.calibration.labels import Transcript, labels_by_item, on_same_scale, uncounted
+from oloproof.calibration.labels import labels_by_item, on_same_scale, uncounted
 from oloproof.calibration.records import has_foreign_answer
-from oloproof.labelling.transcripts import masked, read_transcript
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Audit, Label, Validation
@@ -46,20 +45,9 @@ class GivenLabels:
                 patterns += store.patterns()
         return patterns
 
-    def transcripts(self, labels: Iterable[StoredLabel]) -> dict[str, Transcript]:
-        """What these labels were given on, by item, masked as `redact:` asked then and asks now.
-
-        Labels from release 0.1.0 have none here.
-        """
-        wanted = {(label.item, label.judge.scope) for label in labels}
-        if not wanted:
-            return {}
-        patterns = read_config(self.project.root).redact
-        with LabelStore(self.project.store) as store, store.explaining():
-            return {
-                item: masked(read_transcript(data), Masker([*data["redact"], *patterns]))
-                for (item, _), data in store.transcripts(wanted).items()
-            }
+    def masker(self) -> Masker:
+        """A label may come from any run, so it is masked as the project or any run asks."""
+        return Masker([*read_config(self.project.root).redact, *self.patterns()])
 
     def record(self, judge: EvaluatorSpec) -> Validation | None:
         """The committed record of this version of a judge."""

@@ -17,8 +17,7 @@ import attrs
 from oloproof.calibration.labels import Transcript, judged_in
 from oloproof.calibration.records import make_record
 from oloproof.files.text import read_text
-from oloproof.labelling.samples import evaluators_of
-from oloproof.labelling.transcripts import masked, read_transcript, write_transcript
+from oloproof.labelling.samples import evaluators_of, masked, read_transcript, write_transcript
 from oloproof.model.answers import answer_of, can_give, choices, share
 from oloproof.model.case import Case, Judgment, Recording
 from oloproof.model.errors import DatasetError, StoreError, SystemContractError, describe
@@ -240,19 +239,12 @@ def measured_in_a_run(project: Project, spec: EvaluatorSpec) -> Validation | Non
     return None
 
 
-def keep(project: Project, versions: Sequence[tuple[EvaluatorSpec, list[Label]]]) -> Keeping:
-    """Add the labels of every version of one judge, the newest first, to its kept file."""
-    entries, kept = gather(project, versions)
-    if entries:
-        write_kept(Path(kept.path), entries)
-    return kept
-
-
 def gather(
     project: Project, versions: Sequence[tuple[EvaluatorSpec, list[Label]]]
 ) -> tuple[list[Kept], Keeping]:
     """What the kept file would hold with these labels added. This writes nothing.
 
+    `versions` are those of one judge, the newest first, each with its labels.
     A person's labels under the newest version that has any replace theirs on the same transcript.
     """
     newest = versions[0][0]

@@ -1,26 +1,30 @@
-"""Hand out a blind random sample of conversations, and take people's labels on it."""
+"""Hand out a blind random sample of conversations, and take people's labels on it.
+
+A transcript leaves its run here, so this module also masks it, shows it and writes it down.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 
 from oloproof.calibration.audits import choose
 from oloproof.calibration.labels import Judged, Transcript
 from oloproof.labelling.given import GivenLabels
-from oloproof.labelling.transcripts import as_text, masked, sides_of, write_transcript
-from oloproof.labelling.transcripts import read_transcript as read_transcript
 from oloproof.model.answers import choices, read_answer
-from oloproof.model.case import Case, Trial
-from oloproof.model.codec import digest
+from oloproof.model.case import Case, Recording, Trial
+from oloproof.model.codec import digest, from_data, to_data
+from oloproof.model.conversation import CONVERSATION, read_conversation, write_conversation
 from oloproof.model.errors import DatasetError, SetupError
 from oloproof.model.run import Run, RunInfo, Suite
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Audit
 from oloproof.model.words import count, some, suggest
 from oloproof.privacy import Masker, mask_keys
+from oloproof.reports.transcript import evidence
 from oloproof.reports.wording import judge_id, printable, trial_name
 from oloproof.store.config import read_config
 from oloproof.store.labels import Answer, LabelStore, Question
@@ -82,7 +86,7 @@ def sample_to_label(
     """A random sample of what a judge judged in a run. A larger sample extends a smaller one."""
     project = Project.find(store)
     found = project.resolve(os.fspath(run))
-    return list(draw(project, found, judge_in(found, criterion), sample, seed).to_label().values())
+    return draw(project, found, judge_in(found, criterion), sample, seed).to_label()
 
 
 def add_labels(
@@ -211,24 +215,24 @@ class Sample:
         """A transcript as people may see it."""
         return masked(self.drawn[label_id].transcript, self.masker)
 
-    def to_label(self) -> dict[str, ToLabel]:
-        """Record the whole sample, and give each of its transcripts as text, by its digest."""
+    def to_label(self) -> list[ToLabel]:
+        """Record the whole sample, and give each of its transcripts as text."""
         self.record(self.drawn)
         rubric = self.masker.text(self.judge.rubric)
         context = self.masker.text(self.judge.context)
-        entries = {}
-        for label_id, verdict in self.drawn.items():
-            transcript = self.shown(label_id)
-            entries[verdict.item] = ToLabel(
+        shown = {label_id: self.shown(label_id) for label_id in self.drawn}
+        return [
+            ToLabel(
                 label_id=label_id,
                 case=transcript.case,
                 turn=transcript.turn,
-                transcript=as_text(transcript, verdict.item),
+                transcript=_as_text(transcript, self.drawn[label_id].item),
                 rubric=rubric,
                 context=context,
                 choices=choices(self.judge),
             )
-        return entries
+            for label_id, transcript in shown.items()
+        ]
 
 
 def draw(project: Project, found: StoredRun, judge: EvaluatorSpec, size: int, seed: int) -> Sample:
@@ -333,3 +337,74 @@ def _with_note(answer: Answer, row: Typed) -> Answer:
 def _as_stored(answer: str, judge: EvaluatorSpec, item: str) -> str:
     """A and B become the sides that were shown under those letters."""
     return sides_of(item).get(answer, answer) if judge.scope == "pair" else answer
+
+
+def masked(transcript: Transcript, masker: Masker) -> Transcript:
+    """A copy that may leave the store. It is marked if what people labelled has changed."""
+    case = transcript.case
+    copy = attrs.evolve(
+        transcript,
+        case=masker.record(attrs.evolve(case, recording=None)),
+        recording=masker.record(transcript.recording),
+        baseline=masker.record(transcript.baseline),
+    )
+    if (copy.case.input, copy.case.expected) == (case.input, case.expected):
+        return copy
+    return attrs.evolve(copy, recording=attrs.evolve(copy.recording, masked=True))
+
+
+def _as_text(transcript: Transcript, item: str) -> str:
+    """A transcript as a person reads it, with no verdict and no system's name."""
+    if transcript.baseline is None:
+        return evidence(transcript.case, transcript.recording)
+    recordings = {"candidate": transcript.recording, "baseline": transcript.baseline}
+    return "\n\n".join(
+        f"Conversation {letter}\n{evidence(transcript.case, recordings[side])}"
+        for letter, side in sides_of(item).items()
+    )
+
+
+def sides_of(item: str) -> dict[str, str]:
+    """Which of a pair is shown as A and which as B: a coin toss that is the same every time."""
+    if int(digest(["side", item]), 16) % 2:
+        return {"A": "candidate", "B": "baseline"}
+    return {"A": "baseline", "B": "candidate"}
+
+
+def write_transcript(transcript: Transcript) -> dict[str, Any]:
+    data: dict[str, Any] = {} if transcript.turn is None else {"turn": transcript.turn}
+    data["case"] = to_data(attrs.evolve(transcript.case, recording=None))
+    data["recording"] = _write_recording(transcript.recording)
+    if transcript.baseline is not None:
+        data["baseline"] = _write_recording(transcript.baseline)
+    return data
+
+
+def read_transcript(data: dict[str, Any]) -> Transcript:
+    """Raises ValueError, KeyError, TypeError or SystemContractError on other data."""
+    recording = _read_recording(data["recording"])
+    turn = data.get("turn")
+    turns = len(recording.conversation.turns) if recording.conversation else 0
+    if turn is not None and not (type(turn) is int and 1 <= turn <= turns):
+        raise ValueError(f"its conversation has no turn {turn!r:.20}")
+    return Transcript(
+        case=from_data(data["case"], Case),
+        recording=recording,
+        turn=turn,
+        baseline=_read_recording(data["baseline"]) if "baseline" in data else None,
+    )
+
+
+def _write_recording(recording: Recording) -> dict[str, Any]:
+    # The system's version would tell a reader of a pair which side is which.
+    plain = attrs.evolve(recording, conversation=None, version=None, seconds=None, traceback=None)
+    data: dict[str, Any] = to_data(plain)
+    if recording.conversation is not None:
+        data[CONVERSATION] = write_conversation(recording.conversation)
+    return data
+
+
+def _read_recording(data: dict[str, Any]) -> Recording:
+    payload = data.get(CONVERSATION)
+    conversation = None if payload is None else read_conversation(payload, None)
+    return attrs.evolve(from_data(data, Recording), conversation=conversation)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 import socket
 import threading
@@ -13,10 +14,11 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 
 from oloproof.labelling.samples import Typed
 from oloproof.labelling.sitting import Sitting
-from oloproof.model.codec import compact_json
+from oloproof.model.codec import compact_json, digest
 from oloproof.model.errors import DatasetError, OloproofError, SetupError
 
 _LOOPBACK = "127.0.0.1"
+_PORTS = range(20_000, 30_000)
 _LARGEST_REQUEST = 1_000_000  # bytes
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -31,19 +33,30 @@ class _Unlogged(WSGIRequestHandler):
         """Each request has the token in it, and is of no interest to the person labelling."""
 
 
-class ReviewServer:
-    """Listens from the moment it is made. Port 0 is any that is free."""
+def _listen(sitting: Sitting, port: int | None) -> socket.socket:
+    """Unless a port is named, a person gets the same one each time in a project, if it is free.
 
-    def __init__(self, sitting: Sitting, port: int = 0) -> None:
+    A browser keeps unsaved labels by port, so only then can it save them after a restart.
+    """
+    if port is None:
+        number = int(digest([str(sitting.project.store), sitting.by]), 16)
+        with contextlib.suppress(OSError):
+            return socket.create_server((_LOOPBACK, _PORTS[number % len(_PORTS)]))
+    try:
+        return socket.create_server((_LOOPBACK, port or 0))
+    except OSError as error:
+        raise SetupError(f"--port {port}: {error.strerror}; name another, or none") from None
+
+
+class ReviewServer:
+    """Listens from the moment it is made."""
+
+    def __init__(self, sitting: Sitting, port: int | None = None) -> None:
         self._sitting = sitting
         self._token = secrets.token_urlsafe(24)
         self._one_at_a_time = threading.Lock()
-        try:
-            # Werkzeug would exit the process if it could not bind a socket of its own.
-            listener = socket.create_server((_LOOPBACK, port))
-        except OSError as error:
-            raise SetupError(f"--port {port}: {error.strerror}; name another, or none") from None
-        with listener:
+        # Werkzeug would exit the process if it could not bind a socket of its own.
+        with _listen(sitting, port) as listener:
             port = listener.getsockname()[1]
             self._server = make_server(
                 _LOOPBACK,

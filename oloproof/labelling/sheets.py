@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import csv
+import io
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -18,7 +20,7 @@ from oloproof.model.answers import GOOD_OR_BAD
 from oloproof.model.errors import DatasetError
 from oloproof.model.words import suggest
 from oloproof.privacy import Masker
-from oloproof.reports.tables import sheet
+from oloproof.reports.wording import printable
 from oloproof.store.project import Project, StoredRun
 
 _LARGEST_SHEET = 200_000_000  # bytes
@@ -27,6 +29,11 @@ _BY_CASE = OtherHeaders(
     accepts=lambda names: {"case_id", "label"} <= {*names} and "choices" not in names,
     names=frozenset({"label_id", "case_id", "label"}),
 )
+_CELL = 30_000
+"""Excel holds 32,767 characters in a cell, and spills the rest over the following rows."""
+
+# A spreadsheet that expects another separator starts cells after semicolons, tabs and newlines.
+_FORMULA = re.compile(r'(\A\s*|[;\t\n]"*)(?=[=+\-@\uff1d\uff0b\uff0d\uff20])')
 _FORMULA_GUARD = re.compile(r"""(\A|[;\t\n]"*)'(?='*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
 """The apostrophe that the page's download puts before text which could start a formula."""
 
@@ -40,6 +47,8 @@ class FilledSheet:
     """How many rows have no label."""
     unlabelled_notes: int
     """How many of those have a note, which is stored only with a label."""
+    by_case: bool
+    """Whether its rows name cases, for want of a `label_id`."""
 
 
 def write_sheet(items: Iterable[ToLabel]) -> bytes:
@@ -60,6 +69,30 @@ def write_sheet(items: Iterable[ToLabel]) -> bytes:
     return sheet(rows)
 
 
+def sheet(rows: Sequence[Mapping[str, str]]) -> bytes:
+    """A CSV file whose cells any spreadsheet opens as text.
+
+    A text too long for one cell goes on in columns named `NAME_2`, `NAME_3`.
+    """
+    cells = [
+        {
+            f"{name}_{start // _CELL + 1}" if start else name: _inert(text[start : start + _CELL])
+            for name, text in row.items()
+            for start in range(0, len(text) or 1, _CELL)
+        }
+        for row in rows
+    ]
+    file = io.StringIO()
+    writer = csv.DictWriter(file, list(dict.fromkeys(name for row in cells for name in row)))
+    writer.writeheader()
+    writer.writerows(cells)
+    return file.getvalue().encode("utf-8-sig")  # Without the mark, Excel guesses the encoding.
+
+
+def _inert(text: str) -> str:
+    return _FORMULA.sub(r"\1'", printable(text))
+
+
 def read_sheet(path: Path, project: Project, open_run: Callable[[], StoredRun]) -> FilledSheet:
     """A sheet without `label_id` says good or bad of cases in the run that `open_run` gives."""
     text = read_text(path, DatasetError, _LARGEST_SHEET)
@@ -67,11 +100,14 @@ def read_sheet(path: Path, project: Project, open_run: Callable[[], StoredRun]) 
     rows = {f"{path}:{line}": row for line, row in table if row["label"]}
     if not rows:
         raise DatasetError(f"{path}: its label column is empty; fill it in and save the file")
-    if "label_id" not in table[0][1]:
+    by_case = "label_id" not in table[0][1]
+    if by_case:
         _add_label_ids(rows, project, open_run())
     labels = [_typed(where, row) for where, row in rows.items()]
     notes = sum(bool(_note(row)) for _, row in table if not row["label"])
-    return FilledSheet(labels, blank=len(table) - len(rows), unlabelled_notes=notes)
+    return FilledSheet(
+        labels, blank=len(table) - len(rows), unlabelled_notes=notes, by_case=by_case
+    )
 
 
 def _note(row: _Row) -> str:

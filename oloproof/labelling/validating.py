@@ -24,8 +24,6 @@ from oloproof.model.errors import OloproofError
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Agreement, Label, Trust, Validation
 from oloproof.model.words import count
-from oloproof.privacy import Masker
-from oloproof.store.config import read_config
 from oloproof.store.labels import write_validation
 from oloproof.store.project import Project
 
@@ -54,9 +52,11 @@ def validate_judge(
     known = known_evaluators(given)
     spec = choose_judge(known, judge, str(project.store))[0]
     versions = [other for other in known if other.is_judge and other.criterion == spec.criterion]
-    kept = (
-        keeping.keep(project, [(x, labels_to_keep(given, x)) for x in versions]) if keep else None
-    )
+    kept = None
+    if keep:
+        whole, kept = keeping.gather(project, [(x, labels_to_keep(given, x)) for x in versions])
+        if whole:
+            keeping.write_kept(kept_path(project.root, spec.criterion), whole)
     entries = {x.item: x for x in read_kept(project.root, spec) if x.fits(spec)}
     labels, reading = _counted_and_reading(given, spec, entries)
     if not (labels or reading or (kept and kept.n_transcripts)):
@@ -64,7 +64,7 @@ def validate_judge(
     record = given.with_audits(spec, make_record(spec, labels, reading, by=by))
     withheld = {item for item, entry in entries.items() if not entry.for_reading}
     found = measure_agreement(spec, record, levels, withheld)
-    masker = masker_of(given)
+    masker = given.masker()
     return attrs.evolve(
         found,
         judge=attrs.evolve(spec, rubric=masker.text(spec.rubric)),
@@ -119,11 +119,6 @@ def _place(project: Project, spec: EvaluatorSpec, label: Label, entries: Mapping
     path = kept_path(project.root, spec.criterion).relative_to(project.root)
     turn = "" if kept.transcript.turn is None else f" turn {kept.transcript.turn}"
     return f"{path.as_posix()}:{kept.line} {kept.transcript.case.id}{turn}"
-
-
-def masker_of(given: GivenLabels) -> Masker:
-    """A label may come from any run, so it is masked as any of them asks."""
-    return Masker([*read_config(given.project.root).redact, *given.patterns()])
 
 
 def _no_labels(given: GivenLabels, spec: EvaluatorSpec, versions: list[EvaluatorSpec]) -> str:

@@ -88,6 +88,8 @@ def what_failed(cause: Cause) -> str:
     text = "crashed" if group.criterion is None else f"{group.kind} {group.criterion}"
     if group.kind is FailureKind.OUTSIDE:
         text = str(group.criterion)
+    elif group.kind is FailureKind.MISSING and group.criterion is None:
+        text = "not played"
     if turns:
         text += f" on {'turn' if len(turns) == 1 else 'turns'} {some(map(str, turns))}"
     return text

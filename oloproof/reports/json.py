@@ -13,8 +13,7 @@ from oloproof.model.run import Arm, Shrunk
 from oloproof.privacy import redacted
 from oloproof.reports.causes import shrunk_scripts
 from oloproof.reports.coverage import coverage_data, mutations_data
-from oloproof.reports.scoreboard import compared_arms
-from oloproof.reports.wording import of_arm
+from oloproof.reports.wording import compared_arms, of_arm
 
 SCHEMA = "oloproof.result/v1"
 

@@ -17,7 +17,6 @@ from oloproof.model.words import count, some
 from oloproof.privacy import redacted
 from oloproof.privacy.keys import replaced
 from oloproof.reports import causes, coverage, wording
-from oloproof.reports.scoreboard import scoreboard
 from oloproof.reports.transcript import MARGIN, evidence
 
 _BUDGET = 60_000
@@ -166,7 +165,7 @@ def _account(result: Result) -> Iterator[str]:
 
 
 def _scoreboard(result: Result) -> Iterator[str]:
-    if board := scoreboard(result):
+    if board := wording.scoreboard(result):
         yield f"### Systems, with {wording.level(result)}s"
         yield _table(["", *map(_cell, board.systems)], ([*map(_cell, row)] for row in board.rows))
 

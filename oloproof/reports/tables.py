@@ -1,11 +1,8 @@
-"""Tables for other programs: a result as a pandas data frame, and rows as a spreadsheet."""
+"""A result as a pandas data frame."""
 
 from __future__ import annotations
 
-import csv
-import io
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from oloproof.model.case import Case, Judgment, Trial
@@ -13,7 +10,6 @@ from oloproof.model.errors import SetupError
 from oloproof.model.result import Result
 from oloproof.model.run import Arm
 from oloproof.privacy import redacted
-from oloproof.reports.wording import printable
 
 _COLUMNS = {
     "suite": "string",
@@ -31,12 +27,6 @@ _COLUMNS = {
     "error": "string",
 }
 """With these types a missing value is NA, and never False or 0."""
-
-_CELL = 30_000
-"""Excel holds 32,767 characters in a cell, and spills the rest over the following rows."""
-
-# A spreadsheet that expects another separator starts cells after semicolons, tabs and newlines.
-_FORMULA = re.compile(r'(\A\s*|[;\t\n]"*)(?=[=+\-@\uff1d\uff0b\uff0d\uff20])')
 
 
 def result_frame(result: Result) -> Any:
@@ -100,27 +90,3 @@ def _row(arm: Arm, case: Case, judgment: Judgment) -> dict[str, Any]:
 def _storable(value: Any) -> Any:
     """pandas may keep text as UTF-8, which has no lone surrogates."""
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-
-
-def sheet(rows: Sequence[Mapping[str, str]]) -> bytes:
-    """A CSV file whose cells any spreadsheet opens as text.
-
-    A text too long for one cell goes on in columns named `NAME_2`, `NAME_3`.
-    """
-    cells = [
-        {
-            f"{name}_{start // _CELL + 1}" if start else name: _inert(text[start : start + _CELL])
-            for name, text in row.items()
-            for start in range(0, len(text) or 1, _CELL)
-        }
-        for row in rows
-    ]
-    file = io.StringIO()
-    writer = csv.DictWriter(file, list(dict.fromkeys(name for row in cells for name in row)))
-    writer.writeheader()
-    writer.writerows(cells)
-    return file.getvalue().encode("utf-8-sig")  # Without the mark, Excel guesses the encoding.
-
-
-def _inert(text: str) -> str:
-    return _FORMULA.sub(r"\1'", printable(text))

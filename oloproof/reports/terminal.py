@@ -18,7 +18,6 @@ from oloproof.model.run import Arm
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
 from oloproof.reports import causes, coverage, wording
-from oloproof.reports.scoreboard import MISSING, scoreboard
 
 Line = tuple[str, str | None]
 """Text, and its style: `bold`, `green`, `red` or `yellow`."""
@@ -183,7 +182,7 @@ def _arm(result: Result, arm: Arm) -> _Section:
 
 def _scoreboard(result: Result) -> _Section:
     """A line for each system, or a column where its many metrics would not fit on a line."""
-    if (board := scoreboard(result, with_intervals=False)) is None:
+    if (board := wording.scoreboard(result, with_intervals=False)) is None:
         return _Section(None, [])
     rows = [["", *board.systems], *board.rows]
     texts = _aligned(list(zip(*rows, strict=True)))
@@ -191,8 +190,8 @@ def _scoreboard(result: Result) -> _Section:
         texts = _aligned(rows)
     # Two systems are a candidate and its baseline, whose differences say more.
     need = _Need.FIRST if len(board.systems) > 2 else _Need.LATER
-    has_missing = any(cell.endswith(MISSING) for row in board.rows for cell in row[1:])
-    title = f"systems ({MISSING} some values are missing)" if has_missing else "systems"
+    has_missing = any(cell.endswith(wording.MISSING) for row in board.rows for cell in row[1:])
+    title = f"systems ({wording.MISSING} some values are missing)" if has_missing else "systems"
     return _Section(title, [_plain(need, *texts)])
 
 

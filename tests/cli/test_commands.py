@@ -301,3 +301,8 @@ def test_a_conversation_that_an_evaluator_never_saw_is_not_shown_as_passing(shop
     assert cli("failures latest").out == "1 conversation not fully evaluated\n"
     cli("report latest --output r.html")
     assert '"id":"c0","tags":["missing"]' in Path("r.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("command", ["gate", "report", "runs"])
+def test_the_short_option_for_help_works(cli, command):
+    assert cli(f"{command} -h").out.startswith(f"Usage: oloproof {command}")

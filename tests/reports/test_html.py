@@ -9,17 +9,10 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
 from oloproof.diagnosis.tracking import history_of
-from oloproof.model.case import Case, Recording
-from oloproof.model.conversation import Conversation, ToolCall, Turn, user_side
 from oloproof.model.run import Revision, Shrunk
 from oloproof.model.validation import Adjusted
 from oloproof.reports.files import write_report
 from oloproof.reports.html import history_html
-from oloproof.reports.html.conversation import (
-    conversation_data,
-    conversation_script,
-    conversation_style,
-)
 
 pytestmark = pytest.mark.skipif(not browser.is_installed(), reason="needs chromium and its driver")
 
@@ -223,25 +216,6 @@ def test_a_match_in_a_tool_call_is_marked_and_one_step_away(show, airline):
     show(airline, "#q=9007199254740993&case=fine")
     click(driver, ".to-match")
     assert driver.switch_to.active_element.text == "9007199254740993"
-
-
-def test_a_conversation_can_be_drawn_without_the_report(driver, tmp_path):
-    parts = ToolCall("refund", status="denied", waited=True), ToolCall("pay", status="pending")
-    turns = Turn(index=1, asked="Pay.", parts=parts), Turn(index=2, **user_side({"approve": True}))
-    recording = Recording(conversation=Conversation(turns=turns, declared_turns=2))
-    data = json.dumps(conversation_data(Case(id="a", input={}), recording))
-    path = tmp_path / "page.html"
-    path.write_text(
-        f"<meta charset=utf-8><style>{conversation_style()}</style><body><script>"
-        f"{conversation_script()} document.body.append(drawConversation({data}))</script>",
-        encoding="utf-8",
-    )
-    browser.show(driver, path)
-    assert texts(driver, ".step .badge, .approval") == [
-        "denied",
-        "waits for approval",
-        "[approved]",
-    ]
 
 
 def test_a_link_that_this_report_cannot_follow_says_so(show, airline):

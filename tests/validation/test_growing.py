@@ -12,7 +12,7 @@ import oloproof
 from oloproof.evaluators import make_judge
 from oloproof.gate.policy import load_policy
 from oloproof.labelling.samples import judge_in
-from oloproof.labelling.settling import progress
+from oloproof.labelling.sitting import progress
 from oloproof.store.project import Project
 
 GOOD = [(True, True)]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from judged import AGREEING, judge, row, run, truth
 
 import oloproof
+from oloproof.labelling.sheets import sheet
 from oloproof.model.answers import read_answer
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.reports.tables import sheet
 
 EXPORT = "labels export latest --criterion good --sample 24 --out l.csv"
 IMPORT = "labels import l.csv --by model"

@@ -279,7 +279,8 @@ def test_a_port_that_is_taken_is_refused(serve, cli):
 def test_the_terminal_takes_a_note_after_a_colon(cli, listed):
     write_log(2)
     assert "labelled 1 of 2" in cli("review log.jsonl --by model", "bad: it said: no\nq\n").out
-    assert "labelled 2 of 2" in cli("review log.jsonl --by model", "good\n").out
+    done = cli("review log.jsonl --by model", "good\n")
+    assert re.search("add --web.*labelled 2 of 2.*oloproof failures log.jsonl", done.out, re.DOTALL)
     assert listed("label", "note") == [("bad", "it said: no"), ("good", "")]
 
 
@@ -302,7 +303,9 @@ def test_an_import_by_case_id_is_good_or_bad(cli, listed, serve, source):
     if not source:
         assert "add --run" in cli("labels import l.csv --by model").err
         oloproof.evaluate(system=None, dataset=rows, evaluators=[ConversationCompleted()])
-    assert "2 new labels" in cli(f"labels import l.csv --by model {source}").out
+    done = cli(f"labels import l.csv --by model {source}")
+    assert "2 new labels" in done.out
+    assert f"oloproof failures {'log.jsonl' if source else 'latest'} --model" in done.out
     assert "0 new labels, 2 already" in cli(f"labels import l.csv --by model {source}").out
     assert listed("case_id", "label", "note") == [("c1", "good", ""), ("c2", "bad", "slow\nrude")]
     assert len(Client(serve()).send("/progress").json()["labels"]) == 2
@@ -326,12 +329,10 @@ def test_an_import_by_case_id_that_is_in_doubt_stores_nothing(cli, listed, text,
     assert (done.code, message in done.err, listed("label")) == (2, True, []), done.err
 
 
-@pytest.mark.parametrize(
-    "old", ["store/formats/labels-v1.sqlite", "released/0.2.0/store/labels.sqlite"]
-)
-def test_an_older_label_store_migrates_whole_and_takes_notes(cli, listed, old):
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_an_older_label_store_migrates_whole_and_takes_notes(cli, listed, release):
     Path(".oloproof").mkdir()
-    shutil.copyfile(TESTS / old, ".oloproof/labels.sqlite")
+    shutil.copyfile(TESTS / f"released/{release}/store/labels.sqlite", ".oloproof/labels.sqlite")
     connection = sqlite3.connect(".oloproof/labels.sqlite")
     before = connection.execute(
         "SELECT id, place, labeller, answer FROM labels JOIN questions ON id = question "

@@ -3,6 +3,7 @@
 import csv
 import json
 import sqlite3
+import types
 from pathlib import Path
 
 import browser
@@ -11,6 +12,9 @@ from judged import judge, run
 from reviewing import chat, listed, serve, write_log  # noqa: F401
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.wait import WebDriverWait
+
+import oloproof
+from oloproof.evaluators import ConversationCompleted
 
 # ruff: noqa: F811
 
@@ -122,12 +126,14 @@ def test_a_whole_sitting_by_keyboard(page, serve, listed):
     assert page.text("#count") == "3 of 6 labelled"
 
 
-def test_a_key_that_is_held_or_part_of_a_shortcut_labels_nothing(page, serve):
+def test_a_held_key_a_shortcut_and_a_second_click_label_nothing(page, serve):
     write_log()
     page.open(serve())
     for how in {"repeat": True}, {"ctrlKey": True}:
         event = "new KeyboardEvent('keydown', {key: 'g', bubbles: true, ...arguments[0]})"
         page.run(f"document.body.dispatchEvent({event})", how)
+    second_click = "new MouseEvent('click', {detail: 2})"
+    page.run(f"document.querySelector('#choices button').dispatchEvent({second_click})")
     assert page.text("#count") == "0 of 5 labelled"
 
 
@@ -194,8 +200,7 @@ def test_what_a_stopped_server_missed_can_be_downloaded_or_saved_later(page, ser
     page.press("b")
     page.says("#failure", "1 label not saved")
     assert "1 new label" in cli(f"labels import {page.download('#rescue')} --by other").out
-    port = server.address.split(":")[2].partition("/")[0]
-    page.open(serve(f"log.jsonl --port {port}"), 2)
+    page.open(serve(), 2)
     page.says("#status", "Saved")
     assert listed("by", "label") == [("other", "bad"), ("model", "bad")]
 
@@ -247,6 +252,25 @@ def test_a_score_has_a_key_for_each_step_and_a_box_for_the_rest(page, serve, lis
     assert listed("label") == [("4",), ("2.5",)]
 
 
+def test_approvals_are_shown(page, serve):
+    calls = [
+        {"name": "refund", "status": "denied", "waited": True},
+        {"name": "pay", "status": "pending"},
+    ]
+    replies = iter([{"answer": None, "tool_calls": calls}, "Paid."])
+    adapter = types.SimpleNamespace(
+        ask=lambda _: next(replies), answer_approval=lambda *_: next(replies)
+    )
+    oloproof.evaluate(
+        system=lambda: adapter,
+        dataset=[{"turns": ["Pay.", {"approve": True}]}],
+        evaluators=[ConversationCompleted()],
+    )
+    page.open(serve("latest"))
+    marks = page.driver.find_elements("css selector", ".step .badge, .approval")
+    assert [mark.text for mark in marks] == ["denied", "approved", "[approved]"]
+
+
 def test_data_is_shown_as_fields_and_never_as_json(page, serve):
     function = {"name": "find", "arguments": '{"order_id": 12345678901234567890}'}
     result = {"paid": True, "items": [{"name": "lamp"}], "raw": '{"a": []}'}
@@ -279,6 +303,7 @@ def test_long_conversations_fit_and_can_be_read(page, serve, shared_data, width,
     contrast, background = page.run(CONTRAST)
     assert (contrast >= 4.5, background < 0.5) == (True, scheme == "dark")
     page.run("scrollTo(0, 1500)")
+    page.press("n", "writing keeps the place")
     assert page.run("return scrollY") == 1500
     page.click("#choices .fail")
     page.at(2)

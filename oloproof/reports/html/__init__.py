@@ -1,10 +1,11 @@
-"""Results as HTML that needs no network: the report, a notebook's table and the history page."""
+"""HTML that needs no network: the report, a notebook's table, history, and review."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
 import json
+from importlib import resources
 
 import jinja2
 
@@ -16,18 +17,15 @@ from oloproof.reports import causes, coverage, trends, wording
 from oloproof.reports.agreement import figures
 from oloproof.reports.html import axis, glossary
 from oloproof.reports.html.cases import Links, case_list
-from oloproof.reports.html.conversation import asset, conversation_script, conversation_style
-from oloproof.reports.scoreboard import scoreboard
 
 
 def result_html(result: Result) -> str:
     result = redacted(result, with_rows=True)
     links = Links(result)
     cases = case_list(result, links)
-    return scripted_page(
-        "report.html",
-        asset("scripts/search.js") + asset("scripts/report.js"),
-        asset("styles/report.css"),
+    return _scripted_page(
+        "report",
+        ["search", "report"],
         cases,
         result=result,
         rules=_rules(result),
@@ -37,12 +35,16 @@ def result_html(result: Result) -> str:
     )
 
 
-def scripted_page(template: str, script: str, style: str, data: object, **names: object) -> str:
-    """A page whose script draws conversations from `data`, which can never be read as markup."""
-    script = conversation_script() + script
+def review_html(data: object) -> str:
+    return _scripted_page("review", ["review"], data)
+
+
+def _scripted_page(name: str, scripts: list[str], data: object, **names: object) -> str:
+    """A page whose scripts draw conversations from `data`, which can never be read as markup."""
+    script = "".join(_asset(f"scripts/{one}.js") for one in ("conversation", *scripts))
     return _fill(
-        template,
-        style=conversation_style() + style,
+        f"{name}.html",
+        style=_style("conversation", name),
         script=script,
         # The page's policy lets this one script run, and nothing load.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -58,13 +60,21 @@ def notebook_html(result: Result) -> str:
 
 
 def history_html(history: History) -> str:
-    style = "".join(asset(f"styles/{name}.css") for name in ("base", "report", "history"))
-    return _fill("history.html", history=history, words=trends, style=style)
+    return _fill("history.html", history=history, words=trends, style=_style("report", "history"))
+
+
+def _asset(name: str) -> str:
+    """A script, a style sheet or a template that comes with this package."""
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _style(*names: str) -> str:
+    return "".join(_asset(f"styles/{name}.css") for name in ("base", *names))
 
 
 def _fill(template: str, **names: object) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(lambda name: asset(f"templates/{name}")),
+        loader=jinja2.FunctionLoader(lambda name: _asset(f"templates/{name}")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -72,7 +82,6 @@ def _fill(template: str, **names: object) -> str:
     )
     environment.globals.update(
         w=wording,
-        scoreboard=scoreboard,
         axis=axis,
         glossary=glossary,
         figures=figures,

@@ -1,13 +1,8 @@
-"""One conversation for a web page: its data, and the script and the style that draw it.
-
-This piece knows nothing of the report around it. A page includes `conversation_script()` and
-`conversation_style()`, and gives the script's `drawConversation` what `conversation_data` made.
-"""
+"""One conversation as the data that scripts/conversation.js draws, in the report and for review."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from importlib import resources
 from typing import Any
 
 from oloproof.model.case import Case, Judgment, Recording
@@ -17,20 +12,6 @@ from oloproof.reports import wording
 Data = dict[str, Any]
 
 _LONG_TEXT = 200
-
-
-def asset(name: str) -> str:
-    """A script, a style sheet or a template that comes with this package."""
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-def conversation_script() -> str:
-    return asset("scripts/conversation.js")
-
-
-def conversation_style() -> str:
-    """With the colours and the type that it rests on, in light and dark."""
-    return asset("styles/base.css") + asset("styles/conversation.css")
 
 
 def filled(**fields: Any) -> Data:

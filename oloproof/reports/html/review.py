@@ -1,4 +1,4 @@
-"""The page on which people label conversations, and the data that its script draws."""
+"""The data that scripts/review.js draws on the page where people label conversations."""
 
 from __future__ import annotations
 
@@ -9,16 +9,10 @@ import attrs
 from oloproof.model.case import Case, Recording, Subject
 from oloproof.model.conversation import as_text
 from oloproof.model.spec import PAIR, EvaluatorSpec
-from oloproof.reports.html import scripted_page
-from oloproof.reports.html.conversation import Data, asset, conversation_data, filled
+from oloproof.reports.html.conversation import Data, conversation_data, filled
 
 _MOST_STEPS = 10
 """Of a scale on which each whole number gets a key."""
-
-
-def review_html(data: Data) -> str:
-    script = asset("scripts/review.js")
-    return scripted_page("review.html", script, asset("styles/review.css"), data)
 
 
 def task_data(judge: EvaluatorSpec, *, rubric: str, context: str) -> Data:

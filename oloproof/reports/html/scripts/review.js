@@ -66,7 +66,7 @@ async function ask(path, { query = {}, body } = {}) {
   address.search = new URLSearchParams({ ...query, token: new URLSearchParams(location.search).get("token") });
   const post = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   const reply = await fetch(address, { ...post, signal: AbortSignal.timeout(PATIENCE) }).catch(() => {
-    throw new Error("The server does not answer. If it has stopped, run the same oloproof review command again.");
+    throw new Error("The server does not answer. If it has stopped, run the same command again and open the new address.");
   });
   if (!reply.ok) throw new Error(await reply.text());
   return reply.json();
@@ -500,7 +500,8 @@ function onStorage({ key, newValue }) {
 
 function choiceButton({ label, text, tone, key }) {
   const hint = key && make("kbd", "", key);
-  const element = button(tone, () => give(label), text, key && key !== text && [" ", hint]);
+  // The second click of a double click would label a conversation that nobody has read.
+  const element = button(tone, ({ detail }) => detail < 2 && give(label), text, key && key !== text && [" ", hint]);
   if (key) {
     hint.setAttribute("aria-hidden", true);
     element.setAttribute("aria-keyshortcuts", key);
