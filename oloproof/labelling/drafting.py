@@ -121,7 +121,7 @@ def gather(project: Project, criterion: str, out: Path, context: str) -> Materia
     shape = versions[0] if versions else attrs.evolve(plain, rubric="")
     labels = [(spec, labels_to_keep(given, spec)) for spec in versions]
     entries, _ = keeping.gather(project, labels or [(shape, [])])
-    own = [x for x in given.listed if x.judge.criterion == criterion]
+    own = [x for x in given.listed if any(spec.matches(x.judge.fingerprint) for spec in versions)]
     # Labels that an earlier draft took are in the kept file, and are still not the criterion's own.
     good_or_bad = [x for x in given.listed if x.judge == GOOD_OR_BAD]
     taken = {x.item for x in good_or_bad}

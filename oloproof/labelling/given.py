@@ -50,8 +50,9 @@ class GivenLabels:
         return Masker([*read_config(self.project.root).redact, *self.patterns()])
 
     def record(self, judge: EvaluatorSpec) -> Validation | None:
-        """The committed record of this version of a judge."""
-        records = {record.fingerprint: record for record in self.records}
+        """The committed record of this version of a judge, or else the one under an older name."""
+        own_last = sorted(self.records, key=lambda record: record.criterion == judge.criterion)
+        records = {record.fingerprint: record for record in own_last}
         return next((records[known] for known in judge.fingerprints if known in records), None)
 
     def in_store(self, judge: EvaluatorSpec) -> list[Label]:
@@ -74,7 +75,15 @@ class GivenLabels:
         return list(dict.fromkeys([*committed, *here]))
 
     def _versions(self, judge: EvaluatorSpec) -> list[EvaluatorSpec]:
-        return [other for other in self.judges if other.criterion == judge.criterion]
+        """The store's versions of a judge, under its present name.
+
+        A fingerprint leaves the name out, and the store has only the first that it saw.
+        """
+        return [
+            attrs.evolve(other, criterion=judge.criterion)
+            for other in self.judges
+            if other.criterion == judge.criterion or judge.matches(other.fingerprint)
+        ]
 
     def audits(self, judge: EvaluatorSpec) -> list[Audit]:
         """Every sample that was drawn under a judge's criterion, however far it was labelled."""
@@ -103,16 +112,16 @@ class GivenLabels:
                 found[audit.arm, audit.seed] = audit
         return attrs.evolve(record, audits=tuple(found.values()))
 
-    def for_the_gate(self, criteria: Iterable[str]) -> list[Validation]:
-        """The committed records, and the store's labels on these criteria as records of their own.
+    def for_the_gate(self, judges: Iterable[EvaluatorSpec | str]) -> list[Validation]:
+        """The committed records, and the store's labels on these judges as records of their own.
 
         With those, a label speaks for its transcript as soon as it is given.
         """
-        wanted = set(criteria)
-        judges = (judge for judge in self.judges if judge.criterion in wanted)
-        fresh = (
-            self.with_audits(judge, uncounted(judge, self.in_store(judge))) for judge in judges
-        )
+        specs = [x for x in judges if not isinstance(x, str)] or [
+            x for x in self.judges if x.criterion in judges
+        ]
+        versions = {(x.criterion, x.fingerprint): x for spec in specs for x in self._versions(spec)}
+        fresh = (self.with_audits(x, uncounted(x, self.in_store(x))) for x in versions.values())
         return [*self.records, *fresh]
 
 

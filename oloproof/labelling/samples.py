@@ -110,7 +110,7 @@ def evaluators_of(suites: Iterable[Suite]) -> list[EvaluatorSpec]:
 
 def choose_judge(specs: Iterable[EvaluatorSpec], name: str, where: str) -> list[EvaluatorSpec]:
     """The versions of the judge that a criterion or the start of an id names, in their order."""
-    known = {spec.fingerprint: spec for spec in specs}.values()
+    known = {(spec.criterion, spec.fingerprint): spec for spec in specs}.values()
     named = [spec for spec in known if spec.criterion == name] or [
         spec for spec in known if len(name) >= 6 and spec.fingerprint.startswith(name)
     ]
@@ -125,7 +125,7 @@ def choose_judge(specs: Iterable[EvaluatorSpec], name: str, where: str) -> list[
 def judge_in(found: StoredRun, name: str) -> EvaluatorSpec:
     specs = evaluators_of(arm.suite for arm in found.arms)
     judge, *others = choose_judge(specs, name, found.run.id)
-    if others:
+    if any(other.fingerprint != judge.fingerprint for other in others):
         ids = some(map(judge_id, [judge, *others]))
         raise SetupError(f'several judges are named "{name}"; name one by its id: {ids}')
     return judge

@@ -223,7 +223,7 @@ def progress(
     if not can_audit(judge):
         message = "The next step is to validate the judge with these labels."
         return Progress(size=FIRST_SAMPLE, settled=True, message=message)
-    known = [*GivenLabels(project).for_the_gate([judge.criterion]), *found.run.validations]
+    known = [*GivenLabels(project).for_the_gate([judge]), *found.run.validations]
     audits = {
         (arm.suite.name, arm.system): find_audit(
             found.run.id, arm, judge, judge.deciding[0], known, n_needed=1

@@ -138,7 +138,7 @@ def known_evaluators(given: GivenLabels) -> list[EvaluatorSpec]:
     """Every version in the stored runs, newest first, then those known only from labels."""
     specs = evaluators_of(suite for _, suites in given.project.runs() for suite in suites)
     specs += given.judges
-    return list({spec.fingerprint: spec for spec in specs}.values())
+    return list({(spec.criterion, spec.fingerprint): spec for spec in specs}.values())
 
 
 def labels_to_keep(given: GivenLabels, spec: EvaluatorSpec) -> list[Label]:

@@ -28,6 +28,7 @@ SCREEN = 30
 _RerunCommand = Callable[[Trial], str]
 
 _CAUSES = 5
+_MANY = 10
 _WIDEST = 140
 _COLOURS = {State.PASS: "green", State.FAIL: "red", Action.ALLOW: "green", Action.BLOCK: "red"}
 
@@ -236,7 +237,10 @@ def _failures(
     if (total := len(causes.causes(result.failure_groups))) > len(shown):
         every = f"oloproof failures {result.run.id} --limit {total}"
         commands.append(f"  all {total:,} causes: {every}")
-    _, _, trial = causes.find_trial(result, main.first.example)
+    arm, _, trial = causes.find_trial(result, main.first.example)
+    # A judge's failures are all one cause here, since only a model can sort its reasons.
+    if main.first.criterion in arm.suite.judges and len(main.trials) >= _MANY and not with_cases:
+        commands.append(f"  by theme:  oloproof failures {result.run.id} --model MODEL")
     if trial.node_id:
         command = rerun(trial) if rerun else shlex.join(["pytest", trial.node_id])
         commands.append(f"  rerun one: {command}")

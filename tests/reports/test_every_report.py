@@ -10,6 +10,7 @@ import pytest
 
 import oloproof
 from oloproof.evaluators import Contains
+from oloproof.model.calls import Savings
 from oloproof.model.conversation import read_conversation
 from oloproof.model.errors import SetupError
 from oloproof.model.result import Preferences, Regressions, State
@@ -72,6 +73,12 @@ def test_the_text_reports_say_it_all(full, render):
         "That saved 70.",
     ):
         assert words in text
+
+
+def test_a_cost_says_when_it_counts_replies_that_were_reused(full):
+    reusing = attrs.evolve(full, reuse=Savings(reused_calls=3, live_calls=0, untouched=1))
+    assert "reused replies" not in result_markdown(full)
+    assert "counting the reused replies" in result_markdown(reusing)
 
 
 def test_the_json_holds_it_all(full):

@@ -4,6 +4,7 @@ import json
 import re
 from xml.etree import ElementTree
 
+import judged
 import pytest
 
 SYSTEMS = """
@@ -143,3 +144,8 @@ def test_an_answer_gives_no_command_to_a_ci_system(shop, cli, gate):
         assert "owned" in text
         assert not re.search(r"(?m)^\s*::|::error::|##(vso)?\[|\x1b", text)
     assert json.dumps(said) in json.dumps(cli(as_json).data)
+
+
+def test_a_judges_many_failures_lead_to_their_themes(cli):
+    judged.run([(False, False)] * 10)
+    assert re.search(r"oloproof failures run_\w+ --model MODEL", cli("inspect latest").out)
