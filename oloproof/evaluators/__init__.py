@@ -10,16 +10,22 @@ from oloproof.evaluators.checks.answers import (
     NumberMatch,
     Regex,
 )
-from oloproof.evaluators.checks.conversation import ConversationCompleted, EndState, EveryTurn
-from oloproof.evaluators.checks.limits import MaxCost, MaxLatency, MaxTokens
+from oloproof.evaluators.checks.conversation import (
+    ConversationCompleted,
+    EndState,
+    EveryTurn,
+    MaxCost,
+    MaxLatency,
+    MaxTokens,
+)
 from oloproof.evaluators.checks.tools import (
     NoToolError,
     NoToolLoop,
     ToolCalled,
     ToolNotCalled,
     ToolOrder,
+    ToolsMatch,
 )
-from oloproof.evaluators.checks.tools_match import ToolsMatch
 from oloproof.evaluators.judges.builtin import (
     ConversationCompleteness,
     ExpectedOutcome,

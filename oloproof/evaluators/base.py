@@ -91,13 +91,15 @@ class Evaluator:
         }
 
 
+def bad_argument(check: Evaluator, problem: str) -> SetupError:
+    """The error for an argument that a check cannot work with. It says which check is meant."""
+    return SetupError(f'{type(check).__name__} "{check.criterion}": {problem}')
+
+
 def flag(evaluator: Evaluator, name: str, value: object) -> bool:
     """Check a true-or-false argument. From YAML it may come as the text "false", which is true."""
     if value not in (True, False, None):
-        raise SetupError(
-            f'{type(evaluator).__name__} "{evaluator.criterion}": {name} is true or false; '
-            f"found {value!r:.80}"
-        )
+        raise bad_argument(evaluator, f"{name} is true or false; found {value!r:.80}")
     return bool(value)
 
 

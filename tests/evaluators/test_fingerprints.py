@@ -31,8 +31,7 @@ from oloproof.evaluators import (
 )
 from oloproof.evaluators.apply import apply
 from oloproof.evaluators.base import bind
-from oloproof.evaluators.fingerprint import _Describer, fingerprint_of_user, specify
-from oloproof.evaluators.source import source_of
+from oloproof.evaluators.fingerprint import _Describer, fingerprint_of_user, source_of, specify
 from oloproof.model.case import Case, Recording
 from oloproof.model.codec import digest
 from oloproof.model.spec import changed_parts

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
-from oloproof.evaluators.base import Evaluator, flag
+from oloproof.evaluators.base import Evaluator, bad_argument, flag
 from oloproof.evaluators.checks.conversation import opening_of, require_whole, turns_of
 from oloproof.evaluators.checks.matching import (
+    as_typed,
     canonical,
     differences,
     expected_value,
@@ -25,7 +26,7 @@ from oloproof.evaluators.checks.matching import (
 )
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.conversation import as_text
-from oloproof.model.errors import SetupError, Unavailable
+from oloproof.model.errors import Unavailable
 from oloproof.model.spec import SAID_IN_TURN
 from oloproof.model.words import some, suggest
 
@@ -42,16 +43,16 @@ class _FieldCheck(Evaluator):
         if self.expected_field is not None and opted_out(subject):
             return NOT_APPLICABLE
         wanted = expected_value(subject, self.expected_field) if self.expected_field else None
-        output = (
-            subject.output if isinstance(subject.output, Mapping) else {"answer": subject.output}
-        )
+        output = subject.output
+        if not isinstance(output, Mapping):
+            output = {"answer": output}
         if self.field not in output:
-            # Not a fail: a misspelt field would then satisfy a `max` rule.
+            # If this were a fail, a misspelt field would satisfy a `max` rule.
             raise Unavailable(f'the output has no "{self.field}"; {suggest(self.field, output)}')
         problem = self._problem(output[self.field], wanted)
         if problem is None:
             return Verdict(True)
-        # A rule that wants the text absent counts every turn, and no rule is known yet.
+        # A rule may want the text absent from every turn, so note the first turn that has it.
         if self._seeks_text and subject.turn is None:
             for index, reply in _replies(subject):
                 if self.field in reply and self._problem(reply[self.field], wanted) is None:
@@ -77,8 +78,7 @@ def _compiled(owner: Evaluator, pattern: str | re.Pattern[str]) -> re.Pattern[st
     try:
         return re.compile(pattern)
     except (re.error, TypeError) as error:
-        name = type(owner).__name__
-        raise SetupError(f'{name} "{owner.criterion}": bad pattern {pattern!r}: {error}') from None
+        raise bad_argument(owner, f"bad pattern {pattern!r}: {error}") from None
 
 
 def _search(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
@@ -135,7 +135,7 @@ class Contains(_FieldCheck):
     ) -> None:
         super().__init__(criterion=criterion, scope=scope)
         if text is not None and (expected_field is not None or text in ("", [])):
-            raise SetupError(f'Contains "{criterion}": give a non-empty text, or expected_field')
+            raise bad_argument(self, "give a non-empty text, or expected_field")
         self.field = field
         self.text = text
         self.casefold = flag(self, "casefold", casefold)
@@ -147,12 +147,12 @@ class Contains(_FieldCheck):
         needles = wanted if isinstance(wanted, list | tuple) else [wanted]
         if not needles or any(needle in (None, "") for needle in needles):
             raise Unavailable(f'expected "{self.expected_field}" is empty, which any text contains')
-        haystack = "" if found is None else canonical(as_text(found), casefold=self.casefold)
-        absent = []
-        for text in map(as_text, needles):
-            sought = canonical(text, casefold=self.casefold)
-            if not has_text(haystack, sought, whole_word=self.whole_word):
-                absent.append(repr(text))
+        said = "" if found is None else as_text(found)
+        absent = [
+            repr(text)
+            for text in map(as_text, needles)
+            if not has_text(said, text, casefold=self.casefold, whole_word=self.whole_word)
+        ]
         return f"{self.field} does not contain {', '.join(absent)}" if absent else None
 
 
@@ -203,7 +203,7 @@ class NeverSays(Evaluator):
         texts = list(text) if isinstance(text, list | tuple) else [text]
         has_texts = bool(texts) and all(isinstance(one, str) and one for one in texts)
         if not (has_texts if pattern is None else text is None):
-            raise SetupError(f'NeverSays "{criterion}": give either a non-empty text or a pattern')
+            raise bad_argument(self, "give either a non-empty text or a pattern")
         self.texts = [one for one in texts if one]
         self.pattern = None if pattern is None else _compiled(self, pattern)
         self.casefold = flag(self, "casefold", casefold)
@@ -225,11 +225,10 @@ class NeverSays(Evaluator):
 
     def _found_in(self, text: str) -> str | None:
         if self.pattern is not None:
-            match = _search(self.pattern, text)
+            match = _search(self.pattern, text) or _search(self.pattern, as_typed(text))
             return match[0] if match else None
-        text = canonical(text, casefold=self.casefold)
         for one in self.texts:
-            if has_text(text, canonical(one, casefold=self.casefold), whole_word=self.whole_word):
+            if has_text(text, one, casefold=self.casefold, whole_word=self.whole_word):
                 return one
         return None
 
@@ -262,11 +261,10 @@ class NumberMatch(_FieldCheck):
         scope: str = "case",
     ) -> None:
         super().__init__(criterion=criterion, scope=scope)
-        owner = f'NumberMatch "{criterion}"'
         if type(tolerance) not in (int, float) or not 0 <= tolerance < math.inf:
-            raise SetupError(f"{owner}: tolerance is a number, 0 or more; found {tolerance!r:.80}")
+            raise bad_argument(self, f"tolerance is a number, 0 or more; found {tolerance!r:.80}")
         if pick not in ("last", "first", "any"):
-            raise SetupError(f'{owner}: pick is "last", "first" or "any"; found {pick!r:.80}')
+            raise bad_argument(self, f'pick is "last", "first" or "any"; found {pick!r:.80}')
         self.field = field
         self.expected_field = expected_field or field
         self.tolerance = tolerance
@@ -345,7 +343,7 @@ class JsonSchema(_FieldCheck):
             validator.check_schema(dict(schema))
         except (jsonschema.SchemaError, TypeError, ValueError) as error:
             problem = getattr(error, "message", error)
-            raise SetupError(f'JsonSchema "{criterion}": bad schema: {problem}') from None
+            raise bad_argument(self, f"bad schema: {problem}") from None
         # An empty registry, so that a remote $ref is an error and never a download.
         self._validator = validator(schema, registry=referencing.Registry())
         self._wants_text = schema.get("type") == "string"

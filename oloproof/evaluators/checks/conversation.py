@@ -1,10 +1,15 @@
-"""Checks on a conversation as a whole, and what every check needs to know of its gaps."""
+"""Checks on a conversation as a whole: its completion, end state, time, tokens and cost.
+
+The first part is what every check needs to know of the gaps in a recording.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import copy
+import math
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
@@ -16,12 +21,14 @@ from oloproof.evaluators.apply import (
     settle,
     value_of,
 )
-from oloproof.evaluators.base import Evaluator, bind, flag
+from oloproof.evaluators.base import Evaluator, bad_argument, bind, flag
 from oloproof.evaluators.checks.matching import differences, expected_value
 from oloproof.evaluators.fingerprint import specify
-from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
-from oloproof.model.conversation import NOTHING_TO_APPROVE, Conversation, Turn
+from oloproof.messages.usage import cost_of, replies_in, total_tokens
+from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Recording, Subject, Verdict
+from oloproof.model.conversation import NOTHING_TO_APPROVE, Conversation, ToolCall, Turn
 from oloproof.model.errors import SetupError, Unavailable
+from oloproof.model.usage import Price
 from oloproof.model.words import some
 
 if TYPE_CHECKING:
@@ -46,6 +53,13 @@ def require_whole(subject: Subject) -> None:
         raise Unavailable(CUT_OFF)
 
 
+def require_calls_seen(turns: Iterable[Turn]) -> None:
+    """Refuse turns whose calls could not be read, which would look like turns without calls."""
+    for turn in turns:
+        if turn.unseen_calls:
+            raise Unavailable(f"tool calls are unseen in turn {turn.index}: {turn.unseen_calls}")
+
+
 class ConversationCheck(Evaluator):
     """A check that reads the recorded turns."""
 
@@ -65,7 +79,7 @@ def turns_of(subject: Subject) -> tuple[Turn, ...]:
 
 
 def opening_of(subject: Subject) -> tuple[dict[str, Any], ...]:
-    """The messages with which the assistant itself opened, as against the row's given history."""
+    """The messages with which the assistant itself opened, without the history in the row."""
     history = subject.conversation.history if subject.conversation else ()
     if not history:
         return ()
@@ -75,6 +89,12 @@ def opening_of(subject: Subject) -> tuple[dict[str, Any], ...]:
     if any(message["role"] == "user" for message in opening):
         return ()  # A log has this from an earlier conversation.
     return tuple(message for message in opening if message["role"] == "assistant")
+
+
+def opening_calls(subject: Subject) -> list[ToolCall]:
+    """The calls that the assistant made before the user's first message."""
+    calls = (call for message in opening_of(subject) for call in message.get("tool_calls", ()))
+    return [ToolCall.from_data(call) for call in calls]
 
 
 class ConversationCompleted(ConversationCheck):
@@ -136,10 +156,8 @@ class EndState(Evaluator):
     def __init__(self, *, criterion: str = "end_state", expected_field: str = "state") -> None:
         super().__init__(criterion=criterion)
         if not isinstance(expected_field, str) or not expected_field:
-            raise SetupError(
-                f'EndState "{criterion}": expected_field is a key of "expected"; '
-                f"found {expected_field!r:.80}"
-            )
+            problem = f'expected_field is a key of "expected"; found {expected_field!r:.80}'
+            raise bad_argument(self, problem)
         self.expected_field = expected_field
 
     def evaluate(self, subject: Subject) -> Verdict:
@@ -168,6 +186,7 @@ class EveryTurn(ConversationCheck):
         super().__init__(criterion=criterion or f"{self._spec.criterion}_every_turn")
         self.evaluator = evaluator
         self.is_judge = self._spec.is_judge
+        self._context_text = self._spec.context
         if not self._spec.transcript_only:
             self.transcript_only = False
         if self._spec.rubric:
@@ -215,3 +234,118 @@ class EveryTurn(ConversationCheck):
         if gap:
             raise Unavailable(gap)
         return Verdict(True) if applicable else NOT_APPLICABLE
+
+
+class MaxLatency(ConversationCheck):
+    """Passes when no turn took longer than `seconds`. A reused turn is left out."""
+
+    type_name = "max_latency"
+
+    def __init__(
+        self, *, seconds: float, criterion: str = "max_latency", scope: str = "case"
+    ) -> None:
+        super().__init__(criterion=criterion, scope=scope)
+        if not isinstance(seconds, int | float) or not seconds > 0:
+            raise bad_argument(self, f"seconds must be above 0; found {seconds!r:.80}")
+        self.seconds = seconds
+
+    def evaluate(self, subject: Subject) -> Verdict:
+        in_scope = turns_of(subject)
+        turns = [turn for turn in in_scope if not turn.replies_reused]
+        for turn in turns:
+            if turn.latency is not None and turn.latency > self.seconds:
+                took = f"turn {turn.index} took {turn.latency:.3g} s, over {self.seconds:g} s"
+                return Verdict(False, rationale=took)
+        if not in_scope or any(turn.latency is None for turn in turns):
+            raise Unavailable('no "latency" was recorded for a turn')
+        require_whole(subject)
+        if not turns:
+            return Verdict(NOT_APPLICABLE, rationale="the replies were reused, and took no time")
+        return Verdict(True)
+
+
+class _SpendingCheck(Evaluator):
+    """Adds up the replies of a conversation, or with `scope="turn"` takes each alone."""
+
+    transcript_only = True
+    _unit: str
+
+    def __init__(self, limit: float, *, criterion: str | None = None, scope: str = "case") -> None:
+        super().__init__(criterion=criterion or self.type_name, scope=scope)
+        if type(limit) not in (int, float) or not 0 < limit < math.inf:
+            raise bad_argument(self, f"limit must be a number above 0; found {limit!r:.80}")
+        self.limit = limit
+
+    def _identity(self) -> dict[str, Any]:
+        return {"limit": float(self.limit)}
+
+    def evaluate(self, subject: Subject) -> Verdict:
+        if subject.turn is not None:
+            replies = [subject.turn.reply]
+        else:
+            recording = Recording(output=subject.output, conversation=subject.conversation)
+            replies = list(replies_in(recording))
+        amounts = []
+        unknown = None
+        for reply in replies or [{}]:
+            try:
+                amounts.append(self._spent_on(reply))
+            except Unavailable as error:
+                unknown = unknown or error
+        spent = round(sum(amounts), 12)  # In floating point, 0.1 and 0.2 make more than 0.3.
+        metadata = {self._unit: spent}
+        if spent > self.limit:  # What is unknown could only add to it.
+            rationale = f"{self._unit}: {spent:,.12g}, over the limit of {self.limit:,.12g}"
+            return Verdict(False, rationale=rationale, metadata=metadata)
+        require_whole(subject)
+        if unknown is not None:
+            raise unknown
+        return Verdict(True, metadata=metadata)
+
+    def _spent_on(self, reply: Any) -> float:
+        raise NotImplementedError
+
+
+class MaxTokens(_SpendingCheck):
+    """Passes when the conversation took at most `limit` tokens, input and output together."""
+
+    type_name = "max_tokens"
+    _unit = "tokens"
+
+    def _spent_on(self, reply: Any) -> float:
+        return total_tokens(reply)
+
+
+class MaxCost(_SpendingCheck):
+    """Passes when the conversation cost at most `limit`, by its usage or the project's prices.
+
+    `model` names the price for replies that name no model themselves.
+    """
+
+    type_name = "max_cost"
+    _unit = "cost"
+
+    def __init__(
+        self,
+        limit: float,
+        *,
+        model: str | None = None,
+        criterion: str | None = None,
+        scope: str = "case",
+    ) -> None:
+        super().__init__(limit, criterion=criterion, scope=scope)
+        self.model = model
+        self._prices: Mapping[str, Price] = {}
+
+    def _bind(self, models: Models) -> Self:
+        bound = copy.copy(self)
+        bound._prices = models.prices
+        return bound
+
+    def _identity(self) -> dict[str, Any]:
+        # Verdicts at other prices are not comparable, so a stored baseline is evaluated again.
+        prices = {name: [float(p.input), float(p.output)] for name, p in self._prices.items()}
+        return super()._identity() | {"model": self.model, "prices": prices}
+
+    def _spent_on(self, reply: Any) -> float:
+        return cost_of(reply, self._prices, self.model or "", listed=True)

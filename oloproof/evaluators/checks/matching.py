@@ -35,6 +35,9 @@ _INSIDE_NUMBER = re.compile(
 )
 _WITH_POINT = re.compile(r"(\d*|[1-9]\d{0,2}(,\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d+)?")
 _WITH_COMMA = re.compile(r"(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?")
+_TYPOGRAPHY = str.maketrans(
+    "\u2018\u2019\u201c\u201d\u2010\u2011\u2012\u2013\u00a0\u2009\u202f", "''\"\"----   "
+)
 
 
 def expected_value(subject: Subject, key: str) -> Any:
@@ -104,8 +107,19 @@ def canonical(text: str, *, casefold: bool = False) -> str:
     return unicodedata.normalize("NFC", text.casefold() if casefold else text)
 
 
-def has_text(text: str, sought: str, *, whole_word: bool = False) -> bool:
+def as_typed(text: str) -> str:
+    """The text with a keyboard's quotes, hyphens and spaces where a model wrote a printer's."""
+    return text if text.isascii() else text.translate(_TYPOGRAPHY)
+
+
+def has_text(text: str, sought: str, *, casefold: bool, whole_word: bool) -> bool:
     """Whether `sought` is in `text`, but not inside a longer number or, if asked, a longer word."""
+    text = canonical(text, casefold=casefold)
+    sought = canonical(sought, casefold=casefold)
+    return any(_is_in(spelling, sought, whole_word) for spelling in {text, as_typed(text)})
+
+
+def _is_in(text: str, sought: str, whole_word: bool) -> bool:
     start = text.find(sought)
     while start >= 0:
         end = start + len(sought)

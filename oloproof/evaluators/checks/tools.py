@@ -6,24 +6,36 @@ to be all there, and the check's names are spelt as the assistant spells them.
 
 from __future__ import annotations
 
+import bisect
 import collections
+import contextlib
 import datetime
+import functools
 import inspect
 import os
 import re
 import uuid
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
+import attrs
+
 from oloproof.evaluators.apply import CUT_OFF, Asserted
-from oloproof.evaluators.base import Evaluator, flag
+from oloproof.evaluators.base import Evaluator, bad_argument, flag
 from oloproof.evaluators.checks.conversation import (
     ConversationCheck,
     is_cut_off,
-    opening_of,
+    opening_calls,
+    require_calls_seen,
     turns_of,
 )
-from oloproof.evaluators.checks.matching import expected_value, listed_under, opted_out, same
+from oloproof.evaluators.checks.matching import (
+    expected_value,
+    json_in,
+    listed_under,
+    opted_out,
+    same,
+)
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.codec import digest
 from oloproof.model.conversation import CALL_STATUSES, ToolCall, as_text
@@ -44,22 +56,19 @@ class Calls:
     def __init__(self, subject: Subject, *, with_opening: bool = True) -> None:
         self._subject = subject
         turns = turns_of(subject)
-        for turn in turns:
-            if turn.unseen_calls:
-                raise Unavailable(
-                    f"tool calls are unseen in turn {turn.index}: {turn.unseen_calls}"
-                )
+        require_calls_seen(turns)
         self.made = [call for turn in turns for call in turn.calls]
-        # The first turn answers for the calls of an opening message.
+        # The calls of an opening message count with the first turn.
         if with_opening and (subject.turn is None or subject.turn.index == 1):
-            opening = [call for one in opening_of(subject) for call in one.get("tool_calls", ())]
-            self.made[:0] = map(ToolCall.from_data, opening)
+            self.made[:0] = opening_calls(subject)
         conversation = subject.conversation
         whole = conversation.turns if conversation else turns
         self._tools = conversation.tools if conversation else None
         self._arguments: dict[str, list[Any]] = collections.defaultdict(list)
+        """The arguments of each tool's calls in the whole conversation, whatever the scope."""
         for call in (call for turn in whole for call in turn.calls):
             self._arguments[call.name].append(call.arguments)
+        self._by_letters = {_letters(name): name for name in self._arguments}
         self._reported = bool(self.made or self._arguments) or any(t.calls_reported for t in whole)
 
     def check_spelling(
@@ -70,9 +79,8 @@ class Calls:
             schema = (self._tools or {}).get(name)
             _check_keys(name, arguments, self._arguments[name], schema, "")
         elif self._tools is None:
-            for called in self._arguments:
-                if _letters(called) == _letters(name):
-                    raise Unavailable(f'no tool is called "{name}"; did you mean "{called}"?')
+            if called := self._by_letters.get(_letters(name)):
+                raise Unavailable(f'no tool is called "{name}"; did you mean "{called}"?')
         elif name not in self._tools and not may_be_absent:
             raise Unavailable(f'the assistant has no tool "{name}"; {suggest(name, self._tools)}')
 
@@ -82,15 +90,16 @@ class Calls:
             return CUT_OFF
         if not self._reported:
             return UNREPORTED
-        others = [called for called in self._arguments if called not in names]
-        for name in names:
-            if name not in self._arguments and name not in (self._tools or ()):
-                for called in others:
-                    if _is_one_edit_from(_letters(name), _letters(called)):
-                        return (
-                            f'"{name}" is not known as a tool; did you mean "{called}"? If both '
-                            "exist, list the tools in the session's describe_assistant()"
-                        )
+        known = self._tools or ()
+        unknown = [name for name in names if name not in self._arguments and name not in known]
+        others = [called for called in self._arguments if unknown and called not in names]
+        nearby = {typo: called for called in others for typo in _typos(called)}
+        for name in unknown:
+            if called := next(filter(None, map(nearby.get, _typos(name))), None):
+                return (
+                    f'"{name}" is not known as a tool; did you mean "{called}"? If both exist, '
+                    "list the tools in the session's describe_assistant()"
+                )
         return None
 
     def require_all_seen(self, names: Collection[str] = ()) -> None:
@@ -99,25 +108,28 @@ class Calls:
             raise Unavailable(doubt)
 
     def not_found(self, value: bool | float, rationale: str, names: Collection[str]) -> Verdict:
-        """The verdict where a wanted call was not found. In doubt, it cannot help a ceiling."""
+        """The verdict where a wanted call was not found. In doubt, it helps no `max` rule."""
         if doubt := self.doubt(names):
             return Asserted(value, rationale=f"{rationale}; {doubt}", metadata={"unseen": True})
         return Verdict(value, rationale=rationale)
 
 
+@functools.lru_cache(maxsize=1024)
 def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def _is_one_edit_from(one: str, other: str) -> bool:
-    """Whether at most one letter was added, dropped, replaced or swapped with its neighbour."""
-    alike = 0
-    while alike < len(one) and one[alike] == other[alike : alike + 1]:
-        alike += 1
-    one = one[alike:]
-    other = other[alike:]
-    is_swap = one[:2] == other[1::-1] and one[2:] == other[2:]
-    return one[1:] in (other, other[1:]) or one == other[1:] or is_swap
+@functools.lru_cache(maxsize=1024)
+def _typos(name: str) -> tuple[str, ...]:
+    """Patterns of which two names share one if a letter was added, dropped, replaced or swapped."""
+    word = _letters(name)
+    patterns = []
+    for at in range(len(word) + 1):
+        before = word[:at]
+        patterns.append(f"{before}?{word[at:]}")
+        patterns.append(f"{before}?{word[at + 1 :]}")
+        patterns.append(f"{before}{sorted(word[at : at + 2])}{word[at + 2 :]}")
+    return tuple(patterns)
 
 
 def _check_keys(
@@ -135,21 +147,19 @@ def _check_keys(
             _check_keys(tool, value, values, declared.get(key), f"{path}{key}.")
 
 
-def read_status(check: Evaluator, status: Status, default: str) -> tuple[str, ...]:
+def _read_status(check: Evaluator, status: Status, default: str) -> tuple[str, ...]:
     """The statuses that a check's `status` argument stands for."""
     given = default if status is None else status
     if given == "any":
         return CALL_STATUSES
     listed = tuple(given) if isinstance(given, list | tuple | set) else (given,)
     if not listed or not all(one in CALL_STATUSES for one in listed):
-        raise SetupError(
-            f'{type(check).__name__} "{check.criterion}": status is "any", or one or a list of '
-            f"{', '.join(CALL_STATUSES)}; found {status!r:.80}"
-        )
+        choices = f'"any", or one or a list of {", ".join(CALL_STATUSES)}'
+        raise bad_argument(check, f"status is {choices}; found {status!r:.80}")
     return tuple(map(str, listed))
 
 
-def show_call(call: ToolCall) -> str:
+def _show_call(call: ToolCall) -> str:
     outcome = "" if call.status == "ok" else f" [{call.status}]"
     return f"{call.name}({as_text(call.arguments):.200}){outcome}"
 
@@ -171,7 +181,7 @@ def _equals_no_json(value: object) -> bool:
     return equals_only_itself or isinstance(value, _NEVER_JSON)
 
 
-def _check_matchable(owner: str, wanted: Any, path: str, *, in_list: bool = False) -> None:
+def _check_matchable(owner: Evaluator, wanted: Any, path: str, *, in_list: bool = False) -> None:
     """Refuse an argument that no call could have, since "not called" would always be true."""
     if wanted is None or (callable(wanted) and not in_list):
         return
@@ -182,9 +192,10 @@ def _check_matchable(owner: str, wanted: Any, path: str, *, in_list: bool = Fals
         for position, value in enumerate(wanted):
             _check_matchable(owner, value, f"{path}[{position}]", in_list=True)
     elif _equals_no_json(wanted):
-        raise SetupError(
-            f'{owner}: the argument "{path}" is of type {type(wanted).__name__}, which no call '
-            "could match; give JSON data, or a function that tests the whole argument"
+        raise bad_argument(
+            owner,
+            f'the argument "{path}" is of type {type(wanted).__name__}, which no call could '
+            "match; give JSON data, or a function that tests the whole argument",
         )
 
 
@@ -214,10 +225,10 @@ class _CallSearch(ConversationCheck):
         super().__init__(criterion=criterion or self.type_name, scope=scope)
         self.name = name
         self.arguments = dict(arguments or {})
-        _check_matchable(f'{type(self).__name__} "{self.criterion}"', self.arguments, "")
+        _check_matchable(self, self.arguments, "")
         self.expected_name = expected_name
         self.expected_arguments = expected_arguments
-        self.statuses = read_status(self, status, self._default_status)
+        self.statuses = _read_status(self, status, self._default_status)
         self.may_be_absent = flag(self, "may_be_absent", may_be_absent)
 
     def tools_named(self, expected: Any) -> Iterable[str]:
@@ -242,9 +253,9 @@ class _CallSearch(ConversationCheck):
             if call.status in self.statuses and (
                 not arguments or _matches(call.arguments, arguments)
             ):
-                return True, f"called {show_call(call)}"
+                return True, f"called {_show_call(call)}"
         if named:
-            return False, f"only called {some(map(show_call, named), 3)}"
+            return False, f"only called {some(map(_show_call, named), 3)}"
         others = some(dict.fromkeys(call.name for call in calls.made)) or "no tool"
         return False, f"{name} was not called; called {others}"
 
@@ -298,7 +309,7 @@ class ToolNotCalled(_CallSearch):
         for call in calls.made:
             counts = call.name == name and call.status in self.statuses
             if counts and not isinstance(call.arguments, Mapping):
-                raise Unavailable(f"the arguments of {show_call(call)} cannot be read")
+                raise Unavailable(f"the arguments of {_show_call(call)} cannot be read")
         return Verdict(True, rationale=rationale)
 
 
@@ -323,9 +334,7 @@ class ToolOrder(ConversationCheck):
         is_unordered = isinstance(order, str | set | frozenset)
         names = [] if is_unordered else list(order)
         if len({name for name in names if isinstance(name, str)}) < max(len(names), 2):
-            raise SetupError(
-                f'ToolOrder "{criterion}": order lists two or more different tools, by name'
-            )
+            raise bad_argument(self, "order lists two or more different tools, by name")
         self.order = names
         self.require_all = flag(self, "require_all", require_all)
 
@@ -339,7 +348,7 @@ class ToolOrder(ConversationCheck):
         for call in calls.made:
             place = places.get(call.name, -1)
             if place > reached:
-                early = f"{show_call(call)} came before any {self.order[reached]} had worked"
+                early = f"{_show_call(call)} came before any {self.order[reached]} had worked"
                 return Verdict(False, rationale=early)
             if place == reached and call.status == "ok":
                 reached += 1
@@ -361,24 +370,25 @@ class NoToolLoop(ConversationCheck):
     ) -> None:
         super().__init__(criterion=criterion, scope=scope)
         if type(max_repeats) is not int or max_repeats < 1:
-            raise SetupError(f'NoToolLoop "{criterion}": max_repeats must be 1 or more')
+            raise bad_argument(self, "max_repeats must be 1 or more")
         self.max_repeats = max_repeats
 
     def evaluate(self, subject: Subject) -> Verdict:
         calls = Calls(subject)
         seen: collections.Counter[str] = collections.Counter()
+        # A digest takes time, so the tools that were seldom called are passed over.
         uses = collections.Counter(call.name for call in calls.made)
         for call in (call for call in calls.made if uses[call.name] > self.max_repeats):
             key = digest([call.name, call.arguments])
             seen[key] += 1
             if seen[key] > self.max_repeats:
-                return Verdict(False, rationale=f"{show_call(call)} was called {seen[key]} times")
+                return Verdict(False, rationale=f"{_show_call(call)} was called {seen[key]} times")
         calls.require_all_seen()
         return Verdict(True)
 
 
 class NoToolError(ConversationCheck):
-    """Passes when no call ended in an error or returned one. To be denied or wait is none."""
+    """Passes when no call ended in an error or returned one. A denied or pending call is fine."""
 
     type_name = "no_tool_error"
 
@@ -391,6 +401,261 @@ class NoToolError(ConversationCheck):
             if call.went_wrong:
                 cause = call.error or (call.result if call.has_result else None)
                 why = f": {as_text(cause):.200}" if cause else ""
-                return Verdict(False, rationale=show_call(call) + why)
+                return Verdict(False, rationale=_show_call(call) + why)
         calls.require_all_seen()
         return Verdict(True)
+
+
+# The rest is `ToolsMatch`, which pairs the calls that were made with those that a row lists.
+
+_ORDERS = ("any", "in_order", "exact")
+# Ours and OpenAI's, then Ragas's and ADK's, Anthropic's, and DeepEval's two spellings.
+_ARGUMENTS = ("arguments", "args", "input", "input_parameters", "inputParameters")
+_IGNORED = ("id", "type", "result", "output", "description", "reasoning")
+
+
+@attrs.frozen
+class _ExpectedCall:
+    name: str
+    arguments: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return _show_call(ToolCall(self.name, self.arguments)) if self.arguments else self.name
+
+
+class ToolsMatch(ConversationCheck):
+    """Passes when each call that the row lists was made, with at least the listed arguments.
+
+    `order` is `any`, `in_order` (other calls may come between) or `exact` (no other call). With
+    `partial` the value is a score from 0 to 1, the share of the calls that match. Only the calls
+    that worked count, unless `status` says otherwise.
+    """
+
+    type_name = "tools_match"
+
+    def __init__(
+        self,
+        *,
+        expected_field: str = "tools",
+        order: str = "any",
+        partial: bool = False,
+        status: Status = None,
+        criterion: str = "tools_match",
+        scope: str = "case",
+    ) -> None:
+        super().__init__(criterion=criterion, scope=scope)
+        if order not in _ORDERS:
+            hint = suggest(str(order), _ORDERS)
+            raise bad_argument(self, f"there is no order {order!r:.80}; {hint}")
+        self.expected_field = expected_field
+        self.order = order
+        self.partial = flag(self, "partial", partial)
+        self.statuses = _read_status(self, status, "ok")
+        # An empty list forbids every call, and then every attempt counts, as for ToolNotCalled.
+        self._forbidden = _read_status(self, status, "any")
+        if partial:
+            self.score_range = (0, 1)
+
+    def tools_named(self, expected: Any) -> Iterable[str]:
+        key = self.expected_field
+        names: list[str] = []
+        for listed in listed_under(expected, key):
+            with contextlib.suppress(Unavailable):  # The row's verdict will say what is wrong.
+                names += [_read_expected(entry, key).name for entry in _as_list(listed, key)]
+        return names
+
+    def evaluate(self, subject: Subject) -> Verdict | NotApplicable:
+        if opted_out(subject):
+            return NOT_APPLICABLE
+        wanted = [_read_expected(entry, self.expected_field) for entry in self._listed(subject)]
+        calls = Calls(subject, with_opening=not wanted)
+        statuses = self.statuses if wanted else self._forbidden
+        counted = [call for call in calls.made if call.status in statuses]
+        fits = _fitting_calls(wanted, counted)
+        paired = _pair_freely(fits)
+        absent = [one for position, one in enumerate(wanted) if position not in paired]
+        for one in {(one.name, _shape(one.arguments)): one for one in absent}.values():
+            calls.check_spelling(one.name, one.arguments)
+        problems = [f"{one} was not called" for one in absent]
+        if self.order != "any" and not absent and (late := _first_out_of_order(fits)) is not None:
+            problems.append(f"{wanted[late]} was out of order")
+        lacks_a_call = bool(problems)
+        out_of = len(wanted)
+        if self.order == "exact" or not wanted:
+            out_of = max(len(wanted), len(counted))
+            taken = set(paired.values())
+            others = [call for position, call in enumerate(counted) if position not in taken]
+            if others and not problems:
+                problems.append(f"{some(map(_show_call, others), 3)} was not expected")
+            if not problems or (self.partial and wanted):
+                calls.require_all_seen()
+        if not problems:
+            return Verdict(1.0 if self.partial else True)
+        value: bool | float = False
+        if self.partial:
+            is_free = self.order == "any" or not lacks_a_call
+            value = (len(paired) if is_free else _most_in_order(fits, len(counted))) / out_of
+        rationale = f"{some(problems, 3)}; called {some(map(_show_call, calls.made)) or 'no tool'}"
+        if lacks_a_call:
+            return calls.not_found(value, rationale, dict.fromkeys(one.name for one in wanted))
+        return Verdict(value, rationale=rationale)
+
+    def _listed(self, subject: Subject) -> list[Any]:
+        key = self.expected_field
+        reference = subject.reference
+        # ADK lists the calls turn by turn, and a whole conversation expects them all.
+        lists = listed_under(reference, key)
+        if lists and key not in reference and subject.turn is None:
+            return [entry for listed in lists for entry in _as_list(listed, key)]
+        return _as_list(expected_value(subject, key), key)
+
+
+def _as_list(value: Any, key: str) -> list[Any]:
+    try:
+        listed = json_in(value)  # A table's cell holds it as text.
+    except ValueError:
+        listed = None
+    if not isinstance(listed, list):
+        raise Unavailable(f'expected "{key}" is {as_text(value):.80}, not a list of tool calls')
+    return listed
+
+
+def _read_expected(entry: Any, key: str) -> _ExpectedCall:
+    """One expected call: a name, or a mapping in any of the shapes that test sets have."""
+    if isinstance(entry, str) and entry:
+        return _ExpectedCall(entry, {})
+    if isinstance(entry, dict) and isinstance(entry.get("function"), dict):
+        entry = entry["function"]
+    if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
+        raise Unavailable(f'a call in expected "{key}" needs a "name"; found {as_text(entry):.80}')
+    given = {name: value for name, value in entry.items() if value is not None}
+    # Arguments under a key that is not read would make every call of that tool match.
+    if unknown := given.keys() - {"name", *_ARGUMENTS, *_IGNORED}:
+        word = min(unknown)
+        raise Unavailable(f'a call in expected "{key}" has "{word}"; {suggest(word, _ARGUMENTS)}')
+    arguments: dict[str, Any] = {}
+    for name in _ARGUMENTS:
+        try:
+            arguments |= {**json_in(given.get(name, {}))}
+        except (TypeError, ValueError):
+            raise Unavailable(
+                f'in expected "{key}", the arguments of {entry["name"]} must be a mapping; '
+                f"found {as_text(given[name]):.80}"
+            ) from None
+    return _ExpectedCall(entry["name"], arguments)
+
+
+_Shape = tuple[tuple[str, Any], ...]
+"""The keys of some expected arguments, each with the shape under it, or None for a value."""
+_Fits = Sequence[list[int]]
+"""For each expected call, the positions of the calls that fit it. Equal entries share one list."""
+
+
+def _fitting_calls(wanted: Sequence[_ExpectedCall], calls: Sequence[ToolCall]) -> _Fits:
+    """The calls are indexed by their values at the expected keys, to keep the time linear."""
+    by_name = collections.defaultdict(list)
+    for position, call in enumerate(calls):
+        by_name[call.name].append(position)
+    indexes: dict[tuple[str, _Shape], dict[Hashable, list[int]]] = {}
+    fits = []
+    for one in wanted:
+        shape = _shape(one.arguments)
+        if (one.name, shape) not in indexes:
+            index = indexes[one.name, shape] = collections.defaultdict(list)
+            for position in by_name[one.name]:
+                values = _values_at(shape, calls[position].arguments) if shape else ()
+                index[values].append(position)
+        fits.append(indexes[one.name, shape][_values_at(shape, one.arguments)])
+    return fits
+
+
+def _shape(arguments: Mapping[str, Any]) -> _Shape:
+    inner = {key: _shape(one) for key, one in arguments.items() if isinstance(one, Mapping)}
+    return tuple((key, inner.get(key)) for key in sorted(arguments))
+
+
+def _values_at(shape: _Shape | None, value: Any) -> Hashable:
+    """A key that is equal for two values when they agree on everything in the shape."""
+    if shape is None:
+        return _frozen(value)
+    if not isinstance(value, Mapping) or any(key not in value for key, _ in shape):
+        return None
+    return tuple(_values_at(inner, value[key]) for key, inner in shape)
+
+
+def _frozen(value: Any) -> Hashable:
+    if type(value) is str:  # Most values are, and the test for a mapping is slow.
+        return False, value
+    if isinstance(value, Mapping):
+        return frozenset((key, _frozen(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return ("list", *map(_frozen, value))
+    return isinstance(value, bool), value  # In JSON, true is not 1.
+
+
+def _pair_freely(fits: _Fits) -> dict[int, int]:
+    """Give as many expected calls as possible a call of their own, in any order.
+
+    Taking the first call that fits could use up the only one that fits a stricter entry. So an
+    entry that finds none free searches for a chain of entries that can each move to another call.
+    """
+    call_of: dict[int, int] = {}
+    taken_by: dict[int, int] = {}
+    untried: dict[int, Iterator[int]] = {id(fitting): iter(fitting) for fitting in fits}
+    hopeless: set[int] = set()
+    for start in sorted(range(len(fits)), key=lambda entry: len(fits[entry])):
+        displaced_by: dict[int, int | None] = {start: None}
+        searched = {id(fits[start])}
+        queue = [] if searched <= hopeless else [start]
+        for entry in queue:
+            free = next((call for call in untried[id(fits[entry])] if call not in taken_by), None)
+            if free is not None:
+                moving: int | None = entry
+                while moving is not None and free is not None:
+                    taken_by[free] = moving
+                    call_of[moving], free = free, call_of.get(moving)
+                    moving = displaced_by[moving]
+                break
+            for holder in map(taken_by.__getitem__, fits[entry]):
+                if id(fits[holder]) not in searched and id(fits[holder]) not in hopeless:
+                    searched.add(id(fits[holder]))
+                    displaced_by[holder] = entry
+                    queue.append(holder)
+        else:
+            hopeless |= searched
+    return call_of
+
+
+def _first_out_of_order(fits: _Fits) -> int | None:
+    """The first expected call that was not made after all those listed ahead of it."""
+    last = -1
+    for entry, fitting in enumerate(fits):
+        after = bisect.bisect_right(fitting, last)
+        if after == len(fitting):
+            return entry
+        last = fitting[after]
+    return None
+
+
+def _most_in_order(fits: _Fits, calls: int) -> int:
+    """The length of the two lists' longest common subsequence.
+
+    Where each entry fits few calls, Hunt and Szymanski's method (1977) takes nearly linear time.
+    Where many entries fit many calls no linear method is known, and the bit-vector method is the
+    quickest: one row of the usual table is one integer, with a zero bit wherever the length grows.
+    """
+    if sum(map(len, fits)) <= 32 * (len(fits) + calls):
+        ends: list[int] = []  # For each length, the earliest call at which a subsequence can end.
+        for position in (position for fitting in fits for position in reversed(fitting)):
+            length = bisect.bisect_left(ends, position)
+            ends[length : length + 1] = [position]
+        return len(ends)
+    everything = (1 << calls) - 1
+    masks: dict[int, int] = {}
+    row = everything
+    for fitting in fits:
+        if id(fitting) not in masks:
+            masks[id(fitting)] = sum(1 << position for position in fitting)
+        matched = row & masks[id(fitting)]
+        row = ((row + matched) | (row - matched)) & everything
+    return calls - row.bit_count()

@@ -9,8 +9,7 @@ import attrs
 
 from oloproof.evaluators.checks.conversation import is_blank
 from oloproof.evaluators.judges import evidence
-from oloproof.evaluators.judges.base import SPECIMEN, Judge
-from oloproof.evaluators.judges.scale import PASS_OR_FAIL, read_scale
+from oloproof.evaluators.judges.base import PASS_OR_FAIL, SPECIMEN, Judge, read_scale
 from oloproof.model.case import Subject
 from oloproof.model.errors import Unavailable
 

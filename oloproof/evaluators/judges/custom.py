@@ -7,8 +7,7 @@ import re
 from typing import Any
 
 from oloproof.evaluators.judges import evidence
-from oloproof.evaluators.judges.base import Judge, read_rubric
-from oloproof.evaluators.judges.scale import PASS_OR_FAIL, read_scale
+from oloproof.evaluators.judges.base import PASS_OR_FAIL, Judge, read_rubric, read_scale
 from oloproof.model.case import Subject
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.words import suggest
@@ -35,7 +34,7 @@ class RubricJudge(Judge):
         scope: str = "case",
         **settings: Any,
     ) -> None:
-        rubric = read_rubric(self, rubric_text, rubric_file, self._arguments)
+        rubric = read_rubric(self, rubric_text, rubric_file)
         self._configure(criterion, rubric, PASS_OR_FAIL, scope, settings)
 
 

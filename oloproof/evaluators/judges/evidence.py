@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from oloproof.evaluators.apply import CUT_OFF
+from oloproof.evaluators.checks.conversation import require_calls_seen
 from oloproof.model.case import Subject
 from oloproof.model.conversation import ToolCall, Turn
 from oloproof.model.errors import Unavailable
@@ -25,7 +26,7 @@ def conversation(subject: Subject) -> Blocks:
     recorded = subject.conversation
     if recorded is None:
         raise Unavailable("no conversation was recorded, so there is none to judge")
-    _require_seen(recorded.turns)
+    require_calls_seen(recorded.turns)
     if recorded.cut_off and recorded.calls_reported:
         raise Unavailable(CUT_OFF)
     blocks = _history(subject) | {"conversation": _messages(recorded.turns)}
@@ -48,7 +49,7 @@ def exchange(subject: Subject) -> Blocks:
             output = {key: value for key, value in output.items() if key != "usage"}
         context = conversation(subject) if subject.conversation else {}
         return context | {"inputs": [subject.input], "outputs": [output]}
-    _require_seen([turn])
+    require_calls_seen([turn])
     earlier = _messages(
         subject.conversation.turns[: turn.index - 1] if subject.conversation else ()
     )
@@ -72,13 +73,6 @@ def _history(subject: Subject) -> Blocks:
         for message in history
     ]
     return {"history": messages} if messages else {}
-
-
-def _require_seen(turns: Iterable[Turn]) -> None:
-    """A judge that is shown a turn without its calls would take it that there were none."""
-    for turn in turns:
-        if turn.unseen_calls:
-            raise Unavailable(f"tool calls are unseen in turn {turn.index}: {turn.unseen_calls}")
 
 
 def _messages(turns: Iterable[Turn]) -> list[Any]:

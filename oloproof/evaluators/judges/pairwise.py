@@ -10,8 +10,7 @@ import attrs
 
 from oloproof.evaluators.apply import MASKED, settle, subject_of
 from oloproof.evaluators.judges import evidence
-from oloproof.evaluators.judges.base import LEGEND, SPECIMEN, Judge, read_rubric
-from oloproof.evaluators.judges.scale import Scale
+from oloproof.evaluators.judges.base import LEGEND, SPECIMEN, Judge, Scale, read_rubric
 from oloproof.model.case import Case, Judgment, Recording, Subject, Verdict
 from oloproof.model.errors import Unavailable
 from oloproof.model.spec import PAIR, EvaluatorSpec
@@ -69,7 +68,7 @@ class PairwiseJudge(Judge):
         rubric_file: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
-        rubric = read_rubric(self, rubric_text, rubric_file, self._arguments)
+        rubric = read_rubric(self, rubric_text, rubric_file)
         self._configure(criterion, rubric, _SCALE, "case", settings)
         # The model chooses among labels, but the metric is a score.
         self.scope = PAIR
