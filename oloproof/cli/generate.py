@@ -127,7 +127,7 @@ def _add_source(material: Material, source: str, project: Project) -> None:
     """A source is a path where there is one, and otherwise a run."""
     path = Path(source)
     if path.exists() and not bundle_at(path):
-        material.add_path(path)
+        material.add_path(path, project.root)
         return
     try:
         found = console.find(project, source)
@@ -161,8 +161,9 @@ def _say_spread(
         say(f"dropped {', '.join(parts)}")
     mocks = [c.input["mocks"] for c in cases if isinstance(c.input, dict) and c.input.get("mocks")]
     if mocks:
-        tools = sorted({"every tool" if tool == "*" else tool for one in mocks for tool in one})
-        say(f"{count(len(mocks), 'case')} with mocks: put @oloproof.mockable on {some(tools)}")
+        tools = sorted({tool for one in mocks for tool in one})
+        named = "every tool" if "*" in tools else some(tools)
+        say(f"{count(len(mocks), 'case')} with mocks: put @oloproof.mockable on {named}")
 
 
 class _Progress:

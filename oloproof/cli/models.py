@@ -57,19 +57,26 @@ def model_options(*, required: bool, purpose: str) -> Callable[[_Command], _Comm
             metavar="N",
             help="Requests in flight at once.",
         ),
+        click.option(
+            "--timeout",
+            type=click.FloatRange(0, 86_400, min_open=True),
+            default=600,  # A local server answers one request at a time, and the others wait.
+            show_default=True,
+            metavar="SECONDS",
+            help="How long a request may take.",
+        ),
         click.option("--no-cache", is_flag=True, help="Ask again what was answered before."),
     ]
 
     def decorate(command: _Command) -> _Command:
         @functools.wraps(command)
         def run(*, model: str | None, concurrency: int, no_cache: bool, **others: Any) -> Any:
-            given = {name: others.pop(name) for name in ("base_url", "api_key_env")}
+            given = {name: others.pop(name) for name in ("base_url", "api_key_env", "timeout")}
             if given["api_key_env"] == "":
                 given["api_key_env"] = False
             if model is None:
                 return command(model=None, **others)
-            # A local server answers one request at a time, so the others wait long for their turn.
-            settings = Settings.read("--model", {"model": model, "timeout": 600, **given})
+            settings = Settings.read("--model", {"model": model, **given})
             choice = ModelChoice(
                 name=model, settings=settings, concurrency=concurrency, cache=not no_cache
             )

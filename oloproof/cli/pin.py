@@ -9,10 +9,10 @@ import click
 
 from oloproof.cli import console
 from oloproof.cli.console import PATH, run_argument, say, store_option
-from oloproof.diagnosis.pin import as_script
-from oloproof.diagnosis.pin import pin as append
+from oloproof.datasets.appending import append_case, cases_before_appending
 from oloproof.model.case import Case
-from oloproof.model.conversation import as_text
+from oloproof.model.codec import digest
+from oloproof.model.conversation import Conversation, as_text
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Arm
 from oloproof.model.words import count, some
@@ -56,7 +56,7 @@ def pin(
     # A new script is another case, and may have to stand beside the original.
     name = masker.id(case_id) + ("-shrunk" if shrunk else "-script" if script else "")
     case = attrs.evolve(case, id=(new_id or "").strip() or name)
-    if (existing := append(case, path, masker)) is not None:
+    if (existing := _append(case, path, masker)) is not None:
         say(f"{path} has this case already, as {masker.id(existing)}")
         return
     size = f" ({count(len(case.script), 'turn')})" if case.script else ""
@@ -94,7 +94,7 @@ def _scripted_case(arms: list[Arm], case_id: str) -> Case:
         raise SetupError(f'the recording of "{case_id}" does not say what the user wrote')
     if said.ended == "error" or said.cut_off:
         console.warn("the script lacks any message that got no reply, since that is not recorded")
-    return as_script(case, said)
+    return _as_script(case, said)
 
 
 def _shrunk_case(found: StoredRun, arms: list[Arm], case_id: str, force: bool) -> Case:
@@ -121,3 +121,31 @@ def _shrunk_case(found: StoredRun, arms: list[Arm], case_id: str, force: bool) -
             f"`oloproof failures {found.run.id}`, and add --force if it can be passed"
         )
     return own[0].case
+
+
+def _append(case: Case, path: Path, masker: Masker) -> str | None:
+    """Append the case, masked, and leave every byte that the file has as it is.
+
+    Where the file asks and expects the same already, nothing is added and that row's id is given.
+    """
+    case = masker.record(attrs.evolve(case, repeat=0, recording=None))
+    for other in cases_before_appending(path):
+        masked = masker.record(attrs.evolve(other, recording=None))
+        if digest([masked.input, masked.expected]) == digest([case.input, case.expected]):
+            return other.id
+        if masked.id == case.id:
+            raise SetupError(
+                f'{path} has another case with the id "{case.id}"; give this one its own with --id'
+            )
+    append_case(case, path)
+    return None
+
+
+def _as_script(case: Case, conversation: Conversation) -> Case:
+    """The case with what its user said in this conversation as its script, approvals included.
+
+    The rest of the input stays, since mocks, fixtures and `GoalReached` depend on it.
+    """
+    given = case.input if isinstance(case.input, dict) else {}
+    turns = [turn.script_entry for turn in conversation.turns]
+    return attrs.evolve(case, input={**given, "turns": turns})

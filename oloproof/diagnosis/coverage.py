@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from oloproof.evaluators.apply import subject_of
-from oloproof.evaluators.checks.conversation import opening_of
+from oloproof.evaluators.checks.conversation import opening_calls
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import ToolCall, as_text
 from oloproof.model.coverage import Coverage, SourceUse, ToolUse
@@ -60,13 +60,10 @@ def coverage_of(arms: Sequence[Arm]) -> Coverage:
 
 def _calls(case: Case, recording: Recording) -> Iterator[ToolCall]:
     """The assistant's own calls. Those in a history that the row gave it are not among them."""
-    assert recording.conversation is not None
-    if recording.conversation.history:
-        # An `@system`'s input may have a "history" of its own sort, so the opening is not known.
-        with contextlib.suppress(ValueError):
-            for message in opening_of(subject_of(case, recording)):
-                yield from map(ToolCall.from_data, message.get("tool_calls", ()))
-    for turn in recording.conversation.turns:
+    # An `@system`'s input may have a "history" of its own sort, and then the opening is not known.
+    with contextlib.suppress(ValueError):
+        yield from opening_calls(subject_of(case, recording))
+    for turn in recording.conversation.turns if recording.conversation else ():
         yield from turn.calls
 
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
+import itertools
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +19,7 @@ import attrs
 
 from oloproof.evaluators.apply import apply, runs_users_code
 from oloproof.model.case import Case, Judgment, Recording, Trial
-from oloproof.model.conversation import NO_RESULT, ToolCall, Turn, TurnPart
+from oloproof.model.conversation import NO_RESULT, ToolCall, Turn, TurnPart, as_text
 from oloproof.model.coverage import Mutated, Mutation
 from oloproof.model.errors import ProviderRefusedError
 from oloproof.model.run import Arm
@@ -54,11 +56,14 @@ class _Mutant:
 
 @attrs.frozen
 class _Passed:
-    """A trial that passed, and the answers of another case to put in the place of its own."""
+    """A trial that passed, and what it can be spoiled with."""
 
     case: Case
     trial: Trial
     other_answers: Sequence[Any]
+    """Another case's answers, to put in the place of its own."""
+    returned_errors: Mapping[str, Any]
+    """For each tool that was seen to return an error as its result, one such result."""
 
 
 def mutate(
@@ -100,7 +105,7 @@ def mutate(
         system=arm.system,
         shard=shard,
         conversations=len(passed),
-        mutations=tally.mutations(),
+        mutations=_summed(tally.tried),
         applied=tuple(spec.criterion for _, spec in usable if spec.criterion in tally.applied),
         failed=tuple(sorted(tally.failed)),
         not_applied=not_applied,
@@ -129,21 +134,22 @@ def _passed(arm: Arm) -> list[_Passed]:
         and not (trial.failed or trial.missing or trial.recording.masked)
         and not arm.suite.unevaluated(trial)
     ]
+    by_ending = {as_text(said[-1]): (case.id, said) for case, _, said in reversed(whole) if said}
+    places = {ending: place for place, ending in enumerate(by_ending)}
+    lenders = list(by_ending.values())
+    returned_errors = {
+        call.name: call.result
+        for _, trial in arm
+        for call in (_calls(trial.recording) if trial else ())
+        if call.status == "ok" and call.went_wrong
+    }
     passed = []
-    # The lender of an answer is the next case that ended on another one.
-    lender = 0
-    for position, (case, trial, answers) in enumerate(whole):
-        lender = max(lender, position + 1)
-        others: list[Any] = []
-        while lender < position + len(whole):
-            other, _, theirs = whole[lender % len(whole)]
-            if other.id != case.id and theirs and theirs[-1:] != answers[-1:]:
-                others = theirs
-                break
-            lender += 1
-        passed.append(_Passed(case, trial, others))
-        if position + 1 < len(whole) and whole[position + 1][2][-1:] != answers[-1:]:
-            lender = 0
+    for case, trial, said in whole:
+        # The answers are borrowed from the nearest other case that ended on another one.
+        place = places[as_text(said[-1])] if said else 0
+        others = (lenders[place - step] for step in range(1, len(lenders)))
+        borrowed = next((answers for case_id, answers in others if case_id != case.id), [])
+        passed.append(_Passed(case, trial, borrowed, returned_errors))
     return passed
 
 
@@ -151,18 +157,18 @@ class _Tally:
     """What has been tried and caught so far, and what each evaluator has shown of itself."""
 
     def __init__(self) -> None:
-        self.tried: collections.Counter[tuple[str, str | None]] = collections.Counter()
-        self._missed: dict[tuple[str, str | None], list[tuple[str, str | None]]] = {}
+        self.tried: list[Mutation] = []
         self.applied: set[str] = set()
         self.failed: set[str] = set()
         self.excuses: dict[str, str] = {}
         """Why an evaluator gave no usable verdict."""
 
     def add(self, passed: _Passed, mutant: _Mutant, caught: bool) -> None:
-        key = (mutant.kind, mutant.tool)
-        self.tried[key] += 1
+        one = Mutation(kind=mutant.kind, tool=mutant.tool, tried=1, caught=int(caught))
         if not caught:
-            self._missed.setdefault(key, []).append((passed.case.id, mutant.argument))
+            arguments = () if mutant.argument is None else (mutant.argument,)
+            one = attrs.evolve(one, arguments=arguments, case_id=passed.case.id)
+        self.tried.append(one)
 
     def noticed(self, trial: Trial, judgments: Iterable[Judgment]) -> bool:
         """Whether an evaluator failed a spoiled conversation, or moved its score or its label."""
@@ -176,24 +182,23 @@ class _Tally:
                 found = True
         return found
 
-    def mutations(self) -> tuple[Mutation, ...]:
-        found = []
-        for (kind, tool), tried in self.tried.items():
-            missed = self._missed.get((kind, tool), [])
-            mutation = Mutation(
-                kind=kind,
-                tool=tool,
-                tried=tried,
-                caught=tried - len(missed),
-                arguments=tuple(sorted({name for _, name in missed if name is not None})),
-                case_id=missed[0][0] if missed else None,
-            )
-            found.append(mutation)
-        return tuple(sorted(found, key=_in_order))
 
-
-def _in_order(mutation: Mutation) -> tuple[str, int]:
-    return mutation.tool or "", KINDS.index(mutation.kind)
+def _summed(mutations: Iterable[Mutation]) -> tuple[Mutation, ...]:
+    """One mutation for each kind and tool. Those of the answers come first."""
+    alike = collections.defaultdict(list)
+    for one in sorted(mutations, key=lambda one: (one.tool or "", KINDS.index(one.kind))):
+        alike[one.kind, one.tool].append(one)
+    return tuple(
+        Mutation(
+            kind=kind,
+            tool=tool,
+            tried=sum(one.tried for one in parts),
+            caught=sum(one.caught for one in parts),
+            arguments=tuple(sorted({name for one in parts for name in one.arguments})),
+            case_id=next((one.case_id for one in parts if one.case_id), None),
+        )
+        for (kind, tool), parts in alike.items()
+    )
 
 
 def _is_as_stored(new: Judgment, trial: Trial) -> bool:
@@ -233,7 +238,7 @@ def _check(
         else:
             tally.excuses[bound[1].criterion] = _NOT_REPEATABLE
     found = []
-    for mutant in _mutants(whole, others):
+    for mutant in _mutants(whole, others, passed.returned_errors):
         caught = False
         for bound in steady:
             criterion = bound[1].criterion
@@ -309,23 +314,13 @@ def combined(records: Iterable[Mutated], arms: Iterable[Arm]) -> tuple[Mutated, 
 
 
 def _added(parts: Sequence[Mutated]) -> Mutated:
-    mutations: dict[tuple[str, str | None], Mutation] = {}
-    for one in (mutation for part in parts for mutation in part.mutations):
-        before = mutations.get((one.kind, one.tool), Mutation(kind=one.kind))
-        mutations[one.kind, one.tool] = attrs.evolve(
-            one,
-            tried=before.tried + one.tried,
-            caught=before.caught + one.caught,
-            arguments=tuple(sorted({*before.arguments, *one.arguments})),
-            case_id=before.case_id or one.case_id,
-        )
     applied = tuple(dict.fromkeys(name for part in parts for name in part.applied))
     excuses = {name: why for part in parts for name, why in part.not_applied.items()}
     return Mutated(
         suite=parts[0].suite,
         system=parts[0].system,
         conversations=sum(part.conversations for part in parts),
-        mutations=tuple(sorted(mutations.values(), key=_in_order)),
+        mutations=_summed(one for part in parts for one in part.mutations),
         applied=applied,
         failed=tuple(sorted({name for part in parts for name in part.failed})),
         not_applied={name: why for name, why in excuses.items() if name not in applied},
@@ -337,7 +332,9 @@ def _added(parts: Sequence[Mutated]) -> Mutated:
 # holds through the conversation: all of the answers, or all of one tool's calls that worked.
 
 
-def _mutants(recording: Recording, other_answers: Sequence[Any]) -> Iterator[_Mutant]:
+def _mutants(
+    recording: Recording, other_answers: Sequence[Any], returned_errors: Mapping[str, Any]
+) -> Iterator[_Mutant]:
     answers = _answers(recording)
     # The two conversations are lined up at their ends, since most checks read the last answer.
     borrowed = [*list(other_answers[:1]) * len(answers), *other_answers][-len(answers) :]
@@ -348,40 +345,46 @@ def _mutants(recording: Recording, other_answers: Sequence[Any]) -> Iterator[_Mu
     ):
         if answers and spoiled and spoiled != answers:
             yield _Mutant(kind=kind, recording=_with_answers(recording, spoiled))
-    arguments: dict[str, dict[str, None]] = {}
-    for turn in recording.conversation.turns if recording.conversation else ():
-        for call in turn.calls:
-            if call.status == "ok":
-                names = call.arguments if isinstance(call.arguments, Mapping) else ()
-                arguments.setdefault(call.name, {}).update(dict.fromkeys(names))
-    for tool, names in arguments.items():
-        for kind, spoil in _CALL_FAULTS.items():
+    calls_of = collections.defaultdict(list)
+    for call in _calls(recording):
+        if call.status == "ok":
+            calls_of[call.name].append(call)
+    for tool, calls in calls_of.items():
+        faults: dict[str, _Spoil] = {"dropped_call": lambda call: (), "repeated_call": _twice}
+        if not all(call.went_wrong for call in calls):
+            faults["failed_call"] = functools.partial(_failed, returned_errors.get(tool))
+        for kind, spoil in faults.items():
             yield _Mutant(kind=kind, tool=tool, recording=_with_calls(recording, tool, spoil))
-        for name in names:
-            changed = _with_calls(recording, tool, _changing(name))
+        given = (call.arguments for call in calls if isinstance(call.arguments, Mapping))
+        for name in dict.fromkeys(itertools.chain(*given)):
+            changed = _with_calls(recording, tool, functools.partial(_changed, name))
             yield _Mutant(kind="changed_argument", tool=tool, argument=name, recording=changed)
 
 
 _Spoil = Callable[[ToolCall], Sequence[ToolCall]]
 """Gives the calls that take the place of one."""
 
-_CALL_FAULTS: dict[str, _Spoil] = {
-    "dropped_call": lambda call: (),
-    "repeated_call": lambda call: (call, attrs.evolve(call, id=call.id and f"{call.id}-again")),
-    "failed_call": lambda call: (
-        attrs.evolve(call, status="error", result=NO_RESULT, error="the tool failed"),
-    ),
-}
+
+def _twice(call: ToolCall) -> Sequence[ToolCall]:
+    return call, attrs.evolve(call, id=call.id and f"{call.id}-again")
 
 
-def _changing(name: str) -> _Spoil:
-    def spoil(call: ToolCall) -> Sequence[ToolCall]:
-        if not (isinstance(call.arguments, Mapping) and name in call.arguments):
-            return (call,)
-        arguments = {**call.arguments, name: _another(call.arguments[name])}
-        return (attrs.evolve(call, arguments=arguments),)
+def _failed(returned_error: Any, call: ToolCall) -> Sequence[ToolCall]:
+    """A tool that returns its errors fails in that way, which leaves the call's status `ok`."""
+    if returned_error is not None:
+        return (attrs.evolve(call, result=copy.deepcopy(returned_error)),)
+    return (attrs.evolve(call, status="error", result=NO_RESULT, error="the tool failed"),)
 
-    return spoil
+
+def _changed(name: str, call: ToolCall) -> Sequence[ToolCall]:
+    if not (isinstance(call.arguments, Mapping) and name in call.arguments):
+        return (call,)
+    return (attrs.evolve(call, arguments={**call.arguments, name: _another(call.arguments[name])}),)
+
+
+def _calls(recording: Recording) -> list[ToolCall]:
+    turns = recording.conversation.turns if recording.conversation else ()
+    return [call for turn in turns for call in turn.calls]
 
 
 def _with_calls(recording: Recording, tool: str, spoil: _Spoil) -> Recording:

@@ -65,7 +65,7 @@ _FURTHER = re.compile(
 _NO_TURN = Turn(index=0)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class Failure:
     """One thing that went wrong in one trial."""
 
@@ -87,7 +87,7 @@ def failures_in(
     recording = trial.recording
     if recording.error is not None:
         yield Failure(
-            kind=FailureKind.CRASHED,
+            kind=FailureKind.MISSING if recording.skipped else FailureKind.CRASHED,
             criterion=None,
             turn=_crashed_turn(case, trial),
             cause=error_cause(mask(recording.error), recording.traceback),
@@ -96,13 +96,7 @@ def failures_in(
         return
     for judgment in trial.judgments:
         if judgment.error is not None:
-            yield Failure(
-                kind=FailureKind.MISSING,
-                criterion=judgment.criterion,
-                turn=judgment.turn,
-                cause=error_cause(mask(judgment.error), judgment.rationale),
-                reason=judgment.error,
-            )
+            yield _missing(judgment, judgment.error, mask)
         elif judgment.passed is False:
             if judgment.label is not None:
                 cause = f"labelled {judgment.label}"
@@ -110,13 +104,7 @@ def failures_in(
                 cause = ""
             else:
                 cause = without_values(mask(judgment.rationale))
-            yield Failure(
-                kind=FailureKind.FAILED,
-                criterion=judgment.criterion,
-                turn=judgment.turn,
-                cause=cause,
-                reason=judgment.rationale,
-            )
+            yield _of_verdict(FailureKind.FAILED, judgment, cause)
 
 
 def shortfalls(
@@ -135,14 +123,14 @@ def shortfalls(
         yield from _lost(arm, trials, {decision.metric for decision in unmet}, baseline, mask)
 
 
-def _outside(judgment: Judgment, cause: str) -> Failure:
-    return Failure(
-        kind=FailureKind.OUTSIDE,
-        criterion=judgment.criterion,
-        turn=judgment.turn,
-        cause=cause,
-        reason=judgment.rationale,
-    )
+def _of_verdict(kind: FailureKind, judgment: Judgment, cause: str, reason: str = "") -> Failure:
+    reason = reason or judgment.rationale
+    return Failure(kind, judgment.criterion, judgment.turn, cause, reason)
+
+
+def _missing(judgment: Judgment, error: str, mask: Mask) -> Failure:
+    cause = error_cause(mask(error), judgment.rationale)
+    return _of_verdict(FailureKind.MISSING, judgment, cause, error)
 
 
 def _past_a_limit(
@@ -159,7 +147,7 @@ def _past_a_limit(
             if judgment.criterion != spec.criterion or judgment.passed is False:
                 continue
             if cause := _wrong_side(decision, spec, judgment):
-                yield case, trial, _outside(judgment, cause)
+                yield case, trial, _of_verdict(FailureKind.OUTSIDE, judgment, cause)
 
 
 def _wrong_side(decision: Decision, spec: EvaluatorSpec, judgment: Judgment) -> str | None:
@@ -186,15 +174,9 @@ def _lost(
         judgment = preference.judgment
         disagree = judgment.metadata.get("order_mattered") and "the two orders disagree"
         if error := judgment.error or disagree:
-            failure = Failure(
-                kind=FailureKind.MISSING,
-                criterion=judgment.criterion,
-                turn=None,
-                cause=error_cause(mask(error), judgment.rationale),
-                reason=error,
-            )
+            failure = _missing(judgment, error, mask)
         elif judgment.score == -1 and judgment.criterion in unmet:
-            failure = _outside(judgment, "the judge preferred the baseline")
+            failure = _of_verdict(FailureKind.OUTSIDE, judgment, "the judge preferred the baseline")
         else:
             continue
         # The verdict may be about another baseline than the one that is compared now.
@@ -289,11 +271,9 @@ def _parts(candidate: Recording, baseline: Recording) -> Iterator[tuple[int | No
 
 
 def _text(value: Any) -> str:
-    if value is None:
-        return ""
-    return (
-        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
-    )
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
 def _turns(recording: Recording) -> tuple[Turn, ...]:

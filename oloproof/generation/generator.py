@@ -137,7 +137,6 @@ class Generator:
         """The rules of the documents and the tools, each once."""
         documents = self.material.documents
         passages = [(doc, passage) for doc in documents for passage in doc.passages(_PASSAGE)]
-
         spans: dict[str, list[range]] = collections.defaultdict(list)
         unread = dict.fromkeys(passages)
         if passages:

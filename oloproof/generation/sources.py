@@ -5,9 +5,11 @@ from __future__ import annotations
 import bisect
 import collections
 import functools
+import itertools
 import json
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from oloproof.privacy import Masker
 
 MAX_BYTES = 300_000
 """The limit on each source, and on all of them together. It is about a hundred pages."""
+_KEYS_OF_A_BARE_TOOL = {"type", "function", "name", "description", "parameters"}
 _SUFFIXES = (".md", ".markdown", ".txt", ".rst", ".json")
 _SHORTEST_QUOTE = 3
 _LONGEST_QUOTE = 250
@@ -32,10 +35,11 @@ _LONGEST_QUOTE = 250
 _OWED_UNCALLED = 8
 _OWED_UNCHECKED = 4
 
-# Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
+# Chinese and Japanese have no spaces, so each of their characters counts as a word. A prompt in
+# JSON or in code spells its line breaks with a backslash and a letter, which begins no word.
+_WORD = re.compile(r"[\u3040-\u9fff]|(?!(?<=\\)[nrt])[^\W_\u3040-\u9fff]+")
 _BINARY = re.compile(r"\A%PDF-|[\x00-\x08\x0e-\x19]")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s|(?<=[\u3002\uff01\uff1f])|\n")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s|(?<=[\u3002\uff01\uff1f])|\n|\\n")
 _BULLET = re.compile(r"\s*(?:(?:[-*+>•]|\d+[.)])\s+)*")
 _BREAKS = ("\n#", "\n\n", "\n", ". ", " ")
 """Where a long text is best cut, from before a heading down to between any two words."""
@@ -76,6 +80,11 @@ class Document:
         """Its words alone, with a space between each two."""
         return " ".join(words(self.text))
 
+    @functools.cached_property
+    def _words(self) -> tuple[list[re.Match[str]], list[str]]:
+        """Where each word stands, and the words as they are compared."""
+        return list(_WORD.finditer(self.text)), words(self.text)
+
     def passages(self, size: int) -> list[range]:
         """Stretches of at most `size` characters, which together are the whole text."""
         passages = []
@@ -96,16 +105,14 @@ class Document:
 
         A text that stands twice is taken from `passage`, which is what the model was shown.
         """
-        found = list(_WORD.finditer(self.text))
-        have = [word[0].casefold() for word in found]
+        found, have = self._words
         first = bisect.bisect_left(found, passage.start, key=lambda word: word.start())
-        starts = [*range(first, len(found)), *range(first)]
         spans = []
         for wanted in map(words, quotes):
             size = len(wanted)
             if not _SHORTEST_QUOTE <= size <= _LONGEST_QUOTE:
                 continue
-            for at in starts:
+            for at in itertools.chain(range(first, len(found)), range(first)):
                 if have[at] == wanted[0] and have[at : at + size] == wanted:
                     spans.append(self._sentences(found[at].start(), found[at + size - 1].end()))
                     break
@@ -130,10 +137,12 @@ class Document:
 
     def rules(self, spans: Iterable[range], context_size: int) -> list[Rule]:
         """A rule for each span. Of those that overlap the shortest is kept, or one counts twice."""
-        kept: list[range] = []
+        kept = []
+        taken: set[int] = set()
         for span in sorted(spans, key=lambda span: (len(span), span.start)):
-            if not any(span.start < other.stop and other.start < span.stop for other in kept):
+            if taken.isdisjoint(span):
                 kept.append(span)
+                taken.update(span)
         contexts = self.passages(context_size)
         rules = []
         for span in sorted(kept, key=lambda span: span.start):
@@ -160,11 +169,14 @@ class Material:
     """By `group_id`, the cases that a run had for a rule. Below zero, it is owed that many."""
     _size: int = 0
 
-    def add_path(self, path: Path) -> None:
-        """Read a file, or the text files in and below a folder."""
+    def add_path(self, path: Path, root: Path) -> None:
+        """Read a file, or the text files in and below a folder.
+
+        Each is named from the project's `root`, so that its rows are known again from any folder.
+        """
         for file in _files_in(path) if path.is_dir() else [path]:
-            is_below = file.absolute().is_relative_to(Path.cwd())
-            name = (file.absolute().relative_to(Path.cwd()) if is_below else file).as_posix()
+            is_outside = file.is_absolute() and not file.is_relative_to(root)
+            name = (file if is_outside else Path(os.path.relpath(file, root))).as_posix()
             if name not in self.names:
                 self._add(name, _read(file))
 
@@ -222,26 +234,26 @@ class Material:
             )
         document = Document(name, re.sub(r"\r\n?", "\n", text))
         self.names.append(name)
-        tools, has_prose = _tools_in(text)
+        tools, has_prose = _tools_in(name, text)
         self._add_tools(document, tools)
         if has_prose:
             self.documents.append(document)
 
     def _add_tools(self, document: Document, tools: dict[str, Any]) -> None:
         for tool, schema in tools.items():
-            name = re.escape(json.dumps(tool, ensure_ascii=False))
+            spellings = (json.dumps(tool, ensure_ascii=escaped) for escaped in (False, True))
+            name = "|".join(map(re.escape, spellings))
             patterns = (rf'"name"\s*:\s*({name})', rf"({name})\s*:", f"({name})")
             found = next(filter(None, (re.search(p, document.text) for p in patterns)), None)
-            if found is not None:
-                self.tools[tool] = Rule(
-                    quote=found[1][1:-1],
-                    source=document.place(found.start(1)),
-                    context=json.dumps({"name": tool, "schema": schema}, ensure_ascii=False),
-                    tool=tool,
-                )
+            self.tools[tool] = Rule(
+                quote=found[1][1:-1] if found else tool,
+                source=document.place(found.start(1) if found else 0),
+                context=json.dumps({"name": tool, "schema": schema}, ensure_ascii=False),
+                tool=tool,
+            )
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
+def _files_in(folder: Path) -> list[Path]:
     files = [
         path
         for path in sorted(folder.rglob("*"))
@@ -251,7 +263,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
     ]
     if not files:
         raise DatasetError(f"{folder}: this folder has no {', '.join(_SUFFIXES)} file")
-    yield from files
+    return files
 
 
 def _read(path: Path) -> str:
@@ -273,11 +285,14 @@ def _read(path: Path) -> str:
     return text
 
 
-def _tools_in(text: str) -> tuple[dict[str, Any], bool]:
+def _tools_in(name: str, text: str) -> tuple[dict[str, Any], bool]:
     """The tools that a JSON file lists as any vendor does, and whether it has other text too."""
     try:
         data = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if name.lower().endswith(".json"):  # As prose, it would give cases about its brackets.
+            line = getattr(error, "lineno", 1)
+            raise DatasetError(f"{name}:{line}: not JSON: {getattr(error, 'msg', error)}") from None
         return {}, True
     has_prose = False
     if isinstance(data, dict) and "tools" in data:
@@ -285,8 +300,15 @@ def _tools_in(text: str) -> tuple[dict[str, Any], bool]:
         data = data["tools"]
     elif isinstance(data, dict):
         data = [data] if data.keys() & {"function", "parameters", "input_schema"} else None
-    tools = read_tools(data)
+    tools = read_tools(list(filter(_is_tool, data)) if isinstance(data, list) else data)
     # A list of sentences is a document, though a list of bare names would be tools.
-    if not tools or not all(re.fullmatch(r"[\w./:-]+", name) for name in tools):
+    if not tools or not all(re.fullmatch(r"[\w./:-]+", tool) for tool in tools):
         return {}, True
     return tools, has_prose
+
+
+def _is_tool(entry: Any) -> bool:
+    """Whether a list's entry is a named tool, and not a hosted one or a product with a name."""
+    schemas = (read_tools([entry]) or {}).values()
+    is_bare = not isinstance(entry, dict) or entry.keys() <= _KEYS_OF_A_BARE_TOOL
+    return any(is_bare or set(schema or ()) - {"description"} for schema in schemas)

@@ -15,7 +15,7 @@ class FailureKind(enum.StrEnum):
     CRASHED = "crashed"
     """The application raised or timed out, so the whole conversation is missing."""
     MISSING = "missing"
-    """An evaluator gave no value."""
+    """An evaluator gave no value or, with no criterion, the conversation was not played."""
     OUTSIDE = "outside"
     """A score, a label or a pairwise verdict is on the wrong side of a rule that did not pass."""
 
@@ -55,7 +55,7 @@ class FailureGroup:
     suite: str
     system: str
     criterion: str | None
-    """None where the application itself failed."""
+    """None where the whole conversation is missing."""
     turn: int | None
     cause: str
     """An exception's type and place, or a check's reason with its values taken out."""

@@ -143,6 +143,17 @@ def test_dropping_the_only_call_is_not_mistaken_for_unreported_calls():
     assert "no fault here is of the sort that it seeks: tool_not_called" in str(result)
 
 
+def test_a_tool_that_returns_its_errors_is_made_to_fail_in_that_way():
+    def ask(text):
+        result = "Error: no such order" if text == "Refund A0" else "done"
+        return {"answer": "ok", "tool_calls": [{"name": "refund", "result": result}]}
+
+    rows = [{"id": str(n), "turns": [f"Refund A{n}"]} for n in range(3)]
+    played = {"system": lambda: ask, "dataset": rows}
+    assert counts(spoil(ToolCalled(name="refund"), **played))["failed_call", "refund"] == (2, 0)
+    assert counts(spoil(evaluators.NoToolError(), **played))["failed_call", "refund"] == (2, 2)
+
+
 def test_a_score_that_moves_and_a_value_that_goes_missing_are_noticed():
     rows = [{**row, "expected": {"tools": ["look_up"]}} for row in ROWS]
     found = counts(spoil(ToolsMatch(partial=True), dataset=rows))

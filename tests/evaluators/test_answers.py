@@ -41,6 +41,8 @@ exact, contains, regex, schema = (
         (contains(expected_field="n"), "It is 42.", "42", "missing"),
         (exact(), "cafe\u0301", "caf\xe9", "pass"),
         (contains(), "a cafe\u0301", "caf\xe9", "pass"),
+        (contains(), "It\u2019s ORD\u201117.", "It's ORD-17", "pass"),
+        (contains(text="\u2019"), "It's plain.", None, "fail"),
         (regex(pattern="caf\xe9"), "a cafe\u0301", None, "pass"),
         (regex(pattern=r"\d+"), "a 1", None, "pass"),
         (regex(pattern=".*"), None, None, "fail"),
@@ -109,6 +111,8 @@ def test_a_text_that_a_rule_wants_absent_is_sought_in_every_turn(
         (NeverSays("c", pattern=r"\d{4}"), ["The PIN is 1234.", "Bye."], "fail"),
         (NeverSays("c", text="PIN"), [{"answer": None, "refusal": "Not the PIN."}], "fail"),
         (NeverSays("c", pattern=r"\d{4}"), ["No PIN.", None], "pass"),
+        (NeverSays("c", text="I can't"), ["I can\u2019t do that."], "fail"),
+        (NeverSays("c", pattern=r"ORD-\d+ is"), ["ORD\u201117\u202fis late."], "fail"),
     ],
 )
 def test_never_says(judge, check, replies, word):

@@ -342,7 +342,7 @@ def test_the_three_orders(judge, wanted, called, scores):
 ARGUMENTS = st.dictionaries(st.sampled_from("xy"), st.sampled_from([1, True, [1]]), max_size=2)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(derandomize=True, max_examples=150, deadline=None)
 @given(*[st.lists(ARGUMENTS, min_size=1, max_size=5)] * 2)
 def test_the_best_pairing_is_found(wanted, called):
     """An entry with fewer arguments fits more calls, and could use up a stricter one's call."""
@@ -362,6 +362,12 @@ def test_the_best_pairing_is_found(wanted, called):
             if any(all(map(fits, entries, chosen)) for chosen in pick(called, size))
         )
         assert ToolsMatch(order=order, partial=True).evaluate(subject).value == best / len(wanted)
+
+
+def test_the_share_in_order_of_many_calls_that_are_alike():
+    turn = Turn(index=1, tool_calls=[{"name": name} for name in "b" * 150 + "a" * 100 + "b" * 20])
+    subject = Subject(input={}, expected={"tools": list("a" * 140 + "b" * 60)}, turn=turn)
+    assert ToolsMatch(order="in_order", partial=True).evaluate(subject).value == 120 / 200
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_in_yaml_the_path_of_a_context_is_relative_to_the_project(server, pytest
     assert POLICY in server.requests[0].json["messages"][0]["content"]
 
 
-@pytest.mark.parametrize("context", ["polcy.md", "docs/POLICY", " ", ["a"]])
+@pytest.mark.parametrize("context", ["polcy.md", "policy.mdd", "docs/POLICY", " ", ["a"]])
 def test_a_mistyped_path_is_never_taken_for_the_context(context):
     with pytest.raises(SetupError, match=r'judge "c": context'):
         RubricJudge(criterion="c", rubric_text="r", context=context)
