@@ -76,7 +76,7 @@ class Reply:
 
     @property
     def finish_reason(self) -> str | None:
-        """Why the model last stopped. What it did after an earlier stop has made up for that."""
+        """Why the last message ended. An earlier one that was cut short does not count."""
         for message in reversed(self.messages):
             if message.role == "assistant":
                 return message.finish_reason
@@ -263,7 +263,7 @@ class _Calls:
         return waiting[0] if waiting else None
 
     def _settle(self, slot: _Slot, outcome: ToolResult) -> None:
-        """What the application says became of a call holds, whatever the user answered."""
+        """Record what became of a call. That holds even where the user answered otherwise."""
         call = slot.call
         status = outcome.status
         if slot in self._asked_about:
@@ -353,7 +353,7 @@ class Fold:
         self._calls.changed.clear()
 
     def _new_parts(self, messages: Iterable[Message]) -> list[Part]:
-        """A resumed run lists its steps from the start again, up to the call that waited."""
+        """A reply's parts, without those that a resumed run repeats before the call that waited."""
         parts = [part for message in messages for part in _said_and_called(message)]
         if not self.awaits_approval:
             return parts

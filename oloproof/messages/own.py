@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,14 +25,8 @@ from oloproof.model.conversation import (
 )
 from oloproof.model.errors import SystemContractError, Unavailable, describe
 
-_READ_ELSEWHERE = (
-    "turns",
-    "declared_turns",
-    "truncated",
-    "history",
-    "state",
-    "tools",
-    "instructions",
+_READ_ELSEWHERE = frozenset(
+    ("turns", "declared_turns", "truncated", "history", "state", "tools", "instructions")
 )
 
 
@@ -58,6 +51,7 @@ def read_own_reply(fields: Mapping[str, Any], positions: Sequence[int] = ()) -> 
 
 
 def _read_fields(fields: Mapping[str, Any], positions: Sequence[int]) -> Reply:
+    """The reply for a mapping with `answer`. The keys that we do not know go to `extra`."""
     extra = {str(key): value for key, value in fields.items()}
     answer = snapshot(extra.pop("answer"), strict=True)
     reply = Reply(calls_reported=extra.get("tool_calls") is not None, usages=[])
@@ -138,7 +132,7 @@ def _retrieval(value: Any) -> Any:
 
 
 def read_beside_messages(reply: Reply, beside: Mapping[str, Any]) -> Reply:
-    """Hold a live reply's other keys to what a log's are held to: an error, or further calls."""
+    """Look in a live reply's other keys, as in a log's, for an error or for further calls."""
     check_no_error(beside)
     listed = {call.name for call in calls_in(reply.messages)}
     if reply.unseen_calls is None and (key := key_with_calls(beside, listed)):
@@ -183,8 +177,8 @@ def read_payload(payload: Any, script: Sequence[Any] | None) -> Conversation:
             with understanding('conversation/v1: "history"'):
                 calls = read_own_calls(message["tool_calls"])
             message["tool_calls"] = [call.to_data() for call in calls]
-    if any(map(operator.is_not, fold.turns, conversation.turns)):  # A later turn settled a call.
-        conversation = attrs.evolve(conversation, turns=tuple(fold.turns))
+    # A later turn may have settled an earlier one's call.
+    conversation = attrs.evolve(conversation, turns=tuple(fold.turns))
     beside = {key: value for key, value in payload.items() if key not in _READ_ELSEWHERE}
     return with_calls_elsewhere(conversation, beside)
 
@@ -194,8 +188,8 @@ def with_calls_elsewhere(
 ) -> Conversation:
     """Mark the turns that may have made a call which a key beside the conversation tells of.
 
-    Where an application gave a turn `tool_calls`, even an empty list, only a key that is named as
-    a list of calls can gainsay it. A log's format makes no such promise.
+    Where an application gave a turn `tool_calls`, even an empty list, it is trusted unless the key
+    is named as a list of calls. A log makes no such promise, so there any key counts.
     """
     if not key_with_calls(beside):
         return conversation

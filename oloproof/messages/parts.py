@@ -10,7 +10,13 @@ import attrs
 
 from oloproof.messages.fields import embedded_json, fields_of, spelling, take, take_id
 from oloproof.messages.records import Part, ToolResult, UnknownShape
-from oloproof.messages.unread import ARGUMENT_NAMES, check_rest, holds_call, is_bookkeeping
+from oloproof.messages.unread import (
+    ARGUMENT_NAMES,
+    check_rest,
+    holds_call,
+    is_bookkeeping,
+    unknown_status,
+)
 from oloproof.model.conversation import NO_RESULT, CallStatus, ToolCall, as_text
 
 _Fields = dict[str, Any]
@@ -21,7 +27,7 @@ _RESULT_KEYS = ("content", "response", "result", "output")
 _OPENAI_CALL = frozenset(("id", "type", "function"))  # The usual call, which needs no table.
 _BESIDE_A_CALL = ("view", "context")  # Inspect's.
 _STATUSES: dict[str, CallStatus] = {
-    **dict.fromkeys(("ok", "success", "successful", "succeeded", "done", "finished"), "ok"),
+    **dict.fromkeys(("", "ok", "success", "successful", "succeeded", "done", "finished"), "ok"),
     **dict.fromkeys(("complete", "completed", "executed", "approved"), "ok"),
     **dict.fromkeys(("in_progress", "calling", "running", "started"), "ok"),
     **dict.fromkeys(("error", "errored", "failed", "failure", "timeout", "incomplete"), "error"),
@@ -53,14 +59,18 @@ def read_call(item: Any, *, keep_rest: bool = False) -> ToolCall:
     """
     if not isinstance(item, dict):
         raise ValueError(f'a tool call needs a "name"; found {as_text(item):.200}')
-    if item.keys() == _OPENAI_CALL and type(function := item["function"]) is dict:
+    if not keep_rest and item.keys() == _OPENAI_CALL and type(function := item["function"]) is dict:
         name = function.get("name")
         if len(function) == 2 and isinstance(name, str) and "arguments" in function:
             return ToolCall(name, read_arguments(function["arguments"]), take_id({**item}, "id"))
     fields = fields_of(item)
     if not keep_rest:
         return _call(fields)
+    # A status that we do not know stays among the other keys, where `why_unseen` finds it.
+    is_known = not isinstance(word := fields.get("status"), str) or spelling(word) in _STATUSES
+    unknown = {} if is_known else {"status": fields.pop("status")}
     call = _take_call(fields)
+    fields |= unknown
     rest = {key: item[key] for key in item if key in _CALL_IDS or spelling(key) in fields}
     if "function" in item:
         rest.pop("type", None)  # It only said where the call's name and arguments are.
@@ -136,12 +146,9 @@ def _is_flagged(fields: _Fields) -> bool:
 
 def read_status(word: str) -> CallStatus:
     """A word that we do not know may mean a failure, so it is refused."""
-    if word and spelling(word) not in _STATUSES:
-        raise UnknownShape(
-            f'a tool call\'s "status" is ok, error, pending or denied; found "{word:.40}". If '
-            'it is the tool\'s own word, put it under "result"'
-        )
-    return _STATUSES.get(spelling(word), "ok")
+    if spelling(word) not in _STATUSES:
+        raise UnknownShape(unknown_status(word))
+    return _STATUSES[spelling(word)]
 
 
 def read_result(content: Any) -> Any:

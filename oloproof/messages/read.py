@@ -140,6 +140,7 @@ def read_message(item: Any) -> Message:
 
 
 def _approval(fields: dict[str, Any]) -> Message:
+    """The Responses API's item with which a user answers a hosted MCP call."""
     approved = fields.get("approve") is True
     denial = ToolResult(id=take_id(fields, "approval_request_id"), status="denied")
     return Message("user", [] if approved else [denial], approval=approved)
@@ -261,7 +262,10 @@ def _refuses(fields: dict[str, Any]) -> bool:
 def _with_listed_calls(
     parts: list[Part], fields: dict[str, Any], more: dict[str, Any]
 ) -> list[Part]:
-    """LangChain has a call up to three times: in the content, parsed, and as the vendor sent it."""
+    """The parts with the calls that the message lists beside its content, each once.
+
+    LangChain has a call up to three times: in the content, parsed, and as the vendor sent it.
+    """
     is_summary = "tools_called" in fields or "mcp_tools_called" in fields
     in_content = len(parts)
     for source in (fields, more):
@@ -273,7 +277,7 @@ def _with_listed_calls(
         parts += merge_calls([parts], calls)
     added = parts[in_content:]
     if added and (is_summary or all(isinstance(p, ToolCall) and p.has_result for p in added)):
-        parts = added + parts[:in_content]  # Calls that have their results led to the text.
+        parts = added + parts[:in_content]  # These calls have run, so the text came after them.
     if more:
         parts += read_parts(as_list(more.pop("tool_outputs", [])))
         fields |= labels_in(more, '"additional_kwargs"')
@@ -286,6 +290,7 @@ def _as_failed(call: ToolCall) -> ToolCall:
 
 
 def _content(role: str, fields: dict[str, Any], more: dict[str, Any]) -> list[Part]:
+    """Take a message's content out of its fields. `more` is LangChain's `additional_kwargs`."""
     found = [fields.pop(key) for key in ("content", "parts") if key in fields]
     if not any(found) and "value" in fields:
         found.append(fields.pop("value"))

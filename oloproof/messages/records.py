@@ -113,8 +113,8 @@ def merge_calls(known: Sequence[list[Part]], listed: Sequence[Part]) -> list[Par
             continue
         earlier = unmatched.pop(place)
         # A block that was streamed has no arguments, and a call that was only asked for no outcome.
-        says_more = earlier.arguments == {} or part.has_result or part.status != "ok"
-        merged = part if says_more else earlier
+        has_outcome = part.has_result or part.status != "ok" or part.extra
+        merged = part if has_outcome or earlier.arguments == {} else earlier
         known[place[0]][place[1]] = attrs.evolve(merged, id=earlier.id or part.id)
     return new
 

@@ -217,9 +217,11 @@ class _Pieces:
         self._message_start = 0
         """Where in `_texts` the pieces begin that came since the last call or whole message."""
         self._last_was_bare = False
+        """Whether the last piece was a plain string, and not the `answer` of a mapping."""
         self._repeats = 0
         """How many pieces in a row began with the whole piece before them."""
         self._only_repeats = True
+        """Whether every piece so far did."""
 
     def add_text(self, text: str, *, is_bare: bool = True) -> bool:
         if text and self._texts and self._texts[-1] not in ("", text):
@@ -282,7 +284,7 @@ class _Pieces:
             self._message_start = len(self._texts)
 
     def finish(self) -> list[Part]:
-        """The text stays as the user saw it, so a call goes before a paragraph that it falls in."""
+        """The parts in order. The text is cut only between paragraphs, so it reads as it came."""
         if self._only_repeats and self._repeats >= 2:
             raise Unavailable(_REPEATS_SO_FAR)
         text = "".join(self._texts)

@@ -155,10 +155,13 @@ def holds_call(value: Any) -> bool:
 
 
 def why_unseen(turn: Turn, called: Collection[str]) -> str | None:
-    """Why a turn may have made a call that it does not list, going by its answer and other keys.
+    """Why a turn's calls may not be as it lists them, going by its answer and its other keys.
 
     `called` names the tools that the conversation has listed so far.
     """
+    for call in turn.calls:
+        if isinstance(word := call.extra.get("status"), str):
+            return unknown_status(word)
     if _is_call_in_answer(turn, called):
         return 'the answer holds a call; list it under "tool_calls"'
     if turn.calls_reported:
@@ -166,6 +169,13 @@ def why_unseen(turn: Turn, called: Collection[str]) -> str | None:
     else:
         key = key_with_calls({key: _since_last_user(item) for key, item in turn.extra.items()})
     return key and calls_under(key)
+
+
+def unknown_status(word: str) -> str:
+    return (
+        f'a tool call\'s "status" is ok, error, pending or denied; found "{word:.40}". If it is '
+        'the tool\'s own word, put it under "result"'
+    )
 
 
 def calls_under(key: str) -> str:

@@ -196,15 +196,4 @@ class Trial:
     def judged(self, judgments: Iterable[Judgment]) -> Trial:
         """This trial with more judgments. Each replaces any for the same criterion and turn."""
         merged = {(j.criterion, j.turn): j for j in (*self.judgments, *judgments)}
-        return Trial(
-            suite=self.suite,
-            system=self.system,
-            case_id=self.case_id,
-            repeat=self.repeat,
-            recording=self.recording,
-            judgments=tuple(merged.values()),
-            node_id=self.node_id,
-            assistant=self.assistant,
-            tape=self.tape,
-            reuse=self.reuse,
-        )
+        return attrs.evolve(self, judgments=tuple(merged.values()))

@@ -1,3 +1,5 @@
+"""Rows that hold a list of messages."""
+
 import json
 
 import pytest
@@ -217,6 +219,7 @@ def test_what_a_user_sent_beside_the_text_is_not_lost(key, shown):
     "result",
     [
         {"content": [text("down")], "isError": True},
+        json.dumps({"content": [text("down")], "isError": True}),
         "Error: ValueError('down')\n Please fix your mistakes.",
     ],
 )
@@ -228,9 +231,41 @@ def test_a_result_that_tells_of_a_failure_in_a_fixed_form_is_one(result):
     assert turn.calls[0].status == "error"
 
 
-def test_a_ui_message_that_was_saved_while_it_streamed_is_cut_short():
-    parts = [{"type": "step-start"}, text("Half") | {"state": "streaming"}]
-    assert conversation(user("Hi"), {"role": "assistant", "parts": parts}).turns[0].cut_short
+@pytest.mark.parametrize(
+    ("reply", "beside"),
+    [
+        ({"role": "assistant", "parts": [text("Half") | {"state": "streaming"}]}, {}),
+        (assistant("Half", finish_reason="abort"), {}),
+        (assistant("Half", status="incomplete"), {}),
+        (assistant("Half"), {"finish_reason": "length"}),
+    ],
+)
+def test_a_reply_that_stopped_before_its_end_is_cut_short(reply, beside):
+    (case,) = read_dataset([{"messages": [user("Hi"), reply], **beside}])
+    assert case.recording.conversation.turns[0].cut_short
+
+
+@pytest.mark.parametrize("sign", [{"error": "timed out"}, {"is_error": True}, {"status": "failed"}])
+def test_a_reply_that_is_marked_as_failed_ends_the_recording(sign):
+    assert conversation(user("Hi"), assistant("Sorry.", **sign)).ended.startswith("turn 1 failed")
+    assert not conversation(user("Hi"), assistant("Ho", error=None, is_error=False)).truncated
+
+
+def test_a_call_that_langchain_could_not_parse_never_ran():
+    invalid = {"name": "pay", "args": "{", "id": "c", "error": None, "type": "invalid_tool_call"}
+    reply = {"type": "ai", "content": "", "invalid_tool_calls": [invalid]}
+    assert [call.status for call in conversation(user("Hi"), reply).turns[0].calls] == ["error"]
+
+
+def test_a_ui_message_says_whether_a_denied_call_ran_and_an_unknown_state_is_refused():
+    def status(state):
+        part = {"type": "tool-pay", "toolCallId": "c", "approval": {"approved": False}}
+        reply = {"role": "assistant", "parts": [{**part, "state": state}, text("So.")]}
+        return conversation(user("Hi"), reply).turns[0].calls[0].status
+
+    assert (status("output-denied"), status("output-available")) == ("denied", "ok")
+    with pytest.raises(DatasetError, match='unknown state "output-lost"'):
+        status("output-lost")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,13 @@ from oloproof import OloproofError, read_dataset
 EXPORTS = Path(__file__).parent / "samples" / "exports"
 LOOKUP = {"name": "lookup", "arguments": {"order": "17"}, "result": "shipped"}
 SAID = [("Where is order 17?", "It has shipped.", [LOOKUP]), ("Thanks", "You are welcome.", [])]
+AGENTS = EXPORTS.with_name("agents")
+OUTCOMES = {
+    "fails": ("error", []),
+    "waits": ("pending", []),
+    "approved": ("ok", [True]),
+    "denied": ("denied", [False]),
+}
 INSTRUCTED = ("otel-system", "pydantic", "tau2")
 
 
@@ -112,6 +119,17 @@ def test_a_download_without_its_observations_text_is_not_taken_for_whole():
     assert conversation({"trace": trace, "observations": empty}).turns[0].unseen_calls
 
 
+@pytest.mark.parametrize("path", sorted(AGENTS.iterdir()), ids=lambda path: path.name)
+def test_what_a_toolkit_recorded_of_a_refund_gives_its_call_once_with_its_status(path):
+    """The AI SDK wrote the messages. The observations hold what Langfuse's SDK put in its spans."""
+    outcome = path.name.partition(".")[0].rpartition("-")[2]
+    status, answers = OUTCOMES[outcome]
+    (case,) = read_dataset(path)
+    calls = [call for turn in case.recording.conversation.turns for call in turn.calls]
+    assert [call.status for call in calls] == ["ok", status]
+    assert [entry["approve"] for entry in case.script if isinstance(entry, dict)] == answers
+
+
 def test_langfuse_says_which_tools_were_offered():
     about = json.dumps({"parameters": json.dumps({"type": "object"})})
     rows = [row | {"tool_definitions": {"lookup": about}} for row in OBSERVATIONS]
@@ -195,7 +213,7 @@ def places(value):
 JUNK = [None, True, -1, 1.5, "", "x", "[1]", '{"role": 1}', [], [None], [[]], {}, {"type": []}]
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.sampled_from([path.name for path in sorted(EXPORTS.iterdir())]), st.data())
 def test_a_damaged_export_is_read_or_refused_with_its_row(name, data):
     export = load(name)

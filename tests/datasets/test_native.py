@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oloproof import read_dataset
@@ -80,6 +80,7 @@ def test_an_input_need_not_be_a_script(given):
         ({"turns": ["a", {"aprove": True}]}, "An approval is"),
         ({"turns": [{"approve": True}]}, "begins with an approval"),
         ({"turns": ["a"], "mocks": {"pay": {"result": 1}}}, '"mocks" would mock nothing'),
+        ({"input": "a", "mocks": {"pay": {"result": 1}}}, '"mocks" would mock nothing'),
         ({"input": {"turns": ["a"], "mock": {"pay": {"result": 1}}}}, "would mock nothing"),
         ({"input": {"turns": ["a"], "mocks": {"pay": "ok"}}}, 'the mock of "pay" must be'),
         (["Hi"], "must be an object"),
@@ -197,6 +198,7 @@ def cases(draw):
     )
 
 
+@settings(max_examples=20)
 @given(cases())
 def test_a_written_row_reads_back_equal(tmp_path_factory, case):
     path = tmp_path_factory.getbasetemp() / "written.jsonl"

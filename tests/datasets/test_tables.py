@@ -203,6 +203,7 @@ def test_messages_of_the_user_alone_are_a_script(table):
         (["chat_id,role,content", "c,user,"], ':2: "content" is empty'),
         (["chat_id,role,content", "c,user,Hi", "c,tool,ok"], "answers no call"),
         (["chat_id,user,bot,tool_calls", "c,Hi,Ho,refund"], "list of calls as JSON"),
+        (["chat_id,user,bot,tool", "c,Hi,Ho,look; refund"], "names several tools"),
         (["id,messages", ["c", "[{'role': 'user'}]"]], "Python repr"),
     ],
 )
@@ -241,3 +242,18 @@ def test_a_cell_may_answer_an_approval(read, header, role):
 def test_a_column_of_mocks_is_refused_since_the_real_tool_would_run(read):
     with pytest.raises(DatasetError, match="would mock nothing"):
         read("conversation_id,user,Mocks\na,Pay,{}\n")
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("user,assistant", ["a,Hi,Ho,no,length", "a,Bye,Go,timed out,"]),
+        ("role,content", ["a,user,Hi", "a,ai,Ho,,length", "a,user,Bye", "a,ai,Go,TRUE"]),
+    ],
+)
+def test_columns_may_say_that_a_reply_failed_or_was_cut_short(table, header, rows):
+    (case,) = table(f"conversation_id,{header},error,finish_reason", *rows)
+    recorded = case.recording.conversation
+    assert [turn.cut_short for turn in recorded.turns] == [True]
+    assert recorded.ended.startswith("turn 2 failed")
+    assert case.metadata.keys() == {"error", "finish_reason"}

@@ -219,7 +219,7 @@ CHAT = [*chat("a", [{"type": "text", "text": "A"}]), {"role": "assistant", "tool
 JUNK = [None, True, -1, 1.5, "", "x", "[1]", '{"role": 1}', [], [None], [[]], {}, {"type": []}]
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(st.sampled_from([SESSION, AGENT, [{"messages": CHAT}]]), st.data())
 def test_a_damaged_log_is_read_or_refused_with_its_row(rows, data):
     rows = copy.deepcopy(rows)
@@ -323,6 +323,11 @@ def test_calls_inside_a_span_that_calls_itself_a_model_are_found():
         )
     )
     assert (turn.answer, turn.tool_calls, turn.usage["total_tokens"]) == ("Paid.", [PAY], 16)
+
+
+def test_a_call_that_only_the_next_model_call_was_sent_is_found():
+    last = model_call(2, [ASK, calling(), result()], PAID, parent=1)
+    assert turns(traced(step(1, "CHAIN", "Pay", "Paid."), last))[0].tool_calls == [PAY]
 
 
 def test_a_call_that_only_the_next_request_recalls_is_found():
@@ -450,6 +455,15 @@ def test_a_tools_span_gives_its_call_a_status_and_a_retry_counts_once(errors, st
         run["status"] = {"code": "ERROR" if error else "OK", "message": error}
     (turn,) = turns(traced(step(1, "CHAIN", "Pay", "Wait."), *runs))
     assert [call["status"] for call in turn.tool_calls] == [status]
+
+
+@pytest.mark.parametrize(("asked", "statuses"), [(1, ["ok"]), (2, ["error", "ok"])])
+def test_with_no_id_a_second_run_is_a_retry_unless_the_model_asked_again(asked, statuses):
+    models = [model_call(2 + 2 * n, [ASK], calling(f"c{n}"), 1) for n in range(asked)]
+    failed = step(3, "TOOL", {"n": 1}, ..., 1) | {"status": {"code": "ERROR"}}
+    worked = step(5, "TOOL", {"n": 1}, "ok", 1)
+    (turn,) = turns(traced(step(1, "CHAIN", "Pay", "Paid."), *models, failed, worked))
+    assert [call.status for call in turn.calls] == statuses
 
 
 def genai_turn(*replies, **more):

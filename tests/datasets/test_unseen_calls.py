@@ -5,7 +5,7 @@ import json
 import pytest
 
 from oloproof import evaluate, read_dataset
-from oloproof.evaluators import ToolNotCalled
+from oloproof.evaluators import ToolCalled, ToolNotCalled
 from oloproof.model.errors import DatasetError
 
 ASK = {"role": "user", "content": "Hi"}
@@ -37,6 +37,10 @@ def only_turn(*rows):
         {"messages": [ASK, LOOKED], "tool_calls": [LOOK, PAY]},
         {"messages": [ASK, {**REPLY, "content": f"<tool_call>{json.dumps(PAY)}</tool_call>"}]},
         {"messages": [ASK, {**REPLY, "content": json.dumps(BLOCKS)}]},
+        {"messages": [ASK, {**LOOKED, "content": f"<functioncall> {json.dumps(PAY)}"}]},
+        {"messages": [ASK, {**REPLY, "content": "[TOOL_CALLS]pay[ARGS]"}]},
+        {"messages": [ASK, {**REPLY, "finish_reason": "tool_calls"}]},
+        {"messages": [ASK, REPLY], "tool_call_history": ["pay"]},
         {"input": "Hi", "actual_output": "Ho", "tool_calls": [PAY]},
         {"user_input": "Hi", "response": "Ho", "tool_calls": [PAY]},
         {"user_input": "Hi", "response": repr(BLOCKS)},
@@ -61,6 +65,7 @@ def test_a_call_that_is_not_read_is_marked(row):
         {"messages": [ASK, REPLY], "tool_calls": [], "expected_actions": [PAY]},
         {"messages": [ASK, REPLY], "metadata": {"steps": [PAY]}},
         {"messages": [ASK, {**REPLY, "content": f"Send this:\n```\n{json.dumps(BLOCKS)}\n```"}]},
+        {"messages": [ASK, {**LOOKED, "content": f"<tool_call>{json.dumps(LOOK)}</tool_call>"}]},
         traced({"answer": "Ho", "chat_history": [LOOKED]}),
     ],
 )
@@ -105,3 +110,20 @@ def test_the_calls_in_a_tools_row_are_read_or_refused():
     assert only_turn(asked, {**result, "tool_calls": [PAY]}).tool_calls == [{**PAY, "result": "ok"}]
     with pytest.raises(DatasetError, match="one result, but several calls"):
         only_turn(asked, {**result, "tool_calls": [LOOK, PAY]})
+
+
+def test_an_applications_unknown_status_is_kept_and_makes_checks_on_tools_missing():
+    reply = {"answer": "Ho", "tool_calls": [{**PAY, "status": "queued"}]}
+    checks = [ToolCalled(name="pay")]
+    result = evaluate(
+        system=lambda: lambda _: reply, dataset=[{"turns": ["Hi"]}], evaluators=checks
+    )
+    (case,) = result.cases()
+    assert case.conversation.turns[0].tool_calls == reply["tool_calls"]
+    assert 'found "queued"' in case.judgments["tool_called"].outcome.error
+
+
+def test_an_applications_call_in_openais_form_keeps_its_id():
+    call = {"id": "c", "type": "function", "function": {"name": "pay", "arguments": '{"n": 1}'}}
+    said = {"turns": [{"index": 1, "answer": "Ho", "tool_calls": [call]}], "declared_turns": 1}
+    assert only_turn({"turns": ["Hi"], "conversation": said}).tool_calls == [{**PAY, "id": "c"}]

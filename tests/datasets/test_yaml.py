@@ -1,3 +1,5 @@
+"""Conversations that people type in YAML."""
+
 import pytest
 
 from oloproof import read_dataset
@@ -27,6 +29,8 @@ ROWS = [{"id": "a", "turns": ["Größe?", "Two"]}, {"id": "b", "turns": ["Hi"]}]
         "# Refunds\n---\n" + CLEAN.replace("Two", "Two  # the second") + "...\n",
         CLEAN.replace("id:", "ID:").replace("turns:", "Turns:"),
         CLEAN.replace("Two", "|\n      Two").replace("Größe?", "'Größe?'"),
+        CLEAN.replace("Two", "user: Two"),
+        CLEAN.replace("Größe?", "user: Größe?"),
         "title: Refunds\nconversations:\n" + CLEAN,
         "id: a\nturns:\n- Größe?\n- Two\n---\nid: b\nturns:\n- user: Hi\n---\n",
         "- &a {id: a, turns: [Größe?, Two]}\n- {<<: *a, id: b, turns: [Hi]}",
@@ -75,6 +79,7 @@ def test_a_turn_may_be_an_approval(read, said):
         ("- turns: [a]\n- turns:\n  - Order #4417\n", ':3: "#" begins a comment'),
         ("- turns: [a]\n- turns:\n  - Hi\n  - Note: late\n", ":2: .*put quotes around"),
         ("- turns:\n  - user: Hi\n    asistant: Ho\n", ':1: turn 1: unknown key "asistant"'),
+        ("- turns:\n  - Hi\n  - System: down?\n", ":1: .*put quotes around"),
         ("- turns:\n  - a\n  -\n", ":1: .*list of strings"),
         ("- turns: [a]\n  turns: [b]\n", ':2: duplicate key "turns"'),
         ("- id: a\n\tturns: [a]\n", ":2: .*tab"),

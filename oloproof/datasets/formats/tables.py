@@ -32,7 +32,6 @@ from oloproof.messages import (
 )
 from oloproof.messages.fields import as_list, embedded_json, first, spelling
 from oloproof.messages.read import role_of
-from oloproof.messages.records import NOT_RECORDED
 from oloproof.model.conversation import approval_in
 from oloproof.model.words import some
 
@@ -473,7 +472,6 @@ def _calls(row: dict[str, Any], of: dict[str, str]) -> list[Any]:
     if any(read_call(call).name == name for call in listed):
         return listed
     call_id = _cell(row, of, "tool_call_id")
-    arguments = arguments if "tool_arguments" in of else NOT_RECORDED
     call = {"name": name, "arguments": arguments, "id": call_id, "result": result}
     return [*listed, call | _outcome(row, "tool_")]
 

@@ -137,6 +137,7 @@ def _tags(tags: list[dict[str, Any]] | None) -> dict[str, Any]:
 
 
 def _span(span: dict[str, Any], resource: dict[str, Any], where: str) -> Span:
+    """One span, whose session may be an attribute of its `resource`."""
     found = _attributes(span)
     if first(found, *_SESSIONS) is None:
         found = found | {key: resource[key] for key in _SESSIONS if key in resource}
@@ -317,6 +318,7 @@ def _offered(found: dict[str, Any]) -> Any:
 
 
 def _gap(span: Span, found: dict[str, Any], events: list[str]) -> str | None:
+    """What may explain that a span has no input or no output."""
     read = ("input.value", "output.value", "gen_ai.input.messages", "gen_ai.output.messages")
     unread = [
         key
@@ -347,6 +349,7 @@ class _Damaged(str):
 
 
 def _whole(span: Span, value: Any) -> Any:
+    """The value, unless it is damaged. That is then noted on the span."""
     if not isinstance(value, _Damaged):
         return value
     span.gap = _CUT_SHORT.format(value)
@@ -355,6 +358,7 @@ def _whole(span: Span, value: Any) -> Any:
 
 
 def _genai(found: dict[str, Any], key: str) -> Any:
+    """The messages in one of the GenAI conventions' two attributes for them."""
     messages = embedded_json(found.get(key) or None)
     if isinstance(messages, str):
         raise ValueError(_CUT_SHORT.format(key))
@@ -385,12 +389,14 @@ def _holds_messages(value: Any) -> bool:
 
 
 def _inputs(span: Span, found: dict[str, Any], flattened: dict[str, Any]) -> Any:
+    """What a span was sent, from whichever of its attributes has the most of that."""
     if messages := _genai(found, "gen_ai.input.messages"):
         return _with_instructions(messages, embedded_json(found.get("gen_ai.system_instructions")))
     flat = _flat_messages(flattened, "llm.input_messages.", "gen_ai.prompt.", "user")
     if not flat:
         return _whole(span, _whole_value(found, "input"))
-    # A chain lists only its first message, and a span that is full drops its earliest attributes.
+    # The flattened list may be partial. A chain lists only its first message, and a span that has
+    # reached its limit on attributes drops the earliest.
     is_whole = all(m["content"] for m in flat if m["role"] == "user") and (
         "llm.input_messages.0.message.role" in found or "gen_ai.prompt.0.role" in found
     )
@@ -406,6 +412,7 @@ def _inputs(span: Span, found: dict[str, Any], flattened: dict[str, Any]) -> Any
 
 
 def _outputs(span: Span, found: dict[str, Any], flattened: dict[str, Any]) -> Any:
+    """What a span returned, from whichever of its attributes has the most of that."""
     if messages := _genai(found, "gen_ai.output.messages"):
         return (
             messages[:1] if span.kind is Kind.MODEL and _are_choices(messages, found) else messages

@@ -126,6 +126,7 @@ def _are_better(inner: list[Request], outer: Request) -> bool:
 
 
 def _request(span: Span, session: str | None, error: str | None) -> Request | None:
+    """The span as a request, or None if it was sent no user's message and no tool's result."""
     try:
         sent = request_messages(_without_session(span.inputs, session))
     except ValueError as problem:
@@ -262,6 +263,7 @@ def read_output(outputs: Any) -> Output:
 
 
 def _reply(outputs: dict[str, Any] | list[Any]) -> list[Message] | None:
+    """The messages, if the output is a vendor's response, some messages, or one's parts."""
     if isinstance(outputs, dict):
         message = read_response(outputs)
         return None if message is None else [message]

@@ -86,6 +86,7 @@ def _drop_echoes(traces: dict[str, dict[str, Span]]) -> None:
 
 
 def _read_trace(spans: dict[str, Span]) -> tuple[_Trace, list[Request]]:
+    """One trace with its spans in order, and the requests among them."""
     ordered = sorted(spans.values(), key=lambda span: (span.start, span.id))
     session = next((span.session for span in ordered if span.session), None)
     requests = find_requests(ordered, spans)
@@ -130,6 +131,7 @@ class _Grouping:
         self._awaiting: dict[Any, collections.deque[TracedTurn]] = {}
 
     def add(self, request: Request) -> None:
+        """Put a request into the turn that it goes on with, or begin a turn with it."""
         span = request.span
         trace = self._traces[span.trace_id]
         before = trace.turns[-1][1] if trace.turns else None
@@ -148,6 +150,7 @@ class _Grouping:
             turn = self._begin(name, request)
         if turn is not before:
             trace.turns.append((span.start, turn))
+        # A later trace that sends the result of one of these calls belongs to this turn.
         for call in request.output.reply[-1].calls if request.output.reply else ():
             key = (request.session, call.id or call.name, _question(turn))
             for known in (key, key[:2]):
@@ -171,6 +174,7 @@ class _Grouping:
         return denied != before.held
 
     def _begin(self, name: str, request: Request) -> TracedTurn:
+        """Add a turn for the request to the conversation of this name."""
         turns = self.conversations.setdefault(name, [])
         asked = request.asked
         if turns:
@@ -192,7 +196,7 @@ class _Grouping:
         for result in results:
             key = (request.session, result.id or result.name, *request.asked[-1:])
             if waiting := self._awaiting.get(key):
-                # Ids may be reused. A session's turns follow each other, and strangers' overlap.
+                # Ids may be reused. A session means its latest turn. With none, the oldest.
                 return waiting.pop() if request.session or not request.asked else waiting.popleft()
         turns = self.conversations.get(request.session or "")
         if not turns:
@@ -214,7 +218,7 @@ class _Grouping:
         return True
 
     def _place_loose_spans(self, trace: _Trace) -> bool:
-        """A tool or a retriever that was traced with no span around the turn is a trace itself."""
+        """Place a trace with no request, such as a tool's run that no span of the turn encloses."""
         turns = self.conversations.get(trace.session or "")
         if not turns:
             return False

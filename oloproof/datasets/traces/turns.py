@@ -184,6 +184,7 @@ def _check_answer(traced: TracedTurn, tree: _Tree) -> None:
     own = traced.requests[0].asked
     if len(traced.requests) == 1 or not last.asked or not own or last.asked[-1] == own[-1]:
         return
+    # A later call may wrap the question in a prompt. One that quotes an answer is reviewing it.
     reviews = any(len(text) > 20 and text in last.asked[-1] for text in earlier)
     if reviews or own[-1] not in last.asked[-1]:
         raise Unclear(
@@ -199,7 +200,12 @@ def _said(output: Output) -> str:
 
 
 def _ledger(traced: TracedTurn, tree: _Tree) -> _CallLedger:
-    """Every mention of a call in the turn. Each `object()` stands for a source of its own."""
+    """Every mention of a call in the turn.
+
+    The requests' outputs come first, since they give the text and the order. The spans inside them
+    follow, then the messages that were sent again, and then the tools' own spans. Each `object()`
+    stands for a source that is no other's.
+    """
     ledger = _CallLedger()
     last = traced.requests[-1]
     for request in traced.requests:
@@ -268,6 +274,7 @@ def _sent_since_user(model: Span) -> list[Message]:
 
 
 def _messages_in(span: Span) -> list[Message]:
+    """The messages of this turn in a span's output, if it has any."""
     try:
         output = read_output(span.outputs)
     except ValueError as error:
@@ -402,6 +409,7 @@ class _CallLedger:
         return None
 
     def _new(self, call: ToolCall, source: object, time: float | None) -> _Entry:
+        """Enter a call that no source had told of, under each key by which another may find it."""
         entry = _Entry(ToolCall(call.name, call.arguments, call.id), time, {source})
         content = content_of(call)
         keys = [("id", call.id), (call.id, call.name, "named"), ("name", _plain(call.name))]
@@ -463,7 +471,10 @@ class _CallLedger:
             keys.insert(0, ("id", call_id))
         # A call runs again after a pause, and when a framework retries it under the same id.
         again = self._unfinished.pop((span.call_id, content), None)
-        entry = again or self._claim(_TOOLS, *keys)
+        is_same = again is not None and (span.call_id is not None or again.call.status != "error")
+        entry = again if is_same else self._claim(_TOOLS, *keys)
+        if entry is None and again is not None and len(again.sources) > 1:
+            entry = again  # The span has no id, but the model asked for the call only once.
         if entry is None:
             entry = self._new(call, _TOOLS, span.start)
             self._others.append(entry)
@@ -471,12 +482,12 @@ class _CallLedger:
             entry.call = attrs.evolve(entry.call, arguments=arguments)
         if entry.time is None:
             entry.time = span.start
-        if again is not None and again.call.status == "error":
+        if entry is again and entry.call.status == "error":
             entry.call = attrs.evolve(entry.call, status="ok", error=None)
         if outcome.result is not NO_RESULT and not span.is_secondary:
             entry.call = attrs.evolve(entry.call, result=outcome.result)
         entry.fill_in(outcome)
-        if span.is_paused or (span.error is not None and span.call_id is not None):
+        if span.is_paused or span.error is not None:
             self._unfinished[span.call_id, content] = entry
 
     def parts(self, *, is_paused: bool) -> list[Part]:
