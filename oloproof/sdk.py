@@ -53,6 +53,15 @@ _OPTIONS = (
     *("name", "format", "reply_readers", "stops_on", "user"),
     *("judge", "cache", "store", "prices", "redact", *_SWITCHES),
 )
+_TYPES: dict[str, tuple[Any, str]] = {
+    "store": (str | os.PathLike, "a folder, which may be a temporary one; every run is stored"),
+    "policy": (str | os.PathLike | Mapping, "a path or a mapping"),
+    "baseline": (str | os.PathLike, "a stored run's id, such as result.run.id, or a bundle"),
+    "resume": (str, 'a stored run\'s id, or "latest"'),
+    "reply_readers": (list | tuple, "a list"),
+    **dict.fromkeys(("cache", *_SWITCHES), (int, "True or False")),
+}
+"""The type of each argument that nothing else checks, and that type in words."""
 
 # A script reads its prompts before it calls us, and a resume must know of those files too.
 OPENED.listen(keep_reads=True)
@@ -66,16 +75,15 @@ def _minding_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def minding(*arguments: _P.args, **named: _P.kwargs) -> _R:
-        store: Any = named.get("store")
-        if not isinstance(store, str | os.PathLike | None):
-            raise SetupError(
-                f"store is the folder in which runs are kept; found {store!r:.100}. Every run is "
-                "stored, so give a temporary folder for one that you do not want to keep"
-            )
         try:
-            return function(*arguments, **named)
+            for name, (kind, words) in _TYPES.items():
+                if named.get(name) is not None and not isinstance(named[name], kind):
+                    raise SetupError(f"{name} must be {words}; found {named[name]!r:.100}")
+            with collecting_rarely():
+                return function(*arguments, **named)
         except Exception as error:
-            project = Project.find(store)
+            store = named.get("store")
+            project = Project.find(store if isinstance(store, str | os.PathLike) else None)
             has_run = _STORED in "".join(getattr(error, "__notes__", ()))
             if not (has_run or named.get("resume")):
                 why = str(error) if isinstance(error, OloproofError) else describe(error)
@@ -266,7 +274,7 @@ class _Script:
         for system in systems.values():
             if (recorded := system is None) not in plans:
                 plans[recorded] = make_plan(
-                    self._options.get("name", "default"),
+                    self._options.get("name") or "default",
                     self._dataset,
                     self._evaluators,
                     player.models,
@@ -306,7 +314,6 @@ def _play(
     player.load_replies()
     before_the_plan(player, play_again)
     with (
-        collecting_rarely(len(selected)),
         switching_rarely(min(len(selected), request.settings.concurrency)),
         _progress(suite.systems[-1], len(selected)) as advance,
     ):

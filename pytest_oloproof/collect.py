@@ -22,8 +22,8 @@ from oloproof.engine.job import Job
 from oloproof.engine.plan import Plan, is_finished, make_plan, shard_of
 from oloproof.engine.player import Player
 from oloproof.engine.registry import Registry
+from oloproof.engine.resume import check_unwatched_files
 from oloproof.engine.sources import open_dataset
-from oloproof.engine.threads import collecting_rarely
 from oloproof.evaluators.fingerprint import specify_body
 from oloproof.model.case import TrialKey
 from oloproof.model.errors import OloproofError, SetupError, describe
@@ -101,15 +101,20 @@ class Collection:
         self._set_aside: set[TrialKey] = set()
         """Selected, but another shard's, or finished before this resume."""
         self._problem: Problem | None = None
-        self._until_the_end = contextlib.ExitStack()
-        config.add_cleanup(self._until_the_end.close)
 
     def collect(
-        self, collector: pytest.Collector, name: str, function: FunctionType, mark: pytest.Mark
+        self,
+        collector: pytest.Collector,
+        name: str,
+        function: FunctionType,
+        marks: list[pytest.Mark],
     ) -> Generator[None, Any, Any]:
         """Wraps pytest's own collection of one marked function."""
         where = f"{collector.nodeid}::{name}"
+        mark, *others = marks
         try:
+            if others:
+                raise SetupError("it has two oloproof markers; give one marker a list of datasets")
             plan = self._plans.get(where) or self._plan(collector, name, function, mark)
             self._check_name(plan, where)
         except OloproofError as error:
@@ -118,7 +123,6 @@ class Collection:
             return []
         needs = ["case"] if plan.recordings is not None else ["case", "adapter"]
         needs += needed_for_async(collector, function)
-        self._until_the_end.enter_context(collecting_rarely(len(plan.suite.cases)))
         self._parametrizing = plan
         try:
             with _using_fixtures(function, needs):
@@ -135,6 +139,16 @@ class Collection:
             self.refuse(where, error)
             return []
         return items
+
+    def check_marked(self, items: list[pytest.Item]) -> None:
+        """Refuse a marker that made no suite, since its test would pass with nothing played."""
+        for item in items:
+            if JOB not in item.stash and item.get_closest_marker("oloproof"):
+                problem = (
+                    "the oloproof marker works only where it is written on a test function, its "
+                    "class or its module; not in a unittest.TestCase, pytest.param or a hook"
+                )
+                self.refuse(item.nodeid, SetupError(problem))
 
     def refuse(self, where: str, error: OloproofError) -> None:
         if self._problem is None or error.exit_code > self._problem.exit_code:
@@ -162,8 +176,6 @@ class Collection:
         given.pop("parallel_fixtures", None)
         source = mark.args[0] if mark.args else given.pop("dataset")
         name = given.pop("name", None) or name
-        if not isinstance(name, str):
-            raise SetupError(f"name must be a string; found {name!r}")
         evaluators = self._offers.evaluators(collector).resolve(given.pop("evaluators", None))
         if self._options.settings.repeats and not given.get("recorded"):
             given["repeats"] = self._options.settings.repeats
@@ -220,8 +232,8 @@ class Collection:
             raise SetupError("two sets of parameters have the same ids; give each system its own")
         plan = plan.with_systems(systems)
         _share_location(items)
-        if not fixtures.case_is_used:
-            _spare_case_fixture(items[0])
+        for name in fixtures.handed_over:
+            items[0].fixturenames.remove(name)  # A test's items all share this one list.
         for item, system in zip(items, names, strict=True):
             case: Any = item.callspec.params["case"]
             if fixtures.case_is_used:  # What one item changes in its row must not reach another.
@@ -240,6 +252,11 @@ class Collection:
             self._forget_unnamed_suites(items)
         yield
         request = self._player.request
+        if request.earlier:
+            try:
+                check_unwatched_files(request.earlier, self._options.project.root)
+            except OloproofError as error:
+                self.refuse("--oloproof-resume", error)
         if request.settings.shard is not None or request.earlier:
             self._set_aside_others(items)
         if request.stops_early:
@@ -351,12 +368,6 @@ def _share_location(items: list[pytest.Function]) -> None:
         prefix = name.removesuffix(items[0].name)
         for item in items:
             item.location = path, line, prefix + item.name
-
-
-def _spare_case_fixture(item: pytest.Function) -> None:
-    """Leave `case` to be set up on demand. A test's items all share the one list of names."""
-    if is_our_fixture(_compat.fixture_definitions(item)["case"][-1]):
-        item.fixturenames.remove("case")
 
 
 def _system_of(item: pytest.Function) -> str:

@@ -89,6 +89,12 @@ def refuse_to_start(config: pytest.Config, store: Path | None, error: OloproofEr
     pytest.exit(f"oloproof: {message}", error.exit_code)
 
 
+def _names_our_marker(path: Path) -> bool:
+    """Whether a test file or folder has a suite. One that is skipped on import cannot tell us."""
+    files = path.rglob("*.py") if path.is_dir() else [path]
+    return any(file.is_file() and b"mark.oloproof" in file.read_bytes() for file in files)
+
+
 class Controller(Coordinator):
     """The run's coordinator under pytest, which also learns from pytest's own reports."""
 
@@ -199,6 +205,9 @@ class Controller(Coordinator):
             self._fault(Fault(f"{report.nodeid} could not be collected", report.nodeid))
         elif report.passed:
             self._settle_fault(report.nodeid)
+        elif self._options.measuring and _names_our_marker(self.project.root / report.fspath):
+            advice = "to gate without it, leave it out with --ignore"
+            self._fault(Fault(f"{report.nodeid} has a suite, and was skipped whole; {advice}"))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         kind = getattr(report, "oloproof", None)

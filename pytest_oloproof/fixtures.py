@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import os
 import re
 import sys
@@ -62,6 +63,7 @@ class _Fixture:
     arguments: tuple[str, ...]
     is_wide: bool
     scope: str
+    is_async: bool
 
     @property
     def package(self) -> str:
@@ -78,10 +80,11 @@ class Fixtures:
     def __init__(self, item: pytest.Function, named: Any, *, recorded: bool) -> None:
         self._all = {
             name: _Fixture(
-                definitions[-1].func,
-                tuple(definitions[-1].argnames),
-                not per_item(definitions[-1], item),
-                definitions[-1].scope,
+                function=definitions[-1].func,
+                arguments=tuple(definitions[-1].argnames),
+                is_wide=not per_item(definitions[-1], item),
+                scope=definitions[-1].scope,
+                is_async=is_async(definitions[-1].func),
             )
             for name, definitions in _compat.fixture_definitions(item).items()
             if definitions and name in item.fixturenames
@@ -126,18 +129,26 @@ class Fixtures:
         body = _compat.test_arguments(item)
         self.body_needs_thread = bool(set(body) & set(self.on_thread) - {"tmp_path"})
         """Whether the body is given something that may only work on the thread that made it."""
-        self.case_is_used = "case" in body or any(
-            "case" in fixture.arguments for fixture in self._all.values()
-        )
-        self.has_followers = bool(followers)
-        self.adapter_is_used = "adapter" in body or any(
-            "adapter" in fixture.arguments
+        for_others = {
+            argument
             for name, fixture in self._all.items()
-            if name != "adapter"
-        )
+            for argument in fixture.arguments
+            if argument != name
+        }
+        self.case_is_used = "case" in (*body, *for_others)
+        self.adapter_is_used = "adapter" in (*body, *for_others)
+        self.has_followers = bool(followers)
+        self.handed_over = [name for name in self._ours_at_end(item) if name not in for_others]
+        """Our fixtures that the runner puts among the arguments, which is quicker than pytest."""
         self.has_teardown = self.body_needs_thread or any(map(self._may_tear_down, own))
         self.obstacle = None if recorded else self._find_obstacle(item, own)
         """Why a conversation cannot be played ahead, on another thread, and what to do."""
+
+    def _ours_at_end(self, item: pytest.Function) -> list[str]:
+        """Our own fixtures that can wait until all others are set up, with no change of order."""
+        ours = [name for name in self._all if self._all[name].package == "pytest_oloproof"]
+        last = list(itertools.takewhile(ours.__contains__, reversed(item.fixturenames)))
+        return [name for name in ours if name == "case" or name in last]
 
     def _read_names(self, named: Any) -> list[str]:
         names = [named] if isinstance(named, str) else named
@@ -161,7 +172,7 @@ class Fixtures:
                 yield argument
 
     def is_async(self, name: str) -> bool:
-        return is_async(self._all[name].function)
+        return self._all[name].is_async
 
     def check_scope(self, adapter: object) -> None:
         if self._all["adapter"].is_wide and not isinstance(adapter, System):

@@ -19,7 +19,10 @@ from oloproof.store.project import STORE, Project
 from pytest_oloproof import _compat
 
 _REPORTS = ("json", "html", "markdown")
-_DRY = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test", "help")
+_DRY = (
+    *("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"),
+    *("help", "version", "markers", "cacheshow"),
+)
 
 
 @attrs.frozen(kw_only=True)

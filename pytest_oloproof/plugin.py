@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from argparse import Namespace
 from collections.abc import Generator
@@ -91,7 +92,9 @@ def _load(config: pytest.Config) -> None:
 
         spare_our_modules(config)
         from oloproof.engine.project_files import OPENED
+        from oloproof.engine.threads import collecting_rarely
 
+        _until_the_end(config, collecting_rarely())
         OPENED.listen()
 
 
@@ -195,12 +198,29 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         _until_the_end(early_config, Listener(offline=True))
     try:
         return (yield)
-    except Exception:
+    except (Exception, SystemExit) as error:
         if store := used_store(early_config):
             from oloproof.engine.journal import store_failed_start
 
             store_failed_start(store, "a conftest.py could not be loaded")
+        if isinstance(error, SystemExit) and not error.code and _IS_LOADED in early_config.stash:
+            raise pytest.UsageError("a conftest.py called sys.exit(), so nothing ran") from None
         raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
+    """With a policy, only its gate can give exit 0, however early something ends the session."""
+    status = yield
+    if status != 0 or not config.option.oloproof_policy or hasattr(config, "workerinput"):
+        return status
+    from pytest_oloproof.options import is_dry
+
+    controller = config.pluginmanager.get_plugin("oloproof-controller")
+    if is_dry(config) or getattr(controller, "result", None):
+        return status
+    print("oloproof gate: BLOCK (exit 2): the session was ended before any case was played")
+    return pytest.ExitCode.INTERRUPTED
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -210,15 +230,18 @@ def pytest_pycollect_makeitem(
     function = obj.__func__ if isinstance(obj, staticmethod | classmethod) else obj
     if type(function) is FunctionType and collector.istestfunction(obj, name):
         marks = getattr(function, "pytestmark", [])
-        own = (
-            mark
-            for mark in (marks if isinstance(marks, list) else [marks])
-            if mark.name == "oloproof"
-        )
-        if mark := next(own, None) or collector.get_closest_marker("oloproof"):
+        marks = marks if isinstance(marks, list) else [marks]
+        own = [mark for mark in marks if mark.name == "oloproof"]
+        if found := own or list(itertools.islice(collector.iter_markers("oloproof"), 1)):
             collection = activate(collector.config)
-            return (yield from collection.collect(collector, name, function, mark))
+            return (yield from collection.collect(collector, name, function, found))
     return (yield)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if any(item.get_closest_marker("oloproof") for item in items):
+        activate(config).check_marked(items)
 
 
 def pytest_exception_interact(node: pytest.Item | pytest.Collector, call: Any, report: Any) -> None:

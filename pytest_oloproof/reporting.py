@@ -90,15 +90,32 @@ class Reporting:
             for name in ("repeats", "judge", "timeout")
         }
         options = [f"--oloproof-{name}={value}" for name, value in needed.items() if value]
-        return shlex.join(["pytest", path + separator + rest, *options])
+        return shlex.join(["pytest", path + separator + rest, *options, *self._same_replies(trial)])
+
+    def _same_replies(self, trial: Trial) -> list[str]:
+        """The options that give a trial its model's replies again, where a run has them."""
+        assert self._controller.run is not None
+        info = self._controller.run.info
+        if trial.reuse and trial.reuse.untouched:
+            baseline = self._pinned_baseline() or self._options.baseline
+        elif trial.tape and trial.tape.calls and not (info.reuses or info.stopping):
+            baseline = info.id
+        else:
+            return []
+        store = self._config.option.oloproof_store
+        elsewhere = [f"--oloproof-store={store}"] if store else []
+        return [f"--oloproof-baseline={baseline}", "--oloproof-offline", *elsewhere]
+
+    def _pinned_baseline(self) -> str | None:
+        """What `latest` meant as the baseline when the run began."""
+        baseline = self._controller.baseline
+        if isinstance(baseline, StoredRun) and (self._options.baseline or "").startswith("latest"):
+            return ":".join(filter(None, [baseline.run.id, baseline.system]))
+        return None
 
     def _next_steps(self, run: Run) -> Iterator[terminal.Line]:
         options = self._options
-        baseline = self._controller.baseline
-        pinned = None
-        if isinstance(baseline, StoredRun) and (options.baseline or "").startswith("latest"):
-            pinned = ":".join(filter(None, [baseline.run.id, baseline.system]))
-        command = printable(resume_command(self._config, run.id, pinned))
+        command = printable(resume_command(self._config, run.id, self._pinned_baseline()))
         if run.info.status is Status.INCOMPLETE:
             yield f"what finished is stored; to go on: {command}", "yellow"
         elif run.info.status is not Status.STOPPED_EARLY and (waiting := unfinished(run)):

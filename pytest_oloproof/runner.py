@@ -86,17 +86,14 @@ class RunLoop:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         if session.config.pluginmanager.has_plugin("dsession"):
             return (yield)
-        with self._playing(session.config), _compat.remembering_hook_proxies(session):
+        with self._playing(session):
             if self._items is None:
                 self._controller.announce(self._collection.manifest(session))
                 self._begin(session)
-            else:
-                first_item = _BeforeItems(lambda: self._begin(session))
-                session.config.pluginmanager.register(first_item, "oloproof-before-items")
-            if self._player.request.may_replay and not self._options.dry:
-                with self._again.expecting_replays(session):
-                    result = yield
-            else:
+            with contextlib.ExitStack() as kept:
+                # A session's fixture may not survive being set up twice, so it waits for replays.
+                if self._player.request.may_replay and not self._options.dry:
+                    kept.enter_context(_compat.keeping_wider_fixtures(session))
                 result = yield
             self._begin(session)
             if self._is_open and not self._stop.halted and self._controller.is_last_to_finish():
@@ -104,6 +101,13 @@ class RunLoop:
                     after_the_plan(self._player, self._again.play)
             self._again.tear_down()
             return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._begin(item.session)
+        if JOB not in item.stash or item.stash[JOB].is_planned:
+            self._again.last_reported = item
+        return (yield)
 
     def _begin(self, session: pytest.Session) -> None:
         """A worker has its orders only once it is handed an item, or is told to shut down."""
@@ -123,9 +127,11 @@ class RunLoop:
         self._runner.expect(session.items if self._items is None else self._items)
 
     @contextlib.contextmanager
-    def _playing(self, config: pytest.Config) -> Iterator[None]:
+    def _playing(self, session: pytest.Session) -> Iterator[None]:
         """Whatever this changes in the process is put back when the loop ends."""
+        config = session.config
         with contextlib.ExitStack() as changes:
+            changes.enter_context(_compat.remembering_hook_proxies(session))
             if self._options.is_concurrent:
                 changes.enter_context(_compat.steady_environment())
                 changes.enter_context(capturing_threads(config))
@@ -152,18 +158,6 @@ class RunLoop:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None]:
         self._controller.finish(Tally(notes=self._player.close(), seconds=self._runner.seconds))
-        return (yield)
-
-
-class _BeforeItems:
-    """Takes a step before each item, since a worker has no other hook for its first."""
-
-    def __init__(self, step: Callable[[], None]) -> None:
-        self._step = step
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        self._step()
         return (yield)
 
 
@@ -227,7 +221,10 @@ class Runner:
                 raise
         finally:
             self._setting_up = None
-        self._play(item, _compat.fixture_getter(item))
+        value_of = _compat.fixture_getter(item)
+        self._play(item, value_of)
+        for name in item.stash[FIXTURES].handed_over:
+            item.funcargs[name] = self._our_value(name, item, value_of)
         return None
 
     @pytest.hookimpl(tryfirst=True)
@@ -236,7 +233,7 @@ class Runner:
         value = _NOT_OURS
         item = self._setting_up
         if is_our_fixture(fixturedef) and JOB in request.node.stash:
-            value = self._our_value(fixturedef.argname, request)
+            value = self._our_value(fixturedef.argname, request.node, request.getfixturevalue)
         elif item and fixturedef.argname in item.stash[FIXTURES].on_thread:
             value = self._users_value(item, fixturedef, request)
         if value is _NOT_OURS:
@@ -244,11 +241,11 @@ class Runner:
         _compat.give_fixture_value(fixturedef, request, value)
         return True
 
-    def _our_value(self, name: str, request: pytest.FixtureRequest) -> Any:
+    def _our_value(self, name: str, item: pytest.Function, value_of: Callable[[str], Any]) -> Any:
         """Our fixtures ask for no `request` themselves, since pytest is slow to make one."""
         if name == "case":
-            return request.param
-        recording = self._play(request.node, request.getfixturevalue)
+            return item.callspec.params["case"]
+        recording = self._play(item, value_of)
         return recording.conversation if name == "conversation" else recording.final_output
 
     def _users_value(self, item: pytest.Function, definition: Any, request: Any) -> Any:
@@ -472,8 +469,10 @@ class Runner:
 def _awaits_adapter(item: pytest.Function, definition: Any) -> bool:
     """An async adapter goes on its fixtures' loop, unless a plugin's test is to use it."""
     fixtures = item.stash[FIXTURES]
+    if not fixtures.is_async("adapter"):
+        return False
     plugin_has_it = not is_async(definition.func)
-    return fixtures.is_async("adapter") and not (plugin_has_it and fixtures.adapter_is_used)
+    return not (plugin_has_it and fixtures.adapter_is_used)
 
 
 def _raise_teardown_error(job: Job) -> None:
@@ -800,7 +799,8 @@ class _ItemsAgain:
         self._runner = runner
         self._sink = sink
         self._last: pytest.Function | None = None
-        self._last_reported: pytest.Item | None = None
+        self.last_reported: pytest.Item | None = None
+        """The item that is blamed if a wider fixture fails in its teardown."""
 
     def play(self, jobs: list[Job]) -> Iterator[Job]:
         """Give each job back once its item has run. A job's case may have another script."""
@@ -825,25 +825,12 @@ class _ItemsAgain:
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
                 yield item.stash[JOB]
 
-    @contextlib.contextmanager
-    def expecting_replays(self, session: pytest.Session) -> Iterator[None]:
-        """Around the planned items. A session's fixture may not survive being set up twice."""
-        session.config.pluginmanager.register(self, "oloproof-replayer")
-        with _compat.keeping_wider_fixtures(session):
-            yield
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        if JOB not in item.stash or item.stash[JOB].is_planned:
-            self._last_reported = item
-        return (yield)
-
     def tear_down(self, keep: object = None) -> None:
         """Close the wider fixtures that are still up, but those of the collector `keep`."""
-        if (item := self._last_reported or self._last) is None:
+        if (item := self.last_reported or self._last) is None:
             return
         call = _compat.tear_down_to(item, keep)
-        if call.excinfo is not None and item is self._last_reported:
+        if call.excinfo is not None and item is self.last_reported:
             _report_teardown(item, call)
         elif call.excinfo is not None:
             self._sink.add(Fault(f"a fixture's teardown raised {describe(call.excinfo.value)}"))

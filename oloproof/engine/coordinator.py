@@ -20,7 +20,7 @@ from oloproof.engine.settings import RunRequest, Settings
 from oloproof.engine.threads import Stop, never_exiting_with_zero
 from oloproof.gate.account import strict_bodies
 from oloproof.gate.pairing import Pairing
-from oloproof.gate.policy import Policy
+from oloproof.gate.policy import Policy, Rule
 from oloproof.gate.targets import find_targets
 from oloproof.messages.usage import cost_of, replies_in, with_listed_prices
 from oloproof.model.case import Recording, Trial, TrialKey
@@ -32,8 +32,7 @@ from oloproof.model.usage import Usage
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker, mask_keys, without_keys
 from oloproof.store.labels import read_validations
-from oloproof.store.project import Project, StoredRun
-from oloproof.store.revision import read_revision
+from oloproof.store.project import Project, StoredRun, read_revision
 
 if TYPE_CHECKING:
     from oloproof.gate.stopping import EarlyStop
@@ -135,9 +134,8 @@ class Coordinator:
         self._info = run.info
         self._builder = RunBuilder(run)
         try:
-            self._journal.open(run, resumed=earlier is not None)
-            if any(rule.needs_baseline for rule in rules):
-                self._journal.block_until_gated(run.id)
+            compares = any(rule.needs_baseline for rule in rules)
+            self._journal.open(run, resumed=earlier is not None, blocked=compares)
         except BaseException:
             self._journal.close()
             raise
@@ -223,7 +221,7 @@ class Coordinator:
 
     def hopeless_rules(self) -> list[str]:
         """A warning for each rule that could not pass, whatever is played."""
-        if self.request.policy is None:
+        if (policy := self.request.policy) is None:
             return []
         from oloproof.advice.before_run import hopeless_rules
 
@@ -231,26 +229,22 @@ class Coordinator:
         validations = known_labels(self.project, run)
         # A judge that is about to be measured on kept labels may yet turn out valid.
         specs = [spec for suite in run.suites for spec in (*suite.evaluators, *suite.pairwise)]
-        pending = [s for s in specs if s.is_judge and self._will_measure(s)]
-        metrics = {metric for spec in pending for metric in spec.metrics}
-        policy = self.request.policy
-        rules = tuple(
-            rule
-            for rule in policy.rules
-            if not any(
-                series.name in metrics
-                for suite in run.suites
-                for series in policy.named(rule, suite)
-            )
-        )
-        policy = attrs.evolve(policy, rules=rules)
-        redact = Masker(run.info.redact).text  # A slice's name is a value from the dataset.
-        return list(map(redact, hopeless_rules(policy, self._pairing(run), validations)))
+        pending = {metric for spec in specs if self._will_measure(spec) for metric in spec.metrics}
 
-    def _will_measure(self, judge: EvaluatorSpec) -> bool:
+        def is_known(rule: Rule) -> bool:
+            named = (series.name for suite in run.suites for series in policy.named(rule, suite))
+            return pending.isdisjoint(named)
+
+        known = attrs.evolve(policy, rules=tuple(filter(is_known, policy.rules)))
+        redact = Masker(run.info.redact).text  # A slice's name is a value from the dataset.
+        return list(map(redact, hopeless_rules(known, self._pairing(run), validations)))
+
+    def _will_measure(self, spec: EvaluatorSpec) -> bool:
+        if not spec.is_judge:
+            return False
         from oloproof.labelling.kept import will_measure  # A run with no judge never loads it.
 
-        return will_measure(self.project.root, judge)
+        return will_measure(self.project.root, spec)
 
     def prepared(self) -> None:
         """The judges and the baseline are as the gate will find them, so early stopping begins."""
@@ -334,8 +328,9 @@ class Coordinator:
             status = Status.INCOMPLETE
         elif stopping and stopping.reached:
             status = Status.STOPPED_EARLY
-        lasting = [fault.text for fault in run.faults if fault.test is None]
-        notes = [*run.info.notes, *notes, *self._fault_notes()]
+        notes = [*run.info.notes, *notes]
+        if self.request.earlier and (kept := self.request.earlier.first_lasting_fault):
+            notes.append(f"{kept}, and resuming does not undo that")
         if self._shrinking_capped:
             notes.append(_SHRINKING_CAPPED)
         played = [*run.trials, *(replay.trial for replay in run.replays)]
@@ -348,7 +343,7 @@ class Coordinator:
             capped=None if interrupted else self._capped,
             notes=tuple(dict.fromkeys(map(mask_keys, notes))),
             ordinary_failures=len(run.faults),
-            fault=lasting[0] if lasting else None,
+            fault=run.first_lasting_fault,
             failed_tests=tuple(fault.test or fault.text for fault in run.faults[:_MOST_NAMED]),
         )
         try:
@@ -359,14 +354,6 @@ class Coordinator:
         finally:
             self._journal.close()
         return attrs.evolve(run, info=info)
-
-    def _fault_notes(self) -> list[str]:
-        earlier = self.request.earlier
-        if earlier is None:
-            return []
-        kept = [fault for fault in earlier.faults if fault.test is None]
-        texts = [fault.text for fault in kept] or filter(None, [earlier.info.fault])
-        return [f"{text}, and resuming does not undo that" for text in texts][:1]
 
 
 def planned_keys(suites: Iterable[Suite]) -> list[TrialKey]:

@@ -249,7 +249,7 @@ def _shrink_one(
 def _mutate(player: Player, briefing: Briefing) -> None:
     """Spoil the conversations that passed, and see whether the checks notice."""
     settings = player.request.settings
-    paying = None if settings.max_cost is None else player.within_the_cap
+    paying = None if settings.max_cost is None else functools.partial(player.each, needed=False)
     for arm in briefing.run.arms():
         if arm.trials and arm.system != briefing.live_baseline:
             plan = player.plans[arm.suite.name]

@@ -324,6 +324,8 @@ class Job:
                 for judgment in judgments:
                     self.add([judgment])
                     self.sink.flush()
+                    if self.dropped:
+                        return
         finally:
             self.add(unpaid)
 

@@ -76,7 +76,7 @@ class Outbox:
                 # An answer is never stored without the files that had a part in it.
                 if files := self._files.news():
                     entries.insert(0, Loaded(files))
-                self._deliver(self._encoded(_joined(entries)))
+                self._deliver(self._encoded(_folded(entries)))
             except Exception as error:
                 self._is_open = False  # Later entries could refer to those that were lost.
                 self._stop.fail(error)
@@ -107,20 +107,20 @@ class Outbox:
                 self.flush()
 
 
-def _joined(entries: list[Entry]) -> list[Entry]:
+def _folded(entries: list[Entry]) -> list[Entry]:
     """Judgments become part of their trial's entry where both are in one batch."""
-    joined: list[Entry] = []
+    folded: list[Entry] = []
     places: dict[object, int] = {}
     for entry in entries:
         if isinstance(entry, Judgments) and entry.replay is None and entry.key in places:
-            trial = joined[places[entry.key]]
+            trial = folded[places[entry.key]]
             assert isinstance(trial, Trial)
-            joined[places[entry.key]] = trial.judged(entry.judgments)
+            folded[places[entry.key]] = trial.judged(entry.judgments)
             continue
         if isinstance(entry, Trial) and entry.recording.error is None:
-            places[entry.key] = len(joined)
-        joined.append(entry)
-    return joined
+            places[entry.key] = len(folded)
+        folded.append(entry)
+    return folded
 
 
 def new_info(**fields: Any) -> RunInfo:
@@ -140,34 +140,31 @@ def store_failed_start(folder: Path, why: str) -> None:
 class Journal:
     """The stored run to which entries are appended."""
 
+    _store: RunStore
+
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._store: RunStore | None = None
+        self._opened = contextlib.ExitStack()
 
-    def open(self, run: Run, *, resumed: bool) -> None:
-        self._store = RunStore(self._project.store)
+    def open(self, run: Run, *, resumed: bool, blocked: bool = False) -> None:
+        """A run that is `blocked` is no baseline for `latest` until its gate has allowed it."""
+        self._store = self._opened.enter_context(RunStore(self._project.store))
         if resumed:
             self._store.claim(run.id)
             self._store.update(run.info)
         else:
             self._store.create(run)
-
-    def block_until_gated(self, run_id: str) -> None:
-        """Keep `latest` from taking this run as a baseline, should it never reach its gate."""
-        assert self._store is not None
-        self._store.set_blocked(run_id, True)
+        if blocked:
+            self._store.set_blocked(run.id, True)
 
     def append(self, batch: Batch) -> None:
-        assert self._store is not None
         self._store.append([text for _, text in batch])
 
     def update(self, info: RunInfo) -> None:
-        assert self._store is not None
         self._store.update(info)
 
     def close(self) -> None:
-        if self._store is not None:
-            self._store.close()
+        self._opened.close()
 
 
 class SplitJournal(Journal):
@@ -176,7 +173,7 @@ class SplitJournal(Journal):
     def __init__(self, project: Project, stored_name: str, info: RunInfo) -> None:
         """`stored_name` and `info` are the baseline's. It may have the candidate's name there."""
         super().__init__(project)
-        self._baseline = Journal(project)
+        self._baseline = self._opened.enter_context(contextlib.closing(Journal(project)))
         self._stored_name = stored_name
         self._info = info
         self._name = ""
@@ -205,11 +202,11 @@ class SplitJournal(Journal):
     def _candidate_info(self, info: RunInfo) -> RunInfo:
         return attrs.evolve(info, baseline=None, baseline_run=self._info.id)
 
-    def open(self, run: Run, *, resumed: bool) -> None:
+    def open(self, run: Run, *, resumed: bool, blocked: bool = False) -> None:
         self._name = run.suites[0].systems[0]
         baseline, candidate = self.split(run)
         self._baseline.open(baseline, resumed=resumed)
-        super().open(candidate, resumed=resumed)
+        super().open(candidate, resumed=resumed, blocked=blocked)
 
     def append(self, batch: Batch) -> None:
         old: list[tuple[Entry, str]] = []
@@ -228,10 +225,6 @@ class SplitJournal(Journal):
     def update(self, info: RunInfo) -> None:
         self._baseline.update(self._baseline_info(info))
         super().update(self._candidate_info(info))
-
-    def close(self) -> None:
-        self._baseline.close()
-        super().close()
 
 
 def joined(baseline: Run, candidate: Run, name: str) -> Run:

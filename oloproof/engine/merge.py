@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from oloproof.engine.journal import new_info
 from oloproof.engine.resume import difference, versions
-from oloproof.model.entries import RunBuilder, follow_ups
+from oloproof.model.entries import Loaded, RunBuilder, follow_ups
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Run, Status
 from oloproof.model.usage import Usage
@@ -71,6 +71,7 @@ def merge(shards: Sequence[tuple[str, Run]]) -> Run:
     )
     builder = RunBuilder(Run(info=info, suites=first.suites, trials=trials))
     builder.extend(entry for run in runs for entry in follow_ups(run))
+    builder.extend(Loaded(run.files) for run in runs)
     return builder.build()
 
 

@@ -102,6 +102,8 @@ def make_plan(
     has_asserts: bool = False,
     reply_readers: Sequence[ReplyReader] = (),
 ) -> Plan:
+    if not isinstance(name, str):
+        raise SetupError(f"name must be a string; found {name!r:.100}")
     if type(repeats) is not int or repeats < 1:
         raise SetupError(f"repeats must be a whole number, 1 or more; found {repeats!r}")
     for reader in reply_readers:

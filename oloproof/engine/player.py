@@ -128,24 +128,20 @@ class Player:
         baseline = briefing.baseline or briefing.live_baseline
         return pair_up(run.arms(), baseline, self.request.policy, run.info)
 
-    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Apply a function that may call models, concurrently and within the cost cap."""
+    def each(self, function: Callable[[T], R], items: Sequence[T], needed: bool = True) -> list[R]:
+        """Apply a function that may call models, concurrently and within the cost cap.
+
+        At the cap, work that is `needed` raises `Halted`, and other work gives what it has so far.
+        """
         settings = self.request.settings
         if settings.max_cost is None:
             return self.schedule.map(function, items)
         results: list[R] = []
-        for start in range(0, len(items), settings.width):
-            if not self.coordinator.admit(None, False):
-                raise Halted
-            results += self.schedule.map(function, items[start : start + settings.width])
-        return results
-
-    def within_the_cap(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """As `each`, for work that the run is complete without: it ends quietly at the cap."""
-        width = self.request.settings.width
-        results: list[R] = []
-        while len(results) < len(items) and self.coordinator.admit(None, False, False):
-            results += self.schedule.map(function, items[len(results) : len(results) + width])
+        while len(results) < len(items) and self.coordinator.admit(None, False, needed):
+            done = len(results)
+            results += self.schedule.map(function, items[done : done + settings.width])
+        if needed and len(results) < len(items):
+            raise Halted
         return results
 
     def close(self) -> tuple[str, ...]:

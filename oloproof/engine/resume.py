@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from oloproof.engine.plan import is_finished, is_settled
-from oloproof.engine.project_files import changed_files
+from oloproof.engine.project_files import ProjectFiles, changed_files
 from oloproof.model.case import Trial
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Reevaluation, Replay, Run, Status, Suite
@@ -135,3 +136,18 @@ def check_resumable(
     if shard != run.info.shard:
         was = "no shard" if run.info.shard is None else "shard {}/{}".format(*run.info.shard)
         raise SetupError(f"cannot resume {run.id} as another shard: it was {was}")
+
+
+def check_unwatched_files(run: Run, root: Path) -> None:
+    """Refuse a file that this process has read, and that was edited after the run began.
+
+    A pytest session with none of our options starts to watch files only at its first marked test.
+    So it has no digest of a prompt that was read on import, and only the file's time can tell.
+    """
+    began = datetime.datetime.fromisoformat(run.info.started).timestamp() + 1  # It is rounded down.
+    read = [name for name, digest in ProjectFiles(root).news().items() if digest]
+    unwatched = [name for name in read if name not in run.files and not name.endswith(".py")]
+    if edited := sorted(name for name in unwatched if (root / name).stat().st_mtime > began):
+        raise SetupError(
+            f"cannot resume {run.id}: {some(edited)} changed since the run began; start a new run"
+        )

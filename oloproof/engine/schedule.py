@@ -155,15 +155,14 @@ class Schedule:
             self.wait(job, until_closed=True)
 
     def close(self) -> None:
-        """Stop at once. Turns under way are given up, and other sessions get a moment to close."""
+        """Stop at once. Turns under way are given up. Teardowns and judges get a moment to end."""
         self._closed.set()
         if self._clocks:
             exit_despite_hung_threads()
-        jobs = list(self._open)
-        for job in jobs:
+        for job in list(self._open):
             self.drop(job)
         deadline = time.monotonic() + _CLOSING_TIME
-        while time.monotonic() < deadline and any(job.trial and not job.closed for job in jobs):
+        while time.monotonic() < deadline and any(job.trial for job in list(self._open)):
             time.sleep(0.01)
         self._players.close()
         self._judges.close()

@@ -247,18 +247,20 @@ class Alarm:
             raise self.error
 
 
-# A large run changes two settings of the interpreter, and puts them back when it ends.
+# A run changes two settings of the interpreter, and puts them back when it ends.
 
 
 @contextlib.contextmanager
-def collecting_rarely(trials: int) -> Iterator[None]:
-    """Items and results last as long as the run, so searching them for cycles is wasted time.
+def collecting_rarely(trials: int = LARGE) -> Iterator[None]:
+    """Modules, items and results last as long as the run, so searching them is wasted time.
 
     The collector stays on, and its thresholds are put back afterwards.
     """
     thresholds = gc.get_threshold()
-    if trials >= LARGE and 0 < thresholds[0] < _ALLOCATIONS:
-        gc.set_threshold(_ALLOCATIONS)
+    if not 0 < thresholds[0] < _ALLOCATIONS:  # The user, or a run around this one, has set it.
+        yield
+        return
+    gc.set_threshold(_ALLOCATIONS)
     try:
         yield
     finally:

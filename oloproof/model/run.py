@@ -234,6 +234,11 @@ class Run:
     def id(self) -> str:
         return self.info.id
 
+    @property
+    def first_lasting_fault(self) -> str | None:
+        """The first fault that no resume can undo. Version 1 of the store kept it in the info."""
+        return next((fault.text for fault in self.faults if fault.test is None), self.info.fault)
+
     def arms(self) -> list[Arm]:
         found: dict[tuple[str, str], dict[tuple[str, int], Trial]] = {
             (suite.name, system): {} for suite in self.suites for system in suite.systems

@@ -18,6 +18,7 @@ from oloproof.model.errors import StoreError
 _APPLICATION_ID = 0x4F4C4F50  # "OLOP"
 _PATIENCE = 60.0
 """Seconds to wait for another process's write."""
+_DAMAGED = "the file is damaged and was left as it is; move it away, or use another store"
 
 
 class Database:
@@ -81,11 +82,8 @@ class Database:
             return self._connection.execute(query, values).fetchall()
 
     def write(self, statement: str, *values: Any) -> None:
-        with self._lock:
-            try:
-                self._connection.execute(statement, values)
-            except sqlite3.Error as error:
-                raise self._explained(error) from None
+        with self._lock, self.explaining():
+            self._connection.execute(statement, values)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
@@ -99,17 +97,13 @@ class Database:
         try:
             yield
         except (sqlite3.Error, OSError, ValueError, KeyError, TypeError) as error:
-            raise self._explained(error) from None
-
-    def _explained(self, error: Exception) -> StoreError:
-        name = getattr(error, "sqlite_errorname", "")
-        if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
-            advice = "the disk may be full: free some space. What was stored is intact"
-        elif isinstance(error, OSError | sqlite3.OperationalError):
-            advice = "check that the folder can be written, or use another store"
-        else:
-            advice = "the file is damaged and was left as it is; move it away, or use another store"
-        return StoreError(f"{self.path}: {error}; {advice}")
+            if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+                advice = "the disk may be full: free some space. What was stored is intact"
+            elif isinstance(error, OSError | sqlite3.OperationalError):
+                advice = "check that the folder can be written, or use another store"
+            else:
+                advice = _DAMAGED
+            raise StoreError(f"{self.path}: {error}; {advice}") from None
 
     def close(self) -> None:
         with self._lock:

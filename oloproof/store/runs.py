@@ -12,7 +12,14 @@ import filelock
 
 from oloproof.model.case import Case
 from oloproof.model.codec import from_data, to_json
-from oloproof.model.entries import RunBuilder, describing_once, entry_json, follow_ups, read_entry
+from oloproof.model.entries import (
+    Loaded,
+    RunBuilder,
+    describing_once,
+    entry_json,
+    follow_ups,
+    read_entry,
+)
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Run, RunInfo, Suite
 from oloproof.store.database import Database
@@ -92,7 +99,8 @@ class RunStore(Database):
     def create(self, run: Run) -> None:
         """Store a run, whole or not at all, and make it the one that this object appends to."""
         heads = to_json([attrs.evolve(suite, cases=()) for suite in run.suites])
-        entries = describing_once([*run.trials, *follow_ups(run)], set())
+        loaded = [Loaded(run.files)] if run.files else []
+        entries = describing_once([*loaded, *run.trials, *follow_ups(run)], set())
         with self.transaction() as connection:
             seq = connection.execute(
                 "INSERT INTO runs (id, info, suites) VALUES (?, ?, ?)",

@@ -1,14 +1,18 @@
-"""The xdist controller's own channel to each worker. Loaded in unrelated runs too, so it is small.
+"""What the xdist controller loads in any run: a channel to each worker, and our scheduler.
 
 The controller collects nothing, and learns that there is a suite only when a worker says so.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import pytest
+from xdist.scheduler import LoadScheduling
+
+from pytest_oloproof import _compat
 
 if TYPE_CHECKING:
     from pytest_oloproof.xdist.controller import Distributor
@@ -55,17 +59,13 @@ class Channels:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> object:
-        from pytest_oloproof._compat import ini_value
-
         widths = [
-            getattr(config.option, name) or ini_value(config, name)
+            getattr(config.option, name) or _compat.ini_value(config, name)
             for name in ("oloproof_concurrency", "oloproof_judge_concurrency")
         ]
         stops_early = self._distributor is not None and self._distributor.stops_early
         if config.option.dist != "load" or (set(widths) <= {"", "1"} and not stops_early):
             return None
-        from pytest_oloproof.xdist.scheduler import ChunkScheduling
-
         return ChunkScheduling(config, log, lambda: self._distributor)
 
     @pytest.hookimpl(optionalhook=True)
@@ -77,3 +77,57 @@ class Channels:
         # A worker that keeps a failed collection as a run has not sent its manifest yet.
         if report.failed and self._distributor is None and self._used_store(self._config):
             self._start().controller.pytest_collectreport(report)
+
+
+class ChunkScheduling(LoadScheduling):  # type: ignore[misc]
+    """Hands each worker whole chunks, and tells it which, so that it can play them at once.
+
+    In a run with no suite, this is xdist's own scheduling.
+    """
+
+    collection: Any
+
+    def __init__(
+        self, config: pytest.Config, log: Any, distributor: Callable[[], Distributor | None]
+    ) -> None:
+        super().__init__(config, log)
+        self._distributor = distributor
+
+    def schedule(self) -> None:
+        if self._distributor() is None:
+            super().schedule()
+            return
+        if self.collection is None:
+            if not _compat.have_same_collection(self):
+                return
+            self.collection = next(iter(self.node2collection.values()))
+            self.pending[:] = range(len(self.collection))
+        for node in self.nodes:
+            self.check_schedule(node)
+
+    def check_schedule(self, node: Any, duration: float = 0) -> None:
+        if (distributor := self._distributor()) is None:
+            super().check_schedule(node, duration)
+            return
+        if node.shutting_down or node not in self.node2collection:
+            return
+        held = self.node2pending[node]
+        everything = len(self.pending) + sum(map(len, self.node2pending.values()))
+        share = math.ceil(everything / len(self.node2pending))
+        wanted = max(2, min(distributor.chunk_size, share)) - len(held)
+        if chunk := self.pending[: max(wanted, 0)]:
+            del self.pending[: len(chunk)]
+            held.extend(chunk)
+            distributor.send(node, "items", chunk)
+            node.send_runtest_some(chunk)
+        if not self.pending:
+            node.shutdown()
+
+    def remove_node(self, node: Any) -> str | None:
+        """Any conversation that a crashed worker held may have run, so none is played again."""
+        distributor = self._distributor()
+        held = self.node2pending[node]
+        if distributor and (manifest := distributor.controller.manifest):
+            held[1:] = [i for i in held[1:] if self.collection[i] not in manifest.selected]
+        crashed: str | None = super().remove_node(node)
+        return crashed

@@ -244,8 +244,14 @@ def test_resuming_keeps_a_failed_teardown():
 def test_a_misspelt_option_is_named():
     with pytest.raises(OloproofError, match='no argument "repeat"; did you mean "repeats"'):
         run(Echo, repeat=2)
-    with pytest.raises(OloproofError, match="store is the folder"):
-        run(Echo, store=False)
+
+
+@pytest.mark.parametrize(
+    "name", ["store", "policy", "baseline", "resume", "reply_readers", "name", "cache", "offline"]
+)
+def test_an_argument_of_the_wrong_type_is_named(name):
+    with pytest.raises(OloproofError, match=f"{name} must be .*; found 1.5"):
+        run(Echo, **{name: 1.5})
 
 
 def test_comparing_stores_two_runs_and_checks_the_policy_first():

@@ -62,6 +62,16 @@ def test_the_conversation_runs_whether_or_not_the_test_names_it(shop):
     assert len(shop.calls()) == 24
 
 
+@pytest.mark.parametrize(
+    ("arguments", "asked"), [("conversation, late", "24"), ("late, conversation", "22")]
+)
+def test_a_fixture_named_after_the_conversation_is_set_up_after_it(shop, arguments, asked):
+    late = "@pytest.fixture\ndef late():\n    log('saw', open('calls.log').read().count('ask'))"
+    shop.write("calls.log", "")
+    shop.suite(prelude=late, arguments=arguments, body="assert len(conversation.turns) == 2")
+    assert (shop.run().ret, shop.calls("saw")[-1]) == (0, asked)
+
+
 def test_markers_on_classes_and_modules(shop):
     shop.write(
         "test_chat.py",
@@ -176,13 +186,12 @@ def test_an_unrelated_run_is_untouched(pytester):
     assert not list(pytester.path.rglob("*oloproof*"))
 
 
-def test_the_interpreter_is_left_as_it_was_found(shop, monkeypatch):
+def test_the_interpreter_is_left_as_it_was_found(shop):
     def state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGVTALRM)]
         collector = gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()
         return collector, handlers, sys.getswitchinterval(), sys.stdout, sys.stderr
 
-    monkeypatch.setattr("oloproof.engine.threads.LARGE", 10)
     before = state()
     shop.suite(prelude="import gc", body="assert gc.isenabled() and gc.get_threshold()[0] > 10_000")
     assert shop.run("--oloproof-concurrency=400", "--oloproof-timeout=30").ret == 0

@@ -129,6 +129,43 @@ def test_a_deselected_suite_also_blocks_a_gate_that_comes_later(shop, cli):  # n
 
 
 @pytest.mark.processes
+@pytest.mark.parametrize("mode", [[], pytest.param(["-n1"], marks=pytest.mark.processes)])
+def test_a_file_that_is_skipped_on_import_blocks_if_it_has_a_suite(shop, mode):
+    skipping = "import pytest\npytest.importorskip('no_such_framework')\n"
+    shop.write("test_plain.py", skipping)
+    shop.write("test_agent.py", f"{skipping}@pytest.mark.oloproof([])\ndef test_agent(): pass")
+    run = shop.run(*mode)
+    assert (run.ret, "test_agent.py has a suite, and was skipped" in run.text) == (1, True)
+    assert shop.run("--ignore=test_agent.py").ret == 0
+
+
+@pytest.mark.parametrize(
+    ("conftest", "code"),
+    [
+        ("raise SystemExit", 4),
+        ("def pytest_sessionstart():\n    pytest.exit('no key', returncode=0)", 2),
+        ("def pytest_collection_finish():\n    pytest.exit('no key', returncode=0)", 2),
+    ],
+)
+def test_a_session_that_is_ended_before_its_gate_does_not_pass(shop, conftest, code):
+    shop.write("conftest.py", f"import pytest\n{conftest}")
+    assert shop.run().ret == code
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "class TestOld(unittest.TestCase):\n    @mark\n    def test_more(self): pass",
+        "@pytest.mark.parametrize('n', [pytest.param(1, marks=mark)])\ndef test_more(n): pass",
+        "@mark\n@mark\ndef test_more(): pass",
+    ],
+)
+def test_a_marker_that_would_play_nothing_is_refused(shop, test):
+    shop.suite(prelude=f"import unittest\nmark = pytest.mark.oloproof('cases.jsonl')\n{test}")
+    run = shop.run()
+    assert (run.ret, "oloproof marker" in run.text, shop.calls()) == (4, True, [])
+
+
 def test_reports_are_written(shop):
     shop.run("--oloproof-html=out/report.html", "--oloproof-markdown=out/report.md", apart=True)
     assert "ALLOW" in (shop.path / "out/report.html").read_text()

@@ -5,10 +5,12 @@ import shlex
 import signal
 import subprocess
 import sys
+import textwrap
 
 import pytest
 from workshop import wait_for
 
+from oloproof.cli import main
 from oloproof.model.run import Status
 
 
@@ -459,6 +461,54 @@ def test_a_resume_watches_the_whole_checkout_but_for_keys_and_tools(shop, name, 
     assert shop.run("evals", "--oloproof-max-conversations=6").ret == 3
     shop.write(f"evals/{name}", "Be bad.")
     assert shop.run("evals", "--oloproof-resume=latest").ret == code
+
+
+def test_a_merged_run_is_not_resumed_after_an_edit(shop, capped):
+    assert shop.run("--oloproof-shard=1/2", gate=False).ret == 0
+    main(["export", "latest", "--output=first"])
+    main(["merge", "first"])
+    shop.write("prompt.txt", "Be bad.")
+    run = shop.run(f"--oloproof-resume={stored(shop).id}")
+    assert (run.ret, "prompt.txt changed since the run loaded it" in run.text) == (4, True)
+
+
+def test_a_prompt_that_was_read_before_any_of_our_options_is_watched_too(shop, monkeypatch):
+    shop.write("prompt.txt", "Be good.")
+    shop.suite(prelude="PROMPT = open('prompt.txt').read()", adapter=INTERRUPTIBLE)
+    with monkeypatch.context() as patch:
+        patch.setenv("STOP", "fine 11")
+        without_options = shop.arguments([], False, ())[:-1]
+        shop.pytester.runpytest_inprocess(*without_options, no_reraise_ctrlc=True)
+    before = os.stat("prompt.txt").st_mtime
+    os.utime("prompt.txt", (before + 3600, before + 3600))
+    run = shop.run("--oloproof-resume=latest")
+    assert (run.ret, "prompt.txt changed since the run began" in run.text) == (4, True)
+    os.utime("prompt.txt", (before, before))
+    assert shop.run("--oloproof-resume=latest").ret == 0
+
+
+def test_a_verdict_that_comes_just_after_an_interrupt_is_not_paid_for_again(shop):
+    shop.cases("fine", "fine")
+    shop.suite(
+        "[good, ConversationJudge(criterion='j', rubric_text='r', provider=slow)]",
+        prelude=JUDGE
+        + textwrap.dedent("""
+        asked, stopping = threading.Event(), threading.Event()
+        def slow(request):
+            if not os.path.exists("go") and request.subject.input["turns"][0] == "hello 1":
+                asked.set()
+                stopping.wait(60)
+                time.sleep(0.1)
+            return judge(request)
+        def stop():
+            asked.wait(60)
+            stopping.set()
+            raise KeyboardInterrupt
+        """),
+        body="os.path.exists('go') or stop()",
+    )
+    shop.run("--oloproof-concurrency=2", interrupted=True)
+    assert sum(j.criterion == "j" for t in stored(shop).trials for j in t.judgments) == 2
 
 
 def test_other_files_and_the_policy_may_change_before_a_resume(shop, capped):

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from oloproof.store.revision import read_revision
+from oloproof.store.project import read_revision
 
 
 @pytest.fixture
