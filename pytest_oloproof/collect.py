@@ -143,7 +143,8 @@ class Collection:
     def check_marked(self, items: list[pytest.Item]) -> None:
         """Refuse a marker that made no suite, since its test would pass with nothing played."""
         for item in items:
-            if JOB not in item.stash and item.get_closest_marker("oloproof"):
+            is_ordinary = isinstance(item, pytest.Function) and JOB not in item.stash
+            if is_ordinary and item.get_closest_marker("oloproof"):
                 problem = (
                     "the oloproof marker works only where it is written on a test function, its "
                     "class or its module; not in a unittest.TestCase, pytest.param or a hook"

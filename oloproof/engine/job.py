@@ -342,8 +342,7 @@ class Job:
             self.key, spec, reuses=self.reuses, keeps=self.is_planned
         ) as recorder:
             for judgment in applying(functools.partial(wait_heard, wait, recorder), done):
-                tape = recorder.tape() if spec.is_judge else None
-                yield attrs.evolve(judgment, tape=tape) if tape and tape.calls else judgment
+                yield recorder.with_calls(judgment)
 
     def add(self, judgments: list[Judgment]) -> None:
         if judgments and self.trial is not None:
