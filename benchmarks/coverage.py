@@ -1,8 +1,8 @@
 """How often each interval misses, how often a judged rule decides, and whether its advice works.
 
-    python benchmarks/coverage.py [--quick] [--part intervals|passes|limits|advice]
+    python benchmarks/coverage.py [--quick] [--part intervals|passes|limits|advice|growing]
 
-Prints the Markdown tables of docs/statistics.md (the first part) and of docs/validation.md (the
+Prints the Markdown tables of docs/statistics.md (the first part) and of judged_rules.md (the
 others). Seeded, on one core.
 """
 

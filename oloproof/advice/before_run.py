@@ -49,6 +49,7 @@ def _baseline_is_known(target: Target, pairing: Pairing) -> bool:
 def _unvalidated(
     rule: Rule, calibration: Calibration | None, validations: Sequence[Validation]
 ) -> str | None:
+    """Why a rule cannot pass, if that is for want of a valid judge."""
     if calibration is None or calibration.trust.valid:
         return None
     if calibration.needs_audit and calibration.asked:
@@ -67,6 +68,7 @@ def _unvalidated(
 def _too_small(
     target: Target, policy: Policy, known: bool, calibration: Calibration | None
 ) -> str | None:
+    """Why a rule cannot pass, if even the best values would leave its interval too wide."""
     rule = target.rule
     sampling = Sampling(population=rule.population, could_stop=policy.stop_early)
     sides = target.series, target.arm, target.baseline
@@ -74,7 +76,7 @@ def _too_small(
         measure(rows, *sides, policy, name, sampling)
         for name, rows in slices(rule, _best_rows(target, known, sampling.by_trial)).items()
     ]
-    short = [one for one in best if not _passes(rule, one.method(one.sample))]
+    short = [one for one in best if rule.state(one.method(one.sample)) is not State.PASS]
     if not short:
         return _judge_too_unsure(rule, best, policy, calibration)
     worst = min(short, key=lambda one: one.metric.n_clusters)
@@ -90,10 +92,6 @@ def _too_small(
         f"cannot pass {on} {supposing} {whose} would be [{interval.lower:z.3f}, "
         f"{interval.upper:z.3f}], and it must be {rule.requirement}; {_remedy(rule, worst)}"
     )
-
-
-def _passes(rule: Rule, bounds: tuple[float, float]) -> bool:
-    return rule.state(bounds) is State.PASS
 
 
 def _best_rows(target: Target, known: bool, by_trial: bool) -> list[Row]:
@@ -135,7 +133,9 @@ def _remedy(rule: Rule, best: Measurement) -> str:
     counting = "max_regressions" if rule.compares else "max_failures"
     countable = best.series.is_pass_rate and not rule.lower_is_better
     other = f", or count with {counting}" if countable and rule.kind != "superiority" else ""
-    needed = stats.units_needed(best.sample, lambda s: _passes(rule, best.planning_method(s)))
+    needed = stats.units_needed(
+        best.sample, lambda sample: rule.state(best.planning_method(sample)) is State.PASS
+    )
     if needed is None:
         return f"no number of cases can show that, so change the rule{other}"
     times = needed / best.metric.n_clusters
@@ -158,7 +158,7 @@ def _judge_too_unsure(
     smallest = min(best, key=lambda one: one.metric.n_clusters)
     tail = smallest.early_tail or (1 - policy.confidence_level) / 2
     decided = 0.0 if smallest.metric.estimate == 0 else 1.0
-    if _passes(rule, calibration.carry_sample(smallest.sample, tail, decided)):
+    if rule.state(calibration.carry_sample(smallest.sample, tail, decided)) is State.PASS:
         return None
     audit = ", or audit this run" if calibration.auditable else ""
     return (

@@ -172,7 +172,8 @@ def _looks(
 ) -> list[int]:
     """The numbers of draws at which an audit is decided. A sample too small to decide sets none.
 
-    The first size stands, under another seed too. Only before any label may a smaller replace it.
+    Once a sample of these transcripts has a label, its first size stands, under any other seed too.
+    Until then, the smallest size that was asked for is the first.
     """
     begun: list[list[int]] = []
     unseen = [planned]

@@ -115,7 +115,7 @@ class Cover:
 
     @functools.cached_property
     def _loss(self) -> Treatment:
-        """A lost conversation leaves every evaluator without its verdict."""
+        """What becomes of a lost conversation, which leaves every evaluator without a verdict."""
         suite = self._arm.suite
         if not self._arm.trials and suite.name in self._policy.report_only:
             return Treatment.WAIVED
@@ -296,6 +296,7 @@ def _gather(
 
 
 def _fact(line: _Line, case_ids: list[str], arm: Arm, cover: Cover, info: RunInfo) -> Fact:
+    """One line of the account in words, with what to do if it blocks."""
     suite = arm.suite
     some_played = count(len(case_ids), "replay" if line.in_replay else "conversation")
     subject = f"the asserts of {suite.name}" if line.metric == suite.name else f'"{line.metric}"'

@@ -16,12 +16,7 @@ from oloproof.gate.stopping import played_together, required_trials
 from oloproof.gate.targets import Target, find_targets, unpairable
 from oloproof.metrics import summaries
 from oloproof.metrics.differences import current_preferences
-from oloproof.metrics.values import (
-    Series,
-    pairwise_series,
-    series_of,
-    trial_key,
-)
+from oloproof.metrics.values import Series, pairwise_series, series_of, trial_key
 from oloproof.model.case import TrialKey
 from oloproof.model.result import (
     Action,
@@ -217,7 +212,7 @@ def _gate(
     codes = [_EXIT_CODES[decision.state] for decision in decisions if decision.blocks]
     codes += [fact.exit_code for fact in blocking]
     if stopped is None and len(codes) > 1 and 2 in codes:
-        codes.remove(2)  # A stored run that never finished exits by what it does show.
+        codes.remove(2)  # When an unfinished run is gated later, its other faults set the code.
     blockers = [fact.explanation for fact in blocking]
     if codes and info.capped is not None:
         blockers.append(_capped(info))

@@ -114,6 +114,7 @@ class Measurer:
         return self._labelled[id(arm)]
 
     def _sampling(self, arm: Arm, population: str) -> Sampling:
+        """How a system's values were gathered. A stored baseline had no part in an early stop."""
         stopping = self._info.stopping
         suite = self._leading_suites.get((arm.suite.name, arm.system))
         if stopping is None or suite is None:
@@ -126,13 +127,13 @@ class Measurer:
         )
 
     def _slices(self, target: Target) -> list[Measurement]:
+        """A measurement of each slice that the rule decides on."""
         rule = target.rule
-        population = rule.population
         sides = target.series, target.arm, target.baseline
         table = self._whole_plan if rule.counts else self.table
         if table is self.table and not rule.where and rule.by is None:
-            return [self.whole(*sides, population)]
-        sampling = self._sampling(target.arm, population)
+            return [self.whole(*sides, rule.population)]
+        sampling = self._sampling(target.arm, rule.population)
         parts = slices(rule, table.rows(*sides, sampling.by_trial))
         return [measure(rows, *sides, self._policy, name, sampling) for name, rows in parts.items()]
 

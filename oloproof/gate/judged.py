@@ -144,10 +144,11 @@ class Scrutiny:
         return Outcome(UNDECIDED, (JUDGE_MATTERS,), could_fail, own.state, overturned=True)
 
     def _audited(self, measured: Measurement, own: Outcome, calibration: Calibration) -> Outcome:
-        """The outcome at the audit's last look, unless it is a PASS that stopping has bought.
+        """The outcome at the audit's last look.
 
-        Short of the first size, a PASS must hold however the rest may be labelled. Between two
-        looks it stands, unless the labels given since would FAIL the rule.
+        Nobody may get a PASS by stopping at a lucky moment. So short of the first size, a PASS must
+        hold however the rest may be labelled. Between two looks it stands, unless the labels given
+        since would FAIL the rule.
         """
         audit = self.audit
         outcome = self._on(by_audit(measured, calibration, audit), own)
@@ -180,7 +181,10 @@ class Scrutiny:
     def _veto(
         self, measured: Measurement, own: Outcome, calibration: Calibration
     ) -> Outcome | None:
-        """An audit too small to decide never helps a rule, but older labels cannot outvote it."""
+        """The outcome where an audit that is too small to decide speaks against the rule.
+
+        Such an audit never helps a rule, but labels from other runs must not outvote it.
+        """
         audit = self.audit.with_draws(self.audit.beyond)
         if not (audit.n_labels or audit.outgrown):
             return None

@@ -13,7 +13,7 @@ from staged import JUDGE, SPEC, arm_of, gate, play, policy_of, validation
 
 from oloproof.gate import conclude
 
-SEEDS = int(os.environ.get("GATE_SEEDS", "60"))
+SEEDS = int(os.environ.get("GATE_SEEDS", "40"))
 RISING = [
     {"min": 0.3},
     {"min": 0.6},

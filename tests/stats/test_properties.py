@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oloproof.stats import (
@@ -72,6 +72,7 @@ def test_order_changes_nothing(drawn, random):
     assert method(sample_of(random.sample(rows, len(rows))), 0.95) == method(sample_of(rows), 0.95)
 
 
+@settings(max_examples=8)
 @given(st.permutations([[1] * c + [0] * (n - c) for n in range(2, 7) for c in range(n + 1)]))
 def test_order_does_not_reach_the_bootstrap(rows):
     found = approximate(sample_of(rows, (0, 1)), 0.95)

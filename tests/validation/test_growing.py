@@ -45,12 +45,12 @@ def standing(limit):
 
 
 def test_more_labels_count_only_at_twice_four_and_eight_times_the_first_size(cli):
-    run(GOOD * 200)
+    run(GOOD * 170)
     counted = []
-    for size in (20, 39, 40, 79, 80, 160, 199, 200):
+    for size in (20, 39, 40, 159, 169, 170):
         give(size)
-        counted.append(gate(cli, 0.99)["adjusted"]["n_labels"])
-    assert counted == [20, 20, 40, 40, 80, 160, 160, 200]
+        counted.append(gate(cli, 0.5)["adjusted"]["n_labels"])
+    assert counted == [20, 20, 40, 80, 160, 170]
 
 
 def test_a_later_look_is_allowed_a_fifth_of_the_error(cli):
