@@ -212,10 +212,9 @@ class SplitJournal(Journal):
         old: list[tuple[Entry, str]] = []
         new = []
         for entry, text in batch:
-            own = entry.trial if isinstance(entry, SecondPlay) else entry
             if isinstance(entry, Assistant):
                 old.append((entry, text))
-            if isinstance(own, Trial | Judgments) and own.key[1] == self._name:
+            if _system_of(entry) == self._name:
                 old.append((entry, entry_json(renamed(entry, self._stored_name))))
             else:
                 new.append((entry, text))
@@ -225,6 +224,16 @@ class SplitJournal(Journal):
     def update(self, info: RunInfo) -> None:
         self._baseline.update(self._baseline_info(info))
         super().update(self._candidate_info(info))
+
+
+def _system_of(entry: Entry) -> str | None:
+    """Whose planned trial an entry is about. Replays of either system stay with the candidate."""
+    match entry:
+        case Trial() | Judgments(replay=None):
+            return entry.key[1]
+        case SecondPlay():
+            return entry.trial.system
+    return None
 
 
 def joined(baseline: Run, candidate: Run, name: str) -> Run:

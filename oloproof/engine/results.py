@@ -79,14 +79,14 @@ def result_of(
 def known_labels(project: Project, run: Run) -> list[Validation]:
     """All that people have said of a run's judges: committed, kept, or only in the label store."""
     specs = (spec for suite in run.suites for spec in (*suite.evaluators, *suite.pairwise))
-    criteria = [spec.criterion for spec in specs if spec.is_judge]
-    if not criteria:
+    judges = [spec for spec in specs if spec.is_judge]
+    if not judges:
         return read_validations(project.root)
     # These load numpy, which a run with no judge does not need until it is measured.
     from oloproof.calibration.audits import labels_under_masks
     from oloproof.labelling.given import GivenLabels
 
-    records = [*GivenLabels(project).for_the_gate(criteria), *run.validations]
+    records = [*GivenLabels(project).for_the_gate(judges), *run.validations]
     return [*records, *labels_under_masks(with_project_patterns(project, run), records)]
 
 

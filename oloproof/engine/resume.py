@@ -13,6 +13,7 @@ from oloproof.model.errors import SetupError
 from oloproof.model.run import Reevaluation, Replay, Run, Status, Suite
 from oloproof.model.spec import changed_parts
 from oloproof.model.words import some
+from oloproof.privacy import mask_keys
 from oloproof.store.project import Project
 
 Versions = dict[tuple[str, str], frozenset[str | None]]
@@ -84,6 +85,7 @@ def versions(trials: Iterable[Trial]) -> Versions:
 
 
 def check_version(system: str, version: str | None, before: frozenset[str | None]) -> None:
+    version = version and mask_keys(version)  # That is how the earlier ones were stored.
     if before and version not in before:
         raise SetupError(
             f'cannot resume: the version of system "{system}" was {some(map(repr, before))} '

@@ -281,6 +281,27 @@ def test_comparing_stores_two_runs_and_checks_the_policy_first():
     ]
 
 
+def test_both_runs_of_a_comparison_can_be_read_after_shrinking():
+    compared = evaluate_comparison(
+        candidate_system=lambda: lambda text: "no",
+        baseline_system=Echo,
+        dataset=ROWS,
+        evaluators=[ECHOED],
+        shrink=1,
+    )
+    baseline = Project.find().load(compared.baseline.run.id)
+    candidate = Project.find().load(compared.candidate.run.id)
+    assert (len(baseline.trials), len(candidate.trials), len(candidate.shrunk)) == (6, 6, 1)
+    assert all(play.trial.judgments for play in candidate.shrink_plays)
+    assert "baseline" in {play.trial.system for play in candidate.shrink_plays}
+
+
+def test_a_version_that_holds_a_password_can_be_resumed():
+    versioned = system(name="bot", version="https://me:Tr0ub4dor3x@bot.test")(lambda input: "b")
+    run(versioned, max_conversations=2)
+    assert run(versioned, resume="latest").metric("echoed").n_observed == 6
+
+
 def test_pairing_with_a_stored_run():
     old = run(Echo).run.id
     result = run(Echo, dataset=[*ROWS[2:], {"id": "new", "turns": ["b"]}], baseline=old)
