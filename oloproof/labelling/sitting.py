@@ -269,7 +269,8 @@ def _decisions(
         return []
     info = found.run.info
     pairing = within_run(found.arms, None if found.system else info.baseline)
-    result = conclude(info, pairing, attrs.evolve(policy, rules=rules), known)
+    # `report_only` may name a check of a baseline, which is not here.
+    result = conclude(info, pairing, attrs.evolve(policy, rules=rules, report_only={}), known)
     return [x for x in result.decisions if x.metric in judge.metrics]
 
 

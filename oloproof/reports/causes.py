@@ -54,17 +54,18 @@ def causes(groups: Iterable[FailureGroup]) -> list[Cause]:
     return sorted(found, key=lambda cause: -len(cause.trials))
 
 
-def leading(result: Result, limit: int) -> list[Cause]:
-    """The largest causes. One that makes the gate block is never crowded out by others."""
+def is_aside(cause: Cause, result: Result) -> bool:
+    """Whether it is of a criterion that does not make the gate block. A crash is of them all."""
     metrics = [decision.metric for decision in result.decisions if decision.blocks]
     metrics += [fact.metric or "" for fact in wording.unmeasured(result) if wording.blocks(fact)]
     blocking = {metric.partition(".")[0] for metric in metrics}
+    criterion = cause.first.criterion
+    return criterion is not None and criterion.partition(".")[0] not in blocking
 
-    def is_aside(cause: Cause) -> bool:
-        criterion = cause.first.criterion
-        return criterion is not None and criterion.partition(".")[0] not in blocking
 
-    chosen = sorted(causes(result.failure_groups), key=is_aside)[:limit]
+def leading(result: Result, limit: int) -> list[Cause]:
+    """The largest causes. One that makes the gate block is never crowded out by others."""
+    chosen = sorted(causes(result.failure_groups), key=lambda x: is_aside(x, result))[:limit]
     return sorted(chosen, key=lambda cause: -len(cause.trials))
 
 
@@ -102,13 +103,18 @@ def place(cause: Cause, result: Result) -> str:
     return wording.place(cause.first.suite, cause.first.system)
 
 
-def concentration(cause: Cause) -> str:
-    """The metadata value in which the cause is unusually common. Empty if there is none."""
+def concentration(cause: Cause, most_words: int | None = None) -> str:
+    """The metadata value in which the cause is unusually common. Empty if there is none.
+
+    A value of more than `most_words` is left out, as it may be a prompt or a message.
+    """
     found = next((group.concentration for group in cause.groups if group.concentration), None)
     if found is None:
         return ""
+    is_text = most_words is not None and len(found.value.split()) > most_words
+    value = "..." if is_text else one_line(found.value, _EXCERPT)
     return (
-        f"concentrated in {one_line(found.key, _EXCERPT)}={one_line(found.value, _EXCERPT)}: "
+        f"concentrated in {one_line(found.key, _EXCERPT)}={value}: "
         f"{found.failing:,} of its {count(found.total, 'case')}, "
         f"against {found.failing_elsewhere:,} of the other {found.total_elsewhere:,}"
     )

@@ -195,7 +195,7 @@ def _cause(cause: causes.Cause, result: Result) -> str:
     place = causes.place(cause, result)
     where = f" in {_code(place)}" if place else ""
     details = [f"cases: {some(map(_code, cause.case_ids), 15)}"]
-    if concentration := causes.concentration(cause):
+    if concentration := causes.concentration(cause, most_words=_QUOTE - 1):
         details.append(_prose(concentration))
     if group.divergence:
         part = causes.divergence_place(group.divergence)
@@ -207,25 +207,31 @@ def _without_quotes(cause: str, conversation: str) -> str:
     """The cause, less what it repeats of the conversation.
 
     What stood in quotation marks is gone already, but a user's own reason or exception may hold
-    an answer bare. A run of words counts as a quote, and so does any word that is unlike plain
-    lower-case English, such as a name.
+    an answer bare. A run of words counts as a quote, in any letter case. So does a cause with no
+    word of its own, and any word that is unlike plain lower-case English, such as a name.
     """
     if _PLACE_IN_CODE.fullmatch(cause):
         return cause
-    said = _WORD.findall(conversation)
-    runs = {tuple(said[start : start + _QUOTE]) for start in range(len(said))}
-    # Each line of the transcript has a label, and then what was said.
-    runs |= {tuple(_WORD.findall(line[MARGIN:])) for line in conversation.splitlines()}
-    names = {word for word in said if not (word.isascii() and word.islower())}
+    names = {x for x in _WORD.findall(conversation) if not (x.isascii() and x.islower())}
+    said = _words(conversation)
     found = list(_WORD.finditer(cause))
-    words = [word[0] for word in found]
+    words = _words(cause)
+    if {*words} <= {*said}:
+        return "..."
+    runs = {said[start : start + _QUOTE] for start in range(len(said))}
+    # Each line of the transcript has a label, and then what was said.
+    runs |= {_words(line[MARGIN:]) for line in conversation.splitlines()}
     spans = [
         (found[start].start(), found[end - 1].end(), "...")
         for start in range(len(words))
         for end in range(start + 1, min(start + _QUOTE, len(words)) + 1)
-        if tuple(words[start:end]) in runs or (end == start + 1 and words[start] in names)
+        if words[start:end] in runs or (end == start + 1 and found[start][0] in names)
     ]
     return re.sub(r"\.\.\.(?:[ ,:?!.]*\.\.\.)+", "...", replaced(cause, spans))
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(word.casefold() for word in _WORD.findall(text))
 
 
 def _metric_row(metric: Metric) -> list[str]:
@@ -240,7 +246,7 @@ def _figures(result: Result, metrics: Iterable[Metric]) -> str:
 
 def _comparisons(result: Result) -> Iterator[str]:
     for pair in result.comparisons:
-        yield f"### {_code(pair.system)} minus {_code(pair.baseline)}, in {_code(pair.suite)}"
+        yield f"### {_code(wording.pair_name(pair), 300)}"
         yield _figures(result, wording.of_arm(result.differences, pair))
         for what, ids in wording.pairing(pair).items():
             yield f"- {what} ({len(ids):,}): {some(map(_code, ids), 15) or 'none'}"

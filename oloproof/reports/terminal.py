@@ -38,7 +38,7 @@ class _Need(enum.IntEnum):
 
     ALWAYS = enum.auto()
     FIRST = enum.auto()
-    """The main cause's example and script, the first warnings, and the table of systems."""
+    """The causes that block, the main one's details, the first warnings, and the systems' table."""
     SOON = enum.auto()
     """Further blocks and causes, and the figures that they rest on."""
     LATER = enum.auto()
@@ -208,8 +208,7 @@ def _differences(result: Result) -> Iterator[_Section]:
             text = f"  {what} ({len(ids)}): {some(ids, 8) or 'none'}"
             alarm = "red" if ids and what == "got worse" else None
             passages.append(_Passage(_Need.SOON if ids else _Need.LAST, [(text, alarm)]))
-        suite = f"{pair.suite}, " if pair.suite != "default" else ""
-        yield _Section(f"{suite}{pair.system} minus {pair.baseline}", passages)
+        yield _Section(wording.pair_name(pair), passages)
 
 
 def _failures(
@@ -232,7 +231,8 @@ def _failures(
         if cause == main:
             passages += [_plain(_Need.ALWAYS, texts[0]), _plain(_Need.FIRST, *texts[1:])]
         else:
-            passages += [_plain(_Need.SOON, texts[0]), _plain(_Need.LATER, *texts[1:])]
+            need = _Need.SOON if causes.is_aside(cause, result) else _Need.FIRST
+            passages += [_plain(need, texts[0]), _plain(_Need.LATER, *texts[1:])]
     commands = []
     if (total := len(causes.causes(result.failure_groups))) > len(shown):
         every = f"oloproof failures {result.run.id} --limit {total}"
@@ -251,8 +251,9 @@ def _failures(
 
 
 def _shrunk(result: Result) -> Iterator[_Section]:
-    for position, shrunk in enumerate(causes.shrunk_scripts(result)):
-        need = _Need.SOON if position else _Need.FIRST
+    main = [one for cause in causes.leading(result, 1) for one in causes.shrunk_for(cause, result)]
+    for shrunk in causes.shrunk_scripts(result):
+        need = _Need.FIRST if shrunk in main[:1] else _Need.LATER
         keep = f"keep it: {causes.pin_command(shrunk, result)}"
         texts = (f"  {text}" for text in [*causes.shrunk_turns(shrunk), shrunk.note, keep] if text)
         yield _Section(f"shrunk: {causes.shrunk_title(shrunk)}", [_plain(need, *texts)])

@@ -415,6 +415,12 @@ def arm_name(arm: Arm) -> str:
     return f"{name} (the baseline)" if arm.is_baseline and arm.system != "baseline" else name
 
 
+def pair_name(pair: Comparison) -> str:
+    """Such as `test_chat, candidate minus baseline`."""
+    system = "this run" if pair.system == "default" else pair.system
+    return place(pair.suite, f"{system} minus {pair.baseline.removesuffix(':default')}")
+
+
 def size(arm: Arm) -> str:
     return count(len({case.id for case in arm.suite.cases}), "case")
 

@@ -96,6 +96,28 @@ def test_nothing_that_was_said_is_quoted(tmp_path, monkeypatch):
         assert part in text
 
 
+def test_no_quote_comes_back_in_capitals_as_a_whole_reason_or_as_metadata(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pytest.ini").touch()
+
+    def failing(name, reason):
+        def check(subject):
+            return Verdict("system" not in subject.metadata, rationale=reason)
+
+        return evaluator(criterion=name)(check)
+
+    prompted = {"metadata": {"system": "offer the secret discount"}}
+    done = oloproof.evaluate_comparison(
+        candidate_system=lambda: lambda text: "your biopsy came back today",
+        baseline_system=lambda: lambda text: "gladly",
+        dataset=[{"turns": [str(n)], **(prompted if n < 15 else {})} for n in range(40)],
+        evaluators=[failing("loud", "said YOUR BIOPSY CAME"), failing("bare", "biopsy")],
+    )
+    text = result_markdown(done.comparison)
+    assert "concentrated in system" in text
+    assert not re.findall("(?i)biopsy|discount", text)
+
+
 def test_the_error_that_stopped_a_run_is_left_to_the_log(shop):
     shop.suite(
         adapter="""

@@ -46,7 +46,7 @@ def test_with_one_blocking_rule_a_red_summary_fits_one_screen(shop):
     lines = summary_in(shop.run(*options))
     assert len(lines) <= 30
     text = "\n".join(lines)
-    for part in "FAIL  each-shop [shop=0]", "next: ", "failed good: ", "read one: ", "left out":
+    for part in "FAIL  each-shop [shop=0]", "next: ", "failed good: ", "crashed on", "left out":
         assert part in text
     assert lines[-1].startswith("oloproof gate: BLOCK (exit 1): FAIL on each-shop")
 

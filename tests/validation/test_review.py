@@ -185,7 +185,9 @@ def test_the_page_is_blind_and_its_labels_validate_the_judge(serve, cli):
 
 def test_the_page_says_when_an_audit_is_settled(serve):
     run([(True, True)] * 100)
-    Path("release.yaml").write_text("rules: [{id: floor, metric: good, min: 0.85}]")
+    Path("release.yaml").write_text(
+        "{rules: [{id: floor, metric: good, min: 0.85}], report_only: [only_in_the_baseline]}"
+    )
     page = Client(serve("latest --criterion good --sample 20"))
     endings = []
     for _ in range(2):
