@@ -60,7 +60,9 @@ class _Commands(click.Group):
 def _oloproof() -> None:
     """Evaluate chat assistants. pytest plays the cases, and these commands do the rest.
 
-    Start with `oloproof init`, or with `oloproof review LOG_FILE --web --by NAME`.
+    \b
+    To start from an example: oloproof init
+    To start from your logs:  oloproof review FILE --web --by NAME
 
     RUN is a run's id, the start of one, latest, latest~1 or an exported bundle. Add :SYSTEM to
     choose one system of a run. No command calls your application, and only those that are given

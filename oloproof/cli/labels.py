@@ -16,7 +16,7 @@ from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
 from oloproof.cli.datasets import installed_formats
 from oloproof.cli.models import ModelChoice, asking, model_options
-from oloproof.engine.threads import LARGE, collecting_rarely
+from oloproof.engine.threads import collecting_rarely
 from oloproof.evaluators.judges.base import read_context
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling import samples, sheets, validating
@@ -123,7 +123,7 @@ def review(
     if web and policy is None and criterion is not None and (project.root / _POLICY).exists():
         policy = project.root / _POLICY
     # A large log is read once and kept, so searching it for cycles would only delay the page.
-    click.get_current_context().with_resource(collecting_rarely(LARGE))
+    click.get_current_context().with_resource(collecting_rarely())
     found = run_or_log(project, reference)
     size = _SIZE if sample is None and not on_a_page else sample
     sitting = Sitting(

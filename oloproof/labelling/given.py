@@ -112,15 +112,12 @@ class GivenLabels:
                 found[audit.arm, audit.seed] = audit
         return attrs.evolve(record, audits=tuple(found.values()))
 
-    def for_the_gate(self, judges: Iterable[EvaluatorSpec | str]) -> list[Validation]:
+    def for_the_gate(self, judges: Iterable[EvaluatorSpec]) -> list[Validation]:
         """The committed records, and the store's labels on these judges as records of their own.
 
         With those, a label speaks for its transcript as soon as it is given.
         """
-        specs = [x for x in judges if not isinstance(x, str)] or [
-            x for x in self.judges if x.criterion in judges
-        ]
-        versions = {(x.criterion, x.fingerprint): x for spec in specs for x in self._versions(spec)}
+        versions = {(x.criterion, x.fingerprint): x for one in judges for x in self._versions(one)}
         fresh = (self.with_audits(x, uncounted(x, self.in_store(x))) for x in versions.values())
         return [*self.records, *fresh]
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 import requests
-from judged import AGREEING, judge, row, run
+from judged import AGREEING, judge, parrot, row, run
 from reviewing import chat, listed, serve, write_log  # noqa: F401
 
 import oloproof
-from oloproof.evaluators import ConversationCompleted, PairwiseJudge
+from oloproof.evaluators import ConversationCompleted, PairwiseJudge, make_judge
 
 # ruff: noqa: F811
 
@@ -347,3 +347,16 @@ def test_an_older_label_store_migrates_whole_and_takes_notes(cli, listed, releas
     Path("l.csv").write_text(f"label_id,label,note\n{label_id},{answer},why")
     assert "0 new labels" in cli(["labels", "import", "l.csv", "--by", by]).out
     assert listed("note") == [("why",)] + [("",)] * (len(before) - 1)
+
+
+def test_labels_count_at_once_under_a_judge_that_was_renamed(cli):
+    run([(True, False)] * 5)
+    oloproof.sample_to_label("latest", criterion="good")
+    renamed = make_judge(name="fine", instructions="Is {{ conversation }} good?", provider=parrot)
+    run([(True, False)] * 5, renamed)
+    rules = [{"metric": "fine", "max_failures": 0}]
+    Path("p.yaml").write_text(json.dumps({"require_validated_evaluators": False, "rules": rules}))
+    assert cli("gate latest --policy p.yaml").code == 0
+    assert "validate fine" in cli("review latest --criterion fine --by model", "fail\n").out
+    assert cli("gate latest --policy p.yaml").code == 1
+    assert cli("evaluators validate fine --by model --json").data["n_labels"] == 1

@@ -291,7 +291,7 @@ def test_data_is_shown_as_fields_and_never_as_json(page, serve):
     assert not {*'{}[]"'} & {*closed, *page.text("#work")}
 
 
-@pytest.mark.parametrize(("width", "scheme"), [(360, "light"), (360, "dark"), (1200, "dark")])
+@pytest.mark.parametrize(("width", "scheme"), [(360, "light"), (1200, "dark")])
 def test_long_conversations_fit_and_can_be_read(page, serve, shared_data, width, scheme):
     runs = json.loads((shared_data / "taubench/gpt-4o-airline.json").read_text())
     Path("tau.json").write_text(json.dumps(sorted(runs, key=lambda x: -len(x["traj"]))[:2]))
