@@ -23,7 +23,7 @@ from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Validation
 from oloproof.model.words import some
 from oloproof.reports.html import review_html
-from oloproof.reports.html.review import question_data, task_data
+from oloproof.reports.html.conversation import question_data, task_data
 from oloproof.reports.wording import judge_id
 from oloproof.store.labels import LabelStore
 from oloproof.store.project import Project, StoredRun
