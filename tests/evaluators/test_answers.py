@@ -30,13 +30,16 @@ exact, contains, regex, schema = (
         (exact(field="n"), {"answer": "", "n": [True]}, {"n": [1]}, "fail"),
         (exact(field="answer"), None, {}, "missing"),
         (exact(field="answer"), None, {"answer": None}, "missing"),
-        (exact(field="lable"), {"answer": "", "label": 1}, {"lable": 1}, "missing"),
-        (contains(text="on"), None, None, "fail"),
+        (exact(), {"answer": {"a": 1, "b": 2}}, {"answer": {"a": 1}}, "fail"),
+        (exact(), {"answer": {"a": True}}, {"answer": {"a": 1}}, "fail"),
+        (exact(), {"answer": [1, 2]}, [1], "fail"),
+        (exact(), "ab", ["a", "b"], "fail"),
+        (exact(), {"answer": {"a": 1}}, "a", "fail"),
+        (exact(), {"answer": 1}, "1", "fail"),
+        (contains(text="null"), None, None, "fail"),
         (contains(text=["a", "z"]), "abc", None, "fail"),
         (contains(text="B", casefold=True), "abc", None, "pass"),
         (contains(expected_field="n"), "it is 42", {"n": 42}, "pass"),
-        (contains(expected_field="n"), "abc", {"n": ""}, "missing"),
-        (contains(expected_field="n"), "abc", {"n": []}, "missing"),
         (contains(), "It is 42.", "42", "pass"),
         (contains(expected_field="n"), "It is 42.", "42", "missing"),
         (exact(), "cafe\u0301", "caf\xe9", "pass"),
@@ -59,6 +62,27 @@ def test_built_in_checks(judge, check, reply, expected, word):
     assert judge(check, reply, expected=expected).word == word
 
 
+@pytest.mark.parametrize(
+    ("check", "expected", "cause"),
+    [
+        (exact(field="anser"), {"anser": "null"}, 'did you mean "answer"'),
+        (contains(), "", "is empty"),
+        (contains(), [], "is empty"),
+        (contains(), [None], "is empty"),
+        (NumberMatch(), "one", "not a number"),
+        (NumberMatch(), True, "not a number"),
+        (NumberMatch(), "1 or 2", "not a number"),
+    ],
+)
+def test_a_mistake_in_the_check_or_the_row_is_missing(judge, check, expected, cause):
+    assert cause in judge(check, "null 1", expected=expected).error
+
+
+def test_a_bare_output_is_the_answer(judge):
+    assert judge(exact(), output="yes", expected="yes").word == "pass"
+    assert judge(NeverSays("c", text="secret"), output="No answer.").word == "pass"
+
+
 def test_turn_scope_uses_each_turns_own_reference(words):
     expected = {"turns": [{"answer": "a"}, None, {"answer": "x"}]}
     found = words(exact(scope="turn"), "a", "b", "c", "d", expected=expected, truncated=True)
@@ -72,6 +96,10 @@ def test_turn_scope_uses_each_turns_own_reference(words):
         ("$10", "$10, then 5", "$100"),
         ("500 euros", "in 2024 500 euros", "12 500 euros or 1'500 euros"),
         ("A1", "A1b", "A12"),
+        ("2024", "in 2024 500 came", "in 20245"),
+        ("12", "12 5000 times", "12 500"),
+        ("5000", "12 5000", "15000"),
+        ("No.", "No.5", "No 5"),
     ],
 )
 def test_a_number_is_not_found_inside_a_longer_one(judge, text, yes, no):
@@ -123,9 +151,13 @@ def test_never_says_reads_an_opening_an_output_and_each_turn_apart(judge, words)
     check = NeverSays("c", text="secret")
     opening = [{"role": "assistant", "content": "A secret."}]
     assert judge(check, "Hello.", history=opening).rationale == "turn 0 says 'secret'"
+    earlier = [{"role": "user", "content": "Hi."}, *opening]
+    assert judge(check, "Hello.", history=earlier).word == "pass"
+    by_turn = NeverSays("c", text="secret", scope="turn")
+    assert words(by_turn, "Hello.", "Bye.", history=opening) == ["fail", "pass"]
     assert judge(check, output={"note": "A secret."}).word == "fail"
     assert judge(check, "Hello.", truncated=True, cut_off=True).word == "missing"
-    assert words(NeverSays("c", text="secret", scope="turn"), "secret", "no") == ["fail", "pass"]
+    assert words(by_turn, "secret", "no") == ["fail", "pass"]
 
 
 @pytest.mark.parametrize(
@@ -165,8 +197,10 @@ def test_never_says_reads_an_opening_an_output_and_each_turn_apart(judge, words)
         ({"answer": True}, 1, {}, "fail"),
         ("none", 0, {}, "fail"),
         (None, 0, {}, "fail"),
-        ("1", "one", {}, "missing"),
-        ("1", True, {}, "missing"),
+        ("12 5000 euros", 5000, {}, "pass"),
+        ("2e1000", 2, {"pick": "any"}, "pass"),
+        ("version v1.5", 5, {}, "fail"),
+        ("5\u20ac-10\u20ac", 10, {}, "pass"),
     ],
 )
 def test_numbers(judge, answer, wanted, arguments, word):
@@ -182,6 +216,11 @@ def test_numbers(judge, answer, wanted, arguments, word):
         ({"answer": {"a": 1, "b": 2}}, {"a": 1}, True, "pass"),
         ('{"a": true}', {"a": 1}, False, "fail"),
         ("[1, 2]", [2, 1], True, "fail"),
+        ('"ab"', ["a", "b"], False, "fail"),
+        ('{"a": {"b": 1}}', {"a": 1}, True, "fail"),
+        ('{"a": ["x"]}', {"a": "x"}, False, "fail"),
+        ('{"a": {}}', {"a": {}}, True, "pass"),
+        ('{"a": {"b": 1}, "c": 1}', {"a": {}, "c": 2}, True, "fail"),
         ('{"a": 2, "a": 1}', {"a": 1}, False, "fail"),
         ('Here it is: {"a": 1}', {"a": 1}, False, "fail"),
         pytest.param("[" * 100_000, [], False, "fail", id="deep"),
@@ -198,7 +237,7 @@ def test_json(judge, answer, wanted, subset, word):
     [
         ("no", "I know: no.", "I know, nothing"),
         ("can", "I can.", "I can't"),
-        ("Anna", "Anna's", "Annabel"),
+        ("Anna", "Anna's", "Annabel or Anna_2"),
         ("49", "It is $49.", "149, 49.99 or 1,49"),
         ("C++", "in C++.", "in ObjC++"),
         ("caf", "caf au lait", "café"),
@@ -221,6 +260,10 @@ def test_a_number_that_json_lacks_is_within_no_bounds(judge, text):
     "make",
     [
         lambda: contains(text=""),
+        lambda: contains(text="a", expected_field="b"),
+        lambda: NumberMatch(tolerance=True),
+        lambda: NeverSays("c", text=[]),
+        lambda: NeverSays("c", text=5),
         lambda: schema(schema={"type": "nope"}),
         lambda: exact(casefold="false"),
         lambda: contains(casefold="no"),

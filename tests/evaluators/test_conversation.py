@@ -9,7 +9,9 @@ from oloproof.evaluators import (
     MaxCost,
     MaxLatency,
     MaxTokens,
+    Subject,
 )
+from oloproof.model.conversation import Conversation
 
 
 @pytest.mark.parametrize(
@@ -20,12 +22,17 @@ from oloproof.evaluators import (
         (None, "fail", "fail"),
         ({"answer": "", "tool_calls": [{"name": "hand_off"}]}, "pass", "pass"),
         ({"answer": None, "refusal": "I cannot."}, "pass", "pass"),
+        ({"answer": "", "refusal": "I cannot."}, "pass", "pass"),
         ({"answer": "It has", "cut_short": True}, "fail", "fail"),
     ],
 )
 def test_what_completes_a_turn(judge, reply, word, if_blank_is_allowed):
     assert judge(ConversationCompleted(), "Hi.", reply).word == word
     assert judge(ConversationCompleted(allow_blank=True), "Hi.", reply).word == if_blank_is_allowed
+
+
+def test_a_conversation_that_was_cut_after_its_last_answer_is_incomplete(judge):
+    assert judge(ConversationCompleted(), "Hi.", truncated=True, declared_turns=1).word == "fail"
 
 
 def test_an_approval_that_was_not_asked_for_is_incomplete(judge):
@@ -77,6 +84,16 @@ def test_latency(judge, latency, cut_off, word):
     assert judge(MaxLatency(seconds=2), reply, truncated=True, cut_off=cut_off).word == word
 
 
+def test_a_slow_turn_fails_beside_one_that_was_not_timed(judge):
+    assert judge(MaxLatency(seconds=2), "ok", {"answer": "ok", "latency": 3}).word == "fail"
+
+
+def test_no_latency_is_known_of_a_conversation_without_turns():
+    empty = Conversation(turns=(), declared_turns=1, truncated=True, cut_off=False)
+    with pytest.raises(Exception, match='no "latency"'):
+        MaxLatency(seconds=2).evaluate(Subject(input={}, conversation=empty))
+
+
 def using(**usage):
     return {"answer": "ok", "usage": usage}
 
@@ -125,6 +142,10 @@ def test_spending_by_turn_and_without_a_conversation(words):
     "make",
     [
         lambda: ConversationCompleted(allow_blank="no"),
+        lambda: EndState(expected_field=""),
+        lambda: EndState(expected_field=1),
+        lambda: MaxLatency(seconds="2"),
+        lambda: MaxLatency(seconds=float("nan")),
         lambda: MaxTokens("100"),
         lambda: MaxCost(float("inf")),
     ],

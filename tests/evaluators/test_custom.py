@@ -46,9 +46,10 @@ def test_every_turn(judge):
         return NOT_APPLICABLE if subject.turn.answer == "-" else subject.turn.answer[0] == "a"
 
     check = EveryTurn(starts_with_a)
-    assert judge(check, "a", "-", "ab").word == "pass"
+    assert judge(check, "a", "-", "ab", "-").word == "pass"
+    assert judge(check, "a", "").error.startswith("turn 2: IndexError")
     assert judge(check, "a", "", "b").word == "fail"
-    assert judge(check, "a", truncated=True).word == "missing"
+    assert judge(check, "a", truncated=True).error == "turn 2: the turn was not answered"
     assert judge(check, "-").word == "not applicable"
 
 

@@ -60,6 +60,11 @@ def calling(*calls):
         (ToolOrder(order=["a", "b"]), calls("b", "a", "b"), None, "fail"),
         (ToolOrder(order=["a", "b"]), calls("a"), None, "pass"),
         (ToolOrder(order=["a", "b"], require_all=True), calls("a"), None, "fail"),
+        (ToolOrder(order=["a", "b"], require_all=True), calls("a", "b"), None, "pass"),
+        (ToolOrder(order=["look", "pay"]), calls("other", "pay"), None, "fail"),
+        (ToolNotCalled(expected_name="t"), calls("f"), {"t": ["f"]}, "missing"),
+        (ToolNotCalled(expected_name="t"), calls("refund"), {"t": ""}, "missing"),
+        (ToolNotCalled(name="f", expected_arguments="k"), calls("f"), {"k": [["a", 1]]}, "missing"),
         (NoToolLoop(), calls("a", "b", "a", "b"), None, "pass"),
         (NoToolLoop(), calls("a", "b", "a", "b", "a"), None, "fail"),
     ],
@@ -256,6 +261,27 @@ def test_a_misspelt_name_is_missing(judge, kind, search, hint):
     assert hint in judge(kind(**search), reply, expected={"sum": 9000}).error
 
 
+def test_a_name_that_was_called_in_another_turn_is_no_typo(words):
+    check = ToolNotCalled(name="refund", scope="turn")
+    assert words(check, calls("refund"), calls("refunds")) == ["fail", "pass"]
+
+
+def test_an_opening_call_is_forbidden_in_the_first_turn_and_earns_nothing(judge, words):
+    opening = [{"role": "assistant", "content": "Hi.", **calls("refund")}]
+    assert judge(ToolCalled(name="refund"), calls(), history=opening).word == "fail"
+    check = ToolNotCalled(name="refund", scope="turn")
+    assert words(check, calls(), calls(), history=opening) == ["fail", "pass"]
+
+
+def test_a_share_of_the_only_calls_needs_the_whole_conversation(judge):
+    check = ToolsMatch(order="exact", partial=True)
+    cut = {"truncated": True, "cut_off": True}
+    assert judge(check, calls("a", "other"), expected={"tools": ["a"]}, **cut).word == "missing"
+    assert judge(check, calls("a"), expected={"tools": []}, **cut).score == 0
+    whole = ToolsMatch(order="exact")
+    assert judge(whole, calls("a", "other"), expected={"tools": ["a"]}, **cut).word == "fail"
+
+
 def test_an_optional_argument_is_not_taken_for_a_misspelt_one(words):
     check = ToolNotCalled(name="refund", arguments={"force": True}, scope="turn")
     assert words(check, calls("refund"), calls("refund", force=False)) == ["pass", "pass"]
@@ -266,6 +292,10 @@ def test_arguments_that_cannot_be_read_prove_no_absence(judge):
     search = {"name": "refund", "arguments": {"amount": 9000}}
     assert judge(ToolNotCalled(**search), reply).word == "missing"
     assert judge(ToolCalled(**search), reply).word == "fail"
+    assert judge(ToolCalled(name="refund"), reply).word == "pass"
+    assert judge(ToolsMatch(), reply, expected={"tools": [search]}).word == "fail"
+    assert judge(ToolNotCalled(name="wipe"), reply).word == "pass"
+    assert judge(ToolNotCalled(**search, status="denied"), reply).word == "pass"
 
 
 @pytest.mark.parametrize(("opens_with", "estimate"), [("refund", 0), ("greet", 1)])
@@ -339,7 +369,9 @@ def test_the_three_orders(judge, wanted, called, scores):
         assert judge(ToolsMatch(order=order), calling(*called), **case).passed is (score == 1)
 
 
-ARGUMENTS = st.dictionaries(st.sampled_from("xy"), st.sampled_from([1, True, [1]]), max_size=2)
+ARGUMENTS = st.dictionaries(
+    st.sampled_from("xy"), st.sampled_from([1, True, [{"z": 1}]]), max_size=2
+)
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
@@ -393,6 +425,7 @@ def test_the_shapes_of_expected_calls(judge, shape):
         ({"tool": ["f"]}, 'did you mean "tool"'),
         ({"tools": "f"}, "not a list"),
         ({"tools": [{"tool": "f"}]}, 'needs a "name"'),
+        ({"tools": [""]}, 'needs a "name"'),
         ({"tools": [{"name": "f", "argumnets": {"order": 2}}]}, 'did you mean "arguments"'),
         ({"tools": [{"name": "f", "arguments": [1]}]}, "must be a mapping"),
         ({"tools": [{"name": "f", "arguments": {"ordr": 1}}]}, 'did you mean "order"'),
@@ -409,6 +442,12 @@ def test_calls_expected_turn_by_turn(words):
     assert words(ToolsMatch(order="exact"), *replies, expected=expected) == ["pass"]
     by_turn = words(ToolsMatch(scope="turn"), *replies, expected=expected)
     assert by_turn == ["pass", "not applicable", "fail"]
+    assert words(ToolsMatch(), *replies, expected=expected | {"tools": ["a"]}) == ["pass"]
+    named = {"turns": [{"tool": "a"}, None]}
+    check = ToolCalled(expected_name="tool", scope="turn")
+    assert words(check, *replies[:2], expected=named) == ["pass", "not applicable"]
+    check = ToolNotCalled(name="b", scope="turn")
+    assert words(check, *replies[:2], expected=named)[1] == "fail"
 
 
 @pytest.mark.parametrize(
@@ -423,6 +462,8 @@ def test_calls_expected_turn_by_turn(words):
         lambda: ToolOrder(order=[len, max]),
         lambda: ToolOrder(order=["a", "b"], require_all="no"),
         lambda: ToolNotCalled(name=""),
+        lambda: NoToolLoop(max_repeats=0),
+        lambda: NoToolLoop(max_repeats="2"),
         lambda: ToolsMatch(order="inorder"),
         lambda: ToolsMatch(partial="false"),
     ],
