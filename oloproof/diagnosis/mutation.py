@@ -148,7 +148,7 @@ def _passed(arm: Arm) -> list[_Passed]:
         # The answers are borrowed from the nearest other case that ended on another one.
         place = places[as_text(said[-1])] if said else 0
         others = (lenders[place - step] for step in range(1, len(lenders)))
-        borrowed = next((answers for case_id, answers in others if case_id != case.id), [])
+        borrowed = next((answers for case_id, answers in others if case_id != case.id), ())
         passed.append(_Passed(case, trial, borrowed, returned_errors))
     return passed
 
@@ -347,12 +347,14 @@ def _mutants(
             yield _Mutant(kind=kind, recording=_with_answers(recording, spoiled))
     calls_of = collections.defaultdict(list)
     for call in _calls(recording):
-        if call.status == "ok":
+        if call.status == "ok" and not call.went_wrong:
             calls_of[call.name].append(call)
     for tool, calls in calls_of.items():
-        faults: dict[str, _Spoil] = {"dropped_call": lambda call: (), "repeated_call": _twice}
-        if not all(call.went_wrong for call in calls):
-            faults["failed_call"] = functools.partial(_failed, returned_errors.get(tool))
+        faults: dict[str, _Spoil] = {
+            "dropped_call": lambda call: (),
+            "repeated_call": _twice,
+            "failed_call": functools.partial(_failed, returned_errors.get(tool)),
+        }
         for kind, spoil in faults.items():
             yield _Mutant(kind=kind, tool=tool, recording=_with_calls(recording, tool, spoil))
         given = (call.arguments for call in calls if isinstance(call.arguments, Mapping))

@@ -49,6 +49,7 @@ from oloproof.model.case import Case
 from oloproof.model.codec import digest
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import BODY, GLOBAL, PAIR, EvaluatorSpec
+from oloproof.privacy import Masker
 
 DEPTH = 12
 """How far a fingerprint looks into nested data."""
@@ -114,6 +115,7 @@ def specify(evaluator: Any, cases: Iterable[Case] = ()) -> EvaluatorSpec:
     describer.code += type(evaluator).__mro__
     parts = {part: digest(describer.describe(value))[:12] for part, value in named.items()}
     parts |= describer.global_parts()
+    without_keys = Masker().data  # A system prompt may hold a key, and the spec is stored.
     return EvaluatorSpec(
         criterion=criterion,
         type_name=named["type"],
@@ -122,9 +124,9 @@ def specify(evaluator: Any, cases: Iterable[Case] = ()) -> EvaluatorSpec:
         labels=labels,
         passing=passing,
         is_judge=bool(getattr(evaluator, "is_judge", False)),
-        rubric=getattr(evaluator, "rubric", ""),
+        rubric=without_keys(getattr(evaluator, "rubric", "")),
         skips_null_turns=skips_null_turns(evaluator),
-        context=getattr(evaluator, "_context_text", ""),
+        context=without_keys(getattr(evaluator, "_context_text", "")),
         fingerprint=digest(parts),
         parts=parts,
         transcript_only=reads_only_transcript(evaluator),

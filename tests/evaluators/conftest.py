@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 import oloproof
@@ -21,13 +23,13 @@ def verdicts(tmp_path_factory):
                 oloproof.current_case().state(conversation["state"])
             return output
 
-        result = oloproof.evaluate(
-            system=application,
-            dataset=[{"input": "a question", "expected": expected}],
-            evaluators=[check],
-            prices=prices,
-            store=store,
-        )
+        with contextlib.chdir(store):  # In a checkout, each run would wait for git.
+            result = oloproof.evaluate(
+                system=application,
+                dataset=[{"input": "a question", "expected": expected}],
+                evaluators=[check],
+                prices=prices,
+            )
         (case,) = result.cases()
         assert case.error is None
         assessment = case.judgments[check.criterion]

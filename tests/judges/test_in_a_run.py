@@ -124,6 +124,14 @@ def test_context_is_a_text_or_a_path_and_is_part_of_the_fingerprint(server, run,
     assert escaped.count("</context>") == 1
 
 
+def test_a_key_in_a_rubric_or_a_context_stays_out_of_the_store(server, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", key := "sk-0a1b2c3d4e5f6a7b8c9d0e1f")
+    spec = spec_of(RubricJudge(criterion="c", rubric_text=f"Not {key}.", context=f"Use {key}."))
+    assert (spec.rubric, spec.context) == ("Not [SHOP_API_KEY].", "Use [SHOP_API_KEY].")
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"Use [SHOP_API_KEY]." in stored and key.encode() not in stored
+
+
 def test_in_yaml_the_path_of_a_context_is_relative_to_the_project(server, pytester):
     pytester.makefile(".txt", policy=POLICY)
     judge = {"type": "relevance_to_query", "context": "policy.txt", "base_url": server.url}
