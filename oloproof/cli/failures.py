@@ -99,7 +99,7 @@ def _sort(
     project: Project, arms: Sequence[Arm], groups: Sequence[FailureGroup], model: ModelChoice
 ) -> Sorting:
     given = GivenLabels(project)
-    click.get_current_context().ensure_object(console.Privacy).add(given.patterns())
+    console.add_patterns(given.patterns())
     masker = console.current_masker()
     remarks = [
         *theming.notes_on(arms, given.listed, masker),
