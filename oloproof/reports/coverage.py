@@ -27,7 +27,10 @@ _REMEDIES = {
     "failed_call": "NoToolError()",
 }
 _OUT_OF_REACH = frozenset(
-    {"tool_not_called", "never_says", "end_state", "max_latency", "max_tokens", "max_cost"}
+    {
+        *("tool_not_called", "no_tool_loop", "never_says", "end_state"),
+        *("max_latency", "max_tokens", "max_cost"),
+    }
 )
 """The types of check that look for what no way of spoiling brings about."""
 
