@@ -21,7 +21,7 @@ from oloproof.engine.plan import Bound, Plan, is_settled, outstanding
 from oloproof.engine.resume import check_version
 from oloproof.evaluators.apply import apply
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
-from oloproof.model.entries import Entry, Judgments, SecondPlay
+from oloproof.model.entries import Entry, Judgments, SecondPlay, matters
 from oloproof.model.errors import OloproofError, SetupError, describe
 from oloproof.model.run import Fault, Replay
 from oloproof.model.spec import BODY, EvaluatorSpec
@@ -37,8 +37,6 @@ if TYPE_CHECKING:
 
 _SKIPS = ("Skipped", "SkipTest")
 """The exceptions of `pytest.skip` and of unittest, known by name since neither is imported."""
-_WORTH_A_WRITE = 0.02
-"""A conversation of fewer seconds called no model, and is stored with the next batch."""
 
 
 class Sink(Protocol):
@@ -277,10 +275,7 @@ class Job:
 
     def secure(self) -> None:
         """Store the trial now, if a kill would lose money with it or let a resume retry a fault."""
-        trial = self.trial
-        if trial is None:
-            return
-        if (trial.recording.seconds or 0) >= _WORTH_A_WRITE or trial.failed or trial.missing:
+        if self.trial is not None and matters(self.trial):
             self.sink.flush()
 
     def check(self) -> None:

@@ -25,6 +25,7 @@ from oloproof.model.entries import (
     SecondPlay,
     describing_once,
     entry_json,
+    matters,
 )
 from oloproof.model.errors import StoreError
 from oloproof.model.run import Run, RunInfo, Status
@@ -37,6 +38,8 @@ Batch = Sequence[tuple[Entry, str]]
 
 _INTERVAL = 0.02
 """Where nobody asks for a flush, an entry waits for at most twice these seconds."""
+_FREE_INTERVAL = 0.25
+"""The wait while instant conversations keep passing. Losing those to a kill costs nothing."""
 
 
 class Outbox:
@@ -54,6 +57,7 @@ class Outbox:
         self._is_open = False
         self._closed = threading.Event()
         self._flushed_at = 0.0
+        self._mattered_at = 0.0
         self.lock = threading.RLock()
         """Held during a delivery, so that whatever `deliver` keeps can be read safely."""
 
@@ -64,6 +68,8 @@ class Outbox:
 
     def add(self, entry: Entry) -> None:
         self._queue.append(entry)
+        if matters(entry):
+            self._mattered_at = time.monotonic()
 
     def flush(self) -> None:
         """Return when everything added so far is delivered. A failure stops the run."""
@@ -102,9 +108,15 @@ class Outbox:
             self._closed.set()
 
     def _flush_often(self) -> None:
+        seen = 0
         while not self._closed.wait(_INTERVAL):
-            if time.monotonic() - self._flushed_at >= _INTERVAL:
+            now = time.monotonic()
+            is_growing = len(self._queue) > seen
+            # What follows an entry that mattered may be its verdicts, so those are not held back.
+            is_free = is_growing and now - self._mattered_at > _FREE_INTERVAL
+            if now - self._flushed_at >= (_FREE_INTERVAL if is_free else _INTERVAL):
                 self.flush()
+            seen = len(self._queue)
 
 
 def _folded(entries: list[Entry]) -> list[Entry]:

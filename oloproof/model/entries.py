@@ -85,6 +85,9 @@ _TYPES: dict[str, type[Entry]] = {
 }
 _TAGS = {kind: tag for tag, kind in _TYPES.items()}
 
+_INSTANT = 0.02
+"""A conversation of fewer seconds called no model."""
+
 
 def entry_data(entry: Entry) -> dict[str, Any]:
     return {"type": _TAGS[type(entry)], **to_data(entry)}
@@ -98,6 +101,17 @@ def read_entry(data: dict[str, Any]) -> Entry:
     # Version 1 of the store had two kinds of entry, and no tags.
     untagged = "judgments" if "key" in data else "trial"
     return from_data(data, _TYPES[data.get("type", untagged)])
+
+
+def matters(entry: Entry) -> bool:
+    """Whether a kill that lost this entry would lose money, or let a resume retry a fault."""
+    match entry:
+        case Trial():
+            is_paid = (entry.recording.seconds or 0) >= _INSTANT
+            return is_paid or entry.failed or entry.missing
+        case Judgments():
+            return any(one.passed is False or one.error for one in entry.judgments)
+    return not isinstance(entry, Finished)
 
 
 def follow_ups(run: Run) -> list[FollowUp]:
