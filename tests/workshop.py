@@ -1,9 +1,13 @@
 """A scratch project for testing the plugin as a user meets it."""
 
+import functools
+import importlib.metadata
 import json
 import sys
 import textwrap
 import time
+import types
+from unittest import mock
 
 import pytest
 
@@ -83,6 +87,21 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+@functools.cache
+def installed_plugins():
+    """pytest reads every installed package's metadata each time it starts, and once is enough."""
+    return [
+        types.SimpleNamespace(
+            entry_points=one.entry_points,
+            files=one.files,
+            metadata=one.metadata,
+            version=one.version,
+        )
+        for one in importlib.metadata.distributions()
+        if one.entry_points.select(group="pytest11")
+    ]
+
+
 class Workshop:
     def __init__(self, pytester):
         self.pytester, self.path = pytester, pytester.path
@@ -131,7 +150,8 @@ class Workshop:
         if apart:
             result = self.pytester.runpytest_subprocess(*arguments, timeout=120)
         else:
-            result = self.pytester.runpytest_inprocess(*arguments, no_reraise_ctrlc=interrupted)
+            with mock.patch("importlib.metadata.distributions", return_value=installed_plugins()):
+                result = self.pytester.runpytest_inprocess(*arguments, no_reraise_ctrlc=interrupted)
         result.text = f"{result.stdout.str()}\n{result.stderr.str()}"
         return result
 

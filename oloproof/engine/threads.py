@@ -25,9 +25,6 @@ from oloproof.model.errors import OloproofError, TimedOut
 Task = Callable[[], bool | None]
 """Returns True to end its thread, which has been replaced."""
 
-LARGE = 1_000
-"""The number of trials from which a run is large."""
-
 _ALLOCATIONS = 50_000
 _SECONDS_FOR_EACH_THREAD = 0.0001
 _AGAIN_AFTER = 0.5
@@ -251,7 +248,7 @@ class Alarm:
 
 
 @contextlib.contextmanager
-def collecting_rarely(trials: int = LARGE) -> Iterator[None]:
+def collecting_rarely() -> Iterator[None]:
     """Modules, items and results last as long as the run, so searching them is wasted time.
 
     The collector stays on, and its thresholds are put back afterwards.

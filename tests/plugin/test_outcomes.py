@@ -57,6 +57,7 @@ def test_a_failed_assert_is_ordinary_unless_a_rule_measures_it(shop):
 @pytest.mark.parametrize("fixture", ["conversation", "adapter"])
 def test_a_body_that_returns_its_verdict_does_not_pass(shop, mode, fixture):
     adapter = "@pytest.fixture\ndef adapter():\n    yield Bot()"
+    shop.cases("fine")
     shop.suite(arguments=fixture, adapter=adapter, body="return 1 == 2")
     run = shop.run(mode)
     assert (run.ret, "assert" in run.text) == (1, True)

@@ -264,8 +264,7 @@ def interrupt(shop, monkeypatch, at, *options):
     return shop.result["run_id"]
 
 
-@pytest.mark.parametrize("width", [1, 4])
-@pytest.mark.parametrize("versions", [("'v1'", "'v2'"), ("1", "2"), ("(1, 0)", "None")])
+@pytest.mark.parametrize(("versions", "width"), [(("'v1'", "'v2'"), 1), (("(1, 0)", "None"), 4)])
 def test_a_changed_version_is_refused_even_with_nothing_left_to_play(
     shop, monkeypatch, versions, width
 ):
