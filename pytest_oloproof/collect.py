@@ -11,6 +11,7 @@ import os
 import textwrap
 import traceback
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -27,7 +28,7 @@ from oloproof.engine.sources import open_dataset
 from oloproof.evaluators.fingerprint import specify_body
 from oloproof.model.case import TrialKey
 from oloproof.model.errors import OloproofError, SetupError, describe
-from oloproof.model.run import Suite
+from oloproof.model.run import Fault, Suite
 from oloproof.model.words import suggest
 from oloproof.privacy import Masker
 from pytest_oloproof import _compat
@@ -150,6 +151,19 @@ class Collection:
                     "class or its module; not in a unittest.TestCase, pytest.param or a hook"
                 )
                 self.refuse(item.nodeid, SetupError(problem))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """A suite whose file is passed over has no plan, so the gate would never miss it."""
+        is_bare_file = report.passed and not report.result and "::" not in report.nodeid
+        is_emptied = is_bare_file and self._config.getoption("lf", False)
+        if not (self._options.measuring and (report.skipped or is_emptied)):
+            return
+        if _names_our_marker(self._config.rootpath / report.fspath):
+            how = "passed over by --lf" if is_emptied else "skipped on import"
+            advice = "to gate without it, leave it out with --ignore"
+            self._player.coordinator.add(
+                Fault(f"{report.nodeid} has a suite, and was {how}; {advice}")
+            )
 
     def refuse(self, where: str, error: OloproofError) -> None:
         if self._problem is None or error.exit_code > self._problem.exit_code:
@@ -345,6 +359,12 @@ def stretch_of(item: Any) -> object:
         return None
     indices = item.callspec.indices
     return item.parent, [(name, indices[name]) for name in item.stash[FIXTURES].wide_parameters]
+
+
+def _names_our_marker(path: Path) -> bool:
+    """Whether a test file or folder has a suite. One that is not imported cannot tell us."""
+    files = path.rglob("*.py") if path.is_dir() else [path]
+    return any(file.is_file() and b"mark.oloproof" in file.read_bytes() for file in files)
 
 
 def _is_empty(function: FunctionType) -> bool:

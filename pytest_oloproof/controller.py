@@ -89,12 +89,6 @@ def refuse_to_start(config: pytest.Config, store: Path | None, error: OloproofEr
     pytest.exit(f"oloproof: {message}", error.exit_code)
 
 
-def _names_our_marker(path: Path) -> bool:
-    """Whether a test file or folder has a suite. One that is skipped on import cannot tell us."""
-    files = path.rglob("*.py") if path.is_dir() else [path]
-    return any(file.is_file() and b"mark.oloproof" in file.read_bytes() for file in files)
-
-
 class Controller(Coordinator):
     """The run's coordinator under pytest, which also learns from pytest's own reports."""
 
@@ -205,9 +199,6 @@ class Controller(Coordinator):
             self._fault(Fault(f"{report.nodeid} could not be collected", report.nodeid))
         elif report.passed:
             self._settle_fault(report.nodeid)
-        elif self._options.measuring and _names_our_marker(self.project.root / report.fspath):
-            advice = "to gate without it, leave it out with --ignore"
-            self._fault(Fault(f"{report.nodeid} has a suite, and was skipped whole; {advice}"))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         kind = getattr(report, "oloproof", None)
@@ -302,13 +293,13 @@ class Controller(Coordinator):
     def _decide(self, session: pytest.Session, run: Run) -> None:
         if session.exitstatus == pytest.ExitCode.INTERNAL_ERROR:
             return
-        if self.request.earlier:  # Items that had their result already were deselected.
-            nothing_left = session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
-            if nothing_left and run.info.status is not Status.PARTIAL:
-                session.exitstatus = pytest.ExitCode.OK
-            troubled = any(trial.failed or trial.missing for trial in run.trials)
-            if troubled and not self._options.measuring:
-                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        # Items were deselected that had their result already, or that are another shard's.
+        nothing_left = session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
+        if nothing_left and run.info.status is not Status.PARTIAL:
+            session.exitstatus = pytest.ExitCode.OK
+        troubled = (trial.failed or trial.missing for trial in run.trials)
+        if self.request.earlier and not self._options.measuring and any(troubled):
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         if run.info.ordinary_failures:  # pytest has not seen those of replays, or of a resumed run.
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         try:

@@ -139,6 +139,18 @@ def test_a_file_that_is_skipped_on_import_blocks_if_it_has_a_suite(shop, mode):
     assert shop.run("--ignore=test_agent.py").ret == 0
 
 
+def test_a_suite_that_last_failed_passes_over_blocks(shop):
+    shop.write("test_other.py", (shop.path / "test_chat.py").read_text().replace("_chat", "_other"))
+    shop.write(".pytest_cache/v/cache/lastfailed", '{"test_chat.py::test_chat[c00]": true}')
+    run = shop.run("--lf")
+    assert (run.ret, shop.calls()) == (1, ["hello 0", "fine 0"])
+    assert "test_other.py has a suite, and was passed over by --lf" in run.text
+
+
+def test_a_shard_that_is_dealt_no_case_succeeds(shop):
+    assert (shop.run("--oloproof-shard=13/13", gate=False).ret, shop.calls()) == (0, [])
+
+
 @pytest.mark.parametrize(
     ("conftest", "code"),
     [
