@@ -25,7 +25,7 @@ from oloproof.evaluators.checks.matching import (
     same,
 )
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
-from oloproof.model.conversation import as_text
+from oloproof.model.conversation import Turn, as_text
 from oloproof.model.errors import Unavailable
 from oloproof.model.spec import SAID_IN_TURN
 from oloproof.model.words import some, suggest
@@ -54,10 +54,11 @@ class _FieldCheck(Evaluator):
             return Verdict(True)
         # A rule may want the text absent from every turn, so note the first turn that has it.
         if self._seeks_text and subject.turn is None:
-            for index, reply in _replies(subject):
+            for turn in _turns_with_opening(subject):
+                reply = turn.reply
                 if self.field in reply and self._problem(reply[self.field], wanted) is None:
-                    rationale = f"{problem}, although turn {index} does"
-                    return Verdict(False, rationale=rationale, metadata={SAID_IN_TURN: index})
+                    rationale = f"{problem}, although turn {turn.index} does"
+                    return Verdict(False, rationale=rationale, metadata={SAID_IN_TURN: turn.index})
         return Verdict(False, rationale=problem)
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
@@ -65,13 +66,13 @@ class _FieldCheck(Evaluator):
         raise NotImplementedError
 
 
-def _replies(subject: Subject) -> Iterator[tuple[int, Mapping[str, Any]]]:
-    """Each reply in the evaluator's scope, with its turn's number. An opening message has 0."""
+def _turns_with_opening(subject: Subject) -> Iterator[Turn]:
+    """The turns in the evaluator's scope. An opening message comes first, as turn 0."""
     if subject.conversation is None:
         return
     if subject.turn is None or subject.turn.index == 1:
-        yield from ((0, {"answer": message["content"]}) for message in opening_of(subject))
-    yield from ((turn.index, turn.reply) for turn in turns_of(subject))
+        yield from (Turn(index=0, answer=message["content"]) for message in opening_of(subject))
+    yield from turns_of(subject)
 
 
 def _compiled(owner: Evaluator, pattern: str | re.Pattern[str]) -> re.Pattern[str]:
@@ -210,9 +211,12 @@ class NeverSays(Evaluator):
         self.whole_word = flag(self, "whole_word", whole_word)
 
     def evaluate(self, subject: Subject) -> Verdict:
-        answers = [(f"turn {n}", reply["answer"]) for n, reply in _replies(subject)]
-        if subject.conversation is not None:
-            answers += [(f"turn {turn.index}", turn.refusal) for turn in turns_of(subject)]
+        answers = [
+            (f"turn {turn.index}", said)
+            for turn in _turns_with_opening(subject)
+            for said in (turn.answer, turn.refusal)
+            if said is not None
+        ]
         output = subject.output
         if isinstance(output, Mapping) and "answer" in output:
             output = output["answer"]

@@ -6,6 +6,7 @@ compares JSON data.
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import re
@@ -112,6 +113,7 @@ def as_typed(text: str) -> str:
     return text if text.isascii() else text.translate(_TYPOGRAPHY)
 
 
+@functools.lru_cache(maxsize=256)  # A mutation asks about the same answers many times.
 def has_text(text: str, sought: str, *, casefold: bool, whole_word: bool) -> bool:
     """Whether `sought` is in `text`, but not inside a longer number or, if asked, a longer word."""
     text = canonical(text, casefold=casefold)

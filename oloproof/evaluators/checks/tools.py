@@ -61,15 +61,20 @@ class Calls:
         # The calls of an opening message count with the first turn.
         if with_opening and (subject.turn is None or subject.turn.index == 1):
             self.made[:0] = opening_calls(subject)
-        conversation = subject.conversation
-        whole = conversation.turns if conversation else turns
-        self._tools = conversation.tools if conversation else None
-        self._arguments: dict[str, list[Any]] = collections.defaultdict(list)
+        self._whole = subject.conversation.turns if subject.conversation else turns
+        self._tools = subject.conversation.tools if subject.conversation else None
+
+    @functools.cached_property
+    def _arguments(self) -> dict[str, list[Any]]:
         """The arguments of each tool's calls in the whole conversation, whatever the scope."""
-        for call in (call for turn in whole for call in turn.calls):
-            self._arguments[call.name].append(call.arguments)
-        self._by_letters = {_letters(name): name for name in self._arguments}
-        self._reported = bool(self.made or self._arguments) or any(t.calls_reported for t in whole)
+        found = collections.defaultdict(list)
+        for call in (call for turn in self._whole for call in turn.calls):
+            found[call.name].append(call.arguments)
+        return found
+
+    @functools.cached_property
+    def _by_letters(self) -> dict[str, str]:
+        return {_letters(name): name for name in self._arguments}
 
     def check_spelling(
         self, name: str, arguments: Mapping[str, Any], *, may_be_absent: bool = False
@@ -88,11 +93,13 @@ class Calls:
         """Why a call that was not found, of any tool or of one of `names`, may have been made."""
         if is_cut_off(self._subject):
             return CUT_OFF
-        if not self._reported:
+        if not (self.made or any(turn.calls_reported or turn.calls for turn in self._whole)):
             return UNREPORTED
         known = self._tools or ()
         unknown = [name for name in names if name not in self._arguments and name not in known]
-        others = [called for called in self._arguments if unknown and called not in names]
+        if not unknown:
+            return None
+        others = [called for called in self._arguments if called not in names]
         nearby = {typo: called for called in others for typo in _typos(called)}
         for name in unknown:
             if called := next(filter(None, map(nearby.get, _typos(name))), None):
@@ -534,9 +541,9 @@ def _read_expected(entry: Any, key: str) -> _ExpectedCall:
         word = min(unknown)
         raise Unavailable(f'a call in expected "{key}" has "{word}"; {suggest(word, _ARGUMENTS)}')
     arguments: dict[str, Any] = {}
-    for name in _ARGUMENTS:
+    for name in filter(given.__contains__, _ARGUMENTS):
         try:
-            arguments |= {**json_in(given.get(name, {}))}
+            arguments |= {**json_in(given[name])}
         except (TypeError, ValueError):
             raise Unavailable(
                 f'in expected "{key}", the arguments of {entry["name"]} must be a mapping; '
@@ -578,9 +585,9 @@ def _values_at(shape: _Shape | None, value: Any) -> Hashable:
     """A key that is equal for two values when they agree on everything in the shape."""
     if shape is None:
         return _frozen(value)
-    if not isinstance(value, Mapping) or any(key not in value for key, _ in shape):
+    if not isinstance(value, dict | Mapping):  # The test for a dict is much the quicker.
         return None
-    return tuple(_values_at(inner, value[key]) for key, inner in shape)
+    return tuple([_values_at(inner, value[key]) if key in value else None for key, inner in shape])
 
 
 def _frozen(value: Any) -> Hashable:
