@@ -39,6 +39,7 @@ STOPPED = "the run stopped before the model answered"
 _MOST_MEBIBYTES = 8
 _MOST_MEBIBYTES_STREAMED = 32
 _MOST_EVENTS = 250_000
+_PIECE_BYTES = 8192
 _CHECK_AUTHORITIES = "name the authority's file in SSL_CERT_FILE or REQUESTS_CA_BUNDLE"
 
 
@@ -110,6 +111,17 @@ class Response:
             yield b"\n\n"
         elif not tail.endswith((b"\n\n", b"\r\r", b"\n\r\n")):
             raise Unavailable("the stream was cut off in the middle of an event")
+
+
+def pieces_of(raw: Any) -> Iterator[bytes]:
+    """The decoded body of a response of requests, each piece as soon as it arrives."""
+    import urllib3
+
+    if isinstance(raw, urllib3.HTTPResponse):
+        # Unlike `stream`, `read1` does not wait until it has filled a piece.
+        yield from iter(lambda: raw.read1(_PIECE_BYTES, decode_content=True), b"")
+    else:  # It is a stand-in, such as vcrpy's.
+        yield from raw.stream(_PIECE_BYTES, decode_content=True)
 
 
 def quoted(text: str) -> str:
@@ -213,7 +225,8 @@ class Transport:
             with self._lock:
                 self._exchanges.discard(exchange)
             if response is not None:
-                with suppress(OSError, RuntimeError, ValueError):  # It was read to its end.
+                # It may have been read to its end, or be a stand-in that has no socket.
+                with suppress(AttributeError, OSError, RuntimeError, ValueError):
                     response.raw.shutdown()
 
     # The methods below run on the exchange's own thread.
@@ -250,8 +263,7 @@ class Transport:
             is_stream = EVENT_STREAM in response.headers.get("Content-Type", "").lower()
             most = _MOST_MEBIBYTES_STREAMED if is_stream else _MOST_MEBIBYTES
             size = 0
-            # Unlike `iter_content`, `read1` does not wait until it has filled a piece.
-            while piece := response.raw.read1(8192, decode_content=True):
+            for piece in pieces_of(response.raw):
                 size += len(piece)
                 if size > most * 2**20:
                     raise Unavailable(f"{exchange.place} sent more than {most} MiB in one reply")

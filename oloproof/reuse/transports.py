@@ -26,7 +26,7 @@ import urllib3
 from oloproof.model.calls import ModelCall
 from oloproof.model.errors import OloproofError, Unavailable
 from oloproof.providers.settings import NO_KEY, OFFLINE
-from oloproof.providers.transport import RECORDER
+from oloproof.providers.transport import RECORDER, pieces_of
 from oloproof.reuse.matching import may_reach_a_model, read_request
 from oloproof.reuse.recorder import LEFT_UNREAD, LiveCall, Recorder
 
@@ -111,7 +111,12 @@ def _needing_no_key() -> Iterator[None]:
 def _replace(owner: type, name: str, wrap: Callable[[Any], Any]) -> Any:
     """Wrap a method. If another library has since wrapped ours, it is theirs to put ours back."""
     original = owner.__dict__[name]
-    wrapper = functools.wraps(original)(wrap(original))
+
+    def inner(instance: Any, *arguments: Any, **options: Any) -> Any:
+        # What vcrpy puts in a method's place is no function, and works only once it is bound.
+        return original.__get__(instance, owner)(*arguments, **options)
+
+    wrapper = functools.wraps(getattr(owner, name))(wrap(inner))
     setattr(owner, name, wrapper)
 
     def restore() -> None:
@@ -345,8 +350,7 @@ def _around_requests(send: Any) -> Any:
             response = send(adapter, request, *arguments, **options)
         if heard is not None:
             live = response.raw
-            # Unlike `read`, `read1` does not wait until it has filled a chunk.
-            chunks = _copied(iter(lambda: live.read1(_CHUNK, decode_content=True), b""), heard)
+            chunks = _copied(pieces_of(live), heard)
             headers = _decoded_headers(heard, response.status_code, response.headers)
             response.raw = _Raw(chunks, dict(headers), response.status_code, live)
         return response

@@ -105,7 +105,8 @@ class AgUi(ChatProtocol):
         """The ids of the calls that had no result when the run was interrupted."""
         self._resumed: set[str] = set()
         """The ids of the calls that the request now under way approves or denies."""
-        self._approved = False
+        self._denied: set[str] = set()
+        """Those of them that the agent was told not to run."""
 
     @staticmethod
     def claims(event: Data) -> bool:
@@ -153,8 +154,12 @@ class AgUi(ChatProtocol):
                 }
                 for interrupt in self._interrupts
             ]
-        self._approved = approved
         self._resumed = set(self._waiting())
+        asked_about = {interrupt.get("toolCallId") for interrupt in self._interrupts}
+        if None in asked_about and text is None:
+            asked_about.update(self._unrun)
+        # A call that only waited beside the one in question may well run now.
+        self._denied = set() if approved else self._resumed & {*asked_about, *self._client_calls}
         return request
 
     def _waiting(self) -> list[str]:
@@ -305,7 +310,7 @@ class AgUi(ChatProtocol):
         content = message.get("content")
         outcome = _pydantic_ai_outcome(message.get("encryptedValue"))
         # A denied call's result only tells the model so.
-        if outcome == "denied" or (call_id in self._resumed and not self._approved):
+        if outcome == "denied" or call_id in self._denied:
             return ToolResult(id=call_id, status="denied")
         if message.get("error") or outcome not in (None, "success"):
             return ToolResult(

@@ -22,6 +22,7 @@ import oloproof
 from oloproof.cli import main
 from oloproof.evaluators import Contains, Evaluator, Verdict
 from oloproof.model.calls import Savings
+from oloproof.systems import OpenAIChat
 
 POLICY = {"rules": [{"metric": "*", "max_regressions": 0}]}
 # Four of the sixteen orders are refunded, in four calls. The others take three.
@@ -203,6 +204,15 @@ def test_beside_vcrpy_we_still_hear_every_call(run, model, post, where):
     assert "the run is offline" in run_beside(edited, offline=True).cases()[0].error
     assert model.requests == []
     assert transports() == found
+
+
+def test_our_own_requests_work_beside_vcrpy(run, model):
+    def session():
+        return OpenAIChat(model="m", base_url=model.url, system_prompt="refunds")
+
+    with vcr.use_cassette("cassette.yaml", record_mode="all"):
+        before = said(run(session, ROWS[:1], record=True))
+        assert said(run(session, ROWS[:1], offline=True)) == before
 
 
 def test_a_judge_of_the_users_own_keeps_its_verdicts(model):

@@ -183,3 +183,21 @@ def test_a_call_with_no_result_waits_with_an_interrupt_that_does_not_name_it(ser
     service.script(stream)
     (turn,) = turns_of(HttpChat(service.url, protocol="ag-ui"), "Refund 17.")
     assert calls_in(turn) == [("refund", {"order": "17"}, "pending")]
+
+
+@pytest.mark.parametrize(
+    ("about", "answer", "status"),
+    [
+        ({"toolCallId": "c"}, {"approve": False}, "denied"),
+        ({}, {"approve": False}, "denied"),
+        ({}, "To my card.", "ok"),
+        ({"toolCallId": "another"}, {"approve": False}, "ok"),
+    ],
+)
+def test_a_result_is_a_denials_only_if_that_call_was_denied(service, about, answer, status):
+    another = {"type": "TOOL_CALL_START", "toolCallId": "another", "toolCallName": "email"}
+    paused = {"type": "interrupt", "interrupts": [{"id": "i", "reason": "confirm", **about}]}
+    result = {"type": "TOOL_CALL_RESULT", "toolCallId": "c", "content": "as you wish"}
+    service.script(run(*CALL, another, outcome=paused), run(result, text("Done.")))
+    first, _ = turns_of(HttpChat(service.url, protocol="ag-ui"), "Refund 17.", answer)
+    assert calls_in(first)[0] == ("refund", {"order": "17"}, status)
