@@ -9,7 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 
@@ -49,16 +49,6 @@ class Request:
     """The JSON Schema of the reply."""
     subject: Any
     """What is judged, or what a simulated user sees."""
-
-
-class Client(Protocol):
-    """One judge's or simulated user's way to its model."""
-
-    identity: dict[str, Any]
-    """The parts of a fingerprint that say who answers."""
-
-    def ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]:
-        """What `read` makes of the reply. It raises `Unavailable` for one that is not valid."""
 
 
 class Models:
@@ -148,14 +138,21 @@ class Models:
             raise ProviderRefusedError(self._refusal) from None
 
 
-class _Client:
-    """Gives a request the baseline's reply to it, in a run that reuses, and keeps what it gets."""
+class Client:
+    """One judge's or simulated user's way to its model."""
+
+    identity: dict[str, Any]
+    """The parts of a fingerprint that say who answers."""
 
     def __init__(self, models: Models, judging: bool) -> None:
         self._models = models
         self._judging = judging
 
     def ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]:
+        """What `read` makes of the reply. It raises `Unavailable` for one that is not valid.
+
+        In a run that reuses, the baseline's reply to the same request is taken first.
+        """
         if (recorder := RECORDER.get(None)) is not None:
             key = digest([request.messages, request.schema, self._also_shown(request)])
             if (reused := recorder.reply_to(key)) is not None:
@@ -195,7 +192,7 @@ def _timeless(data: Any) -> Any:
     return list(map(_timeless, data)) if isinstance(data, list) else data
 
 
-class _CallableClient(_Client):
+class _CallableClient(Client):
     """Asks a function of the user's own, sync or async."""
 
     def __init__(
@@ -203,7 +200,7 @@ class _CallableClient(_Client):
     ) -> None:
         super().__init__(models, judging)
         self._provider = provider
-        self.identity: dict[str, Any] = {"provider": provider, "model": model}
+        self.identity = {"provider": provider, "model": model}
 
     def _also_shown(self, request: Request) -> Any:
         subject = request.subject
@@ -236,7 +233,7 @@ class _CallableClient(_Client):
                 raise Unavailable(f"the provider raised {describe(error)}") from error
 
 
-class _HttpClient(_Client):
+class _HttpClient(Client):
     """Asks a model over HTTP, unless the cache has its reply.
 
     The fingerprint and the cache's key are stored data. Both come from the request as it was set
@@ -265,7 +262,7 @@ class _HttpClient(_Client):
             "temperature": None if temperature is None else float(temperature),
             "max_tokens": settings.max_tokens or MAX_TOKENS,
         }
-        self.identity: dict[str, Any] = {
+        self.identity = {
             "provider": f"{endpoint.provider} at {endpoint.host}",
             "model": endpoint.model,
             "parameters": self._sampling | settings.parameters,

@@ -102,15 +102,19 @@ class Mocks:
         return copy.deepcopy(outcome["result"])
 
     def check_possible(self, session: Any) -> None:
-        """Leave the case missing if it mocks every tool, and those run on a server."""
+        """Leave the case missing if it mocks every tool, and there is none to mock."""
         if _EVERY_TOOL not in self.outcomes:
             return
-        from oloproof.systems.http_chat import HttpChat
-
-        if isinstance(session, HttpChat):
+        if not getattr(session, "runs_tools", True):
             raise Unavailable(
-                "the row mocks every tool, but HttpChat runs no tool in this process; delete "
-                "such rows, or generate with --kind ordinary,edge,hostile"
+                f"the row mocks every tool, but {type(session).__name__} runs no tool in this "
+                "process; delete such rows, or generate with --kind ordinary,edge,hostile"
+            )
+        functions = _tool_functions(session).values()
+        if not _mockable_names or (functions and not any(hasattr(f, _NAME) for f in functions)):
+            raise Unavailable(
+                "the row mocks every tool, but none is mockable; put @oloproof.mockable right "
+                "above each tool's def"
             )
 
     def check_used(self, recording: Recording) -> None:
@@ -169,7 +173,7 @@ def _mocks_in(case: Case) -> dict[str, list[dict[str, Any]]]:
 
 def check_mockable(mocked: Mapping[str, str], session: Any) -> None:
     """Refuse a mock that cannot take effect. It needs a session, whose making may wrap tools."""
-    functions = session.tool_functions() if hasattr(session, "tool_functions") else {}
+    functions = _tool_functions(session)
     for tool, case_id in mocked.items():
         if not getattr(session, "runs_tools", True):
             raise SetupError(
@@ -181,6 +185,10 @@ def check_mockable(mocked: Mapping[str, str], session: Any) -> None:
             raise SetupError(_not_wrapped(case_id, tool) + others)
         if tool in functions and getattr(functions[tool], _NAME, None) != tool:
             raise SetupError(_not_wrapped(case_id, tool))
+
+
+def _tool_functions(session: Any) -> Mapping[str, Any]:
+    return session.tool_functions() if hasattr(session, "tool_functions") else {}
 
 
 def _not_wrapped(case_id: str, tool: str) -> str:

@@ -202,6 +202,9 @@ def test_an_agent_that_was_given_the_bare_function_is_refused_before_it_runs(fra
     given = {"turns": ["Refund A1."], "mocks": {"refund": {"result": "refunded"}}}
     with pytest.raises(oloproof.OloproofError, match="is not mockable"):
         evaluated(tmp_path, [{"input": given}], system=framework(refund=pay_back))
+    given["mocks"] = {"*": {"error": "it is down"}}
+    (case,) = evaluated(tmp_path, [{"input": given}], system=framework(refund=pay_back))
+    assert "none is mockable" in case.error
     assert not ran
 
 

@@ -5,9 +5,10 @@ import inspect
 import threading
 
 import pytest
+from model_server import played, server  # noqa: F401
 
 import oloproof
-from oloproof.systems import HttpChat
+from oloproof.systems import HttpChat, OpenAIChat
 
 ran = []
 
@@ -117,9 +118,12 @@ def test_a_mock_of_a_tool_that_is_not_mockable_is_refused_before_any_case_is_pla
     assert not ran
 
 
-def test_a_mock_cannot_reach_a_service(answers):
+def test_a_mock_cannot_reach_a_service(answers, server):  # noqa: F811
     with pytest.raises(oloproof.OloproofError, match="runs no tool in this process"):
-        answers(HttpChat("http://127.0.0.1:1/"), row({"result": 1}, "a"))
+        answers(HttpChat(server.url), row({"result": 1}, "a"))
+    every_tool = row({"error": "down"}, "a", tool="*")["input"]
+    case = played(OpenAIChat(model="m", base_url=server.url), input=every_tool)
+    assert ("runs no tool in this process" in case.error, server.requests) == (True, [])
 
 
 def test_a_call_that_went_round_its_mock_stops_the_run(answers):
