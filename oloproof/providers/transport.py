@@ -121,7 +121,7 @@ def pieces_of(raw: Any) -> Iterator[bytes]:
         # Unlike `stream`, `read1` does not wait until it has filled a piece.
         yield from iter(lambda: raw.read1(_PIECE_BYTES, decode_content=True), b"")
     else:  # It is a stand-in, such as vcrpy's.
-        yield from raw.stream(_PIECE_BYTES, decode_content=True)
+        yield from filter(None, raw.stream(_PIECE_BYTES, decode_content=True))
 
 
 def quoted(text: str) -> str:
