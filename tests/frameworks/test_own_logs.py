@@ -4,6 +4,7 @@ import json
 import uuid
 
 import agents
+import openai
 import pydantic_ai
 import pytest
 from frameworks import refund_model
@@ -141,7 +142,9 @@ def test_the_agents_sdks_input_list(outcome, status, tmp_path):
     refund = refund_tool(outcome, ValueError)
     tools = [agents.function_tool(refund, needs_approval=outcome in ASKS_FIRST)]
     tools.append(agents.function_tool(check_order))
-    agent = agents.Agent(name="Refunds", model=MODEL, instructions=INSTRUCTIONS, tools=tools)
+    # The SDK's shared client would be left bound to this test's event loop.
+    model = agents.OpenAIResponsesModel(MODEL, openai.AsyncOpenAI())
+    agent = agents.Agent(name="Refunds", model=model, instructions=INSTRUCTIONS, tools=tools)
     result = agents.Runner.run_sync(agent, ASKED)
     for waiting in result.interruptions:
         state = result.to_state()

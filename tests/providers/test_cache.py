@@ -128,6 +128,7 @@ def test_version_1_is_readable(folder):
     assert ReplyCache(folder, pytest.fail).get("a key") == '{"pass": true}'
 
 
+@pytest.mark.processes
 def test_several_processes_share_it_and_one_is_killed(server, ask, models, folder):
     spans = [(1000, 3000), (0, 30), (15, 45)]
     killed, one, two = (start(WORKER, server.url, folder, *span) for span in spans)

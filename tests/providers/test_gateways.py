@@ -162,7 +162,10 @@ def test_no_secret_reaches_a_message_the_cache_or_a_fingerprint(server, ask, tmp
     with pytest.raises(Unavailable, match=masked):
         ask("another", models=models, **SECRETS)
     assert b"0123456789" not in (tmp_path / "replies-v1.sqlite").read_bytes()
-    assert ask(models=models, headers={"X-Tenant": "another"}).value  # It comes from the cache.
+    # With another key it comes from the cache. Any other header may choose the model.
+    assert ask(models=models, headers={"X-Tenant": VALUE, "X-Api-Key": "another"}).value
+    with pytest.raises(Unavailable):
+        ask(models=models, headers={"X-Tenant": "another"})
     assert spec(**SECRETS) == spec(api_key_env=False)
     settings = Settings.read("judge", {"model": "m", "base_url": server.url, **SECRETS})
     assert "0123456789" not in f"{settings} {settings.endpoint('judge')!r} {mask_keys(echo)}"

@@ -114,7 +114,8 @@ def test_a_kill_loses_no_recorded_trial(shop, server, monkeypatch):
 @pytest.mark.processes
 def test_a_failure_is_stepped_through_offline_with_no_key(shop, server, monkeypatch):
     monkeypatch.setenv("BREAK", "1")
-    shop.run("--oloproof-record", gate=False)
+    recorded = shop.run("--oloproof-record", gate=False)
+    assert "--oloproof-offline" in recorded.text.partition("rerun one:")[2].splitlines()[0]
     (trial,) = [t for t in shop.project.resolve("latest").run.trials if t.case_id == "c3"]
     server.requests.clear()
     shop.write("conftest.py", "import os; os.environ['OPENAI_API_KEY']")

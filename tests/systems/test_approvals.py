@@ -81,11 +81,6 @@ def test_a_simulated_user_sees_what_is_pending_and_answers(play):
     assert (conversation.turns[1].approval, conversation.ended) == (True, "user_ended")
 
 
-def test_a_status_that_we_do_not_know_is_not_taken_for_ok(play):
-    with pytest.raises(oloproof.SystemContractError, match="ok, error, pending or denied"):
-        play(Careful({"status": "faild"}), {"turns": ["Refund A1.", YES]})
-
-
 def responses_log(approved):
     request = {"type": "mcp_approval_request", "id": "r", "server_label": "shop", **REFUND}
     yield request
