@@ -63,7 +63,8 @@ def telling_headers(headers: Iterable[tuple[str, Any]]) -> list[str]:
     return sorted(
         f"{name.lower()}: {value}"
         for name, value in headers
-        if not (is_credential(name) or _INCIDENTAL_HEADER.fullmatch(name.lower()))
+        if not (is_credential(name) or str(value).startswith("Bearer "))
+        and not _INCIDENTAL_HEADER.fullmatch(name.lower())
     )
 
 

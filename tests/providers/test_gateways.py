@@ -163,7 +163,7 @@ def test_no_secret_reaches_a_message_the_cache_or_a_fingerprint(server, ask, tmp
         ask("another", models=models, **SECRETS)
     assert b"0123456789" not in (tmp_path / "replies-v1.sqlite").read_bytes()
     # With another key it comes from the cache. Any other header may choose the model.
-    assert ask(models=models, headers={"X-Tenant": VALUE, "X-Api-Key": "another"}).value
+    assert ask(models=models, headers={"X-Tenant": "Bearer another", "X-Api-Key": "a"}).value
     with pytest.raises(Unavailable):
         ask(models=models, headers={"X-Tenant": "another"})
     assert spec(**SECRETS) == spec(api_key_env=False)
