@@ -62,8 +62,7 @@ class UsedSessions:
 
     def claim(self, adapter: object) -> None:
         session = adapter.__self__ if inspect.ismethod(adapter) else adapter
-        is_function = inspect.isroutine(session) or isinstance(session, functools.partial)
-        if is_function or isinstance(session, System | type):
+        if isinstance(session, (System, type, functools.partial)) or inspect.isroutine(session):
             return
         if not (callable(adapter) or hasattr(adapter, "ask")):
             return  # It is no session at all, and is refused as that.
