@@ -6,7 +6,6 @@ import json
 import sys
 import textwrap
 import time
-import types
 from unittest import mock
 
 import pytest
@@ -87,19 +86,15 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+class ReadOnce(importlib.metadata.PathDistribution):
+    entry_points = functools.cached_property(importlib.metadata.Distribution.entry_points.fget)
+    files = functools.cached_property(importlib.metadata.Distribution.files.fget)
+
+
 @functools.cache
-def installed_plugins():
+def installed():
     """pytest reads every installed package's metadata each time it starts, and once is enough."""
-    return [
-        types.SimpleNamespace(
-            entry_points=one.entry_points,
-            files=one.files,
-            metadata=one.metadata,
-            version=one.version,
-        )
-        for one in importlib.metadata.distributions()
-        if one.entry_points.select(group="pytest11")
-    ]
+    return [ReadOnce(one._path) for one in importlib.metadata.distributions()]
 
 
 class Workshop:
@@ -150,7 +145,7 @@ class Workshop:
         if apart:
             result = self.pytester.runpytest_subprocess(*arguments, timeout=120)
         else:
-            with mock.patch("importlib.metadata.distributions", return_value=installed_plugins()):
+            with mock.patch("importlib.metadata.distributions", return_value=installed()):
                 result = self.pytester.runpytest_inprocess(*arguments, no_reraise_ctrlc=interrupted)
         result.text = f"{result.stdout.str()}\n{result.stderr.str()}"
         return result
