@@ -171,6 +171,8 @@ class Assignment:
         texts = {key: _text(found, key) for key in self._keys}
         if is_near(set(words(texts["goal"])), set(words(texts["outcome"]))):
             raise Unusable(f"the goal and the outcome are the same: {texts['goal']!r:.120}")
+        if texts["outcome"].startswith("You want"):
+            raise Unusable(f"the outcome is written as a goal: {texts['outcome']!r:.120}")
         if is_near(set(words(texts["goal"])), set(words(self.rule.quote))):
             raise Unusable(f"the goal only repeats the rule: {texts['goal']!r:.120}")
         tool = texts.get("tool", self.rule.tool)

@@ -275,6 +275,7 @@ def test_a_bad_source_costs_nothing(generate, server, content, message):
         (only_cases(lambda sent: chat("Bananas!")), "not one JSON object", 0),
         (only_cases(lambda sent: writer(sent, goal="string")), "no sense", 0),
         (only_cases(lambda sent: writer(sent, outcome="and so " * 30)), "no sense", 0),
+        (only_cases(lambda sent: writer(sent, outcome="You want a red one.")), "as a goal", 0),
         (only_cases(lambda sent: writer(sent, goal=7)), 'no text under "goal"', 0),
         (only_cases(lambda sent: writer(sent, goal=block(sent, "rule")[0])), "repeats the", 0),
         (only_cases(lambda sent: writer(sent, goal="You want a refund.")), "repeats itself", 1),

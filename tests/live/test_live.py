@@ -119,3 +119,31 @@ def test_as_simulated_user(run):
     assert {turn.asked_by for turn in case.conversation.turns} == {"simulator"}
     assert case.conversation.ended in ("user_ended", "max_turns")
     assert case.judgments["goal_reached"].outcome.passed is not None
+
+
+def test_its_replies_are_reused_until_a_request_differs(tmp_path):
+    def play(last_question, **options):
+        rows = [
+            {
+                "id": plan,
+                "turns": [f"Tell me about {plan}.", last_question if plan == "Pro" else "Why?"],
+            }
+            for plan in ("Basic", "Pro")
+        ]
+        result = oloproof.evaluate(
+            system=lambda: OpenAIChat(system_prompt=SHOP, temperature=1, stream=True, **LIVE),
+            dataset=rows,
+            evaluators=[ConversationCompleted()],
+            store=tmp_path,
+            **options,
+        )
+        print(f"\n{result}")
+        return result, [[turn.answer for turn in x.conversation.turns] for x in result.cases()]
+
+    recorded, said = play("How much is it?", record=True)
+    for option in "reuse", "offline":
+        result, again = play("How much is it?", baseline=recorded.run.id, **{option: True})
+        assert (again, result.reuse.reused_calls, result.reuse.live_calls) == (said, 4, 0)
+    result, changed = play("Is it monthly?", baseline=recorded.run.id, reuse=True)
+    assert (changed[0], changed[1][0]) == (said[0], said[1][0])
+    assert (result.reuse.reused_calls, result.reuse.live_calls) == (3, 1)
