@@ -118,6 +118,8 @@ def _sort(
         console.warn(f"an answer of the model's was not valid: {problem}")
     if sorting.n_unsorted:
         console.warn(f'{count(sorting.n_unsorted, "remark")} got no theme, and went to "other"')
+    elif [theme.name for theme in sorting.themes] == [theming.OTHER]:
+        console.warn("the model put no remark into any of its own themes; try a stronger one")
     return sorting
 
 

@@ -242,6 +242,8 @@ def test_what_the_model_invents_or_leaves_out_goes_to_other(cli, model):
     done = cli("failures log.jsonl --model openai:/m --json")
     assert [(x["name"], x["count"]) for x in done.data["themes"]] == [("Rude", 1), ("other", 3)]
     assert all(text in done.err for text in ("'r9'", "'Made up'", "left out 2"))
+    model.script(answering("r1", json.dumps({f"r{n}": "other" for n in range(1, 5)})))
+    assert "put no remark into any" in cli("failures log.jsonl --model openai:/m --no-cache").err
     for key in ("themes", "r1"):
         model.script(answering(key, "Sorry."))
         done = cli("failures log.jsonl --model openai:/m --no-cache")
