@@ -14,6 +14,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 OPEN = "INSUFFICIENT_EVIDENCE"
 UNLABELLED = ("evaluator_not_validated", "audit_needed")
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.fixture
 def example(tmp_path):
