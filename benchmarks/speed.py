@@ -26,7 +26,10 @@ PYTEST = "-m pytest -q"
 TOOLS = {
     "pytest": ("ours", f"{PYTEST} test_plugin.py --oloproof-policy=release.yaml"),
     "pytest, async": ("ours", f"{PYTEST} test_plugin_async.py --oloproof-policy=release.yaml"),
-    "pytest, stop_early": ("ours", f"{PYTEST} test_plugin.py --oloproof-policy=early.yaml"),
+    "pytest, stop_early": (
+        "ours",
+        f"{PYTEST} test_plugin.py --oloproof-policy=early_with_asserts.yaml",
+    ),
     "SDK": ("ours", "sdk.py"),
     "SDK, async": ("ours", "sessions.py async release.yaml"),
     "SDK, stop_early": ("ours", "sessions.py sync early.yaml"),
@@ -81,7 +84,7 @@ def measure(python, arguments, folder, delay, at_once, fresh=True):
         shutil.rmtree(folder / name, ignore_errors=True)
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder), **NO_TELEMETRY}
     environment |= {"DELAY": str(delay), "CONCURRENCY": str(at_once)}
-    if "early.yaml" in arguments:
+    if "early" in arguments:
         environment["PASS_RATE"] = "0.95"
     if delay and "--oloproof-policy" in arguments:
         arguments += f" --oloproof-concurrency={at_once}"
