@@ -18,7 +18,13 @@ MANUAL = "\n".join(page.read_text("utf-8") for page in PAGES)
 RUNNABLE = [page for page in PAGES if re.search("```(python|console)", page.read_text("utf-8"))]
 
 
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def as_parameter(page):
+    """Every command starts a process, so only the README is among the quick tests."""
+    marks = [] if page.name == "README.md" else [pytest.mark.processes]
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [as_parameter(page) for page in RUNNABLE])
 def test_the_examples_run_and_print_what_is_shown(page, tmp_path):
     (tmp_path / "oloproof-validations").mkdir()  # Marks the project's root.
     if page.name == "README.md":

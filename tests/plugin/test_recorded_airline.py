@@ -13,7 +13,7 @@ CHECKS = """[
 ]"""
 
 
-def failures_by_hand(path):
+def failures_in(path):
     """What each check should find, counted from the file with none of our code."""
     found = collections.Counter()
     for run in json.loads(path.read_text()):
@@ -52,6 +52,6 @@ def test_tool_checks_gate_the_recorded_conversations(shop, shared_data):
         for judgment in trial.judgments
         if judgment.passed is False
     )
-    assert (len(trials), failed) == (200, failures_by_hand(path))
+    assert (len(trials), failed) == (200, failures_in(path))
     # Two runs reached the benchmark's limit of steps, so they show no absence.
     assert shop.counts("small_gifts") == (198, 2)
