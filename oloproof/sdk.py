@@ -16,6 +16,7 @@ import attrs
 
 from oloproof.engine.coordinator import Coordinator, planned_keys
 from oloproof.engine.followups import after_the_plan, before_the_plan
+from oloproof.engine.interpreter import collecting_rarely, switching_rarely
 from oloproof.engine.job import Job, Opener, Session
 from oloproof.engine.journal import Journal, SplitJournal, joined, new_info, store_failed_start
 from oloproof.engine.plan import Plan, is_finished, make_plan
@@ -26,7 +27,7 @@ from oloproof.engine.results import result_of
 from oloproof.engine.resume import check_version, find_resumable, versions
 from oloproof.engine.settings import NUMBERS, RunRequest, Settings, read_numbers
 from oloproof.engine.sources import open_dataset
-from oloproof.engine.threads import Stop, collecting_rarely, switching_rarely
+from oloproof.engine.threads import Stop
 from oloproof.evaluators import BUILT_IN_TYPES
 from oloproof.files.settings import Located
 from oloproof.gate.policy import Policy, load_policy

@@ -91,8 +91,8 @@ def _load(config: pytest.Config) -> None:
         from pytest_oloproof._compat import spare_our_modules
 
         spare_our_modules(config)
+        from oloproof.engine.interpreter import collecting_rarely
         from oloproof.engine.project_files import OPENED
-        from oloproof.engine.threads import collecting_rarely
 
         _until_the_end(config, collecting_rarely())
         OPENED.listen()

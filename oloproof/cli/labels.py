@@ -16,7 +16,7 @@ from oloproof.cli import console
 from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
 from oloproof.cli.datasets import installed_formats
 from oloproof.cli.models import ModelChoice, asking, model_options
-from oloproof.engine.threads import collecting_rarely
+from oloproof.engine.interpreter import collecting_rarely
 from oloproof.evaluators.judges.base import read_context
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling import samples, sheets, validating

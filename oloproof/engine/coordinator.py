@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Protocol
 
 import attrs
 
+from oloproof.engine.interpreter import never_exiting_with_zero
 from oloproof.engine.job import Sink
 from oloproof.engine.journal import Batch, Journal, Outbox, new_info
 from oloproof.engine.results import known_labels, pair_up
 from oloproof.engine.resume import check_resumable
 from oloproof.engine.settings import RunRequest, Settings
-from oloproof.engine.threads import Stop, never_exiting_with_zero
+from oloproof.engine.threads import Stop
 from oloproof.gate.account import strict_bodies
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy, Rule
