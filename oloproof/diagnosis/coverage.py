@@ -60,10 +60,12 @@ def coverage_of(arms: Sequence[Arm]) -> Coverage:
 
 def _calls(case: Case, recording: Recording) -> Iterator[ToolCall]:
     """The assistant's own calls. Those in a history that the row gave it are not among them."""
-    # An `@system`'s input may have a "history" of its own sort, and then the opening is not known.
-    with contextlib.suppress(ValueError):
-        yield from opening_calls(subject_of(case, recording))
-    for turn in recording.conversation.turns if recording.conversation else ():
+    assert recording.conversation is not None
+    if recording.conversation.history:
+        # An `@system` may mean something else by "history", and then the opening is not known.
+        with contextlib.suppress(ValueError):
+            yield from opening_calls(subject_of(case, recording))
+    for turn in recording.conversation.turns:
         yield from turn.calls
 
 

@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Self
 
 from oloproof.model.errors import OloproofError, TimedOut
 
@@ -54,13 +55,17 @@ class Stop:
         self.interrupted.set()
         self.halted = True
 
-    @contextlib.contextmanager
-    def on_error(self) -> Iterator[None]:
+    def on_error(self) -> Self:
         """Stop the run on whatever the block raises, where there is no caller to raise it to."""
-        try:
-            yield
-        except BaseException as error:
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if error is not None:
             self.fail(error)
+        return True
 
     @property
     def reason(self) -> str | None:

@@ -178,7 +178,8 @@ def read_payload(payload: Any, script: Sequence[Any] | None) -> Conversation:
                 calls = read_own_calls(message["tool_calls"])
             message["tool_calls"] = [call.to_data() for call in calls]
     # A later turn may have settled an earlier one's call.
-    conversation = attrs.evolve(conversation, turns=tuple(fold.turns))
+    if conversation.turns != tuple(fold.turns):
+        conversation = attrs.evolve(conversation, turns=tuple(fold.turns))
     beside = {key: value for key, value in payload.items() if key not in _READ_ELSEWHERE}
     return with_calls_elsewhere(conversation, beside)
 

@@ -87,6 +87,10 @@ class Unknown:
     cause: str
 
 
+_unknown = functools.lru_cache(maxsize=256, typed=True)(Unknown)
+"""Before a run every value is missing for one cause, so they share one record."""
+
+
 class Absent(enum.Enum):
     """A planned value that counts for nothing, and so is not missing."""
 
@@ -146,7 +150,7 @@ def cells_of(
                 found[judgment.turn] = cell_of(series, judgment, cause)
     if spec.scope == "case" and found:
         return (found[None],)
-    unknown = found.get(None) or Unknown(*series.value_range, cause)
+    unknown = found.get(None) or _unknown(*series.value_range, cause)
     if spec.scope == "case":
         return (unknown,)
     planned = suite.planned_turns(case) or turns

@@ -9,7 +9,7 @@ import hashlib
 import json
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
@@ -115,6 +115,7 @@ _encode = json.JSONEncoder(default=_convert).encode
 _encode_leniently = json.JSONEncoder(default=_convert_or_repr).encode
 _encode_strictly = json.JSONEncoder(default=_convert, allow_nan=False).encode
 _decode = json.JSONDecoder(parse_constant=lambda _: None).decode
+_IMMUTABLE = frozenset((str, int, bool, type(None)))
 
 
 def as_data(value: Any) -> Any:
@@ -123,9 +124,7 @@ def as_data(value: Any) -> Any:
     NaN becomes null. Anything else that JSON cannot hold raises TypeError or ValueError, since a
     check would take its repr for what the application said.
     """
-    if value is None or type(value) is str:
-        return value
-    return _decode(_encode(value))
+    return _copied(value, _encode)
 
 
 def snapshot(value: Any, *, strict: bool = False) -> Any:
@@ -134,6 +133,14 @@ def snapshot(value: Any, *, strict: bool = False) -> Any:
     What JSON cannot hold becomes its repr (NaN becomes null), which suits only what is kept for
     people to read. With `strict` it raises TypeError or ValueError.
     """
-    if value is None or type(value) is str:
+    return _copied(value, _encode_strictly if strict else _encode_leniently)
+
+
+def _copied(value: Any, encode: Callable[[Any], str]) -> Any:
+    # Most values are a text or a flat mapping, which need not be written out and read back.
+    if type(value) in _IMMUTABLE:
         return value
-    return _decode((_encode_strictly if strict else _encode_leniently)(value))
+    is_flat = type(value) is dict and _IMMUTABLE.issuperset(map(type, value.values()))
+    if is_flat and {str}.issuperset(map(type, value)):
+        return dict(value)
+    return _decode(encode(value))
