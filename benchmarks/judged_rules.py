@@ -13,7 +13,7 @@ import attrs
 from oloproof.advice.next_steps import Adviser
 from oloproof.calibration.audits import choose
 from oloproof.calibration.labels import uncounted
-from oloproof.calibration.records import count_patterns
+from oloproof.calibration.trust import count_patterns
 from oloproof.gate.conclude import conclude
 from oloproof.gate.decide import Measurer, decide
 from oloproof.gate.pairing import within_run

@@ -12,10 +12,9 @@ if TYPE_CHECKING:
     from oloproof.labelling.validating import validate_judge
     from oloproof.model.conversation import CONVERSATION
     from oloproof.model.errors import OloproofError, SystemContractError
-    from oloproof.reports.mlflow import log_to_mlflow
+    from oloproof.reports.exports import log_to_mlflow
     from oloproof.sdk import evaluate, evaluate_comparison
-    from oloproof.systems.current import EndConversation, current_case, system
-    from oloproof.systems.mocks import mockable
+    from oloproof.systems.current import EndConversation, current_case, mockable, system
     from oloproof.systems.user import SimulatedUser
 
 _HOMES = {
@@ -28,8 +27,8 @@ _HOMES = {
     "current_case": "systems.current",
     "evaluate": "sdk",
     "evaluate_comparison": "sdk",
-    "log_to_mlflow": "reports.mlflow",
-    "mockable": "systems.mocks",
+    "log_to_mlflow": "reports.exports",
+    "mockable": "systems.current",
     "read_dataset": "engine.sources",
     "sample_to_label": "labelling.samples",
     "system": "systems.current",

@@ -29,7 +29,7 @@ from oloproof.engine.settings import NUMBERS, RunRequest, Settings, read_numbers
 from oloproof.engine.sources import open_dataset
 from oloproof.engine.threads import Stop
 from oloproof.evaluators import BUILT_IN_TYPES
-from oloproof.files.settings import Located
+from oloproof.files import Located
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.metrics.values import NOT_RUN, trial_key
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
@@ -40,8 +40,7 @@ from oloproof.model.result import Metric, Result
 from oloproof.model.run import Run
 from oloproof.model.words import suggest
 from oloproof.privacy import Masker
-from oloproof.store.config import Config, read_config, read_prices, read_redact
-from oloproof.store.project import Project, StoredRun
+from oloproof.store.project import Config, Project, StoredRun, read_config, read_prices, read_redact
 from oloproof.systems.current import System
 
 _Path = str | os.PathLike[str]
@@ -436,7 +435,7 @@ class Evaluation(Result):
 
     def to_pandas(self) -> Any:
         """A data frame with a row for each verdict, masked as any report is."""
-        from oloproof.reports.tables import result_frame
+        from oloproof.reports.exports import result_frame
 
         return result_frame(self)
 

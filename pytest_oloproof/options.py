@@ -14,8 +14,7 @@ import pytest
 from oloproof.engine.settings import NUMBERS, Settings, read_numbers
 from oloproof.model.errors import SetupError
 from oloproof.reports import files
-from oloproof.store.config import Config, read_config
-from oloproof.store.project import STORE, Project
+from oloproof.store.project import STORE, Config, Project, read_config
 from pytest_oloproof import _compat
 
 _REPORTS = ("json", "html", "markdown")

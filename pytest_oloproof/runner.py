@@ -28,7 +28,7 @@ from oloproof.model.case import Judgment, Recording, Trial
 from oloproof.model.entries import Finished
 from oloproof.model.errors import OloproofError, describe
 from oloproof.model.run import Fault
-from oloproof.reports.transcript import transcript
+from oloproof.reports.terminal import transcript
 from oloproof.reports.wording import printable, trouble
 from pytest_oloproof import _compat
 from pytest_oloproof.capture import (

@@ -6,7 +6,7 @@ import oloproof
 from oloproof.advice.next_steps import Adviser
 from oloproof.calibration.audits import arm_digest, case_digest
 from oloproof.calibration.labels import identity
-from oloproof.calibration.records import count_patterns
+from oloproof.calibration.trust import count_patterns
 from oloproof.evaluators import make_judge
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import within_run

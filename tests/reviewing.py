@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from oloproof.labelling.server import ReviewServer
+from oloproof.labelling.sitting import ReviewServer
 
 
 def chat(name, *texts, **more):

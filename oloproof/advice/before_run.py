@@ -12,9 +12,8 @@ from oloproof.gate.judged import calibrate
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy, Rule
 from oloproof.gate.targets import Target, find_targets, slices
-from oloproof.metrics.differences import paired
 from oloproof.metrics.measure import Measurement, Sampling, Table, measure
-from oloproof.metrics.values import Absent, Row, by_case, range_of
+from oloproof.metrics.values import Absent, Row, by_case, paired, range_of
 from oloproof.model.result import State
 from oloproof.model.validation import Validation
 from oloproof.model.words import count, some

@@ -16,8 +16,7 @@ import attrs
 from oloproof import stats
 from oloproof.calibration.audits import LATER_LOOK, AuditedValue, RunAudit, case_digest, n_labelled
 from oloproof.calibration.labels import Judged, judged_in, labels_by_item
-from oloproof.calibration.records import Patterns
-from oloproof.calibration.trust import class_samples
+from oloproof.calibration.trust import Patterns, class_samples
 from oloproof.metrics.measure import Bounds, Measurement
 from oloproof.metrics.values import Absent, Row, Series
 from oloproof.model.answers import share

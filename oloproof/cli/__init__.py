@@ -8,18 +8,7 @@ from collections.abc import Sequence
 
 import click
 
-from oloproof.cli import (
-    coverage,
-    datasets,
-    failures,
-    gates,
-    generate,
-    history,
-    labels,
-    pin,
-    runs,
-    start,
-)
+from oloproof.cli import datasets, diagnosis, labels, runs, start
 from oloproof.cli.console import Privacy
 from oloproof.model.errors import OloproofError, SetupError
 
@@ -27,16 +16,16 @@ __all__ = ["main"]
 
 
 _COMMANDS = {
-    "Get cases": [start.init, datasets.dataset, generate.generate, pin.pin],
+    "Get cases": [start.init, datasets.dataset, datasets.generate, datasets.pin],
     "Read runs": [
         runs.runs,
         runs.inspect,
-        failures.failures,
-        coverage.coverage,
-        history.history,
-        gates.report,
+        diagnosis.failures,
+        diagnosis.coverage,
+        diagnosis.history,
+        runs.report,
     ],
-    "Decide": [gates.gate, gates.compare, gates.plan],
+    "Decide": [runs.gate, runs.compare, runs.plan],
     "Label, and validate judges": [labels.review, labels.labels, labels.evaluators],
     "Move runs": [runs.export, runs.merge],
 }

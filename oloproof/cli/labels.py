@@ -13,15 +13,24 @@ import attrs
 import click
 
 from oloproof.cli import console
-from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
+from oloproof.cli.console import (
+    PATH,
+    ModelChoice,
+    asking,
+    json_option,
+    model_options,
+    run_argument,
+    say,
+    say_json,
+    store_option,
+)
 from oloproof.cli.datasets import installed_formats
-from oloproof.cli.models import ModelChoice, asking, model_options
 from oloproof.engine.interpreter import collecting_rarely
 from oloproof.evaluators.judges.base import read_context
 from oloproof.gate.policy import Policy, load_policy
-from oloproof.labelling import samples, sheets, validating
+from oloproof.labelling import samples, validating
 from oloproof.labelling.given import GivenLabels
-from oloproof.labelling.samples import ToLabel, Typed
+from oloproof.labelling.samples import ToLabel, Typed, read_sheet, write_sheet
 from oloproof.labelling.sitting import FIRST_SAMPLE, Sitting, next_commands
 from oloproof.model.answers import GOOD_OR_BAD, read_answer
 from oloproof.model.errors import SetupError
@@ -164,7 +173,7 @@ def _write_page(sitting: Sitting, out: Path) -> None:
 def _serve(sitting: Sitting, port: int | None) -> None:
     import webbrowser
 
-    from oloproof.labelling.server import ReviewServer
+    from oloproof.labelling.sitting import ReviewServer
 
     server = ReviewServer(sitting, port)
     say(f"{count(len(sitting.sample.drawn), 'conversation')} for {sitting.by} to label, at")
@@ -250,7 +259,7 @@ def export_labels(
     size = _SIZE if sample is None else sample
     drawn = samples.draw(project, found, _asked(found, criterion), size, seed).to_label()
     _warn_if_fewer(drawn, size)
-    write_new(out, sheets.write_sheet(drawn))
+    write_new(out, write_sheet(drawn))
     say(f"wrote {count(len(drawn), 'row')} to {out}; fill in the label column: {drawn[0].choices}")
     say(f"next: oloproof labels import {shlex.quote(str(out))} --by NAME", "bold")
 
@@ -279,7 +288,7 @@ def import_labels(path: Path, by: str, replace: bool, reference: str, project: P
             raise SetupError(f"{path} names cases, and there is no run yet; add --run LOG_FILE")
         return run_or_log(project, reference)
 
-    filled = sheets.read_sheet(path, project, open_run)
+    filled = read_sheet(path, project, open_run)
     given = samples.store_labels(project, filled.labels, by, replace=replace)
     say(f"{count(given.new, 'new label')}, {given.known:,} already stored, {filled.blank} blank")
     if filled.unlabelled_notes:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from oloproof.datasets.native import write_row
 from oloproof.datasets.reader import read_dataset
-from oloproof.files.text import read_bytes
+from oloproof.files import read_bytes
 from oloproof.model.case import Case
 from oloproof.model.errors import DatasetError, SetupError
 

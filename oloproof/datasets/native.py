@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.files.text import normal_name
+from oloproof.files import normal_name
 from oloproof.messages import (
     check_mocks_in,
     history_in,

@@ -35,10 +35,8 @@ from oloproof.datasets.protocol import (
     listed_rows,
 )
 from oloproof.datasets.sources import Sources, as_row, copied_row
-from oloproof.datasets.traces.langfuse import Langfuse
-from oloproof.datasets.traces.langsmith import LangSmith
-from oloproof.datasets.traces.mlflow import Mlflow
 from oloproof.datasets.traces.otel import Jaeger, OpenTelemetry
+from oloproof.datasets.traces.platforms import Langfuse, LangSmith, Mlflow
 from oloproof.messages import UnknownShape, is_message
 from oloproof.messages.fields import spelling
 from oloproof.model.case import Case

@@ -2,32 +2,40 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import decimal
 import functools
 import gzip
 import io
 import itertools
 import json
+import math
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from oloproof.datasets import frames
+from oloproof import files
 from oloproof.datasets.formats.tables import HEADERS, holds_json_rows
-from oloproof.datasets.json_rows import is_json, json_rows
 from oloproof.datasets.native import write_row
 from oloproof.datasets.protocol import LeftOut, Row
-from oloproof.files import tables
-from oloproof.files.tables import NoHeader, OtherHeaders
-from oloproof.files.text import MAX_FILE_BYTES, check_unpacked, decode_text, read_bytes
+from oloproof.files import (
+    MAX_FILE_BYTES,
+    NoHeader,
+    OtherHeaders,
+    check_unpacked,
+    decode_text,
+    read_bytes,
+)
 from oloproof.messages import is_message
-from oloproof.messages.fields import check_depth
+from oloproof.messages.fields import MAX_DEPTH, TOO_DEEP, check_depth, embedded_json, finite
 from oloproof.model.case import Case
 from oloproof.model.codec import snapshot
-from oloproof.model.errors import DatasetError
+from oloproof.model.errors import DatasetError, describe
 
 _YAML = (".yaml", ".yml")
 _READ = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", *_YAML, ".xlsx", ".xlsm", ".parquet")
@@ -142,8 +150,8 @@ class Sources:
         if kind == "xlsx":
             yield from self._workbook(path, data)
         elif kind == "parquet":
-            rows = enumerate(frames.parquet_rows(path, data), 1)
-            places = ((f"{path} (row {n})", row) for n, row in rows if not frames.is_blank(row))
+            rows = enumerate(parquet_rows(path, data), 1)
+            places = ((f"{path} (row {n})", row) for n, row in rows if not is_blank(row))
             yield (_measured(copied_row(*place)) for place in places)
         else:
             with _named_by_suffix(path):
@@ -155,7 +163,7 @@ class Sources:
         if is_json(text):
             yield from (as_row(*found) for found in json_rows(text, str(path)))
         elif text and not text.isspace():
-            read = functools.partial(tables.read_table, text, str(path), _COLUMNS)
+            read = functools.partial(files.read_table, text, str(path), _COLUMNS)
             with _named_by_suffix(path):
                 rows = self._table(str(path), read, _OTHER_COLUMNS)
             yield from rows
@@ -182,7 +190,7 @@ class Sources:
             if cells is None:
                 self._pass_over(name, "a hidden sheet")
             elif cells:
-                read = functools.partial(tables.read_sheet, cells, name, _COLUMNS)
+                read = functools.partial(files.read_sheet, cells, name, _COLUMNS)
                 advice = f"{_OTHER_COLUMNS}. If this sheet holds no cases, hide it"
                 yield self._table(name, read, advice)
 
@@ -230,8 +238,8 @@ def _is_path(item: Any) -> bool:
 def _numbered_items(source: Any) -> Iterable[tuple[int, Any]]:
     if _is_path(source) or isinstance(source, Mapping):
         return [(1, source)]
-    if (rows := frames.frame_rows(source)) is not None:
-        return [(number, row) for number, row in enumerate(rows, 1) if not frames.is_blank(row)]
+    if (rows := frame_rows(source)) is not None:
+        return [(number, row) for number, row in enumerate(rows, 1) if not is_blank(row)]
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         advice = "; call it to get its rows" if callable(source) else ""
         raise DatasetError(
@@ -256,7 +264,7 @@ def copied_row(where: str, item: Any) -> Row:
     elif hasattr(item, "info") and hasattr(item, "data") and hasattr(item, "to_dict"):
         item = item.to_dict()  # One of MLflow's traces.
     try:
-        value = snapshot(frames.without_missing(item), strict=True)
+        value = snapshot(without_missing(item), strict=True)
         check_depth(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise DatasetError(f"{where}: a row must be JSON data: {error}") from None
@@ -266,8 +274,8 @@ def copied_row(where: str, item: Any) -> Row:
 def _measured(row: Row) -> Row:
     """The row, unless it is over the limit once the text that its file shares is written out."""
     size = sum(map(len, row.values())) if row.is_text else len(json.dumps(row, ensure_ascii=False))
-    if size > tables.MAX_ROW_CHARACTERS:
-        raise DatasetError(f"{row.where}: {tables.row_too_long()}")
+    if size > files.MAX_ROW_CHARACTERS:
+        raise DatasetError(f"{row.where}: {files.row_too_long()}")
     return row
 
 
@@ -321,3 +329,310 @@ def _check_workbook(path: Path, data: bytes) -> None:
 
 def _not_read(path: Path, suffix: str) -> DatasetError:
     return DatasetError(f"{path}: this is {_BY_SUFFIX[suffix]}")
+
+
+# The rows of a JSON file, each with its line, and each measured before it is parsed.
+
+_WINDOW = 2**20
+"""A value that ends within this many characters is parsed without being measured first."""
+_EXPORT_LISTS = frozenset(
+    (
+        *("resourceSpans", "resource_spans", "batches", "scopeSpans", "scope_spans", "spans"),
+        *("instrumentationLibrarySpans", "traces", "data", "runs", "eval_cases", "simulations"),
+    )
+)
+"""Lists in which an export keeps many conversations. The limit on a row holds for each item."""
+_OF_ONE_CASE = frozenset(("input", "turns", "messages"))
+
+_GAP = r"(?:[\s,\ufeff]+|(?:#|//|```)[^\r\n]*)*+"
+"""What may stand between rows: commas, comments, and the BOM of a file that was appended."""
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_FLAT = rf'[^"\[\]{{}}]++|{_STRING}'
+_SHALLOW = rf"{_FLAT}|[\[{{](?:{_FLAT}|[\[{{](?:{_FLAT})*+[\]}}])*+[\]}}]"
+_gap = re.compile(_GAP)
+_string = re.compile(_STRING, re.DOTALL)
+_colon = re.compile(r"\s*:?\s*")
+_to_next_bracket = re.compile(f"(?:{_SHALLOW})*+", re.DOTALL)
+"""Passes over text, and over whole values that are at most two levels deep, at the speed of C."""
+
+
+def is_json(text: str) -> bool:
+    """Whether to read the text as JSON. A table's title may begin `[Draft]`."""
+    return re.match(_GAP + r"(\{|\[(?![^\W\d]))", text) is not None
+
+
+def json_rows(text: str, name: str) -> Iterator[tuple[str, Any, int]]:
+    """Each row after its place, from JSON Lines, indented objects or arrays of them.
+
+    The third value numbers the array that the row is in. An array is decoded a row at a time, so
+    that an error has a line.
+    """
+    decoder = _Decoder(text)
+    line = 1
+    counted = 0  # How far the lines have been counted.
+    end = 0
+    opened = 0  # The line of the bracket, while inside an array.
+    arrays = 0
+    number = 0
+    newline = "\n" if "\n" in text else "\r"
+    while (start := _after(_gap, text, end)) < len(text):
+        previous = line
+        line += text.count(newline, counted, start)
+        counted = start
+        if text[start] == ("]" if opened else "["):
+            opened = 0 if opened else line
+            arrays += bool(opened)
+            end = start + 1
+            continue
+        number += 1
+        shared_line = line == previous and (opened or number > 1)
+        where = f"{name}:{line} (row {number})" if shared_line else f"{name}:{line}"
+        try:
+            row, end = decoder.row(start)
+            if text.count("{", start, end) + text.count("[", start, end) > MAX_DEPTH:
+                check_depth(row)
+        except json.JSONDecodeError as error:
+            raise DatasetError(
+                f"{where}: not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, "
+                f"column {error.colno}, near {text[max(start, error.pos - 20) : error.pos + 20]!r}"
+            ) from None
+        except RecursionError:
+            raise DatasetError(f"{where}: {TOO_DEEP}") from None
+        except ValueError as error:
+            raise DatasetError(f"{where}: {error}") from None
+        yield where, row, arrays if opened else 0
+    if opened:
+        raise DatasetError(f'{name}:{opened}: this "[" is never closed; was the file cut short?')
+
+
+def _after(pattern: re.Pattern[str], text: str, start: int, stop: int = 2**62) -> int:
+    match = pattern.match(text, start, stop)
+    return match.end() if match else start
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        counts = collections.Counter(key for key, _ in pairs)
+        twice = next(key for key, number in counts.items() if number > 1)
+        raise ValueError(f'duplicate key "{twice}"; keep one')
+    return found
+
+
+_decode = json.JSONDecoder(
+    object_pairs_hook=_object, parse_float=finite, parse_constant=finite
+).raw_decode
+
+
+class _Decoder:
+    """Decodes a text's values. Parsed JSON can take 25 times its size, so length comes first."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._base = 0
+        self._window = ""
+
+    def row(self, start: int) -> tuple[Any, int]:
+        """The value that begins at `start`, and where it ends. Raises ValueError."""
+        limit = files.MAX_ROW_CHARACTERS
+        for _ in range(2):
+            try:
+                value, end = _decode(self._window, start - self._base)
+                if end < len(self._window):
+                    return value, self._base + end
+            except json.JSONDecodeError as error:
+                is_cut = error.pos > len(self._window) - 10 or "Unterminated" in error.msg
+                if not is_cut:  # A mistake in a large file is not to be reported as length.
+                    raise json.JSONDecodeError(error.msg, self._text, self._base + error.pos)  # noqa: B904
+            self._base = start
+            self._window = self._text[start : start + min(_WINDOW, limit)]
+        if self._fits(start, limit):
+            return _decode(self._text, start)
+        if self._text[start] != "{":
+            raise ValueError(files.row_too_long())
+        return self._export(start)
+
+    def _fits(self, start: int, limit: int) -> bool:
+        """Whether the value at `start` ends within `limit` characters."""
+        text = self._text
+        stop = start + limit
+        if stop >= len(text):
+            return True
+        if text[start] not in "[{":
+            return text[start] != '"' or _after(_string, text, start, stop) > start
+        depth = 0
+        place = start
+        while place < stop and text[place] != '"':  # A quote here is a string that does not end.
+            depth += 1 if text[place] in "[{" else -1
+            if depth == 0:
+                return True
+            if depth > MAX_DEPTH:
+                raise ValueError(TOO_DEEP)
+            place = _after(_to_next_bracket, text, place + 1, stop)
+        return False
+
+    def _export(self, start: int) -> tuple[dict[str, Any], int]:
+        """An object that is over the limit, which only the lists of an export may make it."""
+        text = self._text
+        room = files.MAX_ROW_CHARACTERS
+        pairs: list[tuple[str, Any]] = []
+        is_one_case = False
+        end = start + 1
+        while not text.startswith("}", place := _after(_gap, text, end)):
+            if not text.startswith('"', place):
+                raise json.JSONDecodeError("Expecting a key", text, place)
+            key, end = self.row(place)
+            value_start = _after(_colon, text, end)
+            is_one_case = is_one_case or key in _OF_ONE_CASE
+            if key in _EXPORT_LISTS and text.startswith("[", value_start) and not is_one_case:
+                value, end = self._items(value_start)
+            elif not is_one_case and room > 0 and self._fits(value_start, room):
+                value, end = _decode(text, value_start)
+                room -= end - place
+            else:
+                raise ValueError(files.row_too_long())
+            pairs.append((key, value))
+        return _object(pairs), place + 1
+
+    def _items(self, start: int) -> tuple[list[Any], int]:
+        items = []
+        end = start + 1
+        while not self._text.startswith("]", place := _after(_gap, self._text, end)):
+            item, end = self.row(place)
+            items.append(item)
+        return items, place + 1
+
+
+# Rows from Parquet files and data frames, where a value that is absent is written as null.
+
+_BATCH = 1024
+_CONVERSATIONS = {"messages", "conversations", "turns", "contents"}
+
+
+def is_missing(value: Any) -> bool:
+    """Whether this is one of the values with which pandas marks an empty cell."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return type(value).__name__ in ("NAType", "NaTType")
+
+
+def is_blank(row: Any) -> bool:
+    """Whether a row has nothing but spaces. Such a row is skipped, as in any other table."""
+    if not isinstance(row, dict):
+        return False
+    return all(isinstance(cell, str) and not cell.strip() for cell in row.values())
+
+
+def without_missing(row: Any) -> Any:
+    """One of a data frame's records, without its empty cells."""
+    if not isinstance(row, Mapping) or is_missing(row.get("input")):
+        return row
+    return {key: value for key, value in row.items() if not is_missing(value)}
+
+
+def frame_rows(frame: Any) -> list[Any] | None:
+    """The rows of a pandas or Polars data frame or an Arrow table, or None for anything else."""
+    if hasattr(frame, "to_pylist"):
+        return [_row(row) for row in frame.to_pylist()]
+    if hasattr(frame, "to_dicts"):
+        return [_row(row) for row in frame.to_dicts()]
+    if not hasattr(frame, "columns"):
+        return None
+    if not hasattr(frame, "reset_index"):
+        raise DatasetError("this kind of data frame is not read; pass its rows as mappings")
+    if frame.columns.has_duplicates:
+        twice = frame.columns[frame.columns.duplicated()][0]
+        raise DatasetError(f'two columns of the data frame are named "{twice}"; rename one')
+    if named := [name for name in frame.index.names if name and name not in frame.columns]:
+        frame = frame.reset_index(named)
+    if {"trace", "trace_id"} <= set(frame.columns):  # What mlflow.search_traces returns.
+        return [embedded_json(trace) for trace in frame["trace"]]
+    return [_decoded(_filled(row)) for row in frame.to_dict("records")]
+
+
+def _row(cells: dict[str, Any]) -> dict[str, Any]:
+    return _decoded(_present(cells))
+
+
+def _filled(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if value is not None and not is_missing(value)}
+
+
+def _decoded(row: dict[str, Any]) -> dict[str, Any]:
+    """The row with its conversation as data, where a column has that as JSON text."""
+    if "input" in row:
+        return row  # Beside an input, such text is metadata.
+    for key in row.keys() & _CONVERSATIONS:
+        if isinstance(row[key], str) and row[key].startswith("["):
+            with contextlib.suppress(ValueError):  # The row is refused later, with its place.
+                row[key] = embedded_json(row[key])
+    return row
+
+
+def _present(value: Any) -> Any:
+    """A value without its nulls, since Arrow gives each structure the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: _present(item) for key, item in _filled(value).items()}
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        return _present(dict(value))  # Arrow gives a map as a list of pairs.
+    if isinstance(value, list):
+        return [_present(item) for item in value]
+    return float(value) if isinstance(value, decimal.Decimal) else value
+
+
+def parquet_rows(path: Path, data: bytes) -> Iterator[Any]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        advice = 'install the extra: pip install "pytest-oloproof[parquet]"'
+        raise DatasetError(f"{path}: this is a Parquet file; to read it, {advice}") from None
+    try:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+        _check_size(path, data, file)
+        # pandas keeps an index with no name in a column of its own.
+        columns = [name for name in file.schema_arrow.names if "__index_level_" not in name]
+        batches = file.iter_batches(_BATCH, columns=columns, use_threads=False)
+        for number, batch in enumerate(batches):
+            _check_rows(path, batch, number * _BATCH)
+            yield from map(_row, batch.to_pylist())
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise DatasetError(f"{path}: the Parquet file is damaged ({describe(error)})") from None
+
+
+def _check_rows(path: Path, batch: Any, before: int) -> None:
+    """Refuse a long row while it is still packed, since Python's objects take many times more."""
+    if batch.nbytes <= files.MAX_ROW_CHARACTERS:
+        return
+    for number in range(batch.num_rows):
+        if batch.slice(number, 1).nbytes > files.MAX_ROW_CHARACTERS:
+            raise DatasetError(f"{path} (row {before + number + 1}): {files.row_too_long()}")
+
+
+def _check_size(path: Path, data: bytes, file: Any) -> None:
+    """Parquet stores a repeated value once, so its size is counted before any is written out."""
+    import pyarrow.parquet
+
+    groups = [file.metadata.row_group(n) for n in range(file.metadata.num_row_groups)]
+    chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
+    check_unpacked(path, sum(chunk.total_uncompressed_size for chunk in chunks))
+    size = sum(8 * chunk.num_values for chunk in chunks)
+    check_unpacked(path, size)
+    texts = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
+    packed = pyarrow.parquet.ParquetFile(io.BytesIO(data), read_dictionary=sorted(texts))
+    for number in range(len(groups)):
+        for column in packed.read_row_group(number, use_threads=False).columns:
+            size += sum(map(_text_bytes, column.chunks))
+            check_unpacked(path, size)
+
+
+def _text_bytes(array: Any) -> int:
+    import pyarrow.compute
+
+    if pyarrow.types.is_dictionary(array.type):
+        if pyarrow.types.is_primitive(array.type.value_type):
+            return 0
+        lengths = pyarrow.compute.binary_length(array.dictionary).take(array.indices)
+        return int(pyarrow.compute.sum(lengths).as_py() or 0)
+    if pyarrow.types.is_struct(array.type):
+        return sum(map(_text_bytes, array.flatten()))
+    return _text_bytes(array.values) if pyarrow.types.is_nested(array.type) else 0

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from oloproof import files
 from oloproof.datasets.formats.tables import HEADERS, SPOKEN, cell_text
-from oloproof.files import tables
-from oloproof.files.text import check_unpacked, normal_name
+from oloproof.files import check_unpacked, normal_name
 from oloproof.model.errors import DatasetError, describe
 
 Rows = list[tuple[int, list[str]]]
@@ -46,7 +46,7 @@ def read_sheets(path: Path, data: bytes) -> list[tuple[str, Rows | None]]:
 
 def _check_rows(path: Path, data: bytes) -> None:
     """Refuse a row or a shared string whose XML is over the limit, before openpyxl parses it."""
-    limit = tables.MAX_ROW_CHARACTERS
+    limit = files.MAX_ROW_CHARACTERS
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         for member in archive.infolist():
             if member.file_size <= limit or not _HOLDS_CELLS.search(member.filename):
@@ -56,7 +56,7 @@ def _check_rows(path: Path, data: bytes) -> None:
                 while chunk := xml.read(2**16):
                     unclosed = 0 if _ROW_END.search(chunk) else unclosed + len(chunk)
                     if unclosed > limit:
-                        raise DatasetError(f"{path}[{member.filename}]: {tables.row_too_long()}")
+                        raise DatasetError(f"{path}[{member.filename}]: {files.row_too_long()}")
 
 
 def _sheets(path: Path, shown: Any, typed: Any) -> Iterator[tuple[str, Rows | None]]:

@@ -17,7 +17,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
 
 from oloproof.datasets.protocol import listed_rows
-from oloproof.files.settings import explain
+from oloproof.files import explain
 from oloproof.messages.fields import MAX_DEPTH, TOO_DEEP, spelling
 from oloproof.model.errors import DatasetError
 

@@ -11,7 +11,7 @@ from oloproof.evaluators.apply import subject_of
 from oloproof.evaluators.checks.conversation import opening_calls
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import ToolCall, as_text
-from oloproof.model.coverage import Coverage, SourceUse, ToolUse
+from oloproof.model.diagnosis import Coverage, SourceUse, ToolUse
 from oloproof.model.run import Arm
 
 

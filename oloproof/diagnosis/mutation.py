@@ -20,7 +20,7 @@ import attrs
 from oloproof.evaluators.apply import apply, runs_users_code
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import NO_RESULT, ToolCall, Turn, TurnPart, as_text
-from oloproof.model.coverage import Mutated, Mutation
+from oloproof.model.diagnosis import Mutated, Mutation
 from oloproof.model.errors import ProviderRefusedError
 from oloproof.model.run import Arm
 from oloproof.model.spec import BODY, EvaluatorSpec

@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 import attrs
 
-from oloproof.diagnosis.reasons import Failure, failures_in
+from oloproof.diagnosis.groups import Failure, failures_in
 from oloproof.model.case import Case, Trial
-from oloproof.model.failures import FailureGroup, FailureKind
+from oloproof.model.diagnosis import FailureGroup, FailureKind
 from oloproof.model.result import Result
 from oloproof.model.run import Arm, Shrunk
 

@@ -16,13 +16,13 @@ import attrs
 from oloproof.calibration.labels import identity, judged_in
 from oloproof.model.answers import share
 from oloproof.model.codec import digest
+from oloproof.model.diagnosis import FailureGroup, FailureKind
 from oloproof.model.errors import OloproofError, Unavailable
-from oloproof.model.failures import FailureGroup, FailureKind
 from oloproof.model.run import Arm
 from oloproof.model.words import count
 from oloproof.privacy import Masker
 from oloproof.providers import Client, Request
-from oloproof.providers.text import BLOCK_FORMAT, block, object_schema, read_object
+from oloproof.providers.wire import BLOCK_FORMAT, block, object_schema, read_object
 from oloproof.reports.wording import one_line
 from oloproof.store.labels import StoredLabel
 

@@ -12,8 +12,7 @@ from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import within_run
 from oloproof.model.case import Trial
 from oloproof.model.errors import SetupError
-from oloproof.model.history import FlakyCase, History, Point, Trend
-from oloproof.model.result import Metric
+from oloproof.model.result import FlakyCase, History, Metric, Point, Trend
 from oloproof.model.run import Arm, RunInfo, Suite
 from oloproof.model.spec import EvaluatorSpec, changed_parts
 from oloproof.model.words import count, some, suggest

@@ -24,12 +24,12 @@ from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy, Rule
 from oloproof.gate.targets import find_targets
 from oloproof.messages.usage import cost_of, replies_in, with_listed_prices
+from oloproof.model.calls import Usage
 from oloproof.model.case import Recording, Trial, TrialKey
 from oloproof.model.entries import Entry, Finished, RunBuilder, SecondPlay
 from oloproof.model.errors import OloproofError, SetupError, Unavailable
 from oloproof.model.run import Fault, Replay, Run, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.model.usage import Usage
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker, mask_keys, without_keys
 from oloproof.store.labels import read_validations

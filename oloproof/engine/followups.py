@@ -26,9 +26,9 @@ from oloproof.engine.resume import settled_reevaluations, unfinished_replays, ve
 from oloproof.engine.threads import Halted
 from oloproof.evaluators.apply import apply
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
+from oloproof.model.diagnosis import FailureGroup
 from oloproof.model.entries import RunBuilder
 from oloproof.model.errors import OloproofError
-from oloproof.model.failures import FailureGroup
 from oloproof.model.run import Preference, Reevaluation, Replay, Run
 from oloproof.model.spec import PAIR
 from oloproof.model.words import count

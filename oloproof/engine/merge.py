@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from oloproof.engine.journal import new_info
 from oloproof.engine.resume import difference, versions
+from oloproof.model.calls import Usage
 from oloproof.model.entries import Loaded, RunBuilder, follow_ups
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Run, Status
-from oloproof.model.usage import Usage
 from oloproof.model.words import some
 
 

@@ -21,8 +21,7 @@ from oloproof.model.run import Suite
 from oloproof.model.spec import PAIR, EvaluatorSpec
 from oloproof.model.words import count, some
 from oloproof.providers import Models
-from oloproof.systems.current import System
-from oloproof.systems.mocks import mocked_tools
+from oloproof.systems.current import System, mocked_tools
 from oloproof.systems.play import Script
 from oloproof.systems.replies import ReplyReader
 from oloproof.systems.user import max_turns

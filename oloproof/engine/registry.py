@@ -9,11 +9,11 @@ from typing import Any
 
 from oloproof.evaluators.fingerprint import specify
 from oloproof.evaluators.judges.base import names_a_file
-from oloproof.files.settings import Located, normal_word
+from oloproof.files import Located, normal_word
 from oloproof.model.codec import snapshot
 from oloproof.model.errors import SetupError, describe
 from oloproof.model.words import suggest
-from oloproof.store.config import CONFIG_FILE
+from oloproof.store.project import CONFIG_FILE
 
 
 class Registry:

@@ -20,9 +20,8 @@ from oloproof.model.result import Result
 from oloproof.model.run import Arm, Run, RunInfo, Status
 from oloproof.model.validation import Validation
 from oloproof.privacy import PLACEHOLDER, Masker, with_patterns
-from oloproof.store.config import read_config
 from oloproof.store.labels import read_validations
-from oloproof.store.project import Project, StoredRun
+from oloproof.store.project import Project, StoredRun, read_config
 
 
 def with_project_patterns(project: Project, run: Run) -> Run:

@@ -10,10 +10,10 @@ from typing import Any
 import attrs
 
 from oloproof.gate.policy import Policy
+from oloproof.model.calls import Price
 from oloproof.model.case import Case
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Run, Stopping, Suite
-from oloproof.model.usage import Price
 
 MOST_THREADS = 10_000
 _DEFAULT_CONFIRM = 4

@@ -26,22 +26,20 @@ from oloproof.evaluators.checks.tools import (
     ToolOrder,
     ToolsMatch,
 )
-from oloproof.evaluators.judges.builtin import (
+from oloproof.evaluators.judges.pairwise import PairwiseJudge
+from oloproof.evaluators.judges.rubrics import (
     ConversationCompleteness,
+    ConversationJudge,
     ExpectedOutcome,
     GoalReached,
     Groundedness,
     KnowledgeRetention,
     RelevanceToQuery,
-    UserFrustration,
-)
-from oloproof.evaluators.judges.custom import (
-    ConversationJudge,
     RubricJudge,
     TemplateJudge,
+    UserFrustration,
     make_judge,
 )
-from oloproof.evaluators.judges.pairwise import PairwiseJudge
 from oloproof.model.case import NOT_APPLICABLE, Subject, Verdict
 
 __all__ = [

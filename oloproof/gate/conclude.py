@@ -15,8 +15,13 @@ from oloproof.gate.policy import Policy
 from oloproof.gate.stopping import played_together, required_trials
 from oloproof.gate.targets import Target, find_targets, unpairable
 from oloproof.metrics import summaries
-from oloproof.metrics.differences import current_preferences
-from oloproof.metrics.values import Series, pairwise_series, series_of, trial_key
+from oloproof.metrics.values import (
+    Series,
+    current_preferences,
+    pairwise_series,
+    series_of,
+    trial_key,
+)
 from oloproof.model.case import TrialKey
 from oloproof.model.result import (
     Action,

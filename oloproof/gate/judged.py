@@ -28,8 +28,7 @@ from oloproof.calibration.audits import (
     n_verdicts,
 )
 from oloproof.calibration.labels import BY_PEOPLE
-from oloproof.calibration.records import NoRecord, count_patterns, find_record
-from oloproof.calibration.trust import trust_from
+from oloproof.calibration.trust import NoRecord, count_patterns, find_record, trust_from
 from oloproof.gate.policy import MISSING_MATTERS, Policy, Rule
 from oloproof.metrics.measure import Measurement
 from oloproof.metrics.values import Series

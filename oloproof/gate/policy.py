@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.files.settings import Located, normal_word, read_yaml
+from oloproof.files import Located, normal_word, read_yaml
 from oloproof.metrics.values import Series, pairwise_series, series_of
 from oloproof.model.errors import SetupError
 from oloproof.model.result import State

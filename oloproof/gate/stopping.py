@@ -19,13 +19,13 @@ from oloproof.gate.judged import calibrate
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy
 from oloproof.gate.targets import Target, find_targets, slices
-from oloproof.metrics.differences import lacking_trials
 from oloproof.metrics.measure import Table, early_tail
 from oloproof.metrics.values import (
     Cell,
     Row,
     Unknown,
     by_case,
+    lacking_trials,
     range_of,
     trial_key,
     unit_of,

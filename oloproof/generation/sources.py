@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 
 from oloproof.diagnosis.coverage import coverage_of
-from oloproof.files.text import decode_text, read_bytes
+from oloproof.files import decode_text, read_bytes
 from oloproof.messages import read_tools
 from oloproof.model.case import Case
 from oloproof.model.codec import digest

@@ -26,8 +26,8 @@ from oloproof.messages.fields import tool_result
 from oloproof.messages.fold import Reply
 from oloproof.messages.own import understanding
 from oloproof.messages.parts import read_arguments
+from oloproof.messages.read import OUTPUT_TOOL, read_pydantic_step
 from oloproof.messages.records import Message, ToolResult
-from oloproof.messages.toolkits import OUTPUT_TOOL, read_pydantic_step
 from oloproof.messages.usage import usage_of
 from oloproof.messages.vendors import CUT_OFF
 from oloproof.model.codec import as_data, snapshot

@@ -17,15 +17,14 @@ from typing import Any
 
 import attrs
 
-from oloproof.calibration.records import make_record
-from oloproof.calibration.trust import measure_agreement
+from oloproof.calibration.trust import make_record, measure_agreement
 from oloproof.evaluators.apply import settle, subject_of
 from oloproof.evaluators.fingerprint import specify
 from oloproof.evaluators.judges import evidence
 from oloproof.evaluators.judges.base import Judge
-from oloproof.evaluators.judges.custom import ConversationJudge, RubricJudge, TemplateJudge
 from oloproof.evaluators.judges.pairwise import PairwiseJudge, compare
-from oloproof.files.text import read_text
+from oloproof.evaluators.judges.rubrics import ConversationJudge, RubricJudge, TemplateJudge
+from oloproof.files import read_text
 from oloproof.gate.policy import Policy
 from oloproof.labelling import kept as keeping
 from oloproof.labelling.given import GivenLabels
@@ -40,7 +39,7 @@ from oloproof.model.validation import Agreement, Draft, Label, Validation
 from oloproof.model.words import count, suggest
 from oloproof.privacy import Masker
 from oloproof.providers import Client, Request
-from oloproof.providers.text import BLOCK_FORMAT, block, object_schema, read_object
+from oloproof.providers.wire import BLOCK_FORMAT, block, object_schema, read_object
 from oloproof.store.labels import LabelStore, StoredLabel, write_validation
 from oloproof.store.project import Project
 

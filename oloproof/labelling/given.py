@@ -7,14 +7,13 @@ from collections.abc import Container, Iterable
 import attrs
 
 from oloproof.calibration.labels import labels_by_item, on_same_scale, uncounted
-from oloproof.calibration.records import has_foreign_answer
+from oloproof.calibration.trust import has_foreign_answer
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Audit, Label, Validation
 from oloproof.privacy import Masker
-from oloproof.store.config import read_config
 from oloproof.store.labels import FILE_NAME, FOLDER, LabelStore, StoredLabel, read_validations
-from oloproof.store.project import Project
+from oloproof.store.project import Project, read_config
 
 
 class GivenLabels:

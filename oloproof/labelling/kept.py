@@ -15,8 +15,8 @@ from typing import Any
 import attrs
 
 from oloproof.calibration.labels import Transcript, judged_in
-from oloproof.calibration.records import make_record
-from oloproof.files.text import read_text
+from oloproof.calibration.trust import make_record
+from oloproof.files import read_text
 from oloproof.labelling.samples import evaluators_of, masked, read_transcript, write_transcript
 from oloproof.model.answers import answer_of, can_give, choices, share
 from oloproof.model.case import Case, Judgment, Recording
@@ -25,9 +25,8 @@ from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Keeping, Label, Validation
 from oloproof.model.words import count
 from oloproof.privacy import Masker, mask_keys
-from oloproof.store.config import read_config
 from oloproof.store.labels import FILE_NAME, LabelStore, read_validations
-from oloproof.store.project import Project
+from oloproof.store.project import Project, read_config
 
 FOLDER = "oloproof-labels"
 SCHEMA = "oloproof.labels/v1"

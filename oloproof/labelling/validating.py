@@ -9,12 +9,13 @@ from typing import Any
 
 import attrs
 
-from oloproof.calibration.records import (
+from oloproof.calibration.trust import (
     make_record,
+    measure_agreement,
+    trust_in,
     what_changed,
     without_retried,
 )
-from oloproof.calibration.trust import measure_agreement, trust_in
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling import kept as keeping
 from oloproof.labelling.given import GivenLabels

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from oloproof.files.text import normal_name
+from oloproof.files import normal_name
 from oloproof.model import codec
 
 MAX_DEPTH = 100

@@ -13,9 +13,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from oloproof.messages.fields import fields_of
+from oloproof.model.calls import Price
 from oloproof.model.case import Recording
 from oloproof.model.errors import Unavailable
-from oloproof.model.usage import Price
 
 _DATE = re.compile(r"[-@]20\d\d-?\d\d-?\d\d$")
 _INPUT = ("input_tokens", "prompt_tokens", "prompt_token_count", "request_tokens", "input")

@@ -11,7 +11,6 @@ from typing import Literal, Protocol
 import attrs
 
 from oloproof import stats
-from oloproof.metrics.differences import paired, preferences, preferred
 from oloproof.metrics.values import (
     Absent,
     Row,
@@ -19,6 +18,9 @@ from oloproof.metrics.values import (
     Tally,
     Unknown,
     mean,
+    paired,
+    preferences,
+    preferred,
     range_of,
     rows_of,
     tallies_of,
@@ -26,9 +28,9 @@ from oloproof.metrics.values import (
     units_of,
 )
 from oloproof.model.case import TrialKey
-from oloproof.model.interval import Interval
 from oloproof.model.result import Metric, TurnCount
 from oloproof.model.run import Arm
+from oloproof.model.validation import Interval
 
 Bounds = tuple[float, float]
 Method = Callable[[stats.Sample], Bounds]

@@ -20,13 +20,12 @@ from oloproof.metrics.values import (
     mean,
     unit_of,
 )
-from oloproof.model.calls import Reuse, Savings
+from oloproof.model.calls import Price, Reuse, Savings
 from oloproof.model.case import Trial
 from oloproof.model.errors import Unavailable
 from oloproof.model.result import Comparison, Cost, Stability
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.model.usage import Price
 from oloproof.model.words import count
 
 _MOST_PLACES = 4

@@ -7,11 +7,11 @@ from typing import Any
 
 import attrs
 
+from oloproof.model.calls import Usage
 from oloproof.model.case import Judgment, Trial, TrialKey
 from oloproof.model.codec import compact_json, digest, from_data, to_data
-from oloproof.model.coverage import Mutated
+from oloproof.model.diagnosis import Mutated
 from oloproof.model.run import Fault, Preference, Reevaluation, Replay, Run, Shrunk
-from oloproof.model.usage import Usage
 from oloproof.model.validation import Validation
 
 

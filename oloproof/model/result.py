@@ -9,11 +9,9 @@ import attrs
 
 from oloproof.model.calls import Savings
 from oloproof.model.case import TrialKey
-from oloproof.model.coverage import Coverage, Mutated
-from oloproof.model.failures import FailureGroup
-from oloproof.model.interval import Interval
+from oloproof.model.diagnosis import Coverage, FailureGroup, Mutated
 from oloproof.model.run import Arm, RunInfo
-from oloproof.model.validation import Adjusted, Trust
+from oloproof.model.validation import Adjusted, Interval, Trust
 
 
 class State(enum.StrEnum):
@@ -251,3 +249,54 @@ class Result:
     @property
     def decisions(self) -> tuple[Decision, ...]:
         return self.gate.decisions if self.gate else ()
+
+
+# Metrics and flaky cases over a series of runs.
+
+
+@attrs.frozen(kw_only=True)
+class Point:
+    """A metric in one run."""
+
+    run: RunInfo
+    measured: Metric
+    changes: dict[str, str] = attrs.Factory(dict)
+    """What makes it unlike the point before: `dataset`, `evaluator` or `simulated user`, each
+    with how it changed."""
+
+
+@attrs.frozen(kw_only=True)
+class Trend:
+    """One system's metric in every run that has it, oldest first."""
+
+    suite: str
+    system: str
+    metric: str
+    by_judge: bool
+    """Whether these are a judge's own rates, with no allowance for its errors."""
+    points: tuple[Point, ...]
+
+
+@attrs.frozen(kw_only=True)
+class FlakyCase:
+    """A case that both passes and fails a criterion, while its row and evaluator stay the same."""
+
+    suite: str
+    system: str
+    case_id: str
+    criterion: str
+    passes: int
+    failures: int
+    evidence: str
+    """Why this is taken for chance and not for a change in the application."""
+    outcomes: dict[str, str]
+    """`pass`, `fail` or `both` by run id, oldest first."""
+
+
+@attrs.frozen(kw_only=True)
+class History:
+    runs: tuple[RunInfo, ...]
+    """Oldest first."""
+    trends: tuple[Trend, ...]
+    flaky_cases: tuple[FlakyCase, ...]
+    """Those that fail most often come first."""

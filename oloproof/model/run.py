@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import attrs
 
+from oloproof.model.calls import Price, Usage
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
-from oloproof.model.coverage import Mutated
+from oloproof.model.diagnosis import Mutated
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.model.usage import Price, Usage
 from oloproof.model.validation import Validation
 
 

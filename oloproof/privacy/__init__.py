@@ -9,8 +9,14 @@ Code in between may quote, cut and escape text freely, since pieces are recognis
 """
 
 from oloproof.privacy.keys import holds_key, keep_secret, mask_keys
-from oloproof.privacy.masking import Masker, redacted, redacted_run, with_patterns, without_keys
-from oloproof.privacy.redaction import PLACEHOLDER
+from oloproof.privacy.masking import (
+    PLACEHOLDER,
+    Masker,
+    redacted,
+    redacted_run,
+    with_patterns,
+    without_keys,
+)
 
 __all__ = [
     "PLACEHOLDER",

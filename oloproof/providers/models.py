@@ -14,15 +14,15 @@ from typing import Any, TypeVar
 import attrs
 
 from oloproof.messages.usage import price_of
+from oloproof.model.calls import Price, Usage
 from oloproof.model.codec import digest, snapshot
 from oloproof.model.errors import ProviderRefusedError, Unavailable, describe
-from oloproof.model.usage import Price, Usage
 from oloproof.privacy import Masker, mask_keys
 from oloproof.providers import wire
 from oloproof.providers.connection import Connection, LimitTooHigh, NotAsked
 from oloproof.providers.settings import COMPATIBLE, OFFLINE, Endpoint, Settings, telling_headers
-from oloproof.providers.text import read_object
 from oloproof.providers.transport import RECORDER, STOPPED, heard_by
+from oloproof.providers.wire import read_object
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ import attrs
 
 from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.conversation import user_side
-from oloproof.model.failures import Divergence, FailureGroup, FailureKind
+from oloproof.model.diagnosis import Divergence, FailureGroup, FailureKind
 from oloproof.model.result import Result
 from oloproof.model.run import Arm, Shrunk
 from oloproof.model.words import count, some

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from oloproof.model.coverage import Coverage, Mutated, Mutation
+from oloproof.model.diagnosis import Coverage, Mutated, Mutation
 from oloproof.model.result import Result
 from oloproof.model.words import count, some
 

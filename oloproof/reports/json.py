@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.model.failures import FailureGroup
+from oloproof.model.diagnosis import FailureGroup
 from oloproof.model.result import Decision, Gate, Metric, Result
 from oloproof.model.run import Arm, Shrunk
 from oloproof.privacy import redacted

@@ -17,7 +17,7 @@ from oloproof.model.words import count, some
 from oloproof.privacy import redacted
 from oloproof.privacy.keys import replaced
 from oloproof.reports import causes, coverage, wording
-from oloproof.reports.transcript import MARGIN, evidence
+from oloproof.reports.terminal import MARGIN, evidence
 
 _BUDGET = 60_000
 """Bytes. A GitHub comment holds 65,536 characters, the tightest limit of those we aim at."""

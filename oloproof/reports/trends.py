@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.model.history import FlakyCase, History, Point, Trend
+from oloproof.model.result import FlakyCase, History, Point, Trend
 from oloproof.model.run import Revision, Status
 from oloproof.reports import wording
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import attrs
 
+from oloproof.model.calls import Usage
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import ToolCall, Turn
 from oloproof.model.result import (
@@ -27,7 +28,6 @@ from oloproof.model.result import (
 )
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.model.usage import Usage
 from oloproof.model.validation import Rate
 from oloproof.model.words import count, some
 

@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 
 from oloproof.gate.pairing import Pairing
-from oloproof.model.calls import Tape
+from oloproof.model.calls import Tape, Usage
 from oloproof.model.case import Trial, TrialKey
 from oloproof.model.entries import Entry
 from oloproof.model.errors import SetupError, StoreError
 from oloproof.model.run import Arm, Fault, Run
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.model.usage import Usage
 from oloproof.providers.transport import heard_by
 from oloproof.reuse.recorder import LEFT_UNREAD, Recorder
 from oloproof.reuse.transports import OUTSIDE, Listener

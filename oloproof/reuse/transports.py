@@ -27,8 +27,7 @@ from oloproof.model.calls import ModelCall
 from oloproof.model.errors import OloproofError, Unavailable
 from oloproof.providers.settings import NO_KEY, OFFLINE
 from oloproof.providers.transport import RECORDER, pieces_of
-from oloproof.reuse.matching import may_reach_a_model, read_request
-from oloproof.reuse.recorder import LEFT_UNREAD, LiveCall, Recorder
+from oloproof.reuse.recorder import LEFT_UNREAD, LiveCall, Recorder, may_reach_a_model, read_request
 
 # The vendors' SDKs refuse to make a client without one of these.
 _KEY_VARIABLES = (

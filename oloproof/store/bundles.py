@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.files.text import read_text
+from oloproof.files import read_text
 from oloproof.model.calls import Reuse, Tape
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import from_data, to_data

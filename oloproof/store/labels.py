@@ -15,7 +15,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.files.text import read_text
+from oloproof.files import read_text
 from oloproof.model.answers import GOOD_OR_BAD
 from oloproof.model.codec import from_data, to_data, to_json
 from oloproof.model.errors import SetupError, StoreError, describe

@@ -1,17 +1,25 @@
-"""What an application can use of the run: `@system`, the case in play, and `EndConversation`."""
+"""What an application can use of the run: `@system`, the case in play, and `mockable`."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import contextvars
+import copy
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar, overload
 
-from oloproof.messages import read_payload
-from oloproof.model.case import Case
+from oloproof.messages import check_mocks_in, read_payload
+from oloproof.model.case import Case, Recording
 from oloproof.model.codec import snapshot
 from oloproof.model.conversation import CONVERSATION, Conversation
-from oloproof.model.errors import SetupError, SystemContractError
+from oloproof.model.errors import DatasetError, SetupError, SystemContractError, Unavailable
+from oloproof.model.words import suggest
+
+# What an application can use of the run: `@system`, the case in play, and `EndConversation`.
 
 
 class EndConversation(Exception):
@@ -104,3 +112,194 @@ def current_case() -> CurrentCase:
             "call it before starting a thread, and pass the result along"
         )
     return case
+
+
+# `mockable`: tools whose outcome a row can give, so that the real one does not run.
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Raises = Callable[[str], Exception]
+
+_EVERY_TOOL = "*"
+"""The name under which a row mocks every mockable tool that has no mock of its own."""
+_NAME = "_oloproof_mockable"
+"""The attribute of a mockable function that has its name. `functools.wraps` passes it on."""
+_mockable_names: set[str] = set()
+_in_play: set[Mocks] = set()
+"""The mocks of the conversations that are being played now, on any thread."""
+_lock = threading.Lock()
+
+
+class MockedToolError(RuntimeError):
+    """What a tool raises where a row's mock says `error`."""
+
+
+@overload
+def mockable(
+    function: _Function, /, *, name: str | None = None, raises: _Raises = ...
+) -> _Function: ...
+@overload
+def mockable(
+    *, name: str | None = None, raises: _Raises = ...
+) -> Callable[[_Function], _Function]: ...
+def mockable(
+    function: Any = None, /, *, name: str | None = None, raises: _Raises = MockedToolError
+) -> Any:
+    """Wrap a tool's function, sync or async, so that a row's `mocks` can stand in for it.
+
+    The signature is kept, and without a mock the function runs as ever. `name` is what rows call
+    the tool, by default the function's own name. `raises` makes the exception for a mock's `error`
+    out of its text, for a tool whose failures the framework knows by their class.
+    """
+    if function is None:
+        return functools.partial(mockable, name=name, raises=raises)
+    tool = name or getattr(function, "__name__", None)
+    if tool is None or not (inspect.isroutine(function) or isinstance(function, functools.partial)):
+        raise SetupError(
+            f"mockable takes a function with a name; found {type(function).__name__}. Put "
+            "@oloproof.mockable right above the def, below the framework's own decorator"
+        )
+
+    @functools.wraps(function)
+    def run(*arguments: Any, **options: Any) -> Any:
+        mocks = _mocks_of(tool)
+        return function(*arguments, **options) if mocks is None else mocks.outcome(tool, raises)
+
+    @functools.wraps(function)
+    async def run_async(*arguments: Any, **options: Any) -> Any:
+        if (mocks := _mocks_of(tool)) is None:
+            return await function(*arguments, **options)
+        return mocks.outcome(tool, raises)
+
+    wrapper = run_async if inspect.iscoroutinefunction(function) else run
+    setattr(wrapper, _NAME, tool)
+    _mockable_names.add(tool)
+    return wrapper
+
+
+class Mocks:
+    """What the mocked tools of one conversation do."""
+
+    def __init__(self, case: Case) -> None:
+        self.case_id = case.id
+        self.outcomes = _mocks_in(case)
+        self.stray: str | None = None
+        """A mocked tool that was called where its conversation could not be told."""
+        self._calls: collections.Counter[str] = collections.Counter()
+
+    def covers(self, tool: str) -> bool:
+        return tool in self.outcomes or _EVERY_TOOL in self.outcomes
+
+    def outcome(self, tool: str, raises: _Raises) -> Any:
+        """The result of the tool's next call, or its error raised. The last outcome repeats."""
+        outcomes = self.outcomes.get(tool) or self.outcomes[_EVERY_TOOL]
+        with _lock:
+            number = min(self._calls[tool], len(outcomes) - 1)
+            self._calls[tool] += 1
+        outcome = outcomes[number]
+        if "error" in outcome:
+            raise raises(outcome["error"])
+        return copy.deepcopy(outcome["result"])
+
+    def check_possible(self, session: Any) -> None:
+        """Leave the case missing if it mocks every tool, and there is none to mock."""
+        if _EVERY_TOOL not in self.outcomes:
+            return
+        if not getattr(session, "runs_tools", True):
+            raise Unavailable(
+                f"the row mocks every tool, but {type(session).__name__} runs no tool in this "
+                "process; delete such rows, or generate with --kind ordinary,edge,hostile"
+            )
+        functions = _tool_functions(session).values()
+        if not _mockable_names or (functions and not any(hasattr(f, _NAME) for f in functions)):
+            raise Unavailable(
+                "the row mocks every tool, but none is mockable; put @oloproof.mockable right "
+                "above each tool's def"
+            )
+
+    def check_used(self, recording: Recording) -> None:
+        """Stop the run if a mocked tool worked without its mock, since the real one then ran."""
+        turns = recording.conversation.turns if recording.conversation and self.outcomes else ()
+        for call in (call for turn in turns for call in turn.calls):
+            if self.covers(call.name) and call.status == "ok" and not self._calls[call.name]:
+                # A row that names no tool promised nothing of this one, so only its case is lost.
+                error = SetupError if call.name in self.outcomes else Unavailable
+                raise error(_not_wrapped(self.case_id, call.name))
+
+
+def _mocks_of(tool: str) -> Mocks | None:
+    """The mocks that stand in for a tool in this call, or None if the real tool is to run."""
+    case = CURRENT.get(None)
+    own: Mocks | None = None if case is None else case.mocks
+    is_mocked = own is not None and own.covers(tool)
+    if case is not None and not case.is_over:
+        return own if is_mocked else None
+    # A thread or task that no conversation started, or one that is over, may be working for any.
+    with _lock:
+        affected = [mocks for mocks in _in_play if mocks.covers(tool)]
+    for mocks in affected:
+        mocks.stray = tool
+    if affected or is_mocked:
+        raise MockedToolError(_strayed(tool))
+    return None
+
+
+@contextlib.contextmanager
+def mocking(current: CurrentCase, case: Case) -> Iterator[Mocks]:
+    """Goes around one conversation, and puts its row's mocks in force."""
+    mocks = current.mocks = Mocks(case)
+    with _lock:
+        _in_play.add(mocks)
+    try:
+        yield mocks
+    finally:
+        with _lock:
+            _in_play.remove(mocks)
+        if mocks.stray is not None:
+            raise SetupError(f'case "{case.id}": {_strayed(mocks.stray)}')
+
+
+def mocked_tools(cases: Iterable[Case]) -> dict[str, str]:
+    """Each tool that any of the cases mocks, with the id of one that does."""
+    return {tool: case.id for case in cases for tool in _mocks_in(case) if tool != _EVERY_TOOL}
+
+
+def _mocks_in(case: Case) -> dict[str, list[dict[str, Any]]]:
+    try:
+        return check_mocks_in(case.input)
+    except ValueError as error:
+        raise DatasetError(f'case "{case.id}": {error}') from None
+
+
+def check_mockable(mocked: Mapping[str, str], session: Any) -> None:
+    """Refuse a mock that cannot take effect. It needs a session, whose making may wrap tools."""
+    functions = _tool_functions(session)
+    for tool, case_id in mocked.items():
+        if not getattr(session, "runs_tools", True):
+            raise SetupError(
+                f'case "{case_id}" mocks "{tool}", but {type(session).__name__} runs no tool in '
+                "this process; remove the mock, or call the application itself"
+            )
+        if tool not in _mockable_names:
+            others = f"; {suggest(tool, _mockable_names)}" if _mockable_names else ""
+            raise SetupError(_not_wrapped(case_id, tool) + others)
+        if tool in functions and getattr(functions[tool], _NAME, None) != tool:
+            raise SetupError(_not_wrapped(case_id, tool))
+
+
+def _tool_functions(session: Any) -> Mapping[str, Any]:
+    return session.tool_functions() if hasattr(session, "tool_functions") else {}
+
+
+def _not_wrapped(case_id: str, tool: str) -> str:
+    return (
+        f'case "{case_id}" mocks "{tool}", but the assistant\'s tool of that name is not mockable; '
+        "put @oloproof.mockable right above its def"
+    )
+
+
+def _strayed(tool: str) -> str:
+    return (
+        f'the mocked tool "{tool}" was called from a thread or task that does not know its '
+        "conversation, and did not run; start it with asyncio.to_thread or "
+        "contextvars.copy_context().run"
+    )

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from oloproof.messages import Message, Reply, ToolResult, holds_call, read_call, read_usage
-from oloproof.messages.toolkits import read_vercel_call
+from oloproof.messages.read import read_vercel_call
 from oloproof.model.conversation import ToolCall, as_text
 from oloproof.model.errors import Unavailable
 

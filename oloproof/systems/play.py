@@ -28,8 +28,14 @@ from oloproof.model.errors import (
     trace,
 )
 from oloproof.providers.transport import RECORDER, heard_by
-from oloproof.systems.current import CURRENT, CurrentCase, EndConversation, System
-from oloproof.systems.mocks import check_mockable, mocking
+from oloproof.systems.current import (
+    CURRENT,
+    CurrentCase,
+    EndConversation,
+    System,
+    check_mockable,
+    mocking,
+)
 from oloproof.systems.replies import Receiver, ReplyReader
 from oloproof.systems.user import Exchange, LastMessage, User, UserTurn, UserView, max_turns
 from oloproof.systems.waiter import Waiter

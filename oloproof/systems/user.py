@@ -11,8 +11,7 @@ import attrs
 
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Client, Models, Request, Settings
-from oloproof.providers.text import BLOCK_FORMAT, block, object_schema, read_object
-from oloproof.providers.wire import EmptyReply
+from oloproof.providers.wire import BLOCK_FORMAT, EmptyReply, block, object_schema, read_object
 
 DEFAULT_MAX_TURNS = 10
 

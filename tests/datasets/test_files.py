@@ -13,9 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oloproof import read_dataset
-from oloproof.files import tables
-from oloproof.files.text import read_text
+from oloproof import files, read_dataset
+from oloproof.files import read_text
 from oloproof.model.errors import DatasetError, SetupError
 
 SAVED = [{"id": "größe[1]", "turns": ["a\u2028b\x85c"]}, {"id": 2, "turns": ["你好"]}]
@@ -87,7 +86,7 @@ def test_nesting_is_limited(read):
 
 @pytest.mark.parametrize("template", ['{"input": "%s"}', "conversation_id,user\na,%s"])
 def test_the_size_of_a_row_is_limited(read, monkeypatch, template):
-    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 2000)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
     assert len(read(template % ("x" * 1900))) == 1
     with pytest.raises(DatasetError, match="the limit is 2,000"):
         read(template % ("x" * 2001))
@@ -105,14 +104,14 @@ def test_the_size_of_a_row_is_limited(read, monkeypatch, template):
 )
 def test_a_long_row_is_refused_before_it_is_parsed(read, monkeypatch, template):
     """Parsing would find the mistake at the row's end."""
-    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 2000)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
     text = ONE + "\n" + template % ("{}," * 1000)
     with pytest.raises(DatasetError, match=r"d.jsonl:[23]: .*the limit is 2,000"):
         read(text)
 
 
 def test_a_long_row_of_a_table_is_refused_before_its_quotes_are_matched(read, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 2000)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
     with pytest.raises(DatasetError, match=r":3: .*the limit is 2,000"):
         read('conversation_id,user\na,Hi\nb,"' + "line\n" * 500)
 
@@ -123,13 +122,13 @@ def test_an_export_may_be_longer_than_a_row(tmp_path_factory, limit, indent, tex
     path = tmp_path_factory.getbasetemp() / "export.json"
     path.write_text(json.dumps({"name": "all", "data": rows, "total": 20}, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "MAX_ROW_CHARACTERS", limit + 30)
-        patch.setattr("oloproof.datasets.json_rows._WINDOW", limit // 5)  # Some rows get measured.
+        patch.setattr(files, "MAX_ROW_CHARACTERS", limit + 30)
+        patch.setattr("oloproof.datasets.sources._WINDOW", limit // 5)  # Some rows get measured.
         assert read_dataset(path) == read_dataset(rows)
 
 
 def test_a_mistake_in_a_large_file_is_not_taken_for_length(read, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 2000)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
     with pytest.raises(DatasetError, match=":2: not valid JSON"):
         read(f"{ONE}\n{TWO[:-1]}\n" + f"{ONE}\n" * 100)
 
@@ -268,12 +267,12 @@ def test_the_limit_on_a_file_holds_after_decompression(tmp_path, monkeypatch):
     rows = [["conversation_id", "user"], *([n, text] for n in range(20))]
     nested = [{"id": n, "input": {"turns": [text]}} for n in range(20)]
     paths = [workbook(tmp_path / "a.xlsx", s=rows), parquet(tmp_path / "a.parquet", nested)]
-    monkeypatch.setattr("oloproof.files.text.MAX_FILE_BYTES", 200_000)
+    monkeypatch.setattr("oloproof.files.MAX_FILE_BYTES", 200_000)
     for path in (tmp_path / "a.gz", *paths):
         with pytest.raises(DatasetError, match="once unpacked, the file is over the limit"):
             read_dataset(path)
-    monkeypatch.setattr("oloproof.files.text.MAX_FILE_BYTES", 2**30)
-    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 2000)
+    monkeypatch.setattr("oloproof.files.MAX_FILE_BYTES", 2**30)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
     for path in (tmp_path / "a.gz", *paths):
         with pytest.raises(DatasetError, match="the limit is 2,000"):
             read_dataset(path)
@@ -285,9 +284,9 @@ def test_a_long_row_is_refused_before_a_library_unpacks_it(tmp_path, monkeypatch
         workbook(tmp_path / "a.xlsx", s=rows),
         parquet(tmp_path / "a.parquet", [{"input": [1] * 9000}]),
     ]
-    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 50_000)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 50_000)
     monkeypatch.delattr(openpyxl, "load_workbook")
-    monkeypatch.delattr("oloproof.datasets.frames._row")
+    monkeypatch.delattr("oloproof.datasets.sources._row")
     for path in paths:
         with pytest.raises(DatasetError, match="the limit is 50,000"):
             read_dataset(path)

@@ -13,7 +13,7 @@ from oloproof.messages import history_in
 from oloproof.model.case import Case, Recording, Subject
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.errors import DatasetError
-from oloproof.reports import transcript
+from oloproof.reports import terminal
 
 
 def read_case(row):
@@ -239,7 +239,7 @@ def test_a_payload_reads_back_whole():
 def test_a_transcript_has_the_history_the_order_and_the_end_state():
     (case,) = read_dataset([ROW])
     assert [
-        " ".join(line.split()) for line in transcript.evidence(case, case.recording).split("\n")
+        " ".join(line.split()) for line in terminal.evidence(case, case.recording).split("\n")
     ] == [
         "0 assistant Welcome.",
         "1 user Pay",

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oloproof import read_dataset
-from oloproof.files.tables import read_table
+from oloproof.files import read_table
 from oloproof.model.errors import DatasetError
 
 HEADER = "conversation_id,turn,user,assistant,expected,language\n"

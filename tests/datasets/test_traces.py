@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from oloproof import evaluate, read_dataset
 from oloproof.evaluators import ToolNotCalled
 from oloproof.model.errors import DatasetError, SetupError
-from oloproof.reports.mlflow import log_to_mlflow
+from oloproof.reports.exports import log_to_mlflow
 
 
 def trace(second, inputs, outputs, session="s", state="OK", time=None):

@@ -2,8 +2,7 @@
 
 import pytest
 
-from oloproof import read_dataset
-from oloproof.files import tables
+from oloproof import files, read_dataset
 from oloproof.model.errors import DatasetError
 
 
@@ -105,6 +104,6 @@ def test_aliases_cannot_get_round_the_limits(read, monkeypatch):
     chain = [f"  k{n + 1}: &k{n + 1} [*k{n}]\n" for n in range(120)]
     with pytest.raises(DatasetError, match="100 levels"):
         read("input:\n  k0: &k0 []\n" + "".join(chain))
-    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 2000)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
     with pytest.raises(DatasetError, match="the limit is 2,000"):
         read(f"turns: [&a {'x' * 900}, *a, *a]")

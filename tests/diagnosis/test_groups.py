@@ -7,8 +7,13 @@ import sys
 import pytest
 
 import oloproof
-from oloproof.diagnosis.groups import Population, concentrations, fisher_upper
-from oloproof.diagnosis.reasons import generalised, without_values
+from oloproof.diagnosis.groups import (
+    Population,
+    concentrations,
+    fisher_upper,
+    generalised,
+    without_values,
+)
 from oloproof.evaluators import (
     NOT_APPLICABLE,
     Contains,

@@ -7,7 +7,7 @@ import pytest
 from oloproof.diagnosis.shrink import shrink
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
-from oloproof.model.failures import FailureGroup, FailureKind
+from oloproof.model.diagnosis import FailureGroup, FailureKind
 
 
 def script(length):

@@ -32,10 +32,10 @@ from oloproof.evaluators import (
 from oloproof.evaluators.apply import apply
 from oloproof.evaluators.base import bind
 from oloproof.evaluators.fingerprint import _Describer, fingerprint_of_user, source_of, specify
+from oloproof.model.calls import Price
 from oloproof.model.case import Case, Recording
 from oloproof.model.codec import digest
 from oloproof.model.spec import changed_parts
-from oloproof.model.usage import Price
 from oloproof.providers import Models
 
 

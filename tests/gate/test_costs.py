@@ -3,9 +3,9 @@
 import attrs
 from staged import arm_of, gate, policy_of
 
+from oloproof.model.calls import Price
 from oloproof.model.case import Judgment, Recording
 from oloproof.model.conversation import Conversation, Turn
-from oloproof.model.usage import Price
 
 FLOOR = {"min": 0.5}
 

@@ -22,7 +22,7 @@ from oloproof.evaluators import (
     UserFrustration,
     make_judge,
 )
-from oloproof.evaluators.judges.custom import TemplateJudge
+from oloproof.evaluators.judges.rubrics import TemplateJudge
 from oloproof.model.case import Subject, Verdict
 from oloproof.model.codec import digest
 from oloproof.model.conversation import Conversation, Turn

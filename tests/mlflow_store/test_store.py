@@ -9,7 +9,7 @@ from oloproof.model.errors import DatasetError, SetupError, StoreError
 from oloproof.model.result import Result
 from oloproof.model.run import Run, RunInfo, Suite
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.reports.mlflow import log_to_mlflow
+from oloproof.reports.exports import log_to_mlflow
 
 EVALUATORS = (
     EvaluatorSpec(criterion="coherent", type_name="judge", is_judge=True, fingerprint="a"),

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from model_server import ModelServer, chat, error, verdict
 
+from oloproof.model.calls import Usage
 from oloproof.model.errors import Unavailable
-from oloproof.model.usage import Usage
 from oloproof.providers import Models
 from oloproof.providers.models import ReplyCache
 

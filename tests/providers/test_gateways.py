@@ -15,8 +15,8 @@ from model_server import ModelServer, Reply, chat, claude, error, verdict
 from oloproof.evaluators import RubricJudge
 from oloproof.evaluators.base import bind
 from oloproof.evaluators.fingerprint import specify
+from oloproof.model.calls import Price, Usage
 from oloproof.model.errors import ProviderRefusedError, SetupError, Unavailable
-from oloproof.model.usage import Price, Usage
 from oloproof.privacy import mask_keys
 from oloproof.providers import Models, Settings
 

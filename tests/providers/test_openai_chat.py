@@ -4,8 +4,8 @@ import pytest
 from model_server import Reply, chat, error, played, response, responses_only, sse
 
 from oloproof.messages.usage import cost_of
+from oloproof.model.calls import Price
 from oloproof.model.errors import ProviderRefusedError, SetupError, Unavailable
-from oloproof.model.usage import Price
 from oloproof.systems import OpenAIChat
 
 

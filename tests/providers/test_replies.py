@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 from model_server import Reply, chat, claude, error, verdict
 
+from oloproof.model.calls import Usage
 from oloproof.model.errors import ProviderRefusedError, Unavailable
-from oloproof.model.usage import Usage
 
 PASS = verdict()
 THINKING = {"type": "thinking", "thinking": PASS}

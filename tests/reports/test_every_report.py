@@ -10,12 +10,11 @@ import pytest
 
 import oloproof
 from oloproof.evaluators import Contains
-from oloproof.model.calls import Savings
+from oloproof.model.calls import Savings, Usage
 from oloproof.model.conversation import read_conversation
 from oloproof.model.errors import SetupError
 from oloproof.model.result import Preferences, Regressions, State
 from oloproof.model.run import Status, Stopping
-from oloproof.model.usage import Usage
 from oloproof.model.validation import Adjusted
 from oloproof.reports.json import result_json
 from oloproof.reports.markdown import result_markdown

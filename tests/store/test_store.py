@@ -9,13 +9,13 @@ import attrs
 import pytest
 
 import oloproof
+from oloproof.model.calls import Usage
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.entries import Judgments, entry_json
 from oloproof.model.errors import SetupError, StoreError
 from oloproof.model.run import Run, RunInfo, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.model.usage import Usage
 from oloproof.store.bundles import read_bundle, write_bundle
 from oloproof.store.project import Project
 from oloproof.store.runs import RunStore

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from judged import AGREEING, judge, row, run, truth
 
 import oloproof
-from oloproof.labelling.sheets import sheet
+from oloproof.labelling.samples import sheet
 from oloproof.model.answers import read_answer
 from oloproof.model.spec import EvaluatorSpec
 

@@ -31,8 +31,8 @@ from oloproof.messages import (
 )
 from oloproof.messages.fields import embedded_json, fields_of, first, spelling, take
 from oloproof.messages.parts import is_item
+from oloproof.messages.read import is_pydantic_step
 from oloproof.messages.records import placed
-from oloproof.messages.toolkits import is_pydantic_step
 from oloproof.messages.unread import is_bookkeeping
 from oloproof.model.codec import digest
 from oloproof.model.conversation import Conversation, Turn, approval_in

@@ -21,7 +21,7 @@ from oloproof.datasets.native import (
     read_number,
 )
 from oloproof.datasets.protocol import Outcome, Refusal, Row, outcome_of
-from oloproof.files.tables import OtherHeaders
+from oloproof.files import OtherHeaders
 from oloproof.messages import (
     Message,
     UnknownShape,

@@ -12,9 +12,15 @@ import attrs
 
 from oloproof.datasets.formats.chats import context_of, recorded_row
 from oloproof.datasets.protocol import LeftOut, NativeRow, Outcome, Refusal
-from oloproof.datasets.traces.requests import Request, find_requests
 from oloproof.datasets.traces.spans import Kind, Span, Unclear
-from oloproof.datasets.traces.turns import TracedTurn, instructions_in, reply_of, tools_in
+from oloproof.datasets.traces.turns import (
+    Request,
+    TracedTurn,
+    find_requests,
+    instructions_in,
+    reply_of,
+    tools_in,
+)
 from oloproof.messages import Fold, Message, ToolResult, as_history, read_dialogue
 from oloproof.model.conversation import PARAGRAPH
 

@@ -25,10 +25,10 @@ from oloproof.evaluators.base import Evaluator, bad_argument, bind, flag
 from oloproof.evaluators.checks.matching import differences, expected_value
 from oloproof.evaluators.fingerprint import specify
 from oloproof.messages.usage import cost_of, replies_in, total_tokens
+from oloproof.model.calls import Price
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Recording, Subject, Verdict
 from oloproof.model.conversation import NOTHING_TO_APPROVE, Conversation, ToolCall, Turn
 from oloproof.model.errors import SetupError, Unavailable
-from oloproof.model.usage import Price
 from oloproof.model.words import some
 
 if TYPE_CHECKING:

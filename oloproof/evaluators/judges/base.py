@@ -18,13 +18,13 @@ import attrs
 
 from oloproof.evaluators.base import Evaluator, has_users_methods, is_ours
 from oloproof.evaluators.judges import evidence
-from oloproof.files.text import read_text
+from oloproof.files import read_text
 from oloproof.model.case import Subject, Verdict
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.words import suggest
 from oloproof.providers import Client, Models, Request, Settings
-from oloproof.providers.text import BLOCK_FORMAT, block, object_schema, read_object
+from oloproof.providers.wire import BLOCK_FORMAT, block, object_schema, read_object
 
 # Any change of wording here voids every user's validations and cached replies.
 _SYSTEM = """\

@@ -14,7 +14,7 @@ from oloproof.evaluators.judges.base import LEGEND, SPECIMEN, Judge, Scale, read
 from oloproof.model.case import Case, Judgment, Recording, Subject, Verdict
 from oloproof.model.errors import Unavailable
 from oloproof.model.spec import PAIR, EvaluatorSpec
-from oloproof.providers.text import BLOCK_FORMAT, block
+from oloproof.providers.wire import BLOCK_FORMAT, block
 
 _SCALE = Scale(labels=("first", "second", "tie"))
 _FIRST_WINS = {"first": 1, "second": -1, "tie": 0}

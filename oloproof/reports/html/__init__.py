@@ -9,8 +9,7 @@ from importlib import resources
 
 import jinja2
 
-from oloproof.model.history import History
-from oloproof.model.result import Decision, Result
+from oloproof.model.result import Decision, History, Result
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
 from oloproof.reports import causes, coverage, trends, wording

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from oloproof.model.interval import Interval
 from oloproof.model.result import Decision, Metric
+from oloproof.model.validation import Interval
 
 
 @attrs.frozen

@@ -1,4 +1,4 @@
-"""Langfuse's traces and observations: from its API, its downloads and its bulk exports."""
+"""The traces of MLflow, LangSmith and Langfuse, each of which has a shape of its own."""
 
 from __future__ import annotations
 
@@ -8,11 +8,223 @@ from typing import Any
 from oloproof.datasets.native import read_id
 from oloproof.datasets.protocol import Row
 from oloproof.datasets.traces import TraceFormat
-from oloproof.datasets.traces.spans import Kind, Span, is_no_failure, nanoseconds, parsed_if_json
+from oloproof.datasets.traces.spans import (
+    Kind,
+    Span,
+    handoff_tool,
+    is_no_failure,
+    nanoseconds,
+    parsed_if_json,
+)
 from oloproof.messages import read_usage
 from oloproof.messages.fields import embedded_json, fields_of, first, spelling
 
-_KINDS = {
+# MLflow's traces, as `Trace.to_dict()` gives them. Needs no MLflow.
+
+_MLFLOW_KINDS = {
+    "CHAT_MODEL": Kind.MODEL,
+    "LLM": Kind.MODEL,
+    "TOOL": Kind.TOOL,
+    "RETRIEVER": Kind.RETRIEVER,
+    **dict.fromkeys(("EMBEDDING", "RERANKER", "PARSER", "MEMORY"), Kind.ASIDE),
+    **dict.fromkeys(("GUARDRAIL", "EVALUATOR"), Kind.ASIDE),
+}
+
+
+class Mlflow(TraceFormat):
+    """One trace, with its `info` and its spans."""
+
+    name = "mlflow"
+
+    def claims(self, row: Row) -> bool:
+        info = row.get("info")
+        if not isinstance(info, dict) or "data" not in row or row.has_own_keys:
+            return False
+        return "trace_id" in info or "request_id" in info
+
+    def spans(self, row: Row) -> Iterator[Span]:
+        """A trace's spans. Where a key has two spellings, the second is MLflow 2's."""
+        info = row["info"]
+        trace_id = str(info.get("trace_id") or info["request_id"])
+        labels = {**(info.get("trace_metadata") or info.get("request_metadata") or {})}
+        labels.update(info.get("tags") or {})
+        state = info.get("state") or info.get("status")
+        spans = (row["data"] or {}).get("spans")
+        if not spans:
+            # The previews in "info" are cut short, so they cannot stand in.
+            raise ValueError(f"trace {trace_id} has no spans; export it with include_spans=True")
+        starts = [nanoseconds(s.get("start_time_unix_nano", s.get("start_time"))) for s in spans]
+        # The request's time orders the traces. Within its millisecond, the spans' clock does.
+        sent = nanoseconds(info["request_time"]) if "request_time" in info else min(starts)
+        shift = sent - min(starts) if abs(sent - min(starts)) >= 10**6 else 0
+        session = read_id(labels.get("mlflow.trace.session"), "mlflow.trace.session")
+        metadata = {key: value for key, value in labels.items() if not key.startswith("mlflow.")}
+        for span, start in zip(spans, starts, strict=True):
+            attributes = span.get("attributes") or {}
+            kind = _MLFLOW_KINDS.get(embedded_json(attributes.get("mlflow.spanType")), Kind.OTHER)
+            parent = span.get("parent_span_id") or span.get("parent_id")
+            end = span.get("end_time_unix_nano", span.get("end_time"))
+            status = span.get("status") or {}
+            error = None
+            if "ERROR" in str(status.get("code", span.get("status_code"))):
+                error = status.get("message") or span.get("status_message") or "error"
+            elif not parent and state in ("ERROR", "IN_PROGRESS"):
+                error = f"the trace's state is {state}"
+            read = Span(
+                where=row.where,
+                trace_id=trace_id,
+                id=str(span.get("span_id") or span["context"]["span_id"]),
+                parent=str(parent) if parent else None,
+                session=session,
+                start=start + shift,
+                end=nanoseconds(end) + shift if end else None,
+                inputs=embedded_json(attributes.get("mlflow.spanInputs")),
+                outputs=embedded_json(attributes.get("mlflow.spanOutputs")),
+                has_outputs="mlflow.spanOutputs" in attributes,
+                error=error,
+                kind=kind,
+                tool=str(span["name"]) if kind is Kind.TOOL else None,
+                offered=embedded_json(attributes.get("mlflow.chat.tools")),
+                metadata=metadata or None,
+                id_key="trace_id",
+            )
+            if kind is Kind.TOOL:
+                read.call_id = read_id(
+                    embedded_json(attributes.get("tool_call_id")), "tool_call_id"
+                )
+            elif span.get("name") == "Handoff" and "to_agent" in str(read.outputs):
+                _as_handoff(read)
+            elif kind is Kind.MODEL or "mlflow.chat.tokenUsage" in attributes:
+                read.usage = _mlflow_usage(attributes)
+            yield read
+
+
+def _as_handoff(span: Span) -> None:
+    span.kind = Kind.TOOL
+    span.tool = handoff_tool(str(span.outputs["to_agent"]))
+    span.inputs = {}
+    span.outputs = None
+
+
+def _mlflow_usage(attributes: dict[str, Any]) -> dict[str, Any] | None:
+    tokens = embedded_json(attributes.get("mlflow.chat.tokenUsage")) or {}
+    costs = embedded_json(attributes.get("mlflow.llm.cost")) or {}
+    counts = {key: tokens.get(key) for key in ("input_tokens", "output_tokens", "total_tokens")}
+    model = embedded_json(attributes.get("mlflow.llm.model") or attributes.get("model"))
+    return read_usage({**counts, "cost": costs.get("total_cost")}, model)
+
+
+# LangSmith's runs: from its client, its API and its bulk exports.
+
+_LANGSMITH_KINDS = {
+    "llm": Kind.MODEL,
+    "chat_model": Kind.MODEL,
+    "tool": Kind.TOOL,
+    "retriever": Kind.RETRIEVER,
+    **dict.fromkeys(("embedding", "prompt", "parser"), Kind.ASIDE),
+}
+_THREADS = ("thread_id", "session_id", "conversation_id")
+"""The keys of a run's metadata that name its thread. The run's own `session_id` is its project."""
+_ADDED_BY_TRACING = (
+    "ls_",
+    "lc_",
+    "langgraph_",
+    "LANGSMITH_",
+    "LANGCHAIN_",
+    "checkpoint_",
+    "revision",
+)
+
+
+class LangSmith(TraceFormat):
+    """One run, whose children are inside it or are rows of their own."""
+
+    name = "langsmith"
+
+    def claims(self, row: Row) -> bool:
+        return {"run_type", "start_time"} <= row.names and not row.has_own_keys
+
+    def spans(self, row: Row) -> Iterator[Span]:
+        waiting: list[tuple[dict[str, Any], Span | None]] = [(row, None)]
+        while waiting:
+            run, parent = waiting.pop()
+            fields = fields_of(run)
+            span = _langsmith_span(fields, row.where, parent)
+            yield span
+            waiting += ((child, span) for child in fields.get("child_runs", ()))
+
+
+def _langsmith_span(run: dict[str, Any], where: str, outer: Span | None) -> Span:
+    """`outer` is the span of the run that this one was inside. An export has objects as JSON."""
+    run_id = str(first(run, "id", "run_id") or run["id"])
+    parent = outer.id if outer else first(run, "parent_run_id")
+    trace_id = outer.trace_id if outer else first(run, "trace_id")
+    if trace_id is None and parent is not None:
+        raise ValueError(f'run {run_id} has a parent but no "trace_id"; export that field too')
+    extra = embedded_json(run.get("extra")) or {}
+    labels = extra.get("metadata") or embedded_json(first(run, "metadata", "custom_metadata")) or {}
+    settings = extra.get("invocation_params") or {}
+    kind = _LANGSMITH_KINDS.get(str(run["run_type"]).lower(), Kind.OTHER)
+    outputs = embedded_json(first(run, "outputs"))
+    inputs = embedded_json(first(run, "inputs"))
+    model = first(settings, "model", "model_name") or (
+        isinstance(inputs, dict) and inputs.get("model")
+    )
+    usage = _langsmith_usage(run, outputs, labels, model)
+    if kind is Kind.TOOL and isinstance(outputs, dict) and outputs.keys() == {"output"}:
+        outputs = outputs["output"]  # What is no object is recorded inside one.
+    error = first(run, "error")
+    if error is None and run.get("status") in ("error", "pending"):
+        error = f"the run's status is {run['status']}"
+    own = {
+        key: value
+        for key, value in labels.items()
+        if key not in _THREADS and not key.startswith(_ADDED_BY_TRACING)
+    }
+    return Span(
+        where=where,
+        trace_id=str(trace_id or run_id),
+        id=run_id,
+        parent=None if parent is None else str(parent),
+        children=embedded_json(run.get("child_run_ids")) or (),
+        session=read_id(
+            first({"thread_id": run.get("thread_id"), **labels}, *_THREADS), "thread_id"
+        ),
+        start=nanoseconds(run["start_time"]),
+        end=nanoseconds(run["end_time"]) if run.get("end_time") else None,
+        kind=kind,
+        inputs=inputs,
+        outputs=outputs,
+        has_outputs=outputs is not None,
+        # The lines after the first are a traceback.
+        error=None
+        if error is None
+        else str(error).partition("Traceback (most")[0].strip() or "error",
+        tool=str(run["name"]) if kind is Kind.TOOL else None,
+        call_id=read_id(extra.get("tool_call_id"), "tool_call_id"),
+        usage=usage,
+        offered=settings.get("tools"),
+        metadata=own | ({"tags": tags} if (tags := embedded_json(run.get("tags"))) else {}),
+        id_key="langsmith_trace_id",
+    )
+
+
+def _langsmith_usage(
+    run: dict[str, Any], outputs: Any, labels: dict[str, Any], model: Any
+) -> dict[str, Any] | None:
+    """The server's totals, or else the counts that the client sent. A cost is a decimal's text."""
+    totals = ("prompt_tokens", "completion_tokens", "total_tokens")
+    counts = {key: embedded_json(run.get(key)) for key in totals}
+    if not any(counts.values()):
+        sent = outputs.get("usage_metadata") if isinstance(outputs, dict) else None
+        counts = dict(sent or labels.get("usage_metadata") or {})
+    counts["cost"] = embedded_json(run.get("total_cost")) or None
+    return read_usage(counts, labels.get("ls_model_name") or model)
+
+
+# Langfuse's traces and observations: from its API, its downloads and its bulk exports.
+
+_LANGFUSE_KINDS = {
     "GENERATION": Kind.MODEL,
     "TOOL": Kind.TOOL,
     "RETRIEVER": Kind.RETRIEVER,
@@ -91,7 +303,7 @@ def _is_trace(row: Row) -> bool:
 
 def _is_observation(row: Row) -> bool:
     names = row.names
-    if not {"id", "start_time"} <= names or str(row.get("type")) not in _KINDS:
+    if not {"id", "start_time"} <= names or str(row.get("type")) not in _LANGFUSE_KINDS:
         return False
     return "trace_id" in names or "parent_observation_id" in names
 
@@ -128,7 +340,7 @@ def _trace(row: dict[str, Any], where: str) -> Iterator[Span]:
     inside = [_observation(item, where, trace_id) for item in listed if not isinstance(item, str)]
     for span in inside:
         span.metadata = metadata
-    yield _span(
+    yield _langfuse_span(
         fields,
         where=where,
         trace_id=trace_id,
@@ -147,10 +359,10 @@ def _observation(row: dict[str, Any], where: str, trace_id: str) -> Span:
     # An export writes "" for what is not set.
     fields = {spelling(key): value for key, value in row.items() if value not in (None, "")}
     trace_id = str(fields.get("trace_id", trace_id))
-    kind = _KINDS.get(fields.get("type", "SPAN"), Kind.OTHER)
+    kind = _LANGFUSE_KINDS.get(fields.get("type", "SPAN"), Kind.OTHER)
     has_failed = fields.get("level") == "ERROR"
     why = str(fields.get("status_message", "error"))
-    return _span(
+    return _langfuse_span(
         fields,
         where=where,
         trace_id=trace_id,
@@ -161,12 +373,12 @@ def _observation(row: dict[str, Any], where: str, trace_id: str) -> Span:
         kind=kind,
         error=why if has_failed or is_no_failure(why) else None,
         tool=str(fields["name"]) if kind is Kind.TOOL else None,
-        usage=_usage(fields) if kind is Kind.MODEL else None,
+        usage=_langfuse_usage(fields) if kind is Kind.MODEL else None,
         offered=_offered(embedded_json(fields.get("tool_definitions"))),
     )
 
 
-def _span(fields: dict[str, Any], **known: Any) -> Span:
+def _langfuse_span(fields: dict[str, Any], **known: Any) -> Span:
     return Span(
         session=read_id(fields.get("session_id"), "sessionId"),
         inputs=parsed_if_json(fields.get("input")),
@@ -214,7 +426,7 @@ def _is_definition(message: Any) -> bool:
     return isinstance(content, dict) and ("function" in content or "input_schema" in content)
 
 
-def _usage(fields: dict[str, Any]) -> dict[str, Any] | None:
+def _langfuse_usage(fields: dict[str, Any]) -> dict[str, Any] | None:
     """A generation's tokens and cost. Langfuse writes 0 for either where it does not know."""
     counts = _numbers(fields.get("usage_details") or fields.get("usage"))
     # Cached and reasoning tokens are counted apart, under names that begin with their side.
