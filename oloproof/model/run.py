@@ -101,6 +101,8 @@ class RunInfo:
     """The first of those that outlasts a resume, or what kept the run from starting."""
     failed_tests: tuple[str, ...] = ()
     """The first few of the ordinary failures: each a test's id, or a sentence."""
+    passed_over: tuple[str, ...] = ()
+    """A sentence for each test file whose suite never reached the plan, as when it is skipped."""
     usage: Usage = attrs.Factory(Usage)
     notes: tuple[str, ...] = ()
     stopping: Stopping | None = None
