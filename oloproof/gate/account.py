@@ -191,6 +191,16 @@ def take_account(
     """
     unfinished = stopped is not None or (info.status is Status.INCOMPLETE and not info.capped)
     facts = list(_dropped(pairing, policy))
+    facts += [
+        Fact(
+            kind="not_played",
+            treatment=Treatment.BLOCKS,
+            explanation=sentence,
+            advice="install what it needs, or leave it out with --ignore",
+            exit_code=3,
+        )
+        for sentence in info.passed_over
+    ]
     failed_asserts = []
     for arm, _ in pairing.candidates:
         cover = Cover(policy, arm, targets)
