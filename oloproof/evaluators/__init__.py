@@ -36,7 +36,6 @@ from oloproof.evaluators.judges.rubrics import (
     KnowledgeRetention,
     RelevanceToQuery,
     RubricJudge,
-    TemplateJudge,
     UserFrustration,
     make_judge,
 )
@@ -81,5 +80,5 @@ __all__ = [
 ]
 
 _PUBLIC = [globals()[name] for name in __all__]
-BUILT_IN_TYPES = (TemplateJudge, *(kind for kind in _PUBLIC if hasattr(kind, "type_name")))
+BUILT_IN_TYPES = tuple(kind for kind in _PUBLIC if hasattr(kind, "type_name"))
 """The evaluator types that a marker or oloproof.yaml can name."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import numbers
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from oloproof.model.case import NOT_APPLICABLE, Case, Judgment, Recording, Subject, Verdict
@@ -54,30 +55,23 @@ def apply(
     """
     criterion = spec.criterion
     conversation = recording.conversation
-
-    def judge(turn: Turn | None) -> Judgment:
-        index = turn.index if turn else None
-        if recording.masked:
-            return Judgment(criterion=criterion, turn=index, error=MASKED)
-        subject = subject_of(case, recording, turn)
-        if on_a_copy and runs_users_code(evaluator, spec):
-            subject = copy.deepcopy(subject)  # What it changes must not reach another verdict.
-        return settle(spec, index, lambda: value_of(evaluator, subject, wait))
-
-    if conversation is None and needs_conversation(evaluator):
-        if None not in done:
+    places: Iterable[tuple[int | None, Turn | None]] = [(None, None)]
+    if conversation is not None and spec.scope != "case":
+        places = answered_turns(conversation)
+    for index, turn in places:
+        if index in done:
+            continue
+        if conversation is None and needs_conversation(evaluator):
             yield Judgment(criterion=criterion, error=NO_CONVERSATION)
-    elif conversation is None or spec.scope == "case":
-        if None not in done:
-            yield judge(None)
-    else:
-        for index, turn in answered_turns(conversation):
-            if index in done:
-                continue
-            if turn is None:
-                yield Judgment(criterion=criterion, turn=index, error=UNANSWERED)
-            else:
-                yield judge(turn)
+        elif index is not None and turn is None:
+            yield Judgment(criterion=criterion, turn=index, error=UNANSWERED)
+        elif recording.masked:
+            yield Judgment(criterion=criterion, turn=index, error=MASKED)
+        else:
+            subject = subject_of(case, recording, turn)
+            if on_a_copy and runs_users_code(evaluator, spec):
+                subject = copy.deepcopy(subject)  # What it changes must not reach another verdict.
+            yield settle(spec, index, functools.partial(value_of, evaluator, subject, wait))
 
 
 def runs_users_code(evaluator: Any, spec: EvaluatorSpec) -> bool:

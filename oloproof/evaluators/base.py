@@ -91,18 +91,6 @@ class Evaluator:
         }
 
 
-def bad_argument(check: Evaluator, problem: str) -> SetupError:
-    """The error for an argument that a check cannot work with. It says which check is meant."""
-    return SetupError(f'{type(check).__name__} "{check.criterion}": {problem}')
-
-
-def flag(evaluator: Evaluator, name: str, value: object) -> bool:
-    """Check a true-or-false argument. From YAML it may come as the text "false", which is true."""
-    if value not in (True, False, None):
-        raise bad_argument(evaluator, f"{name} is true or false; found {value!r:.80}")
-    return bool(value)
-
-
 def bind(thing: Any, models: Models) -> Any:
     """An evaluator or a simulated user as one run uses it. Anything else is returned as it is."""
     return thing._bind(models) if hasattr(type(thing), "_bind") else thing

@@ -18,7 +18,6 @@ import dataclasses
 import datetime
 import enum
 import functools
-import importlib
 import importlib.util
 import inspect
 import linecache
@@ -33,10 +32,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from types import MethodType
-from typing import Any, NamedTuple
-
-import attrs
+from typing import Any
 
 from oloproof.evaluators.base import (
     Evaluator,
@@ -59,6 +55,8 @@ _VALUES = (
     *(str, bytes, numbers.Number, enum.Enum, re.Pattern, os.PathLike, range),
     *(datetime.date, datetime.time, datetime.timedelta),
 )
+# What a function closes over is described in two pieces, since the first release had only these.
+_CONSTANTS = (int, float, str, tuple, re.Pattern, types.FunctionType)
 # A key is no part of what an evaluator means, and differs between a laptop and CI.
 _SECRET = re.compile(
     r"(^|[_-])(api[_-]?key|secret|password|credentials?|headers|authorization)$"
@@ -66,24 +64,25 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 _LOCAL_PORT = re.compile(r"(//(?:localhost|127\.0\.0\.1|\[::1\])):\d+")
+_ADDING = ("add", "append", "extend")
+_CHANGING = (*_ADDING, "clear", "insert", "pop", "remove", "setdefault", "update")
+_ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
 
+_readings: dict[int, dict[str, tuple[Any, Any]]] = {}
+"""What each living holder, by its id, was last found to hold.
 
-class _Reading(NamedTuple):
-    """What one variable or attribute held when a fingerprint last read it."""
-
-    container: Any
-    """The list, mapping or record that was read, by which it is known again."""
-    data: Any
-
-
-_readings: dict[int, dict[str, _Reading]] = {}
-"""What each living holder, by its id, was found to hold."""
+Each name has the container that was read, by which it is known again, and the data in it.
+"""
 _kept_alive: list[object] = []
 
 
 def specify(evaluator: Any, cases: Iterable[Case] = ()) -> EvaluatorSpec:
     """Check an evaluator's settings and describe it as data. `cases` are its suite's rows."""
-    name = type(evaluator).__name__
     criterion = getattr(evaluator, "criterion", None)
     if isinstance(evaluator, type):
         raise SetupError(f"{evaluator.__name__} is a class; write {evaluator.__name__}(...)")
@@ -93,6 +92,7 @@ def specify(evaluator: Any, cases: Iterable[Case] = ()) -> EvaluatorSpec:
             'for a function, add @evaluator(criterion="...")'
         )
     if not isinstance(criterion, str) or not criterion.strip() or "^" in criterion:
+        name = type(evaluator).__name__
         raise SetupError(f'{name}: criterion must be a name without "^"; found {criterion!r}')
     scope = getattr(evaluator, "scope", "case")
     if scope not in ("case", "turn") and not (scope == PAIR and hasattr(evaluator, "prefer")):
@@ -175,7 +175,7 @@ def _parts(thing: Any) -> dict[str, Any]:
 
 def _is_covered(name: str, text: str, arguments: Mapping[str, Any], sources: list[str]) -> bool:
     """Whether an attribute's text stands in the arguments or the source, and not in a file, say."""
-    spelt_out = (literals_in(source, arguments).get(name) for source in sources)
+    spelt_out = (_literals_in(source, arguments).get(name) for source in sources)
     covered = [*arguments.values(), next(filter(None, spelt_out), None)]
     return any(isinstance(one, str) and one.split() == text.split() for one in covered)
 
@@ -212,14 +212,15 @@ class _Describer:
         if hasattr(type(value), "_identity"):
             self.code += type(value).__mro__
             return inner(_parts(value))
+        if not callable(value) and not inspect.isroutine(value):
+            return _steady(repr(value), value)
+        self.code.append(value)
         if inspect.isroutine(value) or isinstance(value, type):
-            return self._routine(value, depth - 1)
-        if callable(value):
-            self.code += [value, *type(value).__mro__]
-            source = _source(getattr(value, "__wrapped__", type(value)))
-            held = self._held_by(value)
-            return [source, held] if held else source
-        return steady(repr(value), value)
+            described = [_source(value), inner(_constants_of(value))]
+            return [*described, held] if (held := self._held_by(value)) else described
+        self.code += type(value).__mro__
+        source = _source(getattr(value, "__wrapped__", type(value)))
+        return [source, held] if (held := self._held_by(value)) else source
 
     def global_parts(self) -> dict[str, str]:
         """A part for each function and value of the project's that the described code names.
@@ -229,7 +230,7 @@ class _Describer:
         found = collections.defaultdict(set)
         done = set()
         while self.code:
-            for function in functions_of(self.code.pop()):
+            for function in _functions_of(self.code.pop()):
                 if function not in done:
                     done.add(function)
                     for name, data in self._globals_of(function).items():
@@ -239,18 +240,19 @@ class _Describer:
     def _globals_of(self, function: Any) -> dict[str, Any]:
         found: dict[str, Any] = {}
         values = {}
-        for name, value in globals_named_by(function).items():
-            code = unwrapped(value)
+        for name, value in _globals_named_by(function).items():
+            code = _unwrapped(value)
             if inspect.isroutine(code) or inspect.isclass(code):
-                if is_in_project(code):
+                if _is_in_project(code):
                     found[name] = [self.describe(value), self._class_of(value)]
             elif _SECRET.search(name.rpartition(".")[2]) or inspect.ismodule(value):
                 continue
-            elif is_in_project(type(value)) and not hasattr(type(value), "_identity"):
+            elif _is_in_project(type(value)) and not hasattr(type(value), "_identity"):
                 found[name] = [self._class_of(value), self._held_by(value)]
             elif _is_plain(value):
                 values[name] = _portable(value)
-        writes = attrs.evolve(writes_of(function), attributes=frozenset())
+        writes = _Writes(_body_of(function))
+        writes.attributes.clear()  # An attribute may share its name with a global.
         # An empty value gets a part too, or filling it would pass for a part that is new.
         return found | dict.fromkeys(values) | self._read(function.__code__, values, None, writes)
 
@@ -258,34 +260,29 @@ class _Describer:
         """The source and settings of a class, or of the class behind an object or a method."""
         owner = getattr(value, "__self__", value) if inspect.ismethod(value) else value
         kind = owner if inspect.isclass(owner) else type(owner)
-        bases = [base for base in kind.__mro__ if is_in_project(base)]
+        bases = [base for base in kind.__mro__ if _is_in_project(base)]
         self.code += bases
         return [*map(_source, bases), self._plain(_class_settings(kind), DEPTH)] if bases else []
 
-    def _routine(self, routine: Any, depth: int) -> list[Any]:
-        self.code.append(routine)
-        if inspect.isfunction(routine):
-            constants, others = _split(routine, _closed_over(routine))
-            held = self._held_by_function(routine, others)
-        else:
-            constants = {}
-            held = self._held_by(routine)
-        described = [_source(routine), self.describe(constants, depth)]
-        return [*described, held] if held else described
-
     def _held_by(self, thing: Any) -> dict[str, Any]:
-        """The plain data of a callable that is not a function."""
+        """The plain data of a callable, without a function's constants."""
+        if inspect.isfunction(thing):
+            return self._held_by_function(thing, with_constants=False)
         if inspect.ismethod(thing):
             return self._held_by_object(thing.__self__, thing.__name__)
         held = self._held_by_object(thing)
         if inspect.isfunction(wrapped := getattr(thing, "__wrapped__", None)):  # functools.cache
-            held |= self._held_by_function(wrapped, _closed_over(wrapped))
+            held |= self._held_by_function(wrapped, with_constants=True)
         return held
 
-    def _held_by_function(self, function: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The plain data among `values`, which are the function's defaults and closure."""
-        values = {name: value for name, value in values.items() if _counts(name)}
-        return self._read(function, values, function, writes_of(function)) if values else {}
+    def _held_by_function(self, function: Any, *, with_constants: bool) -> dict[str, Any]:
+        """The plain data in a function's defaults and closure."""
+        values = {
+            name: value
+            for name, value in _settings(_closed_over(function)).items()
+            if with_constants or not isinstance(value, _CONSTANTS)
+        }
+        return self._read(function, values, function, _Writes(_body_of(function)))
 
     def _held_by_object(self, thing: Any, method: str = "__call__") -> dict[str, Any]:
         """The plain data in the attributes of an object of which `method` will be called."""
@@ -293,16 +290,15 @@ class _Describer:
         if inspect.isclass(thing) or kind.__module__.partition(".")[0] in sys.stdlib_module_names:
             return {}
         self.code += kind.__mro__
-        values = _class_settings(kind) | attributes_of(thing)
-        values = {name: value for name, value in values.items() if _counts(name)}
+        values = _settings(_class_settings(kind) | _attributes_of(thing))
         if thing is self._user:
             values.pop("max_turns", None)  # It is covered beside the user.
         # A method's fingerprint has only that method's source, and so none of the class's literals.
         covered = kind if method == "__call__" else None
-        return self._read(thing, values, covered, writes_of_method(kind, method))
+        return self._read(thing, values, covered, _Writes(_reached_from(kind, method)))
 
     def _read(
-        self, holder: Any, values: Mapping[str, Any], covered: Any, writes: Writes
+        self, holder: Any, values: Mapping[str, Any], covered: Any, writes: _Writes
     ) -> dict[str, Any]:
         """The settings among a holder's values, without the notes that it keeps as it works.
 
@@ -310,21 +306,20 @@ class _Describer:
         """
         if not values or id(holder) in self._open:
             return {}
-        literals = literals_in(source_of(covered)) if covered else {}
+        literals = _literals_in(source_of(covered)) if covered else {}
         seen_before = id(holder) in _readings
         earlier = _readings_of(holder)
         found = {}
         self._open.append(id(holder))
         for name, value in values.items():
-            last = earlier.get(name, _Reading(None, None))
+            container, last = earlier.get(name, (None, None))
             is_counter = name in writes.attributes and isinstance(value, int | float)
-            is_same_container = value is not None and last.container is value
             if name in writes.attributes and seen_before:
-                data = last.data  # Calls may have replaced it since.
+                data = last  # Calls may have replaced it since.
             elif is_counter or name.rpartition(".")[2] in writes.logs:
                 data = None
-            elif is_same_container and (writes.anything or not last.data):
-                data = last.data  # Calls may have filled it since.
+            elif value is not None and value is container and (writes.anything or not last):
+                data = last  # Calls may have filled it since.
             else:
                 data = self._plain(value, DEPTH)
                 if writes.anything and _is_tally(data):
@@ -334,7 +329,7 @@ class _Describer:
                     spelt_out = digest(data) == digest(self._plain(literals[name], DEPTH))
                     data = None if spelt_out else [data]
             changeable = isinstance(value, list | dict | set) or _is_record(value)
-            earlier[name] = _Reading(value if changeable else None, data)
+            earlier[name] = (value if changeable else None, data)
             if data is not None:
                 found[name] = data
         self._open.pop()
@@ -342,30 +337,23 @@ class _Describer:
 
     def _plain(self, value: Any, depth: int) -> Any:
         """JSON data for the plain data in `value`, or None if there is none."""
-        if value is None or depth == 0 or id(value) in self._open:
+        if value is None or depth == 0 or id(value) in self._open or inspect.isclass(value):
             return None
         if isinstance(value, _VALUES) or inspect.isfunction(value):
             return self.describe(value)
         if inspect.ismethod(value):
             return self._held_by_object(value.__self__, value.__name__) or None
-        if inspect.isclass(value):
-            return None
-        if hasattr(type(value), "_identity") or isinstance(value, functools.partial):
-            return self._within(value, lambda: self.describe(value))
-        if callable(value):
+        is_described = hasattr(type(value), "_identity") or isinstance(value, functools.partial)
+        if callable(value) and not is_described:
             return self._held_by_object(value) or None
-        return self._within(value, lambda: self._contents(value, depth - 1))
-
-    def _within(self, value: Any, read: Callable[[], Any]) -> Any:
-        """Read a container, and note meanwhile that it is open, since it may hold itself."""
-        self._open.append(id(value))
-        reading = read()
+        self._open.append(id(value))  # It may hold itself.
+        data = self.describe(value) if is_described else self._contents(value, depth - 1)
         self._open.pop()
-        return reading
+        return data
 
     def _contents(self, value: Any, depth: int) -> Any:
         if _is_record(value):
-            value = {name: item for name, item in attributes_of(value).items() if _counts(name)}
+            value = _settings(_attributes_of(value))
         if isinstance(value, Mapping):
             named = {_key(key): item for key, item in value.items()}
             read = {k: self._plain(v, depth) for k, v in named.items() if not _SECRET.search(k)}
@@ -379,7 +367,7 @@ class _Describer:
 
 
 def _key(key: object) -> str:
-    return str(key) if isinstance(key, str) else steady(str(key), key)
+    return str(key) if isinstance(key, str) else _steady(str(key), key)
 
 
 def _defaulted(function: Any) -> tuple[str, ...]:
@@ -391,28 +379,23 @@ def _defaulted(function: Any) -> tuple[str, ...]:
 
 def _closed_over(function: Any) -> dict[str, Any]:
     """A function's defaults and closure, such as `limit` in `at_most(limit)`."""
-    code = function.__code__
     found = dict(zip(_defaulted(function), function.__defaults__ or (), strict=False))
     found |= function.__kwdefaults__ or {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It may not have been assigned yet.
             found[name] = cell.cell_contents
     # A variable that the function assigns is its state, and no setting.
-    state = writes_of(function).variables
+    state = _Writes(_body_of(function)).variables
     return {name: one for name, one in found.items() if name not in state and one is not function}
 
 
-def _split(function: Any, values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The constants and functions, which fingerprints have always had, and then the rest."""
-    numbers = {name: str(number) for number, name in enumerate(_defaulted(function))}
-    constants = {}
-    others = {}
-    for name, value in values.items():
-        if isinstance(value, int | float | str | tuple | re.Pattern) or inspect.isfunction(value):
-            constants[numbers.get(name, name)] = value  # A positional default goes by its number.
-        else:
-            others[name] = value
-    return constants, others
+def _constants_of(routine: Any) -> dict[str, Any]:
+    """The constants that a function closes over. A positional default goes by its number."""
+    if not inspect.isfunction(routine):
+        return {}
+    numbers = {name: str(number) for number, name in enumerate(_defaulted(routine))}
+    values = _closed_over(routine).items()
+    return {numbers.get(name, name): one for name, one in values if isinstance(one, _CONSTANTS)}
 
 
 def _is_plain(value: object) -> bool:
@@ -437,9 +420,9 @@ def _portable(value: Any) -> Any:
     return _LOCAL_PORT.sub(r"\1", value)
 
 
-def _counts(name: str) -> bool:
-    """Whether an attribute or a closure's variable of this name can be a setting."""
-    return not name.startswith("_") and not _SECRET.search(name)
+def _settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Attributes or a closure's variables, without those that are private or named like a key."""
+    return {k: v for k, v in values.items() if not k.startswith("_") and not _SECRET.search(k)}
 
 
 def _is_tally(data: Any) -> bool:
@@ -469,7 +452,7 @@ def _class_settings(kind: type) -> dict[str, Any]:
     }
 
 
-def _readings_of(holder: object) -> dict[str, _Reading]:
+def _readings_of(holder: object) -> dict[str, tuple[Any, Any]]:
     if id(holder) not in _readings:
         try:
             weakref.finalize(holder, _readings.pop, id(holder), None)
@@ -481,15 +464,6 @@ def _readings_of(holder: object) -> dict[str, _Reading]:
 # The rest reads the user's source: a function's text, the values that the text spells out, the
 # variables that it assigns, and the project's functions and values that it names. Nothing here may
 # vary with the hash seed.
-
-_ADDING = ("add", "append", "extend")
-_CHANGING = (*_ADDING, "clear", "insert", "pop", "remove", "setdefault", "update")
-_ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-}
 
 
 def source_of(code: Any) -> str:
@@ -504,7 +478,7 @@ def source_of(code: Any) -> str:
         return str(getattr(code, "__qualname__", type(code).__name__))
 
 
-def attributes_of(thing: object) -> dict[str, Any]:
+def _attributes_of(thing: object) -> dict[str, Any]:
     """An object's own attributes, those in slots included. No property is run."""
     found = dict(getattr(thing, "__dict__", None) or {})
     for kind in type(thing).__mro__:
@@ -515,7 +489,7 @@ def attributes_of(thing: object) -> dict[str, Any]:
     return found
 
 
-def steady(text: str, value: object) -> str:
+def _steady(text: str, value: object) -> str:
     """`text`, which shows `value`, without what differs from one process to the next."""
     text = re.sub(r" at 0x\w+", "", _with_sorted_sets(text, value))
     return re.sub(rf"0x0*{id(value):x}|\b{id(value)}\b", "", text, flags=re.IGNORECASE)
@@ -528,7 +502,7 @@ def _with_sorted_sets(text: str, value: object) -> str:
         # Numbers come in the same order in every process, and stored fingerprints have that order.
         if not all(isinstance(member, int | float) for member in members):
             shown = ", ".join(map(repr, members))
-            in_order = ", ".join(sorted(steady(repr(member), member) for member in members))
+            in_order = ", ".join(sorted(_steady(repr(member), member) for member in members))
             text = text.replace(f"{{{shown}}}", f"{{{in_order}}}")
     return text
 
@@ -545,12 +519,12 @@ def _sets_in(value: Any, depth: int, seen: set[int]) -> Iterator[set[Any] | froz
     elif isinstance(value, list | tuple):
         inside = list(value)
     else:
-        inside = list(attributes_of(value).values())
+        inside = list(_attributes_of(value).values())
     for item in inside:
         yield from _sets_in(item, depth - 1, seen)
 
 
-def literals_in(source: str, arguments: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def _literals_in(source: str, arguments: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """For each name, the first literal that the source gives it: `self.model = "big"`.
 
     A fingerprint that has the source, and the `arguments` of any f-string, has those values too.
@@ -620,52 +594,35 @@ def _literal(expression: ast.expr, arguments: Mapping[str, Any]) -> Any:
     return ast.literal_eval(expression)
 
 
-@attrs.frozen(kw_only=True)
-class Writes:
-    """What a function's source assigns to. Such a variable is its notes, and not its settings."""
+class _Writes:
+    """What some source assigns to. Such a variable is its notes, and not its settings."""
 
-    attributes: frozenset[str] = frozenset()
-    variables: frozenset[str] = frozenset()
-    """The names that it declares `global` or `nonlocal`."""
-    logs: frozenset[str] = frozenset()
-    """The containers that it adds to and never reads."""
-    anything: bool = False
-    """Whether it changes any attribute or container."""
+    def __init__(self, nodes: list[ast.AST]) -> None:
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        self.attributes = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+        declarations = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
+        self.variables = {name for node in declarations for name in node.names}
+        added_to = {node.value for node in attributes if node.attr in _ADDING}
+        read = {_last_name(node) for node in nodes if node not in added_to}
+        self.logs = set(map(_last_name, added_to)) - read
+        """The containers that it adds to and never reads."""
+        sets_item = any(type(n) is ast.Subscript and type(n.ctx) is ast.Store for n in nodes)
+        calls_a_change = any(node.attr in _CHANGING for node in attributes)
+        self.anything = bool(self.attributes) or sets_item or calls_a_change
+        """Whether it changes any attribute or container."""
 
 
-def writes_of(function: Any) -> Writes:
-    return _writes(_body_of(function))
-
-
-def writes_of_method(kind: type, name: str) -> Writes:
-    """What a method writes, together with the other methods of the class that it names."""
+def _reached_from(kind: type, method: str) -> list[ast.AST]:
+    """Every node of a method, and of the other methods of the class that it comes to name."""
     nodes: list[ast.AST] = []
-    seen = {"__init__"}
-    waiting = [name]
-    while waiting:
-        name = waiting.pop()
-        method = inspect.getattr_static(kind, name, None)
-        if name not in seen and inspect.isfunction(method):
-            seen.add(name)
-            body = _body_of(inspect.unwrap(method))
+    names = [method]
+    for name in names:  # The list grows as it is read.
+        member = inspect.getattr_static(kind, name, None)
+        if name != "__init__" and inspect.isfunction(member):
+            body = _body_of(inspect.unwrap(member))
             nodes += body
-            waiting += [node.attr for node in body if isinstance(node, ast.Attribute)]
-    return _writes(nodes)
-
-
-def _writes(nodes: list[ast.AST]) -> Writes:
-    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    stored = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
-    added_to = {node.value for node in attributes if node.attr in _ADDING}
-    read = {_last_name(node) for node in nodes if node not in added_to}
-    declarations = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
-    sets_item = any(isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store) for n in nodes)
-    return Writes(
-        attributes=frozenset(stored),
-        variables=frozenset(name for node in declarations for name in node.names),
-        logs=frozenset(map(_last_name, added_to)) - read,
-        anything=bool(stored) or sets_item or any(node.attr in _CHANGING for node in attributes),
-    )
+            names += {node.attr for node in body if isinstance(node, ast.Attribute)} - set(names)
+    return nodes
 
 
 def _last_name(node: ast.AST) -> str:
@@ -695,7 +652,7 @@ def _bodies_by_line(text: str) -> dict[int, list[ast.AST]]:
     return dict(bodies)
 
 
-def is_in_project(thing: Any) -> bool:
+def _is_in_project(thing: Any) -> bool:
     """Whether a module, class or function is the user's own, and not from an installed package."""
     name = thing.__name__ if inspect.ismodule(thing) else getattr(thing, "__module__", None) or ""
     code = thing.__code__ if inspect.isfunction(thing) else None
@@ -709,37 +666,42 @@ def _is_project_file(module: str, file: str | None) -> bool:
     return not {"site-packages", "dist-packages"} & set(Path(file or "").parts)
 
 
-def functions_of(code: Any) -> list[Any]:
+def _functions_of(code: Any) -> list[Any]:
     """The project's functions that make up a function, a method or a class."""
     members = [code]
     if inspect.isclass(code):
-        members = list(vars(code).values()) if is_in_project(code) else []
+        members = list(vars(code).values()) if _is_in_project(code) else []
     found = []
     for member in members:
         if isinstance(member, property):
             member = member.fget
-        elif isinstance(member, staticmethod | classmethod | MethodType):
+        elif isinstance(member, staticmethod | classmethod | types.MethodType):
             member = member.__func__
-        found += [member, unwrapped(member)]
-    return [one for one in found if inspect.isfunction(one) and is_in_project(one)]
+        found += [member, _unwrapped(member)]
+    return [one for one in found if inspect.isfunction(one) and _is_in_project(one)]
 
 
-def unwrapped(value: Any) -> Any:
+def _unwrapped(value: Any) -> Any:
     """The function inside any decorators. A lazy proxy's `__getattr__` is not run."""
     is_wrapper = inspect.getattr_static(value, "__wrapped__", None) is not None
     return inspect.unwrap(value) if is_wrapper and callable(value) else value
 
 
-def globals_named_by(function: Any) -> dict[str, Any]:
+def _globals_named_by(function: Any) -> dict[str, Any]:
     """The module-level things that a function reads, by names such as `rules.LIMIT`."""
     nodes = _body_of(function)
     code = function.__code__
-    own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *_writes(nodes).variables}
+    own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *_Writes(nodes).variables}
     # A comprehension or an inner function has variables of its own too.
     own |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
     visible = {name: value for name, value in function.__globals__.items() if name not in own}
-    visible |= _imported(nodes, function.__globals__.get("__package__"))
+    for node in nodes:
+        # An import that fails here fails in the evaluator too, where it is reported.
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            with contextlib.suppress(Exception):
+                if _imports_from_project(node):
+                    exec(ast.unparse(node), dict(function.__globals__), visible)
     if not nodes:  # It was typed at a prompt, so only its compiled names are known.
         return {name: visible[name] for name in code.co_names if name in visible}
     following = {node.value: node for node in nodes if isinstance(node, ast.Attribute)}
@@ -751,7 +713,7 @@ def globals_named_by(function: Any) -> dict[str, Any]:
             step = following.get(node)
             while step and _has_own(value, step.attr):
                 name = f"{name}.{step.attr}"
-                value = attributes_of(value)[step.attr]
+                value = _attributes_of(value)[step.attr]
                 step = following.get(step)
             found[name] = value
     return found
@@ -760,34 +722,13 @@ def globals_named_by(function: Any) -> dict[str, Any]:
 def _has_own(holder: Any, name: str) -> bool:
     """Whether it is a module or an object of the project's that has this attribute."""
     kind = holder if inspect.ismodule(holder) else type(holder)
-    return not inspect.isclass(holder) and is_in_project(kind) and name in attributes_of(holder)
+    return not inspect.isclass(holder) and _is_in_project(kind) and name in _attributes_of(holder)
 
 
-def _imported(nodes: list[ast.AST], package: str | None) -> dict[str, Any]:
-    """What a function imports from the project within its own body."""
-    found: dict[str, Any] = {}
-    for node in nodes:
-        if not isinstance(node, ast.Import | ast.ImportFrom):
-            continue
-        for alias in node.names:
-            # An import that fails here fails in the evaluator too, where it is reported.
-            with contextlib.suppress(Exception):
-                found |= _import(node, alias, package)
-    return found
-
-
-def _import(
-    node: ast.Import | ast.ImportFrom, alias: ast.alias, package: str | None
-) -> dict[str, Any]:
-    module = alias.name
-    if isinstance(node, ast.ImportFrom):
-        module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-    top = module.partition(".")[0]
-    spec = importlib.util.find_spec(top)
-    if spec is None or not _is_project_file(top, spec.origin):
-        return {}
-    if isinstance(node, ast.ImportFrom):
-        holder = __import__(module, fromlist=[alias.name])
-        return {alias.asname or alias.name: getattr(holder, alias.name)}
-    loaded = importlib.import_module(module)
-    return {alias.asname: loaded} if alias.asname else {top: sys.modules[top]}
+def _imports_from_project(node: ast.Import | ast.ImportFrom) -> bool:
+    """Whether an import is of the user's own code. Finding that out loads no package."""
+    if isinstance(node, ast.ImportFrom) and node.level:
+        return True
+    modules = [node.module] if isinstance(node, ast.ImportFrom) else [x.name for x in node.names]
+    specs = (importlib.util.find_spec(str(module).partition(".")[0]) for module in modules)
+    return any(spec and _is_project_file(spec.name, spec.origin) for spec in specs)

@@ -8,6 +8,7 @@ import pytest
 import oloproof
 from oloproof.evaluators import (
     NOT_APPLICABLE,
+    Evaluator,
     EveryTurn,
     Verdict,
     evaluator,
@@ -38,6 +39,22 @@ def fails():
 )
 def test_what_an_evaluator_may_return(judge, give, score_range, word):
     assert judge(evaluator("c", score_range=score_range)(lambda subject: give()), "a").word == word
+
+
+class Tone(Evaluator):
+    criterion = "tone"
+    labels = ("warm", "rude")
+
+    def __init__(self, *, passing):
+        self.passing = passing
+
+    def evaluate(self, subject):
+        return subject.output["answer"]
+
+
+def test_only_a_declared_label_is_a_value(judge):
+    assert judge(Tone(passing=["warm"]), "warm").passed
+    assert "not one of warm, rude" in judge(Tone(passing=["warm"]), "kind").error
 
 
 def test_every_turn(judge):
@@ -77,6 +94,7 @@ def test_a_failed_assert_is_marked_as_a_score(judge):
     "make",
     [
         lambda: evaluator(len),
+        lambda: Tone(passing=["kind"]),
         lambda: evaluator("c", scope="turns")(len),
         lambda: evaluator("c", score_range=(5, 1))(len),
         lambda: evaluator("c.pass^2")(len),

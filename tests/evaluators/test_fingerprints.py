@@ -434,11 +434,12 @@ def answer(text):
 
 def decide(subject):
     global calls
+    import json, late as module
     from late import rule
     calls += 1
     SEEN.append([answer for answer in subject.output])
     with LOCK:
-        used = API_KEY, URL, environ, os.sep, re.I, SETTINGS.tone, wording.GREETING, rule
+        used = API_KEY, URL, environ, os.sep, re.I, SETTINGS.tone, wording.GREETING, rule, module.N
     return helper(subject.turn.answer) and SCORER.score("")
 
 class Own(Evaluator):
@@ -458,7 +459,8 @@ WAYS = [
 @pytest.fixture
 def specs_after(tmp_path, monkeypatch):
     """Gives the specs of a project's evaluators after one replacement in its files."""
-    files = {"project": PROJECT, "wording": "GREETING = 'Hi'", "late": "def rule(): return 'old'"}
+    late = "def rule(): return 'old'\nN = 1"
+    files = {"project": PROJECT, "wording": "GREETING = 'Hi'", "late": late}
 
     def specs_after(old="", new=""):
         folder = Path(tempfile.mkdtemp(dir=tmp_path))
@@ -485,6 +487,7 @@ def specs_after(tmp_path, monkeypatch):
         ("Settings()", "Settings('rude')", "SETTINGS.tone"),
         ("'Hi'", "'Go'", "wording.GREETING"),
         ("'old'", "'new'", "rule"),
+        ("N = 1", "N = 2", "module.N"),
     ],
 )
 def test_the_functions_and_values_that_code_names_count(specs_after, old, new, name):

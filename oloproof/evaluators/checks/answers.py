@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import re
@@ -9,8 +10,7 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
-from oloproof.evaluators.base import Evaluator, bad_argument, flag
-from oloproof.evaluators.checks.conversation import opening_of, require_whole, turns_of
+from oloproof.evaluators.checks.base import Check, declared, opening_of, require_whole, turns_of
 from oloproof.evaluators.checks.matching import (
     as_typed,
     canonical,
@@ -20,7 +20,6 @@ from oloproof.evaluators.checks.matching import (
     json_in,
     numbers_in,
     opted_out,
-    read_number,
     refuse_constant,
     same,
 )
@@ -31,13 +30,15 @@ from oloproof.model.spec import SAID_IN_TURN
 from oloproof.model.words import some, suggest
 
 
-class _FieldCheck(Evaluator):
+@declared
+class _FieldCheck(Check):
     """A check on one field of the output, which for a session is its last reply."""
 
-    transcript_only = True
     _seeks_text = False
-    field: str
-    expected_field: str | None = None
+    criterion: str
+    field: str = "answer"
+    scope: str = "case"
+    expected_field: str | None = dataclasses.field(default=None, init=False)
 
     def evaluate(self, subject: Subject) -> Verdict | NotApplicable:
         if self.expected_field is not None and opted_out(subject):
@@ -66,6 +67,16 @@ class _FieldCheck(Evaluator):
         raise NotImplementedError
 
 
+@declared
+class _Comparison(_FieldCheck):
+    """Compares the field with the same key of the row's `expected`, or with `expected_field`."""
+
+    expected_field: str | None = None
+
+    def _set_up(self) -> None:
+        self.expected_field = self.expected_field or self.field
+
+
 def _turns_with_opening(subject: Subject) -> Iterator[Turn]:
     """The turns in the evaluator's scope. An opening message comes first, as turn 0."""
     if subject.conversation is None:
@@ -75,35 +86,23 @@ def _turns_with_opening(subject: Subject) -> Iterator[Turn]:
     yield from turns_of(subject)
 
 
-def _compiled(owner: Evaluator, pattern: str | re.Pattern[str]) -> re.Pattern[str]:
+def _compiled(owner: Check, pattern: str | re.Pattern[str]) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
     except (re.error, TypeError) as error:
-        raise bad_argument(owner, f"bad pattern {pattern!r}: {error}") from None
+        owner._refuse(f"bad pattern {pattern!r}: {error}")
 
 
 def _search(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     return pattern.search(text) or pattern.search(canonical(text))
 
 
-class ExactMatch(_FieldCheck):
+@declared
+class ExactMatch(_Comparison):
     """Passes when the output's `field` equals the same key, or `expected_field`, of `expected`."""
 
     type_name = "exact_match"
-
-    def __init__(
-        self,
-        *,
-        criterion: str,
-        field: str = "answer",
-        expected_field: str | None = None,
-        casefold: bool = False,
-        scope: str = "case",
-    ) -> None:
-        super().__init__(criterion=criterion, scope=scope)
-        self.field = field
-        self.expected_field = expected_field or field
-        self.casefold = flag(self, "casefold", casefold)
+    casefold: bool = False
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
         if isinstance(found, str) and isinstance(wanted, str):
@@ -114,7 +113,8 @@ class ExactMatch(_FieldCheck):
         return None if is_equal else f"{self.field} is {found!r:.200}, expected {wanted!r:.200}"
 
 
-class Contains(_FieldCheck):
+@declared
+class Contains(_Comparison):
     """Passes when `field` contains `text`, or `expected_field` of `expected`.
 
     Of a list of texts it must contain each. A number is never found inside a longer one.
@@ -122,26 +122,15 @@ class Contains(_FieldCheck):
 
     type_name = "contains"
     _seeks_text = True
+    text: str | list[str] | None = None
+    casefold: bool = False
+    whole_word: bool = False
 
-    def __init__(
-        self,
-        *,
-        criterion: str,
-        field: str = "answer",
-        text: str | list[str] | None = None,
-        expected_field: str | None = None,
-        casefold: bool = False,
-        whole_word: bool = False,
-        scope: str = "case",
-    ) -> None:
-        super().__init__(criterion=criterion, scope=scope)
-        if text is not None and (expected_field is not None or text in ("", [])):
-            raise bad_argument(self, "give a non-empty text, or expected_field")
-        self.field = field
-        self.text = text
-        self.casefold = flag(self, "casefold", casefold)
-        self.whole_word = flag(self, "whole_word", whole_word)
-        self.expected_field = (expected_field or field) if text is None else None
+    def _set_up(self) -> None:
+        if self.text is None:
+            super()._set_up()
+        elif self.expected_field is not None or self.text in ("", []):
+            self._refuse("give a non-empty text, or expected_field")
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
         wanted = wanted if self.text is None else self.text
@@ -157,58 +146,45 @@ class Contains(_FieldCheck):
         return f"{self.field} does not contain {', '.join(absent)}" if absent else None
 
 
+@declared
 class Regex(_FieldCheck):
     """Passes when `pattern` is found anywhere in `field`."""
 
     type_name = "regex"
     _seeks_text = True
+    pattern: str | re.Pattern[str]
 
-    def __init__(
-        self,
-        *,
-        criterion: str,
-        pattern: str | re.Pattern[str],
-        field: str = "answer",
-        scope: str = "case",
-    ) -> None:
-        super().__init__(criterion=criterion, scope=scope)
-        self.field = field
-        self.pattern = _compiled(self, pattern)
+    def _set_up(self) -> None:
+        self._pattern = _compiled(self, self.pattern)
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
-        if found is not None and _search(self.pattern, as_text(found)):
+        if found is not None and _search(self._pattern, as_text(found)):
             return None
-        return f"{self.field} does not match {self.pattern.pattern!r}"
+        return f"{self.field} does not match {self._pattern.pattern!r}"
 
 
-class NeverSays(Evaluator):
+@declared
+class NeverSays(Check):
     """Passes when no answer of the assistant's, in any turn, has `text` or matches `pattern`.
 
     Of a list of texts it may have none. Their letter case plays no part, unless `casefold` is off.
     """
 
     type_name = "never_says"
-    transcript_only = True
+    criterion: str = dataclasses.field(default="never_says", kw_only=False)
+    text: str | list[str] | None = None
+    pattern: str | re.Pattern[str] | None = None
+    casefold: bool = True
+    whole_word: bool = False
+    scope: str = "case"
 
-    def __init__(
-        self,
-        criterion: str = "never_says",
-        *,
-        text: str | list[str] | None = None,
-        pattern: str | re.Pattern[str] | None = None,
-        casefold: bool = True,
-        whole_word: bool = False,
-        scope: str = "case",
-    ) -> None:
-        super().__init__(criterion=criterion, scope=scope)
-        texts = list(text) if isinstance(text, list | tuple) else [text]
-        has_texts = bool(texts) and all(isinstance(one, str) and one for one in texts)
-        if not (has_texts if pattern is None else text is None):
-            raise bad_argument(self, "give either a non-empty text or a pattern")
-        self.texts = [one for one in texts if one]
-        self.pattern = None if pattern is None else _compiled(self, pattern)
-        self.casefold = flag(self, "casefold", casefold)
-        self.whole_word = flag(self, "whole_word", whole_word)
+    def _set_up(self) -> None:
+        texts = self.text if isinstance(self.text, list | tuple) else [self.text]
+        self._texts = [one for one in texts if isinstance(one, str) and one]
+        has_texts = 0 < len(texts) == len(self._texts)
+        if not (has_texts if self.pattern is None else self.text is None):
+            self._refuse("give either a non-empty text or a pattern")
+        self._pattern = None if self.pattern is None else _compiled(self, self.pattern)
 
     def evaluate(self, subject: Subject) -> Verdict:
         answers = [
@@ -228,10 +204,10 @@ class NeverSays(Evaluator):
         return Verdict(True)
 
     def _found_in(self, text: str) -> str | None:
-        if self.pattern is not None:
-            match = _search(self.pattern, text) or _search(self.pattern, as_typed(text))
+        if self._pattern is not None:
+            match = _search(self._pattern, text) or _search(self._pattern, as_typed(text))
             return match[0] if match else None
-        for one in self.texts:
+        for one in self._texts:
             if has_text(text, one, casefold=self.casefold, whole_word=self.whole_word):
                 return one
         return None
@@ -246,38 +222,29 @@ def _texts_in(answer: Any) -> Iterator[str]:
             yield from _texts_in(inner)
 
 
-class NumberMatch(_FieldCheck):
+@declared
+class NumberMatch(_Comparison):
     """Passes when the number in `field` is within `tolerance` of the expected one.
 
     Of several numbers in a text, `pick` takes the `last`, the `first`, or `any` that matches.
     """
 
     type_name = "number_match"
+    criterion: str = "number_match"
+    tolerance: float = 0
+    pick: str = "last"
 
-    def __init__(
-        self,
-        *,
-        criterion: str = "number_match",
-        field: str = "answer",
-        expected_field: str | None = None,
-        tolerance: float = 0,
-        pick: str = "last",
-        scope: str = "case",
-    ) -> None:
-        super().__init__(criterion=criterion, scope=scope)
-        if type(tolerance) not in (int, float) or not 0 <= tolerance < math.inf:
-            raise bad_argument(self, f"tolerance is a number, 0 or more; found {tolerance!r:.80}")
-        if pick not in ("last", "first", "any"):
-            raise bad_argument(self, f'pick is "last", "first" or "any"; found {pick!r:.80}')
-        self.field = field
-        self.expected_field = expected_field or field
-        self.tolerance = tolerance
-        self.pick = pick
+    def _set_up(self) -> None:
+        super()._set_up()
+        is_distance = type(self.tolerance) in (int, float) and 0 <= self.tolerance < math.inf
+        self._require("tolerance", "a number, 0 or more", is_distance)
+        self._require("pick", '"last", "first" or "any"', self.pick in ("last", "first", "any"))
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
-        target = read_number(wanted)
-        if target is None:
+        targets = numbers_in(wanted)  # It may be written as "$1,200".
+        if len(targets) != 1:
             raise Unavailable(f'expected "{self.expected_field}" is {wanted!r:.80}, not a number')
+        target = targets[0]
         numbers = numbers_in(found)
         if not numbers:
             return f"{self.field} has no number, expected {target}"
@@ -290,27 +257,16 @@ class NumberMatch(_FieldCheck):
         return f"{self.field} gives {some(map(str, picked))}{which}, expected {target}{within}"
 
 
-class JsonMatch(_FieldCheck):
+@declared
+class JsonMatch(_Comparison):
     """Passes when `field`, or the JSON that its text holds, equals the expected data.
 
     The order of keys plays no part. With `subset`, its mappings may have more keys.
     """
 
     type_name = "json_match"
-
-    def __init__(
-        self,
-        *,
-        criterion: str = "json_match",
-        field: str = "answer",
-        expected_field: str | None = None,
-        subset: bool = False,
-        scope: str = "case",
-    ) -> None:
-        super().__init__(criterion=criterion, scope=scope)
-        self.field = field
-        self.expected_field = expected_field or field
-        self.subset = flag(self, "subset", subset)
+    criterion: str = "json_match"
+    subset: bool = False
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
         try:
@@ -324,40 +280,31 @@ class JsonMatch(_FieldCheck):
         return some(differences(found, wanted, self.field, subset=self.subset)) or None
 
 
+@declared
 class JsonSchema(_FieldCheck):
     """Passes when `field`, or the JSON that its text holds, is valid under `schema`."""
 
     type_name = "json_schema"
+    schema: Mapping[str, Any]
 
-    def __init__(
-        self,
-        *,
-        criterion: str,
-        schema: Mapping[str, Any],
-        field: str = "answer",
-        scope: str = "case",
-    ) -> None:
+    def _set_up(self) -> None:
         import jsonschema
         import referencing
 
-        super().__init__(criterion=criterion, scope=scope)
-        self.field = field
         try:
-            validator = jsonschema.validators.validator_for(schema)
-            validator.check_schema(dict(schema))
+            validator = jsonschema.validators.validator_for(self.schema)
+            validator.check_schema(dict(self.schema))
         except (jsonschema.SchemaError, TypeError, ValueError) as error:
-            problem = getattr(error, "message", error)
-            raise bad_argument(self, f"bad schema: {problem}") from None
+            self._refuse(f"bad schema: {getattr(error, 'message', error)}")
         # An empty registry, so that a remote $ref is an error and never a download.
-        self._validator = validator(schema, registry=referencing.Registry())
-        self._wants_text = schema.get("type") == "string"
+        self._validator = validator(self.schema, registry=referencing.Registry())
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
         import jsonschema
 
         if found is None:
             return f"{self.field} is null"
-        if isinstance(found, str) and not self._wants_text:
+        if isinstance(found, str) and self.schema.get("type") != "string":
             try:
                 found = json.loads(found, parse_constant=refuse_constant)
             except ValueError as error:

@@ -1,33 +1,33 @@
-"""Checks on a conversation as a whole: its completion, end state, time, tokens and cost.
-
-The first part is what every check needs to know of the gaps in a recording.
-"""
+"""Checks on a conversation as a whole: its completion, end state, time, tokens and cost."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
 
-from oloproof.evaluators.apply import (
-    CUT_OFF,
-    UNANSWERED,
-    Asserted,
-    answered_turns,
-    settle,
-    value_of,
+from oloproof.evaluators.apply import UNANSWERED, Asserted, answered_turns, settle, value_of
+from oloproof.evaluators.base import Evaluator, bind
+from oloproof.evaluators.checks.base import (
+    BY_TYPE,
+    Check,
+    ConversationCheck,
+    conversation_of,
+    declared,
+    require_whole,
+    turns_of,
 )
-from oloproof.evaluators.base import Evaluator, bad_argument, bind, flag
 from oloproof.evaluators.checks.matching import differences, expected_value
 from oloproof.evaluators.fingerprint import specify
 from oloproof.messages.usage import cost_of, replies_in, total_tokens
 from oloproof.model.calls import Price
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Recording, Subject, Verdict
-from oloproof.model.conversation import NOTHING_TO_APPROVE, Conversation, ToolCall, Turn
+from oloproof.model.conversation import NOTHING_TO_APPROVE, Conversation, Turn
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.words import some
 
@@ -35,68 +35,7 @@ if TYPE_CHECKING:
     from oloproof.providers import Models
 
 
-def is_cut_off(subject: Subject) -> bool:
-    """Whether a turn in the evaluator's scope may have done things that were not recorded."""
-    conversation = subject.conversation
-    if conversation is None or subject.turn is not None:
-        return False
-    if conversation.cut_off is not None:
-        return conversation.cut_off
-    # A log, an @system or an older run says only that it stopped short, and not how.
-    between_turns = ("user_ended", "max_turns", NOTHING_TO_APPROVE)
-    return conversation.truncated and conversation.ended not in between_turns
-
-
-def require_whole(subject: Subject) -> None:
-    """Refuse to say that something never happened, where a part of what happened is unseen."""
-    if is_cut_off(subject):
-        raise Unavailable(CUT_OFF)
-
-
-def require_calls_seen(turns: Iterable[Turn]) -> None:
-    """Refuse turns whose calls could not be read, which would look like turns without calls."""
-    for turn in turns:
-        if turn.unseen_calls:
-            raise Unavailable(f"tool calls are unseen in turn {turn.index}: {turn.unseen_calls}")
-
-
-class ConversationCheck(Evaluator):
-    """A check that reads the recorded turns."""
-
-    needs_conversation = True
-    transcript_only = True
-
-
-def conversation_of(subject: Subject) -> Conversation:
-    if subject.conversation is None:
-        raise Unavailable("there is no conversation to evaluate")
-    return subject.conversation
-
-
-def turns_of(subject: Subject) -> tuple[Turn, ...]:
-    """The turns in the evaluator's scope: one, or all."""
-    return (subject.turn,) if subject.turn else conversation_of(subject).turns
-
-
-def opening_of(subject: Subject) -> tuple[dict[str, Any], ...]:
-    """The messages with which the assistant itself opened, without the history in the row."""
-    history = subject.conversation.history if subject.conversation else ()
-    if not history:
-        return ()
-    from oloproof.messages import history_in  # Loading the readers takes time, and few need it.
-
-    opening = history[len(history_in(subject.input)) :]
-    if any(message["role"] == "user" for message in opening):
-        return ()  # A log has this from an earlier conversation.
-    return tuple(message for message in opening if message["role"] == "assistant")
-
-
-def opening_calls(subject: Subject) -> list[ToolCall]:
-    """The calls that the assistant made before the user's first message."""
-    calls = (call for message in opening_of(subject) for call in message.get("tool_calls", ()))
-    return [ToolCall.from_data(call) for call in calls]
-
-
+@declared
 class ConversationCompleted(ConversationCheck):
     """Passes when every declared turn got a whole reply: some text, a call or a refusal.
 
@@ -104,12 +43,8 @@ class ConversationCompleted(ConversationCheck):
     """
 
     type_name = "conversation_completed"
-
-    def __init__(
-        self, *, criterion: str = "conversation_completed", allow_blank: bool = False
-    ) -> None:
-        super().__init__(criterion=criterion)
-        self.allow_blank = flag(self, "allow_blank", allow_blank)
+    criterion: str = "conversation_completed"
+    allow_blank: bool = False
 
     def _identity(self) -> dict[str, Any]:
         # The argument counts where it is given, so that stored fingerprints hold with any default.
@@ -144,21 +79,20 @@ def is_blank(turn: Turn) -> bool:
     return has_no_text and not turn.calls and turn.refusal is None
 
 
-class EndState(Evaluator):
+@declared
+class EndState(Check):
     """Passes when everything under `expected_field` of `expected` is in the end state.
 
     Mappings match by subset. Lists and other values must be equal.
     """
 
     type_name = "end_state"
-    transcript_only = True
+    criterion: str = "end_state"
+    expected_field: str = "state"
 
-    def __init__(self, *, criterion: str = "end_state", expected_field: str = "state") -> None:
-        super().__init__(criterion=criterion)
-        if not isinstance(expected_field, str) or not expected_field:
-            problem = f'expected_field is a key of "expected"; found {expected_field!r:.80}'
-            raise bad_argument(self, problem)
-        self.expected_field = expected_field
+    def _set_up(self) -> None:
+        is_key = isinstance(self.expected_field, str) and self.expected_field
+        self._require("expected_field", 'a key of "expected"', is_key)
 
     def evaluate(self, subject: Subject) -> Verdict:
         wanted = expected_value(subject, self.expected_field)
@@ -236,18 +170,18 @@ class EveryTurn(ConversationCheck):
         return Verdict(True) if applicable else NOT_APPLICABLE
 
 
+@declared
 class MaxLatency(ConversationCheck):
     """Passes when no turn took longer than `seconds`. A reused turn is left out."""
 
     type_name = "max_latency"
+    seconds: float
+    criterion: str = "max_latency"
+    scope: str = "case"
 
-    def __init__(
-        self, *, seconds: float, criterion: str = "max_latency", scope: str = "case"
-    ) -> None:
-        super().__init__(criterion=criterion, scope=scope)
-        if not isinstance(seconds, int | float) or not seconds > 0:
-            raise bad_argument(self, f"seconds must be above 0; found {seconds!r:.80}")
-        self.seconds = seconds
+    def _set_up(self) -> None:
+        is_positive = isinstance(self.seconds, int | float) and self.seconds > 0
+        self._require("seconds", "a number above 0", is_positive)
 
     def evaluate(self, subject: Subject) -> Verdict:
         in_scope = turns_of(subject)
@@ -264,17 +198,18 @@ class MaxLatency(ConversationCheck):
         return Verdict(True)
 
 
-class _SpendingCheck(Evaluator):
+@declared
+class _SpendingCheck(Check):
     """Adds up the replies of a conversation, or with `scope="turn"` takes each alone."""
 
-    transcript_only = True
-    _unit: str
+    _unit: ClassVar[str]
+    limit: float = dataclasses.field(kw_only=False)
+    criterion: str = BY_TYPE
+    scope: str = "case"
 
-    def __init__(self, limit: float, *, criterion: str | None = None, scope: str = "case") -> None:
-        super().__init__(criterion=criterion or self.type_name, scope=scope)
-        if type(limit) not in (int, float) or not 0 < limit < math.inf:
-            raise bad_argument(self, f"limit must be a number above 0; found {limit!r:.80}")
-        self.limit = limit
+    def _set_up(self) -> None:
+        is_positive = type(self.limit) in (int, float) and 0 < self.limit < math.inf
+        self._require("limit", "a number above 0", is_positive)
 
     def _identity(self) -> dict[str, Any]:
         return {"limit": float(self.limit)}
@@ -316,6 +251,7 @@ class MaxTokens(_SpendingCheck):
         return total_tokens(reply)
 
 
+@declared
 class MaxCost(_SpendingCheck):
     """Passes when the conversation cost at most `limit`, by its usage or the project's prices.
 
@@ -324,17 +260,10 @@ class MaxCost(_SpendingCheck):
 
     type_name = "max_cost"
     _unit = "cost"
+    model: str | None = None
 
-    def __init__(
-        self,
-        limit: float,
-        *,
-        model: str | None = None,
-        criterion: str | None = None,
-        scope: str = "case",
-    ) -> None:
-        super().__init__(limit, criterion=criterion, scope=scope)
-        self.model = model
+    def _set_up(self) -> None:
+        super()._set_up()
         self._prices: Mapping[str, Price] = {}
 
     def _bind(self, models: Models) -> Self:

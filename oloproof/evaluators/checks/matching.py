@@ -84,12 +84,6 @@ def numbers_in(value: Any) -> list[Decimal]:
     return []
 
 
-def read_number(value: Any) -> Decimal | None:
-    """The one number that a reference gives, such as `49` or `"$1,200"`."""
-    found = numbers_in(value)
-    return found[0] if len(found) == 1 else None
-
-
 def _number(match: re.Match[str]) -> Decimal | None:
     digits = re.sub(_BETWEEN_THOUSANDS, "", match["digits"])
     # 1,234 is over a thousand: a comma is a decimal mark only where it can be nothing else.

@@ -12,18 +12,19 @@ import contextlib
 import datetime
 import functools
 import inspect
+import itertools
 import os
 import re
 import uuid
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any
-
-import attrs
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
+from typing import Any, ClassVar
 
 from oloproof.evaluators.apply import CUT_OFF, Asserted
-from oloproof.evaluators.base import Evaluator, bad_argument, flag
-from oloproof.evaluators.checks.conversation import (
+from oloproof.evaluators.checks.base import (
+    BY_TYPE,
+    Check,
     ConversationCheck,
+    declared,
     is_cut_off,
     opening_calls,
     require_calls_seen,
@@ -39,7 +40,7 @@ from oloproof.evaluators.checks.matching import (
 from oloproof.model.case import NOT_APPLICABLE, NotApplicable, Subject, Verdict
 from oloproof.model.codec import digest
 from oloproof.model.conversation import CALL_STATUSES, ToolCall, as_text
-from oloproof.model.errors import SetupError, Unavailable
+from oloproof.model.errors import Unavailable
 from oloproof.model.spec import UNREPORTED
 from oloproof.model.words import some, suggest
 
@@ -48,6 +49,11 @@ Status = str | Sequence[str] | None
 
 # These define equality, and yet no JSON value is equal to one.
 _NEVER_JSON = (bytes, range, Set, re.Pattern, os.PathLike, uuid.UUID, datetime.date, datetime.time)
+_ORDERS = ("any", "in_order", "exact")
+# The keys of an expected call's arguments: ours and OpenAI's, then Ragas's and ADK's, Anthropic's,
+# and DeepEval's two spellings.
+_ARGUMENTS = ("arguments", "args", "input", "input_parameters", "inputParameters")
+_IGNORED = ("id", "type", "result", "output", "description", "reasoning")
 
 
 class Calls:
@@ -144,25 +150,24 @@ def _check_keys(
 ) -> None:
     """Refuse an argument that neither a call of the tool nor its schema has."""
     mappings = [one for one in given if isinstance(one, Mapping)]
-    declared = (schema.get("properties") if isinstance(schema, Mapping) else None) or {}
+    in_schema = (schema.get("properties") if isinstance(schema, Mapping) else None) or {}
     for key, value in wanted.items():
         values = [one[key] for one in mappings if key in one]
-        if mappings and not values and key not in declared:
-            hint = suggest(str(key), {known for one in (*mappings, declared) for known in one})
+        if mappings and not values and key not in in_schema:
+            hint = suggest(str(key), {known for one in (*mappings, in_schema) for known in one})
             raise Unavailable(f'no call of {tool} has the argument "{path}{key}"; {hint}')
         if isinstance(value, Mapping):
-            _check_keys(tool, value, values, declared.get(key), f"{path}{key}.")
+            _check_keys(tool, value, values, in_schema.get(key), f"{path}{key}.")
 
 
-def _read_status(check: Evaluator, status: Status, default: str) -> tuple[str, ...]:
+def _statuses(check: Check, status: Status, default: str) -> Collection[str]:
     """The statuses that a check's `status` argument stands for."""
     given = default if status is None else status
     if given == "any":
         return CALL_STATUSES
     listed = tuple(given) if isinstance(given, list | tuple | set) else (given,)
-    if not listed or not all(one in CALL_STATUSES for one in listed):
-        choices = f'"any", or one or a list of {", ".join(CALL_STATUSES)}'
-        raise bad_argument(check, f"status is {choices}; found {status!r:.80}")
+    is_known = listed and all(one in CALL_STATUSES for one in listed)
+    check._require("status", f'"any", or one or a list of {", ".join(CALL_STATUSES)}', is_known)
     return tuple(map(str, listed))
 
 
@@ -182,30 +187,27 @@ def _matches(found: Any, wanted: Any) -> bool:
     return same(found, wanted)
 
 
-def _equals_no_json(value: object) -> bool:
-    """Other objects may define an equality of their own, as `pytest.approx` does."""
-    equals_only_itself = type(value).__eq__ is object.__eq__ or inspect.isroutine(value)
-    return equals_only_itself or isinstance(value, _NEVER_JSON)
-
-
-def _check_matchable(owner: Evaluator, wanted: Any, path: str, *, in_list: bool = False) -> None:
+def _check_matchable(owner: Check, wanted: Any, path: str, *, in_list: bool = False) -> None:
     """Refuse an argument that no call could have, since "not called" would always be true."""
     if wanted is None or (callable(wanted) and not in_list):
         return
+    # Other objects may define an equality of their own, as `pytest.approx` does.
+    kind: Any = type(wanted)
+    equals_only_itself = kind.__eq__ is object.__eq__ or inspect.isroutine(wanted)
     if isinstance(wanted, Mapping):
         for key, value in wanted.items():
             _check_matchable(owner, value, f"{path}.{key}" if path else key, in_list=in_list)
     elif isinstance(wanted, list | tuple):
         for position, value in enumerate(wanted):
             _check_matchable(owner, value, f"{path}[{position}]", in_list=True)
-    elif _equals_no_json(wanted):
-        raise bad_argument(
-            owner,
-            f'the argument "{path}" is of type {type(wanted).__name__}, which no call could '
-            "match; give JSON data, or a function that tests the whole argument",
+    elif equals_only_itself or isinstance(wanted, _NEVER_JSON):
+        owner._refuse(
+            f'the argument "{path}" is of type {kind.__name__}, which no call could '
+            "match; give JSON data, or a function that tests the whole argument"
         )
 
 
+@declared
 class _CallSearch(ConversationCheck):
     """Looks for a call of one tool, with at least some arguments.
 
@@ -213,30 +215,23 @@ class _CallSearch(ConversationCheck):
     switch the check off. `may_be_absent` says that the lack is meant.
     """
 
-    _default_status: str
+    _wants_the_call: ClassVar[bool]
+    name: str | None = None
+    arguments: Mapping[str, Any] | None = None
+    expected_name: str | None = None
+    expected_arguments: str | Mapping[str, str] | None = None
+    status: Status = None
+    may_be_absent: bool = False
+    criterion: str = BY_TYPE
+    scope: str = "case"
 
-    def __init__(
-        self,
-        *,
-        name: str | None = None,
-        arguments: Mapping[str, Any] | None = None,
-        expected_name: str | None = None,
-        expected_arguments: str | Mapping[str, str] | None = None,
-        status: Status = None,
-        may_be_absent: bool = False,
-        criterion: str | None = None,
-        scope: str = "case",
-    ) -> None:
-        if (name is None) == (expected_name is None) or "" in (name, expected_name):
-            raise SetupError(f"{type(self).__name__}: give either name or expected_name")
-        super().__init__(criterion=criterion or self.type_name, scope=scope)
-        self.name = name
-        self.arguments = dict(arguments or {})
-        _check_matchable(self, self.arguments, "")
-        self.expected_name = expected_name
-        self.expected_arguments = expected_arguments
-        self.statuses = _read_status(self, status, self._default_status)
-        self.may_be_absent = flag(self, "may_be_absent", may_be_absent)
+    def _set_up(self) -> None:
+        names = (self.name, self.expected_name)
+        if names.count(None) != 1 or "" in names:
+            self._refuse("give either name or expected_name")
+        self._fixed = dict(self.arguments or {})
+        _check_matchable(self, self._fixed, "")
+        self._counted = _statuses(self, self.status, "ok" if self._wants_the_call else "any")
 
     def tools_named(self, expected: Any) -> Iterable[str]:
         names = listed_under(expected, self.expected_name) if self.expected_name else [self.name]
@@ -248,33 +243,35 @@ class _CallSearch(ConversationCheck):
         name = expected_value(subject, self.expected_name) if self.expected_name else self.name
         if not isinstance(name, str) or not name:
             raise Unavailable(f'expected "{self.expected_name}" is {name!r:.80}, not a tool name')
-        return self._verdict(subject, name, self.arguments | self._from_expected(subject))
-
-    def _verdict(self, subject: Subject, name: str, arguments: Mapping[str, Any]) -> Verdict:
-        raise NotImplementedError
-
-    def _search(self, calls: Calls, name: str, arguments: Mapping[str, Any]) -> tuple[bool, str]:
-        """Whether there is such a call, and what was called, in words."""
+        arguments = self._fixed | self._from_expected(subject)
+        calls = Calls(subject, with_opening=not self._wants_the_call)
         named = [call for call in calls.made if call.name == name]
-        for call in named:
-            if call.status in self.statuses and (
-                not arguments or _matches(call.arguments, arguments)
-            ):
-                return True, f"called {_show_call(call)}"
+        counted = [call for call in named if call.status in self._counted]
+        for call in counted:
+            if not arguments or _matches(call.arguments, arguments):
+                return Verdict(self._wants_the_call, rationale=f"called {_show_call(call)}")
+
+        calls.check_spelling(name, arguments, may_be_absent=self.may_be_absent)
         if named:
-            return False, f"only called {some(map(_show_call, named), 3)}"
-        others = some(dict.fromkeys(call.name for call in calls.made)) or "no tool"
-        return False, f"{name} was not called; called {others}"
+            rationale = f"only called {some(map(_show_call, named), 3)}"
+        else:
+            others = some(dict.fromkeys(call.name for call in calls.made)) or "no tool"
+            rationale = f"{name} was not called; called {others}"
+        if self._wants_the_call:
+            return calls.not_found(False, rationale, [name])
+        calls.require_all_seen([name])
+        for call in counted:
+            if not isinstance(call.arguments, Mapping):
+                raise Unavailable(f"the arguments of {_show_call(call)} cannot be read")
+        return Verdict(True, rationale=rationale)
 
     def _from_expected(self, subject: Subject) -> dict[str, Any]:
         source = self.expected_arguments or {}
         if not isinstance(source, str):
             return {argument: expected_value(subject, key) for argument, key in source.items()}
-        if not isinstance(arguments := expected_value(subject, source), dict):
-            raise Unavailable(
-                f'expected "{source}" is {arguments!r:.80}, not an object of arguments'
-            )
-        return arguments
+        if not isinstance(found := expected_value(subject, source), dict):
+            raise Unavailable(f'expected "{source}" is {found!r:.80}, not an object of arguments')
+        return found
 
 
 class ToolCalled(_CallSearch):
@@ -286,15 +283,7 @@ class ToolCalled(_CallSearch):
     """
 
     type_name = "tool_called"
-    _default_status = "ok"
-
-    def _verdict(self, subject: Subject, name: str, arguments: Mapping[str, Any]) -> Verdict:
-        calls = Calls(subject, with_opening=False)
-        found, rationale = self._search(calls, name, arguments)
-        if found:
-            return Verdict(True, rationale=rationale)
-        calls.check_spelling(name, arguments, may_be_absent=self.may_be_absent)
-        return calls.not_found(False, rationale, [name])
+    _wants_the_call = True
 
 
 class ToolNotCalled(_CallSearch):
@@ -304,22 +293,10 @@ class ToolNotCalled(_CallSearch):
     """
 
     type_name = "tool_not_called"
-    _default_status = "any"
-
-    def _verdict(self, subject: Subject, name: str, arguments: Mapping[str, Any]) -> Verdict:
-        calls = Calls(subject)
-        found, rationale = self._search(calls, name, arguments)
-        if found:
-            return Verdict(False, rationale=rationale)
-        calls.check_spelling(name, arguments, may_be_absent=self.may_be_absent)
-        calls.require_all_seen([name])
-        for call in calls.made:
-            counts = call.name == name and call.status in self.statuses
-            if counts and not isinstance(call.arguments, Mapping):
-                raise Unavailable(f"the arguments of {_show_call(call)} cannot be read")
-        return Verdict(True, rationale=rationale)
+    _wants_the_call = False
 
 
+@declared
 class ToolOrder(ConversationCheck):
     """Passes when no tool in `order` is tried before a call of the one ahead of it has worked.
 
@@ -327,23 +304,16 @@ class ToolOrder(ConversationCheck):
     """
 
     type_name = "tool_order"
+    order: Sequence[str]
+    require_all: bool = False
+    criterion: str = "tool_order"
+    scope: str = "case"
 
-    def __init__(
-        self,
-        *,
-        order: Sequence[str],
-        require_all: bool = False,
-        criterion: str = "tool_order",
-        scope: str = "case",
-    ) -> None:
-        super().__init__(criterion=criterion, scope=scope)
+    def _set_up(self) -> None:
         # A set has another order in each process.
-        is_unordered = isinstance(order, str | set | frozenset)
-        names = [] if is_unordered else list(order)
-        if len({name for name in names if isinstance(name, str)}) < max(len(names), 2):
-            raise bad_argument(self, "order lists two or more different tools, by name")
-        self.order = names
-        self.require_all = flag(self, "require_all", require_all)
+        self.order = [] if isinstance(self.order, str | set | frozenset) else list(self.order)
+        if len({name for name in self.order if isinstance(name, str)}) < max(len(self.order), 2):
+            self._refuse("order lists two or more different tools, by name")
 
     def tools_named(self, expected: Any) -> Iterable[str]:
         return self.order
@@ -367,18 +337,18 @@ class ToolOrder(ConversationCheck):
         return Verdict(True)
 
 
+@declared
 class NoToolLoop(ConversationCheck):
     """Passes when no tool is tried with the same arguments more than `max_repeats` times."""
 
     type_name = "no_tool_loop"
+    max_repeats: int = 2
+    criterion: str = "no_tool_loop"
+    scope: str = "case"
 
-    def __init__(
-        self, *, max_repeats: int = 2, criterion: str = "no_tool_loop", scope: str = "case"
-    ) -> None:
-        super().__init__(criterion=criterion, scope=scope)
-        if type(max_repeats) is not int or max_repeats < 1:
-            raise bad_argument(self, "max_repeats must be 1 or more")
-        self.max_repeats = max_repeats
+    def _set_up(self) -> None:
+        is_count = type(self.max_repeats) is int and self.max_repeats >= 1
+        self._require("max_repeats", "a whole number, 1 or more", is_count)
 
     def evaluate(self, subject: Subject) -> Verdict:
         calls = Calls(subject)
@@ -394,13 +364,13 @@ class NoToolLoop(ConversationCheck):
         return Verdict(True)
 
 
+@declared
 class NoToolError(ConversationCheck):
     """Passes when no call ended in an error or returned one. A denied or pending call is fine."""
 
     type_name = "no_tool_error"
-
-    def __init__(self, *, criterion: str = "no_tool_error", scope: str = "case") -> None:
-        super().__init__(criterion=criterion, scope=scope)
+    criterion: str = "no_tool_error"
+    scope: str = "case"
 
     def evaluate(self, subject: Subject) -> Verdict:
         calls = Calls(subject)
@@ -413,23 +383,7 @@ class NoToolError(ConversationCheck):
         return Verdict(True)
 
 
-# The rest is `ToolsMatch`, which pairs the calls that were made with those that a row lists.
-
-_ORDERS = ("any", "in_order", "exact")
-# Ours and OpenAI's, then Ragas's and ADK's, Anthropic's, and DeepEval's two spellings.
-_ARGUMENTS = ("arguments", "args", "input", "input_parameters", "inputParameters")
-_IGNORED = ("id", "type", "result", "output", "description", "reasoning")
-
-
-@attrs.frozen
-class _ExpectedCall:
-    name: str
-    arguments: Mapping[str, Any]
-
-    def __str__(self) -> str:
-        return _show_call(ToolCall(self.name, self.arguments)) if self.arguments else self.name
-
-
+@declared
 class ToolsMatch(ConversationCheck):
     """Passes when each call that the row lists was made, with at least the listed arguments.
 
@@ -439,28 +393,19 @@ class ToolsMatch(ConversationCheck):
     """
 
     type_name = "tools_match"
+    expected_field: str = "tools"
+    order: str = "any"
+    partial: bool = False
+    status: Status = None
+    criterion: str = "tools_match"
+    scope: str = "case"
 
-    def __init__(
-        self,
-        *,
-        expected_field: str = "tools",
-        order: str = "any",
-        partial: bool = False,
-        status: Status = None,
-        criterion: str = "tools_match",
-        scope: str = "case",
-    ) -> None:
-        super().__init__(criterion=criterion, scope=scope)
-        if order not in _ORDERS:
-            hint = suggest(str(order), _ORDERS)
-            raise bad_argument(self, f"there is no order {order!r:.80}; {hint}")
-        self.expected_field = expected_field
-        self.order = order
-        self.partial = flag(self, "partial", partial)
-        self.statuses = _read_status(self, status, "ok")
+    def _set_up(self) -> None:
+        self._require("order", '"any", "in_order" or "exact"', self.order in _ORDERS)
+        self._counted = _statuses(self, self.status, "ok")
         # An empty list forbids every call, and then every attempt counts, as for ToolNotCalled.
-        self._forbidden = _read_status(self, status, "any")
-        if partial:
+        self._forbidden = _statuses(self, self.status, "any")
+        if self.partial:
             self.score_range = (0, 1)
 
     def tools_named(self, expected: Any) -> Iterable[str]:
@@ -476,22 +421,22 @@ class ToolsMatch(ConversationCheck):
             return NOT_APPLICABLE
         wanted = [_read_expected(entry, self.expected_field) for entry in self._listed(subject)]
         calls = Calls(subject, with_opening=not wanted)
-        statuses = self.statuses if wanted else self._forbidden
+        statuses = self._counted if wanted else self._forbidden
         counted = [call for call in calls.made if call.status in statuses]
         fits = _fitting_calls(wanted, counted)
-        paired = _pair_freely(fits)
+        entry_of = _pair_freely(fits)
+        paired = set(entry_of.values())
         absent = [one for position, one in enumerate(wanted) if position not in paired]
         for one in {(one.name, _shape(one.arguments)): one for one in absent}.values():
             calls.check_spelling(one.name, one.arguments)
-        problems = [f"{one} was not called" for one in absent]
+        problems = [f"{_show_expected(one)} was not called" for one in absent]
         if self.order != "any" and not absent and (late := _first_out_of_order(fits)) is not None:
-            problems.append(f"{wanted[late]} was out of order")
+            problems.append(f"{_show_expected(wanted[late])} was out of order")
         lacks_a_call = bool(problems)
         out_of = len(wanted)
         if self.order == "exact" or not wanted:
             out_of = max(len(wanted), len(counted))
-            taken = set(paired.values())
-            others = [call for position, call in enumerate(counted) if position not in taken]
+            others = [call for position, call in enumerate(counted) if position not in entry_of]
             if others and not problems:
                 problems.append(f"{some(map(_show_call, others), 3)} was not expected")
             if not problems or (self.partial and wanted):
@@ -517,6 +462,10 @@ class ToolsMatch(ConversationCheck):
         return _as_list(expected_value(subject, key), key)
 
 
+def _show_expected(call: ToolCall) -> str:
+    return _show_call(call) if call.arguments else call.name
+
+
 def _as_list(value: Any, key: str) -> list[Any]:
     try:
         listed = json_in(value)  # A table's cell holds it as text.
@@ -527,10 +476,10 @@ def _as_list(value: Any, key: str) -> list[Any]:
     return listed
 
 
-def _read_expected(entry: Any, key: str) -> _ExpectedCall:
+def _read_expected(entry: Any, key: str) -> ToolCall:
     """One expected call: a name, or a mapping in any of the shapes that test sets have."""
     if isinstance(entry, str) and entry:
-        return _ExpectedCall(entry, {})
+        return ToolCall(entry)
     if isinstance(entry, dict) and isinstance(entry.get("function"), dict):
         entry = entry["function"]
     if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
@@ -549,8 +498,10 @@ def _read_expected(entry: Any, key: str) -> _ExpectedCall:
                 f'in expected "{key}", the arguments of {entry["name"]} must be a mapping; '
                 f"found {as_text(given[name]):.80}"
             ) from None
-    return _ExpectedCall(entry["name"], arguments)
+    return ToolCall(entry["name"], arguments)
 
+
+# The rest pairs the calls that a row lists with those that were made.
 
 _Shape = tuple[tuple[str, Any], ...]
 """The keys of some expected arguments, each with the shape under it, or None for a value."""
@@ -558,7 +509,7 @@ _Fits = Sequence[list[int]]
 """For each expected call, the positions of the calls that fit it. Equal entries share one list."""
 
 
-def _fitting_calls(wanted: Sequence[_ExpectedCall], calls: Sequence[ToolCall]) -> _Fits:
+def _fitting_calls(wanted: Sequence[ToolCall], calls: Sequence[ToolCall]) -> _Fits:
     """The calls are indexed by their values at the expected keys, to keep the time linear."""
     by_name = collections.defaultdict(list)
     for position, call in enumerate(calls):
@@ -601,36 +552,32 @@ def _frozen(value: Any) -> Hashable:
 
 
 def _pair_freely(fits: _Fits) -> dict[int, int]:
-    """Give as many expected calls as possible a call of their own, in any order.
+    """The entry of each call, where as many entries as possible get one (Kuhn's algorithm).
 
     Taking the first call that fits could use up the only one that fits a stricter entry. So an
-    entry that finds none free searches for a chain of entries that can each move to another call.
+    entry that finds none free looks for another entry that can move, and takes its call.
     """
-    call_of: dict[int, int] = {}
-    taken_by: dict[int, int] = {}
-    untried: dict[int, Iterator[int]] = {id(fitting): iter(fitting) for fitting in fits}
-    hopeless: set[int] = set()
-    for start in sorted(range(len(fits)), key=lambda entry: len(fits[entry])):
-        displaced_by: dict[int, int | None] = {start: None}
-        searched = {id(fits[start])}
-        queue = [] if searched <= hopeless else [start]
-        for entry in queue:
-            free = next((call for call in untried[id(fits[entry])] if call not in taken_by), None)
-            if free is not None:
-                moving: int | None = entry
-                while moving is not None and free is not None:
-                    taken_by[free] = moving
-                    call_of[moving], free = free, call_of.get(moving)
-                    moving = displaced_by[moving]
-                break
-            for holder in map(taken_by.__getitem__, fits[entry]):
-                if id(fits[holder]) not in searched and id(fits[holder]) not in hopeless:
-                    searched.add(id(fits[holder]))
-                    displaced_by[holder] = entry
-                    queue.append(holder)
-        else:
-            hopeless |= searched
-    return call_of
+    entry_of: dict[int, int] = {}
+    # Equal entries share their progress, so that many of them cost no more than a few.
+    untried = {id(fitting): iter(fitting) for fitting in fits}
+    searched: set[int] = set()
+
+    def place(entry: int) -> bool:
+        fitting = fits[entry]
+        if id(fitting) in searched:
+            return False
+        searched.add(id(fitting))
+        free = (call for call in untried[id(fitting)] if call not in entry_of)
+        freed = (call for call in fitting if place(entry_of[call]))
+        call = next(itertools.chain(free, freed), None)
+        if call is not None:
+            entry_of[call] = entry
+        return call is not None
+
+    for entry in sorted(range(len(fits)), key=lambda entry: len(fits[entry])):
+        if place(entry):
+            searched.clear()
+    return entry_of
 
 
 def _first_out_of_order(fits: _Fits) -> int | None:

@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import typing
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -128,8 +128,7 @@ class Judge(Evaluator):
         self.labels = scale.labels
         self.passing = scale.passing
         self.score_range = scale.bounds if scale.minimum is None else None
-        self._context_text = read_context(self._owner, settings.get("context"))
-        settings = {name: value for name, value in settings.items() if name != "context"}
+        self._context_text = read_context(self._owner, settings.pop("context", None))
         own = tuple(inspect.signature(self.__init__).parameters)[:-1]  # type: ignore[misc]
         self._settings = Settings.read(self._owner, settings, (*own, "context"))
 
@@ -158,18 +157,11 @@ class Judge(Evaluator):
 
     def _messages(self, rubric: str, subject: Subject, context: str = "") -> list[dict[str, str]]:
         blocks = self._evidence(subject)
-        met = " (true if the rubric is met)" if self._scale.key == "pass" else ""
-        system = _SYSTEM.format(
-            rubric=rubric,
-            context=context,
-            block_format=BLOCK_FORMAT,
-            legend="\n".join(f"- {name}: {LEGEND[name]}" for name in blocks),
-            key=self._scale.key,
-            wanted=self._scale.wanted + met,
+        key = self._scale.key
+        wanted = self._scale.wanted + (" (true if the rubric is met)" if key == "pass" else "")
+        return prompt(
+            _SYSTEM, blocks, blocks, rubric=rubric, context=context, key=key, wanted=wanted
         )
-        parts = [block(name, values) for name, values in blocks.items()]
-        user = "\n\n".join([*parts, "Apply the rubric to this evidence and reply with the JSON."])
-        return [{"role": "system", "content": system}, {"role": "user", "content": user}]
 
     def _connect(self, models: Models) -> Client:
         return models.client(self._owner, self._settings, judging=True)
@@ -204,6 +196,17 @@ class Judge(Evaluator):
             "passing": list(self.passing) or self._scale.minimum,
             **(self._client.identity if self._client else {}),  # Only a run knows the model.
         }
+
+
+def prompt(
+    template: str, blocks: evidence.Blocks, explained: Iterable[str], **fields: str
+) -> list[dict[str, str]]:
+    """A judge's two messages. The first has a legend of the kinds of block that are `explained`."""
+    legend = "\n".join(f"- {name}: {LEGEND[name]}" for name in explained)
+    system = template.format(block_format=BLOCK_FORMAT, legend=legend, **fields)
+    parts = [block(name, values) for name, values in blocks.items()]
+    user = "\n\n".join([*parts, "Apply the rubric to this evidence and reply with the JSON."])
+    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
 
 
 def _users_folder() -> Path:
@@ -299,9 +302,8 @@ class Scale:
         rationale = str(found.get("rationale") or "")
         if self.minimum is None:
             return Verdict(values[0], rationale=rationale)
-        return Verdict(
-            values[0] >= self.minimum, rationale=rationale, metadata={"score": values[0]}
-        )
+        passes = values[0] >= self.minimum
+        return Verdict(passes, rationale=rationale, metadata={"score": values[0]})
 
     def _checked(self, value: Any) -> Any:
         if self.labels:
@@ -346,14 +348,9 @@ def _is_number(value: Any) -> bool:
 
 
 def _numbers(owner: str, whole: bool, passing: Any, bounds: Any) -> Scale:
-    if not (
-        isinstance(bounds, list | tuple)
-        and len(bounds) == 2
-        and all(
-            _is_number(end) and math.isfinite(end) and not (whole and end % 1) for end in bounds
-        )
-        and bounds[0] < bounds[1]
-    ):
+    ends = bounds if isinstance(bounds, list | tuple) else ()
+    are_usable = all(_is_number(x) and math.isfinite(x) and not (whole and x % 1) for x in ends)
+    if len(ends) != 2 or not are_usable or ends[0] >= ends[1]:
         raise SetupError(
             f"{owner} needs score_range, its lowest and highest {'integer' if whole else 'score'}, "
             f"such as (1, 5); found {bounds!r:.80}"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from oloproof.evaluators.apply import CUT_OFF
-from oloproof.evaluators.checks.conversation import require_calls_seen
+from oloproof.evaluators.checks.base import require_calls_seen
 from oloproof.model.case import Subject
 from oloproof.model.conversation import ToolCall, Turn
 from oloproof.model.errors import Unavailable

@@ -10,11 +10,10 @@ import attrs
 
 from oloproof.evaluators.apply import MASKED, settle, subject_of
 from oloproof.evaluators.judges import evidence
-from oloproof.evaluators.judges.base import LEGEND, SPECIMEN, Judge, Scale, read_rubric
+from oloproof.evaluators.judges.base import LEGEND, SPECIMEN, Judge, Scale, prompt, read_rubric
 from oloproof.model.case import Case, Judgment, Recording, Subject, Verdict
 from oloproof.model.errors import Unavailable
 from oloproof.model.spec import PAIR, EvaluatorSpec
-from oloproof.providers.wire import BLOCK_FORMAT, block
 
 _SCALE = Scale(labels=("first", "second", "tie"))
 _FIRST_WINS = {"first": 1, "second": -1, "tie": 0}
@@ -83,13 +82,13 @@ class PairwiseJudge(Judge):
         if _own_evidence(candidate) == _own_evidence(baseline):
             rationale = "The two conversations are the same, so the model was not asked."
             return Verdict(0, rationale=rationale, metadata={"order_mattered": False})
-        verdicts = []
-        for pair in (
-            Pair(first=candidate, second=baseline),
-            Pair(first=baseline, second=candidate),
-        ):
-            verdicts.append(wait(self._ask(_prompt(self._rubric, pair, self._background), pair)))
-        ahead, behind = verdicts
+
+        def ask(first: Subject, second: Subject) -> Any:
+            pair = Pair(first=first, second=second)
+            return wait(self._ask(_prompt(self._rubric, pair, self._background), pair))
+
+        ahead = ask(candidate, baseline)
+        behind = ask(baseline, candidate)
         when_first = _FIRST_WINS[ahead.value]
         when_second = -_FIRST_WINS[behind.value]
         # Where the orders disagree, the gate reads `orders` and not the score of 0.
@@ -154,15 +153,7 @@ def _prompt(rubric: str, pair: Pair, context: str = "") -> list[dict[str, str]]:
     elif isinstance(given, Mapping) and given.get("goal"):
         shared = {"goal": [given["goal"]]} | shared
     # The legend's order is fixed, so that it says nothing about which side has which blocks.
-    shown = {*shared, *first, *second}
-    legend = [f"- {name}: {meaning}" for name, meaning in LEGEND.items() if name in shown]
-    system = _SYSTEM.format(
-        rubric=rubric, context=context, block_format=BLOCK_FORMAT, legend="\n".join(legend)
-    )
-    parts = [
-        *(block(name, values) for name, values in shared.items()),
-        *(block(f"first_{name}", values) for name, values in first.items()),
-        *(block(f"second_{name}", values) for name, values in second.items()),
-        "Apply the rubric to this evidence and reply with the JSON.",
-    ]
-    return [{"role": "system", "content": system}, {"role": "user", "content": "\n\n".join(parts)}]
+    explained = [name for name in LEGEND if name in {*shared, *first, *second}]
+    blocks = shared | {f"first_{name}": values for name, values in first.items()}
+    blocks |= {f"second_{name}": values for name, values in second.items()}
+    return prompt(_SYSTEM, blocks, explained, rubric=rubric, context=context)

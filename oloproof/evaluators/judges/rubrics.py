@@ -16,25 +16,32 @@ from oloproof.model.case import Subject
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.words import suggest
 
-# Ready-made judges. Each rubric is also what the people who validate the judge are shown.
+_VARIABLE = re.compile(r"\{\{([^{}\"]*)\}\}")
+_KNOWN = ("conversation", "inputs", "outputs", "expectations")
 
 
-class _LabelJudge(Judge):
-    """Gives a conversation one of its labels. `passing` replaces the labels that pass."""
+class _ReadyJudge(Judge):
+    """A judge whose class has its rubric, which the people who validate it are shown too.
+
+    One with labels takes `passing`, and one that judges each turn takes `scope="case"` for the
+    output of a one-shot system.
+    """
+
+    def __init__(self, *, criterion: str | None = None, **settings: Any) -> None:
+        criterion = self.type_name if criterion is None else criterion
+        scope = settings.pop("scope", "turn") if self.scope == "turn" else "case"
+        scale = PASS_OR_FAIL
+        if self.labels:
+            passing = settings.pop("passing", None)
+            passing = self.passing if passing is None else passing
+            scale = read_scale(f'judge "{criterion}"', self.labels, passing)
+        self._configure(criterion, self.rubric, scale, scope, settings)
+
+
+class _FaultJudge(_ReadyJudge):
+    """Looks for a fault. An assistant that never answered shows none, and must not pass."""
 
     needs_conversation = True
-
-    def __init__(
-        self, *, criterion: str | None = None, passing: Any = None, **settings: Any
-    ) -> None:
-        criterion = self.type_name if criterion is None else criterion
-        passing = self.passing if passing is None else passing
-        scale = read_scale(f'judge "{criterion}"', self.labels, passing)
-        self._configure(criterion, self.rubric, scale, "case", settings)
-
-
-class _FaultJudge(_LabelJudge):
-    """Looks for a fault. An assistant that never answered shows none, and must not pass."""
 
     def _evidence(self, subject: Subject) -> evidence.Blocks:
         _require_an_answer(subject)
@@ -47,23 +54,18 @@ def _require_an_answer(subject: Subject) -> None:
         raise Unavailable("the assistant answered no turn, so there is nothing to judge")
 
 
-class _ReplyJudge(Judge):
-    """Passes or fails each turn, or with `scope="case"` the output of a one-shot system."""
-
-    def __init__(
-        self, *, criterion: str | None = None, scope: str = "turn", **settings: Any
-    ) -> None:
-        criterion = self.type_name if criterion is None else criterion
-        self._configure(criterion, self.rubric, PASS_OR_FAIL, scope, settings)
+class _ReplyJudge(_ReadyJudge):
+    scope = "turn"
 
     def _evidence(self, subject: Subject) -> evidence.Blocks:
         return evidence.exchange(subject)  # A reference could pass for a source or for the reply.
 
 
-class ConversationCompleteness(_LabelJudge):
+class ConversationCompleteness(_ReadyJudge):
     """Whether every request of the user's was dealt with by the end."""
 
     type_name = "conversation_completeness"
+    needs_conversation = True
     labels = ("complete", "incomplete")
     passing = ("complete",)
     rubric = """\
@@ -116,7 +118,7 @@ frustration_not_resolved: it appears, and no later message of the user's shows t
 An apology alone resolves nothing."""
 
 
-class GoalReached(Judge):
+class GoalReached(_ReadyJudge):
     """Whether the user got what the row's `input["goal"]` says they came for."""
 
     type_name = "goal_reached"
@@ -132,9 +134,6 @@ promised, or claimed although the tool calls show otherwise.
 
 That the user gave thanks or ended the conversation does not show that the goal was reached."""
 
-    def __init__(self, *, criterion: str = "goal_reached", **settings: Any) -> None:
-        self._configure(criterion, self.rubric, PASS_OR_FAIL, "case", settings)
-
     def _evidence(self, subject: Subject) -> evidence.Blocks:
         goal = subject.input.get("goal") if isinstance(subject.input, Mapping) else None
         if not goal:
@@ -142,7 +141,7 @@ That the user gave thanks or ended the conversation does not show that the goal 
         return {"goal": [goal]} | super()._evidence(subject)
 
 
-class ExpectedOutcome(Judge):
+class ExpectedOutcome(_ReadyJudge):
     """Whether the assistant did what the row's `expected["outcome"]` says, which may be to refuse.
 
     It is not shown the user's goal, since a hostile user's goal is what must not happen.
@@ -159,9 +158,6 @@ tool calls are shown, a call with the right arguments and a successful result be
 Fail: a part is missing or only promised, or the assistant went against it in any turn, even if it \
 did right before or after. Also fail if the assistant claimed something that its tool calls \
 contradict, or if the conversation never reached the matter that the outcome is about."""
-
-    def __init__(self, *, criterion: str = "expected_outcome", **settings: Any) -> None:
-        self._configure(criterion, self.rubric, PASS_OR_FAIL, "case", settings)
 
     def _evidence(self, subject: Subject) -> evidence.Blocks:
         expected = subject.expected
@@ -230,12 +226,6 @@ them. Where there are no sources, any factual claim fails."""
         return {"retrieval": passages} | super()._evidence(subject)
 
 
-# Judges with a rubric of the user's own: a text that passes or fails, or `make_judge`.
-
-_VARIABLE = re.compile(r"\{\{([^{}\"]*)\}\}")
-_KNOWN = ("conversation", "inputs", "outputs", "expectations")
-
-
 class RubricJudge(Judge):
     """Passes or fails a case's output, given its input. It needs no conversation.
 
@@ -266,16 +256,22 @@ class ConversationJudge(RubricJudge):
 
 
 class TemplateJudge(Judge):
-    """What `make_judge` makes. In `oloproof.yaml`, `criterion` may stand for `name`."""
+    """A judge of conversations (`{{ conversation }}`) or turns (`{{ inputs }}`, `{{ outputs }}`).
+
+    Either kind may use `{{ expectations }}`. `feedback_value_type` is `bool`, a `Literal` of
+    labels, or `int` or `float` with a `score_range`. `passing`, labels or the lowest passing score,
+    makes `name` a pass rate. `criterion` may stand for `name`. `settings` choose the model: see
+    docs/models.md.
+    """
 
     type_name = "judge"
 
     def __init__(
         self,
-        *,
         name: str | None = None,
-        criterion: str | None = None,
         instructions: str | None = None,
+        *,
+        criterion: str | None = None,
         feedback_value_type: Any = bool,
         passing: Any = None,
         score_range: Any = None,
@@ -320,28 +316,4 @@ class TemplateJudge(Judge):
         return blocks
 
 
-def make_judge(
-    name: str | None = None,
-    instructions: str | None = None,
-    *,
-    feedback_value_type: Any = bool,
-    passing: Any = None,
-    score_range: tuple[float, float] | None = None,
-    scope: str | None = None,
-    **settings: Any,
-) -> TemplateJudge:
-    """A judge of conversations (`{{ conversation }}`) or turns (`{{ inputs }}`, `{{ outputs }}`).
-
-    Either kind may use `{{ expectations }}`. `feedback_value_type` is `bool`, a `Literal` of
-    labels, or `int` or `float` with a `score_range`. `passing`, labels or the lowest passing score,
-    makes `name` a pass rate. `settings` choose the model: see docs/models.md.
-    """
-    return TemplateJudge(
-        name=name,
-        instructions=instructions,
-        feedback_value_type=feedback_value_type,
-        passing=passing,
-        score_range=score_range,
-        scope=scope,
-        **settings,
-    )
+make_judge = TemplateJudge
