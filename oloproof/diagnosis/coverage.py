@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
 from oloproof.evaluators.apply import subject_of
-from oloproof.evaluators.checks.conversation import opening_calls
+from oloproof.evaluators.checks.base import opening_calls
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import ToolCall, as_text
 from oloproof.model.diagnosis import Coverage, SourceUse, ToolUse
@@ -54,7 +55,7 @@ def coverage_of(arms: Sequence[Arm]) -> Coverage:
         share=len(had & callers.keys()) / len(had) if had and not undescribed else None,
         undescribed=tuple(undescribed),
         strangers=tuple(sorted(callers.keys() - shown)),
-        by_source=_sources(arms),
+        by_source=tuple(_sources(arms)),
     )
 
 
@@ -69,32 +70,21 @@ def _calls(case: Case, recording: Recording) -> Iterator[ToolCall]:
         yield from turn.calls
 
 
-def _sources(arms: Sequence[Arm]) -> tuple[SourceUse, ...]:
-    quotes: dict[str, str] = {}
-    rows: dict[str, dict[str, None]] = collections.defaultdict(dict)
-    played: dict[str, set[str]] = collections.defaultdict(set)
-    failed: dict[str, set[str]] = collections.defaultdict(set)
-    for arm in arms:
-        for case, trial in arm:
-            if not (case.metadata.get("generated_by") and case.metadata.get("source")):
-                continue
-            source = as_text(case.metadata["source"])
-            quotes.setdefault(source, as_text(case.metadata.get("quote") or ""))
-            rows[source][case.id] = None
-            if trial is not None and trial.recording.error is None:
-                played[source].add(case.id)
-                if trial.failed:
-                    failed[source].add(case.id)
-    return tuple(
-        SourceUse(
+def _sources(arms: Sequence[Arm]) -> Iterator[SourceUse]:
+    generated = collections.defaultdict(list)
+    for case, trial in itertools.chain(*arms):
+        if case.metadata.get("generated_by") and case.metadata.get("source"):
+            generated[as_text(case.metadata["source"])].append((case, trial))
+    for source in sorted(generated, key=_in_reading_order):
+        rows = generated[source]
+        played = [trial for _, trial in rows if trial and trial.recording.error is None]
+        yield SourceUse(
             source=source,
-            quote=quotes[source],
-            case_ids=tuple(rows[source]),
-            played=len(played[source]),
-            failed=len(failed[source]),
+            quote=as_text(rows[0][0].metadata.get("quote") or ""),
+            case_ids=tuple(dict.fromkeys(case.id for case, _ in rows)),
+            played=len({trial.case_id for trial in played}),
+            failed=len({trial.case_id for trial in played if trial.failed}),
         )
-        for source in sorted(rows, key=_in_reading_order)
-    )
 
 
 def _in_reading_order(source: str) -> str:

@@ -1,4 +1,10 @@
-"""Group a result's failures by criterion, turn and cause, and say where each is concentrated."""
+"""Group a result's failures by criterion, turn and cause, and say where each is concentrated.
+
+A cause is concentrated in a metadata value if it is more common there than chance explains. The
+test is Fisher's exact one (1935), one-sided, on clusters. Holm's method (1979) corrects it over
+every cause, key and value of a run together. Both are computed here, since importing scipy would
+take longer than a small run does.
+"""
 
 from __future__ import annotations
 
@@ -16,112 +22,142 @@ import attrs
 
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import digest
-from oloproof.model.conversation import CALL_STATUSES, Turn
+from oloproof.model.conversation import CALL_STATUSES
 from oloproof.model.diagnosis import Concentration, Divergence, FailureGroup, FailureKind
 from oloproof.model.result import Decision, Result, State
 from oloproof.model.run import Arm
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.privacy import Masker
 
-# Group a result's failures by criterion, turn and cause, and say where each is concentrated. A
-# cause is concentrated in a metadata value if it is more common there than chance explains. The
-# test is Fisher's exact one (1935), one-sided, on clusters. Holm's method (1979) corrects it over
-# every cause, key and value of a run together. It is computed here, since importing scipy would
-# take longer than a small run does.
+_LEVEL = 0.025
+"""The most often that a run whose failures are spread at random has any value named."""
+
+BLANK = "…"
+"""What stands for a value that is taken out. It ends as three dots, which any console shows."""
+
+_LONGEST = 600
+_MANY_VALUES = 6
+
+_FRAME = re.compile(r'^[ |]+File "(.+)", line (\d+), in (\S+)$', re.MULTILINE)
+_PLACE = re.compile(r" at \S+:\d+ in \S+$")
+_LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\][Ll]ib[/\\]python[\d.]+[/\\]|^<")
+
+# A check may have cut a long value short, so a quote or a bracket need not be closed.
+_ARGUMENTS = re.compile(
+    r"(?<=\w)\(\{.*?\)(?= was (?:not|out|called) | came before |, [\w.-]+\(| and \d+ more|; |$)"
+)
+_STATUS = re.compile(rf"(?<=\)) \[(?:{'|'.join(CALL_STATUSES)})\]")
+_QUOTED = re.compile(r"""(?<!\w)b?(?:'(?:\\.|[^'\\]|'(?=\w))*+'?|"(?:\\.|[^"\\])*+"?|`[^`]*+`)""")
+_BRACKETED = re.compile(r"\{[^{}]*\}|\[[^\[\]]*\]|<[^<>\s][^<>]*>")
+_UNCLOSED = re.compile(r"[{\[].*")
+_ADDRESS = re.compile(r"(?<!\S)\S+(?:@|://)[^\s,;)]+")
+_WITH_DIGIT = re.compile(r"(?<![^\s,;:().=…])[^\s,;:().=…\d]*\d[^\s,;:().=…]*")
+_SHARE = re.compile(r"\b\d[\d,]*(?: of | out of )\d[\d,]*\b")
+_CONSTANT = re.compile(r"\b(?:None|null|True|False|true|false)\b")
+_TELLING_WORD = re.compile(r"[a-zA-Z]{4}|[^\W\x00-\x7f]")
+_BLANKS = re.compile(r"…(?:[ ,:.]*…)+")
+_FURTHER = re.compile(
+    r"""
+    ;\ called\ .*
+    | (?:(?<=not\ called) | (?<=out\ of\ order) | (?<=expected\ …) | (?<=not\ expected)) ,\ .*
+    | (?<=\(…\)) ,\ \S+\(…\)
+    | \ and\ …\ more
+    """,
+    re.VERBOSE,
+)
+"""What our own checks list after the first problem. It varies within one cause."""
+
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
+Mask = Callable[[str], str]
+_Trials = Sequence[tuple[Case, Trial]]
+_Value = tuple[str, str]
+"""A metadata key, and one of its values."""
 
 
 @attrs.frozen
-class _Member:
+class Failure:
+    """One thing that went wrong in one trial."""
+
     case: Case
     trial: Trial
-    failure: Failure
+    kind: FailureKind
+    criterion: str | None
+    turn: int | None
+    cause: str
+    reason: str
 
 
-_CauseKey = tuple[str, str, FailureKind, str | None, str]
-"""Suite, system, kind, criterion and cause: all that a group shares but its turn."""
+@attrs.frozen(eq=False)
+class _Cause:
+    """One system's failures of one kind and criterion that share a cause, on whichever turn."""
+
+    failures: list[Failure]
+    population: Population
+    baseline: dict[str, Trial]
+    """The baseline's best trial of each case."""
 
 
 def failure_groups(result: Result) -> tuple[FailureGroup, ...]:
     """The candidates' failures, with the largest group first."""
-    members: dict[_CauseKey, list[_Member]] = {}
     masker = Masker(result.run.redact)
-    tables = {}
-    baselines = {}
-    for arm in result.arms:
-        if arm.is_baseline:
-            continue
-        counted = [(case, t) for case, t in arm if t and t.key not in result.not_reached]
-        baseline = _baseline_of(result, arm)
-        found = _by_cause(arm, list(_members(result, arm, counted, baseline, masker.text)))
-        if not found:
-            continue
-        members.update(found)
-        baselines[arm.suite.name, arm.system] = _best_trials(baseline)
-        if not any(case.metadata for case, _ in counted):
-            continue
-        populations = {
-            (kind, criterion): Population(_exposed(arm, counted, kind, criterion))
-            for kind, criterion in {key[2:4] for key in found}
-        }
-        for key, own in found.items():
-            tables[key] = populations[key[2:4]], {member.case.id for member in own}
-    concentrated = concentrations(tables)
+    candidates = (arm for arm in result.arms if not arm.is_baseline)
+    causes = [cause for arm in candidates for cause in _causes(result, arm, masker.text)]
+    concentrated = concentrations(
+        {cause: (cause.population, {one.case.id for one in cause.failures}) for cause in causes}
+    )
     groups = [
-        _group(key, on_turn, concentrated.get(key), baselines[key[:2]], masker)
-        for key, own in members.items()
-        for on_turn in _by_turn(own)
+        _group(cause, on_turn, concentrated.get(cause), masker)
+        for cause in causes
+        for on_turn in _grouped(cause.failures, lambda failure: failure.turn).values()
     ]
     groups.sort(key=lambda g: (-len(g.trials), g.criterion or "", g.turn or 0, g.cause, g.example))
     return tuple(groups)
 
 
-def _members(
-    result: Result, arm: Arm, counted: list[tuple[Case, Trial]], baseline: Arm | None, mask: Mask
-) -> Iterator[_Member]:
+def _grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _causes(result: Result, arm: Arm, mask: Mask) -> Iterator[_Cause]:
+    trials = [(case, t) for case, t in arm if t and t.key not in result.not_reached]
     judges = arm.suite.judges
-    decisions = [
+    failures = [one for case, trial in trials for one in failures_in(case, trial, judges, mask)]
+    # A score of 2 is bad only under a rule that wants 4, and so is a label or a pairwise loss.
+    unmet = [
         decision
         for decision in result.decisions
         if (decision.measured.suite, decision.system) == (arm.suite.name, arm.system)
+        and decision.state is not State.PASS
     ]
-    for case, trial in counted:
-        for failure in failures_in(case, trial, judges, mask):
-            yield _Member(case, trial, failure)
-    for case, trial, failure in shortfalls(arm, counted, decisions, baseline, mask):
-        yield _Member(case, trial, failure)
+    for decision in unmet:
+        failures += _past_a_limit(arm, trials, decision)
+    baseline = _baseline_of(result, arm)
+    if baseline is not None and arm.preferences:
+        failures += _lost(arm, trials, {decision.metric for decision in unmet}, baseline, mask)
+    best = _best_trials(baseline) if failures else {}
+    for (kind, criterion), alike in _grouped(failures, lambda f: (f.kind, f.criterion)).items():
+        population = Population(_exposed(arm, trials, kind, criterion))
+        shapes = generalised(failure.cause for failure in alike)
+        alike = [attrs.evolve(one, cause=shapes.get(one.cause, one.cause)) for one in alike]
+        for own in _grouped(alike, lambda failure: failure.cause).values():
+            yield _Cause(own, population, best)
 
 
-def _by_cause(arm: Arm, members: list[_Member]) -> dict[_CauseKey, list[_Member]]:
-    written = collections.defaultdict(set)
-    for member in members:
-        written[member.failure.criterion].add(member.failure.cause)
-    shapes = {criterion: generalised(causes) for criterion, causes in written.items()}
-    found = collections.defaultdict(list)
-    for member in members:
-        failure = member.failure
-        cause = shapes[failure.criterion].get(failure.cause, failure.cause)
-        found[arm.suite.name, arm.system, failure.kind, failure.criterion, cause].append(member)
-    return found
-
-
-def _by_turn(members: list[_Member]) -> list[list[_Member]]:
-    turns: dict[int | None, dict[object, _Member]] = collections.defaultdict(dict)
-    for member in members:  # Two rules may have found one value on their wrong side.
-        turns[member.failure.turn][member.case.key] = member
-    return [list(on_turn.values()) for on_turn in turns.values()]
-
-
-def _exposed(
-    arm: Arm, counted: list[tuple[Case, Trial]], kind: FailureKind, criterion: str | None
-) -> Iterator[Case]:
+def _exposed(arm: Arm, trials: _Trials, kind: FailureKind, criterion: str | None) -> Iterator[Case]:
     """The cases that could have failed so. A check cannot fail where it does not apply."""
 
     def exposes(judgment: Judgment) -> bool:
         observed = judgment.error is None or kind is FailureKind.MISSING
         return judgment.criterion == criterion and observed and not judgment.excluded
 
+    if not any(case.metadata for case, _ in trials):
+        return  # There is no value to find, so a large run is spared the counting.
     preferred = {found.key for found in arm.preferences if exposes(found.judgment)}
-    for case, trial in counted:
+    for case, trial in trials:
         if criterion is None or trial.key in preferred or any(map(exposes, trial.judgments)):
             yield case
 
@@ -149,56 +185,44 @@ def _passed(trial: Trial) -> bool:
 
 
 def _group(
-    key: _CauseKey,
-    members: list[_Member],
-    concentration: Concentration | None,
-    baseline: dict[str, Trial],
-    masker: Masker,
+    cause: _Cause, failures: list[Failure], concentration: Concentration | None, masker: Masker
 ) -> FailureGroup:
-    def has_value(member: _Member) -> bool:
-        if concentration is None:
-            return False
-        return (concentration.key, concentration.value) in values_of(member.case)
+    value = concentration and (concentration.key, concentration.value)
 
-    def rank(member: _Member) -> tuple[bool, bool, int, tuple[str, int]]:
+    def has_value(failure: Failure) -> bool:
+        return value is not None and value in values_of(failure.case)
+
+    def rank(failure: Failure) -> tuple[bool, bool, int, tuple[str, int]]:
         """The best example passed on the baseline, is typical of the group, and is short."""
-        before = baseline.get(member.case.id)
-        regressed = before is not None and _passed(before)
-        return not regressed, not has_value(member), len(member.case.script or ()), member.case.key
+        case = failure.case
+        regressed = case.id in cause.baseline and _passed(cause.baseline[case.id])
+        return not regressed, not has_value(failure), len(case.script or ()), case.key
 
-    members = sorted(members, key=rank)
-    example = members[0]
-    before = baseline.get(example.case.id)
+    failures = sorted(failures, key=rank)
+    example = failures[0]
     divergence = None
-    if before is not None:
+    if before := cause.baseline.get(example.case.id):
         sides = [example.trial.recording, before.recording]
         # A masked side would differ from an original wherever text was replaced.
         if any(side.masked for side in sides):
             sides = [masker.record(side) for side in sides]
         divergence = first_difference(*sides)
-    suite, system, kind, criterion, cause = key
     return FailureGroup(
-        suite=suite,
-        system=system,
-        kind=kind,
-        criterion=criterion,
-        turn=example.failure.turn,
-        cause=cause,
-        reason=example.failure.reason,
-        trials=tuple(member.trial.key for member in members),
-        concentration=concentration if any(map(has_value, members)) else None,
+        suite=example.trial.suite,
+        system=example.trial.system,
+        kind=example.kind,
+        criterion=example.criterion,
+        turn=example.turn,
+        cause=example.cause,
+        reason=example.reason,
+        # Two rules may have found one value on their wrong side.
+        trials=tuple(dict.fromkeys(failure.trial.key for failure in failures)),
+        concentration=concentration if any(map(has_value, failures)) else None,
         divergence=divergence,
     )
 
 
-# The rest finds the metadata value in which a cause is concentrated.
-
-_LEVEL = 0.025
-"""The most often that a run whose failures are spread at random has any value named."""
-
-_Cause = TypeVar("_Cause", bound=Hashable)
-_Value = tuple[str, str]
-"""A metadata key, and one of its values."""
+# This part finds the metadata value in which a cause is concentrated.
 
 
 def values_of(case: Case) -> set[_Value]:
@@ -218,9 +242,7 @@ class Population:
         distinct = {case.id: case for case in cases}
         self._values = {case.id: values_of(case) for case in distinct.values()}
         self._cluster = {case.id: case.cluster for case in distinct.values()}
-        members = collections.defaultdict(list)
-        for case_id, cluster in self._cluster.items():
-            members[cluster].append(case_id)
+        members = _grouped(distinct, self._cluster.__getitem__)
         # Where a key varies within clusters, one case stands for each. Its digest picks it, so
         # that the choice knows nothing of what failed.
         self._delegate = {
@@ -269,10 +291,14 @@ class Population:
 
 
 def concentrations(
-    causes: Mapping[_Cause, tuple[Population, Collection[str]]],
-) -> dict[_Cause, Concentration]:
+    causes: Mapping[_Key, tuple[Population, Collection[str]]],
+) -> dict[_Key, Concentration]:
     """Each cause comes with the ids of its failing cases. Its strongest value is given, if any."""
-    tested = {cause: entry for cause, entry in causes.items() if len(entry[1]) > 1}
+    tested = {
+        cause: (population, failing)
+        for cause, (population, failing) in causes.items()
+        if population.testable and len(failing) > 1
+    }
     tests = [
         (p_value, value, cause)
         for cause, (population, failing) in tested.items()
@@ -280,7 +306,7 @@ def concentrations(
     ]
     # The values that have no more than their share were tested too, and count in the correction.
     remaining = sum(len(population.testable) for population, _ in tested.values())
-    found: dict[_Cause, Concentration] = {}
+    found: dict[_Key, Concentration] = {}
     adjusted = 0.0
     for p_value, value, cause in sorted(tests, key=lambda test: test[:2]):
         adjusted = max(adjusted, p_value * remaining)
@@ -294,82 +320,20 @@ def concentrations(
 
 
 def fisher_upper(both: int, failed: int, having: int, total: int) -> float:
-    """The chance that `both` or more of `failed` clusters are among `having`, out of `total`.
-
-    `both` must be above its expectation: the terms then only shrink, and the sum can end early.
-    """
-    term = math.exp(
-        _log_choose(having, both)
-        + _log_choose(total - having, failed - both)
-        - _log_choose(total, failed)
+    """The chance that `both` or more of `failed` clusters are among `having`, out of `total`."""
+    all_ways = _log_choose(total, failed)
+    return math.fsum(
+        math.exp(_log_choose(having, k) + _log_choose(total - having, failed - k) - all_ways)
+        for k in range(both, min(failed, having) + 1)
     )
-    tail = term
-    for k in range(both, min(failed, having)):
-        term *= (having - k) * (failed - k) / ((k + 1) * (total - having - failed + k + 1))
-        if term <= tail * 1e-15:
-            break
-        tail += term
-    return min(tail, 1.0)
 
 
 def _log_choose(n: int, k: int) -> float:
     return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
 
 
-# What went wrong in a trial, in a form that is the same for failures with one cause. That is a
-# crash, a failed or missing verdict, or a value that holds a rule back. Against a baseline, it is
-# also the place where the two conversations first differ.
-
-Mask = Callable[[str], str]
-_Trials = Sequence[tuple[Case, Trial]]
-
-BLANK = "…"
-"""What stands for a value that is taken out. It ends as three dots, which any console shows."""
-
-_LONGEST = 600
-_MANY_VALUES = 6
-
-_FRAME = re.compile(r'^[ |]+File "(.+)", line (\d+), in (\S+)$', re.MULTILINE)
-_PLACE = re.compile(r" at \S+:\d+ in \S+$")
-_LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\][Ll]ib[/\\]python[\d.]+[/\\]|^<")
-
-# A check may have cut a long value short, so a quote or a bracket need not be closed.
-_ARGUMENTS = re.compile(
-    r"(?<=\w)\(\{.*?\)(?= was (?:not|out|called) | came before |, [\w.-]+\(| and \d+ more|; |$)"
-)
-_STATUS = re.compile(rf"(?<=\)) \[(?:{'|'.join(CALL_STATUSES)})\]")
-_QUOTED = re.compile(r"""(?<!\w)b?(?:'(?:\\.|[^'\\]|'(?=\w))*+'?|"(?:\\.|[^"\\])*+"?|`[^`]*+`)""")
-_BRACKETED = re.compile(r"\{[^{}]*\}|\[[^\[\]]*\]|<[^<>\s][^<>]*>")
-_UNCLOSED = re.compile(r"[{\[].*")
-_ADDRESS = re.compile(r"(?<!\S)\S+(?:@|://)[^\s,;)]+")
-_WITH_DIGIT = re.compile(r"(?<![^\s,;:().=…])[^\s,;:().=…\d]*\d[^\s,;:().=…]*")
-_SHARE = re.compile(r"\b\d[\d,]*(?: of | out of )\d[\d,]*\b")
-_CONSTANT = re.compile(r"\b(?:None|null|True|False|true|false)\b")
-_TELLING_WORD = re.compile(r"[a-zA-Z]{4}|[^\W\x00-\x7f]")
-_BLANKS = re.compile(r"…(?:[ ,:.]*…)+")
-_FURTHER = re.compile(
-    r"""
-    ;\ called\ .*
-    | (?:(?<=not\ called) | (?<=out\ of\ order) | (?<=expected\ …) | (?<=not\ expected)) ,\ .*
-    | (?<=\(…\)) ,\ \S+\(…\)
-    | \ and\ …\ more
-    """,
-    re.VERBOSE,
-)
-"""What our own checks list after the first problem. It varies within one cause."""
-
-_NO_TURN = Turn(index=0)
-
-
-@attrs.frozen
-class Failure:
-    """One thing that went wrong in one trial."""
-
-    kind: FailureKind
-    criterion: str | None
-    turn: int | None
-    cause: str
-    reason: str
+# This part says what went wrong in a trial, in a form that is the same for failures with one cause.
+# That is a crash, a failed or missing verdict, or a value that holds a rule back.
 
 
 def failures_in(
@@ -382,17 +346,13 @@ def failures_in(
     """
     recording = trial.recording
     if recording.error is not None:
-        yield Failure(
-            kind=FailureKind.MISSING if recording.skipped else FailureKind.CRASHED,
-            criterion=None,
-            turn=_crashed_turn(case, trial),
-            cause=error_cause(mask(recording.error), recording.traceback),
-            reason=recording.error,
-        )
+        kind = FailureKind.MISSING if recording.skipped else FailureKind.CRASHED
+        cause = error_cause(mask(recording.error), recording.traceback)
+        yield Failure(case, trial, kind, None, _crashed_turn(case, trial), cause, recording.error)
         return
     for judgment in trial.judgments:
         if judgment.error is not None:
-            yield _missing(judgment, judgment.error, mask)
+            yield _missing(case, trial, judgment, judgment.error, mask)
         elif judgment.passed is False:
             if judgment.label is not None:
                 cause = f"labelled {judgment.label}"
@@ -400,40 +360,22 @@ def failures_in(
                 cause = ""
             else:
                 cause = without_values(mask(judgment.rationale))
-            yield _of_verdict(FailureKind.FAILED, judgment, cause)
+            yield _of_verdict(case, trial, judgment, FailureKind.FAILED, cause)
 
 
-def shortfalls(
-    arm: Arm, trials: _Trials, decisions: Sequence[Decision], baseline: Arm | None, mask: Mask
-) -> Iterator[tuple[Case, Trial, Failure]]:
-    """The values that are no fail by themselves, and yet keep a rule from passing.
-
-    A score of 2 is bad only under a rule that wants 4, and so is a label or a pairwise judge's
-    loss. `decisions` are those on this arm. A pairwise judge's missing verdicts are given here too.
-    """
-    unmet = [decision for decision in decisions if decision.state is not State.PASS]
-    for decision in unmet:
-        if decision.measured.baseline is None:
-            yield from _past_a_limit(arm, trials, decision)
-    if baseline is not None and arm.preferences:
-        yield from _lost(arm, trials, {decision.metric for decision in unmet}, baseline, mask)
+def _of_verdict(case: Case, trial: Trial, of: Judgment, kind: FailureKind, cause: str) -> Failure:
+    return Failure(case, trial, kind, of.criterion, of.turn, cause, of.rationale)
 
 
-def _of_verdict(kind: FailureKind, judgment: Judgment, cause: str, reason: str = "") -> Failure:
-    reason = reason or judgment.rationale
-    return Failure(kind, judgment.criterion, judgment.turn, cause, reason)
+def _missing(case: Case, trial: Trial, of: Judgment, error: str, mask: Mask) -> Failure:
+    cause = error_cause(mask(error), of.rationale)
+    return Failure(case, trial, FailureKind.MISSING, of.criterion, of.turn, cause, error)
 
 
-def _missing(judgment: Judgment, error: str, mask: Mask) -> Failure:
-    cause = error_cause(mask(error), judgment.rationale)
-    return _of_verdict(FailureKind.MISSING, judgment, cause, error)
-
-
-def _past_a_limit(
-    arm: Arm, trials: _Trials, decision: Decision
-) -> Iterator[tuple[Case, Trial, Failure]]:
+def _past_a_limit(arm: Arm, trials: _Trials, decision: Decision) -> Iterator[Failure]:
+    """The values that are no fail by themselves, and yet are on the wrong side of a rule."""
     spec = next((spec for spec in arm.suite.evaluators if decision.metric in spec.metrics), None)
-    if spec is None:
+    if spec is None or decision.measured.baseline is not None:
         return
     in_slice = None if decision.measured.case_ids is None else set(decision.measured.case_ids)
     for case, trial in trials:
@@ -443,7 +385,7 @@ def _past_a_limit(
             if judgment.criterion != spec.criterion or judgment.passed is False:
                 continue
             if cause := _wrong_side(decision, spec, judgment):
-                yield case, trial, _of_verdict(FailureKind.OUTSIDE, judgment, cause)
+                yield _of_verdict(case, trial, judgment, FailureKind.OUTSIDE, cause)
 
 
 def _wrong_side(decision: Decision, spec: EvaluatorSpec, judgment: Judgment) -> str | None:
@@ -464,22 +406,25 @@ def _wrong_side(decision: Decision, spec: EvaluatorSpec, judgment: Judgment) -> 
 
 def _lost(
     arm: Arm, trials: _Trials, unmet: set[str], baseline: Arm, mask: Mask
-) -> Iterator[tuple[Case, Trial, Failure]]:
+) -> Iterator[Failure]:
+    """A pairwise judge's missing verdicts, and its losses under the rules that are `unmet`."""
     by_key = {trial.key: (case, trial) for case, trial in trials}
     for preference in arm.preferences:
-        judgment = preference.judgment
-        disagree = judgment.metadata.get("order_mattered") and "the two orders disagree"
-        if error := judgment.error or disagree:
-            failure = _missing(judgment, error, mask)
-        elif judgment.score == -1 and judgment.criterion in unmet:
-            failure = _of_verdict(FailureKind.OUTSIDE, judgment, "the judge preferred the baseline")
-        else:
-            continue
-        # The verdict may be about another baseline than the one that is compared now.
+        verdict = preference.judgment
+        disagree = verdict.metadata.get("order_mattered") and "the two orders disagree"
+        error = verdict.error or disagree
+        is_loss = verdict.score == -1 and verdict.criterion in unmet
         old = baseline.trials.get(preference.key[2:])
-        is_current = old and first_difference(preference.against, old.recording) is None
-        if is_current and preference.key in by_key:
-            yield *by_key[preference.key], failure
+        if not ((error or is_loss) and old and preference.key in by_key):
+            continue
+        if first_difference(preference.against, old.recording):
+            continue  # The verdict is about another baseline than the one that is compared now.
+        case, trial = by_key[preference.key]
+        if error:
+            yield _missing(case, trial, verdict, error, mask)
+        else:
+            cause = "the judge preferred the baseline"
+            yield _of_verdict(case, trial, verdict, FailureKind.OUTSIDE, cause)
 
 
 def _crashed_turn(case: Case, trial: Trial) -> int | None:
@@ -543,66 +488,50 @@ def generalised(causes: Iterable[str]) -> dict[str, str]:
     return {cause: shape for shape in common for cause in variants[shape]}
 
 
+# The rest finds where a conversation first differs from the baseline's.
+
+
 def first_difference(candidate: Recording, baseline: Recording) -> Divergence | None:
     """Where two conversations first differ, if they do. Timings, tokens and ids do not count."""
-    for turn, part, new, old in _parts(candidate, baseline):
-        if new != old:
-            return Divergence(turn=turn, part=part, candidate=new, baseline=old)
+    # A turn that only one side has was not answered by the other, whatever it was asked.
+    turns = itertools.zip_longest(_turns(candidate), _turns(baseline), fillvalue={"answer": ""})
+    for turn, (new, old) in (*enumerate(turns, 1), (None, (_end(candidate), _end(baseline)))):
+        for part in new:
+            if part in old and new[part] != old[part]:
+                return Divergence(turn=turn, part=part, candidate=new[part], baseline=old[part])
     return None
 
 
-def _parts(candidate: Recording, baseline: Recording) -> Iterator[tuple[int | None, str, str, str]]:
-    """Both sides of each part, in the order in which they happened."""
-    pairs = itertools.zip_longest(_turns(candidate), _turns(baseline), fillvalue=_NO_TURN)
-    for number, (new, old) in enumerate(pairs, 1):
-        # A turn that only one side has was not answered by the other, whatever it was asked.
-        if new is not _NO_TURN and old is not _NO_TURN:
-            yield number, "message", _text(new.asked), _text(old.asked)
-            yield number, "retrieval", _documents(new), _documents(old)
-            yield number, "tool calls", _calls(new), _calls(old)
-            yield number, "tool results", _results(new), _results(old)
-        yield number, "answer", _text(new.answer), _text(old.answer)
-    yield None, "output", _output(candidate), _output(baseline)
-    yield None, "end state", _state(candidate), _state(baseline)
+def _turns(recording: Recording) -> Iterator[dict[str, str]]:
+    """The parts of each turn, in the order in which they happened."""
+    for turn in recording.conversation.turns if recording.conversation else ():
+        documents = turn.retrieval["candidates"] if turn.retrieval else ()
+        outcomes = []
+        for call in turn.calls:
+            if call.status != "ok":
+                outcomes.append(f"[{call.status}]")
+            if call.has_result:
+                outcomes.append(_text(call.result))
+        yield {
+            "message": _text(turn.asked),
+            "retrieval": ", ".join(_text(document["doc_id"]) for document in documents),
+            "tool calls": ", ".join(f"{call.name}({_text(call.arguments)})" for call in turn.calls),
+            "tool results": ", ".join(outcomes),
+            "answer": _text(turn.answer),
+        }
+
+
+def _end(recording: Recording) -> dict[str, str]:
+    output = recording.output
+    if isinstance(output, dict):
+        output = {key: value for key, value in output.items() if key != "usage"}
+    state = recording.state
+    if state is None and recording.conversation is not None:
+        state = recording.conversation.end_state
+    return {"output": _text(output), "end state": _text(state)}
 
 
 def _text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False, sort_keys=True)
-
-
-def _turns(recording: Recording) -> tuple[Turn, ...]:
-    return recording.conversation.turns if recording.conversation else ()
-
-
-def _documents(turn: Turn) -> str:
-    found = turn.retrieval["candidates"] if turn.retrieval else ()
-    return ", ".join(_text(candidate["doc_id"]) for candidate in found)
-
-
-def _calls(turn: Turn) -> str:
-    return ", ".join(f"{call.name}({_text(call.arguments)})" for call in turn.calls)
-
-
-def _results(turn: Turn) -> str:
-    outcomes = []
-    for call in turn.calls:
-        if call.status != "ok":
-            outcomes.append(f"[{call.status}]")
-        if call.has_result:
-            outcomes.append(_text(call.result))
-    return ", ".join(outcomes)
-
-
-def _output(recording: Recording) -> str:
-    output = recording.output
-    if isinstance(output, dict):
-        output = {key: value for key, value in output.items() if key != "usage"}
-    return _text(output)
-
-
-def _state(recording: Recording) -> str:
-    if recording.state is None and recording.conversation is not None:
-        return _text(recording.conversation.end_state)
-    return _text(recording.state)

@@ -196,10 +196,18 @@ class _Search:
         return False
 
     def fails(self, turns: _Turns) -> bool:
-        self.plays += 1
-        trial = self._play(_with_turns(self._case, turns))
-        self._note_pass(trial, turns)
+        trial = self._trial(self._play, turns)
         return any(failure.cause in self._causes for failure in self._failures(trial, turns))
+
+    def _baseline_passes(self, turns: _Turns) -> bool:
+        return not self._play_baseline or self._passes(self._trial(self._play_baseline, turns))
+
+    def _trial(self, play: Play, turns: _Turns) -> Trial:
+        self.plays += 1
+        trial = play(_with_turns(self._case, turns))
+        if self._passes(trial):
+            self.passed.add(turns)
+        return trial
 
     def _failures(self, trial: Trial, turns: _Turns) -> list[Failure]:
         """The trial's failures of the group's kind and criterion, on the failing turn."""
@@ -213,17 +221,6 @@ class _Search:
             if (failure.kind, failure.criterion) == (group.kind, group.criterion)
             and failure.turn in (None, position)
         ]
-
-    def _baseline_passes(self, turns: _Turns) -> bool:
-        if self._play_baseline is None:
-            return True
-        self.plays += 1
-        return self._note_pass(self._play_baseline(_with_turns(self._case, turns)), turns)
-
-    def _note_pass(self, trial: Trial, turns: _Turns) -> bool:
-        if passes := self._passes(trial):
-            self.passed.add(turns)
-        return passes
 
     def _passes(self, trial: Trial) -> bool:
         """It may still fail other criteria, but only those that the whole script failed too."""

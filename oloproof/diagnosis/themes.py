@@ -95,12 +95,10 @@ def notes_on(
     arms: Iterable[Arm], labels: Sequence[StoredLabel], masker: Masker
 ) -> Iterator[Remark]:
     """The notes on these systems' conversations, but for those that came with a passing label."""
-    noted = [x for x in labels if x.note.strip() and not _passes(x)]
-    cases = {}
+    noted = [x for x in labels if x.note.strip() and share(x.judge, x.answer) != 1]
+    cases: dict[str, str] = {}
     for arm in arms if noted else ():
-        for case, trial in arm:
-            if trial is not None:
-                cases[identity(case, trial.recording, None)] = case.id
+        cases |= {identity(case, trial.recording, None): case.id for case, trial in arm if trial}
         for judge in arm.suite.pairwise:
             cases |= {x.item: x.transcript.case.id for x in judged_in(arm, judge)}
     remarks = (
@@ -116,10 +114,6 @@ def notes_on(
     )
     # The same note may have been stored under two versions of a judge, or in two runs.
     yield from dict.fromkeys(remarks)
-
-
-def _passes(label: StoredLabel) -> bool:
-    return share(label.judge, label.answer) == 1
 
 
 def reasons_in(

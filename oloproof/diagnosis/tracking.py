@@ -20,6 +20,8 @@ from oloproof.privacy import Masker
 
 _Rows = dict[str, frozenset[str]]
 """The digests of each case's content. They do not depend on how often a case is repeated."""
+_Outcomes = list[tuple[RunInfo, list[bool]]]
+"""One case's passes and failures of one criterion, run by run."""
 
 
 @attrs.frozen
@@ -31,14 +33,6 @@ class _Setting:
     user: str | None
 
 
-@attrs.define
-class _Outcomes:
-    """One case's passes and failures of one criterion, since either was last edited."""
-
-    version: tuple[object, ...]
-    by_run: list[tuple[RunInfo, list[bool]]] = attrs.Factory(list)
-
-
 def history_of(
     runs: Iterable[tuple[RunInfo, list[Arm]]], metric: str | None = None, redact: Sequence[str] = ()
 ) -> History:
@@ -47,53 +41,45 @@ def history_of(
     `runs` come oldest first, and only one is held in memory at a time.
     Every run is masked by `redact`, so that a redacted bundle's rows match a stored run's.
     """
-    tracker = _Tracker(metric)
+    masker = Masker(redact)
+    tracker = _Tracker()
+    infos = []
+    known: set[str] = set()
     for info, arms in runs:
         # A run is measured before it is masked: where it stopped early, its ids say what counts.
         metrics = conclude(info, within_run(arms, None), None).metrics if arms else ()
-        masker = Masker(redact)
-        tracker.add(masker.record(info), masker.record(arms), metrics)
+        known.update(one.metric for one in metrics)
+        infos.append(masker.record(info))
+        # Ten repeats make ten `pass^j` metrics, so those are followed only when one is named.
+        usual = [one for one in metrics if ".pass^" not in one.metric]
+        wanted = usual if metric is None else [one for one in metrics if one.metric == metric]
+        for arm in masker.record(arms):
+            tracker.add(infos[-1], arm, wanted)
     if metric is not None and not tracker.trends:
-        raise SetupError(f'no run has metric "{metric}"; {suggest(metric, tracker.known_metrics)}')
-    found = (_as_flaky(*key, outcomes) for key, outcomes in tracker.outcomes.items())
+        raise SetupError(f'no run has metric "{metric}"; {suggest(metric, known)}')
+    found = (_as_flaky(*key, outcomes) for key, (_, outcomes) in tracker.outcomes.items())
     flaky = sorted(filter(None, found), key=lambda case: case.passes / case.failures)
-    return History(
-        runs=tuple(tracker.runs), trends=tuple(tracker.trends.values()), flaky_cases=tuple(flaky)
-    )
+    trends = tuple(tracker.trends.values())
+    return History(runs=tuple(infos), trends=trends, flaky_cases=tuple(flaky))
 
 
 class _Tracker:
-    def __init__(self, metric: str | None) -> None:
-        self.runs: list[RunInfo] = []
-        self.known_metrics: set[str] = set()
+    def __init__(self) -> None:
         self.trends: dict[tuple[str, str, str], Trend] = {}
-        self.outcomes: dict[tuple[str, str, str, str], _Outcomes] = {}
-        self._metric = metric
+        self.outcomes: dict[tuple[str, str, str, str], tuple[object, _Outcomes]] = {}
+        """The latest version of each case and criterion, with the outcomes since it came."""
         self._settings: dict[tuple[str, str, str], _Setting] = {}
 
-    def add(self, info: RunInfo, arms: list[Arm], metrics: Sequence[Metric]) -> None:
-        self.runs.append(info)
-        self.known_metrics.update(metric.metric for metric in metrics)
-        for arm in arms:
-            rows = _rows(arm.suite)
-            for spec in arm.suite.evaluators:
-                setting = _Setting(rows, spec, arm.suite.user)
-                wanted = [metric for metric in metrics if self._wants(metric, arm, spec)]
-                for metric in wanted:
-                    self._add_point(info, metric, setting)
-                if wanted and spec.is_pass_rate:
-                    self._add_outcomes(info, arm, setting)
-
-    def _wants(self, metric: Metric, arm: Arm, spec: EvaluatorSpec) -> bool:
-        if (metric.suite, metric.system) != (arm.suite.name, arm.system):
-            return False
-        if self._metric not in (None, metric.metric):
-            return False
-        if metric.metric in spec.metrics:
-            return True
-        # Ten repeats make ten `pass^j` metrics, so those are followed only when one is named.
-        is_power = metric.metric == f"{spec.criterion}.pass^{metric.power}"
-        return is_power and self._metric is not None
+    def add(self, info: RunInfo, arm: Arm, metrics: Sequence[Metric]) -> None:
+        rows = _rows(arm.suite)
+        own = [x for x in metrics if (x.suite, x.system) == (arm.suite.name, arm.system)]
+        for spec in arm.suite.evaluators:
+            setting = _Setting(rows, spec, arm.suite.user)
+            followed = [x for x in own if x.metric.partition(".pass^")[0] in spec.metrics]
+            for metric in followed:
+                self._add_point(info, metric, setting)
+            if followed and spec.is_pass_rate:
+                self._add_outcomes(info, arm, setting)
 
     def _add_point(self, info: RunInfo, metric: Metric, setting: _Setting) -> None:
         key = metric.suite, metric.system, metric.metric
@@ -118,9 +104,9 @@ class _Tracker:
         for case_id, passes in by_case.items():
             key = arm.suite.name, arm.system, case_id, criterion
             version = setting.rows[case_id], setting.spec.fingerprint, setting.user
-            if key not in self.outcomes or self.outcomes[key].version != version:
-                self.outcomes[key] = _Outcomes(version)
-            self.outcomes[key].by_run.append((info, passes))
+            if key not in self.outcomes or self.outcomes[key][0] != version:
+                self.outcomes[key] = version, []
+            self.outcomes[key][1].append((info, passes))
 
 
 def _rows(suite: Suite) -> _Rows:
@@ -159,8 +145,8 @@ def _passed(trial: Trial, criterion: str) -> bool | None:
 def _as_flaky(
     suite: str, system: str, case_id: str, criterion: str, outcomes: _Outcomes
 ) -> FlakyCase | None:
-    values = [passed for _, passes in outcomes.by_run for passed in passes]
-    evidence = _evidence_of_chance(outcomes.by_run) if len(set(values)) > 1 else None
+    values = [passed for _, passes in outcomes for passed in passes]
+    evidence = _evidence_of_chance(outcomes) if len(set(values)) > 1 else None
     if evidence is None:
         return None
     return FlakyCase(
@@ -171,7 +157,7 @@ def _as_flaky(
         passes=values.count(True),
         failures=values.count(False),
         evidence=evidence,
-        outcomes={info.id: _word(passes) for info, passes in outcomes.by_run},
+        outcomes={info.id: _word(passes) for info, passes in outcomes},
     )
 
 
@@ -181,7 +167,7 @@ def _word(passes: list[bool]) -> str:
     return "both" if any(passes) else "fail"
 
 
-def _evidence_of_chance(by_run: list[tuple[RunInfo, list[bool]]]) -> str | None:
+def _evidence_of_chance(by_run: _Outcomes) -> str | None:
     """Why the case is taken to be flaky. None for one that merely broke, or was fixed."""
     mixed = sum(_word(passes) == "both" for _, passes in by_run)
     if mixed:

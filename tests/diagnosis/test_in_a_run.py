@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import pytest
+
 import oloproof
-from oloproof.evaluators import Contains, ToolNotCalled
+from oloproof.evaluators import Contains, EveryTurn, ToolNotCalled
 
 FORGETFUL = """
 class Forgetful:
@@ -70,12 +72,23 @@ def test_the_sdk_shrinks_a_crash_and_a_check_on_the_whole_conversation(project):
     assert "may no longer ask for what is expected" in str(result)
 
 
-def test_a_check_on_the_last_answer_keeps_the_last_turn(project):
+@pytest.mark.parametrize(
+    ("check", "expected", "turn"),
+    [
+        (Contains(criterion="good"), {"answer": "42"}, 12),
+        (
+            EveryTurn(Contains(criterion="good", scope="turn")),
+            {"turns": [None, {"answer": "42"}, *[None] * 10]},
+            2,
+        ),
+    ],
+)
+def test_a_check_on_one_answer_keeps_its_turn(project, check, expected, turn):
     """Without its question, any script would fail to give the expected answer."""
-    row = {"id": "a", "turns": SCRIPT, "expected": {"answer": "42"}}
-    checks = [Contains(criterion="good")]
+    row = {"id": "a", "turns": SCRIPT, "expected": expected}
+    checks = [check]
     result = oloproof.evaluate(system=lambda: str.upper, dataset=[row], evaluators=checks, shrink=1)
-    assert result.arms[0].shrunk[0].turn_numbers == (12,)
+    assert result.arms[0].shrunk[0].turn_numbers == (turn,)
 
 
 LEAKY = """

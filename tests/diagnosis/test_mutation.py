@@ -178,6 +178,7 @@ def test_a_check_that_changes_its_subject_spoils_nothing_for_the_others():
 
     result = spoil(careless, SAYS)
     assert counts(result) == counts(spoil(SAYS))
+    assert details(result)["not_applied"] == {"careless": "it changes its subject"}
     assert result.cases()[0].scenario.expected["says"] == "A0"
 
 
@@ -201,6 +202,15 @@ def test_another_answer_is_found_wherever_one_differs():
         ("other_answer", None): (5, 0),
     }
     assert ("other_answer", None) not in counts(spoil(cannot_fail, dataset=rows[:2], **echo))
+
+
+@pytest.mark.parametrize("value", [True, [1, {"a": "b"}], [], None])
+def test_an_argument_of_any_form_is_changed(value):
+    call = {"name": "refund", "arguments": {"detail": value}}
+    result = spoil(
+        ToolCalled(**call), system=lambda: lambda text: {"answer": "ok", "tool_calls": [call]}
+    )
+    assert counts(result)["changed_argument", "refund"] == (3, 3)
 
 
 def test_a_baseline_is_not_spoiled():
