@@ -6,14 +6,12 @@ that lasts is not waited for.
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -21,15 +19,8 @@ import attrs
 from oloproof.model.errors import ProviderRefusedError, Unavailable
 from oloproof.model.words import count
 from oloproof.providers import wire
-from oloproof.providers.settings import Endpoint, Settings
-from oloproof.providers.transport import (
-    EVENT_STREAM,
-    STOPPED,
-    Response,
-    Transient,
-    Transport,
-    quoted,
-)
+from oloproof.providers.settings import COMPATIBLE, Endpoint, Settings
+from oloproof.providers.transport import EVENT_STREAM, Response, Transient, Transport, quoted
 
 if TYPE_CHECKING:
     import tenacity
@@ -46,8 +37,8 @@ _FAILURES_IN_OUTAGE = 3
 _MOST_WASTED_SECONDS = 10
 _SHORTEST_REST = 30
 
-# A server that refuses one of these fields may take the other.
-_OTHER_NAMES = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+OTHER_NAMES = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+"""The two names of the token limit. A server that refuses one may take the other."""
 
 _OVERFLOW = (
     "context_length_exceeded|exceed_context_size_error|prompt is too long|Request too large"
@@ -81,7 +72,7 @@ class KeyRefused(ProviderRefusedError):
     """A refusal that a fresh token may cure."""
 
 
-class NeedsResponsesApi(ProviderRefusedError):
+class NeedsResponsesApi(Exception):
     """The model exists, but OpenAI's Chat Completions API does not serve it."""
 
 
@@ -97,75 +88,60 @@ class Rejected(Unavailable):
         self.complaint = complaint
 
 
-def failure(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: str) -> Exception:
-    """The exception for any status but 200. Envelopes vary, so codes are sought in the body."""
-    error = _envelope(body)
+def _check(endpoint: Endpoint, response: Response) -> None:
+    """Raise what a reply's error means. Envelopes vary, so codes are sought in the whole body."""
+    status = response.status
+    body = response.text()
+    error = _error_in(body)
+    if status == 200:
+        if not error:
+            return
+        # A gateway sends its headers before the model works, and the real status comes later.
+        code = str(error.get("code"))
+        status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else 200
+        body = json.dumps(error, ensure_ascii=False)
     message = str(error.get("message") or body)
     said = f"{endpoint} answered HTTP {status}: {quoted(message)}"
-    override = headers.get("x-should-retry")
-    delay = _delay(headers, body)
+    override = response.headers.get("x-should-retry")
+    delay = _delay(response.headers, body)
     # This comes first because its body quotes the prompt, in which any other code could stand.
     if status == 403 and re.search(_MODERATED, body):
-        return Unavailable(f"the provider's moderation refused this prompt: {said}")
+        raise Unavailable(f"the provider's moderation refused this prompt: {said}")
     if status == 402 and delay is not None:  # OpenRouter holds credit for requests in flight.
-        return Transient(said, delay)
+        raise Transient(said, delay)
     if status == 402 or (status in (400, 403, 422, 429) and re.search(_SPENT, body)):
-        return ProviderRefusedError(f"{said}. The quota or credit is spent; raise it and run again")
+        raise ProviderRefusedError(f"{said}. The quota or credit is spent; raise it and run again")
     if status == 413 or re.search(_OVERFLOW, body):
         overflow = LimitTooHigh if re.search(_LIMIT_TOO_HIGH, body) else Unavailable
-        return overflow(f"the prompt overflowed the model's context or size limit: {said}")
+        raise overflow(f"the prompt overflowed the model's context or size limit: {said}")
     if override == "true" or (override != "false" and (status in (408, 409, 429) or status >= 500)):
-        return RateLimited(said) if status == 429 and delay is None else Transient(said, delay)
+        raise RateLimited(said) if status == 429 and delay is None else Transient(said, delay)
     if status in (401, 403) or (status == 400 and re.search(_BAD_KEY, body)):
-        expired = status == 401 or "expired" in body.lower()
-        return (KeyRefused if expired else ProviderRefusedError)(f"{said}. {_key_advice(endpoint)}")
-    if status in (400, 404) and re.search(_NEEDS_RESPONSES_API, body):
-        return NeedsResponsesApi(said)
+        refusal = KeyRefused if status == 401 or "expired" in body.lower() else ProviderRefusedError
+        advice = "Check the key" if endpoint.key else "No key was sent, unless as a header; put one"
+        raise refusal(f"{said}. {advice} in {endpoint.key_source}")
+    if status in (400, 404) and endpoint.api == "chat" and re.search(_NEEDS_RESPONSES_API, body):
+        raise NeedsResponsesApi(said)
     if status == 404 or (status == 400 and re.search(_UNKNOWN_MODEL, body)):
-        return ProviderRefusedError(
+        raise ProviderRefusedError(
             f"{said}. Check the model's name, and the base URL, which usually ends in /v1"
         )
     if 300 <= status < 400:
-        return Unavailable(f"{said}. A redirect is never followed; set base_url to its target")
+        raise Unavailable(f"{said}. A redirect is never followed; set base_url to its target")
     if error.get("code") == "content_filter":
-        return Unavailable(f"the provider's content filter refused the prompt: {said}")
+        raise Unavailable(f"the provider's content filter refused the prompt: {said}")
     if status in (400, 422):
-        return Rejected(said, str(error.get("param") or message))
-    return Unavailable(said)
+        raise Rejected(said, str(error.get("param") or message))
+    raise Unavailable(said)
 
 
-def failure_within(endpoint: Endpoint, headers: Mapping[str, str], body: str) -> Exception | None:
-    """The exception for an error inside HTTP 200, which a gateway sends before the model works."""
-    if '"error"' not in body:
-        return None
-    try:
-        data = json.loads(body)
-        error = data.get("error") or data["choices"][0]["error"]
-        code = str(error.get("code")) if isinstance(error, dict) else ""
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-        return None
-    if not error:
-        return None
-    status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else 200
-    return failure(endpoint, status, headers, json.dumps({"error": error}, ensure_ascii=False))
-
-
-def _key_advice(endpoint: Endpoint) -> str:
-    credentials = endpoint.credentials
-    if credentials.key or credentials.ask_for_key:
-        return f"Check the key in {credentials.source}"
-    if credentials.has_key:
-        return "Check the key in the headers"
-    source = credentials.source or "the variable that api_key_env names"
-    return f"No key was sent; put one in {source}"
-
-
-def _envelope(body: str) -> dict[str, Any]:
+def _error_in(body: str) -> dict[str, Any]:
+    """The error in any vendor's envelope. It is empty where the body has none."""
     try:
         data = json.loads(body)
         data = data[0] if isinstance(data, list) else data
-        error = data.get("error", data)
-    except (AttributeError, LookupError, RecursionError, ValueError):
+        error = data.get("error") or data["choices"][0]["error"] or {}
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return {}
     return error if isinstance(error, dict) else {"message": error}
 
@@ -188,22 +164,39 @@ def _delay(headers: Mapping[str, str], body: str) -> float | None:
     return None
 
 
-@attrs.define(kw_only=True)
 class _Outage:
     """The requests that have been given up since one last succeeded."""
 
-    began: float = attrs.Factory(lambda: time.monotonic())
-    failures: int = 0
-    cause: str = ""
-    wasted: float = 0.0
-    """The seconds spent on requests that were only tried once."""
-    next_try: float | None = None
-    """Set once requests are no longer sent. One may go at this time, to see if it is over."""
+    def __init__(self) -> None:
+        self._began = 0.0
+        self._failures = 0
+        self._cause = ""
+        self._wasted = 0.0
+        """The seconds spent on requests that were only tried once."""
+        self._next_try: float | None = None
+        """Set once requests are no longer sent. One may go at this time, to see if it is over."""
 
-    def rest(self) -> None:
+    def allows_retries(self) -> bool:
+        """Raises `NotAsked` if a request does not get even one attempt."""
+        if self._next_try is not None:
+            if time.monotonic() < self._next_try:
+                raise NotAsked(f"{self._cause} (not asked again during this outage)")
+            self._rest()
+        return self._failures < _FAILURES_IN_OUTAGE
+
+    def add(self, cause: str, wasted: float, timeout: float, is_hopeless: bool) -> None:
+        self._began = self._began or time.monotonic()
+        self._failures = max(self._failures + 1, _FAILURES_IN_OUTAGE if is_hopeless else 0)
+        self._cause = cause
+        self._wasted += wasted
+        is_costly = self._wasted >= min(timeout, _MOST_WASTED_SECONDS)
+        if self._failures >= 2 * _FAILURES_IN_OUTAGE and is_costly:
+            self._rest()
+
+    def _rest(self) -> None:
         """Send nothing for as long again as the outage has lasted. A day has at most 12 rests."""
         now = time.monotonic()
-        self.next_try = now + max(now - self.began, _SHORTEST_REST)
+        self._next_try = now + max(now - self._began, _SHORTEST_REST)
 
 
 class Connection:
@@ -212,16 +205,18 @@ class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         """Where requests go. It moves to the Responses API if only that serves the model."""
-        self.changes: dict[str, str | None] = {}
-        """The optional fields that the server refused, each with the name that it took, if any."""
+        self.refused: frozenset[str] = frozenset()
+        """The optional fields without which the server has taken a request that it refused."""
         self._transport = Transport()
+        self._key: str | None = None
+        self._asking_for_key = threading.Lock()
         self._changed = threading.Condition()
         self._closed = False
         self._resume_at = 0.0
-        self._in_flight: set[object] = set()
+        self._in_flight = 0
         self._successes = 0
         self._ever_answered = False
-        self._outage: _Outage | None = None
+        self._outage = _Outage()
 
     def close(self) -> None:
         """Fail every waiting and later request, without waiting for any."""
@@ -230,45 +225,51 @@ class Connection:
             self._closed = True
             self._changed.notify_all()
 
-    @contextmanager
     def post(
         self, body: dict[str, Any], settings: Settings, optional: Collection[str] = ()
-    ) -> Iterator[Response]:
+    ) -> Response:
         """A successful response. Only a stream of events can still fail while it is read.
 
-        The `optional` fields are left out or renamed if the server refuses them. This raises
-        `Unavailable`, or `ProviderRefusedError` where no later request can succeed.
+        Where a change to the request may cure a refusal, it is made once: the `optional` fields,
+        for one, are left out or renamed. This raises `Unavailable`, or `ProviderRefusedError`
+        where no later request can succeed.
         """
         optional = set(optional).intersection(body).difference(settings.parameters)
-        refused = optional.intersection(self.changes)
-        with ExitStack() as opened:
-            while True:
-                endpoint = self.endpoint
-                try:
-                    response = self._retry(endpoint, _without(body, refused), settings, opened)
-                    break
-                except NeedsResponsesApi:
-                    if endpoint.api != "chat":
-                        raise
-                    self.endpoint = endpoint.at_responses_api()
-                except Rejected as error:
-                    named = optional.intersection(re.findall(r"\w+", error.complaint))
-                    if named <= refused:
-                        raise
-                    refused |= named
-            # A change is remembered only now that it has helped.
-            with self._changed:
-                self.changes = self.changes | {name: _OTHER_NAMES.get(name) for name in refused}
-            yield response
+        refused = optional & self.refused
+        may_renew_key = callable(self.endpoint.key)
+        while True:
+            endpoint = self.endpoint
+            try:
+                response = self._retry(endpoint, _without(body, refused), settings)
+            except KeyRefused:
+                if not may_renew_key:
+                    raise
+                may_renew_key = False
+            except NeedsResponsesApi:
+                url = endpoint.url.replace("/chat/completions", "/responses", 1)
+                self.endpoint = attrs.evolve(endpoint, url=url)
+            except LimitTooHigh:
+                limits = body.keys() & OTHER_NAMES
+                if not limits or settings.max_tokens or endpoint.provider != COMPATIBLE:
+                    raise
+                # The limit was only our default. Without one, the rest of the context is the limit.
+                body = wire.with_parameters(body, dict.fromkeys(limits))
+            except Rejected as error:
+                named = optional.intersection(re.findall(r"\w+", error.complaint))
+                if named <= refused:
+                    raise
+                refused |= named
+            else:
+                self.refused |= refused  # A change is remembered only now that it has helped.
+                return response
 
-    def _retry(
-        self, endpoint: Endpoint, body: dict[str, Any], settings: Settings, opened: ExitStack
-    ) -> Response:
+    def _retry(self, endpoint: Endpoint, body: dict[str, Any], settings: Settings) -> Response:
         import tenacity
 
         started = time.monotonic()
-        in_outage = self._check_outage()
-        attempts = 1 if in_outage else settings.max_retries + 1
+        with self._changed:
+            may_retry = self._outage.allows_retries()
+        attempts = settings.max_retries + 1 if may_retry else 1
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_worth_waiting_for),
             stop=tenacity.stop_after_attempt(attempts),
@@ -281,7 +282,7 @@ class Connection:
             rounds += 1
             successes_before = self._successes
             try:
-                return retrying(self._attempt, endpoint, body, settings.timeout, opened)
+                return retrying(self._attempt, endpoint, body, settings.timeout)
             except Transient as error:
                 if not _is_worth_waiting_for(error):
                     wait = f"{error.delay:.0f} s"
@@ -292,118 +293,75 @@ class Connection:
                 if may_wait_again and self._others_succeed(successes_before, settings.timeout):
                     continue
                 self._hold(error.delay or 0)
-                wasted = time.monotonic() - started if in_outage else 0
+                wasted = 0 if may_retry else time.monotonic() - started
                 is_hopeless = outlasted_quota or not self._ever_answered
-                self._note_failure(str(error), wasted, settings.timeout, is_hopeless)
+                with self._changed:
+                    self._outage.add(str(error), wasted, settings.timeout, is_hopeless)
                 made = count(rounds * attempts, "attempt")
                 raise Unavailable(f"{error} (gave up after {made})") from None
 
-    def _check_outage(self) -> bool:
-        """Whether a request gets only one attempt. Raises `NotAsked` if it gets none."""
+    def _others_succeed(self, before: int, timeout: float) -> bool:
+        """A refusal comes sooner than a reply, so this waits for the requests in flight."""
         with self._changed:
-            outage = self._outage
-            if outage is None:
-                return False
-            if outage.next_try is not None:
-                if time.monotonic() < outage.next_try:
-                    raise NotAsked(f"{outage.cause} (not asked again during this outage)")
-                outage.rest()
-            return outage.failures >= _FAILURES_IN_OUTAGE
-
-    def _note_failure(self, cause: str, wasted: float, timeout: float, is_hopeless: bool) -> None:
-        with self._changed:
-            outage = self._outage = self._outage or _Outage()
-            outage.failures = max(outage.failures + 1, _FAILURES_IN_OUTAGE if is_hopeless else 0)
-            outage.cause = cause
-            outage.wasted += wasted
-            is_costly = outage.wasted >= min(timeout, _MOST_WASTED_SECONDS)
-            if outage.failures >= 2 * _FAILURES_IN_OUTAGE and is_costly:
-                outage.rest()
-
-    def _others_succeed(self, successes_before: int, timeout: float) -> bool:
-        """A refusal comes sooner than a reply, so this waits for the requests now in flight."""
-        with self._changed:
-            others = set(self._in_flight)
-            self._changed.wait_for(
-                lambda: self._successes > successes_before or not others & self._in_flight, timeout
-            )
-            return self._successes > successes_before
+            self._changed.wait_for(lambda: self._successes > before or not self._in_flight, timeout)
+            return self._successes > before
 
     def _hold(self, seconds: float) -> None:
         """Keep every thread from sending, this one included."""
         with self._changed:
             self._resume_at = max(self._resume_at, time.monotonic() + seconds)
 
-    def _attempt(
-        self, endpoint: Endpoint, body: dict[str, Any], timeout: float, opened: ExitStack
-    ) -> Response:
-        """Send the request once, and once more if a fresh token may help."""
-        credentials = endpoint.credentials
-        keys: list[str] = []
-
-        def headers() -> dict[str, str]:
-            keys.append(credentials.renew(keys[0]) if keys else credentials.current_key())
-            return wire.headers(endpoint, keys[-1])
-
-        if endpoint.api == "responses":
-            body = wire.for_responses_api(body)
-        with self._taking_turn():
-            try:
-                return self._open(endpoint, body, headers, timeout, opened)
-            except KeyRefused:
-                if credentials.ask_for_key is None:
-                    raise
-                return self._open(endpoint, body, headers, timeout, opened)
-
-    @contextmanager
-    def _taking_turn(self) -> Iterator[None]:
-        """Wait out the shared back-off, and then tell the other threads how the attempt went."""
-        attempt = object()
+    def _attempt(self, endpoint: Endpoint, body: dict[str, Any], timeout: float) -> Response:
+        """Wait out the shared back-off, send, and tell the other threads how it went."""
         with self._changed:
             while not self._closed and (left := self._resume_at - time.monotonic()) > 0:
                 self._changed.wait(left)
-            if self._closed:
-                raise Unavailable(STOPPED)
-            self._in_flight.add(attempt)
+            self._in_flight += 1
         try:
-            yield
+            response = self._send(endpoint, body, timeout)
             with self._changed:
                 self._successes += 1
-                self._outage = None
+                self._outage = _Outage()
+            return response
         finally:
             with self._changed:
-                self._in_flight.discard(attempt)
+                self._in_flight -= 1
                 self._changed.notify_all()
 
-    def _open(
-        self,
-        endpoint: Endpoint,
-        body: dict[str, Any],
-        headers: Callable[[], dict[str, str]],
-        timeout: float,
-        opened: ExitStack,
-    ) -> Response:
-        """Read as much of the reply as shows whether it is an error."""
-        opened.close()  # It holds the attempt before this one.
-        response = opened.enter_context(self._transport.post(endpoint.url, body, headers, timeout))
+    def _send(self, endpoint: Endpoint, body: dict[str, Any], timeout: float) -> Response:
+        """Send the request, and read as much of the reply as shows whether it is an error."""
+        key = ""
+
+        def headers() -> dict[str, str]:
+            nonlocal key
+            with self._asking_for_key:
+                key = self._key = self._key or endpoint.ask_for_key()
+            return endpoint.headers_with(key)
+
+        if endpoint.api == "responses":
+            body = wire.for_responses_api(body)
+        response = self._transport.post(endpoint.url, body, headers, timeout)
         self._ever_answered = True
-        first = next(response.pieces, b"")
-        response = attrs.evolve(response, pieces=itertools.chain([first], response.pieces))
         # Some servers answer with one JSON object although a stream was asked for.
-        if body.get("stream") and response.status == 200 and not first.startswith(b"{"):
-            return attrs.evolve(response, headers={"Content-Type": EVENT_STREAM})
-        text = response.text()
-        if response.status != 200:
-            raise failure(endpoint, response.status, response.headers, text)
-        if problem := failure_within(endpoint, response.headers, text):
-            raise problem
-        return Response(status=200, headers={}, pieces=iter([text.encode()]))
+        if body.get("stream") and response.status == 200 and not response.peek().startswith(b"{"):
+            response.media_type = EVENT_STREAM
+            return response
+        response.media_type = "application/json"
+        try:
+            _check(endpoint, response)
+        except KeyRefused:
+            with self._changed:
+                if self._key == key:  # Otherwise another thread has asked for a new one already.
+                    self._key = None
+            raise
+        return response
 
 
 def _without(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
     """The body with each refused field under its other name, or else left out."""
     kept = {name: value for name, value in body.items() if name not in refused}
-    return kept | {_OTHER_NAMES[name]: body[name] for name in refused & _OTHER_NAMES.keys()}
+    renamed = refused.intersection(body, OTHER_NAMES)
+    return kept | {OTHER_NAMES[name]: body[name] for name in renamed}
 
 
 def _is_worth_waiting_for(error: BaseException) -> bool:

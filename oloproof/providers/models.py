@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import inspect
 import json
 import re
@@ -13,16 +14,15 @@ from typing import Any, TypeVar
 
 import attrs
 
-from oloproof.messages.usage import price_of
+from oloproof.messages.usage import price_of, read_usage
 from oloproof.model.calls import Price, Usage
 from oloproof.model.codec import digest, snapshot
 from oloproof.model.errors import ProviderRefusedError, Unavailable, describe
 from oloproof.privacy import Masker, mask_keys
 from oloproof.providers import wire
-from oloproof.providers.connection import Connection, LimitTooHigh, NotAsked
-from oloproof.providers.settings import COMPATIBLE, OFFLINE, Endpoint, Settings, telling_headers
+from oloproof.providers.connection import OTHER_NAMES, Connection, NotAsked
+from oloproof.providers.settings import OFFLINE, Endpoint, Settings, telling_headers
 from oloproof.providers.transport import RECORDER, STOPPED, heard_by
-from oloproof.providers.wire import read_object
 
 T = TypeVar("T")
 
@@ -30,9 +30,8 @@ MAX_TOKENS = 4096
 
 # Some models refuse these fields. A reply is checked whether or not they were sent.
 _OPTIONAL = ("temperature", "store", "response_format", "output_config")
-_LIMITS = ("max_tokens", "max_completion_tokens")
 # Google warns that from version 3 on, Gemini may loop or reason worse at a lower temperature.
-_WANTS_OWN_TEMPERATURE = re.compile(r"gemini-(?![12]\b)", re.IGNORECASE)
+_WANTS_OWN_TEMPERATURE = r"(?i)gemini-(?![12]\b)"
 
 _TABLE = "CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, reply TEXT, checksum TEXT)"
 _GET = "SELECT reply, checksum FROM replies WHERE key = ? AND typeof(reply) = 'text'"
@@ -76,7 +75,7 @@ class Models:
         self._on_usage = on_usage
         self._default = default
         self._check_keys = check_keys
-        self._cache = None if cache_dir is None else ReplyCache(Path(cache_dir), self.note)
+        self.cache = None if cache_dir is None else ReplyCache(Path(cache_dir), self.note)
         self._lock = threading.Lock()
         self._connections: dict[Endpoint, Connection] = {}
         self._refusal: str | None = None
@@ -85,12 +84,11 @@ class Models:
     def client(self, owner: str, settings: Settings, *, judging: bool) -> Client:
         """Raises `SetupError`, and sends nothing. Only `judging` is cached and made repeatable."""
         if callable(settings.provider):
-            return _CallableClient(self, settings.provider, settings.model, judging)
+            return _CallableClient(self, settings, judging)
         endpoint = settings.endpoint(owner, self._default, self._check_keys)
         with self._lock:
             connection = self._connections.setdefault(endpoint, Connection(endpoint))
-        cache = self._cache if judging else None
-        return _HttpClient(self, settings, endpoint, connection, cache, judging)
+        return _HttpClient(self, settings, judging, endpoint, connection)
 
     def close(self) -> None:
         """Wake every waiting request, and make later ones fail at once. Does not block."""
@@ -138,14 +136,14 @@ class Models:
             raise ProviderRefusedError(self._refusal) from None
 
 
-class Client:
+class Client(abc.ABC):
     """One judge's or simulated user's way to its model."""
 
-    identity: dict[str, Any]
-    """The parts of a fingerprint that say who answers."""
-
-    def __init__(self, models: Models, judging: bool) -> None:
+    def __init__(self, models: Models, settings: Settings, judging: bool) -> None:
+        self.identity: dict[str, Any] = {"provider": settings.provider, "model": settings.model}
+        """The parts of a fingerprint that say who answers."""
         self._models = models
+        self._settings = settings
         self._judging = judging
 
     def ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]:
@@ -153,35 +151,34 @@ class Client:
 
         In a run that reuses, the baseline's reply to the same request is taken first.
         """
-        if (recorder := RECORDER.get(None)) is not None:
-            key = digest([request.messages, request.schema, self._also_shown(request)])
-            if (reused := recorder.reply_to(key)) is not None:
-                with suppress(Unavailable):  # Masking may have spoilt it.
-                    value = read(reused)
-                    self._models.record(Usage(cache_hits=1))
-                    return value
-            read = self._keeping(read, lambda reply: recorder.keep(key, reply))
-        with heard_by(None):
-            return self._ask(request, read)
+        if (recorder := RECORDER.get(None)) is None:
+            with heard_by(None):
+                return self._ask(request, read)
+        key = digest([request.messages, request.schema, self._also_shown(request)])
+        if (reused := recorder.reply_to(key)) is not None:
+            with suppress(Unavailable):  # Masking may have spoilt it.
+                value = read(reused)
+                self._models.record(Usage(cache_hits=1))
+                return value
 
-    def _keeping(self, read: Callable[[str], T], keep: Callable[[str], None]) -> Callable[[str], T]:
         def read_and_keep(reply: str) -> T:
             value = read(reply)
-            keep(self._masked(reply) if self._judging else reply)
+            recorder.keep(key, self._masked(reply) if self._judging else reply)
             return value
 
-        return read_and_keep
+        with heard_by(None):
+            return self._ask(request, read_and_keep)
 
     def _masked(self, reply: str) -> str:
         """A judge's valid reply, as it may be shared. Its reason quotes the transcript."""
-        return json.dumps(self._models.masker.data(read_object(reply)), ensure_ascii=False)
+        return json.dumps(self._models.masker.data(wire.read_object(reply)), ensure_ascii=False)
 
+    @abc.abstractmethod
     def _also_shown(self, request: Request) -> Any:
         """What the reply may depend on besides the messages and the fingerprint."""
-        raise NotImplementedError
 
-    def _ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _ask(self, request: Request, read: Callable[[str], T]) -> T | Awaitable[T]: ...
 
 
 def _timeless(data: Any) -> Any:
@@ -194,13 +191,6 @@ def _timeless(data: Any) -> Any:
 
 class _CallableClient(Client):
     """Asks a function of the user's own, sync or async."""
-
-    def __init__(
-        self, models: Models, provider: Callable[[Any], Any], model: str | None, judging: bool
-    ) -> None:
-        super().__init__(models, judging)
-        self._provider = provider
-        self.identity = {"provider": provider, "model": model}
 
     def _also_shown(self, request: Request) -> Any:
         subject = request.subject
@@ -219,7 +209,8 @@ class _CallableClient(Client):
 
         with self._calling():
             self._models.record(Usage(calls=1, unpriced=("a callable provider",)))
-            reply = self._provider(request)
+            assert callable(self._settings.provider)
+            reply = self._settings.provider(request)
         return later() if inspect.isawaitable(reply) else finish(reply)
 
     @contextmanager
@@ -244,17 +235,14 @@ class _HttpClient(Client):
         self,
         models: Models,
         settings: Settings,
+        judging: bool,
         endpoint: Endpoint,
         connection: Connection,
-        cache: ReplyCache | None,
-        judging: bool,
     ) -> None:
-        super().__init__(models, judging)
-        self._settings = settings
+        super().__init__(models, settings, judging)
         self._endpoint = endpoint
         self._connection = connection
-        self._cache = cache
-        self._headers = telling_headers(endpoint.credentials.headers)
+        self._headers = telling_headers(endpoint.headers)
         temperature = settings.temperature
         if temperature is None and judging and endpoint.provider != "anthropic":
             temperature = 0
@@ -279,21 +267,22 @@ class _HttpClient(Client):
             self._endpoint, request.messages, schema=request.schema, **self._sampling
         )
         body = wire.with_parameters(body, self._settings.parameters)
+        cache = self._models.cache
         with self._models.running():
-            if self._cache is None:
+            if cache is None or not self._judging:
                 return read(self._reply_to(request, body))
             key = digest([self._endpoint.url, json.dumps(body), *self._headers])
-            with self._cache.asking(key, self._models.check_running):
-                if (kept := self._cache.get(key)) is not None:
+            with cache.asking(key, self._models.check_running):
+                if (kept := cache.get(key)) is not None:
                     with suppress(Unavailable):
                         value = read(mask_keys(kept))
                         self._models.record(Usage(cache_hits=1))
                         if self._models.masker.text(kept) != kept:  # It was kept with less masking.
-                            self._cache.put(key, self._masked(kept))
+                            cache.put(key, self._masked(kept))
                         return value
                 text = self._reply_to(request, body)
                 value = read(text)
-                self._cache.put(key, self._masked(text))
+                cache.put(key, self._masked(text))
                 return value
 
     def _reply_to(self, request: Request, body: dict[str, Any]) -> str:
@@ -302,61 +291,53 @@ class _HttpClient(Client):
             raise Unavailable("it needs a live call, and the run is offline")
         settings = self._settings
         is_ours = settings.temperature is None and "temperature" not in settings.parameters
-        if is_ours and _WANTS_OWN_TEMPERATURE.search(self._endpoint.model):
+        if is_ours and re.search(_WANTS_OWN_TEMPERATURE, self._endpoint.model):
             body = wire.with_parameters(body, {"temperature": None})
-        completion = self._complete(body)
+        reply, read = self._call(body)
 
         def count_padded() -> int:
             *earlier, last = request.messages
             padded = [*earlier, last | {"content": last["content"] + " ." * 16}]
-            one_token = dict.fromkeys(body.keys() & _LIMITS, 1)
-            return self._complete(body | {"messages": padded} | one_token).input_tokens
+            one_token = dict.fromkeys(body.keys() & OTHER_NAMES, 1)
+            return self._call(body | {"messages": padded} | one_token)[1]
 
         prompt = "\n".join(message["content"] for message in request.messages)
-        wire.check_prompt_was_read(self._endpoint, prompt, completion, count_padded)
-        return mask_keys(completion.whole_text())
+        is_ollama = reply.get("system_fingerprint") == "fp_ollama"
+        wire.check_prompt_was_read(self._endpoint, prompt, read, is_ollama, count_padded)
+        return mask_keys(wire.whole_text(self._connection.endpoint, reply))
 
-    def _complete(self, body: dict[str, Any]) -> wire.Completion:
-        """Make one call, and count it."""
+    def _call(self, body: dict[str, Any]) -> tuple[dict[str, Any], int]:
+        """Make one call and count it. Returns the reply, and how many tokens the model read."""
+        endpoint = self._endpoint
+        optional = _OPTIONAL if endpoint.api == "anthropic" else (*_OPTIONAL, *OTHER_NAMES)
         try:
-            try:
-                completion = self._send(body)
-            except LimitTooHigh:
-                if self._settings.max_tokens or self._endpoint.provider != COMPATIBLE:
-                    raise
-                # The limit was only our default. Without one, the rest of the context is the limit.
-                completion = self._send(wire.with_parameters(body, dict.fromkeys(_LIMITS)))
+            text = self._connection.post(body, self._settings, optional).text()
+            reply = wire.read_reply(endpoint, text)
         except NotAsked:
             raise
         except Exception:
             self._models.record(Usage(calls=1))
             raise
-        self._models.record(self._usage_of(completion))
-        return completion
+        for name in sorted(self._connection.refused):
+            done = f"sent as {OTHER_NAMES[name]}" if name in OTHER_NAMES else "left out"
+            self._models.note(f"{endpoint} refused the parameter {name}, so it was {done}.")
+        usage = self._priced(read_usage(reply.get("usage")) or {})
+        self._models.record(usage)
+        return reply, usage.input_tokens
 
-    def _send(self, body: dict[str, Any]) -> wire.Completion:
-        connection = self._connection
-        optional = _OPTIONAL if self._endpoint.api == "anthropic" else (*_OPTIONAL, *_LIMITS)
-        with connection.post(body, self._settings, optional) as response:
-            completion = wire.read_completion(connection.endpoint, response.text())
-        for name, other in sorted(connection.changes.items()):
-            done = f"sent as {other}" if other else "left out"
-            self._models.note(f"{self._endpoint} refused the parameter {name}, so it was {done}.")
-        return completion
-
-    def _usage_of(self, completion: wire.Completion) -> Usage:
+    def _priced(self, usage: dict[str, Any]) -> Usage:
         model = self._endpoint.model
-        cost = completion.usage.get("cost")
+        read = usage.get("input_tokens", 0)
+        # Gemini counts its thinking in the total only, and charges for it as output.
+        written = max(usage.get("total_tokens", 0) - read, 0)
+        cost = usage.get("cost")
         price = price_of(model, self._models.prices, listed=True) if cost is None else None
         # A server that reports no tokens has not thereby worked for nothing.
-        if price is not None and (completion.input_tokens or not price.of(1, 1)):
-            cost = price.of(completion.input_tokens, completion.output_tokens)
+        if price is not None and (read or not price.of(1, 1)):
+            cost = price.of(read, written)
+        unpriced = (model,) if cost is None else ()
         return Usage(
-            calls=1,
-            input_tokens=completion.input_tokens,
-            output_tokens=completion.output_tokens,
-            cost=cost or 0.0,
-            unpriced=(model,) if cost is None else (),
+            calls=1, input_tokens=read, output_tokens=written, cost=cost or 0.0, unpriced=unpriced
         )
 
 

@@ -35,12 +35,10 @@ _PROVIDERS = {
     COMPATIBLE: ("", "OLOPROOF_JUDGE_BASE_URL", "OLOPROOF_JUDGE_API_KEY"),
 }
 _ANTHROPIC_TOKEN = "ANTHROPIC_AUTH_TOKEN"
-_NAME_A_VARIABLE = "name its variable with api_key_env="
-_NEVER_SHOWN = ("api_key_env", "api_key", "headers", "base_url")
+_UNNAMED_VARIABLE = "the variable that api_key_env names"
+_UNSENDABLE = "has a space, a line break or a character that is not ASCII"
 
 _KEY_PARAMETER = re.compile(r"(key|token|secret|password|auth|sig|signature|^code)$", re.IGNORECASE)
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_NO_SECRET = ("accept", "content-type")
 _CREDENTIAL = re.compile(
     r"(^|[-_])(auth|authorization|(api)?key|token|secret|password|cookie|sig|signature)$"
 )
@@ -68,7 +66,7 @@ def telling_headers(headers: Iterable[tuple[str, Any]]) -> list[str]:
     )
 
 
-def is_sendable(key: str) -> bool:
+def _is_sendable(key: str) -> bool:
     """Whether a key can go in a header. If not, `requests` would quote it in its error."""
     return re.fullmatch(r"[!-~]*", key) is not None
 
@@ -77,10 +75,8 @@ def read_headers(owner: str, given: Mapping[Any, Any]) -> dict[str, str]:
     """Check a user's headers, and mask their values from now on. No error shows a value."""
     headers = {}
     for name, value in given.items():
-        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+        if not isinstance(name, str) or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
             raise SetupError(f"{owner}: a header's name has a space, a colon or another odd sign")
-        if name.lower() in ("content-length", "transfer-encoding"):
-            raise SetupError(f'{owner}: the header "{name}" is set for each request; remove it')
         text = str(value).strip() if type(value) in (str, int) else None
         if text is None or not re.fullmatch(r"[ -~]*", text):
             raise SetupError(
@@ -95,7 +91,7 @@ def read_headers(owner: str, given: Mapping[Any, Any]) -> dict[str, str]:
 
 def _secrets_in(name: str, value: str) -> list[str]:
     """The secret part of a header's value: its token, or each of its cookies."""
-    if name.lower() in _NO_SECRET:
+    if name.lower() in ("accept", "content-type"):
         return []
     if name.lower() == "cookie":
         return [cookie.partition("=")[2] for cookie in value.split(";")]
@@ -135,13 +131,13 @@ def host_of(url: str) -> str:
     return "localhost" if address.is_loopback or address.is_unspecified else host
 
 
-def provider_headers(provider: str) -> dict[str, str]:
+def _provider_headers(provider: str) -> dict[str, str]:
     """The headers that a provider's own SDK takes from the environment."""
     headers: dict[str, str] = {}
     if provider == "openai":
         named = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
         for name, variable in named.items():
-            if value := os.environ.get(variable, "").strip():
+            if value := _read(variable):
                 headers |= read_headers(variable, {name: value})
     if provider in ("openai", "anthropic"):
         variable = f"{provider.upper()}_CUSTOM_HEADERS"
@@ -153,64 +149,70 @@ def provider_headers(provider: str) -> dict[str, str]:
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class Credentials:
-    """What proves who we are to one endpoint. Safe to share between threads."""
+class Endpoint:
+    """One model at one URL, and the key for it."""
 
-    key: str = ""
-    key_header: str = "Authorization"
-    ask_for_key: Callable[[], Any] | None = attrs.field(default=None, hash=False)
-    """The user's `api_key=`, which gives a token that may expire."""
-    headers: tuple[tuple[str, str], ...] = ()
+    provider: str
+    model: str
+    url: str
+    headers: tuple[tuple[str, str], ...]
     """The user's headers. A later one replaces an earlier one, or ours, of the same name."""
-    source: str = attrs.field(default="", eq=False)
+    key: str | Callable[[], Any] = attrs.field(hash=False)
+    """A fixed key, or the user's `api_key=`, which gives a token that may expire."""
+    key_source: str
     """Where the key comes from, in words that are safe to print."""
-    _tokens: list[str] = attrs.field(factory=list, init=False, eq=False)
-    _asking: threading.Lock = attrs.field(factory=threading.Lock, init=False, eq=False)
 
     @property
-    def has_key(self) -> bool:
-        """Whether anything is sent that could pass for a key."""
-        names = " ".join(name for name, _ in self.headers)
-        return bool(self.key or self.ask_for_key or re.search("(?i)auth|key|token|secret", names))
+    def host(self) -> str:
+        return host_of(self.url)
 
-    def current_key(self) -> str:
-        if self.ask_for_key is None:
+    @property
+    def deployment(self) -> str | None:
+        """The name in one of Azure's dated URLs."""
+        _, found, rest = urlsplit(self.url).path.partition("/openai/deployments/")
+        return rest.partition("/")[0] if found else None
+
+    @property
+    def api(self) -> Literal["anthropic", "responses", "chat"]:
+        """The wire format: Anthropic's Messages, or OpenAI's Responses or Chat Completions."""
+        if self.provider == "anthropic":
+            return "anthropic"
+        return "responses" if urlsplit(self.url).path.endswith("/responses") else "chat"
+
+    def ask_for_key(self) -> str:
+        if isinstance(self.key, str):
             return self.key
-        with self._asking:
-            if not self._tokens:
-                self._tokens.append(_ask(self.ask_for_key))
-            return self._tokens[-1]
+        try:
+            token = self.key()
+        except Exception as error:
+            raise ProviderRefusedError(f"{self.key_source} raised {describe(error):.400}") from None
+        if not isinstance(token, str):
+            raise ProviderRefusedError(
+                f"{self.key_source} must return the key as text; it returned {type(token).__name__}"
+            )
+        token = token.strip()
+        keep_secret(token, "key")
+        if not token or not _is_sendable(token):
+            raise ProviderRefusedError(
+                f"the key from {self.key_source} is empty, or {_UNSENDABLE}; return the key alone, "
+                'without "Bearer"'
+            )
+        return token
 
-    def renew(self, refused: str) -> str:
-        """A token in place of one that was refused. Of many threads, only the first asks for it."""
-        assert self.ask_for_key is not None
-        with self._asking:
-            if self._tokens[-1] == refused:
-                self._tokens.append(_ask(self.ask_for_key))
-            return self._tokens[-1]
+    def headers_with(self, key: str) -> dict[str, str]:
+        """A request's headers. Of two names that differ only by case, requests sends the later."""
+        own = {"anthropic-version": "2023-06-01"} if self.provider == "anthropic" else {}
+        # Azure's dated URLs take only an Entra token, which is a JWT, as a bearer.
+        if key and self.deployment and not (callable(self.key) or key.startswith("eyJ")):
+            own["api-key"] = key
+        elif key and self.provider == "anthropic" and self.key_source != _ANTHROPIC_TOKEN:
+            own["x-api-key"] = key
+        elif key:
+            own["Authorization"] = f"Bearer {key}"
+        return own | dict(self.headers)
 
-    def headers_with(self, key: str) -> list[tuple[str, str]]:
-        value = f"Bearer {key}" if self.key_header == "Authorization" else key
-        return [(self.key_header, value), *self.headers] if key else list(self.headers)
-
-
-def _ask(ask_for_key: Callable[[], Any]) -> str:
-    try:
-        token = ask_for_key()
-    except Exception as error:
-        raise ProviderRefusedError(f"the api_key function raised {describe(error):.400}") from None
-    if not isinstance(token, str):
-        raise ProviderRefusedError(
-            f"the api_key function must return the key as text; it returned {type(token).__name__}"
-        )
-    token = token.strip()
-    keep_secret(token, "key")
-    if not token or not is_sendable(token):
-        raise ProviderRefusedError(
-            "the key from the api_key function is empty, or has a space, a line break or a "
-            'character that is not ASCII; return the key alone, without "Bearer"'
-        )
-    return token
+    def __str__(self) -> str:
+        return f"{self.model} at {self.url.partition('?')[0]}"
 
 
 def _is_text(value: object) -> bool:
@@ -236,40 +238,7 @@ _REQUIRED: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "timeout": ("seconds, up to a day", lambda v: type(v) in (int, float) and 0 < v <= 86_400),
     "max_retries": ("an integer, 0 or more", lambda v: type(v) is int and v >= 0),
 }
-
-
-@attrs.frozen(kw_only=True)
-class Endpoint:
-    """One model at one URL, and the key for it."""
-
-    provider: str
-    model: str
-    url: str = attrs.field(repr=False)
-    credentials: Credentials = attrs.field(factory=Credentials, repr=False)
-
-    @property
-    def host(self) -> str:
-        return host_of(self.url)
-
-    @property
-    def deployment(self) -> str | None:
-        """The name in one of Azure's dated URLs."""
-        _, found, rest = urlsplit(self.url).path.partition("/openai/deployments/")
-        return rest.partition("/")[0] if found else None
-
-    @property
-    def api(self) -> Literal["anthropic", "responses", "chat"]:
-        """The wire format: Anthropic's Messages, or OpenAI's Responses or Chat Completions."""
-        if self.provider == "anthropic":
-            return "anthropic"
-        return "responses" if urlsplit(self.url).path.endswith("/responses") else "chat"
-
-    def at_responses_api(self) -> Endpoint:
-        """The same model at the same server's Responses API."""
-        return attrs.evolve(self, url=self.url.replace("/chat/completions", "/responses", 1))
-
-    def __str__(self) -> str:
-        return f"{self.model} at {self.url.partition('?')[0]}"
+_NEVER_SHOWN = ("api_key_env", "api_key", "headers", "base_url")
 
 
 @attrs.frozen(kw_only=True)
@@ -334,54 +303,62 @@ class Settings:
                 f'"anthropic:/{model}" or "{COMPATIBLE}:/{model}"'
             )
         provider = provider or COMPATIBLE
-        default_url, url_variable, key_variable = _PROVIDERS[provider]
-        base_url = self.base_url or os.environ.get(url_variable) or default_url
-        if not base_url:
-            raise SetupError(f"{owner}: {COMPATIBLE} needs base_url=, or {url_variable} set")
-        endpoint = Endpoint(provider=provider, model=model, url=_url(owner, provider, base_url))
-        credentials = self._credentials(endpoint, key_variable)
-        needed = self.api_key_env is not False and endpoint.host != "localhost"
-        if check_key and needed and not (credentials.has_key or OFFLINE.is_set()):
-            fix = f"set {credentials.source}" if credentials.source else _NAME_A_VARIABLE
+        variable = self._key_variable(provider)
+        key = _read(variable)
+        keep_secret(key, "key")
+        # Some keys look like identifiers, so a name is printed only if it looks like no key.
+        source = variable if variable.isupper() else _UNNAMED_VARIABLE
+        endpoint = Endpoint(
+            provider=provider,
+            model=model,
+            url=self._url(owner, provider),
+            headers=(*_provider_headers(provider).items(), *self.headers.items()),
+            key=self.api_key or key,
+            key_source="the api_key function" if self.api_key else source,
+        )
+        if not check_key:
+            return endpoint
+        if not _is_sendable(key):
+            raise SetupError(f"{owner}: the key in {source} {_UNSENDABLE}; copy it again")
+        names = " ".join(name for name, _ in endpoint.headers)
+        has_key = endpoint.key or re.search("(?i)auth|key|token|secret", names)
+        needs_none = self.api_key_env is False or endpoint.host == "localhost" or OFFLINE.is_set()
+        if not (has_key or needs_none):
+            fix = f"set {source}" if variable else "name its variable with api_key_env="
             raise SetupError(
                 f"{owner} has no API key for {endpoint}; {fix} "
                 "(or give api_key_env=False if the server takes none)"
             )
-        if check_key and not is_sendable(credentials.key):
-            raise SetupError(
-                f"{owner}: the key in {credentials.source} has a space, a line break or a "
-                "character that is not ASCII; copy it again"
-            )
-        return attrs.evolve(endpoint, credentials=credentials)
+        return endpoint
 
-    def _credentials(self, endpoint: Endpoint, variable: str) -> Credentials:
-        """`variable` is the one that holds this provider's key by default."""
-        headers = (*provider_headers(endpoint.provider).items(), *self.headers.items())
-        key_header = "x-api-key" if endpoint.provider == "anthropic" else "Authorization"
-        if self.api_key is not None:
-            return Credentials(
-                ask_for_key=self.api_key,
-                key_header=key_header,
-                headers=headers,
-                source="the api_key function",
+    def _key_variable(self, provider: str) -> str:
+        """The name of the variable that holds the key, which is empty where none does."""
+        if self.api_key or self.api_key_env is not None:
+            return self.api_key_env or ""
+        if provider == COMPATIBLE and self.base_url:
+            return ""  # That variable's key is for the URL in its twin, and no other.
+        _, _, variable = _PROVIDERS[provider]
+        if provider == "anthropic" and not _read(variable) and _read(_ANTHROPIC_TOKEN):
+            return _ANTHROPIC_TOKEN
+        return variable
+
+    def _url(self, owner: str, provider: str) -> str:
+        default, variable, _ = _PROVIDERS[provider]
+        base_url = self.base_url or os.environ.get(variable) or default
+        if not base_url:
+            raise SetupError(f"{owner}: {COMPATIBLE} needs base_url=, or {variable} set")
+        parts = read_url(base_url)
+        if parts is None:
+            raise SetupError(  # Not quoted, since it may hold a password.
+                f"{owner}: the base URL must look like https://host/v1, with no user name or "
+                "password"
             )
-        if self.api_key_env is not None:
-            variable = self.api_key_env or ""
-        elif endpoint.provider == COMPATIBLE and self.base_url:
-            variable = ""  # That variable's key is for the URL in its twin, and no other.
-        elif endpoint.provider == "anthropic" and not _read(variable) and _read(_ANTHROPIC_TOKEN):
-            variable = _ANTHROPIC_TOKEN
-        key = _read(variable)
-        if variable == _ANTHROPIC_TOKEN:
-            key_header = "Authorization"
-        # Azure's dated URLs take only an Entra token, which is a JWT, as a bearer.
-        if endpoint.deployment is not None and not key.startswith("eyJ"):
-            key_header = "api-key"
-        keep_secret(key, "key")
-        # Some keys look like identifiers, so a name is printed only if it looks like no key.
-        printable = variable.isupper() or not variable
-        source = variable if printable else "the variable that api_key_env names"
-        return Credentials(key=key, key_header=key_header, headers=headers, source=source)
+        path = parts.path.rstrip("/")
+        if provider == "anthropic":
+            path = path.removesuffix("/messages").removesuffix("/v1") + "/v1/messages"
+        elif not path.endswith("/responses"):
+            path = path.removesuffix("/chat/completions") + "/chat/completions"
+        return parts._replace(path=path, fragment="").geturl()
 
 
 def _read(variable: str) -> str:
@@ -401,17 +378,3 @@ def _split(owner: str, provider: str | None, model: str | None) -> tuple[str | N
     if provider is not None and provider not in _PROVIDERS:
         raise SetupError(f'{owner}: unknown provider "{provider}"; {suggest(provider, _PROVIDERS)}')
     return provider, model
-
-
-def _url(owner: str, provider: str, base_url: str) -> str:
-    parts = read_url(base_url)
-    if parts is None:
-        raise SetupError(  # Not quoted, since it may hold a password.
-            f"{owner}: the base URL must look like https://host/v1, with no user name or password"
-        )
-    path = parts.path.rstrip("/")
-    if provider == "anthropic":
-        path = path.removesuffix("/messages").removesuffix("/v1") + "/v1/messages"
-    elif not path.endswith("/responses"):
-        path = path.removesuffix("/chat/completions") + "/chat/completions"
-    return parts._replace(path=path, fragment="").geturl()

@@ -6,6 +6,8 @@ Judges, simulated users, `OpenAIChat` and `HttpChat` all send through here. Noth
 from __future__ import annotations
 
 import contextvars
+import functools
+import itertools
 import json
 import os
 import queue
@@ -13,9 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
-
-import attrs
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oloproof.model.errors import ProviderRefusedError, Unavailable, describe
 from oloproof.privacy import mask_keys
@@ -40,6 +40,7 @@ _MOST_MEBIBYTES = 8
 _MOST_MEBIBYTES_STREAMED = 32
 _MOST_EVENTS = 250_000
 _PIECE_BYTES = 8192
+_AUTHORITY_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 _CHECK_AUTHORITIES = "name the authority's file in SSL_CERT_FILE or REQUESTS_CA_BUNDLE"
 
 
@@ -61,28 +62,91 @@ class Transient(Unavailable):
         self.delay = delay
 
 
-@attrs.frozen
-class Event:
+class Event(NamedTuple):
     """A server-sent event."""
 
     name: str
     data: str
 
 
-@attrs.frozen(kw_only=True)
 class Response:
-    """A reply whose headers have come. Its body can be read once."""
+    """A reply, as it arrives from the thread that sent the request.
 
-    status: int
-    headers: Mapping[str, str]
-    pieces: Iterator[bytes]
+    Read it inside `with`, which hangs up on whatever is left unread.
+    """
 
-    @property
-    def media_type(self) -> str:
-        return self.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+    def __init__(self, url: str, timeout: float) -> None:
+        self.place = url.partition("?")[0]  # The query may hold a key.
+        self.timeout = timeout
+        self.status = 0
+        self.headers: Mapping[str, str] = {}
+        self.media_type = ""
+        self.is_closed = False
+        self.received: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
+        """An empty piece once the headers have come, those of the body, then None or an error."""
+        self._deadline = time.monotonic() + timeout
+        self._taken = b""
+        self._raw: Any = None
+
+    def __enter__(self) -> Response:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.is_closed = True
+        # It may have been read to its end, or be a stand-in that has no socket.
+        with suppress(AttributeError, OSError, RuntimeError, ValueError):
+            self._raw.shutdown()
+
+    def fill(self, response: requests.Response) -> None:
+        """Pass a reply on to the thread that waits for it. Only the sending thread calls this."""
+        self._raw = response.raw
+        self.status = response.status_code
+        self.headers = response.headers
+        self.media_type = self.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+        most = _MOST_MEBIBYTES_STREAMED if self.media_type == EVENT_STREAM else _MOST_MEBIBYTES
+        self.received.put(b"")
+        size = 0
+        for piece in pieces_of(response.raw):
+            size += len(piece)
+            if size > most * 2**20:
+                raise Unavailable(f"{self.place} sent more than {most} MiB in one reply")
+            if self.is_closed or time.monotonic() > self._deadline:
+                raise self._late()
+            self.received.put(piece)
+
+    def take(self) -> bytes | None:
+        """Wait for the next piece, but not past the deadline. After the last one it is None."""
+        try:
+            item = self.received.get(timeout=max(self._deadline - time.monotonic(), 0))
+        except queue.Empty:
+            item = self._late()
+        except BaseException:  # It is Ctrl-C, or the conversation's own timeout.
+            self.close()
+            raise
+        if isinstance(item, Exception):
+            self.close()
+            raise item
+        if item is None:
+            self.received.put(None)
+        return item
+
+    def _late(self) -> Transient:
+        return Transient(
+            f"the request timed out after {self.timeout:g} s: {self.place} is too slow, or down; "
+            "raise timeout= if it is only slow"
+        )
+
+    def peek(self) -> bytes:
+        """The beginning of the body, which can still be read whole afterwards."""
+        self._taken = self._taken or self.take() or b""
+        return self._taken
 
     def text(self) -> str:
-        return b"".join(self.pieces).decode("utf-8-sig", errors="replace")
+        self._taken += b"".join(iter(self.take, None))
+        return self._taken.decode("utf-8-sig", errors="replace")
 
     def events(self) -> Iterator[Event]:
         """Each event as soon as it is whole. A body that ends inside one raises `Unavailable`."""
@@ -104,7 +168,7 @@ class Response:
     def _whole_events(self) -> Iterator[bytes]:
         """The body, checked at its end: the parser would drop half an event in silence."""
         tail = b"\n\n"
-        for piece in self.pieces:
+        for piece in itertools.chain([self._taken], iter(self.take, None)):
             tail = (tail + piece)[-16:]
             yield piece
         if tail.rstrip().endswith(DONE.encode()):
@@ -119,49 +183,13 @@ def pieces_of(raw: Any) -> Iterator[bytes]:
 
     if isinstance(raw, urllib3.HTTPResponse):
         # Unlike `stream`, `read1` does not wait until it has filled a piece.
-        yield from iter(lambda: raw.read1(_PIECE_BYTES, decode_content=True), b"")
-    else:  # It is a stand-in, such as vcrpy's.
-        yield from filter(None, raw.stream(_PIECE_BYTES, decode_content=True))
+        return iter(functools.partial(raw.read1, _PIECE_BYTES, decode_content=True), b"")
+    return filter(None, raw.stream(_PIECE_BYTES, decode_content=True))  # As vcrpy's stand-in needs.
 
 
 def quoted(text: str) -> str:
     """The beginning of what a server sent, for an error. Servers echo the keys that they refuse."""
     return f"{' '.join(mask_keys(text[:4000]).split())!r:.400}"
-
-
-@attrs.define(kw_only=True, eq=False)
-class _Exchange:
-    """One request, between the thread that sends it and the thread that waits for it."""
-
-    url: str
-    data: bytes
-    headers: Callable[[], Mapping[str, str]]
-    timeout: float
-    deadline: float
-    received: queue.SimpleQueue[Any] = attrs.Factory(queue.SimpleQueue)
-    """The response, then the pieces of its body, and then None or an exception."""
-    abandoned: bool = False
-
-    @property
-    def place(self) -> str:
-        """The URL without its query, which may hold a key."""
-        return self.url.partition("?")[0]
-
-    def take(self) -> Any:
-        """Wait for the next thing that is received, but not past the deadline."""
-        try:
-            item = self.received.get(timeout=max(self.deadline - time.monotonic(), 0))
-        except queue.Empty:
-            raise self.late() from None
-        if isinstance(item, BaseException):
-            raise item
-        return item
-
-    def late(self) -> Transient:
-        return Transient(
-            f"the request timed out after {self.timeout:g} s: {self.place} is too slow, or down; "
-            "raise timeout= if it is only slow"
-        )
 
 
 class Transport:
@@ -178,108 +206,79 @@ class Transport:
         self._lock = threading.Lock()
         self._closed = False
         self._idle: list[requests.Session] = []  # A session serves one thread at a time.
-        self._exchanges: set[_Exchange] = set()
+        self._arriving: set[Response] = set()
 
     def close(self) -> None:
         """Fail every waiting and later request, without waiting for any."""
         with self._lock:
             self._closed = True
-            for exchange in self._exchanges:
-                exchange.received.put(Unavailable(STOPPED))
+            for response in self._arriving:
+                response.received.put(Unavailable(STOPPED))
             while self._idle:
                 self._idle.pop().close()
 
-    @contextmanager
     def post(
         self, url: str, body: Any, headers: Callable[[], Mapping[str, str]], timeout: float
-    ) -> Iterator[Response]:
+    ) -> Response:
         """Send `body` as JSON. `timeout` covers everything, from `headers()` to the last byte.
 
         A socket's own timeout restarts with each byte, so a second thread does the sending.
         """
-        exchange = _Exchange(
-            url=url,
-            data=json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace"),
-            headers=headers,
-            timeout=timeout,
-            deadline=time.monotonic() + timeout,
-        )
+        data = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
+        response = Response(url, timeout)
         with self._lock:
             if self._closed:
                 raise Unavailable(STOPPED)
-            self._exchanges.add(exchange)
-        response = None
-        try:
-            context = contextvars.copy_context()
-            threading.Thread(
-                target=context.run, args=(self._run, exchange), name="oloproof-request", daemon=True
-            ).start()
-            response = exchange.take()
-            yield Response(
-                status=response.status_code,
-                headers=response.headers,
-                pieces=iter(exchange.take, None),
-            )
-        finally:
-            exchange.abandoned = True
-            with self._lock:
-                self._exchanges.discard(exchange)
-            if response is not None:
-                # It may have been read to its end, or be a stand-in that has no socket.
-                with suppress(AttributeError, OSError, RuntimeError, ValueError):
-                    response.raw.shutdown()
+            self._arriving.add(response)
+        send = functools.partial(self._send, url, data, headers, response)
+        context = contextvars.copy_context()
+        threading.Thread(
+            target=context.run, args=(send,), name="oloproof-request", daemon=True
+        ).start()
+        response.take()
+        return response
 
-    # The methods below run on the exchange's own thread.
-
-    def _run(self, exchange: _Exchange) -> None:
-        if self._given_cookies is not None:
-            RECORDER.set(None)  # A conversation's own service is no model, whatever its path.
-        try:
-            headers = exchange.headers()
-            if not exchange.abandoned:  # If a key was slow to come, nobody would read the reply.
-                with self._session(exchange) as session:
-                    self._send(exchange, session, headers)
-            exchange.received.put(None)
-        except Exception as error:
-            exchange.received.put(error)
+    # The methods below run on the request's own thread.
 
     def _send(
-        self, exchange: _Exchange, session: requests.Session, headers: Mapping[str, str]
+        self, url: str, data: bytes, headers: Callable[[], Mapping[str, str]], response: Response
     ) -> None:
-        replaced = session.cookies.keys()
+        if self._given_cookies is not None:
+            RECORDER.set(None)  # A conversation's own service is no model, whatever its path.
         given = self._given_cookies or {}
-        with session.post(
-            exchange.url,
-            data=exchange.data,
-            headers={"Content-Type": "application/json", **headers},
-            cookies={name: value for name, value in given.items() if name not in replaced},
-            auth=lambda request: request,  # Otherwise .netrc would replace the key.
-            allow_redirects=False,  # Otherwise the headers would follow to another host.
-            verify=_certificate_authorities(),
-            timeout=exchange.timeout + 1,  # This only ends a thread that was given up on.
-            stream=True,
-        ) as response:
-            exchange.received.put(response)
-            is_stream = EVENT_STREAM in response.headers.get("Content-Type", "").lower()
-            most = _MOST_MEBIBYTES_STREAMED if is_stream else _MOST_MEBIBYTES
-            size = 0
-            for piece in pieces_of(response.raw):
-                size += len(piece)
-                if size > most * 2**20:
-                    raise Unavailable(f"{exchange.place} sent more than {most} MiB in one reply")
-                if exchange.abandoned or time.monotonic() > exchange.deadline:
-                    raise exchange.late()
-                exchange.received.put(piece)
+        try:
+            all_headers = {"Content-Type": "application/json", **headers()}
+            if response.is_closed:  # A key was slow to come, and nobody would read the reply.
+                return
+            with self._session(url) as session:
+                replaced = session.cookies.keys()
+                with session.post(
+                    url,
+                    data=data,
+                    headers=all_headers,
+                    cookies={name: value for name, value in given.items() if name not in replaced},
+                    auth=lambda request: request,  # Otherwise .netrc would replace the key.
+                    allow_redirects=False,  # Otherwise the headers would follow to another host.
+                    # By itself, requests ignores SSL_CERT_FILE.
+                    verify=next(filter(None, map(os.environ.get, _AUTHORITY_VARIABLES)), True),
+                    timeout=response.timeout + 1,  # This only ends a thread that was given up on.
+                    stream=True,
+                ) as reply:
+                    response.fill(reply)
+            response.received.put(None)
+        except Exception as error:
+            response.received.put(_in_our_words(error, response.place))
+        finally:
+            with self._lock:
+                self._arriving.discard(response)
 
     @contextmanager
-    def _session(self, exchange: _Exchange) -> Iterator[requests.Session]:
-        """Lend a session, and put its errors into our own words."""
+    def _session(self, url: str) -> Iterator[requests.Session]:
         import requests
-        import urllib3
 
         with self._lock:
             session = self._idle.pop() if self._idle else requests.Session()
-        session.trust_env = host_of(exchange.url) != "localhost"  # Or HTTP_PROXY would get the key.
+        session.trust_env = host_of(url) != "localhost"  # Otherwise HTTP_PROXY would get the key.
         if self._given_cookies is None:
             session.cookies.clear()  # They could carry one conversation into the next.
         elif self._jar is None:
@@ -288,14 +287,6 @@ class Transport:
             session.cookies = self._jar
         try:
             yield session
-        except urllib3.exceptions.ProtocolError:
-            raise Transient(
-                f"the reply from {exchange.place} was cut off: the connection closed before its end"
-            ) from None
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise _broken(exchange.place, error) from None
-        except OSError as error:  # The file of certificate authorities is not there.
-            raise ProviderRefusedError(f"{error}; {_CHECK_AUTHORITIES}") from None
         finally:
             with self._lock:
                 if self._closed or self._given_cookies is not None:
@@ -304,20 +295,25 @@ class Transport:
                     self._idle.append(session)
 
 
-def _broken(place: str, error: BaseException) -> Unavailable:
+def _in_our_words(error: Exception, place: str) -> Exception:
+    """What a failure of requests means. Any other error stays as it is."""
     import ssl
 
-    while error.__context__:  # The innermost says it plainly, and without the URL's query.
-        error = error.__context__
-    said = f"the connection to {place} failed: {mask_keys(describe(error)):.200}"
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return Unavailable(f"{said}; for a private authority, {_CHECK_AUTHORITIES}")
-    return Transient(said)
+    import requests
+    import urllib3
 
-
-def _certificate_authorities() -> str | bool:
-    """The `verify` argument for `requests`, which by itself ignores SSL_CERT_FILE."""
-    for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"):
-        if path := os.environ.get(variable):
-            return path
-    return True
+    if isinstance(error, urllib3.exceptions.ProtocolError):
+        return Transient(
+            f"the reply from {place} was cut off: the connection closed before its end"
+        )
+    if isinstance(error, requests.RequestException | urllib3.exceptions.HTTPError):
+        cause: BaseException = error
+        while cause.__context__:  # The innermost says it plainly, and without the URL's query.
+            cause = cause.__context__
+        said = f"the connection to {place} failed: {mask_keys(describe(cause)):.200}"
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return Unavailable(f"{said}; for a private authority, {_CHECK_AUTHORITIES}")
+        return Transient(said)
+    if isinstance(error, OSError):  # The file of certificate authorities is not there.
+        return ProviderRefusedError(f"{error}; {_CHECK_AUTHORITIES}")
+    return error

@@ -1,20 +1,21 @@
-"""What is sent to a model and what its reply says, in OpenAI and Anthropic formats."""
+"""What is sent to a model, and what its reply says.
+
+First come a prompt's data and the JSON object in a reply, which judges and simulated users share.
+Then come the wire formats of OpenAI and Anthropic. A verdict is read more strictly than `messages`
+reads an application's reply: no stop reason but the one for a finished reply will do.
+"""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
-import attrs
-
-from oloproof.messages.usage import read_usage
 from oloproof.model.errors import Unavailable
 from oloproof.providers.settings import COMPATIBLE, Endpoint
 from oloproof.providers.transport import quoted
-
-# Data into a prompt, and a JSON object out of a reply. Judges and simulated users share both.
 
 # What could open or close a block, pass for a chat template's control token, or end a line.
 _STRUCTURE = re.compile(r"<(?! )|<(?= +/)|\[(?=/?INST\])|[\x85\u2028\u2029]")
@@ -23,6 +24,24 @@ _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 BLOCK_FORMAT = (
     "Each line inside a block is one JSON value, in which \\u003c stands for a less-than sign."
 )
+
+_CUT_OFF = "the reply was cut off at the token limit; raise max_tokens, which reasoning also uses"
+_STOPS = {
+    "length": _CUT_OFF,
+    "max_tokens": _CUT_OFF,
+    "max_output_tokens": _CUT_OFF,
+    "content_filter": "the provider's content filter withheld the reply",
+    "refusal": "the model refused",
+    "error": "the provider failed in the middle of the reply",
+    "model_context_window_exceeded": "the reply overflowed the model's context",
+}
+_IDEOGRAPH = "[\u3400-\u9fff\uac00-\ud7af]"  # With Hangul, but not kana, which merge freely.
+_MARK = r"!-/:-@\[-`{-~"  # ASCII only, as \w would split Hindi words at each vowel sign.
+_PIECE = rf"[{_MARK}]?[^\s\d{_MARK}]+|\d{{1,3}}|[{_MARK}]+"
+
+
+class EmptyReply(Unavailable):
+    """The model finished, and had written nothing."""
 
 
 def block(name: str, values: Iterable[Any]) -> str:
@@ -71,68 +90,6 @@ def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise Unavailable("the reply gives one key twice, so it is ambiguous")
     return found
-
-
-# The OpenAI and Anthropic wire formats: request bodies, and what a successful reply says.
-
-_CUT_OFF = "the reply was cut off at the token limit; raise max_tokens, which reasoning also uses"
-_STOPS = {
-    "length": _CUT_OFF,
-    "max_tokens": _CUT_OFF,
-    "max_output_tokens": _CUT_OFF,
-    "content_filter": "the provider's content filter withheld the reply",
-    "refusal": "the model refused",
-    "error": "the provider failed in the middle of the reply",
-    "model_context_window_exceeded": "the reply overflowed the model's context",
-}
-_IDEOGRAPH = "[\u3400-\u9fff\uac00-\ud7af]"  # With Hangul, but not kana, which merge freely.
-_MARK = r"!-/:-@\[-`{-~"  # ASCII only, as \w would split Hindi words at each vowel sign.
-_PIECE = rf"[{_MARK}]?[^\s\d{_MARK}]+|\d{{1,3}}|[{_MARK}]+"
-
-
-class EmptyReply(Unavailable):
-    """The model finished, and had written nothing."""
-
-
-@attrs.frozen(kw_only=True)
-class Completion:
-    """What a judge or a simulated user answered, without its reasoning."""
-
-    text: str | None
-    stop: str | None = None
-    """The provider's reason, unless the model simply finished."""
-    refusal: str | None = None
-    usage: dict[str, Any] = attrs.Factory(dict)
-    """The tokens and the cost, under the names that `read_usage` gives them."""
-    from_ollama: bool = False
-
-    @property
-    def input_tokens(self) -> int:
-        return int(self.usage.get("input_tokens", 0))
-
-    @property
-    def output_tokens(self) -> int:
-        """Gemini counts its thinking in the total only, and charges for it as output."""
-        return max(int(self.usage.get("total_tokens", 0)) - self.input_tokens, 0)
-
-    def whole_text(self) -> str:
-        """The text, provided that the model finished it."""
-        if self.refusal:
-            raise Unavailable(f"the model refused: {self.refusal!r:.200}")
-        if self.stop is not None:
-            cause = _STOPS.get(self.stop.partition(":")[0], "the model did not finish")
-            raise Unavailable(f"{cause} (stop reason {self.stop!r:.80})")
-        if not self.text or self.text.isspace():
-            raise EmptyReply("the reply has no text")
-        return self.text
-
-
-def headers(endpoint: Endpoint, key: str) -> dict[str, str]:
-    """A request's headers. Of two names that differ only by case, `requests` sends the later."""
-    own = {"Content-Type": "application/json"}
-    if endpoint.provider == "anthropic":
-        own["anthropic-version"] = "2023-06-01"
-    return own | dict(endpoint.credentials.headers_with(key))
 
 
 def request_body(
@@ -205,49 +162,60 @@ def _input_items(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"type": "function_call", "call_id": call["id"], **call["function"]}
 
 
-def read_completion(endpoint: Endpoint, content: str) -> Completion:
-    """Read the body of an HTTP 200."""
+def read_reply(endpoint: Endpoint, content: str) -> dict[str, Any]:
+    """The body of an HTTP 200."""
+    with suppress(RecursionError, ValueError):
+        if isinstance(reply := json.loads(content), dict):
+            return reply
+    raise _no_completion(endpoint, content)
+
+
+def _no_completion(endpoint: Endpoint, content: str) -> Unavailable:
+    return Unavailable(f"{endpoint} sent no chat completion: {quoted(content)}")
+
+
+def whole_text(endpoint: Endpoint, reply: dict[str, Any]) -> str:
+    """What the model answered, without its reasoning, provided that it finished."""
     readers = {"anthropic": _read_anthropic, "responses": _read_response, "chat": _read_chat}
     try:
-        data = json.loads(content)
-        completion = readers[endpoint.api](data)
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-        raise Unavailable(f"{endpoint} sent no chat completion: {quoted(content)}") from None
-    return attrs.evolve(completion, usage=read_usage(data.get("usage")) or {})
+        text, refusal, stop = readers[endpoint.api](reply)
+    except (AttributeError, LookupError, TypeError):
+        raise _no_completion(endpoint, json.dumps(reply, ensure_ascii=False)) from None
+    if refusal:
+        raise Unavailable(f"the model refused: {refusal!r:.200}")
+    if stop is not None:
+        cause = _STOPS.get(stop.partition(":")[0], "the model did not finish")
+        raise Unavailable(f"{cause} (stop reason {stop!r:.80})")
+    if not text or text.isspace():
+        raise EmptyReply("the reply has no text")
+    return text
 
 
-def _read_chat(data: Any) -> Completion:
-    choice = data["choices"][0]
+# Each reader gives the text, a refusal, and the provider's reason unless the model simply finished.
+
+
+def _read_chat(reply: Any) -> tuple[str | None, Any, str | None]:
+    choice = reply["choices"][0]
     message = choice.get("message") or {}
-    text = message.get("content")
-    refusal = message.get("refusal")
+    content = message.get("content")
+    text = content if isinstance(content, str | None) else _joined(content, "text")
     stop = choice.get("finish_reason")
-    return Completion(
-        text=text if isinstance(text, str | None) else _joined(text, "text"),
-        stop=None if stop in (None, "stop", "eos") else str(stop),
-        refusal=str(refusal) if refusal else None,
-        from_ollama=data.get("system_fingerprint") == "fp_ollama",
-    )
+    return text, message.get("refusal"), None if stop in (None, "stop", "eos") else str(stop)
 
 
-def _read_response(data: Any) -> Completion:
-    messages = [item for item in data["output"] if item["type"] == "message"]
+def _read_response(reply: Any) -> tuple[str | None, Any, str | None]:
+    messages = [item for item in reply["output"] if item["type"] == "message"]
     parts = messages[-1]["content"] if messages else []  # Any before the last are commentary.
-    reason = (data.get("incomplete_details") or {}).get("reason") or data.get("status")
-    return Completion(
-        text=_joined(parts, "output_text"),
-        stop=None if reason == "completed" else str(reason),
-        refusal=_joined(parts, "refusal", key="refusal") or None,
-    )
+    refusal = _joined(parts, "refusal", key="refusal")
+    stop = (reply.get("incomplete_details") or {}).get("reason") or reply.get("status")
+    return _joined(parts, "output_text"), refusal, None if stop == "completed" else str(stop)
 
 
-def _read_anthropic(data: Any) -> Completion:
-    stop = data.get("stop_reason")
-    category = (data.get("stop_details") or {}).get("category")
+def _read_anthropic(reply: Any) -> tuple[str | None, Any, str | None]:
+    stop = reply.get("stop_reason")
+    category = (reply.get("stop_details") or {}).get("category")
     reason = f"{stop}: {category}" if category else str(stop)
-    return Completion(
-        text=_joined(data["content"], "text"), stop=None if stop == "end_turn" else reason
-    )
+    return _joined(reply["content"], "text"), None, None if stop == "end_turn" else reason
 
 
 def _joined(parts: Any, kind: str, key: str = "text") -> str:
@@ -255,15 +223,14 @@ def _joined(parts: Any, kind: str, key: str = "text") -> str:
 
 
 def check_prompt_was_read(
-    endpoint: Endpoint, prompt: str, completion: Completion, count_padded: Callable[[], int]
+    endpoint: Endpoint, prompt: str, read: int, is_ollama: bool, count_padded: Callable[[], int]
 ) -> None:
     """Raise `Unavailable` if the server dropped part of the prompt and answered all the same.
 
     Ollama does so when a prompt exceeds its context, and the rubric is the first thing to go. It
-    cuts every such prompt to one length. So where the tokens that it read leave a doubt,
+    cuts every such prompt to one length. So where the tokens that it `read` leave a doubt,
     `count_padded` sends a longer prompt: if that has as many tokens, both were cut.
     """
-    read = completion.input_tokens
     if endpoint.provider != COMPATIBLE or not 0 < read < len(prompt.encode(errors="replace")):
         return
     # Tokenizers do not merge across words, so the prompt has at least about this many tokens.
@@ -272,7 +239,7 @@ def check_prompt_was_read(
     is_far_too_short = floor > 1500 and read < 0.75 * floor
     # Behind a gateway, Ollama shows only by reading just a usual context, or half of one.
     is_round = min(read % 1024, -read % 1024) <= 4
-    is_doubtful = read > 1000 and (completion.from_ollama or is_round)
+    is_doubtful = read > 1000 and (is_ollama or is_round)
     if is_far_too_short or (is_doubtful and count_padded() == read):
         raise Unavailable(
             f"the prompt overflowed the context: {endpoint} read {read:,} tokens of it and "

@@ -19,6 +19,7 @@ from oloproof.model.calls import Price, Usage
 from oloproof.model.errors import ProviderRefusedError, SetupError, Unavailable
 from oloproof.privacy import mask_keys
 from oloproof.providers import Models, Settings
+from oloproof.systems import OpenAIChat
 
 PASS = verdict()
 TOKEN = "token/0123456789"
@@ -178,6 +179,18 @@ def test_a_key_in_the_url_is_a_secret_too(server, ask):
     assert mask_keys("in+the-url") == "[key]"
 
 
+def test_a_media_type_is_no_secret(ask):
+    ask(headers={"Accept": "application/json"})
+    assert mask_keys("application/json") == "application/json"
+
+
+def test_a_refusal_within_a_callable_provider_stops_the_run(server, ask):
+    server.script(error(401, "revoked"))
+    inner = OpenAIChat(model="m", base_url=server.url)
+    with pytest.raises(ProviderRefusedError, match="revoked"):
+        ask(provider=lambda request: inner.ask("Kind?"))
+
+
 def test_a_url_that_is_not_text_is_not_shown(ask):
     with pytest.raises(SetupError, match=r"base_url must be a URL, as text$"):
         ask(base_url=f"https://me:{VALUE}@models.invalid".encode())
@@ -259,6 +272,7 @@ def test_one_value_is_missing(server, ask, reply, cause):
         (error(400, "You have reached your specified API usage limits."), "is spent"),
         (error(200, "Insufficient credits", code=402), "is spent"),
         (error(400, "m is not a valid model ID"), "model's name"),
+        (error(401), "No key was sent"),
         # These have the words of a LiteLLM proxy, whose status for a budget depends on its version.
         *((error(status, type="budget_exceeded"), "is spent") for status in (400, 422, 429)),
         (error(429, "No deployments available - crossed budget: Exceeded budget"), "is spent"),

@@ -99,9 +99,11 @@ def test_a_streamed_reply_is_the_same_as_a_whole_one(server):
         (streamed(delta(content="Refunded")), "cut off"),
         (streamed(delta(content="Refunded"), {"error": {"message": "overloaded"}}), "overloaded"),
         (Reply(b"<html>\n\n"), "sent no"),
+        (streamed(*[delta(content="and")] * 11), "had not ended after 10 events"),
     ],
 )
-def test_a_failure_part_of_the_way_through_is_no_answer(server, reply, cause):
+def test_a_failure_part_of_the_way_through_is_no_answer(server, monkeypatch, reply, cause):
+    monkeypatch.setattr("oloproof.providers.transport._MOST_EVENTS", 10)
     server.script(reply)
     session = OpenAIChat(model="m", base_url=server.url, stream=isinstance(reply.body, bytes))
     assert cause in played(session, "a").error
@@ -171,3 +173,17 @@ def test_a_model_that_only_the_responses_api_serves(server, stream):
     assert [session.ask(text)["answer"] for text in "ab"] == ["ok", "ok"]
     assert [item["content"] for item in server.requests[-1].json["input"]] == ["a", "ok", "b"]
     assert len(server.requests) == 3
+
+
+def test_the_responses_api_gets_tools_and_a_history_of_calls_in_its_own_form(server):
+    server.script(response("ok"))
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    session = OpenAIChat(model="m", base_url=f"{server.url}/responses", parameters={"tools": tools})
+    call = {"name": "f", "arguments": {}, "result": "found"}
+    session.start_conversation([{"role": "assistant", "tool_calls": [call]}])
+    session.ask("b")
+    (sent,) = server.requests
+    calling, result, _ = sent.json["input"]
+    assert sent.json["tools"] == [{"type": "function", "name": "f"}]
+    assert (calling["type"], calling["name"]) == ("function_call", "f")
+    assert (result["call_id"], result["output"]) == (calling["call_id"], "found")
