@@ -1,4 +1,9 @@
-"""The model calls of one conversation or one judge: which are the same, reused, or kept."""
+"""The model calls of one conversation or one judge: which are the same, reused, or kept.
+
+A request is cut into pieces: its address, each parameter, each tool, each message and its headers.
+Only their digests are kept. That is enough to match a request and to name the first piece that is
+new, and no header or prompt is stored.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +24,6 @@ from oloproof.model.codec import compact_json, digest
 from oloproof.model.errors import Unavailable
 from oloproof.privacy import Masker, keep_secret
 from oloproof.providers.settings import host_of, is_credential, telling_headers
-
-# Which HTTP requests are calls to a model, and when two of them are the very same. A request is cut
-# into pieces: its address, each parameter, each tool, each message and its headers. Only their
-# digests are kept. That is enough to match a request and to name the first piece that is new, and
-# no header or prompt is stored.
 
 # The end of each known endpoint's path, with the keys that its body must have. A tool of the
 # application's may post to `/messages` too, and must really run.
@@ -53,7 +53,7 @@ _OTHER_ENDPOINTS: dict[str, set[str]] = {
     ":rawPredict": {"messages"},
     ":streamRawPredict": {"messages"},
 }
-_PATH_ENDS = (*_ENDPOINTS, *_OTHER_ENDPOINTS)
+_ALL_ENDPOINTS = _ENDPOINTS | _OTHER_ENDPOINTS
 
 # The Agents SDK makes one up for each run. It only chooses the provider's cache.
 _INCIDENTAL_PARAMETER = "prompt_cache_key"
@@ -61,23 +61,23 @@ _INCIDENTAL_PARAMETER = "prompt_cache_key"
 _MESSAGE_LISTS = ("messages", "input", "contents")
 _SYSTEM_PROMPTS = ("system", "instructions", "systemInstruction", "system_instruction")
 _OWN_TOOL_TYPES = ("function", "custom", "namespace")
-_OWN_TOOL_KEYS = {"name", "functionDeclarations", "function_declarations"}
+_OWN_TOOL_KEYS = {"functionDeclarations", "function_declarations"}
 _HOSTED_PARAMETERS = ("web_search_options", "mcp_servers", "data_sources", "plugins")
 _STATE_PARAMETERS = (
     *("previous_response_id", "conversation", "prompt"),
     *("background", "container", "cachedContent"),
 )
 
-HOSTED = "a tool that the provider runs"
-STATE = "state that the provider keeps"
-UNKNOWN_ENDPOINT = "an endpoint that is not recorded"
+# These are the reasons for which a call goes live, besides a piece that is new.
+_HOSTED = "a tool that the provider runs"
+_STATE = "state that the provider keeps"
+_UNKNOWN_ENDPOINT = "an endpoint that is not recorded"
+_EXTRA_CALL = "a call that the baseline did not make"
+_USERS_VIEW = "what the simulated user was shown"
 
-
-@attrs.frozen
-class Piece:
-    digest: str
-    place: str
-    """What to call it in a summary, such as "the system prompt"."""
+LEFT_UNREAD = "unread"
+"""The failure of a stream that the application closed before its end."""
+_LAST_EVENTS = ("[DONE]", "message_stop", "response.completed", "response.incomplete")
 
 
 @attrs.frozen(kw_only=True)
@@ -85,17 +85,18 @@ class ModelRequest:
     """A request to a model, as far as it is compared."""
 
     digest: str
-    pieces: tuple[Piece, ...] = ()
-    """In the order in which a difference is looked for."""
-    unusable: str | None = None
+    pieces: dict[str, str]
+    """Each piece's short digest with what a summary calls it, in the order of comparing."""
+    unusable: str | None
     """Why its reply depends on more than the request, and so cannot be reused."""
-    credentials: tuple[str, ...] = attrs.field(default=(), repr=False)
+    credentials: list[str] = attrs.field(repr=False)
     """The keys that it carries, which a server may echo."""
 
 
-def may_reach_a_model(method: str | None, url: str) -> bool:
-    """A first look, which spares reading the body of any other request."""
-    return method == "POST" and urlsplit(url).path.rstrip("/").endswith(_PATH_ENDS)
+def endpoint_of(url: str) -> str | None:
+    """A first look, which spares reading the body of a request that cannot be to a model."""
+    path = urlsplit(url).path.rstrip("/")
+    return next(filter(path.endswith, _ALL_ENDPOINTS), None)
 
 
 def read_request(
@@ -106,16 +107,14 @@ def read_request(
     What `ignore` matches in the body's text is left out, and so is a header that it matches whole.
     It never applies to the address or the model, whose versions are often dates too.
     """
-    address = urlsplit(url)
     try:
         body = json.loads(content)
     except (ValueError, RecursionError):
         return None
-    end = next((end for end in _PATH_ENDS if address.path.rstrip("/").endswith(end)), None)
-    if end is None or not isinstance(body, dict):
+    end = endpoint_of(url)
+    if end is None or not isinstance(body, dict) or not body.keys() >= _ALL_ENDPOINTS[end]:
         return None
-    if not body.keys() >= (_ENDPOINTS | _OTHER_ENDPOINTS)[end]:
-        return None
+    address = urlsplit(url)
     query = parse_qsl(address.query, keep_blank_values=True)
     host = host_of(url)
     port = None if host == "localhost" else address.port  # A test's server takes any free port.
@@ -131,24 +130,15 @@ def read_request(
         *_body_pieces(_ignoring(body, ignore) if ignore else body),
         ("the headers", matched_headers),
     ]
-    digests = [_digest(value) for _, value in values]
+    # The order of keys counts here, since a model reads a schema's properties in order.
+    digests = [hashlib.sha256(compact_json(value).encode()).hexdigest() for _, value in values]
+    credentials = (value for name, value in (*query, *headers.items()) if is_credential(name))
     return ModelRequest(
         digest=digest(digests),
-        pieces=tuple(
-            Piece(whole[:8], place) for whole, (place, _) in zip(digests, values, strict=True)
-        ),
-        unusable=_unusable(body) if end in _ENDPOINTS else UNKNOWN_ENDPOINT,
-        credentials=tuple(
-            str(value).rpartition(" ")[2]
-            for name, value in (*query, *headers.items())
-            if is_credential(name)
-        ),
+        pieces={whole[:8]: place for whole, (place, _) in zip(digests, values, strict=True)},
+        unusable=_unusable(body) if end in _ENDPOINTS else _UNKNOWN_ENDPOINT,
+        credentials=[str(value).rpartition(" ")[2] for value in credentials],
     )
-
-
-def _digest(value: Any) -> str:
-    """The order of keys counts here, since a model reads a schema's properties in order."""
-    return hashlib.sha256(compact_json(value).encode()).hexdigest()
 
 
 def _ignoring(value: Any, patterns: Sequence[str]) -> Any:
@@ -185,6 +175,12 @@ def _body_pieces(body: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     yield "the list of parameters", names
 
 
+def _objects_in(holder: dict[str, Any], *keys: str) -> list[dict[str, Any]]:
+    """The objects in the lists under these keys, which may also hold a text, or nothing."""
+    lists = (holder[key] for key in keys if isinstance(holder.get(key), list))
+    return [item for items in lists for item in items if isinstance(item, dict)]
+
+
 def _name_in(tool_or_call: Any) -> str | None:
     if not isinstance(tool_or_call, dict):
         return None
@@ -196,12 +192,8 @@ def _place_of(message: Any, called: dict[str, str]) -> str:
     """What to call a message. `called` has the names of earlier calls by id, and gains its own."""
     if not isinstance(message, dict):
         return "the input"
-    blocks = [message]
-    for key in ("content", "tool_calls", "parts"):
-        if isinstance(message.get(key), list):
-            blocks += [block for block in message[key] if isinstance(block, dict)]
     results = []
-    for block in blocks:
+    for block in (message, *_objects_in(message, "content", "tool_calls", "parts")):
         answered = block.get("tool_call_id") or block.get("tool_use_id")
         if "output" in block:
             answered = block.get("call_id")
@@ -218,33 +210,18 @@ def _place_of(message: Any, called: dict[str, str]) -> str:
 
 
 def _unusable(body: dict[str, Any]) -> str | None:
-    items = body["input"] if isinstance(body.get("input"), list) else []
-    refers = any(isinstance(item, dict) and item.get("type") == "item_reference" for item in items)
+    refers = any(item.get("type") == "item_reference" for item in _objects_in(body, "input"))
     if refers or any(body.get(name) for name in _STATE_PARAMETERS):
-        return STATE
-    tools = body["tools"] if isinstance(body.get("tools"), list) else []
+        return _STATE
     if any(body.get(name) is not None for name in _HOSTED_PARAMETERS):
-        return HOSTED
-    return None if all(map(_is_run_by_the_application, tools)) else HOSTED
+        return _HOSTED
+    return None if all(map(_is_run_by_the_application, _objects_in(body, "tools"))) else _HOSTED
 
 
-def _is_run_by_the_application(tool: Any) -> bool:
-    if not isinstance(tool, dict):
-        return False
+def _is_run_by_the_application(tool: dict[str, Any]) -> bool:
     if tool.get("type") is not None:
         return tool["type"] in _OWN_TOOL_TYPES
     return "name" in tool or tool.keys() <= _OWN_TOOL_KEYS
-
-
-# The model calls of one conversation or one judge: which are reused, and which are kept.
-
-_NO_TRIAL = "a trial that the baseline does not have"
-_EXTRA_CALL = "a call that the baseline did not make"
-_USERS_VIEW = "what the simulated user was shown"
-_STRAY = "a call from a thread or task that does not know its conversation"
-LEFT_UNREAD = "unread"
-"""The failure of a stream that the application closed before its end."""
-_LAST_EVENTS = ("[DONE]", "message_stop", "response.completed", "response.incomplete")
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -263,7 +240,8 @@ class LiveCall:
         """The call as it is kept, or None if it cannot be played back."""
         reply = b"".join(self.received).decode(errors="surrogateescape")
         failure = self.failure
-        if failure == LEFT_UNREAD and self.status < 400 and "event-stream" not in self.media_type:
+        is_begun_stream = reply and "event-stream" in self.media_type
+        if failure == LEFT_UNREAD and self.status < 400 and not is_begun_stream:
             return None  # It was cancelled.
         if 300 <= self.status < 400:  # A redirect means nothing without its header.
             return None
@@ -290,7 +268,7 @@ class Recorder:
 
     def __init__(
         self,
-        source: Tape | None,
+        source: Tape,
         ignore: Sequence[str],
         *,
         keeps: bool,
@@ -307,10 +285,10 @@ class Recorder:
         self._offline = offline
         self._lock = threading.Lock()
         self._unused: dict[str, collections.deque[ModelCall]] = {}
-        for call in source.calls if source else ():
+        for call in source.calls:
             self._unused.setdefault(call.request, collections.deque()).append(call)
         self._made: list[ModelCall | LiveCall] = []
-        self._pieces: dict[str, None] = {}
+        self._pieces: dict[str, str] = {}
         self._reused: list[int | None] = []
         self._live: list[int | None] = []
         """The turn of each call of either kind."""
@@ -324,13 +302,13 @@ class Recorder:
         """The baseline's reply, or else a call to make. Offline, that raises `Unavailable`."""
         with self._lock:
             if self.turn is not None:
-                self._pieces.update(dict.fromkeys(piece.digest for piece in request.pieces))
-            if request.unusable in (HOSTED, STATE):
+                self._pieces |= request.pieces
+            if request.unusable in (_HOSTED, _STATE):
                 # The rest of the conversation rests on what only the provider knows.
                 self._unused.clear()
-            if request.unusable == STATE:
+            if request.unusable == _STATE:
                 # An earlier reply's id may be asked for, which only a live call makes valid.
-                self._unusable = STATE
+                self._unusable = _STATE
             if (reused := self._take(request.digest)) is not None:
                 return reused
             self._go_live(request.unusable or self._new_in(request))
@@ -366,7 +344,7 @@ class Recorder:
         self._differ(place)
         if self._offline:
             cause = self._first_difference if self.is_conversation else "an evaluator's request"
-            self._refusal = self._refusal or _needs_a_live_call(cause)
+            self._refusal = self._refusal or needs_a_live_call(cause)
             raise Unavailable(self._refusal)
         self._live.append(self.turn)
 
@@ -375,37 +353,24 @@ class Recorder:
 
         The gate knows by it that the baseline's replies were masked, so nothing may hide that.
         """
-        cause = _NO_TRIAL if self._source is None else self._source.unusable
-        self._first_difference = self._first_difference or cause or place
+        self._first_difference = self._first_difference or self._source.unusable or place
 
     def _new_in(self, request: ModelRequest) -> str:
         """The first piece of a request that the baseline's conversation never sent."""
         if self.turn is None:
             return _USERS_VIEW
-        if self._source is None or not any(self._unused.values()):
+        if not any(self._unused.values()):
             return _EXTRA_CALL
         known = set(self._source.pieces)
-        new = (piece.place for piece in request.pieces if piece.digest not in known)
+        new = (place for piece, place in request.pieces.items() if piece not in known)
         return next(new, "the number or order of the messages")
 
-    def doubt(self) -> None:
-        """A call that belongs to no conversation was made while this one was open."""
+    def doubt(self, place: str, refusal: str | None) -> None:
+        """Note that what was heard is not all of the conversation. A `refusal` makes it missing."""
         with self._lock:
             self._is_complete = False
-            self._differ(_STRAY)
-            if self._offline:
-                self._refusal = self._refusal or _needs_a_live_call(_STRAY)
-
-    def overrun(self) -> str:
-        """The application reads on in a stream of which the baseline's read only a part."""
-        with self._lock:
-            self._is_complete = False
-            self._differ("how far a stream was read")
-            self._refusal = self._refusal or (
-                "the application read more of a stream than the baseline did, and so more than "
-                "was recorded; play it live, without reuse"
-            )
-            return self._refusal
+            self._differ(place)
+            self._refusal = self._refusal or refusal
 
     @property
     def live_calls(self) -> int:
@@ -463,7 +428,7 @@ class Recorder:
         return recording, reuse
 
 
-def _needs_a_live_call(place: str | None) -> str:
+def needs_a_live_call(place: str | None) -> str:
     return f"it needs a live call, for {place}, and the run is offline"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
@@ -15,11 +16,13 @@ from oloproof.model.errors import SetupError, StoreError
 from oloproof.model.run import Arm, Fault, Run
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.providers.transport import heard_by
-from oloproof.reuse.recorder import LEFT_UNREAD, Recorder
+from oloproof.reuse.recorder import LEFT_UNREAD, Recorder, needs_a_live_call
 from oloproof.reuse.transports import OUTSIDE, Listener
 
 NO_APPLICATION = Tape().sealed().emptied("answers that came with the dataset")
 """The tape of a trial for which nothing was played."""
+_NO_TRIAL = Tape(unusable="a trial that the baseline does not have")
+_STRAY = "a call from a thread or task that does not know its conversation"
 _HEARD = (
     "only calls from this process through httpx, httpx2 or requests are heard, and not those of a "
     "service, boto3, aiohttp or gRPC"
@@ -30,11 +33,11 @@ class Recorders:
     """Makes the recorders of one process's jobs. Calls are heard while `listener` is entered."""
 
     def __init__(self, add: Callable[[Entry], None], *, record: bool, offline: bool) -> None:
-        self.listener = Listener(offline=offline)
-        self.listener.on_stray = self._count_stray
+        self.listener = Listener(offline=offline, on_stray=self._hear_stray)
         self.keeps = record
         self.reuses = False
         self._add = add
+        self._playing: set[Recorder] = set()
         self._ignore: Sequence[str] = ()
         self._baselines: dict[tuple[str, str], Arm] = {}
 
@@ -50,22 +53,19 @@ class Recorders:
                 self._baselines[arm.suite.name, arm.system] = old
 
     def for_conversation(self, key: TrialKey, *, reuses: bool, keeps: bool) -> Recorder:
-        trial = self._source(key) if reuses else None
+        tape = self._applications_tape(key) if reuses else _NO_TRIAL
         return Recorder(
-            _replies_of(trial) if trial else None,
-            self._ignore,
-            keeps=self.keeps and keeps,
-            offline=self.listener.offline,
+            tape, self._ignore, keeps=self.keeps and keeps, offline=self.listener.offline
         )
 
     @contextlib.contextmanager
     def playing(self, recorder: Recorder) -> Iterator[None]:
-        self.listener.conversations.add(recorder)
+        self._playing.add(recorder)
         try:
             yield
         finally:
             recorder.is_over = True
-            self.listener.conversations.discard(recorder)
+            self._playing.discard(recorder)
 
     @contextlib.contextmanager
     def evaluating(
@@ -73,7 +73,7 @@ class Recorders:
     ) -> Iterator[Recorder]:
         """Around one evaluator on one trial. Only a judge's replies are kept and reused."""
         recorder = Recorder(
-            self._judges_tape(key, spec) if reuses and spec.is_judge else None,
+            self._judges_tape(key, spec) if reuses and spec.is_judge else _NO_TRIAL,
             self._ignore,
             keeps=self.keeps and keeps and spec.is_judge,
             offline=self.listener.offline,
@@ -91,27 +91,34 @@ class Recorders:
         baseline = self._baselines.get(key[:2])
         return baseline.trials.get(key[2:]) if baseline else None
 
-    def _judges_tape(self, key: TrialKey, spec: EvaluatorSpec) -> Tape | None:
+    def _applications_tape(self, key: TrialKey) -> Tape:
+        """A stream that our own timeout cut off is left out, since it would not finish."""
+        if (trial := self._source(key)) is None or trial.tape is None:
+            return _NO_TRIAL
+        if not trial.recording.timed_out:
+            return trial.tape
+        calls = tuple(call for call in trial.tape.calls if call.failure != LEFT_UNREAD)
+        return attrs.evolve(trial.tape, calls=calls)
+
+    def _judges_tape(self, key: TrialKey, spec: EvaluatorSpec) -> Tape:
         """The calls behind the baseline trial's verdicts, if this very judge gave them."""
-        if (trial := self._source(key)) is None:
-            return None
-        before = self._baselines[key[:2]].suite.evaluators
-        if not any(old.fingerprint == spec.fingerprint for old in before):
-            return None
+        trial = self._source(key)
+        before = self._baselines[key[:2]].suite.evaluators if trial else ()
+        if trial is None or spec.fingerprint not in (old.fingerprint for old in before):
+            return _NO_TRIAL
         tapes = (one.tape for one in trial.judgments if one.criterion == spec.criterion)
         return Tape(calls=tuple(call for tape in tapes if tape for call in tape.calls))
 
-    def _count_stray(self) -> None:
+    def _hear_stray(self) -> None:
+        offline = self.listener.offline
+        # Our own threads make such calls only in set-ups and test bodies. Any other thread may
+        # be working for any of the open conversations.
+        thread = threading.current_thread()
+        if thread is not threading.main_thread() and thread.name != "oloproof-conversation":
+            for recorder in self._playing.copy():
+                recorder.doubt(_STRAY, needs_a_live_call(_STRAY) if offline else None)
         # The application may catch the error, so the run keeps it as a failure of its own.
-        self._add(Fault(OUTSIDE) if self.listener.offline else Usage(stray_calls=1))
-
-
-def _replies_of(trial: Trial) -> Tape | None:
-    """A trial's tape, without a stream that our own timeout cut off, which would not finish."""
-    if trial.tape is None or not trial.recording.timed_out:
-        return trial.tape
-    calls = tuple(call for call in trial.tape.calls if call.failure != LEFT_UNREAD)
-    return attrs.evolve(trial.tape, calls=calls)
+        self._add(Fault(OUTSIDE) if offline else Usage(stray_calls=1))
 
 
 def _is_namesake(arm: Arm, baseline: Arm) -> bool:

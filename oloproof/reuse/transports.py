@@ -17,7 +17,7 @@ import os
 import re
 import threading
 import types
-from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
 import requests
@@ -27,7 +27,7 @@ from oloproof.model.calls import ModelCall
 from oloproof.model.errors import OloproofError, Unavailable
 from oloproof.providers.settings import NO_KEY, OFFLINE
 from oloproof.providers.transport import RECORDER, pieces_of
-from oloproof.reuse.recorder import LEFT_UNREAD, LiveCall, Recorder, may_reach_a_model, read_request
+from oloproof.reuse.recorder import LEFT_UNREAD, LiveCall, Recorder, endpoint_of, read_request
 
 # The vendors' SDKs refuse to make a client without one of these.
 _KEY_VARIABLES = (
@@ -36,8 +36,12 @@ _KEY_VARIABLES = (
 )
 _OF_THE_ENCODING = ("content-encoding", "content-length")
 OUTSIDE = "a model was called outside any conversation, and the run is offline"
+_FAILED_AGAIN = "the call failed in the same way when it was recorded"
+_OVERRUN = (
+    "the application read more of a stream than the baseline did, and so more than was recorded; "
+    "play it live, without reuse"
+)
 _NOBODY = object()
-_CHUNK = 65536
 
 _listeners: list[Listener] = []
 """The last one is in force. With none, whatever is left of our wrappers only passes calls on."""
@@ -51,11 +55,9 @@ _being_sent: set[int] = set()
 class Listener:
     """While it is entered, the process's model calls go to the recorder of whoever makes them."""
 
-    def __init__(self, *, offline: bool) -> None:
+    def __init__(self, *, offline: bool, on_stray: Callable[[], None] = lambda: None) -> None:
         self.offline = offline
-        self.conversations: set[Recorder] = set()
-        """Those that are being played now."""
-        self.on_stray: Callable[[], None] = lambda: None
+        self.on_stray = on_stray
         """Hears of each call that belongs to no conversation."""
         self._undo = contextlib.ExitStack()
 
@@ -64,7 +66,7 @@ class Listener:
             if not _listeners:
                 for name in ("httpx", "httpx2"):
                     if importlib.util.find_spec(name):
-                        _Httpx(importlib.import_module(name)).install()
+                        _install_in(importlib.import_module(name))
                 _replace(requests.adapters.HTTPAdapter, "send", _around_requests)
             if self.offline and not OFFLINE.is_set():
                 self._undo.enter_context(_needing_no_key())
@@ -77,17 +79,6 @@ class Listener:
             self._undo.close()
             if not _listeners:
                 _installed.close()
-
-    def stray(self) -> None:
-        # Our own threads make such calls only in set-ups and test bodies. Any other thread may
-        # be working for any of the open conversations.
-        thread = threading.current_thread()
-        if thread is not threading.main_thread() and thread.name != "oloproof-conversation":
-            for recorder in self.conversations.copy():
-                recorder.doubt()
-        self.on_stray()
-        if self.offline:
-            raise OloproofError(OUTSIDE)
 
 
 @contextlib.contextmanager
@@ -129,7 +120,7 @@ def _replace(owner: type, name: str, wrap: Callable[[Any], Any]) -> Any:
 def _is_to_be_heard(request: Any) -> bool:
     if not _listeners or id(request) in _being_sent:
         return False
-    return may_reach_a_model(request.method, str(request.url))
+    return request.method == "POST" and endpoint_of(str(request.url)) is not None
 
 
 @contextlib.contextmanager
@@ -155,30 +146,30 @@ def _noting_failure(call: LiveCall | None) -> Iterator[None]:
 class _Playback:
     """A recorded reply, or the refusal of an offline run, as a transport gives it."""
 
-    def __init__(self, call: ModelCall, recorder: Recorder | None) -> None:
-        self._call = call
+    def __init__(self, call: ModelCall, recorder: Recorder) -> None:
+        self._failure = call.failure
         self._recorder = recorder
         self.status = call.status
+        self.body = call.reply.encode(errors="surrogateescape")
         self.headers = {"content-type": call.media_type} if call.media_type else {}
         if call.status >= 400:
             self.headers["retry-after-ms"] = "1"  # Nothing is gained by a back-off.
 
     def chunks(self, errors: types.ModuleType, usual_error: type[Exception]) -> Iterator[bytes]:
         """The body. One that broke off does so again, with the same class of `errors`."""
-        body = self._call.reply.encode(errors="surrogateescape")
-        yield from filter(None, re.split(rb"(?<=\n\n)|(?<=\r\n\r\n)", body))
-        if self._call.failure is not None:
+        yield from filter(None, re.split(rb"(?<=\n\n)|(?<=\r\n\r\n)", self.body))
+        if self._failure == LEFT_UNREAD:
+            self._recorder.doubt("how far a stream was read", _OVERRUN)
+            raise usual_error(_OVERRUN)
+        if self._failure is not None:
             raise self.error(errors, usual_error)
 
     def error(self, errors: types.ModuleType, usual_error: type[Exception]) -> Exception:
-        if self._call.failure == LEFT_UNREAD and self._recorder is not None:
-            return usual_error(self._recorder.overrun())
-        kind = getattr(errors, self._call.failure or "", None)
-        message = "the call failed in the same way when it was recorded"
+        kind = getattr(errors, str(self._failure), None)
         if isinstance(kind, type) and issubclass(kind, Exception):
             with contextlib.suppress(TypeError):  # Some take other arguments.
-                return kind(message)
-        return usual_error(message)
+                return kind(_FAILED_AGAIN)
+        return usual_error(_FAILED_AGAIN)
 
 
 def _hear(url: str, headers: Mapping[str, Any], body: bytes | str) -> _Playback | LiveCall | None:
@@ -194,7 +185,9 @@ def _hear(url: str, headers: Mapping[str, Any], body: bytes | str) -> _Playback 
             raise Unavailable("it needs a live call, and the run is offline")
         return None
     if not is_owned:
-        listener.stray()
+        listener.on_stray()
+        if listener.offline:
+            raise OloproofError(OUTSIDE)
         return None
     try:
         heard = recorder.hear(request)
@@ -205,72 +198,76 @@ def _hear(url: str, headers: Mapping[str, Any], body: bytes | str) -> _Playback 
     return _Playback(heard, recorder) if isinstance(heard, ModelCall) else heard
 
 
-def _decoded_headers(call: LiveCall, status: int, headers: Any) -> list[tuple[str, str]]:
-    """Note how a live reply begins. It is passed on decoded, so its headers must not say else."""
-    call.status = status
-    call.media_type = headers.get("content-type", "")
-    pairs = headers.multi_items() if hasattr(headers, "multi_items") else headers.items()
-    return [(name, value) for name, value in pairs if name.lower() not in _OF_THE_ENCODING]
+def _copied(chunks: Iterator[bytes], call: LiveCall) -> Iterator[bytes]:
+    with _noting_failure(call):
+        for chunk in chunks:
+            call.received.append(chunk)
+            yield chunk
+    call.failure = None
 
 
-class _Httpx:
-    """Our wrappers for httpx or for httpx2, which are alike."""
+# Here are the wrappers for httpx and for httpx2, which are alike.
 
-    def __init__(self, httpx: Any) -> None:
-        self._httpx = httpx
-        bases = (_Body, httpx.SyncByteStream, httpx.AsyncByteStream)
-        self._body_type = type("Body", bases, {})
 
-    def install(self) -> None:
-        httpx = self._httpx
-        for client, transport, method, wrap in (
-            (httpx.Client, httpx.HTTPTransport, "handle_request", self._sync),
-            (httpx.AsyncClient, httpx.AsyncHTTPTransport, "handle_async_request", self._async),
-        ):
-            ours = _replace(transport, method, wrap)
-            above = functools.partial(_staying_above, transport, method, ours, wrap)
-            _replace(client, "_transport_for_url", above)
+def _install_in(httpx: Any) -> None:
+    for client, transport, method, around in (
+        (httpx.Client, httpx.HTTPTransport, "handle_request", _around_sync),
+        (httpx.AsyncClient, httpx.AsyncHTTPTransport, "handle_async_request", _around_async),
+    ):
+        wrap = functools.partial(around, httpx)
+        ours = _replace(transport, method, wrap)
+        above = functools.partial(_staying_above, transport, method, ours, wrap)
+        _replace(client, "_transport_for_url", above)
 
-    def _sync(self, send: Any) -> Any:
-        def handle_request(transport: Any, request: Any) -> Any:
-            if not _is_to_be_heard(request):
-                return send(transport, request)
-            heard = _hear(str(request.url), request.headers, request.read())
-            if isinstance(heard, _Playback):
-                return self._played_back(heard)
-            with _sending(request, heard):
-                return self._passed_on(heard, send(transport, request))
 
-        return handle_request
+def _around_sync(httpx: Any, send: Any) -> Any:
+    def handle_request(transport: Any, request: Any) -> Any:
+        if not _is_to_be_heard(request):
+            return send(transport, request)
+        heard = _hear(str(request.url), request.headers, request.read())
+        if isinstance(heard, _Playback):
+            return _played_back(httpx, heard)
+        with _sending(request, heard):
+            return _passed_on(httpx, heard, send(transport, request))
 
-    def _async(self, send: Any) -> Any:
-        async def handle_async_request(transport: Any, request: Any) -> Any:
-            if not _is_to_be_heard(request):
-                return await send(transport, request)
-            heard = _hear(str(request.url), request.headers, await request.aread())
-            if isinstance(heard, _Playback):
-                return self._played_back(heard)
-            with _sending(request, heard):
-                return self._passed_on(heard, await send(transport, request))
+    return handle_request
 
-        return handle_async_request
 
-    def _played_back(self, playback: _Playback) -> Any:
-        httpx = self._httpx
-        if not playback.status:
-            raise playback.error(httpx, httpx.ConnectError)
-        body = self._body_type(chunks=playback.chunks(httpx, httpx.ReadError))
-        return httpx.Response(playback.status, headers=playback.headers, stream=body)
+def _around_async(httpx: Any, send: Any) -> Any:
+    async def handle_async_request(transport: Any, request: Any) -> Any:
+        if not _is_to_be_heard(request):
+            return await send(transport, request)
+        heard = _hear(str(request.url), request.headers, await request.aread())
+        if isinstance(heard, _Playback):
+            return _played_back(httpx, heard)
+        with _sending(request, heard):
+            return _passed_on(httpx, heard, await send(transport, request))
 
-    def _passed_on(self, call: LiveCall | None, response: Any) -> Any:
-        if call is None:
-            return response
-        return self._httpx.Response(
-            response.status_code,
-            headers=_decoded_headers(call, response.status_code, response.headers),
-            stream=self._body_type(response=response, call=call),
-            extensions=response.extensions,
-        )
+    return handle_async_request
+
+
+def _played_back(httpx: Any, playback: _Playback) -> Any:
+    if not playback.status:
+        raise playback.error(httpx, httpx.ConnectError)
+    body = _stream_type(httpx, _RecordedBody)(playback.chunks(httpx, httpx.ReadError))
+    return httpx.Response(playback.status, headers=playback.headers, stream=body)
+
+
+def _passed_on(httpx: Any, call: LiveCall | None, response: Any) -> Any:
+    """A live reply is passed on decoded, so its headers must not say otherwise."""
+    if call is None:
+        return response
+    call.status = response.status_code
+    call.media_type = response.headers.get("content-type", "")
+    headers = [pair for pair in response.headers.multi_items() if pair[0] not in _OF_THE_ENCODING]
+    body = _stream_type(httpx, _LiveBody)(response, call)
+    return httpx.Response(call.status, headers=headers, stream=body, extensions=response.extensions)
+
+
+@functools.cache
+def _stream_type(httpx: Any, body: type) -> Any:
+    """Each library takes only streams of its own classes."""
+    return type(body.__name__, (body, httpx.SyncByteStream, httpx.AsyncByteStream), {})
 
 
 def _staying_above(
@@ -291,26 +288,31 @@ def _staying_above(
     return transport_for_url
 
 
-class _Body:
-    """A response's stream, sync or async: recorded `chunks`, or a live `response` to copy."""
-
-    def __init__(
-        self, chunks: Iterator[bytes] | None = None, response: Any = None, call: Any = None
-    ) -> None:
+class _RecordedBody:
+    def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
-        self._response = response
-        self._call: LiveCall = call
 
     def __iter__(self) -> Iterator[bytes]:
-        if self._chunks is not None:
-            return self._chunks
+        return self._chunks
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for chunk in self._chunks:
+            yield chunk
+
+
+class _LiveBody:
+    """A response's stream, which is copied into its call as the application reads it."""
+
+    def __init__(self, response: Any, call: LiveCall) -> None:
+        self._response = response
+        self._call = call
+        self.close = response.close
+        self.aclose = response.aclose
+
+    def __iter__(self) -> Iterator[bytes]:
         return _copied(self._response.iter_bytes(), self._call)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        if self._chunks is not None:
-            for chunk in self._chunks:
-                yield chunk
-            return
         with _noting_failure(self._call):
             async with contextlib.aclosing(self._response.aiter_bytes()) as chunks:
                 async for chunk in chunks:
@@ -318,21 +320,8 @@ class _Body:
                     yield chunk
         self._call.failure = None
 
-    def close(self) -> None:
-        if self._response is not None:
-            self._response.close()
 
-    async def aclose(self) -> None:
-        if self._response is not None:
-            await self._response.aclose()
-
-
-def _copied(chunks: Iterator[bytes], call: LiveCall) -> Iterator[bytes]:
-    with _noting_failure(call):
-        for chunk in chunks:
-            call.received.append(chunk)
-            yield chunk
-    call.failure = None
+# Here is the wrapper for requests.
 
 
 def _around_requests(send: Any) -> Any:
@@ -343,61 +332,22 @@ def _around_requests(send: Any) -> Any:
         if isinstance(heard, _Playback):
             if not heard.status:
                 raise heard.error(requests.exceptions, requests.ConnectionError)
-            chunks = heard.chunks(urllib3.exceptions, urllib3.exceptions.ProtocolError)
-            return adapter.build_response(request, _Raw(chunks, heard.headers, heard.status))
+            body = io.BytesIO(heard.body)
+            raw = urllib3.HTTPResponse(body, heard.headers, heard.status, preload_content=False)
+            _read_from(raw, heard.chunks(urllib3.exceptions, urllib3.exceptions.ProtocolError))
+            return adapter.build_response(request, raw)
         with _sending(request, heard):
             response = send(adapter, request, *arguments, **options)
         if heard is not None:
-            live = response.raw
-            chunks = _copied(pieces_of(live), heard)
-            headers = _decoded_headers(heard, response.status_code, response.headers)
-            response.raw = _Raw(chunks, dict(headers), response.status_code, live)
+            heard.status = response.status_code
+            heard.media_type = response.headers.get("content-type", "")
+            _read_from(response.raw, _copied(pieces_of(response.raw), heard))
         return response
 
     return send_or_reuse
 
 
-class _Raw(urllib3.HTTPResponse):
-    """What requests reads a body from: recorded chunks, or those of a `live` response."""
-
-    def __init__(
-        self, chunks: Iterator[bytes], headers: Mapping[str, str], status: int, live: Any = None
-    ) -> None:
-        file: Any = _File(chunks)
-        with_cookies = getattr(live, "_original_response", None)
-        super().__init__(
-            file, headers, status, preload_content=False, original_response=with_cookies
-        )
-        self._live = live
-
-    def stream(self, amt: int | None = _CHUNK, decode_content: Any = None) -> Generator[bytes]:
-        while chunk := self.read1(amt or _CHUNK):
-            yield chunk
-
-    def shutdown(self) -> None:
-        if self._live is not None:
-            self._live.shutdown()
-
-    def close(self) -> None:
-        super().close()
-        if getattr(self, "_live", None) is not None:
-            self._live.close()
-            self._live.release_conn()
-
-
-class _File(io.RawIOBase):
-    """Chunks as the file that urllib3 reads a body from. A read gives at most one chunk."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._rest = b""
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or next(self._chunks, b"")
-        size = min(len(buffer), len(self._rest))
-        buffer[:size] = self._rest[:size]
-        self._rest = self._rest[size:]
-        return size
-
-    def read1(self, size: int = _CHUNK) -> bytes:
-        return self.read(size) or b""
+def _read_from(raw: Any, chunks: Iterator[bytes]) -> None:
+    """requests reads a body through `stream`, and our own transport through `read1`."""
+    raw.stream = lambda *_, **__: chunks
+    raw.read1 = lambda *_, **__: next(chunks, b"")

@@ -296,6 +296,16 @@ def test_offline_an_evaluator_that_needed_a_live_call_gives_no_verdict(desk):
     assert (result.metric("safe").n_missing, result.gate.exit_code) == (8, 3)
 
 
+def test_offline_a_callable_provider_cannot_reach_a_model(desk):
+    def provider(request):
+        return CLIENT.post(desk.url, json={"messages": request.messages}) and verdict()
+
+    desk.dataset = one_turn(1)
+    desk.record()
+    desk.evaluators = [GOOD, RubricJudge(criterion="new", rubric_text="Kind?", provider=provider)]
+    assert (desk.reuse(offline=True).metric("new").n_missing, desk.sent) == (1, 0)
+
+
 def test_the_calls_of_an_async_provider_count_once(desk):
     async def provider(request):
         return CLIENT.post(desk.url, json={"messages": request.messages}) and '{"message": "hi"}'
@@ -377,7 +387,11 @@ def test_no_key_header_or_prompt_is_in_a_recording(desk):
     headers = {"Authorization": f"Bearer {key}", "X-Team": "the-blue-team"}
     echo = error(401, f"Incorrect API key provided: {key}")
     desk.server.script(echo, Reply(chat("Done").body, headers={"Set-Cookie": "a=my-own-cookie"}))
-    exported(desk.record(desk.agent(headers=lambda: headers), concurrency=1))
+
+    def send(url, body, headers):
+        return CLIENT.post(url, json=body, headers=headers) and {"content": "Done"}
+
+    exported(desk.record(desk.agent(send=send, headers=lambda: headers), concurrency=1))
     stored = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
     for text in key, "the-blue-team", "my-own-cookie", "You handle refunds":
         assert text.encode() not in stored

@@ -180,18 +180,45 @@ def test_state_that_the_provider_keeps_makes_even_the_first_call_live(desk):
     assert desk.reuse(session).reuse == Savings(reused_calls=0, live_calls=16, untouched=0)
 
 
-def test_a_tools_own_requests_really_run(desk):
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("messages", {"json": {"messages": [{"role": "", "content": ""}]}}),
+        ("messages", {"data": "model=m"}),
+        ("orders", {"json": {"model": "m"}}),
+    ],
+)
+def test_a_tools_own_requests_really_run(desk, path, body):
     def after(text):
-        requests.post(
-            f"{desk.server.url}/messages", json={"messages": [{"role": "", "content": ""}]}
-        )
+        requests.post(f"{desk.server.url}/{path}", **body)
         return text
 
+    desk.server.script(lambda sent: Reply() if sent.path.endswith(path) else model(sent))
+    desk.dataset = desk.dataset[:2]
     desk.record(desk.agent(after=after))
     result = desk.reuse(desk.agent(after=after), offline=True)
-    assert {sent.path for sent in desk.server.requests} == {"/v1/messages"}
-    assert desk.sent == 16
-    assert result.reuse.untouched == 8
+    assert [sent.path for sent in desk.server.requests] == [f"/v1/{path}"] * 4
+    assert result.reuse.untouched == 2
+
+
+@pytest.mark.parametrize(
+    ("reply", "read"),
+    [
+        (Reply(status=307, headers={"Location": "/"}), lambda response: response.text),
+        (chat("Done"), lambda response: None),
+        (sse("one"), lambda response: response.raw.read()),
+    ],
+)
+def test_a_reply_that_could_not_be_played_back_goes_live(desk, reply, read):
+    def ask(text):
+        options = {"json": {"messages": [text]}, "stream": True, "allow_redirects": False}
+        with requests.post(desk.url, **options) as response:
+            return f"Done {read(response)}"
+
+    desk.dataset = [{"turns": ["hello"]}]
+    desk.server.script(reply)
+    before = desk.record(lambda: ask)
+    assert (said(desk.reuse(lambda: ask)), desk.sent) == (said(before), 1)
 
 
 def retrying(send):
