@@ -1,4 +1,8 @@
-"""Find the personal data that `redact:` names, and make copies in which it and keys are masked."""
+"""Find the personal data that `redact:` names, and make copies in which it and keys are masked.
+
+The finders of e-mail addresses, phones, cards and patterns come first. `Masker` applies them to
+text, to JSON data and to our records.
+"""
 
 from __future__ import annotations
 
@@ -9,26 +13,26 @@ import enum
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import attrs
 
 from oloproof.model.calls import MASKED, Tape
-from oloproof.model.case import Case, Recording, Trial, TrialKey
+from oloproof.model.case import Case, Recording, Trial
 from oloproof.model.codec import compact_json, digest
 from oloproof.model.conversation import ToolCall, Turn
-from oloproof.model.diagnosis import Divergence, FailureGroup
+from oloproof.model.diagnosis import Divergence
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.result import Result
-from oloproof.model.run import Arm, Run, RunInfo, Suite
+from oloproof.model.run import Run, RunInfo, Suite
 from oloproof.model.words import suggest
-from oloproof.privacy.keys import Span, find_keys, holds_key, replaced
-
-# Find the personal data that `redact:` names: e-mail addresses, phones, cards and patterns.
+from oloproof.privacy.keys import Span, find_keys, holds_key, mask_keys, replaced
 
 _Span = tuple[int, int]
 _Finder = Callable[[str], Iterable[_Span]]
+_Record = TypeVar("_Record")
+_Result = TypeVar("_Result", bound=Result)
 
 PLACEHOLDER = re.compile(r"\[(?:email|phone|card|redacted)\](?:-[0-9a-f]{10})?")
 """What stands for masked text. In an id it ends in a digest, which keeps two ids apart."""
@@ -88,6 +92,53 @@ _LONGEST_PIECE = 80
 _ESCAPE = re.compile(r"\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4})")
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
+# A field is masked unless it is named here, so a new one cannot leak by being forgotten.
+_NAMES = frozenset(
+    {
+        *("suite", "system", "systems", "baseline", "baseline_suite", "baseline_system"),
+        *("criterion", "metric", "label", "labels", "passing", "type_name", "scope", "rule_id"),
+        *("digest", "fingerprint", "parts", "user", "method", "reasons", "basis", "population"),
+        *("started", "asked_by", "stopping", "prices", "commit", "validations", "requirement"),
+        *("kind", "not_gated", "status", "files", "shorter_script"),
+    }
+)
+"""Fields that hold names from the code or the policy, by which records find each other."""
+_NOT_NAMES = {(Turn, "parts"), (Divergence, "baseline")}
+"""Fields that are called like one of those, and hold what was said."""
+# Fields that hold the ids of cases.
+_IDS = frozenset(
+    {
+        *("id", "case_id", "group_id", "new_cases", "absent_cases", "changed_cases"),
+        *("flaky", "always_failing", "broke", "unknown", "worse", "better", "case_ids"),
+        "copy_of",
+    }
+)
+_DATA = frozenset(
+    {
+        *("input", "expected", "metadata", "output", "artifacts", "state", "end_state"),
+        *("answer", "retrieval", "tool_calls", "extra", "history"),
+        *("structured", "arguments", "result", "tools"),
+    }
+)
+"""Fields that hold the user's own JSON, where a card or a phone may also be a number."""
+# A loose pattern must not rename the keys by which we read a row or a reply.
+_OUR_KEYS = frozenset(
+    {
+        *("turns", "history", "role", "content", "tool_calls", "name", "arguments", "result"),
+        *("answer", "query", "candidates", "doc_id", "text", "usage", "outcome", "order_mattered"),
+        *("orders", "status", "error", "approve", "mocks", "waited_for_approval"),
+    }
+)
+# In a model's reply, the provider makes these up, and they may look like a number of any kind.
+_BOOKKEEPING = frozenset(
+    {
+        *("id", "call_id", "item_id", "model", "system_fingerprint", "obfuscation", "embedding"),
+        *("signature", "thoughtSignature", "encrypted_content", "responseId"),
+    }
+)
+_USERS_OWN = frozenset({"input", "args", "arguments", "metadata"})
+"""Under these keys of a reply, every key and number is the user's own data."""
+
 
 def _matches(pattern: re.Pattern[str], text: str) -> Iterator[_Span]:
     return (match.span() for match in pattern.finditer(text) if match[0])
@@ -139,11 +190,7 @@ def _cards(text: str) -> Iterator[_Span]:
                     yield first.start(), last.end()
 
 
-KINDS: dict[str, _Finder] = {
-    "card": _cards,
-    "email": _emails,
-    "phone": _phones,
-}
+KINDS: dict[str, _Finder] = {"card": _cards, "email": _emails, "phone": _phones}
 
 
 def _among_words(pattern: str) -> str:
@@ -158,7 +205,8 @@ def _finder(pattern: object) -> tuple[str, _Finder]:
     """The placeholder's word, and what finds the text to mask."""
     if not isinstance(pattern, str) or not pattern.strip():
         raise SetupError(
-            f"redact takes email, phone, card and regular expressions; found {pattern!r:.80}"
+            "redact takes email, phone, card and regular expressions in quotes; "
+            f"found {pattern!r:.80}"
         )
     if pattern in KINDS:
         return pattern, KINDS[pattern]
@@ -193,23 +241,23 @@ def _readings(text: str) -> Iterator[tuple[str, Sequence[int]]]:
         yield "".join(pieces) + text[done:], [*places, *range(done, len(text) + 1)]
 
 
-class PersonalData:
+class _PersonalData:
     """Finds what some kinds and regular expressions match. Raises SetupError for a bad one."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._finders = [_finder(pattern) for pattern in patterns]
+        self.finders = {pattern: _finder(pattern) for pattern in patterns}
         # The values found so far, sorted, as they read forwards and backwards.
         self._forwards: list[str] = []
         self._backwards: list[str] = []
 
     def find(self, text: str) -> list[Span]:
         """Every pattern reads the original, so that one cannot hide half a match from another."""
-        if not self._finders:
+        if not self.finders:
             return []
         found = [
             (places[start], places[end], f"[{word}]")
             for reading, places in _readings(text)
-            for word, find in self._finders
+            for word, find in self.finders.values()
             for start, end in find(reading)
         ]
         if not found:
@@ -245,76 +293,23 @@ def _begins_any(piece: str, values: list[str]) -> bool:
     return place < len(values) and values[place].startswith(piece)
 
 
-# Copies of text, data and records in which keys and personal data are masked.
-
-_Record = TypeVar("_Record")
-_Result = TypeVar("_Result", bound=Result)
-
-# A field is masked unless it is named here, so a new one cannot leak by being forgotten.
-_NAMES = frozenset(
-    {
-        *("suite", "system", "systems", "baseline", "baseline_suite", "baseline_system"),
-        *("criterion", "metric", "label", "labels", "passing", "type_name", "scope", "rule_id"),
-        *("digest", "fingerprint", "parts", "user", "method", "reasons", "basis", "population"),
-        *("started", "asked_by", "stopping", "prices", "commit", "validations", "requirement"),
-        *("kind", "not_gated", "status", "files", "shorter_script"),
-    }
-)
-"""Fields that hold names from the code or the policy, by which records find each other."""
-_NOT_NAMES = {(Turn, "parts"), (Divergence, "baseline")}
-"""Fields that are called like one of those, and hold what was said."""
-# Fields that hold the ids of cases.
-_IDS = frozenset(
-    {
-        *("id", "case_id", "group_id", "new_cases", "absent_cases", "changed_cases"),
-        *("flaky", "always_failing", "broke", "unknown", "worse", "better", "case_ids"),
-        "copy_of",
-    }
-)
-_TRIAL_KEYS = frozenset({"not_reached", "failed_by_people"})
-_DATA = frozenset(
-    {
-        *("input", "expected", "metadata", "output", "artifacts", "state", "end_state"),
-        *("answer", "retrieval", "tool_calls", "extra", "history"),
-        *("structured", "arguments", "result", "tools"),
-    }
-)
-"""Fields that hold the user's own JSON, where a card or a phone may also be a number."""
-# A loose pattern must not rename the keys by which we read a row or a reply.
-_OUR_KEYS = frozenset(
-    {
-        *("turns", "history", "role", "content", "tool_calls", "name", "arguments", "result"),
-        *("answer", "query", "candidates", "doc_id", "text", "usage", "outcome", "order_mattered"),
-        *("orders", "status", "error", "approve", "mocks", "waited_for_approval"),
-    }
-)
-# In a model's reply, the provider makes these up, and they may look like a number of any kind.
-_BOOKKEEPING = frozenset(
-    {
-        *("id", "call_id", "item_id", "model", "system_fingerprint", "obfuscation", "embedding"),
-        *("signature", "thoughtSignature", "encrypted_content", "responseId"),
-    }
-)
-_USERS_OWN = frozenset({"input", "args", "arguments", "metadata"})
-"""Under these keys of a reply, every key and number is the user's own data."""
-
-
 class Masker:
     """Masks keys, and whatever the patterns of `redact:` match. A bad pattern raises SetupError."""
 
     def __init__(self, patterns: Iterable[str] = ()) -> None:
-        self.patterns = tuple(dict.fromkeys(patterns))
-        self._personal = PersonalData(self.patterns)
+        self._personal = _PersonalData(patterns)
+        self.patterns = tuple(self._personal.finders)
         # A system prompt, and the keys of mappings, come again in every conversation.
         self._find_personal = functools.lru_cache(maxsize=4096)(self._personal.find)
         self._suites: dict[int, tuple[Suite, Suite]] = {}
+        self._masked_rows: set[tuple[str, str, int]] = set()
+        """The suite, id and repeat of each row that changed. A suite comes before its trials."""
 
     def text(self, text: str) -> str:
         """Any text. Mask a trial's record first, so that pieces of its values are known here."""
         if not self.patterns:
-            return replaced(text, find_keys(text))
-        found = [*find_keys(text), *self._find_personal(text)]
-        masked = replaced(text, found)
+            return mask_keys(text)
+        masked = self.data(text)
         return replaced(masked, list(self._personal.find_cut(masked)))
 
     @contextlib.contextmanager
@@ -364,19 +359,22 @@ class Masker:
         return masked
 
     def _value(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return value if isinstance(value, enum.Enum) else self.text(value)
-        if isinstance(value, list | tuple):
-            return type(value)(map(self._value, value))
-        if isinstance(value, dict):
-            return {self._value(key): self._value(item) for key, item in value.items()}
-        if isinstance(value, Suite):
-            return self._suite(value)
-        if isinstance(value, Tape):
-            return self._tape(value)
-        if attrs.has(type(value)):
-            return self._marked(value, self._fields(value))
-        return value
+        match value:
+            case str():
+                return value if isinstance(value, enum.Enum) else self.text(value)
+            case tuple([str(suite), str(system), str(case_id), int(repeat)]):  # A trial's key.
+                return suite, system, self.id(case_id), repeat
+            case tuple([str(case_id), int(repeat)]):  # The same, within one arm.
+                return self.id(case_id), repeat
+            case list() | tuple() | frozenset():
+                return type(value)(map(self._value, value))
+            case dict():
+                return {self._value(key): self._value(item) for key, item in value.items()}
+            case Suite():
+                return self._suite(value)
+            case Tape():
+                return self._tape(value)
+        return self._marked(value, self._fields(value)) if attrs.has(type(value)) else value
 
     def _tape(self, tape: Tape) -> Tape:
         """A masked reply is not what the model said, so a tape is kept whole or emptied."""
@@ -386,7 +384,11 @@ class Masker:
     def _suite(self, suite: Suite) -> Suite:
         """A suite is masked once, since its arms must go on sharing the very same object."""
         if id(suite) not in self._suites:
-            self._suites[id(suite)] = suite, attrs.evolve(self._fields(suite), name=suite.name)
+            masked = attrs.evolve(self._fields(suite), name=suite.name)
+            self._suites[id(suite)] = suite, masked
+            for old, new in zip(suite.cases, masked.cases, strict=True):
+                if new is not old:
+                    self._masked_rows.add((suite.name, new.id, new.repeat))
         return self._suites[id(suite)][1]
 
     def _fields(self, record: Any) -> Any:
@@ -406,44 +408,26 @@ class Masker:
             return value
         if name in _DATA or (type(record), name) == (ToolCall, "error"):
             return self.data(value)
-        if name in _IDS and not self.patterns:
+        if name not in _IDS:
+            return self._value(value)
+        if not self.patterns:
             return value
-        if name in _IDS:
-            return self._ids(value)
-        if name == "key" and isinstance(value, tuple):
-            return self._key(value)
-        if name in _TRIAL_KEYS or (name == "trials" and isinstance(record, FailureGroup)):
-            return type(value)(map(self._key, value))
-        if name == "trials" and isinstance(record, Arm):
-            return {(self.id(key[0]), key[1]): self._value(value[key]) for key in value}
-        return self._value(value)
-
-    def _ids(self, ids: str | tuple[str, ...] | Mapping[str, Any]) -> Any:
-        if isinstance(ids, str):
-            return self.id(ids)
-        if isinstance(ids, tuple):
-            return tuple(map(self.id, ids))
-        return {self.id(case_id): value for case_id, value in ids.items()}
-
-    def _key(self, key: TrialKey) -> TrialKey:
-        suite, system, case_id, repeat = key
-        return suite, system, self.id(case_id), repeat
+        if isinstance(value, str):
+            return self.id(value)
+        if isinstance(value, tuple):
+            return tuple(map(self.id, value))
+        return {self.id(case_id): item for case_id, item in value.items()}
 
     def _marked(self, original: Any, masked: Any) -> Any:
         """Mark each recording that changed, or whose row did, so that it is not evaluated again."""
-        if masked is original:
-            return masked
-        if isinstance(masked, Recording):
+        if isinstance(masked, Recording) and masked is not original:
             return attrs.evolve(masked, masked=True)
-        if isinstance(masked, Case) and masked.recording is not None:
-            return _with_mark(masked)
-        if isinstance(masked, Arm):
-            edited = _edited([(original.suite, masked.suite)])
-            trials = {key: _mark_if(trial, edited) for key, trial in masked.trials.items()}
-            return attrs.evolve(masked, trials=trials)
-        if isinstance(masked, Run):
-            edited = _edited(zip(original.suites, masked.suites, strict=True))
-            return attrs.evolve(masked, trials=tuple(_mark_if(t, edited) for t in masked.trials))
+        if isinstance(masked, Trial):
+            has_masked_row = (masked.suite, masked.case_id, masked.repeat) in self._masked_rows
+        else:
+            has_masked_row = isinstance(masked, Case) and masked is not original
+        if has_masked_row and masked.recording is not None:
+            return attrs.evolve(masked, recording=attrs.evolve(masked.recording, masked=True))
         return masked
 
 
@@ -488,23 +472,6 @@ def _same(masked: Any, value: Any) -> bool:
     return bool(masked == value)
 
 
-def _edited(suites: Iterable[tuple[Suite, Suite]]) -> set[tuple[str, str, int]]:
-    return {
-        (after.name, *new.key)
-        for before, after in suites
-        for old, new in zip(before.cases, after.cases, strict=True)
-        if new is not old
-    }
-
-
-def _mark_if(trial: Trial, edited: set[tuple[str, str, int]]) -> Trial:
-    return _with_mark(trial) if (trial.suite, trial.case_id, trial.repeat) in edited else trial
-
-
-def _with_mark(holder: Any) -> Any:
-    return attrs.evolve(holder, recording=attrs.evolve(holder.recording, masked=True))
-
-
 def with_patterns(info: RunInfo, patterns: Iterable[str]) -> RunInfo:
     """A run is masked by its own patterns, and by those that the project has gained since."""
     return attrs.evolve(info, redact=tuple(dict.fromkeys([*info.redact, *patterns])))
@@ -516,28 +483,28 @@ def redacted(result: _Result, *, with_rows: bool = False) -> _Result:
     Trials had their keys masked as they were stored. So where there are no patterns, the bulk of
     a result is passed over, unless the dataset's rows are to be shown too: that is `with_rows`.
     """
-    if not (result.run.redact or (with_rows and _rows_hold_key(result))):
+    suites = {id(arm.suite): arm.suite for arm in result.arms}.values()
+    if not (result.run.redact or (with_rows and any(map(_holds_key, suites)))):
         masked = Masker().record(attrs.evolve(result, arms=(), not_reached=frozenset()))
         return attrs.evolve(masked, arms=result.arms, not_reached=result.not_reached)
     masked = Masker(result.run.redact).record(result)
     return attrs.evolve(masked, run=attrs.evolve(masked.run, redact=()))
 
 
-def _rows_hold_key(result: Result) -> bool:
-    suites = {id(arm.suite): arm.suite for arm in result.arms}.values()
-    return any(without_keys(suite) is not suite for suite in suites)
+def _holds_key(suite: Suite) -> bool:
+    rows = [(case.input, case.expected, case.metadata) for case in suite.cases]
+    return holds_key(compact_json(rows))
 
 
 def without_keys(suite: Suite) -> Suite:
     """The suite as a run keeps it. It is the very same object unless a row holds a key."""
-    rows = [(case.input, case.expected, case.metadata) for case in suite.cases]
-    return Masker().record(suite) if holds_key(compact_json(rows)) else suite
+    return Masker().record(suite) if _holds_key(suite) else suite
 
 
 def redacted_run(run: Run) -> Run:
     """The run as it may be exported. Its regular expressions stay behind: they may hold names."""
     # Releases before 0.3 stored the rows with their keys.
-    if not run.info.redact and all(without_keys(suite) is suite for suite in run.suites):
+    if not (run.info.redact or any(map(_holds_key, run.suites))):
         return run
     masked = Masker(run.info.redact).record(run)
     kinds = tuple(pattern for pattern in run.info.redact if pattern in KINDS)

@@ -23,14 +23,13 @@ from oloproof.store.bundles import bundle_at, read_bundle
 from oloproof.store.labels import FOLDER
 from oloproof.store.runs import FILE_NAME, RunStore
 
-# A project on disk: its root and store, the runs that a reference can mean, and its commit.
-
 STORE = ".oloproof"
+CONFIG_FILE = "oloproof.yaml"
 _ROOT_MARKS = (
     STORE,
     FOLDER,
     "oloproof-labels",
-    "oloproof.yaml",
+    CONFIG_FILE,
     "pytest.ini",
     "pytest.toml",
     "pyproject.toml",
@@ -77,11 +76,6 @@ def _split_reference(reference: str, base: Path) -> tuple[str, str | None]:
     after_bundles = (colon for colon in colons if bundle_at(base / reference[:colon]))
     colon = next(after_bundles, colons[0])
     return reference[:colon], reference[colon + 1 :]
-
-
-def _may_be_a_baseline(info: RunInfo) -> bool:
-    """A shard may be part of a run that was blocked, and reused replies are no new sample."""
-    return info.shard is None and info.reuses is None
 
 
 @attrs.frozen
@@ -137,39 +131,40 @@ class Project:
     def resolve(
         self, reference: str, base: Path = Path(), *, as_baseline: bool = False
     ) -> StoredRun:
-        """An id, a unique prefix, `latest`, `latest~1` or a bundle, perhaps with `:SYSTEM`.
-
-        For a baseline, `latest` does not count the sessions that never opened a run or that reused
-        replies, and passes over a run that was blocked against a baseline. Otherwise the command
-        that has just been blocked would pass when it was run again.
-        """
+        """An id, a unique prefix, `latest`, `latest~1` or a bundle, perhaps with `:SYSTEM`."""
         name, system = _split_reference(reference, base)
         notes: tuple[str, ...] = ()
         if name and (folder := bundle_at(base / name)):
             run = read_bundle(folder)
         else:
-            run_id, notes = self.identify(name, as_baseline=as_baseline)
+            run_id, notes = self.identify(name, system, as_baseline=as_baseline)
             run = self.load(run_id)
-            is_its_own_baseline = system == (run.info.baseline or "baseline")
-            if as_baseline and name.startswith("latest") and not is_its_own_baseline:
-                run, notes = self._not_blocked(run, notes)
         systems = {system for suite in run.suites for system in suite.systems}
         if system is not None and system not in systems:
             raise SetupError(f'{run.id} has no system "{system}"; {suggest(system, systems)}')
-        passed_over = self._newer_than(run.id) if notes and name in ("latest", "latest~0") else ()
-        return StoredRun(run, system, notes, passed_over)
-
-    def _newer_than(self, run_id: str) -> tuple[str, ...]:
+        if not notes or name not in ("latest", "latest~0"):
+            return StoredRun(run, system, notes)
         ids = [info.id for info, _ in self.runs()]
-        return tuple(ids[: ids.index(run_id)])
+        return StoredRun(run, system, notes, tuple(ids[: ids.index(run.id)]))
 
-    def identify(self, name: str, *, as_baseline: bool = False) -> tuple[str, tuple[str, ...]]:
-        """A stored run's id, with notes on how it was chosen."""
+    def identify(
+        self, name: str, system: str | None = None, *, as_baseline: bool = False
+    ) -> tuple[str, tuple[str, ...]]:
+        """A stored run's id, with notes on how it was chosen.
+
+        For a baseline, `latest` passes over a run that was blocked against a baseline. Otherwise
+        the command that has just been blocked would pass when it was run again.
+        """
         runs = [info for info, suites in self.runs() if suites or not as_baseline]
         if latest := re.fullmatch(r"latest(?:~(\d+))?", name):
             if as_baseline:
-                runs = list(filter(_may_be_a_baseline, runs))
-            return self._latest(runs, int(latest[1] or 0))
+                # A shard may be part of a blocked run, and reused replies are no new sample.
+                runs = [info for info in runs if info.shard is None and info.reuses is None]
+            chosen, notes = self._latest(runs, int(latest[1] or 0))
+            # The baseline's side of a comparison is not what was blocked.
+            if as_baseline and system != (chosen.baseline or "baseline"):
+                return self._not_blocked(runs[runs.index(chosen) :], notes)
+            return chosen.id, notes
         ids = [info.id for info in runs if name and info.id.startswith((name, f"run_{name}"))]
         if len(ids) > 1:
             raise SetupError(f'"{name}" could be any of {some(ids)}; give more of the id')
@@ -180,7 +175,7 @@ class Project:
             )
         return ids[0], ()
 
-    def _latest(self, runs: list[RunInfo], back: int) -> tuple[str, tuple[str, ...]]:
+    def _latest(self, runs: list[RunInfo], back: int) -> tuple[RunInfo, tuple[str, ...]]:
         if not runs:
             raise SetupError(f"there is no run in {self.store} yet; run pytest first")
         full = [info for info in runs if info.status is not Status.PARTIAL]
@@ -189,23 +184,23 @@ class Project:
             raise SetupError(f"there is no latest~{back}: the store has {held}")
         chosen = (full or runs)[back]
         if not full:
-            return chosen.id, (f"{chosen.id} is a partial run; the store has no full one",)
+            return chosen, (f"{chosen.id} is a partial run; the store has no full one",)
         passed = [info.id for info in runs[: runs.index(chosen)] if info.status is Status.PARTIAL]
         note = f"using {chosen.id}; passed over {count(len(passed), 'newer partial run')}"
-        return chosen.id, (f"{note} ({some(passed, 3)})",) if passed else ()
+        return chosen, (f"{note} ({some(passed, 3)})",) if passed else ()
 
-    def _not_blocked(self, run: Run, notes: tuple[str, ...]) -> tuple[Run, tuple[str, ...]]:
-        """This run, or if it was blocked against a baseline, the newest before it that was not."""
+    def _not_blocked(
+        self, runs: list[RunInfo], notes: tuple[str, ...]
+    ) -> tuple[str, tuple[str, ...]]:
+        """The first run, or if it was blocked against a baseline, the next that was not."""
         with RunStore(self.store) as store:
             blocked = store.blocked()
-        if run.id not in blocked:
-            return run, notes
-        accept = f"to accept it as the new baseline, give its id, {run.id}"
-        for info, suites in self.runs()[len(self._newer_than(run.id)) :]:
-            is_whole = suites and _may_be_a_baseline(info) and info.status is not Status.PARTIAL
-            if is_whole and info.id not in blocked:
-                note = f"using {info.id}, since the newer run was blocked; {accept}"
-                return self.load(info.id), (note,)
+        if runs[0].id not in blocked:
+            return runs[0].id, notes
+        accept = f"to accept it as the new baseline, give its id, {runs[0].id}"
+        for info in runs:
+            if info.id not in blocked and info.status is not Status.PARTIAL:
+                return info.id, (f"using {info.id}, since the newer run was blocked; {accept}",)
         raise SetupError(f"every stored run was blocked against a baseline; {accept}")
 
 
@@ -232,32 +227,20 @@ def read_revision(root: Path) -> Revision | None:
         )
     except (OSError, subprocess.SubprocessError):
         return None
-    return _revision_in(status.stdout.splitlines())
-
-
-def _revision_in(lines: list[str]) -> Revision | None:
-    headers = {}
-    for line in lines:
-        if line.startswith("# "):
-            name, _, value = line.removeprefix("# ").partition(" ")
-            headers[name] = value
-    commit = headers.get("branch.oid", "(initial)")
-    if commit == "(initial)":
+    found = re.search(r"^# branch.oid (\w+)\n# branch.head (.*)", status.stdout, re.MULTILINE)
+    if found is None:
         return None
-    branch = headers.get("branch.head")
+    commit, branch = found.groups()
     if branch == "(detached)":
         branch = next(filter(None, map(os.environ.get, _BRANCH_VARIABLES)), None)
-    clean = all(line.startswith("# ") for line in lines)
+    clean = all(line.startswith("# ") for line in status.stdout.splitlines())
     return Revision(commit=commit, branch=branch, clean=clean)
-
-
-# oloproof.yaml: a project's default evaluators, its prices, and what it keeps private.
-
-CONFIG_FILE = "oloproof.yaml"
 
 
 @attrs.frozen(kw_only=True)
 class Config:
+    """oloproof.yaml: a project's default evaluators, its prices, and what it keeps private."""
+
     evaluators: Located | None = None
     prices: dict[str, Price] = attrs.Factory(dict)
     redact: tuple[str, ...] = ()
@@ -324,11 +307,6 @@ def _amount(entry: Located) -> float:
 def read_redact(entry: Located) -> tuple[str, ...]:
     patterns = []
     for item in [entry] if isinstance(entry.value, str) else entry.items("redact"):
-        if not isinstance(item.value, str):
-            raise item.error(
-                "redact takes email, phone, card and regular expressions in quotes; "
-                f"found {item.value!r:.80}"
-            )
         try:
             Masker([item.value])
         except SetupError as error:

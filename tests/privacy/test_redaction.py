@@ -80,6 +80,10 @@ def test_a_pattern_that_would_mask_nothing_is_refused(pattern):
         Masker([pattern])
 
 
+def test_two_keys_that_are_masked_alike_stay_two_entries():
+    assert list(Masker(["email"]).data({EMAIL: 1, f"x{EMAIL}": 2}).values()) == [1, 2]
+
+
 def leaky(text):
     if "crash" in text:
         raise ValueError(f"cannot charge {CARD} for {EMAIL}")

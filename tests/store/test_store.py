@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -17,7 +18,8 @@ from oloproof.model.errors import SetupError, StoreError
 from oloproof.model.run import Run, RunInfo, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.store.bundles import read_bundle, write_bundle
-from oloproof.store.project import Project
+from oloproof.store.labels import FOLDER, read_validations
+from oloproof.store.project import Project, read_config
 from oloproof.store.runs import RunStore
 
 FIXTURES = Path(__file__).with_name("formats")
@@ -192,6 +194,11 @@ def test_a_bundle_overwrites_only_a_bundle_and_a_newer_one_is_refused(tmp_path):
     (tmp_path / "cases.jsonl").write_text("mine")
     with pytest.raises(StoreError, match="another folder"):
         write_bundle(RUN, tmp_path, {})
+    with pytest.raises(StoreError, match="cannot write the bundle"):
+        write_bundle(RUN, tmp_path / "cases.jsonl" / "below", {})
+    (tmp_path / "run.json").write_text("{}")
+    with pytest.raises(StoreError, match=r"run\.json is not a bundle's"):
+        write_bundle(RUN, tmp_path, {})
     (tmp_path / "run.json").write_text(json.dumps({"schema": "oloproof.bundle/v2"}))
     with pytest.raises(StoreError, match="upgrade"):
         read_bundle(tmp_path)
@@ -221,6 +228,43 @@ def test_references(tmp_path):
     ]:
         with pytest.raises(SetupError, match=message):
             project.resolve(name)
+
+
+def test_there_is_no_baseline_if_every_run_was_blocked(tmp_path):
+    save(tmp_path, shard=None)
+    with RunStore(tmp_path) as store:
+        store.set_blocked(RUN.id, True)
+    with pytest.raises(SetupError, match=f"every stored run was blocked.*{RUN.id}"):
+        Project(tmp_path, tmp_path).resolve("latest", as_baseline=True)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("prices: {m: {input: 1}}", "needs input and output"),
+        ("prices: {m: {input: 1, output: free}}", "a price is a number"),
+        ("redact: [[a-z]]", "regular expressions in quotes"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_its_line(tmp_path, setting, message):
+    (tmp_path / "oloproof.yaml").write_text(f"reuse: {{}}\n{setting}")
+    with pytest.raises(SetupError, match=rf"oloproof\.yaml:2: .*{message}"):
+        read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "message"),
+    [
+        ("validation/v1", "validation/v2", "upgrade"),
+        (r'"count": \d+', '"count": 0', "out of range"),
+    ],
+)
+def test_a_validation_that_cannot_be_trusted_is_refused(tmp_path, pattern, damage, message):
+    text = (FIXTURES / "validation-v1.json").read_text()
+    (tmp_path / FOLDER).mkdir()
+    (tmp_path / FOLDER / "judge.json").write_text(re.sub(pattern, damage, text))
+    with pytest.raises(SetupError, match=message):
+        read_validations(tmp_path)
 
 
 def test_many_threads_lose_and_double_nothing(tmp_path):
