@@ -11,7 +11,6 @@ import os
 import textwrap
 import traceback
 from collections.abc import Generator, Iterator
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -28,7 +27,7 @@ from oloproof.engine.sources import open_dataset
 from oloproof.evaluators.fingerprint import specify_body
 from oloproof.model.case import TrialKey
 from oloproof.model.errors import OloproofError, SetupError, describe
-from oloproof.model.run import Fault, Suite
+from oloproof.model.run import Suite
 from oloproof.model.words import suggest
 from oloproof.privacy import Masker
 from pytest_oloproof import _compat
@@ -81,6 +80,7 @@ class Manifest:
     selected: dict[str, TrialKey]
     """By node id."""
     problem: Problem | None
+    passed_over: tuple[str, ...]
     collection_failed: bool
     result_hooks: tuple[str, ...]
 
@@ -92,6 +92,8 @@ class Collection:
         self.items: dict[TrialKey, pytest.Function] = {}
         """Every planned item, selected or not."""
         self.loops = FixtureLoops()
+        self.passed_over: list[str] = []
+        """Why each file that has a suite gave no item. Such a suite has no plan to miss."""
         self._config = config
         self._options = options
         self._player = player
@@ -151,19 +153,6 @@ class Collection:
                     "class or its module; not in a unittest.TestCase, pytest.param or a hook"
                 )
                 self.refuse(item.nodeid, SetupError(problem))
-
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        """A suite whose file is passed over has no plan, so the gate would never miss it."""
-        is_bare_file = report.passed and not report.result and "::" not in report.nodeid
-        is_emptied = is_bare_file and self._config.getoption("lf", False)
-        if not (self._options.measuring and (report.skipped or is_emptied)):
-            return
-        if _names_our_marker(self._config.rootpath / report.fspath):
-            how = "passed over by --lf" if is_emptied else "skipped on import"
-            advice = "to gate without it, leave it out with --ignore"
-            self._player.coordinator.add(
-                Fault(f"{report.nodeid} has a suite, and was {how}; {advice}")
-            )
 
     def refuse(self, where: str, error: OloproofError) -> None:
         if self._problem is None or error.exit_code > self._problem.exit_code:
@@ -347,6 +336,7 @@ class Collection:
             partial=len(chosen) < planned,
             selected=selected,
             problem=self._problem,
+            passed_over=tuple(self.passed_over),
             collection_failed=bool(session.testsfailed)
             and not self._config.option.continue_on_collection_errors,
             result_hooks=tuple(plugin_name(self._config, hook) for hook in hooks),
@@ -359,12 +349,6 @@ def stretch_of(item: Any) -> object:
         return None
     indices = item.callspec.indices
     return item.parent, [(name, indices[name]) for name in item.stash[FIXTURES].wide_parameters]
-
-
-def _names_our_marker(path: Path) -> bool:
-    """Whether a test file or folder has a suite. One that is not imported cannot tell us."""
-    files = path.rglob("*.py") if path.is_dir() else [path]
-    return any(file.is_file() and b"mark.oloproof" in file.read_bytes() for file in files)
 
 
 def _is_empty(function: FunctionType) -> bool:

@@ -145,14 +145,15 @@ class Controller(Coordinator):
         if manifest.collection_failed:
             return None
         if not manifest.suites and (options.measuring or options.baseline or options.resume):
+            why = "; ".join(manifest.passed_over) or "check the paths given to pytest"
             raise SetupError(
                 "no test marked @pytest.mark.oloproof was collected, so there is nothing to "
-                "decide; check the paths given to pytest"
+                f"decide; {why}"
             )
         strict = self.check(manifest.suites, self._find_baseline(manifest.suites))
         if options.dry or (manifest.is_idle and not options.measuring):
             return None
-        self.open(manifest.suites, manifest.selected.values())
+        self.open(manifest.suites, manifest.selected.values(), manifest.passed_over)
         self._settle_fault(_SESSION)
         self._warnings = self.hopeless_rules()
         if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
@@ -287,6 +288,9 @@ class Controller(Coordinator):
             why = self.stop.reason
         elif self.manifest is None and session.exitstatus not in (0, 1, 5):
             why = "pytest stopped while it was collecting"
+        elif why is None and self.manifest and not self.manifest.suites:
+            is_by_choice = self._config.getoption("lf", False)
+            why = None if is_by_choice else next(iter(self.manifest.passed_over), None)
         if why is not None:
             store_failed_start(self.project.store, why)
 

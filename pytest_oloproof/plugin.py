@@ -244,6 +244,24 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         activate(config).check_marked(items)
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    """Keep with the run each suite whose file is passed over, or no gate would miss it."""
+    report = yield
+    is_bare_file = report.passed and not report.result and isinstance(collector, pytest.File)
+    is_emptied = is_bare_file and collector.config.getoption("lf", False)
+    if (report.skipped or is_emptied) and _names_our_marker(collector.path):
+        how = "passed over by --lf" if is_emptied else "skipped on import"
+        activate(collector.config).passed_over.append(f"{report.nodeid} has a suite, and was {how}")
+    return report
+
+
+def _names_our_marker(path: Path) -> bool:
+    """Whether a test file or folder has a suite. One that is not imported cannot tell us."""
+    files = path.rglob("*.py") if path.is_dir() else [path]
+    return any(file.is_file() and b"mark.oloproof" in file.read_bytes() for file in files)
+
+
 def pytest_exception_interact(node: pytest.Item | pytest.Collector, call: Any, report: Any) -> None:
     if call.when != "collect":
         return

@@ -126,10 +126,15 @@ class Coordinator:
             )
         return self.baseline.run
 
-    def open(self, suites: Sequence[Suite], selected: Collection[TrialKey]) -> None:
+    def open(
+        self,
+        suites: Sequence[Suite],
+        selected: Collection[TrialKey],
+        passed_over: tuple[str, ...] = (),
+    ) -> None:
         """Store the run. `selected` has the trials that this session is to play or evaluate."""
         earlier = self.request.earlier
-        run = self._planned(tuple(map(without_keys, suites)))
+        run = self._planned(tuple(map(without_keys, suites)), passed_over)
         rules = self.request.policy.rules if self.request.policy else ()
         self._selected = set(selected)
         self._info = run.info
@@ -147,7 +152,7 @@ class Coordinator:
         if earlier is not None and earlier.info.fault is not None and not earlier.faults:
             self.add(Fault(earlier.info.fault))
 
-    def _planned(self, suites: tuple[Suite, ...]) -> Run:
+    def _planned(self, suites: tuple[Suite, ...], passed_over: tuple[str, ...]) -> Run:
         settings = self.request.settings
         earlier = self.request.earlier
         stopping = self.request.stopping(suites)
@@ -169,6 +174,7 @@ class Coordinator:
                 prices=settings.prices,
                 redact=settings.redact,
                 revision=revision,
+                passed_over=passed_over,
             )
             return Run(info=info, suites=suites)
         check_resumable(earlier, suites, settings.shard, self.project.root)
@@ -190,6 +196,7 @@ class Coordinator:
             status=Status.INCOMPLETE,
             resumed=earlier.info.resumed + 1,
             stopping=stopping,
+            passed_over=tuple(dict.fromkeys([*earlier.info.passed_over, *passed_over])),
             capped=None,
             shrinking_capped=False,
             notes=tuple(note for note in notes if note not in gaps),

@@ -62,6 +62,7 @@ def merge(shards: Sequence[tuple[str, Run]]) -> Run:
         resumed=sum(run.info.resumed for run in runs),
         ordinary_failures=sum(run.info.ordinary_failures for run in runs),
         failed_tests=tuple(dict.fromkeys(name for run in runs for name in run.info.failed_tests)),
+        passed_over=tuple(dict.fromkeys(why for run in runs for why in run.info.passed_over)),
         usage=sum((run.info.usage for run in runs), Usage()),
         notes=tuple(dict.fromkeys(notes)),
         prices={model: price for run in runs for model, price in run.info.prices.items()},

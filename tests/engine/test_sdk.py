@@ -100,6 +100,10 @@ def test_the_results_public_shape():
         (turns(1), '"truncated" must be true'),
         (turns(1, declared=1), "the script has 2"),
         (turns(1, truncated="yes"), "true or false"),
+        (turns(1, 2, declared="2"), "must be a positive integer"),
+        (turns(1, 2, state=float("nan")), '"state" must be JSON data'),
+        (turns(1, 2, history=["hello"]), '"history" must be a list of messages'),
+        (turns(truncated=True, turns=[{"index": 1, "answer": "x", "latency": -1}]), "seconds"),
         ({"turn": []}, "found keys"),
         ({"turns": [{"index": 1, "text": "x"}], "declared_turns": 2, "truncated": True}, "answer"),
     ],
@@ -279,6 +283,33 @@ def test_comparing_stores_two_runs_and_checks_the_policy_first():
         compared.candidate.run.id,
         compared.baseline.run.id,
     ]
+
+
+def test_what_the_sdk_cannot_measure_is_refused():
+    both = {"candidate_system": Echo, "baseline_system": Echo, "dataset": ROWS}
+    with pytest.raises(OloproofError, match="nothing to measure"):
+        run(Echo, [])
+    with pytest.raises(OloproofError, match="plays both systems live"):
+        evaluate_comparison(**both, evaluators=[ECHOED], reuse=True)
+    capped = run(Echo, max_conversations=1)
+    with pytest.raises(OloproofError, match="no comparison's candidate"):
+        evaluate_comparison(**both, evaluators=[ECHOED], resume=capped.run.id)
+    with pytest.raises(KeyError, match='did you mean "echoed"'):
+        capped.metric("echod")
+
+
+def test_a_session_may_be_opened_by_async_code():
+    closed = []
+
+    async def opened():
+        return Echo()
+
+    async def opened_and_closed():
+        yield Echo()
+        closed.append(True)
+
+    assert [run(one).metrics[0].estimate for one in (opened, opened_and_closed)] == [1, 1]
+    assert len(closed) == len(ROWS)
 
 
 def test_both_runs_of_a_comparison_can_be_read_after_shrinking():

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+import oloproof
+
 
 def test_fixtures(shop):
     shop.rows([{"id": "a", "turns": ["x", "y"], "expected": {"k": 1}, "group_id": "g", "tag": "t"}])
@@ -221,3 +223,15 @@ def test_what_one_trial_changes_in_its_row_reaches_no_other(shop, who):
     )
     shop.policy({"metric": "good", "max_failures": 0})
     assert (shop.run().ret, shop.metric(system="candidate")["estimate"]) == (1, 0)
+
+
+def test_a_run_of_several_suites_or_systems_is_no_dataset_by_itself(shop):
+    systems = "@pytest.fixture(params=['a', 'b'])\ndef adapter():\n    return Bot()"
+    shop.suite(adapter=systems)
+    shop.run()
+    with pytest.raises(oloproof.OloproofError, match="as in latest:a"):
+        oloproof.read_dataset("latest")
+    shop.suite(prelude="@pytest.mark.oloproof('cases.jsonl')\ndef test_other(): pass")
+    shop.run()
+    with pytest.raises(oloproof.OloproofError, match="holds several suites"):
+        oloproof.read_dataset("latest")

@@ -158,6 +158,15 @@ def test_a_wide_system_and_plain_parameters_run_ahead(shop):
             "-q",
             'asks for "adapter"',
         ),
+        (
+            {
+                "adapter": adapter(
+                    "request.getfixturevalue('case'); return Bot()", arguments="request"
+                )
+            },
+            "-q",
+            "calls request.getfixturevalue",
+        ),
         ({}, "--pdb", "debugger"),
     ],
 )

@@ -196,6 +196,72 @@ def test_shards_of_other_cases_or_other_code_are_not_merged(shop, cli, changed):
     assert (merged.code, changed in merged.err) == (4, True)
 
 
+# The environment changes the run here, so that no file tells of it.
+BY_ENVIRONMENT = """
+@pytest.fixture(params=[os.environ.get("SYSTEM", "a")])
+def adapter():
+    bot = Bot()
+    bot.version = os.environ.get("VERSION", "1")
+    return bot
+"""
+
+
+@pytest.mark.parametrize(
+    ("variable", "message"),
+    [
+        ("VERSION", 'different versions of system "a"'),
+        ("SYSTEM", "were a and are now b"),
+        ("CRITERION", 'the evaluators of suite "test_chat" changed (a, b)'),
+        ("SUITE", "the suites were test_chat and are now b"),
+        ("USER_SAYS", "the simulated user"),
+    ],
+)
+def test_shards_of_another_plan_are_not_merged(shop, cli, monkeypatch, variable, message):  # noqa: F811
+    shop.suite(
+        "[Contains(criterion=os.environ.get('CRITERION', 'a'), text='right')]",
+        marker="name=os.environ.get('SUITE'), user=saying(os.environ.get('USER_SAYS'))",
+        prelude="def saying(text): return text and (lambda view: None)",
+        adapter=BY_ENVIRONMENT,
+    )
+    export_shard(shop, cli, 1, 2)
+    monkeypatch.setenv(variable, "b")
+    export_shard(shop, cli, 2, 2)
+    merged = cli("merge shard1 shard2")
+    assert (merged.code, message in merged.err) == (4, True)
+
+
+def test_only_shards_of_one_matrix_and_one_commit_are_merged(shop, cli):  # noqa: F811
+    def commit():
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        subprocess.run([*git, "init", "-q"], check=True)
+        subprocess.run([*git, "commit", "-qm", "x", "--allow-empty"], check=True)
+
+    commit()
+    export_shard(shop, cli, 1, 2)
+    export_shard(shop, cli, 3, 3)
+    assert "one of 3 shards" in cli("merge shard1 shard3").err
+    shop.run()
+    assert "is a whole run" in cli("merge shard1 latest").err
+    commit()
+    export_shard(shop, cli, 2, 2)
+    assert "different commits" in cli("merge shard1 shard2").err
+
+
+def test_a_shard_is_resumed_only_as_that_shard(shop):
+    shop.run("--oloproof-shard=1/2", "--oloproof-max-conversations=1", gate=False)
+    run = shop.run("--oloproof-resume=latest")
+    assert (run.ret, "it was shard 1/2" in run.text) == (4, True)
+
+
+@pytest.mark.processes
+def test_workers_must_share_out_one_plan(shop):
+    each = shop.run("--dist=each", "--tx=popen", apart=True)
+    assert (each.ret, "every case on every worker" in each.text) == (4, True)
+    shop.suite("[Contains(criterion='good', text=os.environ['PYTEST_XDIST_WORKER'])]")
+    run = shop.run("-n2", apart=True)
+    assert (run.ret, "differs from the first" in run.text, shop.calls()) == (2, True, [])
+
+
 def test_a_shard_refuses_a_policy_and_says_how_to_gate(shop):
     run = shop.run("--oloproof-shard=1/2")
     assert (run.ret, shop.calls(), "oloproof merge" in run.text) == (4, [], True)

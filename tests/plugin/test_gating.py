@@ -128,22 +128,52 @@ def test_a_deselected_suite_also_blocks_a_gate_that_comes_later(shop, cli):  # n
     assert cli("gate latest --policy release.yaml").code == 3
 
 
-@pytest.mark.processes
-@pytest.mark.parametrize("mode", [[], pytest.param(["-n1"], marks=pytest.mark.processes)])
+SKIPPING = "import pytest\npytest.importorskip('no_such_framework')\n"
+SKIPPED_SUITE = f"{SKIPPING}@pytest.mark.oloproof([])\ndef test_agent(): pass"
+ALONE_OR_UNDER_XDIST = [[], pytest.param(["-n1"], marks=pytest.mark.processes)]
+
+
+@pytest.mark.parametrize("mode", ALONE_OR_UNDER_XDIST)
 def test_a_file_that_is_skipped_on_import_blocks_if_it_has_a_suite(shop, mode):
-    skipping = "import pytest\npytest.importorskip('no_such_framework')\n"
-    shop.write("test_plain.py", skipping)
-    shop.write("test_agent.py", f"{skipping}@pytest.mark.oloproof([])\ndef test_agent(): pass")
+    shop.write("test_plain.py", SKIPPING)
+    shop.write("test_agent.py", SKIPPED_SUITE)
     run = shop.run(*mode)
-    assert (run.ret, "test_agent.py has a suite, and was skipped" in run.text) == (1, True)
+    assert (run.ret, "test_agent.py has a suite, and was skipped" in run.text) == (3, True)
     assert shop.run("--ignore=test_agent.py").ret == 0
+
+
+@pytest.mark.parametrize("mode", ALONE_OR_UNDER_XDIST)
+def test_a_skipped_file_also_blocks_a_gate_that_comes_later(shop, cli, mode):  # noqa: F811
+    shop.write("test_agent.py", SKIPPED_SUITE)
+    assert shop.pytester.runpytest(*mode).ret == 0
+    later = cli("gate latest --policy release.yaml")
+    assert (later.code, "test_agent.py has a suite" in later.out) == (3, True)
+
+
+def test_a_skipped_file_outlasts_a_merge_and_a_resume(shop, cli):  # noqa: F811
+    shop.write("test_agent.py", SKIPPED_SUITE)
+    shop.run("--oloproof-shard=1/1", gate=False)
+    cli("export latest --output shard")
+    cli("merge shard")
+    assert cli("gate latest --policy release.yaml").code == 3
+    shop.run("--oloproof-max-conversations=1")
+    assert shop.run("--oloproof-resume=latest", "--ignore=test_agent.py").ret == 3
+
+
+@pytest.mark.parametrize("mode", ALONE_OR_UNDER_XDIST)
+def test_an_older_run_does_not_stand_for_a_suite_that_is_now_skipped(shop, cli, mode):  # noqa: F811
+    assert shop.run().ret == 0
+    shop.write("test_chat.py", SKIPPED_SUITE)
+    shop.pytester.runpytest(*mode)
+    later = cli("gate latest --policy release.yaml")
+    assert (later.code, "test_chat.py has a suite" in later.out) == (2, True)
 
 
 def test_a_suite_that_last_failed_passes_over_blocks(shop):
     shop.write("test_other.py", (shop.path / "test_chat.py").read_text().replace("_chat", "_other"))
     shop.write(".pytest_cache/v/cache/lastfailed", '{"test_chat.py::test_chat[c00]": true}')
     run = shop.run("--lf")
-    assert (run.ret, shop.calls()) == (1, ["hello 0", "fine 0"])
+    assert (run.ret, shop.calls()) == (3, ["hello 0", "fine 0"])
     assert "test_other.py has a suite, and was passed over by --lf" in run.text
 
 

@@ -56,10 +56,23 @@ def test_oloproof_yaml_lists_the_default_evaluators(shop):
         ("r_every_turn", 1),
         ("test_chat", 1),
     ]
-    shop.write("oloproof.yaml", "evaluators:\n  - type: short\n    limt: 2")
-    assert (
-        'oloproof.yaml:3: short takes no argument "limt"; did you mean "limit"?' in shop.run().text
-    )
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("type: short\n    limt: 2", ':3: short takes no argument "limt"; did you mean "limit"?'),
+        ("criterion: good", ':2: an evaluator needs a "type"'),
+        ("type: shrt", ':2: unknown evaluator type "shrt"; did you mean "short"?'),
+        ("shrt", ':2: no evaluator is called "shrt"'),
+        ("{type: regex, criterion: r, pattern: (}", ":2: "),
+    ],
+)
+def test_a_mistake_in_the_listed_evaluators_has_its_line(shop, entry, message):
+    shop.write("conftest.py", PLUGIN)
+    shop.write("oloproof.yaml", f"evaluators:\n  - {entry}")
+    run = shop.run()
+    assert (run.ret, f"oloproof.yaml{message}" in run.text) == (4, True)
 
 
 @pytest.mark.parametrize(

@@ -161,3 +161,22 @@ def test_a_strict_xfail_is_met_by_a_failure_that_is_measured(shop):
     shop.suite(prelude="pytestmark = pytest.mark.xfail(strict=True)")
     shop.policy({"metric": "good", "max_failures": 1})
     assert shop.run().ret == 0
+
+
+def test_a_plugin_that_fails_the_session_also_blocks_a_gate_that_comes_later(shop, cli):
+    failing = """
+    import pytest
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(session):
+        yield
+        session.testsfailed += 1
+    """
+    shop.write("conftest.py", failing)
+    assert shop.run().ret == 1
+    assert cli("gate latest --policy release.yaml").code == 1
+
+
+def test_a_body_that_returns_its_verdict_on_its_sessions_thread_does_not_pass(shop):
+    shop.suite(marker="parallel_fixtures=['adapter']", arguments="adapter", body="return False")
+    run = shop.run("--oloproof-concurrency=2")
+    assert (run.ret, "use assert, and not return" in run.text) == (1, True)

@@ -201,6 +201,22 @@ def test_a_changed_run_is_not_resumed(shop, change, monkeypatch):
     assert len(shop.calls()) == 1
 
 
+def test_a_run_is_not_resumed_as_its_own_baseline(shop):
+    shop.run("--oloproof-max-conversations=1")
+    run_id = shop.result["run_id"]
+    run = shop.run(f"--oloproof-resume={run_id}", f"--oloproof-baseline={run_id}")
+    assert (run.ret, "the baseline is the run being resumed" in run.text) == (4, True)
+
+
+def test_a_finished_system_whose_version_cannot_be_read_is_not_resumed(shop, monkeypatch):
+    monkeypatch.setenv("VERSION", "1")
+    shop.suite(adapter=VERSIONED)
+    assert shop.run().ret == 0
+    monkeypatch.delenv("VERSION")
+    run = shop.run(f"--oloproof-resume={shop.result['run_id']}")
+    assert (run.ret, "cannot be read" in run.text) == (2, True)
+
+
 def test_a_damaged_store_stops_the_run_before_anything_is_paid_for(shop):
     shop.write(".oloproof/runs.sqlite", "not a database " * 100)
     run = shop.run()

@@ -27,6 +27,11 @@ def adapter():
         ({"marker": "repeat=2"}, 'did you mean "repeats"'),
         ({"marker": "repeats=0"}, "1 or more"),
         ({"marker": "stops_on='Handoff'"}, "exception classes"),
+        ({"marker": "dataset='cases.jsonl'"}, "takes one dataset"),
+        ({"marker": "name=3"}, "name must be a string"),
+        ({"marker": "recorded=True, repeats=2"}, "cannot be repeated"),
+        ({"marker": "user='a customer'"}, "user must be a callable"),
+        ({"marker": "user=lambda view: 'hi'", "adapter": SYSTEM}, "needs a session to talk to"),
         ({"evaluators": "['conversation_complete']"}, 'did you mean "conversation_completed"'),
         ({"evaluators": "['regex']"}, "give its arguments in oloproof.yaml"),
         ({"evaluators": "[ConversationCompleted]"}, "write ConversationCompleted(...)"),
@@ -62,8 +67,7 @@ def test_bad_suites(shop, suite, message):
         "concurrency=many",
         "timeout=-1",
         "timeout=nan",
-        "shard=5/4",
-        "shard=1",
+        "timeout=soon",
         "repeats=1.5",
         "confirm=-1",
         "max-cost=0",
@@ -82,6 +86,12 @@ def test_bad_options(shop, option):
     assert run.ret == 4
     assert "Traceback" not in run.text
     assert shop.calls() == []
+
+
+@pytest.mark.parametrize("shard", ["5/4", "0/4", "1"])
+def test_a_shard_is_one_of_so_many(shop, shard):
+    run = shop.run(f"--oloproof-shard={shard}", gate=False)
+    assert (run.ret, "takes 1/N to N/N" in run.text) == (4, True)
 
 
 def test_a_missing_key_is_found_first_but_does_not_stop_collecting(shop, monkeypatch):
