@@ -3,6 +3,7 @@
 import xml.etree.ElementTree as ET
 
 import pytest
+from commands import cli  # noqa: F401
 
 
 def test_without_a_policy_pytests_rules_hold(shop):
@@ -163,7 +164,7 @@ def test_a_strict_xfail_is_met_by_a_failure_that_is_measured(shop):
     assert shop.run().ret == 0
 
 
-def test_a_plugin_that_fails_the_session_also_blocks_a_gate_that_comes_later(shop, cli):
+def test_a_plugin_that_fails_the_session_also_blocks_a_gate_that_comes_later(shop, cli):  # noqa: F811
     failing = """
     import pytest
     @pytest.hookimpl(wrapper=True)
