@@ -22,7 +22,7 @@ from oloproof.messages.records import (
     placed,
 )
 from oloproof.messages.unread import why_unseen
-from oloproof.messages.usage import read_usage, total_usage
+from oloproof.messages.usage import total_usage
 from oloproof.model.conversation import NO_RESULT, PARAGRAPH, ToolCall, Turn, user_side
 from oloproof.model.errors import Unavailable
 
@@ -75,20 +75,17 @@ class Reply:
     """When a stream's first words came, by `time.perf_counter`."""
 
     @property
+    def said(self) -> list[Message]:
+        return [message for message in self.messages if message.role == "assistant"]
+
+    @property
     def finish_reason(self) -> str | None:
         """Why the last message ended. An earlier one that was cut short does not count."""
-        for message in reversed(self.messages):
-            if message.role == "assistant":
-                return message.finish_reason
-        return None
+        return self.said[-1].finish_reason if self.said else None
 
     @property
     def usage_by_call(self) -> list[dict[str, Any] | None]:
-        if self.usage is not None:
-            return [read_usage(self.usage)]
-        if self.usages is not None:
-            return self.usages
-        return [message.usage for message in self.messages if message.role == "assistant"]
+        return [message.usage for message in self.said] if self.usages is None else self.usages
 
     @property
     def failed(self) -> bool:
@@ -136,14 +133,25 @@ class _Slot:
         return call.status == "pending" or (call.status == "ok" and not call.has_result)
 
 
-class _Calls:
-    """The calls so far, so that each is listed once and each result finds its own."""
+class Fold:
+    """Makes the turns of one conversation out of its replies, taken in order.
 
-    def __init__(self) -> None:
-        self.names: set[str] = set()
-        self.changed: set[int] = set()
-        """The places of the turns whose calls have changed since this was last cleared."""
-        self._place = 0
+    Each call is listed once, in the turn that made it, and each result finds its own call. A later
+    reply may still change a call's status and result.
+    """
+
+    def __init__(self, *, strict: bool = True) -> None:
+        """Unless `strict`, a result that answers no call is passed over and not refused."""
+        self.turns: list[Turn] = []
+        self.errors: dict[int, str] = {}
+        """Why the turns with these indexes failed."""
+        self.awaits_approval = False
+        self._strict = strict
+        self._steps: dict[int, list[str | _Slot]] = {}
+        """The texts and calls of the turns, by place, for when one has to be made again."""
+        self._changed: set[int] = set()
+        """The places of the turns whose calls have changed since they were made."""
+        self._called: set[str] = set()
         self._by_id: dict[str | None, _Slot] = {}
         """The latest call with each id."""
         self._open: dict[Any, collections.deque[_Slot]] = {}
@@ -155,57 +163,99 @@ class _Calls:
         self._approval: bool | None = None
 
     @property
-    def pending(self) -> list[_Slot]:
-        return [slot for slot in self._recent if slot.call.status == "pending"]
+    def pending(self) -> list[ToolCall]:
+        """The calls that wait for approval."""
+        return [slot.call for slot in self._recent if slot.call.status == "pending"]
 
-    def start_turn(self, place: int, approval: bool | None) -> None:
-        """Begin a turn. A result can then reach an earlier call only by its id, or if it waits."""
-        self._place = place
-        self._approval = approval
-        if not self._recent:
+    def add_logged(self, reply: Reply, asked: Any, approval: bool | None, **known: Any) -> None:
+        """Add a recorded turn. An approval that nothing asked for was for the calls yet to run."""
+        if approval is not None and not self.awaits_approval:
+            for slot in self._recent:
+                if slot.is_open:
+                    self._set(slot, status="pending")
+        user = {"asked": asked} if approval is None else user_side({"approve": approval})
+        self.add(reply, **user, **known)
+
+    def add_text(self, text: str | None, *, calls_reported: bool = False, **known: Any) -> None:
+        """Add a turn whose reply is only a text. Most are, so these take the short way."""
+        # Without one of these signs, a text holds no reasoning and no call that is written out.
+        if text is None or self.awaits_approval or "<" in text or "{" in text or "[T" in text:
+            said = [] if text is None else [Message("assistant", [text])]
+            self.add(Reply(said, calls_reported=calls_reported), **known)
             return
-        self._recent = self.pending
+        if self._recent:
+            self._carry_pending_calls()
+        known.setdefault("index", len(self.turns) + 1)
+        self.turns.append(Turn(parts=(text,), calls_reported=calls_reported, **known))
+
+    def add(self, reply: Reply, **known: Any) -> None:
+        """Add a turn. `known` has its fields that the reply does not decide, such as `asked`."""
+        place = len(self.turns)
+        index = known.setdefault("index", place + 1)
+        self._approval = known.get("approval")
+        self._carry_pending_calls()
+        steps = self.take(self._new_parts(reply.messages))
+        # A pending call of which nothing was heard ran if approved, and was otherwise denied.
+        for slot in self._asked_about:
+            self._set(slot, status="ok" if self._approval else "denied", waited=True)
+        if (answer := _stated_answer(reply)) is not None:
+            # It replaces what the messages said, and follows the calls.
+            steps = [step for step in steps if isinstance(step, _Slot)]
+            if isinstance(answer, str):
+                steps.append(answer)
+            else:
+                known["structured"] = answer
+        self._steps[place] = steps
+        turn = Turn(parts=_parts(steps), **_about(reply, known.get("asked")) | known)
+        if not turn.unseen_calls and (why := why_unseen(turn, self._called)):
+            turn = attrs.evolve(turn, unseen_calls=why)
+        self.turns.append(turn)
+        if reply.failed:
+            self.errors[index] = MODEL_FAILED
+        self.awaits_approval = reply.paused or bool(self.pending)
+        for earlier in self._changed - {place}:
+            parts = _parts(self._steps[earlier])
+            self.turns[earlier] = attrs.evolve(self.turns[earlier], parts=parts)
+        self._changed.clear()
+
+    def _carry_pending_calls(self) -> None:
+        """Begin a turn. A result can then reach an earlier call only by its id, or if it waits."""
+        self._recent = [slot for slot in self._recent if slot.call.status == "pending"]
         self._asked_about = set(self._recent)
         self._open = {}
         for slot in self._recent:
             self._wait_for_result(slot)
 
-    def hold_open_calls(self) -> None:
-        """Take the calls of this turn that have not run to be waiting for approval."""
-        for slot in self._recent:
-            if slot.is_open:
-                self._set(slot, status="pending")
+    def _new_parts(self, messages: Iterable[Message]) -> list[Part]:
+        """A reply's parts, without those that a resumed run repeats before the call that waited."""
+        parts = [part for message in messages for part in _said_and_called(message)]
+        unknown: list[Part] = []
+        for number, part in enumerate(parts if self.awaits_approval else ()):
+            slot = self._by_id.get(part.id) if isinstance(part, ToolCall) else None
+            if slot in self._asked_about:
+                return unknown + parts[number:]
+            if slot is None and not isinstance(part, str):
+                unknown.append(part)
+        return parts
 
-    def end_turn(self) -> None:
-        """A pending call of which nothing was heard ran if approved, and was otherwise denied."""
-        for slot in self._asked_about:
-            self._set(slot, status="ok" if self._approval else "denied", waited=True)
-        self._asked_about = set()
-
-    def is_pending(self, call: ToolCall) -> bool:
-        return self._by_id.get(call.id) in self._asked_about
-
-    def is_known(self, call: ToolCall) -> bool:
-        return call.id in self._by_id
-
-    def take(self, parts: Iterable[Part], *, strict: bool) -> list[str | _Slot]:
+    def take(self, parts: Iterable[Part]) -> list[str | _Slot]:
         """The texts and the new calls among some parts. Each result is put beside its call."""
         steps: list[str | _Slot | None] = []
         for part in parts:
             if isinstance(part, ToolResult):
-                steps.append(self._answer(part, strict))
+                steps.append(self._add_result(part))
             else:
-                steps.append(self._add(part) if isinstance(part, ToolCall) else part)
+                steps.append(self._add_call(part) if isinstance(part, ToolCall) else part)
         return [step for step in steps if step is not None]
 
-    def _add(self, call: ToolCall) -> _Slot | None:
+    def _add_call(self, call: ToolCall) -> _Slot | None:
         """A new call's slot, or None if the call was only listed again."""
         if slot := self._listed_before(call):
             if call.has_result or call.status != "ok":
-                self._settle(slot, ToolResult(call.result, status=call.status, error=call.error))
+                self._settle(slot, call)
             return None
-        slot = _Slot(call, self._place)
-        self.names.add(call.name)
+        slot = _Slot(call, len(self.turns))
+        self._called.add(call.name)
         self._recent.append(slot)
         if call.id is not None:
             self._by_id[call.id] = slot
@@ -214,18 +264,17 @@ class _Calls:
 
     def _listed_before(self, call: ToolCall) -> _Slot | None:
         """The slot of a call that waited for approval, or of an open one with the same id."""
-        key = ("id", call.id) if self.is_known(call) else ("name", call.name)
+        last = self._by_id.get(call.id)
+        key = ("id", call.id) if last else ("name", call.name)
         for slot in self._open.get(key, ()) if self._asked_about else ():
-            if slot not in self._asked_about:
-                continue
             known = slot.call
             has_other_id = None not in (call.id, known.id) and call.id != known.id
             has_same_arguments = call.arguments in (known.arguments, {}, NOT_RECORDED)
-            if known.name == call.name and has_same_arguments and not has_other_id:
+            is_same = known.name == call.name and has_same_arguments and not has_other_id
+            if is_same and slot in self._asked_about:
                 return slot
         # Logs reuse ids, so the same id is the same call only while that has no result.
-        last = self._by_id.get(call.id)
-        if last is None or not last.is_open or ("id", call.id) not in self._open:
+        if last is None or not last.is_open or key not in self._open:
             return None
         return last if content_of(last.call) == content_of(call) else None
 
@@ -234,17 +283,14 @@ class _Calls:
         for key in (("id", call.id), ("both", call.id, call.name), ("name", call.name), "any"):
             self._open.setdefault(key, collections.deque()).append(slot)
 
-    def _answer(self, result: ToolResult, strict: bool) -> _Slot | None:
+    def _add_result(self, result: ToolResult) -> _Slot | None:
         """Put a result beside its call. Returns a new slot if only the result was recorded."""
-        slot = self._oldest_open(result)
-        if slot is None and result.id in self._by_id:
-            slot = self._by_id[result.id]
-        if slot is not None:
+        if slot := self._oldest_open(result) or self._by_id.get(result.id):
             self._settle(slot, result)
         elif result.name is not None:
             outcome = (result.status, result.result, result.error)
-            return self._add(ToolCall(result.name, NOT_RECORDED, result.id, *outcome))
-        elif strict:
+            return self._add_call(ToolCall(result.name, NOT_RECORDED, result.id, *outcome))
+        elif self._strict:
             raise UnknownShape("a tool's result answers no call, so the log has lost one")
         return None
 
@@ -262,7 +308,7 @@ class _Calls:
             waiting.popleft()
         return waiting[0] if waiting else None
 
-    def _settle(self, slot: _Slot, outcome: ToolResult) -> None:
+    def _settle(self, slot: _Slot, outcome: ToolResult | ToolCall) -> None:
         """Record what became of a call. That holds even where the user answered otherwise."""
         call = slot.call
         status = outcome.status
@@ -277,100 +323,12 @@ class _Calls:
         if call.has_result and call.status != "pending" and result != call.result:
             result = [call.result, result]
         waited = call.waited or (call.status == "pending" and status != "pending")
-        self._set(
-            slot, status=status, result=result, error=outcome.error or call.error, waited=waited
-        )
+        error = outcome.error or call.error
+        self._set(slot, status=status, result=result, error=error, waited=waited)
 
     def _set(self, slot: _Slot, **changes: Any) -> None:
         slot.call = attrs.evolve(slot.call, **changes)
-        self.changed.add(slot.place)
-
-
-class Fold:
-    """Makes the turns of one conversation out of its replies, taken in order.
-
-    A call stays in the turn that made it. A later reply may still change its status and result.
-    """
-
-    def __init__(self, *, strict: bool = True) -> None:
-        """Unless `strict`, a result that answers no call is passed over and not refused."""
-        self.turns: list[Turn] = []
-        self.errors: dict[int, str] = {}
-        """Why the turns with these indexes failed."""
-        self.awaits_approval = False
-        self._strict = strict
-        self._calls = _Calls()
-        self._steps: list[list[str | _Slot]] = []
-
-    @property
-    def pending(self) -> list[ToolCall]:
-        """The calls that wait for approval."""
-        return [slot.call for slot in self._calls.pending]
-
-    def add_logged_approval(self, reply: Reply, approved: bool, **known: Any) -> None:
-        """Add an approval turn. If the log shows no request, it was for the calls yet to run."""
-        if not self.awaits_approval:
-            self._calls.hold_open_calls()
-        self.add(reply, **user_side({"approve": approved}), **known)
-
-    def add_text(self, text: str | None, *, calls_reported: bool = False, **known: Any) -> None:
-        """Add a turn whose reply is only a text. Most are, so these take the short way."""
-        # Without one of these signs, a text holds no reasoning and no call that is written out.
-        if text is None or self.awaits_approval or "<" in text or "{" in text or "[T" in text:
-            said = [] if text is None else [Message("assistant", [text])]
-            self.add(Reply(said, calls_reported=calls_reported), **known)
-            return
-        self._calls.start_turn(len(self.turns), known.get("approval"))
-        self._steps.append([text])
-        known.setdefault("index", len(self.turns) + 1)
-        self.turns.append(Turn(parts=(text,), calls_reported=calls_reported, **known))
-
-    def add(self, reply: Reply, **known: Any) -> None:
-        """Add a turn. `known` has its fields that the reply does not decide, such as `asked`."""
-        place = len(self.turns)
-        index = known.setdefault("index", place + 1)
-        self._calls.start_turn(place, known.get("approval"))
-        steps = self._calls.take(self._new_parts(reply.messages), strict=self._strict)
-        self._calls.end_turn()
-        if (answer := _stated_answer(reply)) is not None:
-            # It replaces what the messages said, and follows the calls.
-            steps = [step for step in steps if isinstance(step, _Slot)]
-            if isinstance(answer, str):
-                steps.append(answer)
-            else:
-                known["structured"] = answer
-        self._steps.append(steps)
-        turn = Turn(parts=_parts(steps), **_about(reply, known.get("asked")) | known)
-        if not turn.unseen_calls and (why := why_unseen(turn, self._calls.names)):
-            turn = attrs.evolve(turn, unseen_calls=why)
-        self.turns.append(turn)
-        if reply.failed:
-            self.errors[index] = MODEL_FAILED
-        self.awaits_approval = reply.paused or bool(self._calls.pending)
-        for earlier in self._calls.changed - {place}:
-            parts = _parts(self._steps[earlier])
-            self.turns[earlier] = attrs.evolve(self.turns[earlier], parts=parts)
-        self._calls.changed.clear()
-
-    def _new_parts(self, messages: Iterable[Message]) -> list[Part]:
-        """A reply's parts, without those that a resumed run repeats before the call that waited."""
-        parts = [part for message in messages for part in _said_and_called(message)]
-        if not self.awaits_approval:
-            return parts
-        resumed = [
-            number
-            for number, part in enumerate(parts)
-            if isinstance(part, ToolCall) and self._calls.is_pending(part)
-        ]
-        if not resumed:
-            return parts
-        unknown = [
-            part
-            for part in parts[: resumed[0]]
-            if isinstance(part, ToolResult)
-            or (isinstance(part, ToolCall) and not self._calls.is_known(part))
-        ]
-        return unknown + parts[resumed[0] :]
+        self._changed.add(slot.place)
 
 
 def _stated_answer(reply: Reply) -> Any:
@@ -379,7 +337,7 @@ def _stated_answer(reply: Reply) -> Any:
         return _without_reasoning(reply.answer)
     if reply.answer is not None:
         return reply.answer
-    return next((m.structured for m in reversed(reply.messages) if m.role == "assistant"), None)
+    return reply.said[-1].structured if reply.said else None
 
 
 def _said_and_called(message: Message) -> Iterator[Part]:
@@ -408,7 +366,7 @@ def _parts(steps: Iterable[str | _Slot]) -> list[str | ToolCall]:
 
 def _about(reply: Reply, asked: Any) -> dict[str, Any]:
     """The fields of a turn, other than its parts, that its reply decides."""
-    said = [message for message in reply.messages if message.role == "assistant"]
+    said = reply.said
     reason = (reply.finish_reason or "stop").lower()
     fields = {
         "usage": total_usage(reply.usage_by_call) if reply.usage is None else reply.usage,
@@ -493,14 +451,12 @@ def read_dialogue(messages: Iterable[Message], *, calls_reported: bool = True) -
             asked[-1].append(message)
     fold = Fold()
     for said, reply in zip(asked, replies[1:], strict=True):
-        answered = Reply(reply, calls_reported=calls_reported)
         text = PARAGRAPH.join(filter(None, (one.text for one in said)))
-        if said[0].approval is not None:
-            fold.add_logged_approval(answered, said[0].approval)
-        elif len(reply) == 1 and reply[0] == Message("assistant", [reply[0].text or ""]):
+        is_plain = len(reply) == 1 and reply[0] == Message("assistant", [reply[0].text or ""])
+        if is_plain and said[0].approval is None:
             fold.add_text(reply[0].text, calls_reported=calls_reported, asked=text)
         else:
-            fold.add(answered, asked=text)
+            fold.add_logged(Reply(reply, calls_reported=calls_reported), text, said[0].approval)
     system = PARAGRAPH.join(filter(None, instructions)) or None
     return Dialogue(fold.turns, as_history(replies[0]), system, fold.errors)
 
@@ -523,11 +479,11 @@ def after_last_user(messages: Sequence[Message], asked: str | None = None) -> li
 
 def as_history(messages: Iterable[Message]) -> list[dict[str, Any]]:
     """Messages as `Conversation.history` has them. `read_messages` reads that form too."""
-    calls = _Calls()
+    # History is often the end of a longer one, cut between a call and its result.
+    fold = Fold(strict=False)
     history: list[dict[str, Any]] = []
     for message in messages:
-        # History is often the end of a longer one, cut between a call and its result.
-        slots = calls.take(message.without_text().parts, strict=False)
+        slots = fold.take(message.without_text().parts)
         role = "user" if message.role == "tool" else message.role
         if slots:
             text = (message.text or None) if role == "assistant" else None

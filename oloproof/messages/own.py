@@ -86,10 +86,14 @@ def _call_as_data(call: Any) -> Any:
     """A check reads a call's arguments, so they must be data. Its result may be any object."""
     if isinstance(call, Mapping) and not isinstance(call.get("result"), str | None):
         call = {**call, "result": kept(call["result"])}
+    return _data_under("tool_calls", call)
+
+
+def _data_under(key: str, value: Any, form: str = "it as plain data") -> Any:
     try:
-        return as_data(call)
+        return as_data(value)
     except TypeError as error:
-        raise TypeError(f'in "tool_calls", {error}; give it as plain data') from None
+        raise TypeError(f'in "{key}", {error}; give {form}') from None
 
 
 def kept(value: Any) -> Any:
@@ -104,20 +108,15 @@ def kept(value: Any) -> Any:
 def plain_usage(usage: Any) -> Any:
     """A reply's `usage` as data. An object of any class will do if it has the token counts."""
     try:
-        return as_data(usage)
-    except TypeError as error:
+        return _data_under("usage", usage, 'a mapping with "input_tokens" and "output_tokens"')
+    except TypeError:
         if (counted := usage_of(usage)) is None:
-            raise TypeError(
-                f'in "usage", {error}; give a mapping with "input_tokens" and "output_tokens"'
-            ) from None
+            raise
         return counted
 
 
 def _retrieval(value: Any) -> Any:
-    try:
-        value = as_data(value)
-    except TypeError as error:
-        raise TypeError(f'in "retrieval", {error}; give it as plain data') from None
+    value = _data_under("retrieval", value)
     candidates = value.get("candidates") if isinstance(value, dict) else None
     if value is None or (
         isinstance(candidates, list)
@@ -225,6 +224,5 @@ def check_mocks_in(given: Any) -> dict[str, list[dict[str, Any]]]:
 
 
 def _is_outcome(entry: Any) -> bool:
-    if not isinstance(entry, dict) or len(entry) != 1:
-        return False
-    return "result" in entry or isinstance(entry.get("error"), str)
+    keys = list(entry) if isinstance(entry, dict) else []
+    return keys == ["result"] or (keys == ["error"] and isinstance(entry["error"], str))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -79,12 +80,11 @@ def read_call(item: Any, *, keep_rest: bool = False) -> ToolCall:
 
 
 def _call(fields: _Fields) -> ToolCall:
-    has_arguments = not ARGUMENT_NAMES.isdisjoint(fields)
+    names_arguments = not ARGUMENT_NAMES.isdisjoint(fields)
     call = _take_call(fields)
     owner = f'the call of "{call.name:.60}"'
     labels = check_rest(fields, owner, _BESIDE_A_CALL)
-    has_arguments = has_arguments or call.arguments != {}
-    if not has_arguments and any(isinstance(value, dict) for value in labels.values()):
+    if not (names_arguments or call.arguments) and dict in map(type, labels.values()):
         raise UnknownShape(f'{owner} has no "arguments"; found {list(labels)}')
     return call
 
@@ -115,26 +115,22 @@ def take_outcome(fields: _Fields, result: Any) -> ToolResult:
     """Take what became of a call out of the fields beside its result."""
     error = take(fields, "error", "parse_error", "error_text") or None
     failed = take(fields, "is_error") or error or _is_flagged(fields)
-    status: CallStatus = "ok"
-    if isinstance(fields.get("status"), str):
-        status = read_status(fields.pop("status"))
+    status = read_status(fields.pop("status") if isinstance(fields.get("status"), str) else "ok")
     if status == "ok" and failed:
         status = "error"
     if result is None and status != "ok":
         result = NO_RESULT  # Only a tool that worked can have returned None.
-    elif isinstance(result, str):
-        said = (meaning for meaning, words in _FRAMEWORKS_WORDS.items() if words.match(result))
-        status = next(said, status)
-    if _is_mcp_error(result):
-        status = "error"
+    status = _told_in(result) or status
     return ToolResult(result, status=status, error=None if error is True else error)
 
 
-def _is_mcp_error(result: Any) -> bool:
-    """Whether an MCP server's result, as data or as JSON text, says that the call failed."""
-    if isinstance(result, str) and '"isError"' in result:
-        result = embedded_json(result)
-    return isinstance(result, dict) and result.get("isError") is True
+def _told_in(result: Any) -> CallStatus | None:
+    """The status that a result states in a framework's fixed words, or as an MCP server does."""
+    data = embedded_json(result) if isinstance(result, str) and '"isError"' in result else result
+    if isinstance(data, dict) and data.get("isError") is True:
+        return "error"
+    text = result if isinstance(result, str) else ""
+    return next((status for status, words in _FRAMEWORKS_WORDS.items() if words.match(text)), None)
 
 
 def _is_flagged(fields: _Fields) -> bool:
@@ -171,23 +167,24 @@ def _result_text(part: _Fields) -> str | None:
     return None
 
 
+def take_result(fields: _Fields, content: Any, *id_keys: str) -> ToolResult:
+    """Take a result's call and status out of the fields beside its content."""
+    outcome = take_outcome(fields, read_result(content))
+    call_id = take_id(fields, *id_keys)
+    return attrs.evolve(outcome, id=call_id, name=take_id(fields, "name", "tool_name", "function"))
+
+
 def _result(fields: _Fields) -> ToolResult:
     # OpenTelemetry has what a provider's own tool returned under the name of the part's type.
     content = take(fields, *_RESULT_KEYS, "tools", "server_tool_call_response")
-    outcome = take_outcome(fields, read_result(content))
-    if isinstance(content, dict) and _is_failure(content):
-        outcome = attrs.evolve(outcome, status="error")
-    call_id = take_id(fields, *_CALL_IDS)
-    name = take_id(fields, "name", "tool_name")
+    # Gemini puts a failure under `error`, and Anthropic gives a hosted tool's its own type.
+    if isinstance(content, dict):
+        is_gemini_error = content.keys() == {"error"} and content["error"]
+        if is_gemini_error or str(content.get("type")).endswith("_tool_result_error"):
+            fields["status"] = "error"
+    result = take_result(fields, content, *_CALL_IDS)
     check_rest(fields, "a tool's result", ("acknowledged_safety_checks", "parts"))
-    return attrs.evolve(outcome, id=call_id, name=name)
-
-
-def _is_failure(content: _Fields) -> bool:
-    """Gemini puts a failure under `error`, and Anthropic gives a hosted tool's its own type."""
-    if content.keys() == {"error"}:
-        return bool(content["error"])
-    return str(content.get("type")).endswith("_tool_result_error")
+    return result
 
 
 def _server_call(fields: _Fields) -> ToolCall:
@@ -200,10 +197,6 @@ def _server_call(fields: _Fields) -> ToolCall:
     return _call(fields)
 
 
-def _awaits_approval(fields: _Fields) -> ToolCall:
-    return attrs.evolve(_call(fields), status="pending")
-
-
 def _hosted_call(fields: _Fields) -> ToolCall:
     """A tool that the Responses API has built in, which is named by the item's type."""
     name = spelling(fields.pop("type")).removesuffix("_call")
@@ -214,10 +207,8 @@ def _hosted_call(fields: _Fields) -> ToolCall:
     status: CallStatus = "error" if fields.pop("status", None) in ("failed", "incomplete") else "ok"
     # Whatever else the item has says what was asked of the tool, so all of it is kept.
     action = take(fields, "action", "operation", "arguments")
-    if isinstance(action, dict):
-        fields |= {key: value for key, value in action.items() if value is not None}
-    elif action is not None:
-        fields["action"] = action
+    action = action if isinstance(action, dict) else {"action": action}
+    fields |= {key: value for key, value in action.items() if value is not None}
     return ToolCall(name, fields, call_id, status, NO_RESULT if result is None else result)
 
 
@@ -225,10 +216,8 @@ def _text(fields: _Fields) -> str:
     text = take(fields, "text", "content", "refusal")
     if isinstance(text, dict) and text.keys() <= {"value", "annotations"}:
         text = text.get("value")  # The Assistants API.
-    if isinstance(text, dict | list):
-        raise UnknownShape(f"a text part holds a structure: {as_text(text):.80}")
-    if text is None and not all(map(is_bookkeeping, fields)):
-        raise UnknownShape(f'a text part needs "text"; found keys {list(fields)}')
+    if isinstance(text, dict | list) or (text is None and not all(map(is_bookkeeping, fields))):
+        raise UnknownShape(f'a text part needs text as "text"; found {as_text(text or fields):.80}')
     check_rest(fields, "a text part", ("refusal",))
     return "" if text is None else as_text(text)
 
@@ -252,7 +241,7 @@ def _readers(reader: _Reader, types: str) -> dict[str, _Reader]:
 # Items that the Responses API lists beside messages, with no role of their own.
 _ITEMS = {
     **_readers(_call, "function_call custom_tool_call mcp_call"),
-    "mcp_approval_request": _awaits_approval,
+    "mcp_approval_request": lambda fields: attrs.evolve(_call(fields), status="pending"),
     **_readers(_call, "tool_use server_tool_use mcp_tool_use"),  # Anthropic.
     "tool_call": _call,  # LangChain, OpenTelemetry, Vercel.
     "invalid_tool_call": lambda fields: _call(fields | {"is_error": True}),
@@ -275,8 +264,7 @@ _ITEMS = {
     ),
     **_readers(
         _unsaid,
-        """thinking redacted_thinking reasoning reasoning_content compaction
-        compaction_trigger
+        """thinking redacted_thinking reasoning reasoning_content compaction compaction_trigger
         mcp_list_tools mcp_approval_response mcp_tool_listing tool_addition tool_removal fallback
         reasoning_deadline current_time_reminder configuration_update""",
     ),
@@ -326,9 +314,7 @@ _BY_KEY: dict[str, _Reader] = {
     "guard_content": _inner(_guarded_text),
     **_readers(lambda _: None, "reasoning_content cache_point tool_addition tool_removal"),
 }
-_ATTACHMENT_KEYS = frozenset(
-    ("inline_data", "file_data", "image", "document", "video", "audio", "search_result")
-)
+_ATTACHED = ("inline_data", "file_data", "image", "document", "video", "audio", "search_result")
 
 
 def is_item(kind: Any) -> bool:
@@ -355,13 +341,8 @@ def _pieces(part: Any) -> list[Part | None]:
         return [reader(fields)]
     if fields.get("thought") is True:
         fields.pop("text", None)
-    pieces: list[Part | None] = []
-    for key in list(fields):
-        if key in _BY_KEY:
-            pieces.append(_BY_KEY[key](fields.pop(key)))
-        elif key in _ATTACHMENT_KEYS:
-            del fields[key]
-            pieces.append(f"[{key}]")
+    known = [(key, fields.pop(key)) for key in list(fields) if key in _BY_KEY or key in _ATTACHED]
+    pieces = [_BY_KEY[key](value) if key in _BY_KEY else f"[{key}]" for key, value in known]
     check_rest(fields, "a part")
     if not pieces and fields.keys() - {"thought", "thought_signature"}:
         raise UnknownShape(f"unknown kind of part, with the keys {list(fields)}")
@@ -374,34 +355,24 @@ def read_parts(content: list[Any], *, flowing: bool = False) -> list[Part]:
     Each text has a line to itself, unless the content is `flowing`, as a model's is. A model's
     text is split around its citations and between its words, in the middle of a sentence.
     """
-    cited = (
-        flowing
-        and len(content) > 1
-        and any(
-            isinstance(part, dict) and (part.get("citations") or "citationsContent" in part)
-            for part in content
-        )
+    is_cited = any(
+        isinstance(part, dict) and (part.get("citations") or "citationsContent" in part)
+        for part in content
     )
+    pieces = (piece for part in content for piece in _pieces(part) if piece is not None)
     found: list[Part] = []
-    run: list[str] = []
-    for part in content:
-        for piece in _pieces(part):
-            if isinstance(piece, str):
-                if run and not (cited or (flowing and _is_spaced(run[-1], piece))):
-                    run.append("\n")
-                run.append(piece)
-            elif piece is not None:
-                if run:
-                    found.append("".join(run))
-                    run = []
-                found.append(piece)
-    if run:
-        found.append("".join(run))
+    for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+        neighbours: list[Any] = list(run)
+        found += [_joined(neighbours, flowing, is_cited)] if is_text else neighbours
     return found
 
 
-def _is_spaced(left: str, right: str) -> bool:
-    return not left or not right or left[-1].isspace() or right[0].isspace()
+def _joined(texts: list[str], flowing: bool, is_cited: bool) -> str:
+    joined = texts[:1]
+    for left, right in itertools.pairwise(texts):
+        is_spaced = not left or not right or left[-1].isspace() or right[0].isspace()
+        joined.append(right if flowing and (is_cited or is_spaced) else f"\n{right}")
+    return "".join(joined)
 
 
 def read_tools(definitions: Any) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import Any
 
@@ -14,9 +15,8 @@ from oloproof.messages.parts import (
     read_arguments,
     read_call,
     read_parts,
-    read_result,
     read_status,
-    take_outcome,
+    take_result,
 )
 from oloproof.messages.records import Message, Part, ToolResult, UnknownShape, merge_calls, placed
 from oloproof.messages.unread import check_rest, is_bookkeeping, labels_in
@@ -43,6 +43,26 @@ _CALL_LISTS = (
 _SENT_BESIDE = {"images": "image", "image_url": "image", "files": "file", "attachments": "file"}
 """Ollama, the Assistants API and chat front ends list what a user attached beside the text."""
 _TAGGED_CALL = re.compile(r"<tool_call>((?:(?!</?tool_call>).)*+)</tool_call>", re.DOTALL)
+
+OUTPUT_TOOL = "final_result"
+"""How the name begins of the tool that Pydantic AI makes up for a structured output."""
+
+# These parts of Pydantic AI's requests are for the model, and say nothing of the conversation.
+_FOR_THE_MODEL = ("retry-feedback", "retry-prompt", "instruction", "capability", "model-settings")
+_VERCEL_UNSAID = ("step-start", "source", "data-", "reasoning")
+_VERCEL_CALLS = ("tool-", "dynamic-tool")
+_VERCEL_STATES: dict[str | None, CallStatus] = {
+    **dict.fromkeys((None, "call", "input-available", "result", "output-available"), "ok"),
+    # A call that was still being written when the message was saved never ran.
+    **dict.fromkeys(("output-error", "input-streaming", "partial-call"), "error"),
+    **dict.fromkeys(("approval-requested", "approval-responded"), "pending"),
+    "output-denied": "denied",
+}
+_VERCEL_OUTPUTS: dict[str, CallStatus] = {
+    **dict.fromkeys(("text", "json", "content"), "ok"),
+    **dict.fromkeys(("error-text", "error-json"), "error"),
+    "execution-denied": "denied",
+}
 
 
 def role_of(name: Any) -> str | None:
@@ -98,20 +118,17 @@ def read_messages(items: Any) -> list[Message]:
 
 
 def read_message(item: Any) -> Message:
-    """One message of any vendor, as JSON data."""
+    """One message of any vendor, as JSON data. Those of the two toolkits need `read_messages`."""
     if type(item) is dict and len(item) == 2 and type(text := item.get("content")) is str:
         role = item.get("role")
         if role in ("user", "assistant", "system"):  # Most messages are no more than this.
             return Message(role, [text])
-    if is_pydantic_step(item) or is_vercel_message(item):
-        several = read_pydantic_step(item) if is_pydantic_step(item) else read_vercel_message(item)
-        several = several or [Message("system", [])]
-        same_side = [one for one in several if one.role in (several[-1].role, "tool")]
-        return attrs.evolve(several[-1], parts=[part for one in same_side for part in one.parts])
     fields = _unwrapped(item)
     name = take(fields, "role", "from")
-    if fields.get("type") == "mcp_approval_response":
-        return _approval(fields)
+    if fields.get("type") == "mcp_approval_response":  # The user answers a hosted MCP call.
+        approved = fields.get("approve") is True
+        denial = ToolResult(id=take_id(fields, "approval_request_id"), status="denied")
+        return Message("user", [] if approved else [denial], approval=approved)
     if is_item(fields.get("type")) and (name is None or fields.keys().isdisjoint(_CALL_LISTS)):
         parts = read_parts([fields])
         return Message("tool" if _only_results(parts) else "assistant", parts)
@@ -127,18 +144,11 @@ def read_message(item: Any) -> Message:
         calls = read_arguments(take(fields, *_CONTENT))
         message = Message("assistant", [read_call(call) for call in as_list(calls)])
     else:
-        message = _spoken(role, fields, tagged="value" in fields)
+        message = _spoken(role, fields)
     message.labels = labels_in(fields, "the message", ("tool_call_chunks",)) or None
     if not message.parts and isinstance(item, dict) and not _is_silent(item, role):
         raise UnknownShape(f'a message needs "content"; found keys {list(item)}')
     return message
-
-
-def _approval(fields: dict[str, Any]) -> Message:
-    """The Responses API's item with which a user answers a hosted MCP call."""
-    approved = fields.get("approve") is True
-    denial = ToolResult(id=take_id(fields, "approval_request_id"), status="denied")
-    return Message("user", [] if approved else [denial], approval=approved)
 
 
 def _is_silent(item: dict[str, Any], role: str) -> bool:
@@ -178,40 +188,39 @@ def _tool_message(fields: dict[str, Any]) -> Message:
         if not all(isinstance(part, str) for part in parts):
             return Message("tool", parts)
         content = "\n".join(map(str, parts))
-    outcome = take_outcome(fields, read_result(content))
+    result = take_result(fields, content, "tool_call_id", "call_id", "tool_use_id")
     fields |= labels_in(_more_fields(fields), '"additional_kwargs"')
-    call_id = take_id(fields, "tool_call_id", "call_id", "tool_use_id")
-    name = take_id(fields, "name", "tool_name", "function")
-    return Message("tool", [attrs.evolve(outcome, id=call_id, name=name)])
+    return Message("tool", [result])
 
 
 def _is_result(part: Any) -> bool:
     if not isinstance(part, dict):
         return False
     if is_item(part.get("type")):
-        return str(part["type"]).endswith(("result", "response", "output"))
+        return _type_of(part).endswith(("result", "response", "output"))
     return any(spelling(key) in ("function_response", "tool_result") for key in part)
 
 
 def _more_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """Take out what LangChain kept of the vendor's own message, but for its private notes."""
-    more = fields.pop("additional_kwargs", None)
-    if not more:
-        return {}
+    more = fields.pop("additional_kwargs", None) or {}
     if not isinstance(more, dict):
         raise ValueError(f'"additional_kwargs" must be an object; found {more!r:.80}')
-    private = ("__", "lc_")
-    return fields_of({key: value for key, value in more.items() if not key.startswith(private)})
+    return fields_of({key: more[key] for key in more if not key.startswith(("__", "lc_"))})
 
 
-def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
+def _spoken(role: str, fields: dict[str, Any]) -> Message:
     """A message from the user, the assistant or the system."""
     more = _more_fields(fields)
-    refuses = role == "assistant" and _refuses(fields | more)
-    parts = _content(role, fields, more)
+    for key in more.keys() & {"refusal", "audio"}:
+        fields.setdefault(key, more.pop(key))
+    content = as_list(fields.get("content"))
+    refuses = fields.get("refusal") or any(_type_of(part) == "refusal" for part in content)
+    is_sharegpt = "value" in fields
+    parts = _content(role, fields)
     if role == "user":
         parts += [f"[{kind}]" for key, kind in _SENT_BESIDE.items() if fields.pop(key, None)]
-    if tagged and role == "assistant":
+    if is_sharegpt and role == "assistant":
         parts = [piece for part in parts for piece in _split_tags(part)]
     if more or not fields.keys().isdisjoint(_CALL_LISTS):
         parts = _with_listed_calls(parts, fields, more)
@@ -231,8 +240,8 @@ def _spoken(role: str, fields: dict[str, Any], *, tagged: bool) -> Message:
     message = Message(role, parts, usage, None if passages is None else as_list(passages))
     if role == "assistant":
         message.finish_reason = finish_reason_in(fields_of(details) | fields)
+        message.refusal = (message.text or "refusal") if refuses else None
         take(fields, "error")
-    message.refusal = (message.text or "refusal") if refuses else None
     return message
 
 
@@ -248,10 +257,8 @@ def finish_reason_in(fields: dict[str, Any]) -> str | None:
     return reason if isinstance(reason, str) else None
 
 
-def _refuses(fields: dict[str, Any]) -> bool:
-    parts = as_list(fields.get("content"))
-    has_part = any(isinstance(part, dict) and part.get("type") == "refusal" for part in parts)
-    return has_part or bool(fields.get("refusal"))
+def _type_of(part: Any) -> str:
+    return str(part.get("type")) if isinstance(part, dict) else ""
 
 
 def _with_listed_calls(
@@ -264,12 +271,10 @@ def _with_listed_calls(
     is_summary = "tools_called" in fields or "mcp_tools_called" in fields
     in_content = len(parts)
     for source in (fields, more):
-        calls = [
-            _as_failed(read_call(call)) if key == "invalid_tool_calls" else read_call(call)
-            for key in _CALL_LISTS
-            for call in as_list(source.pop(key, None) or [])
-        ]
-        parts += merge_calls([parts], calls)
+        listed = {key: map(read_call, as_list(source.pop(key, None) or [])) for key in _CALL_LISTS}
+        # LangChain never runs a call whose arguments it could not parse.
+        failed = [attrs.evolve(call, status="error") for call in listed.pop("invalid_tool_calls")]
+        parts += merge_calls([parts], [*itertools.chain(*listed.values()), *failed])
     added = parts[in_content:]
     if added and (is_summary or all(isinstance(p, ToolCall) and p.has_result for p in added)):
         parts = added + parts[:in_content]  # These calls have run, so the text came after them.
@@ -279,13 +284,8 @@ def _with_listed_calls(
     return parts
 
 
-def _as_failed(call: ToolCall) -> ToolCall:
-    """LangChain never runs a call whose arguments it could not parse."""
-    return attrs.evolve(call, status="error")
-
-
-def _content(role: str, fields: dict[str, Any], more: dict[str, Any]) -> list[Part]:
-    """Take a message's content out of its fields. `more` is LangChain's `additional_kwargs`."""
+def _content(role: str, fields: dict[str, Any]) -> list[Part]:
+    """Take a message's content out of its fields."""
     found = [fields.pop(key) for key in ("content", "parts") if key in fields]
     if not any(found) and "value" in fields:
         found.append(fields.pop("value"))
@@ -294,9 +294,7 @@ def _content(role: str, fields: dict[str, Any], more: dict[str, Any]) -> list[Pa
         found.append(fields.pop("text"))
     if "refusal" in fields:
         found.append(fields.pop("refusal"))
-    if "refusal" in more:
-        found.append(more.pop("refusal"))
-    if isinstance(audio := fields.pop("audio", None) or more.pop("audio", None), dict):
+    if isinstance(audio := fields.pop("audio", None), dict):
         found.append(audio.get("transcript") or "[audio]")
     parts: list[Part] = []
     for content in found:
@@ -326,38 +324,13 @@ def _split_tags(part: Part) -> list[Part]:
     return found
 
 
-# The messages of Pydantic AI and of Vercel's AI SDK, as JSON data.
-# Unlike a vendor's, one of theirs may hold several sides of a conversation: a system prompt, a
-# tool's result and the user's words, or a call together with the user's approval of it.
-
-OUTPUT_TOOL = "final_result"
-"""How the name begins of the tool that Pydantic AI makes up for a structured output."""
-
-# These parts of a request are addressed to the model, and say nothing of the conversation.
-_FOR_THE_MODEL = ("retry-feedback", "retry-prompt", "instruction", "capability", "model-settings")
-_VERCEL_UNSAID = ("step-start", "source", "data-", "reasoning")
-_VERCEL_CALLS = ("tool-", "dynamic-tool")
-_VERCEL_STATES: dict[str | None, CallStatus] = {
-    **dict.fromkeys((None, "call", "input-available", "result", "output-available"), "ok"),
-    # A call that was still being written when the message was saved never ran.
-    **dict.fromkeys(("output-error", "input-streaming", "partial-call"), "error"),
-    **dict.fromkeys(("approval-requested", "approval-responded"), "pending"),
-    "output-denied": "denied",
-}
-_VERCEL_OUTPUTS: dict[str, CallStatus] = {
-    "text": "ok",
-    "json": "ok",
-    "content": "ok",
-    "error-text": "error",
-    "error-json": "error",
-    "execution-denied": "denied",
-}
+# A message of Pydantic AI's or of Vercel's AI SDK may hold several sides of a conversation: a
+# system prompt, a tool's result and the user's words, or a call and the user's approval of it.
 
 
 def is_pydantic_step(item: Any) -> bool:
-    if not isinstance(item, dict):
-        return False
-    return item.get("kind") in ("request", "response") and isinstance(item.get("parts"), list)
+    has_parts = isinstance(item, dict) and isinstance(item.get("parts"), list)
+    return has_parts and item.get("kind") in ("request", "response")
 
 
 def read_pydantic_step(
@@ -365,8 +338,8 @@ def read_pydantic_step(
 ) -> list[Message]:
     """A request to the model, or its response. `previous` is the step before it in a log."""
     parts = step["parts"]
-    if not all(isinstance(part, dict) and "part_kind" in part for part in parts):
-        raise UnknownShape('each part of a Pydantic AI message needs "part_kind"')
+    if not all(isinstance(part, dict) for part in parts):
+        raise UnknownShape("each part of a Pydantic AI message must be an object")
     try:
         if step["kind"] == "response":
             return [_pydantic_response(step, is_last)]
@@ -409,10 +382,8 @@ def _pydantic_content(item: Any) -> Any:
     """One item of the user's prompt, as a part that has a type."""
     if not isinstance(item, dict):
         return item
-    if item.get("kind") == "cache-point":
-        return None
-    if item.get("kind") == "text-content":
-        return item["content"]
+    if item.get("kind") in ("text-content", "cache-point"):
+        return item.get("content")
     return {"type": "image" if "image" in f"{item.get('kind')}{item.get('media_type')}" else "file"}
 
 
@@ -464,11 +435,9 @@ def is_vercel_message(item: Any) -> bool:
         return False
     parts = item.get("parts") or item.get("content")
     own = (*_VERCEL_CALLS, "step-start", "source-", "data-")
-    return "toolInvocations" in item or any(
-        "state" in part or str(part.get("type")).startswith(own)
-        for part in as_list(parts)
-        if isinstance(part, dict)
-    )
+    objects = [part for part in as_list(parts) if isinstance(part, dict)]
+    has_own = any("state" in part or _type_of(part).startswith(own) for part in objects)
+    return has_own or "toolInvocations" in item
 
 
 def read_vercel_message(item: dict[str, Any]) -> list[Message]:
@@ -544,7 +513,7 @@ def read_vercel_call(part: dict[str, Any]) -> ToolCall:
 def _vercel_result(part: dict[str, Any]) -> ToolResult:
     output = take(part, "output", "result")
     status: CallStatus = "error" if part.get("is_error") else "ok"
-    if isinstance(output, dict) and str(output.get("type")) in _VERCEL_OUTPUTS:
+    if _type_of(output) in _VERCEL_OUTPUTS:
         status = _VERCEL_OUTPUTS[output["type"]]
         output = output.get("value", output.get("reason", NO_RESULT))
     return _toolkit_result(part, output, status)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import attrs
 
 from oloproof.model.codec import digest
 from oloproof.model.conversation import NO_RESULT, CallStatus, ToolCall, text_of
-
-T = TypeVar("T")
 
 NOT_RECORDED = "(not recorded)"
 """The arguments of a call that is known only to have run. `{}` would say that it had none."""
@@ -96,18 +94,20 @@ def merge_calls(known: Sequence[list[Part]], listed: Sequence[Part]) -> list[Par
 
     Each known call matches once: by its id and name, or else by its name and arguments.
     """
-    places: dict[Any, collections.deque[tuple[int, int]]] = {}
-    unmatched: dict[tuple[int, int], ToolCall] = {}
+    places = collections.defaultdict(list)
+    unmatched = {}
     for outer, parts in enumerate(known if listed else ()):
         for inner, part in enumerate(parts):
             if isinstance(part, ToolCall):
                 unmatched[outer, inner] = part
                 for key in _keys_of(part):
-                    places.setdefault(key, collections.deque()).append((outer, inner))
+                    places[key].append((outer, inner))
+    # Each place is then looked at once, however many calls are alike.
+    untried = {key: iter(found) for key, found in places.items()}
     new: list[Part] = []
     for part in listed:
         keys = _keys_of(part) if unmatched and isinstance(part, ToolCall) else ()
-        place = _oldest([places[key] for key in keys if key in places], unmatched)
+        place = next((p for key in keys for p in untried.get(key, ()) if p in unmatched), None)
         if place is None or not isinstance(part, ToolCall):
             new.append(part)
             continue
@@ -121,12 +121,3 @@ def merge_calls(known: Sequence[list[Part]], listed: Sequence[Part]) -> list[Par
 
 def _keys_of(call: ToolCall) -> list[Any]:
     return [(call.id, call.name), content_of(call)] if call.id else [content_of(call)]
-
-
-def _oldest(queues: list[collections.deque[T]], unmatched: Container[T]) -> T | None:
-    """Take the first entry that is still unmatched out of the first queue that has one."""
-    for queue in queues:
-        while queue:
-            if (entry := queue.popleft()) in unmatched:
-                return entry
-    return None

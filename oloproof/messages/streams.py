@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, cast
@@ -102,8 +103,9 @@ class StreamReader:
             self._fields["tool_calls"] = []
             self._pieces.add_parts([chunk])
             return True
-        if isinstance(chunk, Message):
-            return self._take_message(chunk)
+        if isinstance(chunk, Message):  # The whole text, of which pieces may have come.
+            self._pieces.add_message(chunk.text or "", chunk.calls)
+            return True
         if isinstance(chunk, Reply):
             self._wholes.append(chunk)
             return True
@@ -123,13 +125,12 @@ class StreamReader:
 
     def take_other(self, chunk: Any) -> bool:
         """Take a chunk that is neither one of our records nor a vendor's event."""
-        fields = own_fields(chunk)
-        if fields and "answer" not in fields and (response := read_vendor_response(fields)):
+        fields = own_fields(chunk) or {}
+        if "answer" not in fields and (response := read_vendor_response(fields)):
             return self.take(response)
-        if fields is not None and fields.keys() & REPLY_KEYS:
+        if fields.keys() & REPLY_KEYS:
             return self._take_fields(fields)
-        if fields is not None:
-            raise_reported_error(fields)
+        raise_reported_error(fields)
         found = f"keys {list(chunk)}" if isinstance(chunk, Mapping) else type(chunk).__name__
         raise ValueError(
             'a chunk of a stream is a string, a mapping with "answer", "tool_calls" or "usage", '
@@ -141,19 +142,6 @@ class StreamReader:
         if kind not in self._events:
             self._events[kind] = kind(*arguments)
         return cast("_Events", self._events[kind])
-
-    def _take_message(self, message: Message) -> bool:
-        for part in message.parts:
-            if not isinstance(part, str):
-                self._fields["tool_calls"] = []
-                self._pieces.add_parts([part])
-            elif message.role == "assistant":
-                self._pieces.add_message(part)
-        about = {"finish_reason": message.finish_reason, "refusal": message.refusal}
-        self._fields |= {key: value for key, value in about.items() if value}
-        if message.usage:
-            self._usages.append(message.usage)
-        return bool(message.parts)
 
     def _take_fields(self, fields: dict[str, Any]) -> bool:
         """Text is joined, tool calls and usage add up, and of any other key the last counts."""
@@ -181,8 +169,7 @@ class StreamReader:
         # An application that passes on a model's chunks may then yield the result that has them.
         if _holds(_joined(self._wholes), _joined(streamed)):
             streamed = []
-        replies = streamed + self._wholes
-        reply = _joined(replies)
+        reply = _joined(streamed + self._wholes)
         own = read_own_reply({"answer": None, **self._fields})
         parts = self._pieces.finish()
         if _says(reply, "".join(part for part in parts if isinstance(part, str))):
@@ -194,13 +181,13 @@ class StreamReader:
             reply.messages.append(Message("assistant", parts, finish_reason=reason))
         if len(self._usages) > 1:
             reply.usages = [read_usage(usage) for usage in self._usages]
-        reply.usage = self._usages[0] if len(self._usages) == 1 else reply.usage
+        reply.usage = self._usages[0] if len(self._usages) == 1 else None
         reply.answer = reply.answer if own.answer is None else own.answer
         reply.retrieval = own.retrieval or reply.retrieval
         reply.refusal = own.refusal or reply.refusal
         reply.cut_short = own.cut_short or reply.cut_short
         reply.calls_reported = own.calls_reported or reply.calls_reported
-        reply.extra |= own.extra
+        reply.extra = reply.extra | own.extra
         reply.first_token_at = self._first_token_at
         return reply
 
@@ -210,10 +197,9 @@ class _Pieces:
 
     def __init__(self) -> None:
         self._texts: list[str] = []
-        self._length = 0
         self._parts: list[Part] = []
-        self._offsets: list[int] = []
-        """For each of `_parts`, the length that the text had when it came."""
+        self._places: list[int] = []
+        """For each of `_parts`, how many texts had come before it."""
         self._message_start = 0
         """Where in `_texts` the pieces begin that came since the last call or whole message."""
         self._last_was_bare = False
@@ -232,13 +218,9 @@ class _Pieces:
             if self._repeats >= 3:
                 raise Unavailable(_REPEATS_SO_FAR)
         if text or not self._texts:
-            self._append(text)
+            self._texts.append(text)
             self._last_was_bare = is_bare
         return bool(text)
-
-    def _append(self, text: str) -> None:
-        self._texts.append(text)
-        self._length += len(text)
 
     def _rest_of(self, whole: str, start: int) -> str | None:
         """What a whole message adds to the pieces from `start` on, or None if it is not theirs."""
@@ -273,14 +255,14 @@ class _Pieces:
         rest = min((rest for rest in rests if rest is not None), key=len, default=None)
         self.add_parts(merge_calls([self._parts], calls))
         if rest is None:
-            rest = PARAGRAPH + whole if self._length and whole else whole
-        self._append(rest)
+            rest = PARAGRAPH + whole if whole and any(self._texts) else whole
+        self._texts.append(rest)
         self._message_start = len(self._texts)
 
     def add_parts(self, parts: Sequence[Part]) -> None:
         if parts:
             self._parts += parts
-            self._offsets += [self._length] * len(parts)
+            self._places += [len(self._texts)] * len(parts)
             self._message_start = len(self._texts)
 
     def finish(self) -> list[Part]:
@@ -290,7 +272,9 @@ class _Pieces:
         text = "".join(self._texts)
         parts: list[Part] = []
         start = 0
-        for offset, part in zip(self._offsets, self._parts, strict=True):
+        offsets = [0, *itertools.accumulate(map(len, self._texts))]
+        for place, part in zip(self._places, self._parts, strict=True):
+            offset = offsets[place]
             end = len(text) if offset == len(text) else text.rfind(PARAGRAPH, start, offset + 2)
             if end > start and (end == len(text) or end + len(PARAGRAPH) < len(text)):
                 parts.append(text[start:end])
@@ -309,10 +293,8 @@ def _joined(replies: list[Reply]) -> Reply:
         replies[-1],
         messages=[message for reply in replies for message in reply.messages],
         usages=[usage for reply in replies for usage in reply.usage_by_call],
-        usage=replies[0].usage if len(replies) == 1 else None,
         calls_reported=any(reply.calls_reported for reply in replies),
         unseen_calls=next((reply.unseen_calls for reply in replies if reply.unseen_calls), None),
-        extra=dict(replies[-1].extra),
     )
 
 

@@ -41,11 +41,11 @@ _REMARKS = frozenset(
     """.split()  # noqa: SIM905
 )
 _REMARK_ENDINGS = ("_id", "_ids", "_at", "_time", "_timestamp", "_metadata")
-_WORD = re.compile(r"(?!functions\.)[\w.:/@+-]{1,64}", re.ASCII)
-_TELLING = re.compile(
+_is_word = re.compile(r"(?!functions\.)[\w.:/@+-]{1,64}", re.ASCII).fullmatch
+_is_telling = re.compile(
     "tool|func|call|action|invo[ck]|command|step|arg|param"
     "|text|content|answer|reply|response|output|result|message|body"
-)
+).search
 _CALL_TYPES = ("tool_use", "tool_call", "function_call")
 _NAME_KEYS = ("tool_name", "function_name", "tool", "function", "name", "action")
 ARGUMENT_NAMES = frozenset(
@@ -98,7 +98,9 @@ def labels_in(fields: Mapping[str, Any], owner: str, known: Collection[str] = ()
         if key in _REMARKS or key.endswith(_REMARK_ENDINGS):
             if holds_call(value):
                 raise _unknown(owner, key, value)
-        elif _is_numbers(value) or (_is_word(value) and not _TELLING.search(key)):
+        elif _is_numbers(value) or (
+            isinstance(value, str) and _is_word(value) and not _is_telling(key)
+        ):
             labels[key] = value
         else:
             raise _unknown(owner, key, value)
@@ -112,10 +114,6 @@ def is_bookkeeping(key: str) -> bool:
 def _unknown(owner: str, key: str, value: Any) -> UnknownShape:
     what = "holds a tool call" if holds_call({key: value}) else "could hold text or a tool call"
     return UnknownShape(f'{owner} has the unknown key "{key:.60}", which {what}')
-
-
-def _is_word(value: Any) -> bool:
-    return isinstance(value, str) and _WORD.fullmatch(value) is not None
 
 
 def _is_numbers(value: Any) -> bool:
@@ -207,40 +205,35 @@ def _is_call_in_answer(turn: Turn, read: Collection[str]) -> bool:
 
 
 def _called_under(key: str, value: Any) -> Iterator[str]:
-    if type(value) is str and value[:1] not in "{[" and not _lists_calls(key):
-        return  # Most values are plain text under a key of another meaning.
-    is_setting = key == "function_call" and value in ("auto", "none")  # Of OpenAI's older requests.
-    if not is_setting and (_lists_calls(key) or not _is_about_other_calls(key)):
-        yield from _called(value, is_listed=_lists_calls(key))
+    """The names of the tools whose calls a value tells of."""
+    if _lists_calls(key):
+        if key != "function_call" or value not in ("auto", "none"):  # OpenAI's older setting.
+            yield from _called(value, is_listed=True)
+        return
+    is_text = type(value) is str and value[:1] not in "{["  # Most values are.
+    if not is_text and not _is_about_other_calls(key):
+        yield from _called(value, is_listed=False)
 
 
 def _called(value: Any, *, is_listed: bool) -> Iterator[str]:
-    """The tools' names. `is_listed` says that the value stands under a key for calls."""
+    """`is_listed` says that the value stands under a key for calls."""
     if isinstance(value, str) and value.startswith(("{", "[")):
         with contextlib.suppress(ValueError):  # Text that is nested too deeply stays text.
             value = embedded_json(value)
-    if isinstance(value, str):
-        if is_listed and value:
-            yield value
-    elif isinstance(value, list | tuple):
+    if isinstance(value, list | tuple):
         for item in value:
             yield from _called(item, is_listed=is_listed)
-    elif isinstance(value, dict):
-        yield from _called_in_object(value, is_listed=is_listed)
-
-
-def _called_in_object(value: dict[Any, Any], *, is_listed: bool) -> Iterator[str]:
+    if isinstance(value, str) and value and is_listed:
+        yield value
+    if not isinstance(value, dict):
+        return
     fields = {spelling(str(key)): item for key, item in value.items() if item is not None}
+    name = next((fields[key] for key in _NAME_KEYS if isinstance(fields.get(key), str)), None)
+    is_call = is_listed or str(fields.get("type")) in _CALL_TYPES
     if isinstance(fields.get("function"), dict):
         yield from _called(fields["function"], is_listed=is_listed)
-        return
-    name = next((fields[key] for key in _NAME_KEYS if isinstance(fields.get(key), str)), None)
-    kind = fields.get("type")
-    if is_listed or (isinstance(kind, str) and kind in _CALL_TYPES):
-        if fields:
-            yield name or ""
-    elif name is not None and _has_arguments(fields):
-        yield name
+    elif (is_call and fields) or (name is not None and _has_arguments(fields)):
+        yield name or ""
     else:
         for key, item in fields.items():
             yield from _called_under(key, item)

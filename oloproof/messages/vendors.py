@@ -38,13 +38,10 @@ def read_response(response: Any) -> Message | None:
     sent = read_messages(fields.get("automatic_function_calling_history", []))
     messages = after_last_user(sent) + messages
     choice = _first_choice(fields) or _first_choice(fields, "candidates")
-    usage = read_usage(
-        take(fields, "usage", "usage_metadata"), take(fields, "model", "model_version")
-    )
     return Message(
         "assistant",
         [part for message in messages for part in message.parts],
-        usage,
+        read_usage(take(fields, "usage", "usage_metadata"), take(fields, "model", "model_version")),
         finish_reason=finish_reason_in(fields | fields_of(choice)),
         refusal=next((message.refusal for message in messages if message.refusal), None),
     )
@@ -118,18 +115,29 @@ def raise_reported_error(data: dict[str, Any]) -> None:
         raise Unavailable(f"the reply reports an error: {as_text(said):.300}")
 
 
-def _whole(response: dict[str, Any]) -> Reply:
-    reply = read_vendor_response(response)
-    if reply is None:
-        raise ValueError(f"the stream holds no reply of the assistant's: {as_text(response):.200}")
-    return reply
-
-
-class CompletionChunks:
-    """OpenAI's Chat Completions. A tool loop streams several completions, one after another."""
+class _VendorStream:
+    """Puts a vendor's events together. A tool loop streams several responses in a row."""
 
     def __init__(self) -> None:
-        self._completions: list[_Completion] = []
+        self._replies: list[Reply] = []
+        self._open: dict[str, Any] | None = None
+        """What has come of the response that has not ended yet."""
+
+    def _end(self, response: dict[str, Any]) -> None:
+        reply = read_vendor_response(response)
+        if reply is None:
+            raise ValueError(f"the stream holds no assistant's reply: {as_text(response):.200}")
+        self._replies.append(reply)
+        self._open = None
+
+    def finish(self) -> list[Reply]:
+        if self._open is not None:
+            raise Unavailable(CUT_OFF)
+        return self._replies
+
+
+class CompletionChunks(_VendorStream):
+    """OpenAI's Chat Completions. The usage comes after the reason, so no chunk is known as last."""
 
     @staticmethod
     def knows(data: dict[str, Any]) -> bool:
@@ -139,47 +147,23 @@ class CompletionChunks:
         return "message" not in choice and ("delta" in choice or "finish_reason" in choice)
 
     def add(self, data: dict[str, Any]) -> bool:
-        """Take a chunk, and say whether it had any of the reply in it."""
         raise_reported_error(data)
         choice = _first_choice(data)
         delta = choice.get("delta") or {}
-        shows = any(delta.get(key) for key in _DELTA_KEYS)
-        if not self._completions or (shows and self._completions[-1].is_over(data.get("id"))):
-            self._completions.append(_Completion())
-        self._completions[-1].add(data, choice)
-        return shows
-
-    def finish(self) -> list[Reply]:
-        return [_whole(completion.response()) for completion in self._completions]
-
-    def whole(self) -> dict[str, Any]:
-        """The response that one request would have got had it not been streamed."""
-        if len(self._completions) != 1:
-            raise ValueError(f"the stream has {len(self._completions)} completions")
-        return self._completions[0].response()
-
-
-class _Completion:
-    def __init__(self) -> None:
-        self._id: str | None = None
-        self._texts: dict[str, list[str]] = {}
-        self._calls: list[dict[str, Any]] = []
-        self._open_calls: dict[Any, dict[str, Any]] = {}
-        self._reason: str | None = None
-        self._about: dict[str, Any] = {}
-
-    def is_over(self, next_id: str | None) -> bool:
-        # Some servers give a reason with every chunk, so one alone does not start a new reply.
-        return self._reason is not None and next_id != self._id
-
-    def add(self, data: dict[str, Any], choice: dict[str, Any]) -> None:
-        self._about |= {key: data[key] for key in ("model", "usage") if data.get(key)}
-        if choice.get("finish_reason"):
-            self._reason = choice["finish_reason"]
-            self._id = data.get("id")
-        delta = choice.get("delta") or {}
         if key := key_with_calls({key: delta[key] for key in delta.keys() - _DELTA_KEYS}):
             raise ValueError(f'a chunk has the unknown key "{key}", which holds a tool call')
+        shows = any(delta.get(key) for key in _DELTA_KEYS)
+        # Some servers give a reason with every chunk, so one alone does not start a new reply.
+        if shows and self._open and "reason" in self._open and self._open["id"] != data.get("id"):
+            self.finish()
+        if self._open is None:
+            self._open = {}
+            self._texts: dict[str, list[str]] = {}
+            self._calls: list[dict[str, Any]] = []
+            self._by_index: dict[Any, dict[str, Any]] = {}
+        self._open |= {key: data[key] for key in ("model", "usage") if data.get(key)}
+        if choice.get("finish_reason"):
+            self._open |= {"reason": choice["finish_reason"], "id": data.get("id")}
         for key in ("content", "refusal"):
             piece = delta.get(key)
             if isinstance(piece, list):  # Mistral's models send their reasoning as parts.
@@ -190,23 +174,24 @@ class _Completion:
             self._add_to_call(piece)
         if delta.get("function_call"):
             self._add_to_call({"function": delta["function_call"]})
+        return shows
 
     def _add_to_call(self, piece: dict[str, Any]) -> None:
         function = piece.get("function") or piece.get("custom") or {}
-        call = self._open_calls.get(piece.get("index"))
+        call = self._by_index.get(piece.get("index"))
         if call is None or _begins_another(call, piece.get("id"), function):
             call = {"id": piece.get("id"), "name": None, "arguments": ""}
             self._calls.append(call)
-            self._open_calls[piece.get("index")] = call
+            self._by_index[piece.get("index")] = call
         call["name"] = call["name"] or function.get("name")
         call["arguments"] += as_text(function.get("arguments") or function.get("input") or "")
 
-    def response(self) -> dict[str, Any]:
-        if self._reason is None:
-            raise Unavailable(CUT_OFF)
-        message = {key: "".join(pieces) for key, pieces in self._texts.items()}
-        choice = {"message": {**message, "tool_calls": self._calls}, "finish_reason": self._reason}
-        return {"choices": [choice], **self._about}
+    def finish(self) -> list[Reply]:
+        if self._open and (reason := self._open.pop("reason", None)):
+            texts = {key: "".join(pieces) for key, pieces in self._texts.items()}
+            choice = {"message": {**texts, "tool_calls": self._calls}, "finish_reason": reason}
+            self._end({"choices": [choice], **self._open})
+        return super().finish()
 
 
 def _begins_another(call: dict[str, Any], call_id: Any, function: dict[str, Any]) -> bool:
@@ -217,18 +202,13 @@ def _begins_another(call: dict[str, Any], call_id: Any, function: dict[str, Any]
     if call_id not in (None, call["id"]) or call["name"] not in (None, name):
         return True
     # Some servers repeat the name with each piece, but whole arguments have no further piece.
-    is_whole = call["arguments"].endswith("}") and isinstance(
-        read_arguments(call["arguments"]), dict
-    )
+    so_far = call["arguments"]
+    is_whole = so_far.endswith("}") and isinstance(read_arguments(so_far), dict)
     return is_whole and bool(as_text(function.get("arguments") or "").strip())
 
 
-class ResponseEvents:
+class ResponseEvents(_VendorStream):
     """OpenAI's Responses API, whose last event holds the whole response."""
-
-    def __init__(self) -> None:
-        self._replies: list[Reply] = []
-        self._open = False
 
     @staticmethod
     def knows(data: dict[str, Any]) -> bool:
@@ -236,24 +216,14 @@ class ResponseEvents:
 
     def add(self, data: dict[str, Any]) -> bool:
         kind = data["type"]
-        self._open = kind not in ("response.completed", "response.incomplete", "response.failed")
-        if not self._open:
-            self._replies.append(_whole({**data["response"], "object": "response"}))
+        self._open = {}
+        if kind in ("response.completed", "response.incomplete", "response.failed"):
+            self._end({**data["response"], "object": "response"})
         return kind.endswith(".delta") and "reasoning" not in kind
 
-    def finish(self) -> list[Reply]:
-        if self._open:
-            raise Unavailable(CUT_OFF)
-        return self._replies
 
-
-class AnthropicEvents:
+class AnthropicEvents(_VendorStream):
     """Anthropic's Messages API."""
-
-    def __init__(self) -> None:
-        self._replies: list[Reply] = []
-        self._message: dict[str, Any] | None = None
-        self._blocks: dict[int, dict[str, Any]] = {}
 
     @staticmethod
     def knows(data: dict[str, Any]) -> bool:
@@ -264,41 +234,37 @@ class AnthropicEvents:
 
     def add(self, data: dict[str, Any]) -> bool:
         kind = data["type"]
-        if (kind == "message_start") != (self._message is None):
+        if (kind == "message_start") != (self._open is None):
             raise Unavailable(CUT_OFF)
-        if self._message is None:
-            self._message = {**data["message"], "usage": _counted(data["message"])}
+        if self._open is None:
+            self._open = {**data["message"], "usage": _counted(data["message"])}
             # A call that the model's own code makes comes whole, in the message's first event.
             self._blocks = dict(enumerate(data["message"].get("content") or ()))
         elif kind == "content_block_start":
             self._blocks[data["index"]] = dict(data["content_block"])
         elif kind == "content_block_delta":
-            return self._add_to_block(self._blocks[data["index"]], data["delta"])
+            return _add_to_block(self._blocks[data["index"]], data["delta"])
         elif kind == "message_delta":
-            self._message["stop_reason"] = data["delta"].get("stop_reason")
-            self._message["usage"] |= _counted(data)  # These are totals so far, not increments.
+            self._open["stop_reason"] = data["delta"].get("stop_reason")
+            self._open["usage"] |= _counted(data)  # These are totals so far, not increments.
         elif kind == "message_stop":
-            content = list(self._blocks.values())
-            self._replies.append(_whole({**self._message, "role": "assistant", "content": content}))
-            self._message = None
+            self._end({**self._open, "role": "assistant", "content": list(self._blocks.values())})
         return False
 
-    def _add_to_block(self, block: dict[str, Any], delta: dict[str, Any]) -> bool:
-        if delta["type"] == "text_delta":
-            block["text"] = block.get("text", "") + delta["text"]
-        elif delta["type"] == "input_json_delta":
-            so_far = block["input"] if isinstance(block.get("input"), str) else ""
-            block["input"] = so_far + delta["partial_json"]
-        elif block["type"] == "text" and delta["type"] != "citations_delta":
-            raise ValueError(f'a text block has the unknown delta "{delta["type"]}"')
-        else:
-            return False
-        return True
 
-    def finish(self) -> list[Reply]:
-        if self._message is not None:
-            raise Unavailable(CUT_OFF)
-        return self._replies
+def _add_to_block(block: dict[str, Any], delta: dict[str, Any]) -> bool:
+    if delta["type"] == "text_delta":
+        block["text"] = block.get("text", "") + delta["text"]
+    elif delta["type"] == "input_json_delta":
+        so_far = block["input"] if isinstance(block.get("input"), str) else ""
+        block["input"] = so_far + delta["partial_json"]
+    elif block["type"] == "text" and delta["type"] != "citations_delta":
+        raise ValueError(f'a text block has the unknown delta "{delta["type"]}"')
+    return delta["type"] in ("text_delta", "input_json_delta")
+
+
+def _counted(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: count for name, count in (data.get("usage") or {}).items() if count is not None}
 
 
 VENDOR_STREAMS = (CompletionChunks, ResponseEvents, AnthropicEvents)
@@ -306,7 +272,3 @@ VENDOR_STREAMS = (CompletionChunks, ResponseEvents, AnthropicEvents)
 
 def is_vendor_event(data: Any) -> bool:
     return isinstance(data, dict) and any(vendor.knows(data) for vendor in VENDOR_STREAMS)
-
-
-def _counted(data: dict[str, Any]) -> dict[str, Any]:
-    return {name: count for name, count in (data.get("usage") or {}).items() if count is not None}

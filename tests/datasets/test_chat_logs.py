@@ -122,6 +122,12 @@ def test_malformed_arguments_are_kept_for_evaluators_to_see():
     assert said.turns[0].tool_calls == [{"name": "weather", "arguments": '{"city": '}]
 
 
+def test_sharegpt_may_have_a_call_between_tags():
+    tagged = 'Looking. <tool_call>{"name": "weather", "arguments": {}}</tool_call>'
+    (turn,) = conversation(user("a"), {"from": "gpt", "value": tagged}).turns
+    assert (turn.answer, turn.tool_calls) == ("Looking.", [{"name": "weather", "arguments": {}}])
+
+
 def test_native_fields_a_greeting_and_an_image():
     messages = [assistant("Welcome"), user([text("See"), {"type": "image_url"}]), assistant("Yes")]
     row = {
@@ -189,6 +195,17 @@ def test_a_row_with_no_user_is_left_out_visibly():
         ({"content": "a"}, 'needs a "role"'),
         ("Hello", "is an object"),
         (assistant(None, tool_calls=[{"id": 1}]), 'needs a "name"'),
+        (assistant("a", Content="b"), "given twice"),
+        (assistant([{**USE, "args": {"city": "Rome"}}]), "two different sets of arguments"),
+        (assistant(None, tool_calls=[{"name": "pay", "with": {"n": 1}}]), 'no "arguments"'),
+        (assistant([{"type": "text", "txet": "a"}]), "a text part needs text"),
+        (assistant([{"type": "thinking", "steps": [USE]}]), "holds a tool call"),
+        (assistant("a", additional_kwargs="b"), "must be an object"),
+        (assistant("a", tool_call_chunks=[{"name": "pay"}]), "but no whole call"),
+        (user([USE]), "only the assistant can make"),
+        ({"from": "gpt", "value": "<tool_call>{"}, "never closed"),
+        ({"kind": "response", "parts": [{"content": "a"}]}, "lacks 'part_kind'"),
+        ({"kind": "response", "parts": [{"part_kind": "hologram"}]}, "unknown part"),
     ],
 )
 def test_a_bad_message_is_refused(message, problem):

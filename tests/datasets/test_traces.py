@@ -79,6 +79,8 @@ def test_a_session_may_span_files(tmp_path):
             {"messages": [{"type": "human", "content": "Hi"}]},
             {"messages": [*chat("x", "y", "Hi"), {"type": "ai", "content": "Ho"}]},
         ),
+        (chat("Hi")[0], {"agent": {"messages": chat("Hi", "Ho")}}),
+        ([{"type": "text", "text": "Hi"}], [{"type": "text", "text": "Ho"}]),
     ],
 )
 def test_the_text_is_found_in_common_payloads(inputs, outputs):
@@ -381,11 +383,59 @@ TITLE = [{"role": "user", "content": "Write a title."}]
         ([model_call(1, [{"role": "user"} | {"content": None}], PAID)], "without its text"),
         ([model_call(1, [ASK], PAID), model_call(2, TITLE, PAID)], "asked different things"),
         ([model_call(1, [ASK], PAID), step(2, "CHAIN", "Pay", None)], "but another has"),
+        ([step(1, "CHAIN", "__REDACTED__", "Paid.")], "hidden by the instrumentation"),
+        ([step(1, "LLM", [ASK], {"odd": 1}), model_call(2, [ASK], PAID)], "no answer is found"),
     ],
 )
 def test_a_session_whose_question_or_answer_is_not_found_is_refused(spans, why):
     with pytest.raises(DatasetError, match=f"row 1: session s: .*{why}"):
         read_dataset([traced(*spans)])
+
+
+ASKED = {"session.id": "s", "input.value": "a", "output.value": "A"}
+CUT = {"input.value": '{"question": "b', "input.mime_type": "application/json"}
+SILENT = {"session.id": "s", "gen_ai.operation.name": "chat"}
+ORPHAN = {"id": "r", "run_type": "llm", "start_time": 1, "parent_run_id": "p"}
+ODD = {"messages": [{"role": "assistant", "content": [{"type": "wire_money"}]}]}
+
+
+@pytest.mark.parametrize(
+    ("rows", "why"),
+    [
+        (export(span(1, ASKED), span(2, ASKED | CUT, trace_id="u")), "input.value is not valid"),
+        (export(span(1, {"gen_ai.input.messages": '[{"role'})), "messages is not valid JSON"),
+        (export(span(1, ASKED), span(2, SILENT, trace_id="u")), "session s: .*capture was off"),
+        (export(span(1, {"session.id": "s"}, code=2)), "no user message, and turn 1 failed"),
+        (export(span(1, ASKED) | {"spanId": ""}), "a span needs a trace id, its own id"),
+        (export(span(2**64, ASKED)), "not a time in nanoseconds"),
+        ([ORPHAN], 'has a parent but no "trace_id"'),
+        ([traced(step(1, "CHAIN", "Pay", "Paid."), step(2, "CHAIN", None, ODD, 1))], "wire_money"),
+        ([traced(step(1, "CHAIN", "Pay", "Paid."), step(2, "LLM", ODD, "Hm", 1))], "wire_money"),
+    ],
+)
+def test_a_damaged_trace_is_refused_with_the_cause(rows, why):
+    with pytest.raises(DatasetError, match=f"row 1: .*{why}"):
+        read_dataset(rows)
+
+
+@pytest.mark.parametrize(
+    ("inside", "calls"),
+    [
+        ([step(2, "CHAIN", None, {"messages": [calling(), result()]}, 1)], [PAY]),
+        ([step(2, "TOOL", {"n": 1}, "ok", 1), step(3, "TOOL", {"n": 1}, "ok", 2)], [PAY]),
+        (
+            [model_call(2, [ASK, result() | {"name": "pay"}], PAID, 1)],
+            [PAY | {"arguments": "(not recorded)"}],
+        ),
+    ],
+)
+def test_a_call_that_only_an_inner_span_tells_of_counts_once(inside, calls):
+    assert turns(traced(step(1, "CHAIN", "Pay", "Paid."), *inside))[0].tool_calls == calls
+
+
+def test_a_retriever_that_recorded_no_passages_leaves_them_unknown():
+    spans = step(1, "CHAIN", "Pay", "Paid."), step(2, "RETRIEVER", "fees", ..., 1)
+    assert turns(traced(*spans))[0].retrieval is None
 
 
 def test_an_unknown_part_in_a_trace_is_refused_or_skipped():

@@ -35,9 +35,25 @@ def test_streamed_calls_with_no_ids_are_told_apart(pieces, calls):
     assert [(call["name"], call["arguments"]) for call in reply["tool_calls"]] == calls
 
 
-def test_a_streamed_call_under_an_unknown_key_is_refused():
-    with pytest.raises(SystemContractError, match="executed_tools"):
-        streamed([chunk({"content": "Ho", "executed_tools": [PAY]}, "stop")])
+BEGUN = {"type": "message_start", "message": {"content": [{"type": "text", "text": ""}]}}
+ODD_DELTA = {"type": "content_block_delta", "index": 0, "delta": {"type": "new_delta"}}
+
+
+@pytest.mark.parametrize(
+    ("chunks", "problem"),
+    [
+        ([chunk({"content": "Ho", "executed_tools": [PAY]}, "stop")], "executed_tools"),
+        ([BEGUN, ODD_DELTA], 'unknown delta "new_delta"'),
+        ([BEGUN, ODD_DELTA | {"index": 1}], "not in the shape that it seemed to be"),
+        ([{"type": "response.completed", "response": {"output": [ASK]}}], "no assistant's reply"),
+        ([{"tool_calls": PAY}], "must be a list"),
+        ([{"tool_calls": [PAY | {"arguments": object()}]}], 'in "tool_calls", object is not'),
+        ([{"retrieval": object()}], 'in "retrieval", object is not'),
+    ],
+)
+def test_a_chunk_that_cannot_be_read_whole_is_refused(chunks, problem):
+    with pytest.raises(SystemContractError, match=problem):
+        streamed(chunks)
 
 
 def test_a_call_in_anthropics_first_event_is_kept():

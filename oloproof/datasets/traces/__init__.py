@@ -1,8 +1,7 @@
 """Traces to conversations.
 
-`mlflow`, `otel`, `langfuse` and `langsmith` turn each export into `spans`. `requests` finds the
-spans that were sent the user's message, `sessions` groups those into turns, and `turns` makes each
-turn's spans into one reply for the fold.
+`otel` and `platforms` turn each export into `spans`. `sessions` groups those into turns, and
+`turns` makes each turn's spans into one reply for the fold.
 """
 
 from __future__ import annotations

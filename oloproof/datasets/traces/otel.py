@@ -10,34 +10,30 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from oloproof.datasets.native import read_id, read_number
+from oloproof.datasets.native import read_number
 from oloproof.datasets.protocol import Row
 from oloproof.datasets.traces import TraceFormat
-from oloproof.datasets.traces.spans import (
-    Kind,
-    Span,
-    handoff_tool,
-    is_no_failure,
-    nanoseconds,
-    parsed_if_json,
-)
-from oloproof.messages import ToolResult, is_message, read_messages, read_usage
+from oloproof.datasets.traces.spans import KINDS, Kind, Span, find_pause, parsed_if_json
 from oloproof.messages.fields import as_list, embedded_json, first
 from oloproof.messages.parts import is_item
+from oloproof.messages.read import is_message, read_messages
+from oloproof.messages.records import ToolResult, calls_in
+from oloproof.messages.usage import read_usage
 from oloproof.model.words import some
 
-_ENVELOPES = ("resourceSpans", "resource_spans", "batches")
-_SPAN_IDS = ("span_id", "spanId", "context")
+_Attributes = dict[str, Any]
+
 _SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
 _SESSIONS = (
     *("gen_ai.conversation.id", "session.id", "traceloop.association.properties.session_id"),
     *("gcp.vertex.agent.session_id", "langfuse.session.id"),
 )
 _KINDS = {
-    **dict.fromkeys(("llm", "chat", "text_completion", "generate_content"), Kind.MODEL),
-    **dict.fromkeys(("tool", "execute_tool", "agent_handoff"), Kind.TOOL),
-    **dict.fromkeys(("retriever", "retrieval", "vector_db_retrieve"), Kind.RETRIEVER),
-    **dict.fromkeys(("embedding", "embeddings", "reranker", "guardrail", "evaluator"), Kind.ASIDE),
+    **KINDS,
+    **dict.fromkeys(("chat", "text_completion", "generate_content"), Kind.MODEL),
+    **dict.fromkeys(("execute_tool", "agent_handoff"), Kind.TOOL),
+    **dict.fromkeys(("retrieval", "vector_db_retrieve"), Kind.RETRIEVER),
+    "embeddings": Kind.ASIDE,
 }
 _KIND_KEYS = ("openinference.span.kind", "gen_ai.operation.name", "llm.request.type")
 _TOOL_NAMES = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name")
@@ -53,7 +49,18 @@ _CALL_IDS = (
     *("gen_ai.tool.call.id", "tool_call.id", "tool.id", "ai.toolCall.id"),
     "traceloop.association.properties.lc_tool_call_id",
 )
-_FLATTENED = ("llm.input_messages.", "llm.output_messages.", "gen_ai.prompt.", "gen_ai.completion.")
+# The plain names of the counts are those that `read_usage` knows.
+_COUNTS = {
+    "input": ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"),
+    "output": (
+        *("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
+        "llm.token_count.completion",
+    ),
+    "total": ("gen_ai.usage.total_tokens", "llm.token_count.total"),
+    "cost": ("llm.cost.total", "gen_ai.usage.cost", "operation.cost"),
+}
+_SENT = ("llm.input_messages.", "gen_ai.prompt.")
+_RETURNED = ("llm.output_messages.", "gen_ai.completion.")
 _MODEL_SIGNS = ("gen_ai.output.messages", "gen_ai.prompt.0.role", "gen_ai.request.model")
 _MAY_HOLD_TEXT = re.compile(
     r"(messages?|prompt|completion|request|response|input|output|choice|content|text)$", re.I
@@ -78,14 +85,14 @@ class OpenTelemetry(TraceFormat):
         if row.has_own_keys:
             return False
         if "attributes" in row:
-            return not row.keys().isdisjoint(_SPAN_IDS)
+            return not row.keys().isdisjoint(("span_id", "spanId", "context"))
         return isinstance(_batches(row), list)
 
     def spans(self, row: Row) -> Iterator[Span]:
         if "attributes" in row:
             yield _span(row, {}, row.where)
         for batch in _batches(row) or ():
-            resource = _attributes(batch.get("resource") or {})
+            resource = _plain((batch.get("resource") or {}).get("attributes"))
             for scope in first(batch, *_SCOPES) or ():
                 yield from (_span(span, resource, row.where) for span in scope.get("spans") or ())
 
@@ -93,7 +100,8 @@ class OpenTelemetry(TraceFormat):
 def _batches(row: dict[str, Any]) -> Any:
     """The batches of an envelope, which the APIs of Jaeger and Tempo put under one more key."""
     inner = row.get("result") or row.get("trace")
-    return first(inner if isinstance(inner, dict) else row, *_ENVELOPES)
+    envelope = inner if isinstance(inner, dict) else row
+    return first(envelope, "resourceSpans", "resource_spans", "batches")
 
 
 class Jaeger(TraceFormat):
@@ -108,17 +116,17 @@ class Jaeger(TraceFormat):
         processes = row.get("processes") or {}
         for span in row.get("spans", [row]):
             process = span.get("process") or processes.get(span.get("processID")) or {}
-            yield _span(_from_jaeger(span), _tags(process.get("tags")), row.where)
+            yield _span(_from_jaeger(span), _plain(process.get("tags")), row.where)
 
 
 def _from_jaeger(span: dict[str, Any]) -> dict[str, Any]:
     """The span as OpenTelemetry has it. Jaeger counts microseconds, and keeps a status in tags."""
-    tags = _tags(span.get("tags"))
+    tags = _plain(span.get("tags"))
     has_failed = tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR"
     references = sorted(span.get("references") or (), key=lambda r: r.get("refType") != "CHILD_OF")
     parents = [one["spanID"] for one in references if one.get("traceID") == span["traceID"]]
     start = read_number(span["startTime"], "startTime") * 1000
-    logs = [_tags(log.get("fields")) for log in span.get("logs") or ()]
+    logs = [_plain(log.get("fields")) for log in span.get("logs") or ()]
     return {
         "trace_id": span["traceID"],
         "span_id": span["spanID"],
@@ -132,47 +140,68 @@ def _from_jaeger(span: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _tags(tags: list[dict[str, Any]] | None) -> dict[str, Any]:
-    return {tag["key"]: tag.get("value") for tag in tags or ()}
+def _plain(attributes: Any) -> _Attributes:
+    """Attributes as a mapping, which OTLP and Jaeger write as a list of keys and values."""
+    if isinstance(attributes, dict):
+        return attributes
+    return {pair["key"]: _value(pair.get("value")) for pair in attributes or ()}
 
 
-def _span(span: dict[str, Any], resource: dict[str, Any], where: str) -> Span:
+def _value(typed: Any) -> Any:
+    """OTLP's `{"stringValue": ...}` and its kin as plain data."""
+    if not isinstance(typed, dict):
+        return typed
+    for kind, value in typed.items():
+        if kind.startswith("array"):
+            return [_value(item) for item in value.get("values", ())]
+        if kind.startswith("kvlist"):
+            return _plain(value.get("values"))
+        return int(value) if kind.startswith("int") else value
+    return None
+
+
+def _span(data: dict[str, Any], resource: _Attributes, where: str) -> Span:
     """One span, whose session may be an attribute of its `resource`."""
-    found = _attributes(span)
-    if first(found, *_SESSIONS) is None:
-        found = found | {key: resource[key] for key in _SESSIONS if key in resource}
-    events = first(span, "events", "span_events") or ()
+    found = _plain(data.get("attributes"))
+    events = first(data, "events", "span_events") or ()
     for event in events:
-        found = _attributes(event) | found  # The messages may be on an event instead.
-    ids = {**(span.get("context") or {}), **span}
+        found = _plain(event.get("attributes")) | found  # The messages may be on an event instead.
+    ids = {**(data.get("context") or {}), **data}
     trace_id = first(ids, "traceId", "trace_id")
     span_id = first(ids, "spanId", "span_id")
-    start = first(span, "startTimeUnixNano", "start_time_unix_nano", "start_time")
-    if trace_id is None or span_id is None or start is None:
-        raise ValueError(
-            f"a span needs a trace id, its own id and a start; found keys {list(span)}"
-        )
-    end = first(span, "endTimeUnixNano", "end_time_unix_nano", "end_time")
-    parent = first(span, "parentSpanId", "parent_span_id", "parent_id")
-    read = Span(
+    start = first(data, "startTimeUnixNano", "start_time_unix_nano", "start_time")
+    if None in (trace_id, span_id, start):
+        raise ValueError(f"a span needs a trace id, its own id and a start; found {list(data)}")
+    span = Span(
         where=where,
-        trace_id=str(trace_id),
-        id=str(span_id),
-        parent=None if parent is None else str(parent),
-        session=read_id(first(found, *_SESSIONS), "session id"),
-        start=nanoseconds(start),
-        end=None if end is None else nanoseconds(end),
-        error=_error(span, found),
+        trace_id=trace_id,
+        id=span_id,
+        parent=first(data, "parentSpanId", "parent_span_id", "parent_id"),
+        session=first(found if first(found, *_SESSIONS) is not None else resource, *_SESSIONS),
+        start=start,
+        end=first(data, "endTimeUnixNano", "end_time_unix_nano", "end_time"),
+        kind=_kind(found),
+        name=data.get("name"),
+        error=_error(data, found),
+        call_id=first(found, *_CALL_IDS),
     )
-    names = [str(first(event, "name", "event_name")) for event in events]
-    _fill_in(read, str(span.get("name")), found, names)
-    return read
+    if span.kind is Kind.TOOL:
+        _fill_in_tool(span, found)
+    elif span.kind is Kind.RETRIEVER:
+        _fill_in_retriever(span, found)
+    elif span.kind is not Kind.ASIDE:
+        _fill_in_messages(span, found)
+        if span.inputs is None or span.outputs is None:
+            span.gap = span.gap or _gap(span, found, events)
+        if span.kind is Kind.MODEL or "llm.token_count.prompt" in found:
+            _fill_in_model(span, found)
+    return span
 
 
-def _error(span: dict[str, Any], found: dict[str, Any]) -> str | None:
+def _error(span: dict[str, Any], found: _Attributes) -> str | None:
     """What went wrong. A pause is given too, even where the span's status is OK."""
     kind = str(first(found, "exception.type", "error.type"))
-    if is_no_failure(kind):
+    if find_pause(kind):
         return kind
     status = span.get("status")
     status = status if isinstance(status, dict) else {"code": status or span.get("status_code")}
@@ -183,76 +212,31 @@ def _error(span: dict[str, Any], found: dict[str, Any]) -> str | None:
     return str(why or first(found, "exception.message", "error.type") or "error")
 
 
-def _attributes(owner: dict[str, Any]) -> dict[str, Any]:
-    found = owner.get("attributes") or {}
-    return found if isinstance(found, dict) else _pairs(found)
-
-
-def _pairs(pairs: list[dict[str, Any]]) -> dict[str, Any]:
-    return {pair["key"]: _value(pair.get("value")) for pair in pairs}
-
-
-def _value(typed: dict[str, Any] | None) -> Any:
-    """OTLP's `{"stringValue": ...}` and its kin as plain data."""
-    for kind, value in (typed or {}).items():
-        if kind.startswith("array"):
-            return [_value(item) for item in value.get("values", ())]
-        if kind.startswith("kvlist"):
-            return _pairs(value.get("values", ()))
-        return int(value) if kind.startswith("int") else value
-    return None
-
-
-def _fill_in(span: Span, name: str, found: dict[str, Any], events: list[str]) -> None:
-    """Give a span what its attributes say. `events` are the names of its events."""
-    span.kind = _kind(found)
-    if span.kind is Kind.TOOL:
-        _fill_in_tool(span, name, found)
-    elif span.kind is Kind.RETRIEVER:
-        _fill_in_retriever(span, found)
-    elif span.kind is not Kind.ASIDE:
-        _fill_in_messages(span, found)
-        if span.inputs is None or span.outputs is None:
-            span.gap = span.gap or _gap(span, found, events)
-        if span.kind is Kind.MODEL or "llm.token_count.prompt" in found:
-            _fill_in_model(span, found)
-        # Pydantic AI's run ends with these in place of an answer, when calls need approval.
-        result = embedded_json(found.get("final_result"))
-        if isinstance(result, dict) and result.keys() >= {"calls", "approvals"}:
-            span.held = [ToolResult(id=call["tool_call_id"]) for call in result["approvals"]]
-            span.is_paused = bool(span.held)
-
-
-def _kind(found: dict[str, Any]) -> Kind:
+def _kind(found: _Attributes) -> Kind:
     if (word := first(found, *_KIND_KEYS)) is not None:
         return _KINDS.get(str(word).lower(), Kind.OTHER)
     if found.get("traceloop.span.kind") == "tool" or first(found, *_TOOL_NAMES):
         return Kind.TOOL
-    if first(found, *_MODEL_SIGNS, "gcp.vertex.agent.llm_request"):
-        return Kind.MODEL
-    return Kind.OTHER
+    return Kind.MODEL if first(found, *_MODEL_SIGNS, "gcp.vertex.agent.llm_request") else Kind.OTHER
 
 
-def _fill_in_tool(span: Span, name: str, found: dict[str, Any]) -> None:
+def _fill_in_tool(span: Span, found: _Attributes) -> None:
     tool = first(found, *_TOOL_NAMES, "traceloop.entity.name")
-    agent = found.get("gen_ai.handoff.to_agent")
-    if tool is None and name.startswith("handoff to "):
-        agent = name.removeprefix("handoff to ")
-    if agent is not None:
-        span.tool = handoff_tool(str(agent))
-        span.inputs = {}
+    if tool is None and span.name.startswith("handoff to "):
+        span.hand_off(span.name.removeprefix("handoff to "))
+    elif "gen_ai.handoff.to_agent" in found:
+        span.hand_off(found["gen_ai.handoff.to_agent"])
     elif tool == "(merged tools)":  # ADK's summary of parallel calls, which have their own spans.
         span.kind = Kind.OTHER
     else:
-        span.tool = str(tool or name)
+        span.name = str(tool or span.name)
         span.inputs = embedded_json(first(found, *_TOOL_INPUTS))
         span.outputs = first(found, *_TOOL_OUTPUTS)
         # The other attributes have the result inside the framework's own wrapping.
         span.is_secondary = first(found, "gen_ai.tool.call.result", "output.value") is None
-        span.call_id = read_id(first(found, *_CALL_IDS), "tool call id")
 
 
-def _fill_in_retriever(span: Span, found: dict[str, Any]) -> None:
+def _fill_in_retriever(span: Span, found: _Attributes) -> None:
     query = first(found, "gen_ai.retrieval.query.text", "input.value", "traceloop.entity.input")
     span.inputs = parsed_if_json(query)
     documents = [
@@ -263,187 +247,138 @@ def _fill_in_retriever(span: Span, found: dict[str, Any]) -> None:
     span.outputs = documents or embedded_json(listed)
 
 
-def _fill_in_messages(span: Span, found: dict[str, Any]) -> None:
-    flat = {key: value for key, value in found.items() if key.startswith(_FLATTENED)}
-    span.inputs = _inputs(span, found, flat)
-    span.outputs = _outputs(span, found, flat)
+def _fill_in_messages(span: Span, found: _Attributes) -> None:
+    span.inputs = _inputs(span, found)
+    span.outputs = _outputs(span, found)
     if span.inputs is None and span.outputs is None:
         if request := found.get("gcp.vertex.agent.llm_request"):
             span.inputs = _adk_request(embedded_json(request))
             response = embedded_json(found.get("gcp.vertex.agent.llm_response"))
             span.outputs = response.get("content") if isinstance(response, dict) else None
-            span.is_secondary = True
-        elif "traceloop.entity.input" in found:
-            span.inputs = parsed_if_json(found["traceloop.entity.input"])
+        else:
+            span.inputs = parsed_if_json(found.get("traceloop.entity.input"))
             span.outputs = embedded_json(found.get("traceloop.entity.output"))
-            span.is_secondary = True
+        span.is_secondary = True
     span.has_outputs = span.outputs is not None
+    # Pydantic AI's run ends with these in place of an answer, when calls need approval.
+    result = embedded_json(found.get("final_result"))
+    if isinstance(result, dict) and result.keys() >= {"calls", "approvals"}:
+        span.held = [ToolResult(id=call["tool_call_id"]) for call in result["approvals"]]
+        span.is_paused = bool(span.held)
 
 
-def _fill_in_model(span: Span, found: dict[str, Any]) -> None:
-    counts = {
-        "input_tokens": first(
-            found,
-            *("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"),
-        ),
-        "output_tokens": first(
-            found,
-            *("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
-            "llm.token_count.completion",
-        ),
-        "total_tokens": first(found, "gen_ai.usage.total_tokens", "llm.token_count.total"),
-        "cost": first(found, "llm.cost.total", "gen_ai.usage.cost", "operation.cost"),
-    }
+def _fill_in_model(span: Span, found: _Attributes) -> None:
+    counts = {name: embedded_json(first(found, *keys)) for name, keys in _COUNTS.items()}
     model = first(found, "gen_ai.request.model", "llm.model_name", "gen_ai.response.model")
-    span.usage = read_usage({key: embedded_json(value) for key, value in counts.items()}, model)
+    span.usage = read_usage(counts, model)
     in_response = span.outputs.get("id") if isinstance(span.outputs, dict) else None
     span.response_id = str(found.get("gen_ai.response.id") or in_response or "") or None
     reasons = embedded_json(first(found, "gen_ai.response.finish_reasons", "llm.finish_reason"))
     span.finish_reason = str(as_list(reasons)[0]).lower() if reasons else None
-    span.offered = _offered(found)
+    listed = _numbered(found, "llm.tools.", "llm.request.functions.")
+    flat = [tool.get("tool.json_schema", tool) for tool in listed]
+    span.offered = embedded_json(found.get("gen_ai.tool.definitions")) or flat
 
 
-def _offered(found: dict[str, Any]) -> Any:
-    """The definitions of the tools that a model could call."""
-    if listed := found.get("gen_ai.tool.definitions"):
-        return embedded_json(listed)
-    schemas = [
-        embedded_json(tool.get("tool.json_schema")) for tool in _numbered(found, "llm.tools.")
-    ]
-    functions = [
-        {**function, "parameters": embedded_json(function.get("parameters"))}
-        for function in _numbered(found, "llm.request.functions.")
-    ]
-    return schemas or functions or None
-
-
-def _gap(span: Span, found: dict[str, Any], events: list[str]) -> str | None:
+def _gap(span: Span, found: _Attributes, events: Any) -> str | None:
     """What may explain that a span has no input or no output."""
     read = ("input.value", "output.value", "gen_ai.input.messages", "gen_ai.output.messages")
-    unread = [
-        key
-        for key, value in found.items()
-        if isinstance(value, str) and key not in read and _MAY_HOLD_TEXT.search(key)
-        if not key.startswith(("exception.", "llm.input_messages.", "gen_ai.prompt."))
-    ]
-    unread += [f"the event {name}" for name in events if _MAY_HOLD_TEXT.search(name)]
-    if unread:
-        return f"these attributes are not read: {some(dict.fromkeys(unread))}"
+    keys = [key for key, value in found.items() if isinstance(value, str)]
+    unread = [key for key in keys if not key.startswith((*read, *_SENT, "exception."))]
+    unread += [f"the event {first(event, 'name', 'event_name')}" for event in events]
+    if with_text := dict.fromkeys(filter(_MAY_HOLD_TEXT.search, unread)):
+        return f"these attributes are not read: {some(with_text)}"
     return _CAPTURE_OFF if span.kind is Kind.MODEL and span.inputs is None else None
 
 
-def _whole_value(found: dict[str, Any], side: str) -> Any:
-    """OpenInference's record of a whole input or output."""
+def _inputs(span: Span, found: _Attributes) -> Any:
+    """What a span was sent, from whichever of its attributes has the most of that."""
+    if messages := _genai(found, "gen_ai.input.messages"):
+        # A provider may take the instructions apart from the messages.
+        instructions = embedded_json(found.get("gen_ai.system_instructions"))
+        if instructions and isinstance(messages, list) and not _with_role(messages, "system"):
+            return [{"role": "system", "parts": as_list(instructions)}, *messages]
+        return messages
+    flat = [_message(item, "user") for item in _numbered(found, *_SENT)]
+    # The flattened list may be partial. A chain lists only its first message, and a span that has
+    # reached its limit on attributes drops the earliest.
+    has_start = "llm.input_messages.0.message.role" in found or "gen_ai.prompt.0.role" in found
+    is_whole = has_start and all(message["content"] for message in _with_role(flat, "user"))
+    if is_whole and span.kind is Kind.MODEL:
+        return flat
+    value = _whole_value(span, found, "input", is_needed=not is_whole)
+    if not flat or span.gap or _holds_messages(value):
+        return value
+    return flat if is_whole or value is None else value
+
+
+def _outputs(span: Span, found: _Attributes) -> Any:
+    """What a span returned, from whichever of its attributes has the most of that."""
+    if messages := _genai(found, "gen_ai.output.messages"):
+        are_choices = span.kind is Kind.MODEL and _are_choices(messages, found)
+        return messages[:1] if are_choices else messages
+    flat = [_message(item, "assistant") for item in _numbered(found, *_RETURNED)]
+    value = _whole_value(span, found, "output", is_needed=not flat)
+    fields = value if isinstance(value, dict) else {}
+    # The vendor's own response has everything. The list leaves out the tools that a vendor hosts.
+    if (
+        not flat
+        or is_message(fields)
+        or fields.get("object") == "response"
+        or "candidates" in fields
+    ):
+        return value
+    if "choices" in fields:
+        return flat[:1]  # The others are alternatives.
+    if span.kind is not Kind.MODEL and value is not None and not any(m["content"] for m in flat):
+        return {"answer": value, "messages": flat}
+    return flat
+
+
+def _whole_value(span: Span, found: _Attributes, side: str, *, is_needed: bool) -> Any:
+    """OpenInference's record of a whole input or output. None if it is absent or cut short."""
     value = found.get(f"{side}.value")
     kind = found.get(f"{side}.mime_type")
-    if kind == "text/plain" or value is None:
-        return value
-    data = parsed_if_json(value)
-    if data is value and kind == "application/json" and str(value).startswith(("{", "[")):
-        return _Damaged(f"{side}.value")
-    return data
-
-
-class _Damaged(str):
-    """The name of an attribute that should hold JSON and does not."""
-
-
-def _whole(span: Span, value: Any) -> Any:
-    """The value, unless it is damaged. That is then noted on the span."""
-    if not isinstance(value, _Damaged):
-        return value
-    span.gap = _CUT_SHORT.format(value)
-    span.problem = span.gap if span.kind is Kind.MODEL or span.parent is None else None
+    data = value if kind == "text/plain" else parsed_if_json(value)
+    if data is not value or kind != "application/json" or not str(value).startswith(("{", "[")):
+        return data
+    if is_needed:
+        span.gap = _CUT_SHORT.format(f"{side}.value")
+        span.is_damaged = span.kind is Kind.MODEL or span.parent is None
     return None
-
-
-def _genai(found: dict[str, Any], key: str) -> Any:
-    """The messages in one of the GenAI conventions' two attributes for them."""
-    messages = embedded_json(found.get(key) or None)
-    if isinstance(messages, str):
-        raise ValueError(_CUT_SHORT.format(key))
-    for message in messages if isinstance(messages, list) else ():
-        if isinstance(message, dict) and message.get("role") == "assistant":
-            parts = message.get("parts")
-            if isinstance(parts, list):
-                message["parts"] = [_item_in(part) or part for part in parts]
-    return messages
-
-
-def _item_in(part: Any) -> Any:
-    """OpenLLMetry writes a thought or a call that it does not know as text, in JSON."""
-    if not isinstance(part, dict) or part.get("type") != "text":
-        return None
-    item = embedded_json(part.get("content"))
-    return item if isinstance(item, dict) and is_item(item.get("type")) else None
 
 
 def _holds_messages(value: Any) -> bool:
     if isinstance(value, dict):
-        if "previous_response_id" in value:
-            return True
         value = first(value, "messages", "input", "contents")
     while isinstance(value, list) and len(value) == 1 and not is_message(value[0]):
         value = value[0]
     return isinstance(value, list) and any(map(is_message, value))
 
 
-def _inputs(span: Span, found: dict[str, Any], flattened: dict[str, Any]) -> Any:
-    """What a span was sent, from whichever of its attributes has the most of that."""
-    if messages := _genai(found, "gen_ai.input.messages"):
-        return _with_instructions(messages, embedded_json(found.get("gen_ai.system_instructions")))
-    flat = _flat_messages(flattened, "llm.input_messages.", "gen_ai.prompt.", "user")
-    if not flat:
-        return _whole(span, _whole_value(found, "input"))
-    # The flattened list may be partial. A chain lists only its first message, and a span that has
-    # reached its limit on attributes drops the earliest.
-    is_whole = all(m["content"] for m in flat if m["role"] == "user") and (
-        "llm.input_messages.0.message.role" in found or "gen_ai.prompt.0.role" in found
-    )
-    is_chained = '"previous_response_id"' in str(found.get("input.value"))
-    if is_whole and span.kind is Kind.MODEL and not is_chained:
-        return flat
-    value = _whole_value(found, "input")
-    if _holds_messages(value) and not (is_whole and span.kind is Kind.MODEL):
-        return value
-    if isinstance(value, dict) and "previous_response_id" in value:
-        return {"messages": flat, "previous_response_id": value["previous_response_id"]}
-    return flat if is_whole or value is None else _whole(span, value)
+def _with_role(messages: Any, role: str) -> list[dict[str, Any]]:
+    return [one for one in as_list(messages) if isinstance(one, dict) and one.get("role") == role]
 
 
-def _outputs(span: Span, found: dict[str, Any], flattened: dict[str, Any]) -> Any:
-    """What a span returned, from whichever of its attributes has the most of that."""
-    if messages := _genai(found, "gen_ai.output.messages"):
-        return (
-            messages[:1] if span.kind is Kind.MODEL and _are_choices(messages, found) else messages
-        )
-    value = _whole_value(found, "output")
-    # The vendor's own response has everything. The list leaves out the tools that a vendor hosts.
-    if isinstance(value, dict) and (
-        is_message(value) or value.get("object") == "response" or "candidates" in value
-    ):
-        return value
-    flat = _flat_messages(flattened, "llm.output_messages.", "gen_ai.completion.", "assistant")
-    if not flat:
-        return _whole(span, value)
-    if isinstance(value, dict) and "choices" in value:
-        return flat[:1]  # The others are alternatives.
-    has_value = value is not None and not isinstance(value, _Damaged)
-    if span.kind is not Kind.MODEL and has_value and not any(m["content"] for m in flat):
-        return {"answer": value, "messages": flat}
-    return flat
+def _genai(found: _Attributes, key: str) -> Any:
+    """The messages in one of the GenAI conventions' two attributes for them."""
+    messages = embedded_json(found.get(key) or None)
+    if isinstance(messages, str):
+        raise ValueError(_CUT_SHORT.format(key))
+    for message in _with_role(messages, "assistant"):
+        if isinstance(message.get("parts"), list):
+            message["parts"] = list(map(_out_of_text, message["parts"]))
+    return messages
 
 
-def _with_instructions(messages: Any, instructions: Any) -> Any:
-    """The messages after the instructions that a provider takes apart from them."""
-    if not instructions or not isinstance(messages, list):
-        return messages
-    if any(isinstance(message, dict) and message.get("role") == "system" for message in messages):
-        return messages
-    return [{"role": "system", "parts": as_list(instructions)}, *messages]
+def _out_of_text(part: Any) -> Any:
+    """OpenLLMetry writes a thought or a call that it does not know as a text part, in JSON."""
+    is_text = isinstance(part, dict) and part.get("type") == "text"
+    item = embedded_json(part.get("content")) if is_text else None
+    return item if isinstance(item, dict) and is_item(item.get("type")) else part
 
 
-def _are_choices(messages: Any, found: dict[str, Any]) -> bool:
+def _are_choices(messages: Any, found: _Attributes) -> bool:
     """Whether a model's output messages are alternatives, as the conventions say that they are.
 
     Some instrumentation splits one reply into several messages. So where nothing says that several
@@ -455,8 +390,8 @@ def _are_choices(messages: Any, found: dict[str, Any]) -> bool:
         return True
     if not all(isinstance(message, dict) and message.get("finish_reason") for message in messages):
         return False
-    first_reply, *others = read_messages(messages)
-    return bool(first_reply.text) and not any(reply.calls for reply in (first_reply, *others))
+    replies = read_messages(messages)
+    return bool(replies[0].text) and not calls_in(replies)
 
 
 def _adk_request(request: Any) -> list[Any] | None:
@@ -470,13 +405,17 @@ def _adk_request(request: Any) -> list[Any] | None:
     ]
 
 
-def _numbered(flat: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
-    """The list that was flattened to `prefix.0.key`, `prefix.1.key` and so on."""
+def _numbered(flat: _Attributes, *prefixes: str) -> list[dict[str, Any]]:
+    """The list that was flattened to `prefix.0.key` and so on, under the first prefix with one."""
+    keys = [key for key in flat if key.startswith(prefixes)]
     items: dict[int, dict[str, Any]] = {}
-    for key in [key for key in flat if key.startswith(prefix)]:
-        number, _, rest = key.removeprefix(prefix).partition(".")
-        if number.isdecimal():
-            items.setdefault(int(number), {})[_unwrapped(rest)] = flat[key]
+    for prefix in prefixes:
+        for key in keys:
+            number, _, rest = key.removeprefix(prefix).partition(".")
+            if number.isdecimal():
+                items.setdefault(int(number), {})[_unwrapped(rest)] = flat[key]
+        if items:
+            break
     return [items[number] for number in sorted(items)]
 
 
@@ -487,14 +426,8 @@ def _unwrapped(key: str) -> str:
     return key
 
 
-def _flat_messages(found: dict[str, Any], prefix: str, older: str, role: str) -> list[Any]:
-    if not found:
-        return []
-    return [_message(item, role) for item in _numbered(found, prefix) or _numbered(found, older)]
-
-
 def _message(flat: dict[str, Any], role: str) -> dict[str, Any]:
-    """Keys that are not known here are passed on, for the strict reader to judge."""
+    """A flattened message. Keys that are not known here are left for the strict reader to judge."""
     if flat.keys() == {"role", "content"} and not str(flat["content"]).startswith("["):
         return flat
     lists = ("contents.", "content.", "tool_calls.", "function_call", "content_filter_results")
