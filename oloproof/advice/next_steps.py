@@ -1,4 +1,8 @@
-"""The next step for each decision that is not a PASS. Advice never changes a decision."""
+"""The next step for each decision that is not a PASS. Advice never changes a decision.
+
+`Adviser` picks the kind of step. Where that is more evidence on a judge, a `Planner` works out how
+much is likely to be enough, and `JudgedAdvice` words the cheapest plan.
+"""
 
 from __future__ import annotations
 
@@ -14,37 +18,49 @@ from statistics import NormalDist
 import attrs
 
 from oloproof import stats
-from oloproof.calibration.adjustment import (
-    Calibration,
-    by_older_labels,
-    people_rates,
-    values_within,
-)
-from oloproof.calibration.audits import FEWEST_LABELS, LATER_LOOK, RunAudit, n_labelled, n_verdicts
-from oloproof.calibration.trust import MIN_PER_CLASS, labels_to_validate
+from oloproof.calibration.adjustment import by_older_labels, people_rates, values_within
+from oloproof.calibration.audits import FEWEST_LABELS, LATER_LOOK, n_labelled, n_verdicts
+from oloproof.calibration.trust import MIN_PER_CLASS
 from oloproof.gate.decide import WITHHELD, Ruling
-from oloproof.gate.judged import (
-    AUDIT_NEEDED,
-    JUDGE_MATTERS,
-    NOT_VALIDATED,
-    Scrutiny,
-    n_unlabelled_passes,
-)
+from oloproof.gate.judged import AUDIT_NEEDED, JUDGE_MATTERS, NOT_VALIDATED, UNDECIDED, Scrutiny
 from oloproof.gate.policy import MISSING_MATTERS, Policy, Rule
 from oloproof.gate.regressions import BROAD_DROP
+from oloproof.metrics import values
 from oloproof.metrics.measure import Bounds, Measurement
-from oloproof.metrics.values import (
-    IN_BASELINE,
-    NEEDS_LIVE_CALL,
-    NOT_RUN,
-    ORDER_MATTERED,
-    REMOVED,
-    Unknown,
-)
 from oloproof.model.result import Decision, State
 from oloproof.model.run import RunInfo
 from oloproof.model.validation import Validation
 from oloproof.model.words import count
+
+_MOST_CASES = 1_000_000
+_MOST_LABELS = 2_000
+_USUAL_AUDIT = 100
+_LEEWAY = 0.35
+"""Standard deviations by which a plan may fall short, so that it works two times in three."""
+_USUAL_ERRORS = 0.3
+"""Before any label: the share of a judge's rarer verdict that people are taken to overturn."""
+_ALIKE = 0.2
+"""The correlation that is assumed between labels of one conversation."""
+
+_NOT_ERRORS = {
+    values.NOT_RUN: "run the whole suite: {} did not run",
+    values.REMOVED: "put back what was removed, or allow it with max_changed_fraction",
+    values.IN_BASELINE: "make the baseline again: it is the cause of {}",
+    values.NEEDS_LIVE_CALL: "run with --oloproof-reuse and a key, to make the live calls for {}",
+    values.ORDER_MATTERED: "sharpen the judge's rubric, or use a stronger model: for {}, "
+    + values.ORDER_MATTERED,
+}
+"""The step for each cause of missing values that is no error of this run's."""
+_KIND = re.compile(r"(baseline: )?([\w.]{1,60}|[a-z][a-z' ]{0,70}( [\d.]+ ?s\w*)?)(?=[:;,]|$)")
+"""An exception's type, or the plain words with which a cause begins."""
+
+
+@attrs.frozen
+class Step:
+    """What to do next."""
+
+    words: str
+    more_cases: int | None = None
 
 
 @attrs.frozen
@@ -60,175 +76,114 @@ class Adviser:
         if decision.state is State.PASS:
             return decision
         if decision.state is State.FAIL:
-            step = Step(self._after_fail(ruling))
-        elif decision.state is State.MANUAL_REVIEW:
-            step = Step(f"read the conversations with: {self._inspect()}")
-        else:
-            step = self._to_settle(ruling)
-        return attrs.evolve(decision, advice=step.words, more_cases=step.more_cases)
+            return attrs.evolve(decision, advice=self._after_fail(ruling))
+        if decision.state is State.MANUAL_REVIEW:
+            return attrs.evolve(decision, advice=f"read the conversations with: {self._inspect}")
+        step = self._more_evidence(ruling)
+        # Missing values come first, since no other step can make up for them.
+        steps = filter(None, [self._fix_missing(ruling.measured), step.words])
+        return attrs.evolve(decision, advice="; then ".join(steps), more_cases=step.more_cases)
 
-    def _inspect(self, case_id: str | None = None) -> str:
-        which = "--failures" if case_id is None else f"--case {shlex.quote(case_id)}"
-        return f"oloproof inspect {self.info.id} {which}"
+    @property
+    def _inspect(self) -> str:
+        return f"oloproof inspect {self.info.id} --failures"
+
+    def improve(self, why: str) -> str:
+        """For a rule that more evidence would not pass."""
+        return f"improve the system: {why}. See what fails with: {self._inspect}"
 
     def _after_fail(self, ruling: Ruling) -> str:
         decision = ruling.decision
         if regressions := decision.regressions:
             if BROAD_DROP in decision.reasons or not regressions.broke:
-                return f"find what made cases fail more often than before: {self._inspect()}"
-            return f"fix what broke; start with: {self._inspect(regressions.broke[0])}"
+                return f"find what made cases fail more often than before: {self._inspect}"
+            first = shlex.quote(regressions.broke[0])
+            return f"fix what broke; start with: oloproof inspect {self.info.id} --case {first}"
         if ruling.rule.counts:
             failures = count(ruling.measured.failures, "failure")
-            return f"fix the {failures}, which this shows: {self._inspect()}"
+            return f"fix the {failures}, which this shows: {self._inspect}"
         if ruling.rule.kind == "equivalence":
             return "undo the change, or use kind: non_inferiority if a gain is welcome"
         if ruling.rule.compares:
-            return f"fix or undo the change; see what fails with: {self._inspect()}"
-        return f"improve the system; see what fails with: {self._inspect()}"
+            return f"fix or undo the change; see what fails with: {self._inspect}"
+        return f"improve the system; see what fails with: {self._inspect}"
 
-    def _to_settle(self, ruling: Ruling) -> Step:
-        """Missing values come first, since no other step can make up for them."""
-        step = self._more_evidence(ruling)
-        if not ruling.measured.causes:
-            return step
-        first = fix_missing(ruling.measured, self.info.id)
-        return Step("; then ".join(filter(None, [first, step.words])), step.more_cases)
+    def _fix_missing(self, measured: Measurement) -> str:
+        if not measured.causes:
+            return ""
+        for start, step in _NOT_ERRORS.items():
+            if all(cause.startswith(start) for cause in measured.causes):
+                return step.format(count(measured.metric.n_missing, "missing value"))
+        # A crash leaves every turn of its conversation missing, and is still one thing to fix.
+        kinds: collections.Counter[str] = collections.Counter()
+        for _, cells in measured.rows:
+            if gap := next((cell for cell in cells if isinstance(cell, values.Unknown)), None):
+                # Advice is posted on pull requests, and an error may go on to quote a user.
+                kind = _KIND.match(gap.cause)
+                kinds[kind[0] if kind else "another cause"] += 1
+        causes = [f"{n:,} x {kind}" for kind, n in kinds.most_common(2)]
+        causes += ["..."] if len(kinds) > 2 else []
+        return (
+            f"fix the errors in {count(kinds.total(), 'conversation')} ({'; '.join(causes)}), "
+            f"which this shows: {self._inspect}"
+        )
 
     def _more_evidence(self, ruling: Ruling) -> Step:
+        rule = ruling.rule
         measured = ruling.measured
-        reason = ruling.decision.reasons[0]
-        overlaps = reason.startswith("interval_overlaps")
-        was_stopped = measured.level is None and not ruling.rule.counts
-        if was_stopped and (overlaps or reason == "no_observations"):
+        reasons = ruling.decision.reasons
+        overlaps = reasons[0].startswith("interval_overlaps")
+        is_empty = reasons[0] == "no_observations"
+        if measured.level is None and not rule.counts and (overlaps or is_empty):
             if self.info.capped is not None:
                 return Step("resume the run: its budget ran out before this rule was settled")
             return Step("run again under this policy: the run stopped before this rule was settled")
-        if measured.series.spec.is_judge and (step := self._about_the_judge(ruling, overlaps)):
-            return step
-        if reason == WITHHELD:
+        if JUDGE_MATTERS in reasons and not rule.counts and ruling.decision.adjusted is None:
+            return Step(self.improve("people have failed what the judge passed"))
+        lacks_labels = {AUDIT_NEEDED, NOT_VALIDATED, JUDGE_MATTERS} & set(reasons)
+        if measured.series.spec.is_judge and (overlaps or lacks_labels):
+            judge = Scrutiny(rule, measured, self.policy, self.validations, self.info.id)
+            if judge.calibration is not None:
+                return JudgedAdvice(self, Planner(ruling, judge, self.policy)).step(reasons)
+        if reasons[0] == WITHHELD:
             return Step("add cases to this slice, or fix its failures")
         if overlaps:
-            return add_cases(ruling.rule, measured, self.info.id)
+            return self._add_cases(rule, measured)
         if measured.causes:
             return Step("")
-        if ruling.rule.kind == "max_regressions" and reason == "no_observations":
+        if rule.kind == "max_regressions" and is_empty:
             return Step("make the baseline again, from a version that passes some cases")
-        if ruling.rule.kind == "max_regressions" and reason == MISSING_MATTERS:
+        if rule.kind == "max_regressions" and reasons[0] == MISSING_MATTERS:
             return Step(
                 "make the baseline again if it has crashes; otherwise see what left trials with "
                 f"no pass or fail: oloproof inspect {self.info.id}"
             )
-        if reason == "no_observations":
+        if is_empty:
             return Step("every value was NOT_APPLICABLE; add cases that the evaluator applies to")
-        return Step(f"see what fails with: {self._inspect()}")
+        return Step(f"see what fails with: {self._inspect}")
 
-    def _about_the_judge(self, ruling: Ruling, overlaps: bool) -> Step | None:
-        rule = ruling.rule
-        reasons = ruling.decision.reasons
-        if not (overlaps or {AUDIT_NEEDED, NOT_VALIDATED, JUDGE_MATTERS} & set(reasons)):
-            return None
-        if JUDGE_MATTERS in reasons and not rule.counts and ruling.decision.adjusted is None:
-            return Step(improve("people have failed what the judge passed", self.info.id))
-        judge = Scrutiny(rule, ruling.measured, self.policy, self.validations, self.info.id)
-        if judge.calibration is None:
-            return None
-        advice = JudgedAdvice(
-            rule, ruling.measured, judge.calibration, judge.audit, self.policy, self.info.id
-        )
-        if judge.calibration.refused:
-            return advice.validate()
-        if AUDIT_NEEDED in reasons:
-            return advice.audit()
-        if rule.kind == "max_failures":
-            return advice.label_all()
-        return advice.validate() if NOT_VALIDATED in reasons else advice.settle()
+    def _add_cases(self, rule: Rule, measured: Measurement) -> Step:
+        """It assumes that new cases, and the missing ones once fixed, behave like the observed."""
 
+        def state(sample: stats.Sample) -> State:
+            return rule.state(measured.planning_method(sample))
 
-# Advice about cases: how many more would settle a rule, and what to do about missing values.
-
-MOST_CASES = 1_000_000
-_KIND = re.compile(r"(baseline: )?([\w.]{1,60}|[a-z][a-z' ]{0,70}( [\d.]+ ?s\w*)?)(?=[:;,]|$)")
+        seen = measured.observed
+        total = stats.units_needed(seen, lambda x: state(x) is not UNDECIDED, _MOST_CASES)
+        already_planned = total is not None and total <= measured.metric.n_clusters
+        if measured.causes and (already_planned or state(seen) is not UNDECIDED):
+            return Step("", 0)
+        more = "repeats" if measured.population == "dataset" else "cases"
+        if total is None:
+            return Step(self.improve(f"it is too near the limit for more {more} to settle this"))
+        step = _grow_to(measured, total)
+        if state(_resized(seen, total)) is State.FAIL:
+            why = f"it falls short so far, and more {more} like these would confirm it"
+            return Step(self.improve(why), step.more_cases)
+        return Step(f"{step.words}; at this rate it would PASS", step.more_cases)
 
 
-@attrs.frozen
-class Step:
-    """What to do next."""
-
-    words: str
-    more_cases: int | None = None
-
-
-def fix_missing(measured: Measurement, run_id: str) -> str:
-    """What to do about a rule's missing values. Not every cause is an error of this run's."""
-    missing = measured.metric.n_missing
-    if set(measured.causes) == {NOT_RUN}:
-        return f"run the whole suite: {count(missing, 'missing value')} did not run"
-    if set(measured.causes) == {REMOVED}:
-        return "put back what was removed, or allow it with max_changed_fraction"
-    if all(cause.startswith(IN_BASELINE) for cause in measured.causes):
-        return f"make the baseline again: it lacks {count(missing, 'verdict')} that this rule needs"
-    if all(cause.startswith(NEEDS_LIVE_CALL) for cause in measured.causes):
-        return "run with --oloproof-reuse and a key, since the missing values need live calls"
-    if set(measured.causes) == {ORDER_MATTERED}:
-        pairs = count(missing, "pair")
-        return f"sharpen the judge's rubric, or use a stronger model: in {pairs}, {ORDER_MATTERED}"
-    # A crash leaves every turn of its conversation missing, and is still one thing to fix.
-    kinds: collections.Counter[str] = collections.Counter()
-    for _, cells in measured.rows:
-        if gap := next((cell for cell in cells if isinstance(cell, Unknown)), None):
-            kinds[_kind_of(gap.cause)] += 1
-    ranked = sorted(kinds.items(), key=lambda item: (-item[1], item[0]))
-    causes = [f"{n:,} x {kind}" for kind, n in ranked[:2]] + (["..."] if len(ranked) > 2 else [])
-    return (
-        f"fix the errors in {count(kinds.total(), 'conversation')} ({'; '.join(causes)}), which "
-        f"this shows: oloproof inspect {run_id} --failures"
-    )
-
-
-def _kind_of(cause: str) -> str:
-    """An exception's type, or the plain words with which a cause begins.
-
-    Advice is posted on pull requests, and the rest of an error may quote a conversation.
-    """
-    found = _KIND.match(cause)
-    return found[0] if found else "another cause"
-
-
-def improve(why: str, run_id: str) -> str:
-    """For a rule that more evidence would not pass."""
-    return f"improve the system: {why}. See what fails with: oloproof inspect {run_id} --failures"
-
-
-def add_cases(rule: Rule, measured: Measurement, run_id: str) -> Step:
-    """For an undecided rule whose values are taken as they are.
-
-    It assumes that new cases, and the missing ones once fixed, behave like the observed.
-    """
-
-    def state(sample: stats.Sample) -> State:
-        return rule.state(measured.planning_method(sample))
-
-    def settled(sample: stats.Sample) -> bool:
-        return state(sample) is not State.INSUFFICIENT_EVIDENCE
-
-    seen = measured.observed
-    total = stats.units_needed(seen, settled, MOST_CASES)
-    already_planned = total is not None and total <= measured.metric.n_clusters
-    if measured.causes and (already_planned or settled(seen)):
-        return Step("", 0)
-    more = "repeats" if measured.population == "dataset" else "cases"
-    if total is None:
-        return Step(improve(f"it is too near the limit for more {more} to settle this", run_id))
-    step = grow_to(measured, total)
-    if state(resized(seen, total)) is State.FAIL:
-        words = improve(
-            f"it falls short so far, and more {more} like these would confirm it", run_id
-        )
-        return Step(words, step.more_cases)
-    return Step(f"{step.words}; at this rate it would PASS", step.more_cases)
-
-
-def grow_to(measured: Measurement, units: int) -> Step:
+def _grow_to(measured: Measurement, units: int) -> Step:
     """How to come by this many units in all: more cases or, on these cases only, more repeats."""
     if measured.population == "dataset":
         repeats = math.ceil(units / measured.n_cases)
@@ -240,26 +195,17 @@ def grow_to(measured: Measurement, units: int) -> Step:
     return Step(f"add about {count(more, 'more case')}{grouped}", more)
 
 
-def resized(sample: stats.Sample, units: float) -> stats.Sample:
+def _resized(sample: stats.Sample, units: float) -> stats.Sample:
     """A sample of that many units, which look like these."""
     scale = units / sum(sample.units.values())
     return attrs.evolve(sample, units={unit: n * scale for unit, n in sample.units.items()})
 
 
-# The cheapest way to settle a judged rule: labels, cases, or a better judge.
-# A `Forecaster` gives the chance that a plan settles the rule. It works out the plan on the counts
-# that it expects. Real counts vary, and today's figure may be off, so that interval is then shifted
-# by the error that the new evidence could reveal. `JudgedAdvice` chooses a plan and words it.
-
-_MOST_LABELS = 2_000
-_USUAL_AUDIT = 100
-_LIKELY = 0.64
-"""A plan aims at this chance, which leaves room for the forecast's own error."""
-_SHIFTS = [NormalDist().inv_cdf((n + 0.5) / 40) for n in range(40)]
-_USUAL_ERRORS = 0.3
-"""Before any label: the share of a judge's rarer verdict that people are taken to overturn."""
-_ALIKE = 0.2
-"""The correlation that is assumed between labels of one conversation."""
+def _ladder(start: float, end: int) -> list[int]:
+    """Round numbers from `start` to `end`, each about a fifth above the last."""
+    steps = (10, 12, 15, 20, 25, 30, 40, 50, 60, 70, 80)
+    numbers = (step * 10**power for power in range(6) for step in steps)
+    return [*(n for n in numbers if start <= n < end), end] if start <= end else []
 
 
 @attrs.frozen(kw_only=True)
@@ -267,79 +213,168 @@ class Plan:
     """How much evidence there would be in all."""
 
     units: int
-    audit: int | None = None
+    audit: int = 0
     """Labels drawn from the values that the rule measures."""
-    labels: int | None = None
-    """Labels from any run."""
-    sample: int | None = None
-    """The `--sample` of an audit that was begun, and can be decided only at its looks."""
     grows: bool = False
-    """Whether that look is a later one than the first."""
+    """Whether that audit is decided at a later look than its first."""
+    labels: int = 0
+    """Labels from any run, if more than there are now."""
+    sample: int = 0
+    """The `--sample` that gives those labels."""
+    outcome: State = UNDECIDED
+    """Where the rule would stand, once `Planner.smallest` has tried the plan."""
 
 
-@attrs.frozen(kw_only=True)
-class Forecast:
-    plan: Plan
-    state: State
-    """The outcome if the counts are as expected."""
-    chance: float
+class Planner:
+    """Tries plans on one slice of a judged rule. Missing values are taken to get fixed.
 
+    A plan's interval is worked out on the counts that it expects. Real counts vary, and today's
+    figure may be off, so the rule must stay settled if the new evidence moves that interval.
+    """
 
-@attrs.frozen(kw_only=True, slots=False)
-class Forecaster:
-    """Tries plans on one slice of a rule. Missing values are taken to get fixed."""
+    def __init__(self, ruling: Ruling, judge: Scrutiny, policy: Policy) -> None:
+        assert judge.calibration is not None
+        self.rule = ruling.rule
+        self.measured = measured = ruling.measured
+        self.audit = judge.audit
+        self.calibration = judge.calibration
+        self.decided = 1.0
+        if self.calibration.carries and not self.rule.counts:
+            adjustment = by_older_labels(measured, self.calibration)
+            self.calibration = adjustment.calibration
+            self.decided = adjustment.decided
+        self.units = measured.metric.n_clusters
+        self.drawn = values_within(self.audit.values, measured)
+        self.verdicts = measured.metric.n_observed
+        """All that a sample of this system is drawn from, of which a slice is a part."""
+        if measured.metric.slice is not None:
+            self.verdicts = n_verdicts(measured.series.spec, measured.arm)
+        # A run that stopped early has only the bets, which are about as wide as this smaller tail.
+        self._level = measured.level or 1 - (1 - policy.confidence_level) / 50
+        self._larger_runs = _ladder(1.1 * self.units, min(100 * self.units, _MOST_CASES))
 
-    rule: Rule
-    measured: Measurement
-    calibration: Calibration
-    audit: RunAudit
-    tail: float
-    decided: float
+    def cheapest(self) -> Plan | None:
+        """Of the plans that are likely to be enough, that with the fewest new cases and labels."""
+        calibration = self.calibration
+        plans = [self.smallest_audit()]
+        if calibration.auditable and plans == [None]:
+            plans.append(self.smallest_larger_audit())
+        if calibration.carries:
+            plans.append(self.smallest([Plan(units=n) for n in self._larger_runs]))
+        if calibration.carries and not calibration.auditable:
+            known = calibration.trust.n_labels
+            most = self.verdicts * (2 if self.measured.baseline else 1)
+            if preferences := self.measured.metric.preferences:
+                most = preferences.wins + preferences.losses
+            alone = [(self.units, n) for n in _ladder(1.1 * known, min(most, _MOST_LABELS))]
+            in_step = [(n, self._in_step(known, n)) for n in self._larger_runs]
+            plans += (self.smallest([self._labelling(*x) for x in way]) for way in (alone, in_step))
+        return min(filter(None, plans), key=self._work, default=None)
 
-    def smallest(self, plans: Sequence[Plan]) -> Forecast | None:
-        """Of plans in rising order, the first that is likely to settle the rule."""
-        forecast = functools.cache(self.forecast)
-        if not plans or forecast(plans[-1]).chance <= 0.5:
+    def _labelling(self, units: int, labels: int) -> Plan:
+        # Pairs that either side calls a tie count for nothing, so more must be drawn.
+        return Plan(units=units, labels=labels, sample=math.ceil(labels / max(self.decided, 0.1)))
+
+    def smallest_audit(self) -> Plan | None:
+        """The smallest audit of this run that is likely to settle the rule."""
+        audit = self.audit
+        if not self.calibration.auditable:
             return None
-        wanted = _LIKELY if forecast(plans[-1]).chance >= _LIKELY else 0.51
-        index = bisect.bisect_left(plans, True, key=lambda plan: forecast(plan).chance >= wanted)
-        return forecast(plans[index])
+        least: float = audit.n_needed
+        if not audit.decides and not self.calibration.needs_audit:
+            # The new labels count among all of the judge's, of which the audit must be a quarter.
+            least = max(least, (self.calibration.trust.n_labels - audit.n_labels) / 3 + 1)
+        # An audit that was begun is decided only at its looks.
+        sizes = [(look.draws, look.sample) for look in audit.ahead]
+        if not sizes:
+            ladder = _ladder(max(least, 1.1 * len(audit.values)), min(self.verdicts, _MOST_LABELS))
+            sizes = [(size, size) for size in ladder]
+        was_looked_at = audit.values and not audit.unreached
+        plans = [
+            Plan(
+                units=self.units,
+                audit=max(round(draws * self.measured.metric.n_observed / self.verdicts), 1),
+                grows=bool(audit.ahead and (was_looked_at or number)),
+                sample=sample,
+            )
+            for number, (draws, sample) in enumerate(sizes)
+            if least <= draws <= max(_MOST_LABELS, sizes[0][0])
+        ]
+        return self.smallest(plans)
 
-    def forecast(self, plan: Plan) -> Forecast:
-        lower, upper = self._bounds(plan)
-        state = self.rule.state((lower, upper))
-        if state is State.INSUFFICIENT_EVIDENCE:
-            return Forecast(plan=plan, state=state, chance=0.0)
-        spread = self._spread(plan, (lower, upper))
-        shifted = ((lower + z * spread, upper + z * spread) for z in _SHIFTS)
-        settled = sum(self.rule.state(x) is not State.INSUFFICIENT_EVIDENCE for x in shifted)
-        return Forecast(plan=plan, state=state, chance=settled / len(_SHIFTS))
+    def smallest_larger_audit(self) -> Plan | None:
+        """A larger run needs an audit of its own. Half of its values is about the best mix."""
+        observed = self.measured.metric.n_observed
+        plans = []
+        for units in self._larger_runs:
+            labels = self._in_step(max(observed // 2, self.audit.n_needed), units)
+            sample = math.ceil(labels * self.verdicts / observed)
+            plans.append(Plan(units=units, audit=labels, sample=sample))
+        return self.smallest(plans)
 
-    def _bounds(self, plan: Plan) -> Bounds:
+    def _in_step(self, labels: int, units: int) -> int:
+        """So many labels, grown in proportion to a run of that many units."""
+        return max(labels, min(round(labels * units / self.units), _MOST_LABELS))
+
+    def new_labels(self, plan: Plan) -> int:
+        if plan.labels:
+            return plan.labels - self.calibration.trust.n_labels
+        return plan.sample - (self.audit.n_asked if plan.units == self.units else 0)
+
+    def _work(self, plan: Plan) -> float:
+        """A label and a case are taken to cost the same."""
+        return (plan.units / self.units - 1) * self.measured.n_cases + self.new_labels(plan)
+
+    def smallest(self, plans: Sequence[Plan]) -> Plan | None:
+        """Of plans in rising order, the first that is likely to settle the rule.
+
+        Where none is likely to, an even chance will do.
+        """
+        forecast = functools.cache(self._forecast)
+
+        def outcome(plan: Plan, leeway: float) -> State:
+            (lower, upper), spread = forecast(plan)
+            return self.rule.state((lower - leeway * spread, upper + leeway * spread))
+
+        if not plans or outcome(plans[-1], 0) is UNDECIDED:
+            return None
+        leeway = 0 if outcome(plans[-1], _LEEWAY) is UNDECIDED else _LEEWAY
+        index = bisect.bisect_left(plans, True, key=lambda x: outcome(x, leeway) is not UNDECIDED)
+        return attrs.evolve(plans[index], outcome=outcome(plans[index], 0))
+
+    def _forecast(self, plan: Plan) -> tuple[Bounds, float]:
+        """The interval to expect, and the standard deviation of its move on the new evidence."""
+        tail = (1 - self._level) / 2 / (LATER_LOOK if plan.grows else 1)
+        then = self._bounds(plan, tail)
+
+        def error(bounds: Bounds) -> float:
+            return (bounds[1] - bounds[0]) / (-2 * NormalDist().inv_cdf(tail))
+
+        if plan.audit and not (self.audit.decides and plan.units == self.units):
+            # A new audit has all of its own error, and today's guess at its result has more.
+            return then, 1.5 * error(then)
+        audited = max(n_labelled(self.drawn), 1) if plan.audit else 0
+        now = self._bounds(Plan(units=self.units, audit=audited), tail)
+        return then, math.sqrt(max(error(now) ** 2 - error(then) ** 2, 0.0))
+
+    def _bounds(self, plan: Plan, tail: float) -> Bounds:
         from oloproof.stats import melding
 
-        sample = resized(self.measured.observed, plan.units)
-        if plan.audit is None:
-            return self._scaled(plan).carry_sample(sample, self.tail, self.decided, rough=True)
-        judged = self.measured.metric.estimate or 0.0
-        on_passes, on_fails = self._people_rates
         metric = self.measured.metric
-        tail = self._tail(plan)
-        is_whole = plan.audit * metric.n_clusters >= metric.n_observed * plan.units
+        sample = _resized(self.measured.observed, plan.units)
+        if not plan.audit:
+            scale = plan.labels / self.calibration.trust.n_labels if plan.labels else 1.0
+            scaled = attrs.evolve(self.calibration, scale=scale)
+            return scaled.carry_sample(sample, tail, self.decided, rough=True)
+        judged = metric.estimate or 0.0
+        on_passes, on_fails = self._people_rates(judged)
+        is_whole = plan.audit * self.units >= metric.n_observed * plan.units
         if is_whole or self.audit.is_tuned_on:  # The gate then goes by the labels alone.
             rate = judged * on_passes + (1 - judged) * on_fails
             return stats.dirichlet(self._stratum(plan.audit, rate, plan.units), 1 - 2 * tail)
         passed = self._stratum(plan.audit * judged, on_passes, plan.units)
         failed = self._stratum(plan.audit * (1 - judged), on_fails, plan.units)
         return melding.audited_rate(sample, passed, failed, tail, rough=True)
-
-    def _tail(self, plan: Plan) -> float:
-        return self.tail / LATER_LOOK if plan.grows else self.tail
-
-    def _scaled(self, plan: Plan) -> Calibration:
-        if plan.labels is None:
-            return self.calibration
-        return attrs.evolve(self.calibration, scale=plan.labels / self.calibration.trust.n_labels)
 
     def _stratum(self, labels: float, rate: float, units: int) -> stats.Sample:
         """Labels that fall in the same conversation are worth less than as many apart."""
@@ -350,17 +385,10 @@ class Forecaster:
         counts = {(1.0, 1.0, 1): worth * rate, (0.0, 0.0, 1): worth * (1 - rate)}
         return stats.Sample(units=counts, value_range=(0.0, 1.0), largest=largest)
 
-    @functools.cached_property
-    def _audited(self) -> int:
-        return n_labelled(values_within(self.audit.values, self.measured))
-
-    @functools.cached_property
-    def _people_rates(self) -> tuple[float, float]:
+    def _people_rates(self, judged: float) -> tuple[float, float]:
         """People's pass rates on the judge's passes and on its fails, as best known."""
-        judged = self.measured.metric.estimate or 0.0
         if self.audit.decides:
-            own = values_within(self.audit.values, self.measured)
-            return people_rates(own if self._audited >= 10 else self.audit.values)
+            return people_rates(self.drawn if n_labelled(self.drawn) >= 10 else self.audit.values)
         truth = self.calibration.estimate(judged)
         pass_rate = self.calibration.trust.pass_rate
         if truth is None or pass_rate is None or pass_rate.estimate is None:
@@ -372,87 +400,53 @@ class Forecaster:
         on_fails = (truth - both) / (1 - judged) if judged < 1 else 0.0
         return on_passes, min(on_fails, 1.0)
 
-    def _spread(self, plan: Plan, planned: Bounds) -> float:
-        """The standard deviation of the move that the new evidence makes in the interval."""
-        error = functools.partial(self._standard_error, self._tail(plan))
-        if plan.audit is None:
-            now = self._bounds(Plan(units=self.measured.metric.n_clusters))
-            return _gained(error(now), error(planned))
-        if self.audit.decides and plan.units == self.measured.metric.n_clusters:
-            now = self._bounds(attrs.evolve(plan, audit=max(self._audited, 1)))
-            return _gained(error(now), error(planned))
-        # A new audit has all of its own error, and today's guess at its result has more.
-        return 1.5 * error(planned)
-
-    def _standard_error(self, tail: float, bounds: Bounds) -> float:
-        return (bounds[1] - bounds[0]) / (-2 * NormalDist().inv_cdf(tail))
-
-
-def _gained(now: float, then: float) -> float:
-    return math.sqrt(max(now**2 - then**2, 0.0))
-
-
-def _ladder(start: float, end: float) -> list[int]:
-    """Round numbers from `start` to `end`, each about a fifth above the last."""
-    steps = (10, 12, 15, 20, 25, 30, 40, 50, 60, 70, 80)
-    numbers = (step * 10**power for power in range(6) for step in steps)
-    last = [math.floor(end)] if start <= end else []
-    return [*(number for number in numbers if start <= number < math.floor(end)), *last]
-
 
 class JudgedAdvice:
-    """Advice on one slice of a judged rule. A label and a case are taken to cost the same."""
+    """Words the way on for one slice of a judged rule: labels, cases, or a better judge."""
 
-    def __init__(
-        self,
-        rule: Rule,
-        measured: Measurement,
-        calibration: Calibration,
-        audit: RunAudit,
-        policy: Policy,
-        run_id: str,
-    ) -> None:
-        self._rule = rule
-        self._measured = measured
-        self._audit = audit
-        self._policy = policy
-        self._run_id = run_id
-        self._units = measured.metric.n_clusters
-        decided = 1.0
-        if calibration.carries and not rule.counts:
-            adjustment = by_older_labels(measured, calibration)
-            calibration = adjustment.calibration
-            decided = adjustment.decided
-        self._calibration = calibration
-        # A run that stopped early has only the bets, which are about as wide as this smaller tail.
-        level = measured.level or 1 - (1 - policy.confidence_level) / 50
-        self._forecaster = Forecaster(
-            rule=rule,
-            measured=measured,
-            calibration=calibration,
-            audit=audit,
-            tail=(1 - level) / 2,
-            decided=decided,
-        )
+    def __init__(self, adviser: Adviser, planner: Planner) -> None:
+        self._adviser = adviser
+        self._planner = planner
+        self._measured = planner.measured
+        self._calibration = planner.calibration
+        self._audit = planner.audit
+        self._criterion = shlex.quote(planner.measured.series.spec.criterion)
+        self._validate = f"oloproof evaluators validate {self._criterion} --by NAME"
 
-    def audit(self) -> Step:
-        """For a rule that waits for labels on these transcripts."""
+    def step(self, reasons: Sequence[str]) -> Step:
         audit = self._audit
-        if audit.n_labels or audit.outgrown:
-            more = bool(audit.beyond or audit.unreached)
-            commands = self._commands(max(audit.n_asked + more, audit.n_needed))
-            return Step(f"finish the audit; the review asks only for what has no label:{commands}")
+        if self._calibration.refused:
+            return Step(f"count the record's labels again with: {self._validate}")
+        if AUDIT_NEEDED in reasons and not (audit.n_labels or audit.outgrown):
+            return self._begin_audit()
+        if AUDIT_NEEDED in reasons or (audit.decides and audit.unreached):
+            size = max(audit.n_asked + bool(audit.beyond or audit.unreached), audit.n_needed)
+            words = "finish the audit; the review asks only for what has no label"
+            return Step(self._with_commands(words, size))
+        if self._planner.rule.kind == "max_failures":
+            return Step(self._label_all())
+        return Step(self._get_valid()) if NOT_VALIDATED in reasons else self._settle()
+
+    def _begin_audit(self) -> Step:
+        """For a rule that waits for labels on these transcripts, and has none."""
+        planner = self._planner
+        rule = planner.rule
+        plan = planner.smallest_audit()
+        size = self._first_size(plan)
         interval = self._measured.metric.interval
-        own = self._rule.state((interval.lower, interval.upper))
-        found = self._forecaster.smallest(self._audits())
-        commands = self._commands(self._first_size(found))
+        fails = rule.state((interval.lower, interval.upper)) is State.FAIL
         # Older labels may show that the judge is harsh, and that people would pass the rule.
-        if own is State.FAIL and not (found and found.state is State.PASS):
-            words = improve("it fails at the judge's word", self._run_id)
-            return Step(f"{words}\nor, if you doubt the judge, audit this run:{commands}")
-        step = Step(f"label about {self._first_size(found):,} of these transcripts:{commands}")
-        if self._is_too_small() and (larger := self._larger_audit()):
-            step = self._in_words(larger) if larger.state is State.PASS else step
+        if fails and not (plan and plan.outcome is State.PASS):
+            words = self._adviser.improve("it fails at the judge's word")
+            doubt = self._with_commands("or, if you doubt the judge, audit this run", size)
+            return Step(f"{words}\n{doubt}")
+        step = Step(self._with_commands(f"label about {size:,} of these transcripts", size))
+        # The run may be too small to pass even if people found every transcript good.
+        best = 0 if rule.lower_is_better else planner.units
+        bounds = stats.clopper_pearson(best, planner.units, self._adviser.policy.confidence_level)
+        larger = rule.state(bounds) is not State.PASS and planner.smallest_larger_audit()
+        if larger and larger.outcome is State.PASS:
+            step = self._in_words(larger)
         first = "" if self._calibration.trust.valid else "once the judge is valid, "
         return Step(
             f"{step.words}\nor {first}set judge_errors: bounded, which rests on labels from other "
@@ -460,268 +454,122 @@ class JudgedAdvice:
             step.more_cases,
         )
 
-    def _is_too_small(self) -> bool:
-        """Whether the rule could not pass even if people found every transcript good."""
-        best = 0 if self._rule.lower_is_better else self._units
-        bounds = stats.clopper_pearson(best, self._units, self._policy.confidence_level)
-        return self._rule.state(bounds) is not State.PASS
-
-    def validate(self) -> Step:
-        """For a rule that could rest on a valid judge, and has none."""
-        calibration = self._calibration
-        if calibration.refused:
-            return Step(f"count the record's labels again with: {self._validate_command()}")
-        found = self._forecaster.smallest(self._audits())
-        if not calibration.patterns:
-            sample, caveat = self._sample_to_validate()
-            size = self._first_size(found) if calibration.auditable else 0
-            commands = self._commands(max(sample, size))
-            return Step(f"validate the judge against people{caveat}:{commands}")
-        if found:
-            commands = self._commands(self._first_size(found))
-            return Step(f"audit this run, which needs no valid judge:{commands}")
-        more = labels_to_validate(calibration.patterns, self._policy)
-        if more is None:
-            return Step(
-                "more labels like these will not validate the judge; see its disagreements with: "
-                + self._validate_command()
-            )
-        commands = self._commands(calibration.trust.n_labels + more)
-        return Step(
-            f"add about {count(more, 'more label')} and validate the judge again:{commands}"
-        )
-
-    def label_all(self) -> Step:
-        """For `max_failures` under a judge that is not shown to catch enough failures."""
-        passed = count(n_unlabelled_passes(self._measured), "verdict")
-        everything = n_verdicts(self._measured.series.spec, self._measured.arm)
-        trust = self._calibration.trust
-        other = "validate the judge on a run with many failures, such as a weaker system's"
-        caught = trust.fail_rate.estimate if trust.fail_rate else None
-        if caught is not None and caught < self._policy.minimum_evaluator_agreement:
-            other = f"improve the judge, which missed {1 - caught:.0%} of what people failed"
-        return Step(
-            f"label the whole run, where {passed} passed on the judge's word alone:"
-            f"{self._commands(everything)}\nor {other}"
-        )
-
-    def settle(self) -> Step:
-        """For a rule whose adjusted interval holds its limit."""
+    def _first_size(self, plan: Plan | None) -> int:
         audit = self._audit
-        if audit.decides and audit.unreached:
-            return self.audit()
-        skipped = len(audit.values) - audit.n_labels if audit.decides else 0
-        if self._measured.causes or skipped:
-            drawn = len(values_within(audit.values, self._measured)) if audit.decides else None
-            if self._forecaster.forecast(Plan(units=self._units, audit=drawn)).chance > 0.5:
-                commands = self._commands(audit.n_asked)
-                return Step(
-                    f"label the {skipped:,} that were skipped:{commands}" if skipped else "", 0
-                )
-        found = self._ways_to_settle()
-        better_judge = self._better_judge()
-        if not found:
-            too_near = "it is too near the limit for more labels or cases to settle this"
-            return Step(better_judge or improve(too_near, self._run_id))
-        cheapest = min(found, key=lambda forecast: self._work(forecast.plan))
-        step = self._in_words(cheapest)
-        if cheapest.state is State.FAIL:
-            why = "it falls short so far, and more evidence like this would confirm it"
-            return Step(improve(why, self._run_id), step.more_cases)
-        return Step(f"{step.words}\nor {better_judge}", step.more_cases) if better_judge else step
-
-    def _ways_to_settle(self) -> list[Forecast]:
-        """The smallest plan of each kind that is likely to be enough."""
-        calibration = self._calibration
-        known = calibration.trust.n_labels
-        ways = [self._audits()]
-        if calibration.carries:
-            ways.append([Plan(units=n) for n in self._larger_runs()])
-        if calibration.carries and not calibration.auditable:
-            sizes = _ladder(1.1 * known, min(self._n_to_label(), _MOST_LABELS))
-            ways.append([Plan(units=self._units, labels=n) for n in sizes])
-            ways.append(
-                [Plan(units=n, labels=self._in_step(known, n)) for n in self._larger_runs()]
-            )
-        found = [forecast for plans in ways if (forecast := self._forecaster.smallest(plans))]
-        if calibration.auditable and not any(forecast.plan.audit for forecast in found):
-            found += filter(None, [self._larger_audit()])
-        return found
-
-    def _audits(self) -> list[Plan]:
-        """Ever larger audits of this run, from the least that would decide."""
-        audit = self._audit
-        calibration = self._calibration
-        if not calibration.auditable:
-            return []
-        least = max(audit.n_needed, 0 if audit.ahead else 1.1 * len(audit.values))
-        if not audit.decides and not calibration.needs_audit:
-            # The new labels count among all of the judge's, of which the audit must be a quarter.
-            least = max(least, (calibration.trust.n_labels - audit.n_labels) / 3 + 1)
-        verdicts = self._n_verdicts()
-        share = self._measured.metric.n_observed / verdicts
         if audit.ahead:
-            is_first_reached = bool(audit.values) and not audit.unreached
-            return [
-                Plan(
-                    units=self._units,
-                    audit=max(round(look.draws * share), 1),
-                    sample=look.sample,
-                    grows=is_first_reached or number > 0,
-                )
-                for number, look in enumerate(audit.ahead)
-                if least <= look.draws <= max(_MOST_LABELS, audit.ahead[0].draws)
-            ]
-        return [
-            Plan(units=self._units, audit=max(round(size * share), 1))
-            for size in _ladder(least, min(verdicts, _MOST_LABELS))
-        ]
-
-    def _larger_runs(self) -> list[int]:
-        return _ladder(1.1 * self._units, min(100 * self._units, MOST_CASES))
-
-    def _larger_audit(self) -> Forecast | None:
-        """A larger run needs an audit of its own. Half of its values is about the best mix."""
-        half = max(self._measured.metric.n_observed // 2, self._audit.n_needed)
-        plans = [Plan(units=n, audit=self._in_step(half, n)) for n in self._larger_runs()]
-        return self._forecaster.smallest(plans)
-
-    def _in_step(self, labels: int, units: int) -> int:
-        """So many labels, grown in proportion to a run of that many units."""
-        return max(labels, min(round(labels * units / self._units), _MOST_LABELS))
-
-    def _n_verdicts(self) -> int:
-        """All that a sample of this system is drawn from, of which a slice is a part."""
-        measured = self._measured
-        if measured.metric.slice is None:
-            return measured.metric.n_observed
-        return n_verdicts(measured.series.spec, measured.arm)
-
-    def _n_to_label(self) -> int:
-        """The most labels that count which this run could yield."""
-        if preferences := self._measured.metric.preferences:
-            return preferences.wins + preferences.losses
-        return self._n_verdicts() * (2 if self._measured.baseline else 1)
-
-    def _first_size(self, found: Forecast | None) -> int:
-        usual = max(min(self._n_verdicts(), _USUAL_AUDIT), self._audit.n_asked)
-        if self._audit.ahead and not (found and self._audit.values):
-            return self._audit.ahead[0].sample
-        if found is None:
+            return plan.sample if plan and audit.values else audit.ahead[0].sample
+        usual = max(min(self._planner.verdicts, _USUAL_AUDIT), audit.n_asked)
+        if plan is None:
             return usual
-        size = self._sample_size(found.plan)
         # Until people have labelled some, nobody knows what the judge's own figure is worth.
-        return size if self._calibration.patterns or found.plan.sample else min(size, usual)
+        return plan.sample if self._calibration.patterns else min(plan.sample, usual)
 
-    def _sample_size(self, plan: Plan) -> int:
-        """`--sample` counts the whole run's distinct transcripts, and a plan a slice's draws."""
-        if plan.sample is not None:
-            return plan.sample
+    def _label_all(self) -> str:
+        """For `max_failures` under a judge that is not shown to catch enough failures."""
+        everything = n_verdicts(self._measured.series.spec, self._measured.arm)
+        words = "label the whole run, so that nothing passes on the judge's word alone"
+        other = "validate the judge on a run with many failures, such as a weaker system's"
+        rate = self._calibration.trust.fail_rate
+        caught = rate.estimate if rate else None
+        if caught is not None and caught < self._adviser.policy.minimum_evaluator_agreement:
+            other = f"improve the judge, which missed {1 - caught:.0%} of what people failed"
+        return f"{self._with_commands(words, everything)}\nor {other}"
+
+    def _get_valid(self) -> str:
+        """For a rule that could rest on a valid judge, and has none."""
+        plan = self._planner.smallest_audit()
+        size = self._first_size(plan) if self._calibration.auditable else 0
+        if not self._calibration.patterns:
+            least, caveat = self._sample_to_validate()
+            words = f"validate the judge against people{caveat}"
+            return self._with_commands(words, max(least, size))
+        if plan:
+            return self._with_commands("audit this run, which needs no valid judge", size)
+        return f"see how many more labels the judge needs, or where it errs, with: {self._validate}"
+
+    def _sample_to_validate(self) -> tuple[int, str]:
+        """A sample that should hold enough of the rarer verdict, or a caveat where none could."""
+        metric = self._measured.metric
+        wanted = MIN_PER_CLASS * metric.n_observed
+        if metric.preferences is not None:
+            rarer = min(metric.preferences.wins, metric.preferences.losses)
+            wanted *= 2  # People call some of the judge's decided pairs a tie.
+            lack = f"each side must win {MIN_PER_CLASS} pairs, so label a closer comparison too"
+        elif self._measured.series.is_pass_rate and not (metric.baseline or metric.slice):
+            failed = self._measured.failures
+            passed = metric.n_observed - failed
+            rarer = min(failed, passed)
+            lack = (
+                f"it passed {passed:,} and failed {failed:,}; {MIN_PER_CLASS} of each are needed, "
+                f"so label a {'weaker' if failed <= passed else 'better'} system's run too"
+            )
+        else:
+            return FEWEST_LABELS, ""
+        if rarer < MIN_PER_CLASS:
+            return FEWEST_LABELS, f" ({lack})"
+        return max(FEWEST_LABELS, math.ceil(wanted / rarer)), ""
+
+    def _settle(self) -> Step:
+        """For a rule whose adjusted interval holds its limit."""
+        planner = self._planner
         audit = self._audit
-        draws = (plan.audit or 0) * self._n_verdicts() / self._measured.metric.n_observed
-        if not audit.decides:
-            return max(round(draws), audit.n_needed)
-        return max(math.ceil(draws * audit.n_asked / len(audit.values) - 1e-9), audit.n_asked + 1)
-
-    def _work(self, plan: Plan) -> float:
-        """The new cases and labels that a plan needs."""
-        work = (plan.units - self._units) * self._measured.n_cases / self._units
-        if plan.labels is not None:
-            work += plan.labels - self._calibration.trust.n_labels
-        if plan.audit is not None:
-            given = self._audit.n_asked if plan.units == self._units else 0
-            work += self._sample_size(plan) - given
-        return work
-
-    def _in_words(self, forecast: Forecast) -> Step:
-        plan = forecast.plan
-        steps = []
-        more_cases = None
-        run_id = self._run_id
-        if plan.units > self._units:
-            growth = grow_to(self._measured, plan.units)
-            steps.append(growth.words)
-            more_cases = growth.more_cases
-            run_id = "latest"
-        commands = ""
-        if plan.audit is not None:
-            size = self._sample_size(plan)
-            if steps:
-                steps.append(f"give {count(size, 'label')} on that run")
-            else:
-                noun = "more label" if self._audit.values else "label"
-                steps.append(f"give about {count(size - self._audit.n_asked, noun)} on this run")
-            commands = f":{self._commands(size, run_id)}"
-        elif plan.labels is not None:
-            more = count(plan.labels - self._calibration.trust.n_labels, "more label")
-            steps.append(f"add about {more} on any run")
-            # Pairs that either side calls a tie count for nothing, so more must be drawn.
-            size = math.ceil(plan.labels / max(self._forecaster.decided, 0.1))
-            commands = f":{self._commands(size, run_id)}"
-        return Step(f"{', and '.join(steps)}; at this rate it would PASS{commands}", more_cases)
+        skipped = len(audit.values) - audit.n_labels if audit.decides else 0
+        without_gaps = Plan(units=planner.units, audit=len(planner.drawn) if audit.decides else 0)
+        if (self._measured.causes or skipped) and planner.smallest([without_gaps]):
+            words = self._with_commands(f"label the {skipped:,} that were skipped", audit.n_asked)
+            return Step(words if skipped else "", 0)
+        plan = planner.cheapest()
+        better_judge = self._better_judge()
+        if plan is None:
+            too_near = "it is too near the limit for more labels or cases to settle this"
+            return Step(better_judge or self._adviser.improve(too_near))
+        step = self._in_words(plan)
+        if plan.outcome is State.FAIL:
+            why = "it falls short so far, and more evidence like this would confirm it"
+            return Step(self._adviser.improve(why), step.more_cases)
+        return Step(f"{step.words}\nor {better_judge}", step.more_cases) if better_judge else step
 
     def _better_judge(self) -> str:
         """Advice for when false alarms, which `bounded` gives no credit for, are the cause."""
         calibration = self._calibration
-        judged = self._measured.metric.estimate
-        if not calibration.carries or self._audit.decides or judged is None:
+        rule = self._planner.rule
+        if self._audit.decides or calibration.compares or calibration.basis != "bounded":
             return ""
-        truth = calibration.estimate(judged, self._forecaster.decided)
-        if truth is None or calibration.compares or calibration.basis != "bounded":
+        judged = self._measured.metric.estimate or 0.0
+        truth = calibration.estimate(judged)
+        rate = calibration.trust.fail_rate if rule.lower_is_better else calibration.trust.pass_rate
+        if truth is None or not (rate and rate.estimate) or rate.estimate > 0.98:
             return ""
         own = self._measured.metric.interval
-        moved = own.lower + truth - judged, own.upper + truth - judged
-        trust = calibration.trust
-        rate = trust.fail_rate if self._rule.lower_is_better else trust.pass_rate
-        if self._rule.state(moved) is not State.PASS or not rate or not rate.estimate:
-            return ""
-        if rate.estimate > 0.98:
+        if rule.state((own.lower + truth - judged, own.upper + truth - judged)) is not State.PASS:
             return ""
         return (
             "use a judge with fewer false alarms: this one raises them on "
             f"{1 - rate.estimate:.0%} of what people found good"
         )
 
-    def _sample_to_validate(self) -> tuple[int, str]:
-        """A sample that should hold enough of the rarer verdict, or a caveat where none could."""
-        measured = self._measured
-        metric = measured.metric
-        if metric.preferences is not None:
-            rarer = min(metric.preferences.wins, metric.preferences.losses)
-            if rarer >= MIN_PER_CLASS:
-                return math.ceil(2 * MIN_PER_CLASS * metric.n_observed / rarer), ""
-            caveat = (
-                f" (each side must win {MIN_PER_CLASS} pairs, so label a closer comparison too)"
-            )
-            return FEWEST_LABELS, caveat
-        if not measured.series.is_pass_rate or metric.baseline or metric.slice:
-            return FEWEST_LABELS, ""
-        failed = measured.failures
-        passed = metric.n_observed - failed
-        rarer = min(failed, passed)
-        if rarer >= MIN_PER_CLASS:
-            return max(FEWEST_LABELS, math.ceil(MIN_PER_CLASS * metric.n_observed / rarer)), ""
-        return FEWEST_LABELS, (
-            f" (it passed {passed:,} and failed {failed:,}; {MIN_PER_CLASS} of each are needed, so "
-            f"label a {'weaker' if failed <= passed else 'better'} system's run too)"
-        )
+    def _in_words(self, plan: Plan) -> Step:
+        outlook = "at this rate it would PASS"
+        is_larger = plan.units > self._planner.units
+        growth = _grow_to(self._measured, plan.units) if is_larger else Step("")
+        if not plan.sample:
+            return Step(f"{growth.words}; {outlook}", growth.more_cases)
+        noun = "more label" if plan.labels or (self._audit.values and not is_larger) else "label"
+        run = "any" if plan.labels else "that" if is_larger else "this"
+        labels = f"give about {count(self._planner.new_labels(plan), noun)} on {run} run; {outlook}"
+        words = f"{growth.words}, and {labels}" if is_larger else labels
+        return Step(self._with_commands(words, plan.sample, is_larger), growth.more_cases)
 
-    def _validate_command(self) -> str:
-        criterion = shlex.quote(self._measured.series.spec.criterion)
-        return f"oloproof evaluators validate {criterion} --by NAME"
-
-    def _commands(self, sample: int, run_id: str | None = None) -> str:
-        measured = self._measured
-        run = run_id or self._run_id
-        if run == self._run_id and (sample > self._audit.n_asked or self._audit.beyond):
+    def _with_commands(self, words: str, sample: int, on_a_new_run: bool = False) -> str:
+        audit = self._audit
+        arm = self._measured.arm
+        run = "latest" if on_a_new_run else self._adviser.info.id
+        if not on_a_new_run and (sample > audit.n_asked or audit.beyond):
             # Labels between two looks decide nothing, so go on to the next.
-            sample = next((x.sample for x in self._audit.ahead if x.sample >= sample), sample)
+            sample = next((x.sample for x in audit.ahead if x.sample >= sample), sample)
         # A comparison's judge must be right about both systems, so its sample is drawn from both.
-        if len(measured.arm.suite.systems) > 1 and not self._rule.needs_baseline:
-            run = shlex.quote(f"{run}:{measured.arm.system}")
-        criterion = shlex.quote(measured.series.spec.criterion)
-        seed = f" --seed {self._audit.seed}" if self._audit.seed else ""
-        return (
-            f"\n  oloproof review {run} --criterion {criterion} --by NAME{seed} --sample {sample}"
-            f"\n  {self._validate_command()}"
-        )
+        if len(arm.suite.systems) > 1 and not self._planner.rule.needs_baseline:
+            run = shlex.quote(f"{run}:{arm.system}")
+        seed = f" --seed {audit.seed}" if audit.seed else ""
+        review = f"oloproof review {run} --criterion {self._criterion} --by NAME{seed}"
+        return f"{words}:\n  {review} --sample {sample}\n  {self._validate}"
