@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _NEGLIGIBLE = 0.1
 """Copies that add no more than this share to the labels' own variance are ignored."""
+_NO_GAPS = (0.0, 0.0), (0.0, 0.0)
 
 
 @attrs.frozen(kw_only=True)
@@ -131,9 +132,8 @@ class Calibration:
 
         if not self.lumps:
             return bounds
-        passes, fails = (
-            melding.low(x, rough=True) for x in class_samples(self.patterns, self.scale)
-        )
+        samples = class_samples(self.patterns, self.scale)
+        passes, fails = (melding.low(sample, rough=True) for sample in samples)
         down = []
         up = []
         for lumps in self.lumps:
@@ -234,7 +234,12 @@ class Copies:
         self._calibration = calibration
         self._judge = calibration.series.spec
         self._by_trial = by_trial
-        self._confirmed = _confirmed(calibration)
+        # A verdict that people share is no error, however common. But `corrected` gives credit for
+        # the errors that it expects, so their absence misleads it too.
+        self._confirmed: dict[str, set[str]] = collections.defaultdict(set)
+        if calibration.record is not None and calibration.basis == "bounded":
+            for label in (*calibration.record.labels, *calibration.record.reading):
+                self._confirmed[label.item].add(label.people)
         self._values = 0
         self._pairs = 0.0
         self._lumps: dict[tuple[bool, object], _Lump] = collections.defaultdict(_Lump)
@@ -296,54 +301,32 @@ class Copies:
 
     def lumps(self) -> tuple[Lumps, ...]:
         """The repeated verdicts of the candidate and of the baseline, where they matter."""
-        found = []
-        for in_baseline in (False, True) if self.chance else ():
-            repeated = [
-                lump
-                for (side, _), lump in self._lumps.items()
-                if side == in_baseline and len(lump.by_unit) > 1
-            ]
-            if total := sum(lump.size for lump in repeated):
-                passed = sum(lump.passed for lump in repeated)
-                found.append(
-                    Lumps(
-                        size=max(lump.size for lump in repeated) / self._values,
-                        passed=passed / self._values,
-                        failed=(total - passed) / self._values,
-                        in_baseline=in_baseline,
-                    )
-                )
-        return tuple(found)
+        sides = collections.defaultdict(list)
+        for (in_baseline, _), lump in self._lumps.items():
+            if len(lump.by_unit) > 1:
+                sides[in_baseline].append(lump)
+        return tuple(
+            Lumps(
+                size=max(lump.size for lump in repeated) / self._values,
+                passed=sum(lump.passed for lump in repeated) / self._values,
+                failed=sum(lump.size - lump.passed for lump in repeated) / self._values,
+                in_baseline=in_baseline,
+            )
+            for in_baseline, repeated in sides.items()
+            if self.chance
+        )
 
 
-def _confirmed(calibration: Calibration) -> dict[str, set[str]]:
-    """People's answers by transcript. A verdict that they share is no error, however common.
-
-    `corrected` gives credit for the errors that it expects, so their absence misleads it too.
-    """
-    answers: dict[str, set[str]] = {}
-    if calibration.record is not None and calibration.basis == "bounded":
-        for label in (*calibration.record.labels, *calibration.record.reading):
-            answers.setdefault(label.item, set()).add(label.people)
-    return answers
-
-
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class Adjustment:
     """One measurement of a judge, with the labels that say what people would have found."""
 
     measured: Measurement
     calibration: Calibration
-    values: tuple[AuditedValue, ...] | None
-    """The audit's draws from this slice; None where labels from any run decide."""
-    has_grown: bool = False
-    """Whether the audit is past its first size, which leaves less error for each look."""
-    is_tuned_on: bool = False
-    """Whether the rubric may have been fitted to audited items.
-
-    The judge would then be right more often on those than on the rest of the run. So its verdicts
-    are not used, and the labels count as a plain random sample.
-    """
+    audit: RunAudit | None = None
+    """None where labels from any run decide."""
+    values: tuple[AuditedValue, ...] = ()
+    """The audit's draws from this slice."""
 
     def bounds(self, *, divisor: int = 1, missing_at: int | None = None) -> Bounds:
         """The interval, with each end's error divided by `divisor`.
@@ -352,27 +335,27 @@ class Adjustment:
         """
         measured = self.measured
         sample = measured.sample if missing_at is None else measured.with_missing_at(missing_at)
-        divisor *= LATER_LOOK if self.has_grown else 1
+        divisor *= LATER_LOOK if self.audit and self.audit.has_grown else 1
         found = []
         if measured.level is not None:
             found.append(self._at_the_end(sample, (1 - measured.level) / 2 / divisor, missing_at))
         # An audit stops no run, so it needs the bets only where something else stopped it.
-        if measured.early_tail and (self.values is None or measured.level is None):
+        if measured.early_tail and (self.audit is None or measured.level is None):
             found.append(self._at_any_time(sample, measured.early_tail / 2 / divisor, missing_at))
         lower = max(bounds[0] for bounds in found)
         upper = min(bounds[1] for bounds in found)
-        if self.values is not None or divisor > 1 or missing_at is not None:
+        if self.audit or divisor > 1 or missing_at is not None:
             return lower, upper
         own = measured.metric.interval
         return self.calibration.outward((lower, upper), (own.lower, own.upper))
 
     def _at_the_end(self, sample: stats.Sample, tail: float, missing_at: int | None) -> Bounds:
         """The interval for a run that was played to its planned size."""
-        if self.values is not None and len(self.values) == self._n_planned:
+        if self.audit and len(self.values) == self._n_planned:
             # Every value was drawn, so the judge's verdicts have nothing to add.
             labels = attrs.evolve(_people(self.values, missing_at), largest=sample.largest)
             return stats.dirichlet(labels, 1 - 2 * tail)
-        if self.values is not None:
+        if self.audit:
             return self._audited(sample, tail, missing_at, None)
         if self.measured.metric.method == "betting":
             return self.calibration.carry(stats.betting(sample, 1 - 2 * tail), tail, self.decided)
@@ -381,7 +364,7 @@ class Adjustment:
     def _at_any_time(self, sample: stats.Sample, tail: float, missing_at: int | None) -> Bounds:
         """Under `stop_early`, `tail` goes to the bets and as much again to the judge's errors."""
         own = stats.anytime(sample, tail)
-        if self.values is None:
+        if self.audit is None:
             return self.calibration.carry(own, tail, self.decided)
         both = [self._audited(sample, tail, missing_at, end) for end in own]
         return min(bounds[0] for bounds in both), max(bounds[1] for bounds in both)
@@ -391,11 +374,14 @@ class Adjustment:
     ) -> Bounds:
         from oloproof.stats import melding
 
-        if self.is_tuned_on:
-            labels = _people(self.values or (), missing_at)
+        if self.audit and self.audit.is_tuned_on:
+            # The judge is right more often on items that its rubric was fitted to than on the rest
+            # of the run. So its verdicts are not used, and the labels count as a plain sample.
+            labels = _people(self.values, missing_at)
             return melding.audited_rate(sample, labels, labels, tail, pass_share=1.0)
-        strata = _strata(self.values or (), missing_at)
-        return melding.audited_rate(sample, *strata, tail, pass_share=pass_share)
+        passed = _people((value for value in self.values if value.judge), missing_at)
+        failed = _people((value for value in self.values if not value.judge), missing_at)
+        return melding.audited_rate(sample, passed, failed, tail, pass_share=pass_share)
 
     @property
     def _n_planned(self) -> int:
@@ -412,18 +398,18 @@ class Adjustment:
     @property
     def has_gaps(self) -> bool:
         """Whether any value is missing, or any drawn item has no clear label."""
-        unclear = any(len(value.people) != 1 for value in self.values or ())
+        unclear = any(len(value.people) != 1 for value in self.values)
         return unclear or self.measured.metric.n_missing > 0
 
     def estimate(self) -> float | None:
         judged = self.measured.metric.estimate
         if judged is None:
             return None
-        if self.values is None:
+        if self.audit is None:
             return self.calibration.estimate(judged, self.decided)
         if not n_labelled(self.values):
             return None
-        if self.is_tuned_on:
+        if self.audit.is_tuned_on:
             return people_rates(attrs.evolve(value, judge=1.0) for value in self.values)[0]
         on_passes, on_fails = people_rates(self.values)
         return judged * on_passes + (1 - judged) * on_fails
@@ -431,11 +417,8 @@ class Adjustment:
     def adjusted(self) -> Adjusted:
         lower, upper = self.bounds()
         estimate = self.estimate()
-        basis = self.calibration.basis
-        n_labels = self.calibration.trust.n_labels
-        if self.values is not None:
-            basis = "audited"
-            n_labels = n_labelled(self.values)
+        basis = "audited" if self.audit else self.calibration.basis
+        n_labels = n_labelled(self.values) if self.audit else self.calibration.trust.n_labels
         if estimate is not None:
             estimate = min(max(estimate, lower), upper)
         return Adjusted(basis=basis, estimate=estimate, lower=lower, upper=upper, n_labels=n_labels)
@@ -445,20 +428,12 @@ def by_older_labels(measured: Measurement, calibration: Calibration) -> Adjustme
     """Assumes that the judge errs on this run as it did where it was validated."""
     copies = Copies(calibration, by_trial=measured.by_trial, baseline=measured.baseline)
     copies.add(measured.arm, measured.rows)
-    calibration = attrs.evolve(calibration, lumps=copies.lumps())
-    return Adjustment(measured=measured, calibration=calibration, values=None)
+    return Adjustment(measured, attrs.evolve(calibration, lumps=copies.lumps()))
 
 
 def by_audit(measured: Measurement, calibration: Calibration, audit: RunAudit) -> Adjustment:
     """Assumes nothing about the judge: a poor one only widens the interval."""
-    values = values_within(audit.values, measured)
-    return Adjustment(
-        measured=measured,
-        calibration=calibration,
-        values=values,
-        has_grown=audit.has_grown,
-        is_tuned_on=audit.is_tuned_on,
-    )
+    return Adjustment(measured, calibration, audit, values_within(audit.values, measured))
 
 
 def values_within(
@@ -478,14 +453,6 @@ def values_within(
         for number, value in enumerate(values)
         if value.case in cases
     )
-
-
-def _strata(
-    values: Sequence[AuditedValue], missing_at: int | None
-) -> tuple[stats.Sample, stats.Sample]:
-    """People's passes among the judge's passes, and among its fails."""
-    passed = _people((value for value in values if value.judge), missing_at)
-    return passed, _people((value for value in values if not value.judge), missing_at)
 
 
 def _people(values: Iterable[AuditedValue], missing_at: int | None) -> stats.Sample:
@@ -524,31 +491,25 @@ def with_known_errors(
     labels = labels_by_item(series.spec, validations)
     if not labels:
         return bounds
-    own = _gaps(measured, measured.arm, labels, level)
-    other = _Gaps()
-    if measured.baseline is not None and not series.is_pairwise:
-        other = _gaps(measured, measured.baseline, labels, level)
-    down = min(own.seen[0] - other.seen[1], own.likely[1] - other.likely[0])
-    up = max(own.seen[1] - other.seen[0], own.likely[0] - other.likely[1])
+    baseline = None if series.is_pairwise else measured.baseline
+    seen, likely = _gaps(measured, measured.arm, labels, level)
+    old_seen, old_likely = _gaps(measured, baseline, labels, level) if baseline else _NO_GAPS
+    down = min(seen[0] - old_seen[1], likely[1] - old_likely[0])
+    up = max(seen[1] - old_seen[0], likely[0] - old_likely[1])
     low, high = series.value_range
     # One overturned trial can move the pass^j of its case j times as far as the pass rate.
     scale = (high - low) * (series.power or 1)
     return bounds[0] + down * scale, bounds[1] + up * scale
 
 
-@attrs.frozen
-class _Gaps:
-    """People's mean less the judge's for one system, as a share of the values' range."""
-
-    seen: Bounds = (0.0, 0.0)
-    """If the unlabelled verdicts are all right. The two differ where people disagree."""
-    likely: Bounds = (0.0, 0.0)
-    """The interval if the unlabelled verdicts are like the labelled."""
-
-
 def _gaps(
     measured: Measurement, arm: Arm, labels: Mapping[str, list[Label]], level: float
-) -> _Gaps:
+) -> tuple[Bounds, Bounds]:
+    """People's mean less the judge's for one system, as a share of the values' range.
+
+    The first bounds hold if the unlabelled verdicts are all right, and differ where people
+    disagree. The second are the interval if the unlabelled verdicts are like the labelled.
+    """
     series = measured.series
     counted = {case.id for case, cells in measured.rows if any(isinstance(x, float) for x in cells)}
     verdicts = list(judged_in(arm, series.spec, (x for x in arm.suite.cases if x.id in counted)))
@@ -559,10 +520,10 @@ def _gaps(
             judged = share(series.spec, verdict.answer, series.label)
             gaps.append((min(people) - judged, max(people) - judged, 1))
     if not gaps:
-        return _Gaps()
+        return _NO_GAPS
     least, most, _ = map(math.fsum, zip(*gaps, strict=True))
     sample = stats.Sample(units=collections.Counter(gaps), value_range=(-1.0, 1.0), largest=1)
-    return _Gaps((least / len(verdicts), most / len(verdicts)), stats.dirichlet(sample, level))
+    return (least / len(verdicts), most / len(verdicts)), stats.dirichlet(sample, level)
 
 
 def describe(adjustment: Adjustment, adjusted: Adjusted) -> str:
@@ -574,7 +535,7 @@ def describe(adjustment: Adjustment, adjusted: Adjusted) -> str:
     judged = adjustment.measured.metric.estimate
     opening = f"The judge says {judged:{sign}.3f}. People would say {figure}."
     labels = count(adjusted.n_labels, "label")
-    if adjustment.values is not None:
+    if adjustment.audit:
         skipped = len(adjustment.values) - adjusted.n_labels
         gaps = f", and counts the {skipped:,} skipped as unknown" if skipped else ""
         return f"{opening} That rests on an audit, {labels} drawn at random from this run{gaps}."

@@ -11,10 +11,9 @@ from __future__ import annotations
 
 import bisect
 import collections
-import functools
-import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -33,6 +32,7 @@ _SHARE_OF_LABELS = 0.25
 
 _Order = list[tuple[str, Judged]]
 """Verdicts with their ranks, the lowest first."""
+_rank = operator.itemgetter(0)
 
 
 def arm_digest(run_id: str, arm: Arm) -> str:
@@ -69,19 +69,38 @@ def labels_to_decide(record: Validation | None, verdicts: int, *, required: bool
     return max(FEWEST_LABELS, math.ceil(_SHARE_OF_LABELS * known))
 
 
-def _in_random_order(verdicts: Iterable[Judged], seed: int) -> _Order:
-    """Each verdict with its rank. What the judge said cannot change the order, nor can a rerun.
+class _Pool:
+    """One system's verdicts in one run, from which samples are drawn."""
 
-    Each copy of a transcript has a place of its own, so a common one is drawn sooner and oftener.
-    """
-    copies: collections.Counter[str] = collections.Counter()
-    ranked = []
-    for verdict in verdicts:
-        item = verdict.item
-        rank = digest([seed, item, copies[item]] if copies[item] else [seed, item])
-        copies[item] += 1
-        ranked.append((rank, verdict))
-    return sorted(ranked, key=lambda entry: entry[0])
+    def __init__(self, run_id: str, arm: Arm, judge: EvaluatorSpec) -> None:
+        self.arm = arm
+        self.digest = arm_digest(run_id, arm)
+        self.verdicts = list(judged_in(arm, judge))
+        self._orders: dict[int, _Order] = {}
+
+    def order(self, seed: int) -> _Order:
+        """What the judge said cannot change the order, nor can a rerun.
+
+        Each copy of a transcript has its own place, so a common one is drawn sooner and oftener.
+        """
+        if seed not in self._orders:
+            copies: collections.Counter[str] = collections.Counter()
+            ranked = []
+            for verdict in self.verdicts:
+                item = verdict.item
+                rank = digest([seed, item, copies[item]] if copies[item] else [seed, item])
+                copies[item] += 1
+                ranked.append((rank, verdict))
+            self._orders[seed] = sorted(ranked, key=_rank)
+        return self._orders[seed]
+
+    def draws(self, seed: int, number: int) -> tuple[Draw, ...]:
+        return tuple(_draw(verdict) for _, verdict in self.order(seed)[:number])
+
+    def repeats(self, audit: Audit) -> bool:
+        """Whether its seed draws the same transcripts here, as it does in a rerun."""
+        drawn = [verdict.item for _, verdict in self.order(audit.seed)[: len(audit.draws)]]
+        return bool(drawn) and drawn == [draw.item for draw in audit.draws]
 
 
 def _draw(verdict: Judged) -> Draw:
@@ -89,18 +108,18 @@ def _draw(verdict: Judged) -> Draw:
     return Draw(case=case, item=verdict.item, judge=verdict.answer)
 
 
-def _orders(arms: Iterable[Arm], judge: EvaluatorSpec, seed: int) -> list[tuple[Arm, _Order]]:
+def _pools(run_id: str, arms: Iterable[Arm], judge: EvaluatorSpec) -> list[_Pool]:
     return [
-        (arm, _in_random_order(judged_in(arm, judge), seed))
+        _Pool(run_id, arm, judge)
         for arm in arms
         if any(judge.matches(x.fingerprint) for x in (*arm.suite.evaluators, *arm.suite.pairwise))
     ]
 
 
-def _firsts(orders: Iterable[_Order]) -> _Order:
+def _firsts(pools: Iterable[_Pool], seed: int) -> _Order:
     """The first draw of each distinct transcript, in the order in which people are asked."""
     found: dict[str, tuple[str, Judged]] = {}
-    for entry in sorted(itertools.chain(*orders), key=lambda entry: entry[0]):
+    for entry in sorted((entry for pool in pools for entry in pool.order(seed)), key=_rank):
         found.setdefault(entry[1].item, entry)
     return list(found.values())
 
@@ -109,13 +128,12 @@ def _n_drawn(order: _Order, firsts: _Order, size: int) -> int:
     """How many of one system's verdicts a sample of `size` distinct transcripts draws."""
     if size >= len(firsts):
         return len(order)
-    return bisect.bisect_left(order, firsts[size][0], key=lambda entry: entry[0])
+    return bisect.bisect_left(order, _rank(firsts[size]), key=_rank)
 
 
 def _size_reaching(order: _Order, firsts: _Order, draws: int) -> int:
     """The smallest sample that draws so many of one system's verdicts."""
-    rank, _ = order[min(draws, len(order)) - 1]
-    return bisect.bisect_right(firsts, rank, key=lambda entry: entry[0])
+    return bisect.bisect_right(firsts, _rank(order[min(draws, len(order)) - 1]), key=_rank)
 
 
 def choose(
@@ -133,38 +151,27 @@ def choose(
     system, copies included. `earlier` are the samples drawn so far, and `labelled` the items that
     have a label: a sample that grows keeps the sizes at which it is decided.
     """
-    orders = _orders(arms, judge, seed)
-    firsts = _firsts(order for _, order in orders)
+    pools = _pools(run_id, arms, judge)
+    firsts = _firsts(pools, seed)
     audits = []
-    for arm, order in orders:
+    for pool in pools:
+        order = pool.order(seed)
+        total = len(order)
         if not order or not can_audit(judge):
             continue
-        own = arm_digest(run_id, arm)
-        before = _of_same_transcripts(own, [verdict for _, verdict in order], earlier)
+        own = pool.digest
+        before = [x for x in earlier if (x.arm, x.n_verdicts) == (own, total) or pool.repeats(x)]
         planned = [_n_drawn(order, firsts, size * times) for times in _GROWTH]
-        of_system = _firsts(order for other, order in orders if other.system == arm.system)
-        looks = (
+        of_system = _firsts((other for other in pools if other.arm.system == pool.arm.system), seed)
+        looks = tuple(
             Look(draws=draws, sample=_size_reaching(order, of_system, draws))
-            for draws in _looks(planned, before, labelled, len(order))
+            for draws in _looks(planned, before, labelled, total)
         )
         # The stored sample is replaced by this one, and so this one may not be shorter.
-        same = (len(x.draws) for x in before if (x.arm, x.seed) == (own, seed))
-        draws = tuple(_draw(verdict) for _, verdict in order[: max([planned[0], *same])])
-        audits.append(
-            Audit(arm=own, seed=seed, n_verdicts=len(order), draws=draws, looks=tuple(looks))
-        )
+        stored = (len(x.draws) for x in before if (x.arm, x.seed) == (own, seed))
+        draws = pool.draws(seed, max([planned[0], *stored]))
+        audits.append(Audit(arm=own, seed=seed, n_verdicts=total, draws=draws, looks=looks))
     return {verdict.item: verdict for _, verdict in firsts[:size]}, audits
-
-
-def _of_same_transcripts(own: str, verdicts: list[Judged], audits: Iterable[Audit]) -> list[Audit]:
-    """The samples of this system's run or of a rerun with the same transcripts, by any seed."""
-    order = functools.cache(lambda seed: [x.item for _, x in _in_random_order(verdicts, seed)])
-    return [
-        audit
-        for audit in audits
-        if (audit.arm, audit.n_verdicts) == (own, len(verdicts))
-        or (audit.draws and [x.item for x in audit.draws] == order(audit.seed)[: len(audit.draws)])
-    ]
 
 
 def _looks(
@@ -191,9 +198,9 @@ def sample_reaching(
     arms: Iterable[Arm], judge: EvaluatorSpec, seed: int, draws: Mapping[tuple[str, str], int]
 ) -> int:
     """The smallest sample of these systems that has so many draws, by suite and system."""
-    orders = _orders(arms, judge, seed)
-    firsts = _firsts(order for _, order in orders)
-    wanted = ((order, draws.get((arm.suite.name, arm.system))) for arm, order in orders)
+    pools = _pools("", arms, judge)
+    firsts = _firsts(pools, seed)
+    wanted = ((x.order(seed), draws.get((x.arm.suite.name, x.arm.system))) for x in pools)
     return max((_size_reaching(order, firsts, n) for order, n in wanted if order and n), default=0)
 
 
@@ -252,17 +259,6 @@ class RunAudit:
         return attrs.evolve(self, values=self.values + more, unreached=(), beyond=())
 
 
-@attrs.frozen
-class _Sample:
-    """An audit as it holds for one run."""
-
-    draws: Sequence[Draw]
-    seed: int = 0
-    looks: tuple[Look, ...] = ()
-    resumed: bool = False
-    """Whether the run has changed since it was drawn."""
-
-
 def find_audit(
     run_id: str,
     arm: Arm,
@@ -275,34 +271,27 @@ def find_audit(
     labels = labels_by_item(judge, validations)
     records = on_same_scale(judge, validations)
     audits = [audit for record in records for audit in record.audits]
+    if not (labels or audits):
+        return RunAudit(n_needed=n_needed)
     # Whoever edited the judge could read its earlier versions' labels, and those for reading.
     tuned_on = {label.item for record in records for label in record.reading}
     others = (record for record in records if not judge.matches(record.fingerprint))
     tuned_on.update(label.item for record in others for label in record.labels)
-    if not (labels or audits):
-        return RunAudit(n_needed=n_needed)
+    pool = _Pool(run_id, arm, judge)
     counted = judge.metrics[metric]
-    verdicts = list(judged_in(arm, judge))
-    order = functools.cache(lambda seed: [_draw(x) for _, x in _in_random_order(verdicts, seed)])
-    samples = list(_samples(arm_digest(run_id, arm), verdicts, audits, judge, order))
-    if all(verdict.item in labels for verdict in verdicts):
-        # The whole run is a sample of every seed, however its labels came about.
-        begun = [sample.looks for sample in samples if sample.looks and sample.draws]
-        looks = min(begun, key=lambda looks: looks[0].draws, default=())
-        samples = [_Sample([_draw(verdict) for verdict in verdicts], looks=looks), *samples]
 
     def value(draw: Draw) -> AuditedValue:
         people = (share(judge, label.people, counted) for label in labels.get(draw.item, ()))
         verdict = share(judge, draw.judge, counted)
         return AuditedValue(draw.case, draw.item, verdict, frozenset(people))
 
-    def at_last_look(sample: _Sample) -> RunAudit:
-        values = tuple(map(value, sample.draws))
-        looks = sample.looks or _from_its_own_size(len(values), order(sample.seed))
+    def at_last_look(audit: Audit, resumed: bool) -> RunAudit:
+        values = tuple(map(value, audit.draws))
+        looks = audit.looks or _from_its_own_size(audit, pool)
         ahead = tuple(look for look in looks if look.draws > len(values))
         reached = [look.draws for look in looks if look not in ahead]
-        end = reached[-1] if reached and len(values) < len(verdicts) else len(values)
-        rest = order(sample.seed)[end : ahead[0].draws] if ahead and not reached else ()
+        end = reached[-1] if reached and len(values) < len(pool.verdicts) else len(values)
+        rest = pool.draws(audit.seed, ahead[0].draws)[end:] if ahead and not reached else ()
         return RunAudit(
             n_needed=n_needed,
             values=values[:end],
@@ -310,50 +299,54 @@ def find_audit(
             beyond=values[end:],
             ahead=ahead,
             has_grown=bool(reached) and end > reached[0],
-            is_tuned_on=any(draw.item in tuned_on for draw in sample.draws),
-            seed=sample.seed,
-            outgrown=sample.resumed and any(draw.item not in labels for draw in sample.draws),
+            is_tuned_on=any(draw.item in tuned_on for draw in audit.draws),
+            seed=audit.seed,
+            outgrown=resumed and any(draw.item not in labels for draw in audit.draws),
         )
 
     def extent(audit: RunAudit) -> tuple[bool, int, int, int, int]:
         return not audit.outgrown, audit.n_labels, len(audit.values), len(audit.beyond), -audit.seed
 
-    return max(map(at_last_look, samples), key=extent, default=RunAudit(n_needed=n_needed))
+    found = [at_last_look(*sample) for sample in _holding(audits, pool, judge, labels)]
+    return max(found, key=extent, default=RunAudit(n_needed=n_needed))
 
 
-def _from_its_own_size(size: int, order: Sequence[Draw]) -> tuple[Look, ...]:
+def _from_its_own_size(audit: Audit, pool: _Pool) -> tuple[Look, ...]:
     """The looks of an audit that was stored without any, or that is of a whole run."""
+    order = pool.order(audit.seed)
     return tuple(
-        Look(draws=draws, sample=len({draw.item for draw in order[:draws]}))
-        for draws in _looks([size * times for times in _GROWTH], (), (), len(order))
+        Look(draws=draws, sample=len({verdict.item for _, verdict in order[:draws]}))
+        for draws in _looks([len(audit.draws) * times for times in _GROWTH], (), (), len(order))
     )
 
 
-def _samples(
-    own: str,
-    verdicts: list[Judged],
-    audits: Iterable[Audit],
-    judge: EvaluatorSpec,
-    order: Callable[[int], list[Draw]],
-) -> Iterator[_Sample]:
-    """Each audit that holds. `own` is the digest under which this very run's audits are filed."""
-    drawable = {_draw(verdict) for verdict in verdicts}
+def _holding(
+    audits: Iterable[Audit], pool: _Pool, judge: EvaluatorSpec, labelled: Container[str]
+) -> list[tuple[Audit, bool]]:
+    """Each audit as it holds for this run, and whether the run has changed since it was drawn."""
+    whole = tuple(map(_draw, pool.verdicts))
+    drawable = set(whole)
     # Masking changes a transcript's digest, so in a masked bundle a draw is known by its case.
-    masked = {_draw(verdict).case for verdict in verdicts if verdict.transcript.is_masked}
+    masked = {_draw(verdict).case for verdict in pool.verdicts if verdict.transcript.is_masked}
+
+    def is_here(draw: Draw) -> bool:
+        return draw in drawable or (draw.case in masked and can_give(judge, draw.judge))
+
+    found = []
     for audit in audits:
-        if (
-            audit.arm == own
-            and audit.n_verdicts >= len(verdicts)
-            and all(
-                draw in drawable or (draw.case in masked and can_give(judge, draw.judge))
-                for draw in audit.draws
-            )
-        ):
-            yield _Sample(audit.draws, audit.seed, audit.looks)
-        elif draws := order(audit.seed)[: len(audit.draws)]:
-            is_same = [draw.item for draw in draws] == [draw.item for draw in audit.draws]
-            if is_same or audit.arm == own:
-                yield _Sample(draws, audit.seed, audit.looks, resumed=not is_same)
+        is_own = audit.arm == pool.digest
+        if is_own and audit.n_verdicts >= len(whole) and all(map(is_here, audit.draws)):
+            found.append((audit, False))
+        elif (is_own or pool.repeats(audit)) and audit.draws and whole:
+            redrawn = attrs.evolve(audit, draws=pool.draws(audit.seed, len(audit.draws)))
+            found.append((redrawn, not pool.repeats(audit)))
+    if all(draw.item in labelled for draw in whole):
+        # The whole run is a sample of every seed, however its labels came about.
+        begun = [audit.looks for audit, _ in found if audit.looks and audit.draws]
+        looks = min(begun, key=lambda looks: looks[0].draws, default=())
+        everything = Audit(arm=pool.digest, seed=0, n_verdicts=len(whole), draws=whole, looks=looks)
+        found.insert(0, (everything, False))
+    return found
 
 
 def labels_under_masks(run: Run, validations: Sequence[Validation]) -> Iterator[Validation]:

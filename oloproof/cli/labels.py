@@ -5,7 +5,8 @@ from __future__ import annotations
 import shlex
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sized
+import webbrowser
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,8 @@ from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling import samples, validating
 from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.samples import ToLabel, Typed, read_sheet, write_sheet
-from oloproof.labelling.sitting import FIRST_SAMPLE, Sitting, next_commands
-from oloproof.model.answers import GOOD_OR_BAD, read_answer
+from oloproof.labelling.sitting import FIRST_SAMPLE, ReviewServer, Sitting, next_commands
+from oloproof.model.answers import read_answer
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.words import count
@@ -79,22 +80,13 @@ def run_or_log(project: Project, reference: str) -> StoredRun:
     return samples.log_as_run(path.resolve().name, cases, console.current_masker().patterns)
 
 
-def _asked(found: StoredRun, criterion: str | None) -> EvaluatorSpec:
-    if criterion is not None and not samples.evaluators_of(found.run.suites):
-        raise SetupError(
-            "no judge has seen these conversations; leave --criterion out to label them good or "
-            "bad, or name a run"
-        )
-    return GOOD_OR_BAD if criterion is None else samples.judge_in(found, criterion)
-
-
 def _warn_if_fewer(drawn: Sized, size: int) -> None:
     if len(drawn) < size:
         console.warn(f"the run has only {count(len(drawn), 'distinct transcript')} to label")
 
 
-def _say_next(commands: Iterable[tuple[str, str]]) -> None:
-    for _, command in commands:
+def _say_next(project: Project, judge: EvaluatorSpec, by: str, reference: str) -> None:
+    for _, command in next_commands(project, judge, by, reference):
         say(f"next: {command}", "bold")
 
 
@@ -102,7 +94,6 @@ def _say_next(commands: Iterable[tuple[str, str]]) -> None:
 @_by_option
 @click.option("--web", is_flag=True, help="Label on a page that is served on this machine.")
 @click.option("--out", type=PATH, metavar="FILE.html", help="Write that page as a file to send.")
-@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="The page's port.")
 @click.option(
     "--policy",
     type=PATH,
@@ -114,7 +105,6 @@ def review(
     by: str,
     web: bool,
     out: Path | None,
-    port: int | None,
     policy: Path | None,
     project: Project,
     reference: str,
@@ -134,17 +124,10 @@ def review(
     # A large log is read once and kept, so searching it for cycles would only delay the page.
     click.get_current_context().with_resource(collecting_rarely())
     found = run_or_log(project, reference)
+    judge = samples.judge_in(found, criterion)
     size = _SIZE if sample is None and not on_a_page else sample
-    sitting = Sitting(
-        project,
-        found,
-        _asked(found, criterion),
-        reference=reference,
-        by=by,
-        size=size,
-        seed=seed,
-        policy=None if policy is None else load_policy(policy),
-    )
+    rules = Policy() if policy is None else load_policy(policy)
+    sitting = Sitting(project, found, judge, by, reference, size, seed, rules)
     _warn_if_fewer(sitting.sample.drawn, size or 0)
     if on_a_page:
         sitting.resume()
@@ -152,30 +135,26 @@ def review(
         _write_page(sitting, out)
         return
     if web:
-        _serve(sitting, port)
+        _serve(sitting)
     else:
         _in_terminal(sitting)
     done = len(sitting.labels())
     left = len(sitting.sample.drawn) - done
     rest = f"; the same command goes on with the other {left:,}" if left else ""
     say(f"\n{sitting.by} has labelled {done:,} of {done + left:,}{rest}")
-    _say_next(sitting.next_commands())
+    _say_next(project, judge, sitting.by, reference)
 
 
 def _write_page(sitting: Sitting, out: Path) -> None:
-    write_new(out, sitting.page(to_send=True).encode(errors="backslashreplace"))
+    write_new(out, sitting.page(to_send=True))
     size = count(len(sitting.sample.drawn), "conversation")
     say(f"wrote {out} with {size}; send it to {sitting.by}, who sends back the file that it saves")
     # Each download has the person's last word, so a label that they changed is no conflict.
     say(f"next: oloproof labels import FILE.csv --by {shlex.quote(sitting.by)} --replace", "bold")
 
 
-def _serve(sitting: Sitting, port: int | None) -> None:
-    import webbrowser
-
-    from oloproof.labelling.sitting import ReviewServer
-
-    server = ReviewServer(sitting, port)
+def _serve(sitting: Sitting) -> None:
+    server = ReviewServer(sitting)
     say(f"{count(len(sitting.sample.drawn), 'conversation')} for {sitting.by} to label, at")
     click.echo(server.address)  # A pattern of `redact:` must not spoil the address.
     say("Each label is saved at once. Stop with Ctrl-C; the same command goes on from there.")
@@ -257,7 +236,7 @@ def export_labels(
     """
     found = run_or_log(project, reference)
     size = _SIZE if sample is None else sample
-    drawn = samples.draw(project, found, _asked(found, criterion), size, seed).to_label()
+    drawn = samples.draw(project, found, samples.judge_in(found, criterion), size, seed).to_label()
     _warn_if_fewer(drawn, size)
     write_new(out, write_sheet(drawn))
     say(f"wrote {count(len(drawn), 'row')} to {out}; fill in the label column: {drawn[0].choices}")
@@ -290,30 +269,32 @@ def import_labels(path: Path, by: str, replace: bool, reference: str, project: P
 
     filled = read_sheet(path, project, open_run)
     given = samples.store_labels(project, filled.labels, by, replace=replace)
-    say(f"{count(given.new, 'new label')}, {given.known:,} already stored, {filled.blank} blank")
-    if filled.unlabelled_notes:
-        console.warn(f"not stored for want of a label: {count(filled.unlabelled_notes, 'note')}")
+    blank = len(filled.blanks)
+    say(f"{count(given.new, 'new label')}, {given.known:,} already stored, {blank} blank")
+    if notes := sum(bool(row.note) for row in filled.blanks):
+        console.warn(f"not stored for want of a label: {count(notes, 'note')}")
     if given.changed and not replace:
         console.warn(
             f"{by} labelled {given.changed:,} of these differently before. Conflicts count against "
             "the judge; if the earlier labels were slips, import again with --replace"
         )
     for judge in given.judges:
-        _say_next(next_commands(project, judge, by, reference if filled.by_case else "RUN_OR_LOG"))
+        _say_next(project, judge, by, reference if filled.by_case else "RUN_OR_LOG")
 
 
 @labels.command("list")
-@click.option("--criterion", metavar="NAME", help="Only the labels on this criterion.")
 @json_option
 @store_option
-def list_labels(criterion: str | None, as_json: bool, project: Project) -> None:
+def list_labels(as_json: bool, project: Project) -> None:
     """List this checkout's labels and notes, oldest first."""
     given = GivenLabels(project)
     masker = given.masker()
+    # A judge keeps its fingerprint when it is renamed, and the newest name is the one to show.
+    names = {x: spec.criterion for spec in reversed(given.evaluators) for x in spec.fingerprints}
     rows = [
         {
             "case_id": masker.id(label.case_id),
-            "criterion": label.judge.criterion or None,
+            "criterion": names.get(label.judge.fingerprint),
             "label": label.answer,
             "by": label.by,
             "note_turn": label.note_turn,
@@ -321,7 +302,6 @@ def list_labels(criterion: str | None, as_json: bool, project: Project) -> None:
             "where": masker.text(label.place),
         }
         for label in given.listed
-        if criterion in (None, label.judge.criterion)
     ]
     if as_json:
         say_json(rows)
@@ -329,7 +309,7 @@ def list_labels(criterion: str | None, as_json: bool, project: Project) -> None:
         shown = [name for name in rows[0] if name != "where" and any(row[name] for row in rows)]
         console.say_table(shown, ([str(row[name] or "") for name in shown] for row in rows))
     else:
-        say("there are no such labels yet; give some with: oloproof review RUN --web --by NAME")
+        say("there are no labels yet; give some with: oloproof review RUN --web --by NAME")
 
 
 @click.group()
@@ -346,26 +326,24 @@ def list_evaluators(policy: Path | None, as_json: bool, project: Project) -> Non
     levels = Policy() if policy is None else load_policy(policy)
     rows = []
     given = GivenLabels(project)
-    for spec in validating.known_evaluators(given):
-        standing = validating.standing(given, spec, levels)
+    show = attrs.asdict if as_json else rate
+    for spec in given.evaluators:
+        n_labels, trust, status = validating.standing(given, spec, levels)
         row: dict[str, Any] = {
             "id": judge_id(spec),
             "criterion": spec.criterion,
             "type": spec.type_name,
             "scope": spec.scope,
-            "labels": standing.n_labels,
+            "labels": n_labels,
         }
         for name in ("agreement", "pass_rate", "fail_rate"):
-            found = getattr(standing.trust, name, None)
-            if as_json:
-                row[name] = attrs.asdict(found) if found else None
-            else:
-                row[name] = rate(found) if found else ""
-        rows.append({**row, "status": standing.status})
+            row[name] = show(found) if (found := getattr(trust, name, None)) else None
+        rows.append({**row, "status": status})
     if as_json:
         say_json(rows)
     elif rows:
-        console.say_table(list(rows[0]), (list(map(str, row.values())) for row in rows))
+        cells = (["" if cell is None else str(cell) for cell in row.values()] for row in rows)
+        console.say_table(list(rows[0]), cells)
     else:
         say(f"there is no run in {project.store} yet; run pytest first")
 
@@ -423,18 +401,17 @@ def draft(
     The model reads a third of them, and the rubric is measured on the rest. CRITERION is a judge's
     name, or a new name, which takes the good-or-bad labels.
     """
-    from oloproof.labelling import drafting
+    from oloproof.labelling.drafting import Drafter
 
     by = samples.person(by)
     background = read_context("--context", context.absolute()) if context else ""
-    material = drafting.gather(project, criterion, out, background)
-    console.add_patterns(material.masker.patterns)
-    if material.borrowed:
+    drafter = Drafter(project, criterion, out, background)
+    console.add_patterns(drafter.masker.patterns)
+    if drafter.borrowed:
         console.warn(f'"{criterion}" has no labels of its own, so it takes the good-or-bad ones')
     with asking(model, project) as client:
-        drafted = drafting.draft(material, client, model.concurrency, by)
-    drafted = drafting.save(project, material, drafted, out)
+        drafted = drafter.draft(client, model.concurrency, by)
     if as_json:
-        say_json(material.masker.data(attrs.asdict(drafted)))
+        say_json(drafter.masker.data(attrs.asdict(drafted)))
     else:
         console.say_lines(draft_lines(drafted, model.name, context))

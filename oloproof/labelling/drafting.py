@@ -7,6 +7,7 @@ put to the model that writes, since a rubric that is fitted to its test looks be
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import json
 import re
@@ -30,22 +31,19 @@ from oloproof.labelling import kept as keeping
 from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.kept import Kept
 from oloproof.labelling.samples import masked
-from oloproof.labelling.validating import NoLabels, known_evaluators, labels_to_keep
+from oloproof.labelling.validating import NoLabels
 from oloproof.model.answers import GOOD_OR_BAD, answer_of, choices, share
 from oloproof.model.case import Judgment, Subject
 from oloproof.model.errors import OloproofError, SetupError, Unavailable
 from oloproof.model.spec import PAIR, EvaluatorSpec
 from oloproof.model.validation import Agreement, Draft, Label, Validation
-from oloproof.model.words import count, suggest
-from oloproof.privacy import Masker
+from oloproof.model.words import count
 from oloproof.providers import Client, Request
 from oloproof.providers.wire import BLOCK_FORMAT, block, object_schema, read_object
-from oloproof.store.labels import LabelStore, StoredLabel, write_validation
+from oloproof.store.labels import LabelStore, StoredLabel
 from oloproof.store.project import Project
 
 _LONGEST_RUBRIC = 20_000
-_LONGEST_TEXT = 1_500
-"""A longer message or tool result is cut in the middle for the model that writes."""
 _MOST_EXAMPLES = 40
 _ROOM = 150_000
 """How many characters of examples the model that writes is given, beyond the first two."""
@@ -80,78 +78,264 @@ _LEGEND = {
 }
 
 
-@attrs.frozen(kw_only=True)
-class Material:
-    """All that a draft starts from. Gathering it writes nothing and calls no model."""
+@attrs.frozen
+class _Measured:
+    """How one rubric did on the labels."""
 
-    shape: EvaluatorSpec
-    """The criterion, scope and answers of the judge that is to be written."""
-    entries: tuple[Kept, ...]
-    """The whole kept file as it would now be, masked. Some entries may be on another scale."""
-    notes: Mapping[str, list[dict[str, Any]]]
-    """By item, masked."""
-    borrowed: bool
-    """Whether the criterion had no labels, and took the good-or-bad ones."""
-    present: str
-    """The rubric to improve, if there is one."""
-    context: str
-    masker: Masker
+    verdicts: Mapping[str, Judgment]
+    record: Validation
+    report: Agreement
+
+
+class Drafter:
+    """Making one gathers the labels and notes, and neither writes a file nor calls a model.
+
+    The rubric to improve is the text in `out`, or else that of the criterion's newest judge.
+    """
+
+    def __init__(self, project: Project, criterion: str, out: Path, context: str) -> None:
+        # Another kind of file is a slip, and may be the very log that the draft is measured on.
+        if out.suffix.lower() not in ("", ".md", ".markdown", ".txt", ".rst"):
+            raise SetupError(f"{out}: a rubric is a text; name a .md or .txt file")
+        given = GivenLabels(project)
+        versions = given.versions(criterion)
+        if not versions and any(spec.criterion == criterion for spec in given.evaluators):
+            raise SetupError(f'"{criterion}" is a code evaluator, with no rubric; use a new name')
+        plain = specify(ConversationJudge(criterion=criterion, rubric_text="none yet"))
+        self._project = project
+        self._out = out
+        self._shape = shape = versions[0] if versions else attrs.evolve(plain, rubric="")
+        """The criterion, scope and answers of the judge that is to be written."""
+        self.masker = given.masker()
+        self.borrowed = False
+        """Whether the criterion had no labels, and took the good-or-bad ones."""
+        self._take_labels(given, versions or [shape])
+        written = read_text(out, SetupError, 10 * _LONGEST_RUBRIC).strip() if out.exists() else ""
+        if written and written.splitlines() == (context or shape.context).splitlines():
+            raise SetupError(f"{out} is the judge's context; name another file for the rubric")
+        self._present = self.masker.text(written or shape.rubric)
+        self._context = self.masker.text(context or shape.context)
+        if not 0 < len(self._for_reading) < len(self._labelled):
+            own = f" --criterion {criterion}" if versions and not self.borrowed else ""
+            raise NoLabels(
+                f'"{criterion}" has {count(len(self._labelled), "labelled transcript")}, too few '
+                "to have some to draft from and others to measure on; give more: "
+                f"oloproof review RUN --web --by NAME{own}"
+            )
+
+    def _take_labels(self, given: GivenLabels, versions: Sequence[EvaluatorSpec]) -> None:
+        shape = self._shape
+        entries, _ = keeping.gather(given, versions)
+        own = [x for x in given.listed if any(v.matches(x.judge.fingerprint) for v in versions)]
+        good_or_bad = {_as_pass_or_fail(x): x for x in given.listed if x.judge == GOOD_OR_BAD}
+        # Labels that an earlier draft took are in the kept file, and are not the criterion's own.
+        taken = {label.item for label in good_or_bad}
+        has_own = own or any(kept.fits(shape) and kept.item not in taken for kept in entries)
+        if good_or_bad and not has_own and shape.scope == "case" and _is_pass_or_fail(shape):
+            self.borrowed = True
+            entries, _ = keeping.gather(given, versions, good_or_bad)
+        self._entries = [
+            attrs.evolve(kept, transcript=masked(kept.transcript, self.masker)) for kept in entries
+        ]
+        """The whole kept file as it would now be. Some entries may be on another scale."""
+        self._labelled = sorted((x for x in self._entries if x.fits(shape)), key=lambda x: x.item)
+        self._for_reading = [kept for kept in self._labelled if kept.for_reading]
+        answered = {(kept.item, *answer) for kept in entries for answer in kept.answers}
+        used = [stored for x, stored in good_or_bad.items() if (x.item, x.by, x.people) in answered]
+        self._notes: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
+        for label in (*own, *used):
+            turn = {"turn": label.note_turn} if label.note_turn else {}
+            if label.note:
+                self._notes[label.item].append({**turn, "note": label.note})
+
+    def draft(self, client: Client, concurrency: int, by: str) -> Draft:
+        """Write a rubric, and measure it beside the present one. Only then is a file changed."""
+        old = self._measure(self._present, client, concurrency, by) if self._present else None
+        examples = list(self._examples(old.verdicts if old else {}))
+        rubric = self._as_template(self._write_rubric(examples, client))
+        new = self._measure(rubric, client, concurrency, by)
+        written = self._save_rubric(rubric) | self._save_labels(new.report.judge, new.record)
+        return Draft(
+            rubric=rubric,
+            borrowed=self.borrowed,
+            n_reading=len(self._for_reading),
+            n_shown=len(examples),
+            record=new.record,
+            new=new.report,
+            old=old.report if old else None,
+            files={what: str(path) for what, path in written.items()},
+        )
+
+    def _examples(self, verdicts: Mapping[str, Judgment]) -> Iterator[dict[str, Any]]:
+        """What the writer reads. This is its only way to the labels, and takes those for reading.
+
+        Each answer takes its turn, so that a rare one is not crowded out. Within an answer,
+        disagreements come first and then those with a note.
+        """
+        by_answer = collections.defaultdict(list)
+        for kept in self._for_reading:
+            with contextlib.suppress(Unavailable):  # A judge would not be shown it either.
+                example = self._example(kept, verdicts.get(kept.item))
+                by_answer[example["people"][0]].append(self.masker.data(example))
+        for examples in by_answer.values():
+            examples.sort(key=lambda x: ("judge_disagreed" not in x, "notes" not in x))
+        rounds = itertools.zip_longest(*(by_answer[answer] for answer in sorted(by_answer)))
+        in_turn = [example for one in rounds for example in one if example]
+        room = _ROOM
+        for number, example in enumerate(in_turn[:_MOST_EXAMPLES]):
+            room -= len(json.dumps(example, ensure_ascii=False, default=str))
+            if room >= 0 or number < 2:
+                yield example
+
+    def _example(self, kept: Kept, verdict: Judgment | None) -> dict[str, Any]:
+        def seen(one: Subject) -> evidence.Blocks:
+            whole = one.conversation is not None and one.turn is None
+            return evidence.conversation(one) if whole else evidence.exchange(one)
+
+        subject = _subject(kept)
+        example: dict[str, Any] = seen(subject)
+        if (baseline := kept.transcript.baseline) is not None:
+            other = subject_of(kept.transcript.case, baseline)
+            example = {"candidate": example, "baseline": seen(other)}
+        example |= evidence.reference(subject)
+        example["people"] = people = sorted({answer for _, answer in kept.answers})
+        if notes := self._notes.get(kept.item):
+            example["notes"] = notes
+        said = answer_of(self._shape, verdict) if verdict else None
+        if verdict and said and not any(_agree(self._shape, said, answer) for answer in people):
+            example["judge_disagreed"] = {"verdict": said, "reason": verdict.rationale}
+        return example
+
+    def _write_rubric(self, examples: list[dict[str, Any]], client: Client) -> str:
+        if not examples:
+            raise NoLabels("no judge could be shown any conversation for reading; label others")
+        shape = self._shape
+        given = {"context": self._context, "present_rubric": self._present}
+        given = {name: text for name, text in given.items() if text}
+        system = _SYSTEM.format(
+            what=_HOW_JUDGED[shape.scope],
+            answers="which did better, with neither named"
+            if shape.scope == PAIR
+            else choices(shape),
+            and_context=" and the context" if self._context else "",
+            block_format=BLOCK_FORMAT,
+            legend="".join(_LEGEND[name] for name in given),
+        )
+        blocks = [
+            block("criterion", [shape.criterion]),
+            *(block(name, [text]) for name, text in given.items()),
+            block("examples", examples),
+            "Write the rubric and reply with the JSON.",
+        ]
+        messages = [
+            {"role": "system", "content": system},
+            {"role": "user", "content": "\n\n".join(blocks)},
+        ]
+        schema = object_schema(rubric={"type": "string"})
+        try:
+            rubric = client.ask(
+                Request(messages=messages, schema=schema, subject=None), _read_rubric
+            )
+        except Unavailable as problem:
+            raise OloproofError(
+                f"the model wrote no rubric, so no file was changed: {problem}; try again, or name "
+                "another with --model"
+            ) from None
+        return _VARIABLES.sub(r"\1", self.masker.text(str(rubric)).replace("\r\n", "\n")).strip()
+
+    def _measure(self, rubric: str, client: Client, concurrency: int, by: str) -> _Measured:
+        """Put a rubric to the labels, as a judge that the user can configure in the same way."""
+        judge = self._judge_with(rubric)._asking(client)
+        spec = specify(judge)
+
+        def verdict(kept: Kept) -> Judgment:
+            transcript = kept.transcript
+            if isinstance(judge, PairwiseJudge) and transcript.baseline is not None:
+                sides = transcript.recording, transcript.baseline
+                return compare(judge, spec, transcript.case, *sides, lambda x: x)
+            return settle(spec, transcript.turn, lambda: judge.evaluate(_subject(kept)))
+
+        whole = {kept.item: kept for kept in self._labelled if not kept.transcript.is_masked}
+        pool = ThreadPoolExecutor(concurrency)
+        try:
+            verdicts = dict(zip(whole, pool.map(verdict, whole.values()), strict=True))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        errors = [judgment.error for judgment in verdicts.values()]
+        if errors and all(errors):
+            raise OloproofError(
+                f"the model gave no verdict as a judge, so no file was changed: {errors[0]}"
+            )
+        record = keeping.record_of(spec, self._labelled, verdicts, by=by)
+        withheld = {kept.item for kept in self._labelled if not kept.for_reading}
+        return _Measured(verdicts, record, measure_agreement(spec, record, Policy(), withheld))
+
+    def _judge_with(self, rubric: str) -> Judge:
+        """The simplest of our judges that has this rubric, and gives the criterion's answers."""
+        shape = self._shape
+        shared: dict[str, Any] = {"criterion": shape.criterion}
+        # The line break keeps a context of one line from being taken for a path.
+        shared |= {"context": self._context + "\n"} if self._context else {}
+        if shape.scope == PAIR:
+            return PairwiseJudge(rubric_text=rubric, **shared)
+        if _is_pass_or_fail(shape):
+            whole = self._has_conversations and shape.type_name != "rubric_judge"
+            kind = ConversationJudge if whole else RubricJudge
+            return kind(rubric_text=rubric, scope=shape.scope, **shared)
+        return TemplateJudge(
+            instructions=self._as_template(rubric),
+            feedback_value_type=list(shape.labels) or float,
+            passing=list(shape.passing) or None,
+            score_range=shape.score_range,
+            scope=shape.scope,
+            **shared,
+        )
 
     @property
-    def labelled(self) -> list[Kept]:
-        return sorted((x for x in self.entries if x.fits(self.shape)), key=lambda x: x.item)
+    def _has_conversations(self) -> bool:
+        return all(kept.transcript.recording.conversation for kept in self._labelled)
 
-    @property
-    def for_reading(self) -> list[Kept]:
-        return [kept for kept in self.labelled if kept.for_reading]
+    def _as_template(self, rubric: str) -> str:
+        """A rubric for labels or scores is `make_judge`'s, and must name what is judged."""
+        shape = self._shape
+        if shape.scope == PAIR or _is_pass_or_fail(shape) or _VARIABLES.search(rubric):
+            return rubric
+        whole = shape.scope == "case" and self._has_conversations
+        what = "{{ conversation }}" if whole else "{{ outputs }} as the answer to {{ inputs }}"
+        if all(_subject(kept).reference is not None for kept in self._labelled):
+            what += ", given {{ expectations }}"
+        return f"Judge {what}.\n\n{rubric}"
 
+    def _save_rubric(self, rubric: str) -> dict[str, Path]:
+        """What the file held is first copied to a new one beside it."""
+        out = self._out
+        written = {"rubric": out}
+        content = f"{rubric}\n".encode(errors="backslashreplace")
+        try:
+            before = out.read_bytes() if out.exists() else b""
+            if before.strip() and before != content:
+                names = (out.with_name(f"{out.stem}.{n}{out.suffix}") for n in itertools.count(1))
+                written["previous"] = next(name for name in names if not name.exists())
+                written["previous"].write_bytes(before)
+            out.parent.mkdir(parents=True, exist_ok=True)
+            out.write_bytes(content)
+        except OSError as error:
+            raise OloproofError(f"{out}: cannot be written: {error.strerror}") from None
+        return written
 
-def gather(project: Project, criterion: str, out: Path, context: str) -> Material:
-    """The labels, notes and present rubric. That is the text in `out`, or else the last run's."""
-    # Another kind of file is a slip, and may be the very log that the draft is measured on.
-    if out.suffix.lower() not in ("", ".md", ".markdown", ".txt", ".rst"):
-        raise SetupError(f"{out}: a rubric is a text; name a .md or .txt file")
-    given = GivenLabels(project)
-    known = known_evaluators(given)
-    versions = [spec for spec in known if spec.criterion == criterion and spec.is_judge]
-    if not versions and any(spec.criterion == criterion for spec in known):
-        raise SetupError(f'"{criterion}" is a code evaluator, which has no rubric; use a new name')
-    plain = specify(ConversationJudge(criterion=criterion, rubric_text="none yet"))
-    shape = versions[0] if versions else attrs.evolve(plain, rubric="")
-    labels = [(spec, labels_to_keep(given, spec)) for spec in versions]
-    entries, _ = keeping.gather(project, labels or [(shape, [])])
-    own = [x for x in given.listed if any(spec.matches(x.judge.fingerprint) for spec in versions)]
-    # Labels that an earlier draft took are in the kept file, and are still not the criterion's own.
-    good_or_bad = [x for x in given.listed if x.judge == GOOD_OR_BAD]
-    taken = {x.item for x in good_or_bad}
-    borrowed = not own and all(kept.item in taken for kept in entries if kept.fits(shape))
-    if borrowed and good_or_bad and shape.scope == "case" and choices(shape) == choices(plain):
-        entries, _ = keeping.gather(project, [(shape, list(map(_as_pass_or_fail, good_or_bad)))])
-    else:
-        borrowed = False
-    masker = given.masker()
-    notes: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
-    answered = {(kept.item, *answer) for kept in entries for answer in kept.answers}
-    used = [x for x in good_or_bad if (x.item, x.by, _as_pass_or_fail(x).people) in answered]
-    for label in (*own, *used):
-        turn = {"turn": label.note_turn} if label.note_turn else {}
-        note = {**turn, "note": masker.text(label.note)}
-        if label.note and note not in notes[label.item]:
-            notes[label.item].append(note)
-    written = read_text(out, SetupError, 10 * _LONGEST_RUBRIC).strip() if out.exists() else ""
-    if written and written.splitlines() == (context or shape.context).splitlines():
-        raise SetupError(f"{out} is the judge's context; name another file for the rubric")
-    material = Material(
-        shape=shape,
-        entries=tuple(attrs.evolve(x, transcript=masked(x.transcript, masker)) for x in entries),
-        notes=dict(notes),
-        borrowed=borrowed,
-        present=written or shape.rubric,
-        context=context or shape.context,
-        masker=masker,
-    )
-    _require_enough(material, {spec.criterion for spec in known if spec.is_judge})
-    return material
+    def _save_labels(self, judge: EvaluatorSpec, record: Validation) -> dict[str, Path]:
+        path = keeping.kept_path(self._project.root, judge.criterion)
+        keeping.write_kept(path, self._entries)
+        given = GivenLabels(self._project)
+        # The model may have written a rubric that has labels already. None may be lost.
+        labels = [*record.labels, *record.reading]
+        counted = {label.item for label in labels}
+        labels += [label for label in given.of(judge) if label.item not in counted]
+        whole = make_record(judge, labels, {x.item for x in record.reading}, by=record.validated_by)
+        validation = given.commit(judge, attrs.evolve(whole, left_out=record.left_out))
+        with LabelStore(self._project.store) as store:  # So that it is listed before any run.
+            store.ask(judge, "", (), (), {})
+        return {"labels": path, "validation": validation}
 
 
 def _as_pass_or_fail(label: StoredLabel) -> Label:
@@ -161,159 +345,8 @@ def _as_pass_or_fail(label: StoredLabel) -> Label:
     )
 
 
-def _require_enough(material: Material, criteria: set[str]) -> None:
-    criterion = material.shape.criterion
-    own = f" --criterion {criterion}" if criterion in criteria and not material.borrowed else ""
-    review = f"oloproof review RUN --web --by NAME{own}"
-    total = len(material.labelled)
-    if not total:
-        other = "" if own or not criteria else f" ({suggest(criterion, criteria)})"
-        raise NoLabels(f'"{criterion}" has no labels to draft from{other}; give some: {review}')
-    if not 0 < len(material.for_reading) < total:
-        raise NoLabels(
-            f'"{criterion}" has {count(total, "labelled transcript")}, too few to have some to '
-            f"draft from and others to measure on; give more: {review}"
-        )
-
-
-def draft(material: Material, client: Client, concurrency: int, by: str) -> Draft:
-    """Write a rubric, and measure it beside the present one. No file is changed."""
-    old = None
-    objections: dict[str, Judgment] = {}
-    if material.present:
-        old = _Trial(material, material.present, client, concurrency)
-        objections = old.judge(material.for_reading)
-    shown = list(_examples(material, objections))
-    rubric = _write_rubric(material, shown, client)
-    new = _Trial(material, rubric, client, concurrency)
-    record = new.measure(by)
-    return Draft(
-        rubric=rubric,
-        borrowed=material.borrowed,
-        n_reading=len(material.for_reading),
-        record=record,
-        new=new.report(record),
-        old=old.report(old.measure(by)) if old else None,
-        n_shown=len(shown),
-    )
-
-
-def save(project: Project, material: Material, drafted: Draft, out: Path) -> Draft:
-    """Write the rubric, the labelled transcripts and the validation, and say where each went.
-
-    What `out` held is first copied to a new file beside it, named as `previous`.
-    """
-    written = {}
-    content = f"{drafted.rubric}\n".encode(errors="backslashreplace")
-    try:
-        before = out.read_bytes() if out.exists() else b""
-        if before.strip() and before != content:
-            names = (out.with_name(f"{out.stem}.{n}{out.suffix}") for n in itertools.count(1))
-            written["previous"] = next(name for name in names if not name.exists())
-            with written["previous"].open("xb") as copy:
-                copy.write(before)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_bytes(content)
-    except OSError as error:
-        raise OloproofError(f"{out}: cannot be written: {error.strerror}") from None
-    written["rubric"] = out
-    written["labels"] = keeping.kept_path(project.root, material.shape.criterion)
-    keeping.write_kept(written["labels"], material.entries)
-    judge = drafted.new.judge
-    given = GivenLabels(project)
-    # The model may have written a rubric that has labels and audits already. None may be lost.
-    record = drafted.record
-    counted = {label.item for label in (*record.labels, *record.reading)}
-    others = [label for label in given.of(judge) if label.item not in counted]
-    whole = make_record(judge, [*record.labels, *others], record.reading, by=record.validated_by)
-    whole = given.with_audits(judge, attrs.evolve(whole, left_out=record.left_out))
-    written["validation"] = write_validation(project.root, whole)
-    with LabelStore(project.store) as store:  # So that `evaluators` knows it before any run.
-        store.ask(judge, "", (), (), {})
-    return attrs.evolve(drafted, files={what: str(path) for what, path in written.items()})
-
-
-class _Trial:
-    """One rubric, as a judge that the user can configure in the same way, put to the labels."""
-
-    def __init__(self, material: Material, rubric: str, client: Client, concurrency: int) -> None:
-        self._material = material
-        self._concurrency = concurrency
-        self._verdicts: dict[str, Judgment] = {}
-        self.evaluator = _judge_with(material, material.masker.text(rubric))._asking(client)
-        self.spec = specify(self.evaluator)
-
-    def judge(self, entries: Sequence[Kept]) -> dict[str, Judgment]:
-        """The verdicts by item. Nothing is asked twice, or about a masked transcript."""
-        wanted = [x for x in entries if x.item not in self._verdicts and not x.transcript.is_masked]
-        pool = ThreadPoolExecutor(self._concurrency)
-        try:
-            verdicts = pool.map(self._verdict, wanted)
-            self._verdicts |= {kept.item: x for kept, x in zip(wanted, verdicts, strict=True)}
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        return {x.item: self._verdicts[x.item] for x in entries if x.item in self._verdicts}
-
-    def _verdict(self, kept: Kept) -> Judgment:
-        transcript = kept.transcript
-        if isinstance(self.evaluator, PairwiseJudge) and transcript.baseline is not None:
-            sides = transcript.recording, transcript.baseline
-            return compare(self.evaluator, self.spec, transcript.case, *sides, lambda x: x)
-        return settle(self.spec, transcript.turn, lambda: self.evaluator.evaluate(_subject(kept)))
-
-    def measure(self, by: str) -> Validation:
-        labelled = self._material.labelled
-        verdicts = self.judge(labelled)
-        errors = [verdict.error for verdict in verdicts.values() if verdict.error]
-        if errors and len(errors) == len(verdicts):
-            raise OloproofError(
-                f"the model gave no verdict as a judge, so no file was changed: {errors[0]}"
-            )
-        return keeping.record_of(self.spec, labelled, verdicts, by=by)
-
-    def report(self, record: Validation) -> Agreement:
-        withheld = {kept.item for kept in self._material.labelled if not kept.for_reading}
-        return measure_agreement(self.spec, record, Policy(), withheld)
-
-
-def _judge_with(material: Material, rubric: str) -> Judge:
-    """The simplest of our judges that has this rubric, and gives the criterion's answers."""
-    shape = material.shape
-    # The line break keeps a context of one line from being taken for a path.
-    shared: dict[str, Any] = {"criterion": shape.criterion}
-    shared |= {"context": material.masker.text(material.context) + "\n"} if material.context else {}
-    if shape.scope == PAIR:
-        return PairwiseJudge(rubric_text=rubric, **shared)
-    whole = all(kept.transcript.recording.conversation for kept in material.labelled)
-    if _is_pass_or_fail(shape):
-        kind = ConversationJudge if whole and shape.type_name != "rubric_judge" else RubricJudge
-        return kind(rubric_text=rubric, scope=shape.scope, **shared)
-    return TemplateJudge(
-        instructions=_as_template(material, rubric),
-        feedback_value_type=list(shape.labels) or float,
-        passing=list(shape.passing) or None,
-        score_range=shape.score_range,
-        scope=shape.scope,
-        **shared,
-    )
-
-
 def _is_pass_or_fail(shape: EvaluatorSpec) -> bool:
     return not (shape.labels or shape.score_range)
-
-
-def _as_template(material: Material, rubric: str) -> str:
-    """A rubric as `make_judge` takes it, which must name what is judged."""
-    if material.shape.scope == PAIR or _is_pass_or_fail(material.shape):
-        return rubric
-    if _VARIABLES.search(rubric):
-        return rubric
-    transcripts = [kept.transcript for kept in material.labelled]
-    whole = material.shape.scope == "case" and all(x.recording.conversation for x in transcripts)
-    what = "{{ conversation }}" if whole else "{{ outputs }} as the answer to {{ inputs }}"
-    if all(_subject(kept).reference is not None for kept in material.labelled):
-        what += ", given {{ expectations }}"
-    return f"Judge {what}.\n\n{rubric}"
 
 
 def _subject(kept: Kept) -> Subject:
@@ -323,53 +356,6 @@ def _subject(kept: Kept) -> Subject:
     return subject_of(transcript.case, transcript.recording, turn)
 
 
-def _examples(material: Material, verdicts: Mapping[str, Judgment]) -> Iterator[dict[str, Any]]:
-    """What the writer reads. This is its only way to the labels, and takes those for reading.
-
-    Each answer takes its turn, so that a rare one is not crowded out. Within an answer,
-    disagreements come first and then those with a note.
-    """
-    by_answer = collections.defaultdict(list)
-    for kept in material.for_reading:
-        try:
-            example = _example(material, kept, verdicts.get(kept.item))
-        except Unavailable:
-            continue  # A judge would not be shown it either.
-        by_answer[example["people"][0]].append(example)
-    for examples in by_answer.values():
-        examples.sort(key=lambda x: ("judge_disagreed" not in x, "notes" not in x))
-    in_turn = itertools.chain(*itertools.zip_longest(*(by_answer[x] for x in sorted(by_answer))))
-    room = _ROOM
-    for number, example in enumerate(itertools.islice(filter(None, in_turn), _MOST_EXAMPLES)):
-        room -= len(json.dumps(example, ensure_ascii=False, default=str))
-        if room >= 0 or number < 2:
-            yield example
-
-
-def _example(material: Material, kept: Kept, verdict: Judgment | None) -> dict[str, Any]:
-    shape = material.shape
-    transcript = kept.transcript
-    subject = _subject(kept)
-
-    def seen(one: Subject) -> evidence.Blocks:
-        whole = one.conversation is not None and one.turn is None
-        return evidence.conversation(one) if whole else evidence.exchange(one)
-
-    example: dict[str, Any] = seen(subject)
-    if transcript.baseline is not None:
-        other = subject_of(transcript.case, transcript.baseline)
-        example = {"candidate": example, "baseline": seen(other)}
-    example |= evidence.reference(subject)
-    example["people"] = people = sorted({answer for _, answer in kept.answers})
-    if notes := material.notes.get(kept.item):
-        example["notes"] = notes
-    said = answer_of(shape, verdict) if verdict else None
-    if verdict and said and not any(_agree(shape, said, answer) for answer in people):
-        example["judge_disagreed"] = {"verdict": said, "reason": verdict.rationale}
-    shown: dict[str, Any] = _shortened(material.masker.data(example))
-    return shown
-
-
 def _agree(shape: EvaluatorSpec, one: str, other: str) -> bool:
     """Two scores agree if they are less than a quarter of their range apart."""
     if shape.score_range is None:
@@ -377,59 +363,12 @@ def _agree(shape: EvaluatorSpec, one: str, other: str) -> bool:
     return abs(share(shape, one) - share(shape, other)) < 0.25
 
 
-def _shortened(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _shortened(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_shortened(item) for item in value]
-    if isinstance(value, str) and len(value) > _LONGEST_TEXT:
-        return f"{value[: _LONGEST_TEXT // 2]} [...] {value[-_LONGEST_TEXT // 2 :]}"
-    return value
-
-
-def _write_rubric(material: Material, examples: list[dict[str, Any]], client: Client) -> str:
-    def read(reply: str) -> str:
-        rubric = read_object(reply).get("rubric")
-        if not isinstance(rubric, str) or not any(map(str.isalpha, rubric)):
-            raise Unavailable(f'the reply has no text in "rubric": {reply!r:.200}')
-        if len(rubric) > _LONGEST_RUBRIC:
-            raise Unavailable(f"it has {len(rubric):,} characters, and {_LONGEST_RUBRIC:,} may be")
-        if tag := _OUR_TAGS.search(rubric):
-            raise Unavailable(f"it has the tag {tag[0]}>, which would break the judge's prompt")
-        return rubric
-
-    if not examples:
-        raise NoLabels("no judge could be shown any conversation for reading; label others")
-    shape = material.shape
-    given = {"context": material.context, "present_rubric": material.present}
-    given = {name: material.masker.text(text) for name, text in given.items() if text}
-    system = _SYSTEM.format(
-        what=_HOW_JUDGED[shape.scope],
-        answers="which did better, with neither named" if shape.scope == PAIR else choices(shape),
-        and_context=" and the context" if material.context else "",
-        block_format=BLOCK_FORMAT,
-        legend="".join(_LEGEND[name] for name in given),
-    )
-    blocks = [
-        block("criterion", [shape.criterion]),
-        *(block(name, [text]) for name, text in given.items()),
-        block("examples", examples),
-        "Write the rubric and reply with the JSON.",
-    ]
-    request = Request(
-        messages=[
-            {"role": "system", "content": system},
-            {"role": "user", "content": "\n\n".join(blocks)},
-        ],
-        schema=object_schema(rubric={"type": "string"}),
-        subject=None,
-    )
-    try:
-        rubric = client.ask(request, read)
-    except Unavailable as problem:
-        raise OloproofError(
-            f"the model wrote no rubric, so no file was changed: {problem}; try again, or name "
-            "another with --model"
-        ) from None
-    plain = _VARIABLES.sub(r"\1", material.masker.text(str(rubric)).replace("\r\n", "\n"))
-    return _as_template(material, plain.strip())
+def _read_rubric(reply: str) -> str:
+    rubric = read_object(reply).get("rubric")
+    if not isinstance(rubric, str) or not any(map(str.isalpha, rubric)):
+        raise Unavailable(f'the reply has no text in "rubric": {reply!r:.200}')
+    if len(rubric) > _LONGEST_RUBRIC:
+        raise Unavailable(f"it has {len(rubric):,} characters, and {_LONGEST_RUBRIC:,} may be")
+    if tag := _OUR_TAGS.search(rubric):
+        raise Unavailable(f"it has the tag {tag[0]}>, which would break the judge's prompt")
+    return rubric

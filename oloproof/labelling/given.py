@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Iterable
+from pathlib import Path
 
 import attrs
 
 from oloproof.calibration.labels import labels_by_item, on_same_scale, uncounted
 from oloproof.calibration.trust import has_foreign_answer
 from oloproof.model.errors import SetupError
+from oloproof.model.run import Suite
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Audit, Label, Validation
 from oloproof.privacy import Masker
-from oloproof.store.labels import FILE_NAME, FOLDER, LabelStore, StoredLabel, read_validations
+from oloproof.store import labels as stored
 from oloproof.store.project import Project, read_config
+
+
+def evaluators_of(suites: Iterable[Suite]) -> list[EvaluatorSpec]:
+    return [spec for suite in suites for spec in (*suite.evaluators, *suite.pairwise)]
 
 
 class GivenLabels:
@@ -21,26 +28,35 @@ class GivenLabels:
 
     def __init__(self, project: Project) -> None:
         self.project = project
-        self.records = read_validations(project.root)
-        self.judges: list[EvaluatorSpec] = []
-        """The versions of judges for which a sample was drawn here, newest first."""
+        self.records = stored.read_validations(project.root)
+        self.listed: list[stored.StoredLabel] = []
+        """Every label in the store with its note, the good-or-bad ones too, oldest first."""
+        self._judges: list[EvaluatorSpec] = []
         self._labels: dict[str, list[Label]] = {}
         self._samples: dict[str, list[tuple[Audit, set[str]]]] = {}
-        self.listed: list[StoredLabel] = []
-        """Every label in the store with its note, the good-or-bad ones too, oldest first."""
-        if (project.store / FILE_NAME).exists():
-            with LabelStore(project.store) as store:
+        if (project.store / stored.FILE_NAME).exists():
+            with stored.LabelStore(project.store) as store:
                 self.listed = store.listed()
-                self.judges = store.judges()
-                for judge in self.judges:
+                self._judges = store.judges()
+                for judge in self._judges:
                     self._labels[judge.fingerprint] = store.labels(judge.fingerprint)
                     self._samples[judge.fingerprint] = store.samples(judge.fingerprint)
+
+    @functools.cached_property
+    def evaluators(self) -> list[EvaluatorSpec]:
+        """Every version in the stored runs, newest first, then those known only from labels."""
+        specs = evaluators_of(suite for _, suites in self.project.runs() for suite in suites)
+        return list({(x.criterion, x.fingerprint): x for x in (*specs, *self._judges)}.values())
+
+    def versions(self, criterion: str) -> list[EvaluatorSpec]:
+        """The judges that have had this name, newest first."""
+        return [spec for spec in self.evaluators if spec.is_judge and spec.criterion == criterion]
 
     def patterns(self) -> list[str]:
         """What `redact:` asked of any labelled run, which holds for the notes on it too."""
         patterns = [pattern for info, _ in self.project.runs() for pattern in info.redact]
         if self.listed:
-            with LabelStore(self.project.store) as store:
+            with stored.LabelStore(self.project.store) as store:
                 patterns += store.patterns()
         return patterns
 
@@ -58,44 +74,53 @@ class GivenLabels:
         """The labels that were given here, under this version of a judge."""
         return [label for known in judge.fingerprints for label in self._labels.get(known, ())]
 
-    def of(self, judge: EvaluatorSpec) -> list[Label]:
-        """A judge's labels in the store, with those in its record that were not given again."""
-        here = self.in_store(judge)
+    def committed(self, judge: EvaluatorSpec) -> list[Label]:
+        """The labels in a judge's record that were not given again here."""
         record = self.record(judge)
         if record is None:
-            return list(dict.fromkeys(here))
+            return []
         if has_foreign_answer(judge, record):
             raise SetupError(
-                f'the record of "{judge.criterion}" in {self.project.root / FOLDER} has a label '
-                "that the judge cannot give; restore the file, or delete it"
+                f'the record of "{judge.criterion}" in {self.project.root / stored.FOLDER} has a '
+                "label that the judge cannot give; restore the file, or delete it"
             )
-        again = {(label.item, label.by) for label in here}
-        committed = [x for x in (*record.labels, *record.reading) if (x.item, x.by) not in again]
-        return list(dict.fromkeys([*committed, *here]))
+        again = {(label.item, label.by) for label in self.in_store(judge)}
+        return [x for x in (*record.labels, *record.reading) if (x.item, x.by) not in again]
 
-    def _versions(self, judge: EvaluatorSpec) -> list[EvaluatorSpec]:
+    def of(self, judge: EvaluatorSpec) -> list[Label]:
+        return list(dict.fromkeys([*self.committed(judge), *self.in_store(judge)]))
+
+    def _sampled(self, judge: EvaluatorSpec) -> list[EvaluatorSpec]:
         """The store's versions of a judge, under its present name.
 
         A fingerprint leaves the name out, and the store has only the first that it saw.
         """
         return [
             attrs.evolve(other, criterion=judge.criterion)
-            for other in self.judges
+            for other in self._judges
             if other.criterion == judge.criterion or judge.matches(other.fingerprint)
         ]
 
     def audits(self, judge: EvaluatorSpec) -> list[Audit]:
         """Every sample that was drawn under a judge's criterion, however far it was labelled."""
         committed = [x for record in on_same_scale(judge, self.records) for x in record.audits]
-        versions = self._versions(judge)
+        versions = self._sampled(judge)
         return committed + [x for other in versions for x, _ in self._samples[other.fingerprint]]
 
-    def labelled(self, judge: EvaluatorSpec) -> set[str]:
-        """The items that anyone has labelled under a judge's criterion."""
-        here = (uncounted(other, self.in_store(other)) for other in self._versions(judge))
-        return set(labels_by_item(judge, [*self.records, *here]))
+    def commit(self, judge: EvaluatorSpec, record: Validation) -> Path:
+        """Write a judge's record with its audits, for the user to commit."""
+        # A label's place names a case, and no user's text is committed.
+        record = attrs.evolve(
+            self._with_audits(judge, record),
+            labels=tuple(attrs.evolve(label, where="") for label in record.labels),
+            reading=tuple(attrs.evolve(label, where="") for label in record.reading),
+        )
+        earlier = self.record(judge)
+        if earlier and attrs.evolve(earlier, validated_at=record.validated_at) == record:
+            record = earlier  # Nothing is new, so the file stays as it is.
+        return stored.write_validation(self.project.root, record)
 
-    def with_audits(self, judge: EvaluatorSpec, record: Validation) -> Validation:
+    def _with_audits(self, judge: EvaluatorSpec, record: Validation) -> Validation:
         """A new record, with the committed audits and the samples as far as they were labelled."""
         earlier = self.record(judge)
         found = {(audit.arm, audit.seed): audit for audit in (earlier.audits if earlier else ())}
@@ -116,8 +141,8 @@ class GivenLabels:
 
         With those, a label speaks for its transcript as soon as it is given.
         """
-        versions = {(x.criterion, x.fingerprint): x for one in judges for x in self._versions(one)}
-        fresh = (self.with_audits(x, uncounted(x, self.in_store(x))) for x in versions.values())
+        versions = {(x.criterion, x.fingerprint): x for one in judges for x in self._sampled(one)}
+        fresh = (self._with_audits(x, uncounted(x, self.in_store(x))) for x in versions.values())
         return [*self.records, *fresh]
 
 

@@ -17,7 +17,8 @@ import attrs
 from oloproof.calibration.labels import Transcript, judged_in
 from oloproof.calibration.trust import make_record
 from oloproof.files import read_text
-from oloproof.labelling.samples import evaluators_of, masked, read_transcript, write_transcript
+from oloproof.labelling.given import GivenLabels, evaluators_of
+from oloproof.labelling.samples import masked, read_transcript, write_transcript
 from oloproof.model.answers import answer_of, can_give, choices, share
 from oloproof.model.case import Case, Judgment, Recording
 from oloproof.model.errors import DatasetError, StoreError, SystemContractError, describe
@@ -32,14 +33,15 @@ FOLDER = "oloproof-labels"
 SCHEMA = "oloproof.labels/v1"
 _LARGEST_FILE = 200_000_000  # bytes
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, RecursionError, SystemContractError)
-_CONFLICT_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
 _DIGEST = re.compile(r"[0-9a-f]{16}")
 
+_Key = tuple[str, str, str]
+"""A transcript's item, with the scope and the scale on which it was labelled."""
 JudgeAll = Callable[[list[tuple[Case, Recording, Any]]], Sequence[Judgment]]
 """Gives a judgment for each case, recording and turn; for a pair, the last is the baseline's."""
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class Kept:
     """One transcript with what people said of it."""
 
@@ -54,7 +56,7 @@ class Kept:
     line: int = attrs.field(default=0, eq=False)
 
     @property
-    def key(self) -> tuple[str, str, str]:
+    def key(self) -> _Key:
         return self.item, self.transcript.scope, self.scale
 
     @property
@@ -63,10 +65,10 @@ class Kept:
         return int(self.conversation, 16) % 3 == 0
 
     def fits(self, judge: EvaluatorSpec) -> bool:
-        return self.transcript.scope == judge.scope and self.scale == scale_of(judge)
+        return self.transcript.scope == judge.scope and self.scale == _scale_of(judge)
 
 
-def scale_of(judge: EvaluatorSpec) -> str:
+def _scale_of(judge: EvaluatorSpec) -> str:
     return choices(attrs.evolve(judge, labels=tuple(sorted(judge.labels))))
 
 
@@ -80,7 +82,7 @@ def read_kept(root: Path, judge: EvaluatorSpec) -> list[Kept]:
     path = kept_path(root, judge.criterion)
     if not path.exists():
         return []
-    found: dict[tuple[str, str, str], Kept] = {}
+    found: dict[_Key, Kept] = {}
     for number, text in enumerate(read_text(path, DatasetError, _LARGEST_FILE).split("\n"), 1):
         if not text.strip():
             continue
@@ -91,23 +93,13 @@ def read_kept(root: Path, judge: EvaluatorSpec) -> list[Kept]:
 
 
 def _read_line(text: str, where: str, judge: EvaluatorSpec) -> Kept:
-    if text.startswith(_CONFLICT_MARKERS):
-        raise DatasetError(
-            f"{where}: this is a merge conflict marker; delete the markers and keep the lines of "
-            "both sides"
-        )
     try:
-        data = json.loads(text)
-        if data["schema"] != SCHEMA:
-            raise DatasetError(
-                f"{where}: its schema is {data['schema']!r:.60} and this release reads {SCHEMA}; "
-                "upgrade pytest-oloproof, or delete the line"
-            )
-        kept = _from_data(data)
+        kept = _from_data(json.loads(text))
     except _DAMAGE as error:
         problem = f"it has no {error}" if isinstance(error, KeyError) else describe(error)
         raise DatasetError(
-            f"{where}: the kept label is damaged ({problem:.200}); restore the line, or delete it"
+            f"{where}: the line is damaged, or a merge conflict marker ({problem:.200}); restore "
+            "it, or delete it"
         ) from None
     for _, answer in sorted(kept.answers):
         if kept.fits(judge) and not can_give(judge, answer):
@@ -117,19 +109,15 @@ def _read_line(text: str, where: str, judge: EvaluatorSpec) -> Kept:
 
 
 def _from_data(data: dict[str, Any]) -> Kept:
+    if data["schema"] != SCHEMA:
+        raise ValueError(f"its schema is not {SCHEMA}, so pytest-oloproof may need an upgrade")
     answers = frozenset((label["by"], label["answer"]) for label in data["labels"])
     texts = [data["scale"], *(text for answer in answers for text in answer)]
     if not answers or not all(isinstance(text, str) for text in texts):
         raise ValueError('"labels" must list a "by" and an "answer", both as text')
     if not _DIGEST.fullmatch(data["item"]) or not _DIGEST.fullmatch(data["conversation"]):
         raise ValueError('"item" and "conversation" must be digests')
-    return Kept(
-        item=data["item"],
-        conversation=data["conversation"],
-        scale=data["scale"],
-        answers=answers,
-        transcript=read_transcript(data),
-    )
+    return Kept(data["item"], data["conversation"], data["scale"], answers, read_transcript(data))
 
 
 def write_kept(path: Path, entries: Iterable[Kept]) -> None:
@@ -184,47 +172,37 @@ def record_of(
     spec: EvaluatorSpec, entries: Sequence[Kept], judgments: Mapping[str, Judgment], *, by: str
 ) -> Validation:
     """A judge's record, from its judgment on each kept transcript that fits it and is whole."""
-    fitting = [kept for kept in entries if kept.fits(spec)]
-    usable = [kept for kept in fitting if not kept.transcript.is_masked]
-    verdicts = {kept.item: answer_of(spec, judgments[kept.item]) or "" for kept in usable}
-    failures = [
-        judgments[kept.item].error or "NOT_APPLICABLE"
-        for kept in usable
-        if not verdicts[kept.item] and not kept.for_reading
-    ]
-    # A masked transcript is no longer what was said, so no judge can be asked about it. But the
-    # failures that masking hides may be a kind of their own, such as leaks. So each of those counts
-    # as one that the judge missed.
-    hidden = [kept for kept in fitting if kept.transcript.is_masked]
-    hidden_failures = [
-        kept for kept in hidden if any(share(spec, x) < 0.5 for _, x in kept.answers)
-    ]
-    labels: list[Label] = []
-    reading: list[Label] = []
-    for kept in (*usable, *hidden_failures):
-        verdict = verdicts.get(kept.item, "")
-        target = reading if kept.for_reading else labels
-        target.extend(
+    labels = []
+    gaps: collections.Counter[str] = collections.Counter()
+    errors = []
+    for kept in entries:
+        verdict = ""
+        if not kept.fits(spec):
+            gaps["labelled on another scale or scope (left out)"] += 1
+            continue
+        if not kept.transcript.is_masked:
+            verdict = answer_of(spec, judgments[kept.item]) or ""
+            if not (verdict or kept.for_reading):
+                errors.append(judgments[kept.item].error or "NOT_APPLICABLE")
+        elif any(share(spec, answer) < 0.5 for _, answer in kept.answers):
+            # A masked transcript is no longer what was said, so no judge can be asked about it.
+            # But the failures that masking hides may be a kind of their own, such as leaks.
+            gaps["masked by redact that people failed (counted against it)"] += 1
+        else:
+            gaps["masked by redact that people passed (left out)"] += 1
+            continue
+        labels += [
             Label(item=kept.item, conversation=kept.conversation, by=who, judge=verdict, people=x)
             for who, x in sorted(kept.answers)
-        )
-    first = failures[0].partition("\n")[0] if failures else ""
-    gaps = {
-        "labelled on another scale or scope (left out)": len(entries) - len(fitting),
-        "masked by redact that people failed (counted against it)": len(hidden_failures),
-        "masked by redact that people passed (left out)": len(hidden) - len(hidden_failures),
-        f"with no verdict (counted against it), as in: {first:.200}": len(failures),
-    }
-    record = make_record(spec, labels, reading, by=by)
-    return attrs.evolve(record, left_out=_in_words(spec, gaps))
-
-
-def _in_words(spec: EvaluatorSpec, gaps: dict[str, int]) -> str:
-    if not any(gaps.values()):
-        return ""
-    total = count(sum(gaps.values()), "kept transcript")
-    parts = "; ".join(f"{number:,} {what}" for what, number in gaps.items() if number)
-    return f'"{spec.criterion}" could not be measured on {total}: {parts}.'
+        ]
+    if errors:
+        first = errors[0].partition("\n")[0]
+        gaps[f"with no verdict (counted against it), as in: {first:.200}"] = len(errors)
+    record = make_record(spec, labels, {x.item for x in entries if x.for_reading}, by=by)
+    total = count(gaps.total(), "kept transcript")
+    parts = "; ".join(f"{number:,} {what}" for what, number in gaps.items())
+    left_out = f'"{spec.criterion}" could not be measured on {total}: {parts}.'
+    return attrs.evolve(record, left_out=left_out if gaps else "")
 
 
 def measured_in_a_run(project: Project, spec: EvaluatorSpec) -> Validation | None:
@@ -239,56 +217,52 @@ def measured_in_a_run(project: Project, spec: EvaluatorSpec) -> Validation | Non
 
 
 def gather(
-    project: Project, versions: Sequence[tuple[EvaluatorSpec, list[Label]]]
+    given: GivenLabels, versions: Sequence[EvaluatorSpec], borrowed: Iterable[Label] = ()
 ) -> tuple[list[Kept], Keeping]:
-    """What the kept file would hold with these labels added. This writes nothing.
+    """What the kept file would hold with the labels on a judge's versions. This writes nothing.
 
-    `versions` are those of one judge, the newest first, each with its labels.
-    A person's labels under the newest version that has any replace theirs on the same transcript.
+    `versions` has the newest first, and that one also takes the `borrowed` labels. A person's
+    labels under the newest version that has any replace theirs on the same transcript.
     """
-    newest = versions[0][0]
-    before = {kept.key: kept for kept in read_kept(project.root, newest)}
-    answers: dict[tuple[str, str, str], dict[str, set[str]]] = collections.defaultdict(dict)
-    conversations = {}
-    for spec, labels in reversed(versions):
-        said = collections.defaultdict(set)
-        for label in labels:
-            said[label.item, label.by].add(label.people)
-            conversations[label.item] = label.conversation
-        for (item, by), words in said.items():
-            answers[item, spec.scope, scale_of(spec)][by] = words
-
-    wanted = {key[:2] for key in answers if key not in before or before[key].transcript.is_masked}
-    transcripts = _find_transcripts(project, [spec for spec, _ in versions], wanted)
+    root = given.project.root
+    before = {kept.key: kept for kept in read_kept(root, versions[0])}
+    filed = {(kept.item, by) for kept in before.values() for by, _ in kept.answers}
+    said: dict[tuple[_Key, str], list[Label]] = {}
+    for spec in reversed(versions):
+        # A record's copy of a label never overwrites the kept file's own.
+        committed = [x for x in given.committed(spec) if (x.item, x.by) not in filed]
+        own = collections.defaultdict(list)
+        for label in (
+            *committed,
+            *given.in_store(spec),
+            *(borrowed if spec is versions[0] else ()),
+        ):
+            own[(label.item, spec.scope, _scale_of(spec)), label.by].append(label)
+        said.update(own)
+    keys = {key for key, _ in said}
+    wanted = {key[:2] for key in keys if key not in before or before[key].transcript.is_masked}
+    transcripts = _find_transcripts(given.project, versions, wanted)
     after = dict(before)
-    for key, by_person in answers.items():
+    for (key, by), labels in said.items():
         item, scope, scale = key
-        old = before.get(key)
-        transcript = transcripts.get((item, scope)) or (old.transcript if old else None)
-        if transcript is None:
-            continue
-        others = {pair for pair in (old.answers if old else ()) if pair[0] not in by_person}
-        after[key] = Kept(
-            item=item,
-            conversation=old.conversation if old else conversations[item],
-            scale=scale,
-            answers=frozenset(others | {(by, x) for by in by_person for x in by_person[by]}),
-            transcript=transcript,
-        )
-    masker = Masker(read_config(project.root).redact)
+        old = after.get(key)
+        if transcript := transcripts.get((item, scope)) or (old and old.transcript):
+            kept = old or Kept(item, labels[-1].conversation, scale, frozenset(), transcript)
+            answers = {x for x in kept.answers if x[0] != by} | {(by, x.people) for x in labels}
+            after[key] = attrs.evolve(kept, answers=frozenset(answers), transcript=transcript)
+    masker = Masker(read_config(root).redact)
     entries = [attrs.evolve(x, transcript=masked(x.transcript, masker)) for x in after.values()]
-    path = kept_path(project.root, newest.criterion)
     return entries, Keeping(
-        path=str(path),
+        path=str(kept_path(root, versions[0].criterion)),
         n_transcripts=len(entries),
         n_new=len(after) - len(before),
         n_masked=sum(kept.transcript.is_masked for kept in entries),
-        n_lost=len(answers.keys() - after.keys()),
+        n_lost=len(keys - after.keys()),
     )
 
 
 def _find_transcripts(
-    project: Project, versions: Iterable[EvaluatorSpec], wanted: set[tuple[str, str]]
+    project: Project, versions: Sequence[EvaluatorSpec], wanted: set[tuple[str, str]]
 ) -> dict[tuple[str, str], Transcript]:
     """The wanted transcripts by item and scope, each masked as its own run asks.
 
@@ -299,16 +273,14 @@ def _find_transcripts(
         with LabelStore(project.store) as store, store.explaining():
             for key, data in store.transcripts(wanted).items():
                 found[key] = masked(read_transcript(data), Masker(data["redact"]))
-    by_fingerprint = {spec.fingerprint: spec for spec in versions}
     for info, suites in project.runs():
-        if not wanted - found.keys():
+        if wanted <= found.keys():
             break
-        judges = by_fingerprint.keys() & {spec.fingerprint for spec in evaluators_of(suites)}
-        if not judges:
-            continue
+        used = {spec.fingerprint for spec in evaluators_of(suites)}
+        judges = [spec for spec in versions if spec.fingerprint in used]
         masker = Masker(info.redact)
-        for arm in project.load(info.id).arms():
-            for verdict in (x for f in judges for x in judged_in(arm, by_fingerprint[f])):
+        for arm in project.load(info.id).arms() if judges else ():
+            for verdict in (one for judge in judges for one in judged_in(arm, judge)):
                 key = verdict.item, verdict.transcript.scope
                 if key in wanted and key not in found:
                     found[key] = masked(verdict.transcript, masker)

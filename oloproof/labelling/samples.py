@@ -1,4 +1,8 @@
-"""Hand out a blind random sample of conversations, and take people's labels on it."""
+"""Hand out a blind random sample of conversations, and take people's labels on it.
+
+A transcript leaves its run here, so this module also masks it, shows it and writes it down. Labels
+come back from the SDK, a sitting or a spreadsheet, and all go through `store_labels`.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +18,9 @@ from typing import Any
 import attrs
 
 from oloproof.calibration.audits import choose
-from oloproof.calibration.labels import Judged, Transcript
+from oloproof.calibration.labels import Judged, Transcript, labels_by_item
 from oloproof.files import OtherHeaders, read_table, read_text
-from oloproof.labelling.given import GivenLabels
+from oloproof.labelling.given import GivenLabels, evaluators_of
 from oloproof.model.answers import GOOD_OR_BAD, choices, read_answer
 from oloproof.model.case import Case, Recording, Trial
 from oloproof.model.codec import digest, from_data, to_data
@@ -32,11 +36,21 @@ from oloproof.reports.wording import judge_id, printable, trial_name
 from oloproof.store.labels import Answer, LabelStore, Question
 from oloproof.store.project import Project, StoredRun, read_config
 
-# Hand out a blind random sample of conversations, and take people's labels on it.
-# A transcript leaves its run here, so this module also masks it, shows it and writes it down.
-
 _LOG = "log"
 """Stands where a run's id would, for conversations that were read from a file."""
+_LARGEST_SHEET = 200_000_000  # bytes
+# A sheet with `choices` is an export that has lost its ids, and may be about a judge.
+_BY_CASE = OtherHeaders(
+    accepts=lambda names: {"case_id", "label"} <= {*names} and "choices" not in names,
+    names=frozenset({"label_id", "case_id", "label"}),
+)
+_CELL = 30_000
+"""Excel holds 32,767 characters in a cell, and spills the rest over the following rows."""
+
+# A spreadsheet that expects another separator starts cells after semicolons, tabs and newlines.
+_FORMULA = re.compile(r'(\A\s*|[;\t\n]"*)(?=[=+\-@\uff1d\uff0b\uff0d\uff20])')
+_FORMULA_GUARD = re.compile(r"""(\A|[;\t\n]"*)'(?='*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
+"""The apostrophe that the page's download puts before text which could start a formula."""
 
 
 @attrs.frozen(kw_only=True)
@@ -68,7 +82,7 @@ class Typed:
     note_turn: int | None = None
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class LabelImport:
     """What storing some labels did."""
 
@@ -109,13 +123,8 @@ def add_labels(
     return store_labels(Project.find(store), rows, by, replace=replace).new
 
 
-def evaluators_of(suites: Iterable[Suite]) -> list[EvaluatorSpec]:
-    return [spec for suite in suites for spec in (*suite.evaluators, *suite.pairwise)]
-
-
-def choose_judge(specs: Iterable[EvaluatorSpec], name: str, where: str) -> list[EvaluatorSpec]:
+def choose_judge(known: Sequence[EvaluatorSpec], name: str, where: str) -> list[EvaluatorSpec]:
     """The versions of the judge that a criterion or the start of an id names, in their order."""
-    known = {(spec.criterion, spec.fingerprint): spec for spec in specs}.values()
     named = [spec for spec in known if spec.criterion == name] or [
         spec for spec in known if len(name) >= 6 and spec.fingerprint.startswith(name)
     ]
@@ -127,13 +136,18 @@ def choose_judge(specs: Iterable[EvaluatorSpec], name: str, where: str) -> list[
     raise SetupError(f'there is no judge "{name}" in {where}; {suggest(name, criteria)}')
 
 
-def judge_in(found: StoredRun, name: str) -> EvaluatorSpec:
+def judge_in(found: StoredRun, name: str | None) -> EvaluatorSpec:
+    """What people are asked: by the rubric of the judge with that name, or else good or bad."""
+    if name is None:
+        return GOOD_OR_BAD
     specs = evaluators_of(arm.suite for arm in found.arms)
-    judge, *others = choose_judge(specs, name, found.run.id)
-    if any(other.fingerprint != judge.fingerprint for other in others):
-        ids = some(map(judge_id, [judge, *others]))
+    if not specs:
+        raise SetupError("no judge has seen these conversations; leave --criterion out")
+    judges = {spec.fingerprint: spec for spec in choose_judge(specs, name, found.run.id)}
+    if len(judges) > 1:
+        ids = some(map(judge_id, judges.values()))
         raise SetupError(f'several judges are named "{name}"; name one by its id: {ids}')
-    return judge
+    return judges.popitem()[1]
 
 
 def log_as_run(name: str, cases: Iterable[Case], redact: tuple[str, ...]) -> StoredRun:
@@ -151,7 +165,7 @@ def log_as_run(name: str, cases: Iterable[Case], redact: tuple[str, ...]) -> Sto
     return StoredRun(Run(info=info, suites=(suite,), trials=trials))
 
 
-def conversations_in(found: StoredRun) -> Iterator[Judged]:
+def _conversations_in(found: StoredRun) -> Iterator[Judged]:
     """What can be labelled good or bad: each trial that did not crash, with no verdict."""
     for arm in found.arms:
         for case in arm.suite.cases:
@@ -178,8 +192,10 @@ class Sample:
         self.project = project
         self.found = found
         self.judge = judge
-        self.drawn = {question_id(found, judge, verdict): verdict for verdict in drawn}
+        self.drawn = {_question_id(found, judge, verdict): verdict for verdict in drawn}
         self.masker = Masker([*found.run.info.redact, *read_config(project.root).redact])
+        self.rubric = self.masker.text(judge.rubric)
+        self.context = self.masker.text(judge.context)
         self._audits = list(audits)
 
     def record(self, ids: Iterable[str]) -> None:
@@ -216,59 +232,64 @@ class Sample:
             case_id=printable(transcript.case.id),
         )
 
-    def shown(self, label_id: str) -> Transcript:
-        """A transcript as people may see it."""
-        return masked(self.drawn[label_id].transcript, self.masker)
+    def shown(self, label_id: str) -> tuple[Case, list[Recording]]:
+        """A transcript as people may see it: one conversation, or the A and B of a pair."""
+        verdict = self.drawn[label_id]
+        transcript = masked(verdict.transcript, self.masker)
+        if transcript.baseline is None:
+            return transcript.case, [transcript.recording]
+        recordings = {"candidate": transcript.recording, "baseline": transcript.baseline}
+        return transcript.case, [recordings[side] for side in sides_of(verdict.item).values()]
 
     def to_label(self) -> list[ToLabel]:
         """Record the whole sample, and give each of its transcripts as text."""
         self.record(self.drawn)
-        rubric = self.masker.text(self.judge.rubric)
-        context = self.masker.text(self.judge.context)
-        shown = {label_id: self.shown(label_id) for label_id in self.drawn}
-        return [
-            ToLabel(
-                label_id=label_id,
-                case=transcript.case,
-                turn=transcript.turn,
-                transcript=_as_text(transcript, self.drawn[label_id].item),
-                rubric=rubric,
-                context=context,
-                choices=choices(self.judge),
-            )
-            for label_id, transcript in shown.items()
-        ]
+        return [self._to_label(label_id) for label_id in self.drawn]
+
+    def _to_label(self, label_id: str) -> ToLabel:
+        case, recordings = self.shown(label_id)
+        first, *second = (evidence(case, recording) for recording in recordings)
+        return ToLabel(
+            label_id=label_id,
+            case=case,
+            turn=self.drawn[label_id].transcript.turn,
+            transcript=f"Conversation A\n{first}\n\nConversation B\n{second[0]}"
+            if second
+            else first,
+            rubric=self.rubric,
+            context=self.context,
+            choices=choices(self.judge),
+        )
 
 
 def draw(project: Project, found: StoredRun, judge: EvaluatorSpec, size: int, seed: int) -> Sample:
     """Draw `size` distinct transcripts. A sample of a judge's verdicts is also an audit."""
     if size < 1:
         raise SetupError(f"the sample must be 1 or more; found {size}")
-    run_id = found.run.id
-    if not judge.is_judge:
-        distinct = {verdict.item: verdict for verdict in conversations_in(found)}
-        if not distinct:
-            raise SetupError(f"{run_id} has no conversation that was answered; use another run")
+    audits: list[Audit] = []
+    if judge.is_judge:
+        given = GivenLabels(project)
+        earlier = given.audits(judge), labels_by_item(judge, given.for_the_gate([judge]))
+        asked, audits = choose(found.run.id, found.arms, judge, size, seed, *earlier)
+    else:
+        distinct = {verdict.item: verdict for verdict in _conversations_in(found)}
         # This is the order of an audit, so a later judge's sample is of the same conversations.
         order = sorted(distinct, key=lambda item: digest([seed, item]))
-        return Sample(project, found, judge, (distinct[item] for item in order[:size]))
-    given = GivenLabels(project)
-    earlier = given.audits(judge), given.labelled(judge)
-    asked, audits = choose(run_id, found.arms, judge, size, seed, *earlier)
+        asked = {item: distinct[item] for item in order[:size]}
     if not asked:
-        raise SetupError(f'"{judge.criterion}" gave no verdict in {run_id}; use another run')
+        lacking = f'verdict on "{judge.criterion}"' if judge.is_judge else "answered conversation"
+        raise SetupError(f"{found.run.id} has no {lacking} to label; use another run")
     return Sample(project, found, judge, asked.values(), audits)
 
 
-def question_id(found: StoredRun, judge: EvaluatorSpec, verdict: Judged) -> str:
+def _question_id(found: StoredRun, judge: EvaluatorSpec, verdict: Judged) -> str:
     """The `label_id` under which people are asked about a transcript."""
     transcript = verdict.transcript
     # A masked bundle has the run's id and other transcripts, so its questions need other ids. So
     # does a log that was edited.
     apart = [verdict.item] if transcript.is_masked or not judge.is_judge else []
-    return (
-        f"{found.run.id}-{digest([verdict.key, transcript.turn, judge.fingerprint, *apart])[:16]}"
-    )
+    question = digest([verdict.key, transcript.turn, judge.fingerprint, *apart])
+    return f"{found.run.id}-{question[:16]}"
 
 
 def person(name: str) -> str:
@@ -298,30 +319,25 @@ def store_labels(
                 )
                 continue
             judge, item = asked[key]
-            answer = read_answer(judge, row.label)
-            if answer is None:
-                problems.append(
-                    f'{row.where}: the label is "{row.label!s:.60}"; give {choices(judge)}'
-                )
+            label = read_answer(judge, row.label)
+            if label is None:
+                typed = f"{row.label!s:.60}"
+                problems.append(f'{row.where}: the label is "{typed}"; give {choices(judge)}')
                 continue
-            first, first_place = firsts.setdefault(key, (answer, row.where))
-            if first != answer:
-                problems.append(
-                    f"{row.where}: {key} is labelled {answer}, and {first} at {first_place}; "
-                    "keep one"
-                )
-            answers[key] = _with_note(
-                answers.get(key, Answer(_as_stored(answer, judge, item))), row
-            )
-        refuse(problems)
+            first, place = firsts.setdefault(key, (label, row.where))
+            if first != label:
+                both = f"{label}, and {first} at {place}"
+                problems.append(f"{row.where}: {key} is labelled {both}; keep one")
+            if judge.scope == "pair":  # A and B become the sides that were shown as those.
+                label = sides_of(item).get(label, label)
+            answers[key] = _with_note(answers.get(key, Answer(label)), row)
+        _refuse(problems)
         new, changed = store.add(answers, by, replace=replace)
     judges = {judge.fingerprint: judge for judge, _ in (asked[key] for key in answers)}
-    return LabelImport(
-        new=new, known=len(answers) - new, changed=changed, judges=tuple(judges.values())
-    )
+    return LabelImport(new, len(answers) - new, changed, tuple(judges.values()))
 
 
-def refuse(problems: Sequence[str]) -> None:
+def _refuse(problems: Sequence[str]) -> None:
     """Raise DatasetError if anything is wrong with some labels."""
     if problems:
         ending = f"{count(len(problems), 'problem')}, so no label was stored"
@@ -339,11 +355,6 @@ def _with_note(answer: Answer, row: Typed) -> Answer:
     return Answer(answer.label, note, row.note_turn if note else None)
 
 
-def _as_stored(answer: str, judge: EvaluatorSpec, item: str) -> str:
-    """A and B become the sides that were shown under those letters."""
-    return sides_of(item).get(answer, answer) if judge.scope == "pair" else answer
-
-
 def masked(transcript: Transcript, masker: Masker) -> Transcript:
     """A copy that may leave the store. It is marked if what people labelled has changed."""
     case = transcript.case
@@ -356,17 +367,6 @@ def masked(transcript: Transcript, masker: Masker) -> Transcript:
     if (copy.case.input, copy.case.expected) == (case.input, case.expected):
         return copy
     return attrs.evolve(copy, recording=attrs.evolve(copy.recording, masked=True))
-
-
-def _as_text(transcript: Transcript, item: str) -> str:
-    """A transcript as a person reads it, with no verdict and no system's name."""
-    if transcript.baseline is None:
-        return evidence(transcript.case, transcript.recording)
-    recordings = {"candidate": transcript.recording, "baseline": transcript.baseline}
-    return "\n\n".join(
-        f"Conversation {letter}\n{evidence(transcript.case, recordings[side])}"
-        for letter, side in sides_of(item).items()
-    )
 
 
 def sides_of(item: str) -> dict[str, str]:
@@ -415,139 +415,88 @@ def _read_recording(data: dict[str, Any]) -> Recording:
     return attrs.evolve(from_data(data, Recording), conversation=conversation)
 
 
-# Labels in a spreadsheet: the rows that are handed out, and reading them back.
+def write_sheet(items: Iterable[ToLabel]) -> bytes:
+    """A CSV file whose cells any spreadsheet opens as text."""
+    rows = [_cells(item) for item in items]
+    file = io.StringIO()
+    writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
+    writer.writeheader()
+    writer.writerows(rows)
+    return file.getvalue().encode("utf-8-sig")  # Without the mark, Excel guesses the encoding.
 
-_LARGEST_SHEET = 200_000_000  # bytes
-# A sheet with `choices` is an export that has lost its ids, and may be about a judge.
-_BY_CASE = OtherHeaders(
-    accepts=lambda names: {"case_id", "label"} <= {*names} and "choices" not in names,
-    names=frozenset({"label_id", "case_id", "label"}),
-)
-_CELL = 30_000
-"""Excel holds 32,767 characters in a cell, and spills the rest over the following rows."""
 
-# A spreadsheet that expects another separator starts cells after semicolons, tabs and newlines.
-_FORMULA = re.compile(r'(\A\s*|[;\t\n]"*)(?=[=+\-@\uff1d\uff0b\uff0d\uff20])')
-_FORMULA_GUARD = re.compile(r"""(\A|[;\t\n]"*)'(?='*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
-"""The apostrophe that the page's download puts before text which could start a formula."""
-
-_Row = dict[str, str]
+def _cells(item: ToLabel) -> dict[str, str]:
+    """A text too long for one cell goes on in columns named `NAME_2`, `NAME_3`."""
+    texts = {
+        "label_id": item.label_id,
+        "case_id": item.case.id,
+        "turn": str(item.turn or ""),
+        "rubric": item.rubric,
+        "context": item.context,
+        "transcript": item.transcript,
+        "choices": item.choices,
+    }
+    cells = {}
+    for name, text in texts.items():
+        for number, start in enumerate(range(0, len(text), _CELL), 1):
+            inert = _FORMULA.sub(r"\1'", printable(text[start : start + _CELL]))
+            cells[f"{name}_{number}" if start else name] = inert
+    return cells | {"label": "", "note": ""}
 
 
 @attrs.frozen
 class FilledSheet:
     labels: list[Typed]
-    blank: int
-    """How many rows have no label."""
-    unlabelled_notes: int
-    """How many of those have a note, which is stored only with a label."""
+    blanks: list[Typed]
+    """The rows with no label. A note is stored only with one."""
     by_case: bool
     """Whether its rows name cases, for want of a `label_id`."""
-
-
-def write_sheet(items: Iterable[ToLabel]) -> bytes:
-    rows = [
-        {
-            "label_id": item.label_id,
-            "case_id": item.case.id,
-            **({"turn": str(item.turn)} if item.turn else {}),
-            "rubric": item.rubric,
-            **({"context": item.context} if item.context else {}),
-            "transcript": item.transcript,
-            "choices": item.choices,
-            "label": "",
-            "note": "",
-        }
-        for item in items
-    ]
-    return sheet(rows)
-
-
-def sheet(rows: Sequence[Mapping[str, str]]) -> bytes:
-    """A CSV file whose cells any spreadsheet opens as text.
-
-    A text too long for one cell goes on in columns named `NAME_2`, `NAME_3`.
-    """
-    cells = [
-        {
-            f"{name}_{start // _CELL + 1}" if start else name: _inert(text[start : start + _CELL])
-            for name, text in row.items()
-            for start in range(0, len(text) or 1, _CELL)
-        }
-        for row in rows
-    ]
-    file = io.StringIO()
-    writer = csv.DictWriter(file, list(dict.fromkeys(name for row in cells for name in row)))
-    writer.writeheader()
-    writer.writerows(cells)
-    return file.getvalue().encode("utf-8-sig")  # Without the mark, Excel guesses the encoding.
-
-
-def _inert(text: str) -> str:
-    return _FORMULA.sub(r"\1'", printable(text))
 
 
 def read_sheet(path: Path, project: Project, open_run: Callable[[], StoredRun]) -> FilledSheet:
     """A sheet without `label_id` says good or bad of cases in the run that `open_run` gives."""
     text = read_text(path, DatasetError, _LARGEST_SHEET)
     table = list(read_table(text, str(path), ("label_id", "label"), _BY_CASE))
-    rows = {f"{path}:{line}": row for line, row in table if row["label"]}
-    if not rows:
+    rows = [_typed(f"{path}:{line}", row) for line, row in table]
+    labels = [row for row in rows if row.label]
+    if not labels:
         raise DatasetError(f"{path}: its label column is empty; fill it in and save the file")
     by_case = "label_id" not in table[0][1]
     if by_case:
-        _add_label_ids(rows, project, open_run())
-    labels = [_typed(where, row) for where, row in rows.items()]
-    notes = sum(bool(_note(row)) for _, row in table if not row["label"])
-    return FilledSheet(
-        labels, blank=len(table) - len(rows), unlabelled_notes=notes, by_case=by_case
-    )
+        labels = _with_label_ids(labels, project, open_run())
+    return FilledSheet(labels, [row for row in rows if not row.label], by_case)
 
 
-def _note(row: _Row) -> str:
-    return _FORMULA_GUARD.sub(r"\1", row.get("note") or row.get("notes", ""))
-
-
-def _typed(where: str, row: _Row) -> Typed:
+def _typed(where: str, row: Mapping[str, str]) -> Typed:
     turn = row.get("note_turn", "")
     if turn and not re.fullmatch(r"[1-9][0-9]{0,5}", turn):
-        refuse([f'{where}: note_turn is "{turn:.60}"; give a number from 1, or nothing'])
-    return Typed(where, row["label_id"], row["label"], _note(row) or None, int(turn or 0) or None)
+        _refuse([f'{where}: note_turn is "{turn:.60}"; give a number from 1, or nothing'])
+    note = _FORMULA_GUARD.sub(r"\1", row.get("note") or row.get("notes", ""))
+    name = row["label_id" if "label_id" in row else "case_id"]
+    return Typed(where, name, row["label"], note or None, int(turn) if turn else None)
 
 
-def _add_label_ids(rows: dict[str, _Row], project: Project, found: StoredRun) -> None:
-    """Give each row the question of the one conversation that its `case_id` and `repeat` name."""
-    # An id may be typed as it was printed, which is masked.
-    masker = Masker(found.run.info.redact)
-    by_case = collections.defaultdict(list)
-    for conversation in conversations_in(found):
-        by_case[masker.id(conversation.transcript.case.id)].append(conversation)
+def _with_label_ids(rows: Iterable[Typed], project: Project, found: StoredRun) -> list[Typed]:
+    """Give rows that name a case the question about its one conversation instead."""
+    masker = Masker(found.run.info.redact)  # An id may be typed as it was printed, which is masked.
+    by_case: dict[str, dict[str, Judged]] = collections.defaultdict(dict)
+    for one in _conversations_in(found):
+        by_case[masker.id(one.transcript.case.id)].setdefault(one.item, one)
     problems = []
     chosen = []
-    for where, row in rows.items():
-        name = masker.id(row["case_id"])
-        repeat = row.get("repeat", "")
-        meant = [x for x in by_case.get(name, ()) if repeat in ("", str(x.transcript.case.repeat))]
-        if len({conversation.item for conversation in meant}) == 1:
-            chosen.append(meant[0])
-            row["label_id"] = question_id(found, GOOD_OR_BAD, meant[0])
-        elif name in by_case:
-            problems.append(f'{where}: case "{name:.60}" {_why_not_one(meant, repeat)}')
-        else:
+    for row in rows:
+        name = masker.id(row.label_id)
+        if name not in by_case:
+            lack = f'{found.run.id} has no answered case "{name:.60}"'
+            problems.append(f"{row.where}: {lack}; {suggest(name, by_case)}")
+        elif len(by_case[name]) > 1:
             problems.append(
-                f'{where}: {found.run.id} has no answered case "{name:.60}"; '
-                f"{suggest(name, by_case)}"
+                f'{row.where}: case "{name:.60}" has {len(by_case[name])} conversations; name one '
+                "system with --run RUN:SYSTEM, or start from: oloproof labels export"
             )
-    refuse(problems)
-    sample = Sample(project, found, GOOD_OR_BAD, chosen)
+        else:
+            chosen += [(row, one) for one in by_case[name].values()]
+    _refuse(problems)
+    sample = Sample(project, found, GOOD_OR_BAD, (one for _, one in chosen))
     sample.record(sample.drawn)
-
-
-def _why_not_one(meant: list[Judged], repeat: str) -> str:
-    if not meant:
-        return f'has no repeat "{repeat:.20}"; repeats count from 0'
-    if len({conversation.key[1] for conversation in meant}) > 1:
-        return "was answered by several systems; name one, as in --run RUN:SYSTEM"
-    if len({conversation.key[0] for conversation in meant}) > 1:
-        return "is in several suites; label it with oloproof review, or oloproof labels export"
-    return f"has {len(meant)} conversations; say which in a repeat column, counting from 0"
+    return [attrs.evolve(row, label_id=_question_id(found, GOOD_OR_BAD, x)) for row, x in chosen]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import secrets
 import shlex
 import socket
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 import attrs
@@ -24,9 +24,8 @@ from oloproof.gate.policy import Policy
 from oloproof.labelling import samples
 from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.samples import Sample, Typed, sides_of
-from oloproof.labelling.validating import known_evaluators
 from oloproof.model.codec import compact_json, digest
-from oloproof.model.errors import DatasetError, OloproofError, SetupError
+from oloproof.model.errors import DatasetError, OloproofError
 from oloproof.model.result import Decision, State
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.validation import Validation
@@ -37,12 +36,19 @@ from oloproof.reports.wording import judge_id
 from oloproof.store.labels import LabelStore
 from oloproof.store.project import Project, StoredRun
 
-# One person's sitting at `oloproof review`: what they are shown and say, and when to stop.
-
 Data = dict[str, Any]
 
 FIRST_SAMPLE = 60
-_LABELS_HELP = (AUDIT_NEEDED, JUDGE_MATTERS, "interval_overlaps_threshold")
+_LABELS_HELP = {AUDIT_NEEDED, JUDGE_MATTERS, "interval_overlaps_threshold"}
+_LOOPBACK = "127.0.0.1"
+_PORTS = range(20_000, 30_000)
+_LARGEST_REQUEST = 1_000_000  # bytes
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "frame-ancestors 'none'",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
 
 
 def next_commands(
@@ -57,87 +63,84 @@ def next_commands(
             ("Have a model sort the notes into themes", sort),
             ("Have it draft a judge's rubric from them", draft),
         ]
-    newest = samples.choose_judge(known_evaluators(GivenLabels(project)), judge.criterion, "")[0]
-    name = judge.criterion if newest == judge else judge_id(judge)
+    is_newest = GivenLabels(project).versions(judge.criterion)[:1] == [judge]
+    name = judge.criterion if is_newest else judge_id(judge)
     command = shlex.join(["oloproof", "evaluators", "validate", name, "--by", by])
     return [("Measure the judge against the labels", command)]
 
 
+@attrs.frozen
+class Progress:
+    """Where the labelling stands."""
+
+    size: int
+    """The sample to label up to: the first, or else the next at which an audit is decided."""
+    settled: bool
+    """Whether to stop, since the rules are decided or no more labels on this run could help."""
+    message: str
+
+
+@attrs.define
 class Sitting:
     """Nothing that this gives out has a verdict, a system's name or another person's label."""
 
-    def __init__(
-        self,
-        project: Project,
-        found: StoredRun,
-        judge: EvaluatorSpec,
-        *,
-        reference: str,
-        by: str,
-        size: int | None,
-        seed: int,
-        policy: Policy | None = None,
-    ) -> None:
-        self.project = project
-        self.judge = judge
-        self.by = samples.person(by)
-        self._reference = reference
-        """What the person typed to name the run or the log."""
-        self._found = found
-        self._seed = seed
-        self._policy = policy
-        given = GivenLabels(project)
+    project: Project
+    found: StoredRun
+    judge: EvaluatorSpec
+    by: str = attrs.field(converter=samples.person)
+    reference: str
+    """What the person typed to name the run or the log."""
+    first_size: int | None
+    """With none, an audit that was begun goes on to its next size."""
+    seed: int
+    policy: Policy
+    sample: Sample = attrs.field(init=False)
+    _committed: dict[str, Data] = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        given = GivenLabels(self.project)
+        own = (label for label in given.committed(self.judge) if label.by == self.by)
+        self._committed = {label.item: {"label": label.people} for label in own}
+        size = self.first_size
         if size is None:
-            size = self._audit().size if given.audits(judge) else FIRST_SAMPLE
-        self._size = size
-        committed = set(given.of(judge)) - set(given.in_store(judge))
-        self._committed = {x.item: x.people for x in committed if x.by == self.by}
-        self.sample = self._draw(size)
-        self.sample.record(())
+            size = self.progress().size if given.audits(self.judge) else FIRST_SAMPLE
+        self._take(samples.draw(self.project, self.found, self.judge, size, self.seed))
 
-    def _draw(self, size: int) -> Sample:
-        return samples.draw(self.project, self._found, self.judge, size, self._seed)
+    def _take(self, sample: Sample) -> None:
+        sample.record(())
+        self.sample = sample
 
-    def _audit(self) -> Progress:
-        if not self.judge.is_judge:
-            message = "You can stop here. If the last few still surprised you, label some more."
-            return Progress(size=self._size, settled=True, message=message)
-        return progress(self.project, self._found, self.judge, self._seed, self._policy)
-
-    def _next_size(self, audit: Progress) -> int:
-        return audit.size if audit.size > self._size else 2 * self._size
+    def _larger(self, progress: Progress) -> Sample:
+        now = len(self.sample.drawn)
+        size = progress.size if progress.size > now else 2 * now
+        return samples.draw(self.project, self.found, self.judge, size, self.seed)
 
     def resume(self) -> None:
         """Go on with the larger sample that an earlier sitting had begun."""
-        while len(self.labels()) == self._size:
-            size = self._next_size(self._audit())
-            larger = self._draw(size)
-            if len(self._labels_on(larger)) == self._size:
+        while (done := len(self.labels())) == len(self.sample.drawn):
+            larger = self._larger(self.progress())
+            if len(self.labels(larger)) == done:
                 return
-            self.sample = larger
-            self._size = size
-            self.sample.record(())
+            self._take(larger)
 
-    def labels(self) -> dict[str, Data]:
+    def grow(self) -> None:
+        """Extend a sample that is fully labelled, so a second tab cannot do it again."""
+        if len(self.labels()) == len(self.sample.drawn):
+            self._take(self._larger(self.progress()))
+
+    def labels(self, sample: Sample | None = None) -> dict[str, Data]:
         """This person's labels on the sample, by question, whichever tab or process took them."""
-        return self._labels_on(self.sample)
-
-    def _labels_on(self, sample: Sample) -> dict[str, Data]:
-        said: dict[str, Data] = {item: {"label": x} for item, x in self._committed.items()}
+        said = dict(self._committed)
         with LabelStore(self.project.store) as store:
-            for label in store.listed():
-                if label.by == self.by and self.judge.matches(label.judge.fingerprint):
-                    note = sample.masker.text(label.note)
-                    said[label.item] = {
-                        "label": label.answer,
-                        "note": note,
-                        "turn": label.note_turn,
-                    }
-        labels = {}
-        for label_id, verdict in sample.drawn.items():
-            if found := said.get(verdict.item):
-                labels[label_id] = found | {"label": self._as_shown(found["label"], verdict.item)}
-        return labels
+            for one in store.listed():
+                if one.by == self.by and self.judge.matches(one.judge.fingerprint):
+                    note = self.sample.masker.text(one.note)
+                    said[one.item] = {"label": one.answer, "note": note, "turn": one.note_turn}
+        return {
+            label_id: found | {"label": self._as_shown(found["label"], verdict.item)}
+            for label_id, verdict in (sample or self.sample).drawn.items()
+            if (found := said.get(verdict.item))
+        }
 
     def _as_shown(self, answer: str, item: str) -> str:
         """A pair's answer is stored as the side that won, which the page must not know."""
@@ -148,35 +151,21 @@ class Sitting:
     def state(self) -> Data:
         return {"ids": list(self.sample.drawn), "labels": self.labels()}
 
-    def question(self, label_id: str) -> Data:
-        """It is recorded too, so that its label can be imported if the server stops."""
-        self.sample.record([label_id])
-        return self._question(label_id)
+    def questions(self, ids: Collection[str]) -> dict[str, Data]:
+        """They are recorded too, so that their labels can be imported with no server."""
+        sample = self.sample
+        sample.record(ids)
+        return {x: question_data(*sample.shown(x), sample.drawn[x].transcript.turn) for x in ids}
 
-    def _question(self, label_id: str) -> Data:
-        transcript = self.sample.shown(label_id)
-        recordings = [transcript.recording]
-        if transcript.baseline is not None:
-            sides = {"candidate": transcript.recording, "baseline": transcript.baseline}
-            order = sides_of(self.sample.drawn[label_id].item).values()
-            recordings = [sides[side] for side in order]
-        return question_data(transcript.case, recordings, transcript.turn)
-
-    def page(self, *, to_send: bool = False) -> str:
+    def page(self, *, to_send: bool = False) -> bytes:
         """The page that a server backs, or else one that holds every conversation itself."""
-        text = self.sample.masker.text
-        task = task_data(
-            self.judge,
-            rubric=text(self.judge.rubric),
-            context=text(self.judge.context),
-        )
+        task = task_data(self.judge, rubric=self.sample.rubric, context=self.sample.context)
         data = {"by": self.by, **task, **self.state()}
         if self.judge.scope == "case":
-            data["drawn_from"] = sum(len(arm.trials) for arm in self._found.arms)
+            data["drawn_from"] = sum(len(arm.trials) for arm in self.found.arms)
         if to_send:
-            self.sample.record(self.sample.drawn)
-            data["questions"] = {one: self._question(one) for one in self.sample.drawn}
-        return review_html(data)
+            data["questions"] = self.questions(self.sample.drawn)
+        return review_html(data).encode(errors="backslashreplace")
 
     def save(self, typed: Typed) -> None:
         """A label of None takes this person's label back."""
@@ -187,105 +176,75 @@ class Sitting:
         self.sample.record([typed.label_id])
         samples.store_labels(self.project, [typed], self.by, replace=True)
 
-    def next_commands(self) -> list[tuple[str, str]]:
-        return next_commands(self.project, self.judge, self.by, self._reference)
-
     def ending(self) -> Data:
         """Whether to stop, how many `more` could be labelled, and what comes next."""
-        audit = self._audit()
-        more = len(self._draw(self._next_size(audit)).drawn) - len(self.sample.drawn)
+        progress = self.progress()
+        more = len(self._larger(progress).drawn) - len(self.sample.drawn)
+        advice = progress.message if more or self.judge.is_judge else ""
         return {
-            "settled": audit.settled,
-            "advice": self.sample.masker.text(audit.message) if more or self.judge.is_judge else "",
+            "settled": progress.settled,
+            "advice": self.sample.masker.text(advice),
             "more": more,
-            "commands": self.next_commands(),
+            "commands": next_commands(self.project, self.judge, self.by, self.reference),
         }
 
-    def grow(self) -> None:
-        """Extend a sample that is fully labelled, so a second tab cannot do it again."""
-        if len(self.labels()) == self._size:
-            self._size = self._next_size(self._audit())
-            self.sample = self._draw(self._size)
-            self.sample.record(())
+    def progress(self) -> Progress:
+        """How the labels given so far leave the policy's `min` and `max` rules on the judge.
 
-
-@attrs.frozen(kw_only=True)
-class Progress:
-    """Where an audit stands."""
-
-    size: int
-    """The sample to label up to: the first, or else the next at which the audit is decided."""
-    settled: bool
-    """Whether to stop, since the rules are decided or no more labels on this run could help."""
-    message: str
-
-
-def progress(
-    project: Project,
-    found: StoredRun,
-    judge: EvaluatorSpec,
-    seed: int = 0,
-    policy: Policy | None = None,
-) -> Progress:
-    """How the labels given so far leave a policy's `min` and `max` rules on a judge.
-
-    With no such rule there is nothing to settle, and a sample that is finished is enough.
-    """
-    if not can_audit(judge):
-        message = "The next step is to validate the judge with these labels."
-        return Progress(size=FIRST_SAMPLE, settled=True, message=message)
-    known = [*GivenLabels(project).for_the_gate([judge]), *found.run.validations]
-    audits = {
-        (arm.suite.name, arm.system): find_audit(
-            found.run.id, arm, judge, judge.deciding[0], known, n_needed=1
-        )
-        for arm in found.arms
-        if any(judge.matches(spec.fingerprint) for spec in arm.suite.evaluators)
-    }
-
-    def sample(draws: dict[tuple[str, str], int]) -> int:
-        return sample_reaching(found.arms, judge, seed, draws)
-
-    now = sample({key: len(x.values) + len(x.unreached) for key, x in audits.items()})
-    if not any(audit.ahead or audit.has_grown for audit in audits.values()):
-        everything = sample(dict.fromkeys(audits, sys.maxsize))
-        if now < everything:
+        With no such rule there is nothing to settle, and a sample that is finished is enough.
+        """
+        judge = self.judge
+        found = self.found
+        if not judge.is_judge:
+            message = "You can stop here. If the last few still surprised you, label some more."
+            return Progress(0, True, message)
+        if not can_audit(judge):
+            return Progress(FIRST_SAMPLE, True, "The next step is to validate the judge.")
+        known = [*GivenLabels(self.project).for_the_gate([judge]), *found.run.validations]
+        metric = judge.deciding[0]
+        audits = {
+            (arm.suite.name, arm.system): find_audit(found.run.id, arm, judge, metric, known, 1)
+            for arm in found.arms
+            if any(judge.matches(spec.fingerprint) for spec in arm.suite.evaluators)
+        }
+        size_of = functools.partial(sample_reaching, found.arms, judge, self.seed)
+        now = size_of({key: len(x.values) + len(x.unreached) for key, x in audits.items()})
+        has_looks = any(audit.ahead or audit.has_grown for audit in audits.values())
+        if not has_looks and now < (everything := size_of(dict.fromkeys(audits, sys.maxsize))):
             message = f"An audit needs {FEWEST_LABELS} labels or more."
-            return Progress(size=min(FIRST_SAMPLE, everything), settled=False, message=message)
-    decisions = _decisions(found, judge, policy, known) if policy else []
-    undecided = [x for x in decisions if x.state is State.INSUFFICIENT_EVIDENCE]
-    waiting = {(x.measured.suite, x.system) for x in undecided if x.reasons[0] in _LABELS_HELP}
-    if not decisions:
-        waiting = {key for key, audit in audits.items() if audit.unreached or audit.beyond}
-    looks = {key: x.ahead[0].draws for key, x in audits.items() if key in waiting and x.ahead}
-    if size := sample(looks):
-        message = f"It is not settled yet. Label on to {size:,}, where it is next decided."
-        return Progress(size=size, settled=False, message=message)
-    return Progress(size=now, settled=True, message=_why_to_stop(decisions, undecided))
+            return Progress(min(FIRST_SAMPLE, everything), False, message)
+        decisions = self._decisions(known)
+        undecided = [x for x in decisions if x.state is State.INSUFFICIENT_EVIDENCE]
+        waiting = {(x.measured.suite, x.system) for x in undecided if _LABELS_HELP & {*x.reasons}}
+        if not decisions:
+            waiting = {key for key, audit in audits.items() if audit.unreached or audit.beyond}
+        looks = {key: x.ahead[0].draws for key, x in audits.items() if key in waiting and x.ahead}
+        if size := size_of(looks):
+            message = f"It is not settled yet. Label on to {size:,}, where it is next decided."
+            return Progress(size, False, message)
+        return Progress(now, True, _why_to_stop(decisions, undecided))
 
-
-def _decisions(
-    found: StoredRun, judge: EvaluatorSpec, policy: Policy, known: Sequence[Validation]
-) -> list[Decision]:
-    """The decisions that an audit of this judge bears on."""
-    rules = tuple(
-        rule
-        for rule in policy.rules
-        if rule.kind in ("min", "max")
-        and any(
-            x.name in judge.metrics for arm in found.arms for x in policy.named(rule, arm.suite)
+    def _decisions(self, known: list[Validation]) -> list[Decision]:
+        """The decisions that an audit of this judge bears on."""
+        policy = self.policy
+        arms = self.found.arms
+        metrics = self.judge.metrics
+        rules = tuple(
+            rule
+            for rule in policy.rules
+            if rule.kind in ("min", "max")
+            and any(x.name in metrics for arm in arms for x in policy.named(rule, arm.suite))
         )
-    )
-    if not rules:
-        return []
-    info = found.run.info
-    pairing = within_run(found.arms, None if found.system else info.baseline)
-    # `report_only` may name a check of a baseline, which is not here.
-    result = conclude(info, pairing, attrs.evolve(policy, rules=rules, report_only={}), known)
-    return [x for x in result.decisions if x.metric in judge.metrics]
+        if not rules:
+            return []
+        info = self.found.run.info
+        pairing = within_run(arms, None if self.found.system else info.baseline)
+        # `report_only` may name a check of a baseline, which is not here.
+        result = conclude(info, pairing, attrs.evolve(policy, rules=rules, report_only={}), known)
+        return [decision for decision in result.decisions if decision.metric in metrics]
 
 
-def _why_to_stop(decisions: Sequence[Decision], undecided: Sequence[Decision]) -> str:
+def _why_to_stop(decisions: list[Decision], undecided: list[Decision]) -> str:
     if not decisions:
         return "This sample is finished. If a rule needs more labels, the gate will say how many."
     if undecided:
@@ -295,48 +254,32 @@ def _why_to_stop(decisions: Sequence[Decision], undecided: Sequence[Decision]) -
     return f"You can stop, as it is settled: {some(states)}."
 
 
-# The review page's server, which only this machine can reach, and only with the token.
-
-_LOOPBACK = "127.0.0.1"
-_PORTS = range(20_000, 30_000)
-_LARGEST_REQUEST = 1_000_000  # bytes
-_HEADERS = {
-    "Cache-Control": "no-store",
-    "Content-Security-Policy": "frame-ancestors 'none'",
-    "Referrer-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-}
-
-
 class _Unlogged(WSGIRequestHandler):
     def log(self, *_: Any) -> None:
         """Each request has the token in it, and is of no interest to the person labelling."""
 
 
-def _listen(sitting: Sitting, port: int | None) -> socket.socket:
-    """Unless a port is named, a person gets the same one each time in a project, if it is free.
+def _listen(sitting: Sitting) -> socket.socket:
+    """A person gets the same port each time in a project, if it is free.
 
     A browser keeps unsaved labels by port, so only then can it save them after a restart.
     """
-    if port is None:
-        number = int(digest([str(sitting.project.store), sitting.by]), 16)
-        with contextlib.suppress(OSError):
-            return socket.create_server((_LOOPBACK, _PORTS[number % len(_PORTS)]))
+    number = int(digest([str(sitting.project.store), sitting.by]), 16)
     try:
-        return socket.create_server((_LOOPBACK, port or 0))
-    except OSError as error:
-        raise SetupError(f"--port {port}: {error.strerror}; name another, or none") from None
+        return socket.create_server((_LOOPBACK, _PORTS[number % len(_PORTS)]))
+    except OSError:
+        return socket.create_server((_LOOPBACK, 0))
 
 
 class ReviewServer:
-    """Listens from the moment it is made."""
+    """Listens from the moment it is made, to this machine only, and only with the token."""
 
-    def __init__(self, sitting: Sitting, port: int | None = None) -> None:
+    def __init__(self, sitting: Sitting) -> None:
         self._sitting = sitting
         self._token = secrets.token_urlsafe(24)
         self._one_at_a_time = threading.Lock()
         # Werkzeug would exit the process if it could not bind a socket of its own.
-        with _listen(sitting, port) as listener:
+        with _listen(sitting) as listener:
             port = listener.getsockname()[1]
             self._server = make_server(
                 _LOOPBACK,
@@ -385,10 +328,10 @@ class ReviewServer:
         with self._one_at_a_time:
             match request.method, request.path:
                 case "GET", "/":
-                    page = sitting.page().encode(errors="backslashreplace")
-                    return Response(page, mimetype="text/html")
+                    return Response(sitting.page(), mimetype="text/html")
                 case "GET", "/question":
-                    return _json(sitting.question(self._known(request.args.get("id"))))
+                    label_id = self._known(request.args.get("id"))
+                    return _json(sitting.questions([label_id])[label_id])
                 case "GET", "/ending":
                     return _json(sitting.ending())
                 case "GET", "/progress":

@@ -4,28 +4,20 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
-from oloproof.calibration.trust import (
-    make_record,
-    measure_agreement,
-    trust_in,
-    what_changed,
-    without_retried,
-)
+from oloproof.calibration.trust import make_record, measure_agreement, trust_in, what_changed
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling import kept as keeping
 from oloproof.labelling.given import GivenLabels
-from oloproof.labelling.kept import Kept, kept_path, read_kept
-from oloproof.labelling.samples import choose_judge, evaluators_of, person
+from oloproof.labelling.samples import choose_judge, person
 from oloproof.model.errors import OloproofError
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.model.validation import Agreement, Label, Trust, Validation
+from oloproof.model.validation import Agreement, Label, Trust
 from oloproof.model.words import count
-from oloproof.store.labels import write_validation
 from oloproof.store.project import Project
 
 
@@ -50,82 +42,64 @@ def validate_judge(
     by = person(by)
     levels = Policy() if policy is None else load_policy(policy)
     given = GivenLabels(project)
-    known = known_evaluators(given)
-    spec = choose_judge(known, judge, str(project.store))[0]
-    versions = [other for other in known if other.is_judge and other.criterion == spec.criterion]
+    spec = choose_judge(given.evaluators, judge, str(project.store))[0]
+    path = keeping.kept_path(project.root, spec.criterion)
     kept = None
     if keep:
-        whole, kept = keeping.gather(project, [(x, labels_to_keep(given, x)) for x in versions])
+        whole, kept = keeping.gather(given, given.versions(spec.criterion))
         if whole:
-            keeping.write_kept(kept_path(project.root, spec.criterion), whole)
-    entries = {x.item: x for x in read_kept(project.root, spec) if x.fits(spec)}
-    labels, reading = _counted_and_reading(given, spec, entries)
-    if not (labels or reading or (kept and kept.n_transcripts)):
-        raise NoLabels(_no_labels(given, spec, versions))
-    record = given.with_audits(spec, make_record(spec, labels, reading, by=by))
+            keeping.write_kept(path, whole)
+    entries = {x.item: x for x in keeping.read_kept(project.root, spec) if x.fits(spec)}
+    labels, tuned_on = _labels_of(given, spec, entries)
+    if not (labels or (kept and kept.n_transcripts)):
+        raise NoLabels(_no_labels(given, spec))
+    record = make_record(spec, labels, tuned_on, by=by)
     withheld = {item for item, entry in entries.items() if not entry.for_reading}
     found = measure_agreement(spec, record, levels, withheld)
     masker = given.masker()
+
+    def place(label: Label) -> str:
+        """Where a person can read a labelled transcript: in its run, or else in the kept file."""
+        if label.where or label.item not in entries:
+            return label.where
+        entry = entries[label.item]
+        turn = "" if entry.transcript.turn is None else f" turn {entry.transcript.turn}"
+        return f"{keeping.FOLDER}/{path.name}:{entry.line} {entry.transcript.case.id}{turn}"
+
     return attrs.evolve(
         found,
         judge=attrs.evolve(spec, rubric=masker.text(spec.rubric)),
         disagreements=tuple(
-            attrs.evolve(label, where=masker.text(_place(project, spec, label, entries)))
-            for label in found.disagreements
+            attrs.evolve(label, where=masker.text(place(label))) for label in found.disagreements
         ),
-        record=_write(given, spec, record) if labels or reading else "",
+        record=str(given.commit(spec, record)) if labels else "",
         kept=kept,
     )
 
 
-def _counted_and_reading(
-    given: GivenLabels, spec: EvaluatorSpec, entries: Mapping[str, Kept]
-) -> tuple[list[Label], list[Label]]:
-    """The labels that measure a judge, and the kept ones that its rubric may have been tuned on."""
+def _labels_of(
+    given: GivenLabels, spec: EvaluatorSpec, entries: Mapping[str, keeping.Kept]
+) -> tuple[list[Label], set[str]]:
+    """A judge's labels, with the kept ones that a run put to it, and the items it was tuned on."""
     labels = given.of(spec)
-    record = given.record(spec)
-    tuned_on = {label.item for label in record.reading} if record else set()
-    if measured := keeping.measured_in_a_run(given.project, spec):
+    measured = keeping.measured_in_a_run(given.project, spec)
+    if measured:
         judged = {(label.item, label.by) for label in labels if label.judge}
-        fresh = [
+        still_kept = {(x.item, *answer) for x in entries.values() for answer in x.answers}
+        labels += [
             label
             for label in (*measured.labels, *measured.reading)
             if (label.item, label.by) not in judged
-            and label.item in entries
-            and (label.by, label.people) in entries[label.item].answers
+            and (label.item, label.by, label.people) in still_kept
         ]
-        labels = without_retried([*labels, *fresh])
-        tuned_on |= {label.item for label in measured.reading}
-    return [x for x in labels if x.item not in tuned_on], [x for x in labels if x.item in tuned_on]
+    records = filter(None, [given.record(spec), measured])
+    return labels, {label.item for record in records for label in record.reading}
 
 
-def _write(given: GivenLabels, spec: EvaluatorSpec, record: Validation) -> str:
-    def without_places(labels: Iterable[Label]) -> tuple[Label, ...]:
-        return tuple(attrs.evolve(label, where="") for label in labels)
-
-    record = attrs.evolve(
-        record, labels=without_places(record.labels), reading=without_places(record.reading)
-    )
-    earlier = given.record(spec)
-    if earlier and attrs.evolve(earlier, validated_at=record.validated_at) == record:
-        record = earlier  # Nothing is new, so there is nothing to commit.
-    return str(write_validation(given.project.root, record))
-
-
-def _place(project: Project, spec: EvaluatorSpec, label: Label, entries: Mapping[str, Kept]) -> str:
-    """Where a person can read a labelled transcript: in its run, or else in the kept file."""
-    if label.where or label.item not in entries:
-        return label.where
-    kept = entries[label.item]
-    path = kept_path(project.root, spec.criterion).relative_to(project.root)
-    turn = "" if kept.transcript.turn is None else f" turn {kept.transcript.turn}"
-    return f"{path.as_posix()}:{kept.line} {kept.transcript.case.id}{turn}"
-
-
-def _no_labels(given: GivenLabels, spec: EvaluatorSpec, versions: list[EvaluatorSpec]) -> str:
+def _no_labels(given: GivenLabels, spec: EvaluatorSpec) -> str:
     criterion = shlex.quote(spec.criterion)
     review = f"oloproof review latest --criterion {criterion} --by NAME"
-    labelled = next((old for old in versions if given.of(old)), None)
+    labelled = next((old for old in given.versions(spec.criterion) if given.of(old)), None)
     if labelled is None:
         return f'judge "{spec.criterion}" has no labels; give some with: {review}'
     return (
@@ -135,43 +109,21 @@ def _no_labels(given: GivenLabels, spec: EvaluatorSpec, versions: list[Evaluator
     )
 
 
-def known_evaluators(given: GivenLabels) -> list[EvaluatorSpec]:
-    """Every version in the stored runs, newest first, then those known only from labels."""
-    specs = evaluators_of(suite for _, suites in given.project.runs() for suite in suites)
-    specs += given.judges
-    return list({(spec.criterion, spec.fingerprint): spec for spec in specs}.values())
-
-
-def labels_to_keep(given: GivenLabels, spec: EvaluatorSpec) -> list[Label]:
-    """The labels to keep. A record's copy of a label never overwrites the kept file's own."""
-    kept = {(x.item, by) for x in read_kept(given.project.root, spec) for by, _ in x.answers}
-    here = set(given.in_store(spec))
-    return [x for x in given.of(spec) if x in here or (x.item, x.by) not in kept]
-
-
-@attrs.frozen(kw_only=True)
-class Standing:
-    """One version of an evaluator, as `oloproof evaluators list` shows it."""
-
-    n_labels: int
-    status: str
-    """Whether a gate would trust it now, in words."""
-    trust: Trust | None = None
-
-
-def standing(given: GivenLabels, spec: EvaluatorSpec, policy: Policy) -> Standing:
+def standing(
+    given: GivenLabels, spec: EvaluatorSpec, policy: Policy
+) -> tuple[int, Trust | None, str]:
+    """One version's labelled transcripts, its rates, and whether a gate would trust it now."""
     if not spec.is_judge:
-        return Standing(n_labels=0, status="code, needs no validation")
+        return 0, None, "code, needs no validation"
     record = given.record(spec)
     measured = None if record else keeping.measured_in_a_run(given.project, spec)
     records = [*given.records, *([measured] if measured else [])]
     found = [trust_in(spec, metric, records, policy) for metric in spec.deciding]
-    problems = [problem for trust in found for problem in trust.problems]
     status = "valid on the kept labels" if measured else "valid"
-    if problems:
+    if problems := [problem for trust in found for problem in trust.problems]:
         status = f"not valid: {problems[0]}"
     labels = given.of(spec)
     if waiting := {*labels} - ({*record.labels, *record.reading} if record else set()):
         status += f"; {count(len(waiting), 'label')} not yet counted, so validate it"
     items = {label.item for label in (*labels, *(measured.labels if measured else ()))}
-    return Standing(n_labels=len(items), status=status, trust=found[0])
+    return len(items), found[0], status

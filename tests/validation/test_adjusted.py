@@ -228,6 +228,15 @@ def test_a_score_must_survive_the_judges_error_to_pass_and_to_fail():
     assert [x.state for x in found] == ["PASS", OPEN, OPEN, "FAIL"]
 
 
+def test_a_difference_in_scores_is_widened_on_the_side_that_it_reaches():
+    spec = attrs.evolve(SPEC, score_range=(1, 5))
+    labels = [record([(5, 5)] * 20 + [(1, 1)] * 20, spec=spec)]
+    run = built([4.0] * 100, [3.0] * 100, spec=spec)
+    found = decision(run, labels, {"kind": "superiority"})
+    own = found.measured.interval
+    assert ends(found) == pytest.approx((own.lower, own.upper / (2 * 0.025 ** (1 / 20) - 1)))
+
+
 def test_a_record_that_contradicts_its_labels_decides_nothing_and_blocks():
     good = record(counts(40, 0, 0, 40))
     merged = attrs.evolve(good, labels=record(counts(40, 0, 30, 40)).labels)

@@ -173,6 +173,9 @@ def test_a_record_merged_badly_is_refused_until_it_is_counted_again(cli):
     assert "contradicts" in cli("evaluators list").out
     oloproof.validate_judge("good", by="second")
     assert "contradicts" not in cli("evaluators list").out
+    path.write_text(json.dumps(ours).replace('"people": "pass"', '"people": "great"'))
+    assert "contradicts" in gate(cli, min=0.1)["explanation"]
+    assert "a label that the judge cannot give" in cli("evaluators validate good --by x").err
     path.write_text(json.dumps({**ours, "labels": []}))
     done = cli("gate latest --policy p.yaml")
     assert (done.code, "damaged" in done.err) == (4, True)

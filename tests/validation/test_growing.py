@@ -10,9 +10,9 @@ from judged import counts, judge, row, run, truth
 
 import oloproof
 from oloproof.evaluators import make_judge
-from oloproof.gate.policy import load_policy
+from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling.samples import judge_in
-from oloproof.labelling.sitting import progress
+from oloproof.labelling.sitting import Sitting
 from oloproof.store.project import Project
 
 GOOD = [(True, True)]
@@ -40,8 +40,9 @@ def advised(decision):
 def standing(limit):
     project = Project.find(None)
     found = project.resolve("latest")
-    rules = load_policy(policy(limit)) if limit else None
-    return progress(project, found, judge_in(found, "good"), policy=rules)
+    rules = load_policy(policy(limit)) if limit else Policy()
+    judge = judge_in(found, "good")
+    return Sitting(project, found, judge, "model", "latest", None, 0, rules).progress()
 
 
 def test_more_labels_count_only_at_twice_four_and_eight_times_the_first_size(cli):

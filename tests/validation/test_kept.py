@@ -146,6 +146,8 @@ def test_two_branches_merge_without_a_conflict():
         (lambda line: line.replace('"labels"', '"label"'), "it has no 'labels'"),
         (lambda line: line.replace('"answer": "pass"', '"answer": "pas"'), "give pass or fail"),
         (lambda line: line.replace('"for_reading"', '"turn": 7, "x"'), "no turn 7"),
+        (lambda line: line.replace('"by": "model"', '"by": 1'), "both as text"),
+        (lambda line: line.replace('"item": "', '"item": "x'), "must be digests"),
         (lambda line: line.replace("labels/v1", "labels/v2"), "upgrade"),
     ],
 )
@@ -158,6 +160,26 @@ def test_a_damaged_line_is_named_and_nothing_is_lost(cli, damage, message):
     with pytest.raises(oloproof.OloproofError, match=r"good\.jsonl:2: "):
         run(GOOD_RUN[:1], judge(EDITED))
     assert KEPT.read_text() == text
+
+
+def test_a_kept_file_that_cannot_be_written_is_named(cli):
+    run(GOOD_RUN[:3])
+    label()
+    KEPT.parent.touch()
+    assert "good.jsonl: cannot be written" in cli("evaluators validate good --by model --keep").err
+
+
+def test_a_later_record_does_not_hide_what_a_run_found_on_the_kept_labels(cli):
+    keep(counts(25, 0, 0, 25))
+    lenient = answering(lambda text: "#c" in text or text.startswith("true"))
+    measured = run(GOOD_RUN, lenient, prefix="new").run.id
+    KEPT.unlink()
+    run(AGREEING, lenient, prefix="easy")
+    label()
+    assert oloproof.validate_judge("good", by="model").valid
+    Path("p.yaml").write_text(json.dumps(FLOOR))
+    (found,) = cli(f"gate {measured} --policy p.yaml --json").data["gate"]["decisions"]
+    assert found["reasons"] == ["evaluator_not_validated"]
 
 
 def test_a_file_as_an_editor_saves_it_reads_the_same():

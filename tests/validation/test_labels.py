@@ -2,6 +2,7 @@ import csv
 import io
 import random
 import re
+import shlex
 from pathlib import Path
 from typing import Literal
 
@@ -11,8 +12,9 @@ from hypothesis import strategies as st
 from judged import AGREEING, judge, row, run, truth
 
 import oloproof
-from oloproof.labelling.samples import sheet
+from oloproof.labelling.samples import ToLabel, write_sheet
 from oloproof.model.answers import read_answer
+from oloproof.model.case import Case
 from oloproof.model.spec import EvaluatorSpec
 
 EXPORT = "labels export latest --criterion good --sample 24 --out l.csv"
@@ -61,6 +63,48 @@ def test_only_what_has_a_verdict_is_sampled(cli):
     run([(True, True), ("no verdict", True)])
     done = cli(EXPORT)
     assert ([r["case_id"] for r in exported()], "only 1 distinct" in done.err) == (["c0"], True)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("review latest --criterion good --by model", 'no verdict on "good" to label'),
+        ("review latest --criterion done --by model", '"done" is a code evaluator'),
+        ("review latest --by ''", "the name is empty"),
+        ("evaluators validate good --by model", "has no labels; give some with"),
+        ("evaluators draft done --model openai:/m --out r.md", '"done" is a code evaluator'),
+    ],
+)
+def test_what_cannot_be_labelled_or_measured_is_refused_with_the_cause(cli, command, message):
+    evaluators = [judge(), oloproof.evaluators.ConversationCompleted(criterion="done")]
+    oloproof.evaluate(system=None, dataset=[row("c", ("no verdict", True))], evaluators=evaluators)
+    done = cli(shlex.split(command))
+    assert (done.code != 0, message in done.err) == (True, True), done.err
+
+
+def test_two_judges_of_one_name_are_told_apart_by_id(cli, pytester):
+    pytester.makepyfile(
+        """
+        import pytest
+        from judged import judge
+
+        @pytest.fixture
+        def adapter():
+            return lambda text: "true"
+
+        @pytest.mark.oloproof([{"turns": ["a"]}], evaluators=[judge()])
+        def test_one():
+            pass
+
+        @pytest.mark.oloproof([{"turns": ["b"]}], evaluators=[judge("Is {{ conversation }} fine?")])
+        def test_other():
+            pass
+        """
+    )
+    pytester.inline_run("-p", "no:randomly", "-p", "no:asyncio", "-p", "no:django")
+    refusal = cli("review latest --criterion good --by model").err
+    first = re.search(r"name one by its id: (\w+), ", refusal)[1]
+    assert "labelled 1 of 1" in cli(f"review latest --criterion {first} --by model", "y\n").out
 
 
 def test_review_is_blind_saves_each_label_and_resumes(cli):
@@ -150,7 +194,9 @@ def test_a_transcript_longer_than_a_cell_is_exported_whole(cli):
 
 @given(st.text('=+-@;,\t\r\n" a1', max_size=12))
 def test_no_cell_can_become_a_formula_whatever_the_separator(text):
-    written = sheet([{"id": "a", "text": text}]).decode("utf-8-sig")
+    texts = dict.fromkeys(["transcript", "rubric", "context", "choices"], text)
+    item = ToLabel(label_id="a", case=Case(id=text, input=0), turn=None, **texts)
+    written = write_sheet([item]).decode("utf-8-sig")
     for delimiter in ",;\t":
         for cells in csv.reader(io.StringIO(written, newline=""), delimiter=delimiter):
             assert not any(cell.startswith(tuple("=+-@")) for cell in cells)

@@ -271,13 +271,6 @@ def test_what_cannot_be_reviewed_is_refused_with_the_cause(cli, arguments, messa
     assert (done.code in (2, 4), message in done.err) == (True, True), done.err
 
 
-def test_a_port_that_is_taken_is_refused(serve, cli):
-    write_log()
-    port = Client(serve()).base.rpartition(":")[2]
-    done = cli(f"review log.jsonl --web --by model --port {port}")
-    assert (done.code, f"--port {port}" in done.err) == (4, True)
-
-
 def test_the_terminal_takes_a_note_after_a_colon(cli, listed):
     write_log(2)
     assert "labelled 1 of 2" in cli("review log.jsonl --by model", "bad: it said: no\nq\n").out
@@ -317,8 +310,7 @@ def test_an_import_by_case_id_is_good_or_bad(cli, listed, serve, source):
     ("text", "message"),
     [
         ("case_id,label\nc0,good\nc9,bad", 'l.csv:3: log has no answered case "c9"'),
-        ("case_id,label\nc0,good\ntwice,bad", "has 2 conversations; say which in a repeat column"),
-        ("case_id,repeat,label\ntwice,2,bad", 'has no repeat "2"'),
+        ("case_id,label\nc0,good\ntwice,bad", "has 2 conversations; name one system"),
         ("case_id,label\nc0,meh", "give good or bad"),
         ("case_id,label,note_turn\nc0,bad,last", 'l.csv:2: note_turn is "last"'),
         ("case_id,choices,label\nc0,pass or fail,pass", "with the columns label_id, label"),
@@ -349,7 +341,7 @@ def test_an_older_label_store_migrates_whole_and_takes_notes(cli, listed, releas
     assert listed("note") == [("why",)] + [("",)] * (len(before) - 1)
 
 
-def test_labels_count_at_once_under_a_judge_that_was_renamed(cli):
+def test_labels_count_at_once_under_a_judge_that_was_renamed(cli, listed):
     run([(True, False)] * 5)
     oloproof.sample_to_label("latest", criterion="good")
     renamed = make_judge(name="fine", instructions="Is {{ conversation }} good?", provider=parrot)
@@ -360,3 +352,4 @@ def test_labels_count_at_once_under_a_judge_that_was_renamed(cli):
     assert "validate fine" in cli("review latest --criterion fine --by model", "fail\n").out
     assert cli("gate latest --policy p.yaml").code == 1
     assert cli("evaluators validate fine --by model --json").data["n_labels"] == 1
+    assert listed("criterion") == [("fine",)]
