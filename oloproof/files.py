@@ -1,4 +1,4 @@
-"""Reading files as people save them, with a file and a line in every complaint."""
+"""Text, tables and YAML as people save them, with a file and a line in every complaint."""
 
 from __future__ import annotations
 
@@ -17,10 +17,19 @@ import attrs
 from oloproof.model.errors import DatasetError, OloproofError, SetupError
 from oloproof.model.words import some, suggest
 
-# The text of a file, and one spelling for the names that people type in it.
-
 MAX_FILE_BYTES = 2**30
 """The limit on a dataset's file, which is held in memory while it is read."""
+MAX_ROW_CHARACTERS = 20_000_000
+_MAX_SETTINGS_BYTES = 1_000_000
+_MAX_YAML_DEPTH = 100
+_VALUE_COST = 8
+"""The characters that a YAML value counts for beyond its text, so that empty ones are not free."""
+_HEADER_WITHIN = 50  # lines
+_LINE = re.compile(r"([^\r\n]*+)(?:\r\n?|\n|\Z)")
+
+Cells = Iterator[tuple[int, list[str]]]
+Lines = Iterator[tuple[int, dict[str, str]]]
+"""Each row's first line number, and its trimmed cells by `normal_name` of their column."""
 
 
 def read_text(path: str | Path, error: type[OloproofError], limit: int | None = None) -> str:
@@ -51,6 +60,15 @@ def check_unpacked(path: Path, size: int) -> None:
         )
 
 
+def check_row(where: str, size: int) -> None:
+    if size > MAX_ROW_CHARACTERS:
+        raise DatasetError(f"{where}: {row_too_long()}")
+
+
+def row_too_long() -> str:
+    return f"the row has too many characters: the limit is {MAX_ROW_CHARACTERS:,}"
+
+
 def decode_text(data: bytes, path: str | Path, error: type[OloproofError]) -> str:
     """The text in some bytes, which are UTF-8, UTF-16 or UTF-32, with or without a BOM."""
     try:
@@ -70,15 +88,7 @@ def normal_name(name: str) -> str:
     return re.sub(r"[\W_]+", "_", words).strip("_")
 
 
-# Tables as people save them: with any separator, a title above the header, and blank rows.
-
-MAX_ROW_CHARACTERS = 20_000_000
-_HEADER_WITHIN = 50  # lines
-_LINE = re.compile(r"([^\r\n]*+)(?:\r\n?|\n|\Z)")
-
-
-def row_too_long() -> str:
-    return f"the row has too many characters: the limit is {MAX_ROW_CHARACTERS:,}"
+# A table may have any separator, a title above its header, and blank rows.
 
 
 class NoHeader(DatasetError):
@@ -96,87 +106,63 @@ class OtherHeaders:
 
 def read_table(
     text: str, where: str, required: Sequence[str], others: OtherHeaders | None = None
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's first line number, and its trimmed cells by `normal_name` of their column.
-
-    The header is the first line that has every `required` column, or is one of the `others`.
-    Raises DatasetError.
-    """
+) -> Lines:
+    """The rows below the first line that has every `required` column, or is one of the `others`."""
     # The limit is global, so it is only ever raised. No cell is longer than the text.
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = _Lines(text, where)
-    header_line, delimiter, names = _header(_splits(lines), where, required, others)
+    lines = _LINE.finditer(text)
+    header_line, delimiter, names = _header(_splits(lines, where), where, required, others)
     advice = f"put double quotes around text that contains {delimiter!r}"
-    rows = _csv_rows(lines, delimiter, where, header_line)
-    return _named(rows, names, where, header_line, advice)
+    return _named(_csv_rows(lines, delimiter, where, header_line), names, where, advice)
 
 
 def read_sheet(
     rows: Iterable[tuple[int, list[str]]], where: str, required: Sequence[str], others: OtherHeaders
-) -> Iterator[tuple[int, dict[str, str]]]:
+) -> Lines:
     """Like `read_table`, for numbered rows that are in cells already."""
     rows = iter(rows)
     first_rows = ((number, "", cells) for number, cells in itertools.islice(rows, _HEADER_WITHIN))
-    header_line, _, names = _header(first_rows, where, required, others)
-    return _named(rows, names, where, header_line, "give every column a name")
-
-
-class _Lines:
-    """A text's lines, each measured before it is copied, so that a long row is never parsed."""
-
-    def __init__(self, text: str, where: str) -> None:
-        self._matches = enumerate(_LINE.finditer(text), 1)
-        self._where = where
-        self._row: tuple[int, int] | None = None
-
-    def end_row(self) -> None:
-        """Say that the next line begins a row. A quoted cell may run over several lines."""
-        self._row = None
-
-    def __iter__(self) -> Iterator[str]:
-        for number, line in self._matches:
-            self._row = self._row or (number, line.start())
-            first_line, start = self._row
-            if line.end(1) - start > MAX_ROW_CHARACTERS:
-                raise DatasetError(f"{self._where}:{first_line}: {row_too_long()}")
-            yield line[1] + "\n"
+    _, _, names = _header(first_rows, where, required, others)
+    return _named(rows, names, where, "give every column a name")
 
 
 def _csv_rows(
-    lines: _Lines, delimiter: str, where: str, header_line: int
-) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = header_line + 1
+    lines: Iterator[re.Match[str]], delimiter: str, where: str, header_line: int
+) -> Cells:
+    number = header_line + 1
+    size = 0
+
+    def measured() -> Iterator[str]:
+        # A row is measured before it is copied or parsed, and may run over several lines.
+        nonlocal size
+        for line in lines:
+            size += line.end() - line.start()
+            check_row(f"{where}:{number}", size)
+            yield line[1] + "\n"
+
+    reader = csv.reader(measured(), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
-            yield line, cells
-            lines.end_row()
-            line = header_line + reader.line_num + 1
+            yield number, cells
+            number = header_line + reader.line_num + 1
+            size = 0
     except csv.Error as problem:
         raise DatasetError(
-            f"{where}:{line}: unbalanced quotes ({problem}); put double quotes around the whole "
+            f"{where}:{number}: unbalanced quotes ({problem}); put double quotes around the whole "
             "cell, and write each one inside it twice"
         ) from None
 
 
-def _named(
-    rows: Iterator[tuple[int, list[str]]],
-    names: list[str],
-    where: str,
-    header_line: int,
-    advice: str,
-) -> Iterator[tuple[int, dict[str, str]]]:
-    if twice := [name for name, n in collections.Counter(names).items() if name and n > 1]:
-        raise DatasetError(f'{where}:{header_line}: two columns are named "{twice[0]}"; rename one')
+def _named(rows: Cells, names: list[str], where: str, advice: str) -> Lines:
     last = len(names) - 1
     for line, raw in rows:
         cells = [cell.strip() for cell in raw]
         cells += [""] * (len(names) - len(raw))
-        # Files that were joined end to end repeat their header.
-        may_be_header = len(cells[last]) < 2 * len(names[last]) + 2
-        if cells[0] == "```" and not any(cells[1:]):
-            continue  # The end of a block that was copied from a page.
-        if not any(cells) or (may_be_header and _is_repeat(cells, names)):
+        if cells[0] in ("", "```") and not any(cells[1:]):
+            continue  # It is blank, or ends a block that was copied from a page.
+        # Files that were joined end to end repeat their header. The first tests are for speed.
+        is_short = len(cells[last]) < 2 * len(names[last]) + 2
+        if is_short and normal_name(cells[last]) == names[last] and _names(cells) == names:
             continue
         if any(cells[len(names) :]):
             raise DatasetError(
@@ -186,10 +172,6 @@ def _named(
         yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _is_repeat(cells: list[str], names: list[str]) -> bool:
-    return normal_name(cells[len(names) - 1]) == names[-1] and _names(cells) == names
-
-
 def _names(cells: Sequence[str]) -> list[str]:
     names = [normal_name(cell) for cell in cells]
     while names and not names[-1]:
@@ -197,16 +179,16 @@ def _names(cells: Sequence[str]) -> list[str]:
     return names
 
 
-def _splits(lines: _Lines) -> Iterator[tuple[int, str, list[str]]]:
+def _splits(lines: Iterator[re.Match[str]], where: str) -> Iterator[tuple[int, str, list[str]]]:
     """Each of the first lines, split at each delimiter that it may have."""
     delimiters = ",\t;|"
     for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN), 1):
-        lines.end_row()
-        if declared := re.match(r'"?sep=(.)', line, re.IGNORECASE):
+        check_row(f"{where}:{number}", line.end() - line.start())
+        if declared := re.match(r'"?sep=(.)', line[1], re.IGNORECASE):
             delimiters = declared[1] + delimiters
             continue
         for delimiter in delimiters:
-            reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            reader = csv.reader([line[1]], delimiter=delimiter, skipinitialspace=True)
             yield number, delimiter, next(reader)
 
 
@@ -222,6 +204,10 @@ def _header(
         names = _names(cells)
         matches = len({*required} & {*names})
         if matches == len(required) or (others is not None and others.accepts(names)):
+            if twice := [name for name, n in collections.Counter(names).items() if name and n > 1]:
+                raise DatasetError(
+                    f'{where}:{number}: two columns are named "{twice[0]}"; rename one'
+                )
             return number, delimiter, names
         if others is not None:
             matches = len(others.names.intersection(names))
@@ -234,13 +220,7 @@ def _header(
     )
 
 
-# Read a YAML settings file so that every complaint can name its line.
-
-MAX_BYTES = 1_000_000
-MAX_DEPTH = 50
-MAX_VALUES = 100_000
-"""With every alias written out."""
-_BARE_STAR = re.compile(r"[:\[,-]\s*\*\s*([,}\]#]|$)")
+# YAML is read so that every complaint can name its line.
 
 
 @attrs.frozen
@@ -291,52 +271,59 @@ def normal_word(word: object) -> str:
 
 
 def read_yaml(path: Path, name: str) -> Located:
-    """`name` is what messages call the file."""
-    from ruamel.yaml import YAML
-    from ruamel.yaml.error import YAMLError
+    """A file of settings. `name` is what messages call it."""
+    from ruamel.yaml import YAML, YAMLError
 
-    text = read_text(path, SetupError, MAX_BYTES)
+    text = read_text(path, SetupError, _MAX_SETTINGS_BYTES)
+    list(yaml_events(text, name, SetupError, _MAX_SETTINGS_BYTES))
     try:
-        _check_size(YAML().parse(text), name)
         return Located(YAML().load(text), name, 1)
-    except YAMLError as error:
-        line, problem = explain(error)
-        if line is not None and _BARE_STAR.search("".join(text.splitlines()[line - 1 : line])):
-            problem += '; write "*" in quotes'
-        raise Located(None, name, line).error(problem) from None
-    except (ValueError, TypeError) as error:  # Such as the date 2026-13-01.
-        raise SetupError(f"{name}: not valid YAML: {error}") from None
+    except (YAMLError, ValueError, TypeError) as error:  # The others are for dates like 2026-13-01.
+        raise SetupError(_yaml_problem(error, name)) from None
 
 
-def explain(error: Exception) -> tuple[int | None, str]:
-    """The line of a YAML parser's error, where it has one, and what is wrong there."""
+def yaml_events(text: str, name: str, error: type[OloproofError], limit: int) -> Iterator[Any]:
+    """The parser's events. Deep nesting and alias bombs raise `error` before they are built."""
+    from ruamel.yaml import YAML, YAMLError, events
+
+    length = len(text)  # With the aliases so far written out.
+    passed = 0  # The cost of all the values so far, by which each anchor's own is measured.
+    costs: dict[str, int] = {}
+    opened: list[tuple[str, int]] = []
+    try:
+        for event in YAML(typ="safe", pure=True).parse(text):
+            where = f"{name}:{event.start_mark.line + 1}"
+            if isinstance(event, events.AliasEvent):
+                if event.anchor not in costs:
+                    problem = "names no finished anchor; put quotes around text, as * marks aliases"
+                    raise error(f"{where}: *{event.anchor} {problem}")
+                passed += costs[event.anchor]
+                length += costs[event.anchor]
+            elif isinstance(event, events.NodeEvent):
+                costs.pop(event.anchor, None)
+                opened.append((event.anchor, passed))
+                passed += _VALUE_COST + len(getattr(event, "value", ""))
+            if isinstance(event, events.ScalarEvent | events.CollectionEndEvent):
+                anchor, before = opened.pop()
+                costs[anchor] = passed - before
+            if len(opened) > _MAX_YAML_DEPTH:
+                raise error(f"{where}: nested deeper than the limit of {_MAX_YAML_DEPTH} levels")
+            if length > limit:
+                problem = f"the file is over the limit of {limit:,} characters for YAML"
+                raise error(f"{where}: with its aliases written out, {problem}")
+            yield event
+    except YAMLError as problem:
+        advice = 'If it is text, quote it: write "*" in quotes, and whatever holds ": "'
+        raise error(f"{_yaml_problem(problem, name)}. {advice}") from None
+
+
+def _yaml_problem(error: Exception, name: str) -> str:
+    """The parser's error, after its line if it has one."""
     mark = getattr(error, "problem_mark", None)
-    line = None if mark is None else mark.line + 1
+    where = name if mark is None else f"{name}:{mark.line + 1}"
     problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
     if duplicate := re.match(r'found (duplicate key ".*?") with', problem):
-        return line, f"{duplicate[1]}; keep one"
+        return f"{where}: {duplicate[1]}; keep one"
     if "\\t" in problem:
-        return line, "YAML allows no tab here; indent with spaces"
-    return line, f"not valid YAML: {problem}"
-
-
-def _check_size(events: Iterator[Any], name: str) -> None:
-    """Refuse deep nesting and alias bombs before anything is built."""
-    from ruamel.yaml import events as kinds
-
-    total = 0
-    sizes: dict[str, int] = {}
-    opened: list[tuple[str, int]] = []
-    for event in events:
-        if isinstance(event, kinds.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            sizes[event.anchor] = MAX_VALUES  # An alias to it from inside would never end.
-        elif isinstance(event, kinds.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = total - before
-        total += sizes.get(event.anchor, 1) if isinstance(event, kinds.AliasEvent) else 1
-        here = Located(None, name, event.start_mark.line + 1)
-        if len(opened) > MAX_DEPTH:
-            raise here.error(f"nested deeper than the limit of {MAX_DEPTH} levels")
-        if total > MAX_VALUES:
-            raise here.error(f"over the limit of {MAX_VALUES:,} values, with aliases written out")
+        return f"{where}: YAML allows no tab here; indent with spaces"
+    return f"{where}: not valid YAML: {problem}"

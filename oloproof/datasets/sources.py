@@ -1,4 +1,7 @@
-"""Files, folders, data frames and Python objects to rows, whatever format those rows are in."""
+"""Files, folders, data frames and Python objects to rows, whatever format those rows are in.
+
+Every source is held to the same limits, and a row is measured before it is parsed or unpacked.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,6 @@ import json
 import math
 import os
 import re
-import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -23,14 +25,6 @@ from oloproof import files
 from oloproof.datasets.formats.tables import HEADERS, holds_json_rows
 from oloproof.datasets.native import write_row
 from oloproof.datasets.protocol import LeftOut, Row
-from oloproof.files import (
-    MAX_FILE_BYTES,
-    NoHeader,
-    OtherHeaders,
-    check_unpacked,
-    decode_text,
-    read_bytes,
-)
 from oloproof.messages import is_message
 from oloproof.messages.fields import MAX_DEPTH, TOO_DEEP, check_depth, embedded_json, finite
 from oloproof.model.case import Case
@@ -43,50 +37,43 @@ _NOT_DATA = (".md", ".rst", ".py", ".pyc", ".ipynb", ".sh", ".png", ".jpg", ".jp
 _NOTES = ("readme", "license", "licence", "notice", "thumbs", "desktop")
 """What may lie in a folder of datasets and holds no cases. Any other file must be read."""
 _COLUMNS = ("conversation_id", "user")
-_OTHER_COLUMNS = "For a row for each message, the columns are conversation_id, role, content"
-_ANY_HEADER = OtherHeaders(lambda names: len(names) > 1 and all(names), frozenset())
-_GZIP = b"\x1f\x8b"
+_ANY_HEADER = files.OtherHeaders(lambda names: len(names) > 1 and all(names), frozenset())
 
-_UNPACK = "unpack it, or compress each file with gzip"
-_SAVE = "save it as .xlsx or CSV"
-_TYPE = "write the conversations as YAML, or as a table with a row for each message"
-_BY_SUFFIX = {
-    ".zip": f"a ZIP archive; {_UNPACK}",
-    ".tar": f"a tar archive; {_UNPACK}",
-    ".tgz": f"a tar archive; {_UNPACK}",
-    ".7z": f"a 7-Zip archive; {_UNPACK}",
-    ".zst": f"a Zstandard file; {_UNPACK}",
-    ".bz2": f"a bzip2 file; {_UNPACK}",
-    ".xz": f"an xz file; {_UNPACK}",
-    ".xls": f"an old or password-protected Excel workbook; {_SAVE}",
-    ".xlsb": f"a binary Excel workbook; {_SAVE}",
-    ".ods": f"an OpenDocument spreadsheet; {_SAVE}",
-    ".numbers": f"a Numbers spreadsheet; {_SAVE}",
-    ".sqlite": "an SQLite database; pass its rows, as from pandas.read_sql",
-    ".db": "a database; pass its rows, as from pandas.read_sql",
-    ".arrow": "an Arrow file; load it with pyarrow and pass the table, or save it as Parquet",
-    ".feather": "a Feather file; pass pandas.read_feather(path), or save it as Parquet",
-    ".avro": "an Avro file; convert it to JSON Lines or Parquet",
-    ".pkl": "a pickle, which can run code; if you trust it, load it yourself and pass its rows",
-    ".pb": "a protobuf file; export the spans as OTLP JSON",
-    ".eval": "an Inspect log; read the task's dataset, or pass the messages of its samples",
-    ".toml": "a TOML file; load it with tomllib and pass its rows, or write them as YAML",
-    ".xml": "an XML file; convert it to JSON Lines",
-    ".html": "a web page; if it is an export, take the JSON or CSV one instead",
-    ".pdf": f"a PDF document; {_TYPE}",
-    ".docx": f"a Word document; {_TYPE}",
-    ".txt": f"plain text; if it is JSON or CSV, name it so, and otherwise {_TYPE}",
+_NOT_READ_BY_SUFFIX = {
+    ".zip .tar .tgz .7z .zst .bz2 .xz": "an archive; unpack it, or compress each file with gzip",
+    ".xlsb .ods .numbers": "a spreadsheet of another kind; save it as .xlsx or CSV",
+    ".sqlite .db .arrow .feather .avro .pkl .pb .eval .toml .xml": "data of another kind; save it "
+    "as JSON Lines or Parquet, or load it yourself and pass its rows",
+    ".pdf .docx .html": "a document; write the conversations as YAML, or as a table",
 }
-_BY_START = {
-    b"\xd0\xcf\x11\xe0": ".xls",
-    b"<!DOCTYPE html": ".html",
-    b"\x28\xb5\x2f\xfd": ".zst",
-    b"BZh9": ".bz2",
-    b"SQLite format 3": ".sqlite",
+_NOT_READ_BY_START = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook; save it as .xlsx or CSV",
+    b"version https://git-lfs": "a Git LFS pointer, not the data; run git lfs pull",
 }
-"""The kinds of file that often have another kind's name, as a failed download does."""
 
-Lines = Iterator[tuple[int, dict[str, str]]]
+_WINDOW = 2**20
+"""A JSON value that ends within this many characters is parsed without being measured first."""
+_EXPORT_LISTS = frozenset(
+    (
+        *("resourceSpans", "resource_spans", "batches", "scopeSpans", "scope_spans", "spans"),
+        *("instrumentationLibrarySpans", "traces", "data", "runs", "eval_cases", "simulations"),
+    )
+)
+"""Lists in which an export keeps many conversations. The limit on a row holds for each item."""
+_OF_ONE_CASE = frozenset(("input", "turns", "messages"))
+_GAP = re.compile(r"(?:[\s,\ufeff]+|(?:#|//|```)[^\r\n]*)*+")
+"""What may stand between rows: commas, comments, and the BOM of a file that was appended."""
+_JSON_START = re.compile(_GAP.pattern + r"(\{|\[(?![^\W\d]))")
+"""A table's title may begin with a bracket too, as `[Draft]` does."""
+_COLON = re.compile(r"\s*:?\s*")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
+_FLAT = rf'[^"\[\]{{}}]++|{_STRING.pattern}'
+_SHALLOW = rf"{_FLAT}|[\[{{](?:{_FLAT}|[\[{{](?:{_FLAT})*+[\]}}])*+[\]}}]"
+_TO_NEXT_BRACKET = re.compile(f"(?:{_SHALLOW})*+", re.DOTALL)
+"""Passes over text, and over whole values that are at most two levels deep, at the speed of C."""
+
+_BATCH = 1024
+_CONVERSATIONS = {"messages", "conversations", "turns", "contents"}
 
 
 class Sources:
@@ -135,44 +122,38 @@ class Sources:
             elif suffix in _NOT_DATA or path.stem.lower() in _NOTES:
                 self._pass_over(path, "notes, code or a picture")
             else:
-                what = _BY_SUFFIX.get(suffix, "not named as a dataset; if it is one, rename it")
                 raise DatasetError(
-                    f"{path}: this is {what}. If it holds no cases, move it out of the folder, or "
-                    "name the files that do"
+                    f"{path}: this is not named as a dataset ({', '.join(_READ)}). Convert or "
+                    "rename it; if it holds no cases, move it out of the folder"
                 )
 
     def _pass_over(self, where: object, why: str) -> None:
         self.passed_over.append(LeftOut(where=str(where), why=why))
 
     def _file(self, path: Path, is_listed: bool) -> Iterator[Iterator[Row]]:
-        data = _unpacked(path, read_bytes(path, DatasetError, MAX_FILE_BYTES))
-        kind = _kind_of(path, data)
-        if kind == "xlsx":
+        data = _unpacked(path)
+        if data.startswith(b"PAR1"):
+            rows = _filled_rows(_parquet_rows(path, data))
+            yield (copied_row(f"{path} (row {number})", row) for number, row in rows)
+            return
+        if data.startswith(b"PK") and (b"xl/workbook.xml" in data or _suffix_of(path) == ".xlsx"):
             yield from self._workbook(path, data)
-        elif kind == "parquet":
-            rows = enumerate(parquet_rows(path, data), 1)
-            places = ((f"{path} (row {n})", row) for n, row in rows if not is_blank(row))
-            yield (_measured(copied_row(*place)) for place in places)
-        else:
-            with _named_by_suffix(path):
-                text = decode_text(data, path, DatasetError)
-            del data  # A large file is then held once, and not twice.
-            yield self._yaml(path, text, is_listed) if kind == "yaml" else self._text(path, text)
-
-    def _text(self, path: Path, text: str) -> Iterator[Row]:
-        if is_json(text):
-            yield from (as_row(*found) for found in json_rows(text, str(path)))
+            return
+        _refuse_other_kinds(path, data)
+        text = files.decode_text(data, path, DatasetError)
+        del data  # A large file is then held once, and not twice.
+        if _suffix_of(path) in _YAML:
+            yield self._yaml(path, text, is_listed)
+        elif _JSON_START.match(text):
+            yield _json_rows(text, str(path))
         elif text and not text.isspace():
-            read = functools.partial(files.read_table, text, str(path), _COLUMNS)
-            with _named_by_suffix(path):
-                rows = self._table(str(path), read, _OTHER_COLUMNS)
-            yield from rows
+            yield self._table(str(path), functools.partial(files.read_table, text))
 
     def _yaml(self, path: Path, text: str, is_listed: bool) -> Iterator[Row]:
         from oloproof.datasets.yaml_rows import is_settings, yaml_rows
 
         # The copy keeps cases from sharing what an alias names.
-        rows = [_measured(copied_row(*found)) for found in yaml_rows(text, str(path))]
+        rows = [copied_row(*found) for found in yaml_rows(text, str(path))]
         if len(rows) != 1 or not is_settings(rows[0]) or self._is_known(rows[0]):
             yield from rows
         elif is_listed:
@@ -190,45 +171,35 @@ class Sources:
             if cells is None:
                 self._pass_over(name, "a hidden sheet")
             elif cells:
-                read = functools.partial(files.read_sheet, cells, name, _COLUMNS)
-                advice = f"{_OTHER_COLUMNS}. If this sheet holds no cases, hide it"
-                yield self._table(name, read, advice)
+                advice = ". If this sheet holds no cases, hide it"
+                yield self._table(name, functools.partial(files.read_sheet, cells), advice)
 
     def _table(
-        self, name: str, read: Callable[[OtherHeaders], Lines], advice: str
+        self, name: str, read: Callable[..., files.Lines], advice: str = ""
     ) -> Iterator[Row]:
         """The rows under a header that we know, or else under one whose rows a format claims."""
         try:
-            return _table_rows(name, read(HEADERS))
-        except NoHeader as error:
+            return _table_rows(name, read(name, _COLUMNS, HEADERS))
+        except files.NoHeader as error:
             with contextlib.suppress(DatasetError):
-                if self._is_known(next(_table_rows(name, read(_ANY_HEADER)), Row(name, {}))):
-                    return _table_rows(name, read(_ANY_HEADER))
-            raise DatasetError(f"{error}. {advice}") from None
+                rows = _table_rows(name, read(name, _COLUMNS, _ANY_HEADER))
+                if (first := next(rows, None)) and self._is_known(first):
+                    return itertools.chain([first], rows)
+            others = "For a row for each message, the columns are conversation_id, role, content"
+            raise DatasetError(f"{error}. {others}{advice}") from None
 
 
-def _table_rows(name: str, lines: Lines) -> Iterator[Row]:
+def _table_rows(name: str, lines: files.Lines) -> Iterator[Row]:
     """A table's lines as rows. If each holds a whole case, its cells of JSON become data."""
     holds_json = None
     for line, cells in lines:
-        row = _measured(Row(f"{name}:{line}", cells, is_text=True))
+        row = Row(f"{name}:{line}", cells, is_text=True)
         if holds_json is None:
             holds_json = holds_json_rows(row)
         try:
             yield row.decoded() if holds_json else row
         except ValueError as error:
             raise DatasetError(f"{row.where}: {error}") from None
-
-
-@contextlib.contextmanager
-def _named_by_suffix(path: Path) -> Iterator[None]:
-    """Where a file turns out to be no text or table, say what its name makes it."""
-    try:
-        yield
-    except DatasetError:
-        if _suffix_of(path) in _BY_SUFFIX:
-            raise _not_read(path, _suffix_of(path)) from None
-        raise
 
 
 def _is_path(item: Any) -> bool:
@@ -238,8 +209,8 @@ def _is_path(item: Any) -> bool:
 def _numbered_items(source: Any) -> Iterable[tuple[int, Any]]:
     if _is_path(source) or isinstance(source, Mapping):
         return [(1, source)]
-    if (rows := frame_rows(source)) is not None:
-        return [(number, row) for number, row in enumerate(rows, 1) if not is_blank(row)]
+    if (rows := _frame_rows(source)) is not None:
+        return _filled_rows(rows)
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         advice = "; call it to get its rows" if callable(source) else ""
         raise DatasetError(
@@ -263,20 +234,15 @@ def copied_row(where: str, item: Any) -> Row:
         item = write_row(item)
     elif hasattr(item, "info") and hasattr(item, "data") and hasattr(item, "to_dict"):
         item = item.to_dict()  # One of MLflow's traces.
+    elif isinstance(item, Mapping) and not _is_missing(item.get("input")):
+        # It may be one of a data frame's records, which have a value for each empty cell.
+        item = {key: value for key, value in item.items() if not _is_missing(value)}
     try:
-        value = snapshot(without_missing(item), strict=True)
+        value = snapshot(item, strict=True)
         check_depth(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise DatasetError(f"{where}: a row must be JSON data: {error}") from None
     return as_row(where, value)
-
-
-def _measured(row: Row) -> Row:
-    """The row, unless it is over the limit once the text that its file shares is written out."""
-    size = sum(map(len, row.values())) if row.is_text else len(json.dumps(row, ensure_ascii=False))
-    if size > files.MAX_ROW_CHARACTERS:
-        raise DatasetError(f"{row.where}: {files.row_too_long()}")
-    return row
 
 
 def _suffix_of(path: Path) -> str:
@@ -284,89 +250,33 @@ def _suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _unpacked(path: Path, data: bytes) -> bytes:
+def _unpacked(path: Path) -> bytes:
     """A file's bytes, decompressed if they are gzip's, within the limit on a file."""
-    if not data.startswith(_GZIP):
+    data = files.read_bytes(path, DatasetError, files.MAX_FILE_BYTES)
+    if not data.startswith(b"\x1f\x8b"):
         return data
     try:
-        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(files.MAX_FILE_BYTES + 1)
     except (OSError, EOFError, zlib.error) as problem:
         raise DatasetError(f"{path}: the gzip file is damaged or cut short: {problem}") from None
-    check_unpacked(path, len(data))
+    files.check_unpacked(path, len(data))
     return data
 
 
-def _kind_of(path: Path, data: bytes) -> str:
-    """`xlsx`, `parquet`, `yaml` or `text`. An archive is refused with what it is."""
-    if data.startswith(b"PAR1"):
-        return "parquet"
-    if data.startswith(b"PK\x03\x04"):
-        _check_workbook(path, data)
-        return "xlsx"
-    if data.startswith(_GZIP):
-        raise DatasetError(f"{path}: this file was compressed twice; unpack it once")
-    if data.startswith(b"version https://git-lfs"):
-        raise DatasetError(f"{path}: this is a Git LFS pointer, not the data; run git lfs pull")
-    if data[257:263] in (b"ustar\0", b"ustar "):
-        raise _not_read(path, ".tar")
-    for start, suffix in _BY_START.items():
+def _refuse_other_kinds(path: Path, data: bytes) -> None:
+    for start, what in _NOT_READ_BY_START.items():
         if data.startswith(start):
-            raise _not_read(path, suffix)
-    return "yaml" if _suffix_of(path) in _YAML else "text"
+            raise DatasetError(f"{path}: this is {what}")
+    for suffixes, what in _NOT_READ_BY_SUFFIX.items():
+        if _suffix_of(path) in suffixes.split():
+            raise DatasetError(f"{path}: this is {what}")
 
 
-def _check_workbook(path: Path, data: bytes) -> None:
-    """Refuse a ZIP archive that is no workbook, or that is over the limit once unpacked."""
-    try:
-        members = zipfile.ZipFile(io.BytesIO(data)).infolist()
-    except (zipfile.BadZipFile, NotImplementedError, ValueError) as problem:
-        raise DatasetError(f"{path}: the file is damaged or cut short: {problem}") from None
-    if not any(member.filename == "xl/workbook.xml" for member in members):
-        raise _not_read(path, _suffix_of(path) if _suffix_of(path) in _BY_SUFFIX else ".zip")
-    # zipfile never gives more of a member than the size that it declares.
-    check_unpacked(path, sum(member.file_size for member in members))
+# A JSON file is decoded a row at a time, so that each row has a line and can be measured first.
 
 
-def _not_read(path: Path, suffix: str) -> DatasetError:
-    return DatasetError(f"{path}: this is {_BY_SUFFIX[suffix]}")
-
-
-# The rows of a JSON file, each with its line, and each measured before it is parsed.
-
-_WINDOW = 2**20
-"""A value that ends within this many characters is parsed without being measured first."""
-_EXPORT_LISTS = frozenset(
-    (
-        *("resourceSpans", "resource_spans", "batches", "scopeSpans", "scope_spans", "spans"),
-        *("instrumentationLibrarySpans", "traces", "data", "runs", "eval_cases", "simulations"),
-    )
-)
-"""Lists in which an export keeps many conversations. The limit on a row holds for each item."""
-_OF_ONE_CASE = frozenset(("input", "turns", "messages"))
-
-_GAP = r"(?:[\s,\ufeff]+|(?:#|//|```)[^\r\n]*)*+"
-"""What may stand between rows: commas, comments, and the BOM of a file that was appended."""
-_STRING = r'"(?:[^"\\]++|\\.)*+"'
-_FLAT = rf'[^"\[\]{{}}]++|{_STRING}'
-_SHALLOW = rf"{_FLAT}|[\[{{](?:{_FLAT}|[\[{{](?:{_FLAT})*+[\]}}])*+[\]}}]"
-_gap = re.compile(_GAP)
-_string = re.compile(_STRING, re.DOTALL)
-_colon = re.compile(r"\s*:?\s*")
-_to_next_bracket = re.compile(f"(?:{_SHALLOW})*+", re.DOTALL)
-"""Passes over text, and over whole values that are at most two levels deep, at the speed of C."""
-
-
-def is_json(text: str) -> bool:
-    """Whether to read the text as JSON. A table's title may begin `[Draft]`."""
-    return re.match(_GAP + r"(\{|\[(?![^\W\d]))", text) is not None
-
-
-def json_rows(text: str, name: str) -> Iterator[tuple[str, Any, int]]:
-    """Each row after its place, from JSON Lines, indented objects or arrays of them.
-
-    The third value numbers the array that the row is in. An array is decoded a row at a time, so
-    that an error has a line.
-    """
+def _json_rows(text: str, name: str) -> Iterator[Row]:
+    """The rows in JSON Lines, indented objects or arrays of them."""
     decoder = _Decoder(text)
     line = 1
     counted = 0  # How far the lines have been counted.
@@ -375,7 +285,7 @@ def json_rows(text: str, name: str) -> Iterator[tuple[str, Any, int]]:
     arrays = 0
     number = 0
     newline = "\n" if "\n" in text else "\r"
-    while (start := _after(_gap, text, end)) < len(text):
+    while (start := _after(_GAP, text, end)) < len(text):
         previous = line
         line += text.count(newline, counted, start)
         counted = start
@@ -400,7 +310,7 @@ def json_rows(text: str, name: str) -> Iterator[tuple[str, Any, int]]:
             raise DatasetError(f"{where}: {TOO_DEEP}") from None
         except ValueError as error:
             raise DatasetError(f"{where}: {error}") from None
-        yield where, row, arrays if opened else 0
+        yield as_row(where, row, arrays if opened else 0)
     if opened:
         raise DatasetError(f'{name}:{opened}: this "[" is never closed; was the file cut short?')
 
@@ -459,7 +369,7 @@ class _Decoder:
         if stop >= len(text):
             return True
         if text[start] not in "[{":
-            return text[start] != '"' or _after(_string, text, start, stop) > start
+            return text[start] != '"' or _after(_STRING, text, start, stop) > start
         depth = 0
         place = start
         while place < stop and text[place] != '"':  # A quote here is a string that does not end.
@@ -468,7 +378,7 @@ class _Decoder:
                 return True
             if depth > MAX_DEPTH:
                 raise ValueError(TOO_DEEP)
-            place = _after(_to_next_bracket, text, place + 1, stop)
+            place = _after(_TO_NEXT_BRACKET, text, place + 1, stop)
         return False
 
     def _export(self, start: int) -> tuple[dict[str, Any], int]:
@@ -478,11 +388,11 @@ class _Decoder:
         pairs: list[tuple[str, Any]] = []
         is_one_case = False
         end = start + 1
-        while not text.startswith("}", place := _after(_gap, text, end)):
+        while not text.startswith("}", place := _after(_GAP, text, end)):
             if not text.startswith('"', place):
                 raise json.JSONDecodeError("Expecting a key", text, place)
             key, end = self.row(place)
-            value_start = _after(_colon, text, end)
+            value_start = _after(_COLON, text, end)
             is_one_case = is_one_case or key in _OF_ONE_CASE
             if key in _EXPORT_LISTS and text.startswith("[", value_start) and not is_one_case:
                 value, end = self._items(value_start)
@@ -497,49 +407,30 @@ class _Decoder:
     def _items(self, start: int) -> tuple[list[Any], int]:
         items = []
         end = start + 1
-        while not self._text.startswith("]", place := _after(_gap, self._text, end)):
+        while not self._text.startswith("]", place := _after(_GAP, self._text, end)):
             item, end = self.row(place)
             items.append(item)
         return items, place + 1
 
 
-# Rows from Parquet files and data frames, where a value that is absent is written as null.
-
-_BATCH = 1024
-_CONVERSATIONS = {"messages", "conversations", "turns", "contents"}
+# Parquet files and data frames write a value that is absent as null.
 
 
-def is_missing(value: Any) -> bool:
+def _is_missing(value: Any) -> bool:
     """Whether this is one of the values with which pandas marks an empty cell."""
     if isinstance(value, float):
         return math.isnan(value)
     return type(value).__name__ in ("NAType", "NaTType")
 
 
-def is_blank(row: Any) -> bool:
-    """Whether a row has nothing but spaces. Such a row is skipped, as in any other table."""
-    if not isinstance(row, dict):
-        return False
-    return all(isinstance(cell, str) and not cell.strip() for cell in row.values())
-
-
-def without_missing(row: Any) -> Any:
-    """One of a data frame's records, without its empty cells."""
-    if not isinstance(row, Mapping) or is_missing(row.get("input")):
-        return row
-    return {key: value for key, value in row.items() if not is_missing(value)}
-
-
-def frame_rows(frame: Any) -> list[Any] | None:
+def _frame_rows(frame: Any) -> list[Any] | None:
     """The rows of a pandas or Polars data frame or an Arrow table, or None for anything else."""
     if hasattr(frame, "to_pylist"):
-        return [_row(row) for row in frame.to_pylist()]
+        return [_present(row) for row in frame.to_pylist()]
     if hasattr(frame, "to_dicts"):
-        return [_row(row) for row in frame.to_dicts()]
-    if not hasattr(frame, "columns"):
+        return [_present(row) for row in frame.to_dicts()]
+    if not hasattr(frame, "columns") or not hasattr(frame, "reset_index"):
         return None
-    if not hasattr(frame, "reset_index"):
-        raise DatasetError("this kind of data frame is not read; pass its rows as mappings")
     if frame.columns.has_duplicates:
         twice = frame.columns[frame.columns.duplicated()][0]
         raise DatasetError(f'two columns of the data frame are named "{twice}"; rename one')
@@ -547,26 +438,25 @@ def frame_rows(frame: Any) -> list[Any] | None:
         frame = frame.reset_index(named)
     if {"trace", "trace_id"} <= set(frame.columns):  # What mlflow.search_traces returns.
         return [embedded_json(trace) for trace in frame["trace"]]
-    return [_decoded(_filled(row)) for row in frame.to_dict("records")]
-
-
-def _row(cells: dict[str, Any]) -> dict[str, Any]:
-    return _decoded(_present(cells))
+    return [_filled(row) for row in frame.to_dict("records")]
 
 
 def _filled(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if value is not None and not is_missing(value)}
+    return {key: cell for key, cell in row.items() if cell is not None and not _is_missing(cell)}
 
 
-def _decoded(row: dict[str, Any]) -> dict[str, Any]:
-    """The row with its conversation as data, where a column has that as JSON text."""
-    if "input" in row:
-        return row  # Beside an input, such text is metadata.
-    for key in row.keys() & _CONVERSATIONS:
-        if isinstance(row[key], str) and row[key].startswith("["):
-            with contextlib.suppress(ValueError):  # The row is refused later, with its place.
-                row[key] = embedded_json(row[key])
-    return row
+def _filled_rows(rows: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    """Each row that is not blank after its number, with a conversation in JSON text as data."""
+    for number, row in enumerate(rows, 1):
+        if isinstance(row, dict):
+            if all(isinstance(cell, str) and not cell.strip() for cell in row.values()):
+                continue
+            for key in row.keys() & _CONVERSATIONS:
+                # Beside an input, such text is metadata.
+                if "input" not in row and isinstance(row[key], str) and row[key].startswith("["):
+                    with contextlib.suppress(ValueError):  # The row is refused later, by its place.
+                        row[key] = embedded_json(row[key])
+        yield number, row
 
 
 def _present(value: Any) -> Any:
@@ -580,7 +470,7 @@ def _present(value: Any) -> Any:
     return float(value) if isinstance(value, decimal.Decimal) else value
 
 
-def parquet_rows(path: Path, data: bytes) -> Iterator[Any]:
+def _parquet_rows(path: Path, data: bytes) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -594,7 +484,7 @@ def parquet_rows(path: Path, data: bytes) -> Iterator[Any]:
         batches = file.iter_batches(_BATCH, columns=columns, use_threads=False)
         for number, batch in enumerate(batches):
             _check_rows(path, batch, number * _BATCH)
-            yield from map(_row, batch.to_pylist())
+            yield from map(_present, batch.to_pylist())
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise DatasetError(f"{path}: the Parquet file is damaged ({describe(error)})") from None
 
@@ -604,8 +494,7 @@ def _check_rows(path: Path, batch: Any, before: int) -> None:
     if batch.nbytes <= files.MAX_ROW_CHARACTERS:
         return
     for number in range(batch.num_rows):
-        if batch.slice(number, 1).nbytes > files.MAX_ROW_CHARACTERS:
-            raise DatasetError(f"{path} (row {before + number + 1}): {files.row_too_long()}")
+        files.check_row(f"{path} (row {before + number + 1})", batch.slice(number, 1).nbytes)
 
 
 def _check_size(path: Path, data: bytes, file: Any) -> None:
@@ -614,15 +503,15 @@ def _check_size(path: Path, data: bytes, file: Any) -> None:
 
     groups = [file.metadata.row_group(n) for n in range(file.metadata.num_row_groups)]
     chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
-    check_unpacked(path, sum(chunk.total_uncompressed_size for chunk in chunks))
+    files.check_unpacked(path, sum(chunk.total_uncompressed_size for chunk in chunks))
     size = sum(8 * chunk.num_values for chunk in chunks)
-    check_unpacked(path, size)
+    files.check_unpacked(path, size)
     texts = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
     packed = pyarrow.parquet.ParquetFile(io.BytesIO(data), read_dictionary=sorted(texts))
     for number in range(len(groups)):
         for column in packed.read_row_group(number, use_threads=False).columns:
             size += sum(map(_text_bytes, column.chunks))
-            check_unpacked(path, size)
+            files.check_unpacked(path, size)
 
 
 def _text_bytes(array: Any) -> int:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import bisect
 import datetime
+import functools
 import io
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from oloproof import files
 from oloproof.datasets.formats.tables import HEADERS, SPOKEN, cell_text
-from oloproof.files import check_unpacked, normal_name
+from oloproof.files import check_row, check_unpacked, normal_name
 from oloproof.model.errors import DatasetError, describe
 
 Rows = list[tuple[int, list[str]]]
@@ -32,7 +32,7 @@ def read_sheets(path: Path, data: bytes) -> list[tuple[str, Rows | None]]:
         advice = 'install the extra: pip install "pytest-oloproof[xlsx]"'
         raise DatasetError(f"{path}: this is an Excel workbook; to read it, {advice}") from None
     try:
-        _check_rows(path, data)
+        _check_size(path, data)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # About styles, which are unused.
             shown = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
@@ -44,19 +44,17 @@ def read_sheets(path: Path, data: bytes) -> list[tuple[str, Rows | None]]:
         raise DatasetError(f"{path}: the workbook is damaged ({describe(error)})") from None
 
 
-def _check_rows(path: Path, data: bytes) -> None:
-    """Refuse a row or a shared string whose XML is over the limit, before openpyxl parses it."""
-    limit = files.MAX_ROW_CHARACTERS
+def _check_size(path: Path, data: bytes) -> None:
+    """Refuse a file, a row or a shared string that is over its limit, before openpyxl parses it."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        for member in archive.infolist():
-            if member.file_size <= limit or not _HOLDS_CELLS.search(member.filename):
-                continue
+        # zipfile never gives more of a member than the size that it declares.
+        check_unpacked(path, sum(member.file_size for member in archive.infolist()))
+        for name in filter(_HOLDS_CELLS.search, archive.namelist()):
             unclosed = 0
-            with archive.open(member) as xml:
+            with archive.open(name) as xml:
                 while chunk := xml.read(2**16):
                     unclosed = 0 if _ROW_END.search(chunk) else unclosed + len(chunk)
-                    if unclosed > limit:
-                        raise DatasetError(f"{path}[{member.filename}]: {files.row_too_long()}")
+                    check_row(f"{path}[{name}]", unclosed)
 
 
 def _sheets(path: Path, shown: Any, typed: Any) -> Iterator[tuple[str, Rows | None]]:
@@ -65,16 +63,17 @@ def _sheets(path: Path, shown: Any, typed: Any) -> Iterator[tuple[str, Rows | No
         if sheet.sheet_state != "visible":
             yield sheet.title, None
             continue
-        formulas = _Formulas(typed[sheet.title])
+        # Few sheets have a cell for which the formulas must be read.
+        formulas = functools.cache(functools.partial(_formulas, typed[sheet.title]))
         sheet.reset_dimensions()  # Some programs declare a size that leaves rows out.
         rows = []
         for number, row in enumerate(sheet.iter_rows(), 1):
-            try:
-                cells = [_text(cell, formulas) for cell in row]
-            except ValueError as error:
-                raise DatasetError(f"{path}[{sheet.title}]:{number}: {error}") from None
+            where = f"{path}[{sheet.title}]:{number}"
+            cells = [_text(cell, formulas, where) for cell in row]
             # One shared string may fill any number of cells, and a gap any number of empty ones.
-            size += sum(map(len, cells)) + 8 * len(cells) + 100
+            characters = sum(map(len, cells))
+            check_row(where, characters)
+            size += characters + 8 * len(cells) + 100
             check_unpacked(path, size)
             if any(cells):
                 rows.append((number, cells))
@@ -96,8 +95,6 @@ def _merged_cells(sheet: Any, rows: Rows) -> Iterator[tuple[list[str], int, str]
     # A sheet that is read as a stream does not offer its merged cells.
     with sheet._get_source() as source:
         ranges = _MERGED_DOWN.findall(source.read())
-    if not ranges:
-        return
     numbers = [number for number, _ in rows]
     first_rows = ([normal_name(cell) for cell in cells] for _, cells in rows[:50])
     header = next(filter(HEADERS.accepts, first_rows), [])
@@ -112,33 +109,23 @@ def _merged_cells(sheet: Any, rows: Rows) -> Iterator[tuple[list[str], int, str]
             yield cells, column, text
 
 
-class _Formulas:
-    """The cells of a sheet that hold a formula. Few sheets need it, so it is read when asked."""
-
-    def __init__(self, sheet: Any) -> None:
-        self._sheet = sheet
-        self._places: set[str] | None = None
-
-    def __contains__(self, place: str) -> bool:
-        if self._places is None:
-            self._sheet.reset_dimensions()
-            cells = (cell for row in self._sheet.iter_rows() for cell in row)
-            self._places = {cell.coordinate for cell in cells if cell.data_type == "f"}
-        return place in self._places
+def _formulas(sheet: Any) -> set[str]:
+    sheet.reset_dimensions()
+    return {cell.coordinate for row in sheet.iter_rows() for cell in row if cell.data_type == "f"}
 
 
-def _text(cell: Any, formulas: _Formulas) -> str:
+def _text(cell: Any, formulas: Callable[[], set[str]], where: str) -> str:
     value = cell.value
-    if value is None:
-        if cell.data_type == "n" and hasattr(cell, "coordinate") and cell.coordinate in formulas:
-            raise ValueError(
-                f"cell {cell.coordinate} is a formula with no saved value; open the workbook and "
-                "save it, or make the cell text"
-            )
-        return ""
-    if cell.data_type == "e":
-        raise ValueError(
-            f"cell {cell.coordinate} shows the error {value}; begin text such as =, + or - with '"
+    may_be_formula = value is None and cell.data_type == "n" and hasattr(cell, "coordinate")
+    if may_be_formula and cell.coordinate in formulas():
+        raise DatasetError(
+            f"{where}: cell {cell.coordinate} is a formula with no saved value; open the workbook "
+            "and save it, or make the cell text"
+        )
+    if cell.data_type == "e" and value is not None:
+        raise DatasetError(
+            f"{where}: cell {cell.coordinate} shows the error {value}; begin text such as =, + or "
+            "- with '"
         )
     if isinstance(value, str):
         # Excel writes a carriage return as this code.

@@ -12,13 +12,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import attrs
-from ruamel.yaml import YAML, events
-from ruamel.yaml.error import YAMLError
+from ruamel.yaml import events
 
 from oloproof.datasets.protocol import listed_rows
-from oloproof.files import explain
-from oloproof.messages.fields import MAX_DEPTH, TOO_DEEP, spelling
+from oloproof.files import yaml_events
+from oloproof.messages.fields import as_list, spelling
 from oloproof.model.errors import DatasetError
 
 MAX_YAML_CHARACTERS = 20_000_000
@@ -33,38 +31,18 @@ _DATA_KEYS = frozenset(
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,99})(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 _PLAIN_TAGS = (None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq")))
-_VALUE_COST = 8
-"""The characters that a value counts for beyond its text, so that empty ones are not free."""
-
-
-@attrs.frozen
-class _Node:
-    value: Any
-    size: int
-    """In characters, with every alias written out."""
-    height: int = 0
-    typed: str | None = None
-    """The text of a value that had no quotes."""
 
 
 def yaml_rows(text: str, name: str) -> Iterator[tuple[str, Any]]:
     """Each row after its place: the items of a list, or else the whole document."""
-    if len(text) > MAX_YAML_CHARACTERS:
-        raise DatasetError(f"{name}: {_too_large()}")
     text = re.sub(r"^```\w*[ \t]*(?=\r?$)", "", text, flags=re.MULTILINE)  # As copied from a page.
     builder = _Builder(text, name)
-    try:
-        documents = builder.documents()
-    except YAMLError as error:
-        line, problem = explain(error)
-        if "not valid" in problem:
-            problem += '. Put quotes around text that holds ": " or begins with a sign'
-        raise DatasetError(f"{name}:{line or 1}: {problem}") from None
-    for line, document in documents:
+    for start in builder.events:
+        document = builder.value(start, "") if isinstance(start, events.NodeEvent) else None
         rows = listed_rows(document) if isinstance(document, dict) else document
         for row in rows if isinstance(rows, list) else [document]:
             if row is not None:
-                yield f"{name}:{builder.lines.get(id(row), line)}", row
+                yield builder.places.get(id(row)) or builder.where(start), row
 
 
 def is_settings(document: dict[str, Any]) -> bool:
@@ -74,113 +52,68 @@ def is_settings(document: dict[str, Any]) -> bool:
     return not any(isinstance(value, list) for value in document.values())
 
 
-def _too_large() -> str:
-    return (
-        f"with its aliases written out, the file is over the limit of "
-        f"{MAX_YAML_CHARACTERS:,} characters for YAML; use JSON Lines for so much"
-    )
-
-
 class _Builder:
     def __init__(self, text: str, name: str) -> None:
         self._text = text
         self._name = name
-        self._events = YAML(typ="safe", pure=True).parse(text)
-        self._anchors: dict[str, _Node] = {}
-        self._aliased = 0
-        self.lines: dict[int, int] = {}
+        self._anchors: dict[str, Any] = {}
+        self.events = yaml_events(text, name, DatasetError, MAX_YAML_CHARACTERS)
+        self.places: dict[int, str] = {}
         """Where each mapping begins, by its `id`."""
 
-    def documents(self) -> list[tuple[int, Any]]:
-        return [
-            (event.start_mark.line + 1, self._node(event, "", 0).value)
-            for event in self._events
-            if isinstance(event, events.NodeEvent)
-        ]
+    def where(self, event: Any) -> str:
+        return f"{self._name}:{event.start_mark.line + 1}"
 
     def _error(self, event: Any, problem: str) -> DatasetError:
-        return DatasetError(f"{self._name}:{event.start_mark.line + 1}: {problem}")
+        return DatasetError(f"{self.where(event)}: {problem}")
 
-    def _node(self, event: Any, place: str, depth: int) -> _Node:
+    def value(self, event: Any, place: str) -> Any:
         """`place` is `text` where a message stands, and `data` within a reference or the like."""
+        found: Any
         if isinstance(event, events.AliasEvent):
-            return self._alias(event, place, depth)
-        if event.tag not in _PLAIN_TAGS:
+            found = self._anchors[event.anchor]
+        elif event.tag not in _PLAIN_TAGS:
             raise self._error(event, f"the tag {event.tag} is not read; put quotes around text")
-        if depth > MAX_DEPTH:
-            raise self._error(event, TOO_DEEP)
-        if isinstance(event, events.ScalarEvent):
-            node = self._scalar(event, place)
+        elif isinstance(event, events.ScalarEvent):
+            found = event  # What its text means depends on where it, or an alias of it, stands.
         elif isinstance(event, events.SequenceStartEvent):
-            node = self._sequence(place, depth)
+            found = [self.value(item, place) for item in self._members()]
         else:
-            node = self._mapping(event, place, depth)
-        if event.anchor is not None:
-            self._anchors[event.anchor] = node
-        return node
+            found = self._mapping(place)
+            self.places[id(found)] = self.where(event)
+        self._anchors[event.anchor] = found
+        return self._scalar(found, place) if isinstance(found, events.ScalarEvent) else found
 
-    def _alias(self, event: Any, place: str, depth: int) -> _Node:
-        node = self._anchors.get(event.anchor)
-        if node is None:
-            raise self._error(
-                event, f"*{event.anchor} names no finished anchor; put quotes around text"
-            )
-        self._aliased += node.size
-        if len(self._text) + self._aliased > MAX_YAML_CHARACTERS:
-            raise self._error(event, _too_large())
-        if depth + node.height > MAX_DEPTH:
-            raise self._error(event, TOO_DEEP)
-        if node.typed is not None:
-            return attrs.evolve(node, value=_plain(node.typed, place))
-        return node
+    def _members(self) -> Iterator[Any]:
+        while not isinstance(event := next(self.events), events.CollectionEndEvent):
+            yield event
 
-    def _scalar(self, event: Any, place: str) -> _Node:
+    def _scalar(self, event: Any, place: str) -> Any:
         text: str = event.value
-        size = len(text) + _VALUE_COST
         if event.style or event.tag is not None:
             # A block ends in a line break, which whoever typed it did not mean as text.
-            return _Node(text.rstrip("\n") if event.style in ("|", ">") else text, size)
+            return text.rstrip("\n") if event.style in ("|", ">") else text
         end = event.end_mark.index
         if place == "text" and text and re.match(r" #[^\s#]", self._text[end : end + 3]):
             raise self._error(
                 event, f'"#" begins a comment, which cuts "{text:.40}" short; put quotes around it'
             )
-        return _Node(_plain(text, place), size, typed=text)
+        return _plain(text, place)
 
-    def _sequence(self, place: str, depth: int) -> _Node:
-        items = []
-        while not isinstance(event := next(self._events), events.SequenceEndEvent):
-            items.append(self._node(event, place, depth + 1))
-        return _holding([item.value for item in items], items)
-
-    def _mapping(self, start: Any, place: str, depth: int) -> _Node:
+    def _mapping(self, place: str) -> dict[str, Any]:
         own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        nodes = []
-        while not isinstance(event := next(self._events), events.MappingEndEvent):
-            key = self._node(event, "data", depth + 1)
-            name = key.value if key.typed is None else key.typed
-            if not isinstance(name, str):
+        for event in self._members():
+            key = self.value(event, "key")
+            if not isinstance(key, str):
                 raise self._error(event, "a key must be text; put quotes around text with braces")
-            node = self._node(next(self._events), _place_of(name, place), depth + 1)
-            nodes += [key, node]
-            if key.typed == "<<":
-                for other in node.value if isinstance(node.value, list) else [node.value]:
-                    if not isinstance(other, dict):
-                        raise self._error(event, '"<<" takes a mapping, or a list of them')
-                    merged = other | merged
-            elif name in own:
-                raise self._error(event, f'duplicate key "{name}"; keep one')
-            else:
-                own[name] = node.value
-        value = merged | own
-        self.lines[id(value)] = start.start_mark.line + 1
-        return _holding(value, nodes)
-
-
-def _holding(value: Any, nodes: list[_Node]) -> _Node:
-    size = _VALUE_COST + sum(node.size for node in nodes)
-    return _Node(value, size, 1 + max((node.height for node in nodes), default=0))
+            if key in own:
+                raise self._error(event, f'duplicate key "{key}"; keep one')
+            own[key] = self.value(next(self.events), _place_of(key, place))
+            if key == "<<" and not all(isinstance(other, dict) for other in as_list(own[key])):
+                raise self._error(event, '"<<" takes a mapping, or a list of them')
+        for other in as_list(own.pop("<<", [])):
+            own = other | own
+        return own
 
 
 def _place_of(key: str, outer: str) -> str:
@@ -191,6 +124,8 @@ def _place_of(key: str, outer: str) -> str:
 
 def _plain(text: str, place: str) -> Any:
     """The value of something that was typed without quotes."""
+    if place == "key":
+        return text
     if place == "text":
         return None if text in ("", "~", "null") else text
     if text.lower() in _WORDS:

@@ -127,10 +127,19 @@ def test_an_export_may_be_longer_than_a_row(tmp_path_factory, limit, indent, tex
         assert read_dataset(path) == read_dataset(rows)
 
 
-def test_a_mistake_in_a_large_file_is_not_taken_for_length(read, monkeypatch):
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (TWO[:-1], "not valid JSON"),
+        ('{"data": [' + f"{ONE}," * 100 + "], oops}", "not valid JSON: Expecting a key"),
+        ('{"input": ' + "[" * 150 + '"' + "x" * 3000, "the row is nested more than 100"),
+    ],
+    ids=["unclosed", "export", "deep"],
+)
+def test_a_mistake_in_a_large_file_is_not_taken_for_length(read, monkeypatch, row, message):
     monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
-    with pytest.raises(DatasetError, match=":2: not valid JSON"):
-        read(f"{ONE}\n{TWO[:-1]}\n" + f"{ONE}\n" * 100)
+    with pytest.raises(DatasetError, match=f":2: {message}"):
+        read(f"{ONE}\n{row}\n" + f"{ONE}\n" * 100)
 
 
 def test_a_folder_is_read_whole_and_each_file_once(tmp_path):
@@ -148,6 +157,7 @@ def test_a_folder_is_read_whole_and_each_file_once(tmp_path):
     [
         ("absent", "no such file"),
         (".", "is a folder"),
+        ("latin/below", "cannot be read"),
         ("latin", r"latin:2: not UTF-8 text \(byte 0xe9\)"),
         ("large", "11 bytes and the limit is 10"),
     ],
@@ -259,6 +269,8 @@ def test_parquet_and_data_frames_give_what_json_gives(tmp_path, clean):
     for source in (table, table.to_dict("records"), table.set_index("conversation_id")):
         assert read_dataset(source).cases == clean
     assert read_dataset(tmp_path / "b.parquet").cases == clean[::-1]
+    with pytest.raises(DatasetError, match='two columns of the data frame are named "user"'):
+        read_dataset(table.rename(columns={"note": "user"}))
 
 
 def test_the_limit_on_a_file_holds_after_decompression(tmp_path, monkeypatch):
@@ -286,7 +298,7 @@ def test_a_long_row_is_refused_before_a_library_unpacks_it(tmp_path, monkeypatch
     ]
     monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 50_000)
     monkeypatch.delattr(openpyxl, "load_workbook")
-    monkeypatch.delattr("oloproof.datasets.sources._row")
+    monkeypatch.delattr("oloproof.datasets.sources._present")
     for path in paths:
         with pytest.raises(DatasetError, match="the limit is 50,000"):
             read_dataset(path)
@@ -296,12 +308,11 @@ def test_a_long_row_is_refused_before_a_library_unpacks_it(tmp_path, monkeypatch
     ("name", "content", "message"),
     [
         ("a.xls", b"\xd0\xcf\x11\xe0", "old or password-protected Excel.*save it as"),
-        ("a.jsonl", bz2.compress(b"{}"), "bzip2 file; unpack"),
-        ("a.data", b"SQLite format 3\0", "SQLite database"),
-        ("a.toml", b'turns = ["a"]', "TOML file"),
-        ("a.txt", b"User: Hi\nBot: Ho", "plain text"),
+        ("a.jsonl.bz2", bz2.compress(b"{}"), "an archive; unpack"),
+        ("a.zip", b"PK\x03\x04", "an archive; unpack"),
+        ("a.toml", b'turns = ["a"]', "load it yourself and pass its rows"),
         ("a.parquet", b"PAR1 cut", "Parquet file is damaged"),
-        ("a.xlsx", b"PK\x03\x04 cut", "damaged or cut short"),
+        ("a.xlsx", b"PK\x03\x04 cut", "workbook is damaged"),
         ("a.csv", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],
 )
@@ -312,10 +323,12 @@ def test_a_file_that_is_not_read_is_named_for_what_it_is(tmp_path, name, content
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
-    path = workbook(tmp_path / "a.xlsx", s=[HEADER, *CELLS])
+    paths = [workbook(tmp_path / "a.xlsx", s=[HEADER]), parquet(tmp_path / "a.parquet", ROWS)]
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(DatasetError, match=r"pytest-oloproof\[xlsx\]"):
-        read_dataset(path)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    for path in paths:
+        with pytest.raises(DatasetError, match=rf"pytest-oloproof\[{path.suffix[1:]}\]"):
+            read_dataset(path)
 
 
 def test_a_folder_passes_over_only_what_holds_no_cases(tmp_path, clean):
@@ -325,6 +338,7 @@ def test_a_folder_passes_over_only_what_holds_no_cases(tmp_path, clean):
         (tmp_path / name).write_text(text)
     dataset = read_dataset(tmp_path)
     assert ([case.id for case in dataset], len(dataset.passed_over)) == (["7", "8", "9", "y"], 3)
+    assert "README.txt" in dataset.warnings[0]
     workbook(tmp_path / "clean.xlsx", s=[HEADER, [8, 1, "Edited"]])
     with pytest.raises(DatasetError, match='duplicate id "8"'):
         read_dataset(tmp_path)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from oloproof import files, read_dataset
+from oloproof import read_dataset
 from oloproof.model.errors import DatasetError
 
 
@@ -45,6 +45,11 @@ def test_what_was_typed_as_a_message_stays_text(read):
     assert (case.id, case.script) == ("1.10", typed)
 
 
+def test_an_alias_is_text_or_a_number_by_where_it_stands(read):
+    (case,) = read("expected: {order: &n 4417}\nturns: [*n]")
+    assert (case.script, case.expected) == (["4417"], {"order": 4417})
+
+
 def test_a_reference_has_numbers_only_where_json_would(read):
     (case,) = read("turns: [a]\nexpected: {n: 12.50, id: 7, zip: 01234, ok: true, say: no, x: ~}")
     assert case.expected == {"n": 12.5, "id": 7, "zip": "01234", "ok": True, "say": "no", "x": None}
@@ -85,6 +90,12 @@ def test_a_turn_may_be_an_approval(read, said):
         ("- turns: [!!python/name:os.getcwd a]\n", ":1: the tag"),
         ("- turns: [*urgent]\n", ":1: .*put quotes"),
         ("- &a {turns: [*a]}\n", ":1: .*no finished anchor"),
+        ("- turns: [{{name}}]\n", ":1: a key must be text"),
+        ("- {<<: 1, turns: [a]}\n", ':1: "<<" takes a mapping'),
+        ("- turns: [{user: a, expected: b}]\n  expected: c\n", 'both have "expected"'),
+        ("- turns: [{user: a}, [b]]\n", ":1: turn 2: a turn is a message"),
+        ("- turns: [{user: a, assistant: b, bot: c}]\n", "mean the same"),
+        ("- turns: [{user: }]\n", '"user" is empty'),
         ("- turns: [a\n", "not valid YAML"),
         ("- turns: [a\x00]\n", "not valid YAML"),
         ("rules: []\n", "holds no list of rows"),
@@ -104,6 +115,6 @@ def test_aliases_cannot_get_round_the_limits(read, monkeypatch):
     chain = [f"  k{n + 1}: &k{n + 1} [*k{n}]\n" for n in range(120)]
     with pytest.raises(DatasetError, match="100 levels"):
         read("input:\n  k0: &k0 []\n" + "".join(chain))
-    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
-    with pytest.raises(DatasetError, match="the limit is 2,000"):
+    monkeypatch.setattr("oloproof.datasets.yaml_rows.MAX_YAML_CHARACTERS", 2000)
+    with pytest.raises(DatasetError, match="the limit of 2,000"):
         read(f"turns: [&a {'x' * 900}, *a, *a]")
