@@ -11,15 +11,11 @@ from typing import Any
 import attrs
 
 from oloproof.files import normal_name
-from oloproof.messages import (
-    check_mocks_in,
-    history_in,
-    is_message,
-    read_payload,
-    with_calls_elsewhere,
-)
-from oloproof.messages.fields import fields_of, spelling
+from oloproof.messages.fields import as_list, fields_of, spelling
+from oloproof.messages.fold import history_in
+from oloproof.messages.own import check_mocks_in, read_payload, with_calls_elsewhere
 from oloproof.messages.parts import read_call
+from oloproof.messages.read import is_message
 from oloproof.messages.unread import ARGUMENT_NAMES
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import Conversation, approval_in, write_conversation
@@ -65,7 +61,7 @@ def native_case(row: Mapping[str, Any]) -> Case:
     """The case for a native row. Its id is empty if the row has none. Raises ValueError."""
     fields = known_keys(row)
     given, script = _input(fields)
-    recording = _recording(fields, given, script)
+    recording = _recording(fields, script)
     case_id = read_id(fields.pop("id", None), "id")
     if case_id is None:
         case_id = read_id(fields.pop("question_id", None), "question_id")
@@ -74,7 +70,11 @@ def native_case(row: Mapping[str, Any]) -> Case:
     expected = fields.pop("expected", None)
     rest = {key: value for key, value in fields.items() if key != "metadata"}
     if rest:
-        _refuse_misspelt(rest)
+        for key in rest:
+            if meant := near_miss(key, _GUARDED):
+                raise ValueError(
+                    f'unknown key "{key}"; did you mean "{meant}"? If not, move it into "metadata"'
+                )
         if expected is None and (expected := expected_in(rest)) is None:
             _refuse_doubtful(rest)
         if recording is not None and recording.conversation is not None:
@@ -151,14 +151,6 @@ def known_keys(row: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _refuse_misspelt(keys: Iterable[str]) -> None:
-    for key in keys:
-        if meant := near_miss(key, _GUARDED):
-            raise ValueError(
-                f'unknown key "{key}"; did you mean "{meant}"? If not, move it into "metadata"'
-            )
-
-
 def _input(fields: dict[str, Any]) -> tuple[Any, list[Any] | None]:
     """Take the input out of a row, and check it. Returns it with its script, if it has one."""
     if "input" in fields:
@@ -169,33 +161,22 @@ def _input(fields: dict[str, Any]) -> tuple[Any, list[Any] | None]:
         given = {"turns": fields.pop("turns")}
     else:
         raise ValueError(f'a row needs "input" or "turns"; found keys {list(fields)}')
-    if isinstance(fields.get("mocks"), dict):
-        raise _misplaced_mocks("mocks")
-    if not isinstance(given, dict):
-        return given, None
-    if "turns" not in given:
-        given = {"turns" if _own_spelling(k) == "turns" else k: v for k, v in given.items()}
-    script = _script(given["turns"]) if "turns" in given else None
-    if script or "goal" in given:
-        _check_mocks(given, fields)
-        if "history" in given:
+    script = None
+    misplaced = ["mocks"] if isinstance(fields.get("mocks"), dict) else []
+    if isinstance(given, dict):
+        if "turns" not in given:
+            given = {"turns" if _own_spelling(k) == "turns" else k: v for k, v in given.items()}
+        script = _script(given["turns"]) if "turns" in given else None
+        if script or "goal" in given:
+            check_mocks_in(given)
             _check_history(given)
+            others = {key: value for key, value in given.items() if key != "mocks"} | fields
+            structures = (key for key, value in others.items() if isinstance(value, dict | list))
+            misplaced = [key for key in structures if near_miss(key, ("mocks",))]
+    if misplaced:  # Mocks that are not found would let the real tool run.
+        advice = 'write {"input": {"turns": [...], "mocks": ...}}'
+        raise ValueError(f'"{misplaced[0]}" would mock nothing; {advice}')
     return given, script
-
-
-def _check_mocks(given: dict[str, Any], fields: dict[str, Any]) -> None:
-    """Mocks that are not found would let the real tool run, so a near miss is refused too."""
-    others = {key: value for key, value in given.items() if key != "mocks"} | fields
-    for key, value in others.items():
-        if isinstance(value, dict | list) and near_miss(key, ("mocks",)):
-            raise _misplaced_mocks(key)
-    check_mocks_in(given)
-
-
-def _misplaced_mocks(key: str) -> ValueError:
-    return ValueError(
-        f'"{key}" would mock nothing; write {{"input": {{"turns": [...], "mocks": ...}}}}'
-    )
 
 
 def read_id(value: Any, key: str) -> str | None:
@@ -221,7 +202,7 @@ def read_number(value: Any, key: str) -> int:
 
 def _check_history(given: dict[str, Any]) -> None:
     """Check a history that is a list of messages. An `@system` may mean anything by the word."""
-    items = given["history"]
+    items = given.get("history")
     if isinstance(items, list) and any(
         is_message(item) or (isinstance(item, dict) and "content" in item) for item in items
     ):
@@ -230,30 +211,25 @@ def _check_history(given: dict[str, Any]) -> None:
 
 def _script(turns: Any) -> list[Any]:
     entries = turns if isinstance(turns, list) else []
-    odd = [turn for turn in entries if not isinstance(turn, str) and approval_in(turn) is None]
-    if entries and not odd:
-        if approval_in(entries[0]) is not None:
-            raise ValueError('"turns" begins with an approval, but nothing is pending before it')
-        return entries
-    advice = 'A log of both sides goes under "messages"'
-    if odd and isinstance(odd[0], dict) and any(near_miss(key, ("approve",)) for key in odd[0]):
-        advice = 'An approval is {"approve": true} or {"approve": false}'
-    elif odd and isinstance(odd[0], dict) and len(odd[0]) == 1:
-        advice = 'In YAML, put quotes around a message that holds ": "'
-    raise ValueError(
-        f'"turns" must be a non-empty list of strings, one for each user message; found '
-        f"{turns!r:.120}. {advice}"
-    )
+    if not entries or not all(isinstance(t, str) or approval_in(t) is not None for t in entries):
+        raise ValueError(
+            '"turns" must be a non-empty list of strings, one for each user message; found '
+            f'{turns!r:.120}. An approval is {{"approve": true}} or false, and a log of both sides '
+            'goes under "messages". In YAML, put quotes around a message that holds ": "'
+        )
+    if not isinstance(entries[0], str):
+        raise ValueError('"turns" begins with an approval, but nothing is pending before it')
+    return entries
 
 
-def _recording(fields: dict[str, Any], given: Any, script: list[Any] | None) -> Recording | None:
+def _recording(fields: dict[str, Any], script: list[Any] | None) -> Recording | None:
     """Take the recorded answers out of a row. The same words in other shapes stay as metadata."""
     payload = fields.get("conversation")
     conversation = None
     if isinstance(payload, Conversation):
         conversation = fields.pop("conversation")
     elif isinstance(payload, dict) and ("turns" in payload or "declared_turns" in payload):
-        conversation = _conversation(fields.pop("conversation"), given, script)
+        conversation = _conversation(fields.pop("conversation"), script)
         conversation = with_calls_elsewhere(conversation, {"output": fields.get("output")})
     elif "output" not in fields:
         return None
@@ -261,40 +237,26 @@ def _recording(fields: dict[str, Any], given: Any, script: list[Any] | None) -> 
     ours = isinstance(details, dict) and all(
         isinstance(value, _DETAILS.get(key, ())) for key, value in details.items()
     )
-    return Recording(
-        output=fields.pop("output", None),
-        conversation=conversation,
-        error=_error(fields),
-        **(fields.pop("recording") if ours else {}),
-    )
-
-
-def _error(fields: dict[str, Any]) -> str | None:
-    """Take out the `error` that stands beside recorded answers."""
     error = fields.pop("error", None) or None
-    if isinstance(error, str | None):
-        return error
-    raise ValueError(
-        f'beside recorded answers, "error" is the text of what went wrong; found {error!r:.80}. '
-        'If it means something else, move it into "metadata"'
-    )
+    if not isinstance(error, str | None):
+        raise ValueError(
+            f'beside recorded answers, "error" is the text of what went wrong; found '
+            f'{error!r:.80}. If it means something else, move it into "metadata"'
+        )
+    details = fields.pop("recording") if ours else {}
+    output = fields.pop("output", None)
+    return Recording(output=output, conversation=conversation, error=error, **details)
 
 
-def _outruns(payload: dict[str, Any], given: dict[str, Any]) -> bool:
-    """Whether a simulated user went on after the script, whose length is then no limit."""
+def _conversation(payload: dict[str, Any], script: list[Any] | None) -> Conversation:
     declared = payload.get("declared_turns")
-    turns = payload.get("turns")
-    if not isinstance(declared, int) or not isinstance(turns, list):
-        return False
-    if declared <= len(given["turns"]):
-        return False
-    simulated = any(isinstance(t, dict) and t.get("asked_by") == "simulator" for t in turns)
-    return simulated or payload.get("truncated") is True
-
-
-def _conversation(payload: Any, given: Any, script: list[Any] | None) -> Conversation:
+    if script and isinstance(declared, int) and declared > len(script):
+        # Where a simulated user went on after the script, its length is no limit.
+        turns = [turn for turn in as_list(payload.get("turns")) if isinstance(turn, dict)]
+        if payload.get("truncated") is True or any(t.get("asked_by") == "simulator" for t in turns):
+            script = None
     try:
-        return read_payload(payload, None if script and _outruns(payload, given) else script)
+        return read_payload(payload, script)
     except SystemContractError as breach:
         raise ValueError(str(breach)) from None
 
@@ -333,7 +295,7 @@ def _refuse_doubtful(row: dict[str, Any]) -> None:
 def expected_tools(calls: Any) -> list[dict[str, Any]]:
     """The calls that a reference asks for: each `name`, with `arguments` if it gives any."""
     tools: list[dict[str, Any]] = []
-    for item in calls if isinstance(calls, list) else [calls]:
+    for item in as_list(calls):
         if isinstance(item, str):
             tools.append({"name": item})
             continue

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 import attrs
 
-from oloproof.messages import is_message
 from oloproof.messages.fields import embedded_json, spelling
+from oloproof.messages.read import is_message
 
 OWN_KEYS = ("input", "turns", "messages", "conversations")
 _LISTS = ("cases", "tests", "goldens", "samples", "scripts", "conversations", "data", "runs")

@@ -1,9 +1,11 @@
-"""The one way in: find each row's format, and make cases of the native rows that it yields."""
+"""The one way in: find each row's format, and make cases of the native rows that it yields.
+
+What no format claims is refused with what it seems to be, and is never taken for a native row.
+"""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import gc
 import itertools
@@ -13,23 +15,14 @@ from typing import Any, overload
 
 import attrs
 
-from oloproof.datasets.formats.chats import (
-    Messages,
-    PydanticAi,
-    ShareGpt,
-    Tau2,
-    TauBench,
-    Vercel,
-    is_one_conversation,
-)
-from oloproof.datasets.formats.tables import Table
-from oloproof.datasets.formats.test_sets import Adk, Alpaca, DeepEval, Inspect, Ragas
+from oloproof.datasets.formats import chats, tables, test_sets
 from oloproof.datasets.native import SESSION_KEYS, native_case, near_miss, with_id
 from oloproof.datasets.protocol import (
     OWN_KEYS,
     DatasetFormat,
     LeftOut,
     NativeRow,
+    Outcome,
     Refusal,
     Row,
     listed_rows,
@@ -37,11 +30,61 @@ from oloproof.datasets.protocol import (
 from oloproof.datasets.sources import Sources, as_row, copied_row
 from oloproof.datasets.traces.otel import Jaeger, OpenTelemetry
 from oloproof.datasets.traces.platforms import Langfuse, LangSmith, Mlflow
-from oloproof.messages import UnknownShape, is_message
 from oloproof.messages.fields import spelling
+from oloproof.messages.read import is_message
+from oloproof.messages.records import UnknownShape
 from oloproof.model.case import Case
 from oloproof.model.errors import DatasetError, SetupError, describe
 from oloproof.model.words import count, some, suggest
+
+_BY_SIGNATURE: tuple[DatasetFormat, ...] = (
+    *(chats.Messages(), chats.ShareGpt(), chats.PydanticAi(), chats.Vercel()),
+    *(chats.TauBench(), chats.Tau2()),
+    *(test_sets.DeepEval(), test_sets.Ragas(), test_sets.Inspect(), test_sets.Adk()),
+    *(test_sets.Alpaca(), Mlflow(), OpenTelemetry(), Jaeger(), Langfuse(), LangSmith()),
+)
+
+_AS_ROWS = 'yield {"turns": [the question], "expected": ...} for each, from a generator'
+_AS_SPANS = "export them as OTLP JSON, or write a format for them"
+_AS_ALPACA = 'rename "response" to "output"'
+_INSTRUMENTED = "save each run's to_input_list(), or trace it with OpenInference or MLflow"
+_AS_MESSAGES = 'put the messages of each conversation in one row, as {"messages": [...]}'
+
+# Shapes that are met often and are not read: the keys that tell one, what it is, and what to do.
+_NOT_READ = [
+    ("span_id root_span_id", "a span of Braintrust's", _AS_SPANS),
+    ("op_name trace_id", "a call of Weave's", _AS_SPANS),
+    ("context_span_id", "a span of Phoenix's, from a data frame", _AS_SPANS),
+    ("trace_id local_endpoint", "a span of Zipkin's", _AS_SPANS),
+    ("span_data trace_id", "a span of the OpenAI Agents SDK's own tracing", _INSTRUMENTED),
+    ("object workflow_name", "a trace of the OpenAI Agents SDK's own tracing", _INSTRUMENTED),
+    ("schema_version current_turn", "a run's state, from the OpenAI Agents SDK", _INSTRUMENTED),
+    ("trace_id start_time", "a span of a tracing tool", _AS_SPANS),
+    ("input type start_time", "a span of a tracing tool", _AS_SPANS),
+    ("span_id parent_span_id", "a span of a tracing tool", _AS_SPANS),
+    ("input output start_time project_id", "a trace of a tracing tool", _AS_SPANS),
+    ("input output start_time end_time name", "a trace of a tracing tool", _AS_SPANS),
+    ("instruction input response", "Alpaca's row, with another name for its answer", _AS_ALPACA),
+    ("inputs expectations", "an evaluation record of MLflow's", _AS_ROWS),
+    ("inputs outputs", "an example from a dataset of LangSmith's or MLflow's", _AS_ROWS),
+    ("inputs dataset_id", "an example from a dataset of LangSmith's", _AS_ROWS),
+    ("vars assert", "a test of promptfoo's", _AS_ROWS),
+    ("query expected_tool_use", "a test in ADK's oldest format", "convert it to an eval set"),
+    ("query reference", "a test in ADK's oldest format", "convert it to an eval set"),
+    ("user_scenario", "a task of tau2-bench's", 'yield {"input": {"goal": ...}} for each'),
+    ("custom_id body", "a request of a batch", 'yield its "body", which has the messages'),
+    ("custom_id response", "a response of a batch", "join it to its request's messages"),
+    ("model input instructions", "a request to the Responses API", _AS_MESSAGES),
+    ("model input previous_response_id", "a request to the Responses API", _AS_MESSAGES),
+    ("input output object", "a response of the Responses API", _AS_MESSAGES),
+    ("request response", "a request to a model, with its response", _AS_MESSAGES),
+    ("message session_id uuid", "one message of Claude Code's or its SDK's", _AS_MESSAGES),
+    ("mapping current_node", "an export from ChatGPT", _AS_MESSAGES),
+    ("chat_messages uuid", "an export from Claude", _AS_MESSAGES),
+    ("chosen rejected", "a pair of preferences", _AS_MESSAGES),
+    ("role parts", "one message", _AS_MESSAGES),
+    ("type content", "one message", _AS_MESSAGES),
+]
 
 
 @attrs.frozen(kw_only=True)
@@ -98,25 +141,18 @@ def read_dataset(
     """
     if on_unknown not in ("refuse", "skip"):
         raise DatasetError(f'on_unknown is "refuse" or "skip"; found {on_unknown!r}')
-    if isinstance(source, Dataset):
-        dataset = source
-    else:
-        reader = _Reader(Detector(plugins, format), skips_unknown=on_unknown == "skip")
-        with _collector_paused():
-            dataset = reader.read(source, base or Path())
+    if not isinstance(source, Dataset):
+        reader = _Reader(plugins, format, skips_unknown=on_unknown == "skip")
+        # Reading makes many objects and no cycles, so collections would only slow a large file.
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            source = reader.read(source, base or Path())
+        finally:
+            if was_enabled:
+                gc.enable()
+    dataset: Dataset = source
     return dataset if sessions is None else _select(dataset, sessions)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Reading makes many objects and no cycles, so collections would only slow a large file."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _select(dataset: Dataset, sessions: Iterable[str]) -> Dataset:
@@ -165,14 +201,38 @@ class _Found:
 
 
 class _Reader:
-    def __init__(self, detector: Detector, *, skips_unknown: bool) -> None:
-        self._detector = detector
+    """Reads one dataset, in our formats and the plugins', unless the user has `chosen` one."""
+
+    def __init__(
+        self,
+        plugins: Iterable[DatasetFormat],
+        chosen: str | DatasetFormat | None,
+        *,
+        skips_unknown: bool,
+    ) -> None:
+        self._asked = list(_BY_SIGNATURE)
+        # Their keys are everyday words, so these get only the rows that no other format claims.
+        self._last_resorts: list[DatasetFormat] = [tables.Table(), _Native()]
+        named = {format.name: format for format in (*self._asked, *self._last_resorts)}
+        for plugin in map(_checked, plugins):
+            if plugin.name not in named:
+                self._asked.append(plugin)
+            if named.setdefault(plugin.name, plugin) is not plugin:
+                raise SetupError(f'two dataset formats are named "{plugin.name}"; rename one')
+        if isinstance(chosen, str):
+            name = chosen if chosen in named else chosen.strip().lower().replace("_", "-")
+            if name not in named:
+                raise SetupError(f'no dataset format is named "{chosen}"; {suggest(name, named)}')
+            chosen = named[name]
+        self._chosen = chosen
+        if chosen is not None:
+            self._asked = [_checked(chosen)]
         self._skips_unknown = skips_unknown
-        self._formats: dict[str, None] = {}
+        self._used: dict[str, None] = {}
         self._left_out: list[LeftOut] = []
 
     def read(self, source: Any, base: Path) -> Dataset:
-        sources = Sources(base, self._detector.knows)
+        sources = Sources(base, lambda row: self._format_of(row) is not None)
         across_files: dict[str, _Claimed] = {}
         found: list[_Found] = []
         for path, rows in sources.open(source):
@@ -189,7 +249,7 @@ class _Reader:
         _identify(found)
         return Dataset(
             cases=_grouped_by_session(found),
-            formats=tuple(self._formats),
+            formats=tuple(self._used),
             left_out=tuple(self._left_out),
             passed_over=tuple(sources.passed_over),
         )
@@ -203,7 +263,7 @@ class _Reader:
         for format, row in self._with_formats(self._with_lists_joined(rows)):
             claimed = own.get(format.name) or across_files.get(format.name)
             if claimed is None:
-                self._formats[format.name] = None
+                self._used[format.name] = None
                 shelf = across_files if getattr(format, "across_files", False) else own
                 claimed = shelf[format.name] = _Claimed(format)
             claimed.append(row)
@@ -217,66 +277,82 @@ class _Reader:
         """The rows, with one chat log in the place of each array that is a list of messages."""
         for array, run in itertools.groupby(rows, lambda row: row.array):
             first = next(run)
-            if not array or not is_message(first) or self._detector.claimant(first):
+            if not array or not is_message(first) or self._claimant(first):
                 yield first
                 yield from run  # noqa: B031
-            elif is_one_conversation(listed := [first, *run]):  # noqa: B031
+            elif chats.is_one_conversation(listed := [first, *run]):  # noqa: B031
                 yield Row(first.where, {"messages": list(map(dict, listed))})
             else:
                 yield from listed
 
     def _with_formats(self, rows: Iterable[Row]) -> Iterator[tuple[DatasetFormat, Row]]:
         """Each row after its format. An object that only lists rows stands for those."""
-        detector = self._detector
         for row in rows:
-            listed = listed_rows(row)
-            format = detector.claimant(row) if listed or not detector.chosen else None
-            if format is None and listed is not None:
+            if (listed := listed_rows(row)) is not None and self._claimant(row) is None:
                 numbered = enumerate(listed, 1)
                 inner = (as_row(f"{row.where} (item {n})", item) for n, item in numbered)
                 yield from self._with_formats(inner)
+            elif (format := self._format_of(row)) is not None:
+                yield format, row
             else:
-                yield format or detector.last_resort(row), row
+                raise DatasetError(f"{row.where}: {_why_unknown(row, self._asked)}")
+
+    def _format_of(self, row: Row) -> DatasetFormat | None:
+        last_resorts = (format for format in self._last_resorts if format.claims(row))
+        return self._chosen or self._claimant(row) or next(last_resorts, None)
+
+    def _claimant(self, row: Row) -> DatasetFormat | None:
+        """The one format that knows the row by its signature. Raises DatasetError if two do."""
+        found = []
+        for format in self._asked:
+            try:
+                if format.claims(row):
+                    found.append(format)
+            except Exception as error:
+                raise DatasetError(
+                    f'{row.where}: the format "{format.name}" failed when asked whether it claims '
+                    f"this row: {describe(error)}"
+                ) from None
+        if len(found) > 1:
+            first, second = (format.name for format in found[:2])
+            raise DatasetError(
+                f'{row.where}: both "{first}" and "{second}" claim this row; say which format it '
+                f'is, as in format="{second}" or --format {second}'
+            )
+        return found[0] if found else None
 
     def _cases(self, rows: _Claimed, path: Path | None) -> Iterator[_Found]:
         for outcome in _outcomes(rows):
             if isinstance(outcome, LeftOut):
                 self._left_out.append(outcome)
-            elif isinstance(outcome, Refusal):
-                self._refuse(outcome)
-            else:
-                try:
-                    yield _Found(native_case(outcome), outcome.where, path, _session(outcome))
-                except ValueError as error:
-                    self._refuse(Refusal(outcome.where, error))
-
-    def _refuse(self, refusal: Refusal) -> None:
-        """Raise DatasetError, unless the user has asked to skip what cannot be understood."""
-        problem = str(refusal.error)
-        if not isinstance(refusal.error, UnknownShape):
-            raise DatasetError(f"{refusal.where}: {problem}") from None
-        if not self._skips_unknown:
-            stop = "" if problem.endswith(("?", ".")) else "."
-            raise DatasetError(
-                f"{refusal.where}: {problem}{stop} To leave such conversations out, pass "
-                'on_unknown="skip" to read_dataset, or --on-unknown skip to oloproof dataset'
-            ) from None
-        self._left_out.append(LeftOut(where=refusal.where, why=problem))
+                continue
+            try:
+                if isinstance(outcome, Refusal):
+                    raise outcome.error
+                yield _Found(native_case(outcome), outcome.where, path, _session(outcome))
+            except UnknownShape as error:
+                if not self._skips_unknown:
+                    stop = "" if str(error).endswith(("?", ".")) else "."
+                    raise DatasetError(
+                        f"{outcome.where}: {error}{stop} To leave such conversations out, pass "
+                        'on_unknown="skip" to read_dataset, or --on-unknown skip to oloproof '
+                        "dataset"
+                    ) from None
+                self._left_out.append(LeftOut(where=outcome.where, why=str(error)))
+            except ValueError as error:
+                raise DatasetError(f"{outcome.where}: {error}") from None
 
 
-def _outcomes(rows: _Claimed) -> Iterator[NativeRow | LeftOut | Refusal]:
-    """What a format yields for its rows. Whatever it raises becomes a refusal with a place."""
+def _outcomes(rows: _Claimed) -> Iterator[Outcome]:
+    """What a format yields for its rows. Whatever it raises stops the reading, with a place."""
     name = rows.format.name
-    is_empty = True
+    item = None
     try:
         for item in rows.format.read(rows):
-            is_empty = False
-            if isinstance(item, NativeRow | LeftOut | Refusal):
+            if isinstance(item, Outcome):
                 yield item
-                continue
-            row = copied_row(rows.where, item)
-            if Messages().claims(row):  # A log is the easiest thing for a plugin to write.
-                yield from Messages().read([row])
+            elif chats.Messages().claims(row := copied_row(rows.where, item)):
+                yield from chats.Messages().read([row])  # A log is easiest for a plugin to write.
             else:
                 yield NativeRow(row.where, row)
     except Refusal as refusal:
@@ -285,7 +361,7 @@ def _outcomes(rows: _Claimed) -> Iterator[NativeRow | LeftOut | Refusal]:
         cause = describe(error).removeprefix(f"DatasetError: {rows.where}: ")
         problem = f'the format "{name}" could not read this: {cause}'
         raise DatasetError(f"{rows.where}: {problem}") from None
-    if is_empty:
+    if item is None:
         yield LeftOut(where=rows.where, why=f'the format "{name}" found no conversation')
 
 
@@ -347,50 +423,7 @@ def _grouped_by_session(found: list[_Found]) -> tuple[Case, ...]:
     return tuple(attrs.evolve(c, group_id=shared[c.id]) if c.id in shared else c for c in cases)
 
 
-_AS_ROWS = 'yield {"turns": [the question], "expected": ...} for each, from a generator'
-_AS_SPANS = "export them as OTLP JSON, or write a format for them"
-_AS_ALPACA = 'rename "response" to "output"'
-_INSTRUMENTED = "save each run's to_input_list(), or trace it with OpenInference or MLflow"
-_AS_MESSAGES = 'put the messages of each conversation in one row, as {"messages": [...]}'
-
-# Shapes that are met often and are not read: the keys that tell one, what it is, and what to do.
-_NOT_READ = [
-    ("span_id root_span_id", "a span of Braintrust's", _AS_SPANS),
-    ("op_name trace_id", "a call of Weave's", _AS_SPANS),
-    ("context_span_id", "a span of Phoenix's, from a data frame", _AS_SPANS),
-    ("trace_id local_endpoint", "a span of Zipkin's", _AS_SPANS),
-    ("span_data trace_id", "a span of the OpenAI Agents SDK's own tracing", _INSTRUMENTED),
-    ("object workflow_name", "a trace of the OpenAI Agents SDK's own tracing", _INSTRUMENTED),
-    ("schema_version current_turn", "a run's state, from the OpenAI Agents SDK", _INSTRUMENTED),
-    ("trace_id start_time", "a span of a tracing tool", _AS_SPANS),
-    ("input type start_time", "a span of a tracing tool", _AS_SPANS),
-    ("span_id parent_span_id", "a span of a tracing tool", _AS_SPANS),
-    ("input output start_time project_id", "a trace of a tracing tool", _AS_SPANS),
-    ("input output start_time end_time name", "a trace of a tracing tool", _AS_SPANS),
-    ("instruction input response", "Alpaca's row, with another name for its answer", _AS_ALPACA),
-    ("inputs expectations", "an evaluation record of MLflow's", _AS_ROWS),
-    ("inputs outputs", "an example from a dataset of LangSmith's or MLflow's", _AS_ROWS),
-    ("inputs dataset_id", "an example from a dataset of LangSmith's", _AS_ROWS),
-    ("vars assert", "a test of promptfoo's", _AS_ROWS),
-    ("query expected_tool_use", "a test in ADK's oldest format", "convert it to an eval set"),
-    ("query reference", "a test in ADK's oldest format", "convert it to an eval set"),
-    ("user_scenario", "a task of tau2-bench's", 'yield {"input": {"goal": ...}} for each'),
-    ("custom_id body", "a request of a batch", 'yield its "body", which has the messages'),
-    ("custom_id response", "a response of a batch", "join it to its request's messages"),
-    ("model input instructions", "a request to the Responses API", _AS_MESSAGES),
-    ("model input previous_response_id", "a request to the Responses API", _AS_MESSAGES),
-    ("input output object", "a response of the Responses API", _AS_MESSAGES),
-    ("request response", "a request to a model, with its response", _AS_MESSAGES),
-    ("message session_id uuid", "one message of Claude Code's or its SDK's", _AS_MESSAGES),
-    ("mapping current_node", "an export from ChatGPT", _AS_MESSAGES),
-    ("chat_messages uuid", "an export from Claude", _AS_MESSAGES),
-    ("chosen rejected", "a pair of preferences", _AS_MESSAGES),
-    ("role parts", "one message", _AS_MESSAGES),
-    ("type content", "one message", _AS_MESSAGES),
-]
-
-
-class Native:
+class _Native:
     """Our own rows, which need no converting."""
 
     name = "native"
@@ -409,86 +442,20 @@ class Native:
         return (NativeRow(row.where, row.decoded()) for row in rows)
 
 
-_BY_SIGNATURE: tuple[DatasetFormat, ...] = (
-    *(Messages(), ShareGpt(), PydanticAi(), Vercel(), TauBench(), Tau2()),
-    *(DeepEval(), Ragas(), Inspect(), Adk(), Alpaca()),
-    *(Mlflow(), OpenTelemetry(), Jaeger(), Langfuse(), LangSmith()),
-)
-_LAST_RESORTS: tuple[DatasetFormat, ...] = (Table(), Native())
-"""Their keys are everyday words, so they get only the rows that no other format claims."""
-
-
-class Detector:
-    """Finds each row's format among ours and the plugins', unless the user has `chosen` one."""
-
-    def __init__(
-        self, plugins: Iterable[DatasetFormat], chosen: str | DatasetFormat | None
-    ) -> None:
-        self._formats = list(_BY_SIGNATURE)
-        named = {format.name: format for format in (*_BY_SIGNATURE, *_LAST_RESORTS)}
-        for plugin in map(_checked, plugins):
-            if plugin.name not in named:
-                self._formats.append(plugin)
-            if named.setdefault(plugin.name, plugin) is not plugin:
-                raise SetupError(f'two dataset formats are named "{plugin.name}"; rename one')
-        if isinstance(chosen, str):
-            name = chosen if chosen in named else chosen.strip().lower().replace("_", "-")
-            if name not in named:
-                raise SetupError(f'no dataset format is named "{chosen}"; {suggest(name, named)}')
-            chosen = named[name]
-        self.chosen = None if chosen is None else _checked(chosen)
-
-    def claimant(self, row: Row) -> DatasetFormat | None:
-        """The one format that knows the row by its signature. Raises DatasetError if two do."""
-        asked = self._formats if self.chosen is None else [self.chosen]
-        found = []
-        for format in asked:
-            try:
-                if format.claims(row):
-                    found.append(format)
-            except Exception as error:
-                raise DatasetError(
-                    f'{row.where}: the format "{format.name}" failed when asked whether it claims '
-                    f"this row: {describe(error)}"
-                ) from None
-        if len(found) > 1:
-            first, second = (format.name for format in found[:2])
-            raise DatasetError(
-                f'{row.where}: both "{first}" and "{second}" claim this row; say which format it '
-                f'is, as in format="{second}" or --format {second}'
-            )
-        return found[0] if found else None
-
-    def last_resort(self, row: Row) -> DatasetFormat:
-        """The format of a row that none claims. Raises DatasetError if it is not ours either."""
-        if self.chosen is not None:
-            return self.chosen
-        for format in _LAST_RESORTS:
-            if format.claims(row):
-                return format
-        raise DatasetError(f"{row.where}: {self._unknown(row)}")
-
-    def knows(self, row: Row) -> bool:
-        """Whether the row would be read at all."""
-        if self.chosen is not None or self.claimant(row) is not None:
-            return True
-        return any(format.claims(row) for format in _LAST_RESORTS)
-
-    def _unknown(self, row: Row) -> str:
-        if seems := _seems_to_be(row):
-            is_ours = '. If it is a native row, pass format="native"' if "input" in row else ""
-            return seems + is_ours
-        if key := next((key for key in OWN_KEYS if key in row), None):
-            return f'"{key}" must be a list; found {row[key]!r:.80}'
-        hints = [f'"{meant}" for "{key}"' for key in row if (meant := near_miss(key, OWN_KEYS))]
-        hint = f" (did you mean {hints[0]}?)" if hints and len(row) < 8 else ""
-        keys = some((f'"{key:.40}"' for key in row), 12) or "none"
-        return (
-            f"unknown shape of row, with the keys {keys}{hint}. A native row has "
-            '"input" or "turns", a chat log has "messages", and a table has conversation_id and '
-            f"user. The other formats are {', '.join(f.name for f in self._formats[1:])}. For any "
-            "other shape, pass a generator of rows, or write a format"
-        )
+def _why_unknown(row: Row, formats: Sequence[DatasetFormat]) -> str:
+    if seems := _seems_to_be(row):
+        return seems + ('. If it is a native row, pass format="native"' if "input" in row else "")
+    if key := next((key for key in OWN_KEYS if key in row), None):
+        return f'"{key}" must be a list; found {row[key]!r:.80}'
+    hints = [f'"{meant}" for "{key}"' for key in row if (meant := near_miss(key, OWN_KEYS))]
+    hint = f" (did you mean {hints[0]}?)" if hints and len(row) < 8 else ""
+    keys = some((f'"{key:.40}"' for key in row), 12) or "none"
+    return (
+        f"unknown shape of row, with the keys {keys}{hint}. A native row has "
+        '"input" or "turns", a chat log has "messages", and a table has conversation_id and '
+        f"user. The other formats are {', '.join(format.name for format in formats[1:])}. For "
+        "any other shape, pass a generator of rows, or write a format"
+    )
 
 
 def _seems_to_be(row: Row) -> str | None:
@@ -516,15 +483,13 @@ def _known_shape(names: frozenset[str]) -> str | None:
     return None
 
 
-def _checked(format: Any) -> DatasetFormat:
+def _checked(format: DatasetFormat) -> DatasetFormat:
     """The object, if it has all that a format needs."""
-    lacks = [name for name in ("claims", "read") if not callable(getattr(format, name, None))]
-    if not isinstance(getattr(format, "name", None), str):
-        lacks.insert(0, "name")
-    if lacks:
-        raise SetupError(
-            "a dataset format is an object with name, claims(row) and read(rows); "
-            f"{format!r:.80} has no {lacks[0]}"
-        )
-    checked: DatasetFormat = format
-    return checked
+    for name in ("name", "claims", "read"):
+        value = getattr(format, name, None)
+        if not (isinstance(value, str) if name == "name" else callable(value)):
+            raise SetupError(
+                "a dataset format is an object with name, claims(row) and read(rows); "
+                f"{format!r:.80} has no {name}"
+            )
+    return format

@@ -25,8 +25,8 @@ from oloproof import files
 from oloproof.datasets.formats.tables import HEADERS, holds_json_rows
 from oloproof.datasets.native import write_row
 from oloproof.datasets.protocol import LeftOut, Row
-from oloproof.messages import is_message
 from oloproof.messages.fields import MAX_DEPTH, TOO_DEEP, check_depth, embedded_json, finite
+from oloproof.messages.read import is_message
 from oloproof.model.case import Case
 from oloproof.model.codec import snapshot
 from oloproof.model.errors import DatasetError, describe

@@ -195,8 +195,12 @@ def test_tau2_gives_trials_with_the_tasks_actions_and_none_of_the_users():
     results["simulations"] += [
         {**run, "trial": 1, "termination_reason": "max_steps"},
         {**run, "trial": 2, "termination_reason": "infrastructure_error", "messages": []},
+        {**run, "trial": 3, "termination_reason": "user_error"},
+        {**run, "trial": 4, "ticks": [{}]},
     ]
-    whole, cut, lost = read_dataset(results)
+    whole, cut, lost, spoilt = dataset = read_dataset(results, on_unknown="skip")
+    assert "user_error" in spoilt.recording.error
+    assert "full-duplex" in dataset.left_out[0].why
     assert (whole.key, said([whole])) == (("0", 0), SAID)
     assert whole.expected == {"tools": [{"name": "lookup", "arguments": {"order": "17"}}]}
     assert cut.recording.conversation.truncated

@@ -85,6 +85,11 @@ def test_a_plugins_exception_gets_a_place_and_no_traceback(pytester, conftest, m
     result.stdout.no_fnmatch_line("*conftest.py:*")
 
 
+def test_a_plugin_cannot_take_the_name_of_another_format(pytester):
+    result = play(pytester, FORMAT.replace('"tickets"', '"table"') + HOOK)
+    assert 'two dataset formats are named "table"' in result.stdout.str() + result.stderr.str()
+
+
 def test_a_chosen_format_gets_every_row_and_may_yield_a_log():
     def read(rows):
         yield {"messages": [[row["who"], row["input"]] for row in rows]}

@@ -83,6 +83,11 @@ def test_an_input_need_not_be_a_script(given):
         ({"input": "a", "mocks": {"pay": {"result": 1}}}, '"mocks" would mock nothing'),
         ({"input": {"turns": ["a"], "mock": {"pay": {"result": 1}}}}, "would mock nothing"),
         ({"input": {"turns": ["a"], "mocks": {"pay": "ok"}}}, 'the mock of "pay" must be'),
+        ({"input": 1, "id": "\ud800"}, "half of a surrogate pair"),
+        ({"input": 1, "expected_answer": "a", "expected_response": "b"}, "different references"),
+        ({"input": [["user", "a"], ["ai", "b"]], "target": "c"}, "must end with a message from"),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, "a list of pairs"),
+        ({"eval_id": "a", "conversation": [{"user_content": {"parts": []}}]}, "no text from"),
         (["Hi"], "must be an object"),
     ],
 )
@@ -153,6 +158,8 @@ def test_sessions_select_by_id_or_group():
         read_dataset(dataset, sessions=["g00"])
     with pytest.raises(DatasetError, match="sessions is empty"):
         read_dataset(dataset, sessions=[])
+    with pytest.raises(DatasetError, match='on_unknown is "refuse" or "skip"'):
+        read_dataset(dataset, on_unknown="ignore")
 
 
 @pytest.mark.parametrize(

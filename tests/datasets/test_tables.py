@@ -128,6 +128,8 @@ TWO_TURNS = [("Hi", "Ho", []), ("Bye", "Go", [])]
             "c,pat,assistant,Ho,2026-01-01 10:00",
             "c,pat,user,Hi,2026-01-01 10:00",
         ],
+        ["chat_id,user,bot,timestamp", "c,Bye,Go,10", "c,Hi,Ho,9.5"],
+        ["chat_id,user,bot,timestamp", "c,Hi,Ho,noon", "c,Bye,Go,later"],
         [
             "id,messages",
             ["c", json.dumps([["user", "Hi"], ["ai", "Ho"], ["user", "Bye"], ["ai", "Go"]])],
@@ -204,12 +206,30 @@ def test_messages_of_the_user_alone_are_a_script(table):
         (["chat_id,role,content", "c,user,Hi", "c,tool,ok"], "answers no call"),
         (["chat_id,user,bot,tool_calls", "c,Hi,Ho,refund"], "list of calls as JSON"),
         (["chat_id,user,bot,tool", "c,Hi,Ho,look; refund"], "names several tools"),
+        (["chat_id,user,bot,tool,tool_args", "c,Hi,Ho,,{}"], 'but no "tool_name"'),
         (["id,messages", ["c", "[{'role': 'user'}]"]], "Python repr"),
     ],
 )
 def test_an_unclear_table_is_refused(table, rows, message):
     with pytest.raises(DatasetError, match=message):
         table(*rows)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"user": "Hi", "User": "Ho"}, "are the same"),
+        ({"user": {"name": "Pat"}}, '"user" is a structure'),
+        ({"role": "user", "content": {"intent": "pay"}}, '"content" is a structure'),
+        ({"user": "Hi", "steps": [PAY]}, '"steps" holds a tool call'),
+        ({"asked": "Hi"}, "needs conversation_id and user"),
+    ],
+)
+def test_an_unclear_row_of_json_is_not_skipped_since_the_other_turns_would_pass_for_all(
+    row, message
+):
+    with pytest.raises(DatasetError, match=f"row 1: .*{message}"):
+        read_dataset([{"chat_id": "c", **row}], format="table", on_unknown="skip")
 
 
 def test_a_conversation_with_an_unknown_role_can_be_skipped(table):

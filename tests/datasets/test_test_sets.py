@@ -52,6 +52,18 @@ EVENT = {"author": "a", "content": {"parts": [{"functionCall": {"name": "pay", "
             {"turns": ["Hi", "Hi"]},
             {"turns": [{"tools": [PAY]}, {"tools": []}], "tools": [PAY], "state": {"paid": 1}},
         ),
+        (
+            {
+                "eval_id": "a",
+                "conversation_scenario": {
+                    "starting_prompt": "Hi",
+                    "conversation_plan": "Pay",
+                    "user_persona": {"description": "Pat"},
+                },
+            },
+            {"turns": ["Hi"], "goal": "Pay", "persona": "Pat"},
+            None,
+        ),
         ({"scenario": "Pay", "name": "one"}, {"goal": "Pay"}, None),
         ({"instruction": "Sum up.", "input": "", "id": 1}, {"turns": ["Sum up."]}, None),
         (

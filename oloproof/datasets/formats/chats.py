@@ -19,23 +19,31 @@ from oloproof.datasets.native import (
     read_id,
 )
 from oloproof.datasets.protocol import Outcome, Row, RowFormat, listed_rows, outcome_of
-from oloproof.messages import (
-    Dialogue,
-    Message,
-    UnknownShape,
-    is_message,
-    read_dialogue,
-    read_messages,
-    read_response,
-    read_tools,
-)
 from oloproof.messages.fields import embedded_json, fields_of, first, spelling, take
-from oloproof.messages.parts import is_item
-from oloproof.messages.read import is_pydantic_step
-from oloproof.messages.records import placed
+from oloproof.messages.fold import Dialogue, read_dialogue
+from oloproof.messages.parts import is_item, read_tools
+from oloproof.messages.read import is_message, is_pydantic_step, read_messages
+from oloproof.messages.records import Message, UnknownShape, placed
 from oloproof.messages.unread import is_bookkeeping
+from oloproof.messages.vendors import read_response
 from oloproof.model.codec import digest
 from oloproof.model.conversation import Conversation, Turn, approval_in
+
+_KEYS = ("messages", "conversations", "conversation", "contents", "turns")
+_REPLY_KEYS = ("response", "completion", "reply", "output")
+_SIDES = {"system": "system", "user": "user", "assistant": "assistant", "bot": "assistant"}
+_OF_A_MESSAGE = frozenset(
+    """content parts refusal audio tool_calls tool_call_id function_call invalid_tool_calls data
+    lc kwargs additional_kwargs usage_metadata provider_data from value""".split()  # noqa: SIM905
+)
+_BESIDE_SIDES = ("tool_calls", "expected", "expected_tools")
+_SIGN_OFFS = ("###STOP###", "###TRANSFER###", "###OUT-OF-SCOPE###")
+"""With one of these the simulated user ends the conversation, and expects no answer."""
+_FINISHED = ("user_stop", "agent_stop")
+_NOT_THE_AGENTS_DOING = ("user_error", "infrastructure_error", "unexpected_error")
+
+Entry = tuple[list[Message], dict[str, Any]]
+"""The messages and the reference in one row of a table, or in one turn that was written by hand."""
 
 
 def log_row(
@@ -66,6 +74,43 @@ def log_row(
     # The text that is in no turn becomes metadata, unless the row has its own under that name.
     context = {name: text for name, text in context_of(dialogue).items() if name not in row}
     return row | {"metadata": context | row["metadata"]}
+
+
+def written_row(
+    fields: dict[str, Any],
+    entries: Sequence[Entry],
+    *,
+    has_answers: bool,
+    calls_reported: bool,
+    joins: bool = False,
+) -> dict[str, Any] | None:
+    """Like `log_row`, for what people write down: maybe with references, and maybe no answers.
+
+    Each of the user's messages begins a turn, unless `joins` makes several in a row into one.
+    """
+    messages: list[Message] = []
+    references: list[dict[str, Any]] = [{}]
+    last_role = None
+    has_asked = False
+    for said, reference in entries:
+        for message in said:
+            if message.role == "user" and has_asked and not (joins and last_role == "user"):
+                references.append({})
+                if last_role == "user":  # The turn before was not answered.
+                    messages.append(Message("assistant", []))
+            messages.append(message)
+            has_asked = has_asked or message.role == "user"
+            last_role = last_role if message.role == "system" else message.role
+        references[-1] |= reference
+    if by_turn := expected_by_turn(references):
+        own = fields.get("expected") or {}
+        if not isinstance(own, dict) or "turns" in own:
+            raise ValueError('the row and its turns both have "expected"; keep one')
+        fields["expected"] = by_turn | own
+    row = log_row(fields, messages, calls_reported=calls_reported)
+    if row is not None and not has_answers:  # Only the user's side was written, so it is a script.
+        del row["conversation"]
+    return row
 
 
 def recorded_row(
@@ -121,16 +166,6 @@ def context_of(dialogue: Dialogue) -> dict[str, Any]:
     return found
 
 
-_KEYS = ("messages", "conversations", "conversation", "contents", "turns")
-_REPLY_KEYS = ("response", "completion", "reply", "output")
-_SIDES = {"system": "system", "user": "user", "assistant": "assistant", "bot": "assistant"}
-_OF_A_MESSAGE = frozenset(
-    """content parts refusal audio tool_calls tool_call_id function_call invalid_tool_calls data
-    lc kwargs additional_kwargs usage_metadata provider_data from value""".split()  # noqa: SIM905
-)
-_BESIDE_SIDES = ("tool_calls", "expected", "expected_tools")
-
-
 class Messages(RowFormat):
     """A conversation as any vendor's messages, or as turns that were written by hand."""
 
@@ -167,9 +202,7 @@ class ShareGpt(Messages):
 def _messages_key(row: Row) -> str | None:
     """The key under which a row has its messages, unless other keys make it another format's."""
     names = row.names
-    if "input" in names or "eval_id" in names or names.isdisjoint(_KEYS):
-        return None
-    if _is_simulation(row):
+    if "input" in names or "eval_id" in names or names.isdisjoint(_KEYS) or _is_simulation(row):
         return None
     lists = {spelling(key): value for key, value in row.items() if isinstance(value, list)}
     key = next((key for key in _KEYS if key in lists), None)
@@ -213,37 +246,18 @@ def _are_typed(items: list[Any]) -> bool:
 
 
 def _typed_row(fields: dict[str, Any], items: list[Any]) -> dict[str, Any] | None:
-    messages: list[Message] = []
-    references: list[dict[str, Any]] = []
+    entries = []
     for number, item in enumerate(items, 1):
         try:
-            said, reference = _typed_turn(item)
+            entries.append(_typed_turn(item))
         except ValueError as error:
             raise placed(f"turn {number}", error) from None
-        for message in said:
-            follows_user = bool(messages) and messages[-1].role == "user"
-            if message.role == "user":
-                if follows_user:  # Each entry is a turn, so the one before was not answered.
-                    messages.append(Message("assistant", []))
-                references.append({})
-            messages.append(message)
-        if reference and references:
-            references[-1] |= reference
-    if by_turn := expected_by_turn(references):
-        own = fields.get("expected") or {}
-        if not isinstance(own, dict) or "turns" in own:
-            raise ValueError('the row and its turns both have "expected"; keep one')
-        fields["expected"] = by_turn | own
     lists_calls = any(spelling(key) == "tool_calls" for item in items for key in item)
-    has_answers = any(message.role == "assistant" and message.parts for message in messages)
-    row = log_row(fields, messages, calls_reported=lists_calls)
-    if row is not None and not has_answers:  # Only the user's side was written, so it is a script.
-        del row["conversation"]
-    return row
+    has_answers = any(m.role == "assistant" and m.parts for said, _ in entries for m in said)
+    return written_row(fields, entries, has_answers=has_answers, calls_reported=lists_calls)
 
 
-def _typed_turn(item: Any) -> tuple[list[Message], dict[str, Any]]:
-    """The messages and the reference of one turn that was written by hand."""
+def _typed_turn(item: Any) -> Entry:
     if (approval := approval_in(item)) is not None:
         return [Message("user", [], approval=approval)], {}
     if isinstance(item, str):
@@ -255,10 +269,10 @@ def _typed_turn(item: Any) -> tuple[list[Message], dict[str, Any]]:
         raise ValueError(f"two of the keys {list(item)} mean the same; keep one")
     for key in fields:
         if key not in _SIDES and key not in _BESIDE_SIDES:
-            advice = f"a turn has user, assistant, {', '.join(_BESIDE_SIDES)}"
-            if len(fields) == 1:
-                advice += '. In YAML, put quotes around a message that holds ": "'
-            raise UnknownShape(f'unknown key "{key:.60}"; {advice}')
+            raise UnknownShape(
+                f'unknown key "{key:.60}"; a turn has user, assistant, {", ".join(_BESIDE_SIDES)}. '
+                'In YAML, put quotes around a message that holds ": "'
+            )
     if fields.get("user", "said") is None:
         raise ValueError('"user" is empty')
     said = [
@@ -330,12 +344,6 @@ class Vercel(_MessageRows):
         if "role" not in row or "id" not in row:
             return False
         return isinstance(row.get("parts") or row.get("toolInvocations"), list)
-
-
-_SIGN_OFFS = ("###STOP###", "###TRANSFER###", "###OUT-OF-SCOPE###")
-"""With one of these the simulated user ends the conversation, and expects no answer."""
-_FINISHED = ("user_stop", "agent_stop")
-_NOT_THE_AGENTS_DOING = ("user_error", "infrastructure_error", "unexpected_error")
 
 
 def _is_simulation(row: Row) -> bool:

@@ -13,16 +13,10 @@ from oloproof.datasets.formats.chats import log_row
 from oloproof.datasets.formats.tables import names_conversation
 from oloproof.datasets.native import expected_by_turn, expected_in, expected_tools, known_keys
 from oloproof.datasets.protocol import Row, RowFormat
-from oloproof.messages import (
-    Message,
-    UnknownShape,
-    as_history,
-    is_message,
-    read_dialogue,
-    read_message,
-    read_messages,
-)
 from oloproof.messages.fields import as_list, fields_of, spelling, take
+from oloproof.messages.fold import as_history, read_dialogue
+from oloproof.messages.read import is_message, read_message, read_messages
+from oloproof.messages.records import Message, UnknownShape
 from oloproof.messages.unread import check_rest
 from oloproof.model.conversation import PARAGRAPH, Conversation, as_text
 
