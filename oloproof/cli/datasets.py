@@ -2,37 +2,26 @@
 
 from __future__ import annotations
 
-import collections
 import json
 import pkgutil
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import click
 
 from oloproof.cli import console
-from oloproof.cli.console import (
-    PATH,
-    ModelChoice,
-    asking,
-    json_option,
-    model_options,
-    run_argument,
-    say,
-    say_json,
-    say_lines,
-    store_option,
-)
+from oloproof.cli.console import PATH, json_option, say, say_lines, store_option
+from oloproof.datasets import Dataset, DatasetFormat, write_row
 from oloproof.datasets.appending import append_case, cases_before_appending
-from oloproof.generation.generator import KINDS, Generator, Output
-from oloproof.generation.sources import Material, Rule
+from oloproof.engine.sources import names_run, open_dataset
+from oloproof.generation.generator import KINDS, Generator, attempts_at
+from oloproof.generation.sources import Material
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
-from oloproof.model.conversation import Conversation, as_text
+from oloproof.model.conversation import as_text
 from oloproof.model.errors import DatasetError, OloproofError, SetupError, describe
 from oloproof.model.run import Arm
 from oloproof.model.words import count, some, suggest
@@ -41,11 +30,6 @@ from oloproof.reports.files import write_new
 from oloproof.store.bundles import bundle_at
 from oloproof.store.project import Project, StoredRun
 
-if TYPE_CHECKING:
-    from oloproof.datasets import Dataset, DatasetFormat
-
-# `oloproof dataset`: what a file holds, before anything is run on it.
-
 _SHOWN = 20
 
 
@@ -53,13 +37,6 @@ def _turns(case: Case) -> int:
     """How many turns a case has. One that is no conversation counts as one."""
     recorded = case.recording and case.recording.conversation
     return len(case.script or (recorded.turns if recorded else ())) or 1
-
-
-def _shows_calls(said: Conversation) -> bool:
-    """Whether a check that a tool was not called can pass on this recording."""
-    if any(turn.unseen_calls for turn in said.turns):
-        return False
-    return said.calls_reported or not said.turns
 
 
 def _census(found: Dataset) -> dict[str, Any]:
@@ -80,23 +57,10 @@ def _census(found: Dataset) -> dict[str, Any]:
         "tool_calls": sum(
             len(t.tool_calls) for r in recordings if r.conversation for t in r.conversation.turns
         ),
-        "calls_unknown": sum(
-            not _shows_calls(r.conversation) for r in recordings if r.conversation
-        ),
-        "with_reference": sum(case.expected is not None for case in found),
         "left_out": [attrs.asdict(row) for row in found.left_out],
         "passed_over": [attrs.asdict(entry) for entry in found.passed_over],
         "warnings": found.warnings,
     }
-
-
-def _rows_masker(project: Project, source: str | list[str]) -> Masker:
-    """What masks the cases of a stored run. The user's own files are converted as they are."""
-    from oloproof.engine.sources import names_run
-
-    if isinstance(source, str) and names_run(source, Path()):
-        return Masker(console.resolve(project, source).run.info.redact)
-    return Masker(())
 
 
 def installed_formats() -> Iterator[DatasetFormat]:
@@ -152,9 +116,6 @@ def dataset(
     project: Project,
 ) -> None:
     """Say what is recognised in files, a folder or a run, and convert it."""
-    from oloproof.datasets import write_row
-    from oloproof.engine.sources import open_dataset
-
     source = sources[0] if len(sources) == 1 else list(sources)
     found = open_dataset(
         source,
@@ -165,7 +126,9 @@ def dataset(
         sessions=sessions or None,
         on_unknown=on_unknown,
     )
-    masker = _rows_masker(project, source)
+    # The cases of a stored run are masked. The user's own files are converted as they are.
+    is_run = isinstance(source, str) and names_run(source, Path())
+    masker = Masker(console.resolve(project, sources[0]).run.info.redact if is_run else ())
     if output is not None:
         rows = (write_row(masker.record(case)) for case in found)
         text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
@@ -173,7 +136,7 @@ def dataset(
     census = _census(found)
     if as_json:
         masker = console.current_masker()
-        say_json({key: masker.data(value) for key, value in census.items()})
+        console.say_json({key: masker.data(value) for key, value in census.items()})
         return
     say(f"format: {', '.join(found.formats)}")
     repeated = "" if census["cases"] == len(found) else f" ({count(census['cases'], 'case')})"
@@ -184,9 +147,6 @@ def dataset(
             f"{census['recorded']:,} with recorded answers ({census['incomplete']:,} incomplete, "
             f"{count(census['tool_calls'], 'tool call')}): score them with recorded=True"
         )
-    if census["calls_unknown"]:
-        say(f"{census['calls_unknown']:,} with no record of whether tools were called")
-    say(f"{census['with_reference']:,} with a reference (expected)")
     first = f", first {_SHOWN}" if len(found.left_out) > _SHOWN else ""
     say(f"{count(len(found.left_out), 'row')} left out{first}")
     say_lines((f"  {row}", None) for row in found.left_out[:_SHOWN])
@@ -197,11 +157,8 @@ def dataset(
         say(f"wrote {output}")
 
 
-# `oloproof pin`: keep a case of a run, by adding it to a dataset.
-
-
 @click.command()
-@run_argument
+@console.run_argument
 @click.option("--case", "case_id", metavar="ID", required=True, help="The case to keep.")
 @click.option("--to", "path", type=PATH, metavar="FILE", required=True, help="A JSONL dataset.")
 @click.option("--shrunk", is_flag=True, help="Keep the shortest script that still failed.")
@@ -235,13 +192,21 @@ def pin(
     masker = Masker(found.run.info.redact)
     # A new script is another case, and may have to stand beside the original.
     name = masker.id(case_id) + ("-shrunk" if shrunk else "-script" if script else "")
-    case = attrs.evolve(case, id=(new_id or "").strip() or name)
-    if (existing := _append(case, path, masker)) is not None:
-        say(f"{path} has this case already, as {masker.id(existing)}")
-        return
+    case = attrs.evolve(case, id=(new_id or "").strip() or name, repeat=0, recording=None)
+    row = masker.record(case)
+    for other in cases_before_appending(path):
+        masked = masker.record(attrs.evolve(other, recording=None))
+        if digest([masked.input, masked.expected]) == digest([row.input, row.expected]):
+            say(f"{path} has this case already, as {masked.id}")
+            return
+        if masked.id == row.id:
+            raise SetupError(
+                f'{path} has another case with the id "{row.id}"; give this one its own with --id'
+            )
+    append_case(row, path)
     size = f" ({count(len(case.script), 'turn')})" if case.script else ""
     say(f"added {case.id}{size} to {path}")
-    if PLACEHOLDER.search(as_text(masker.data([case.input, case.expected]))):
+    if PLACEHOLDER.search(as_text([row.input, row.expected])):
         console.warn("its text is masked; if the failure needs such a value, write a made-up one")
 
 
@@ -266,15 +231,18 @@ def _scripted_case(arms: list[Arm], case_id: str) -> Case:
         for arm in arms
         for case, trial in arm
         if case.id == case_id and trial and (said := trial.recording.conversation) and said.turns
+        if all(turn.script_entry is not None for turn in said.turns)
     ]
     if not played:
-        raise SetupError(f'no turn of "{case_id}" was recorded, so it has no script to keep')
+        raise SetupError(
+            f'what the user of "{case_id}" wrote was not recorded, so it has no script'
+        )
     _, case, said = min(played, key=lambda entry: entry[0])
-    if any(turn.script_entry is None for turn in said.turns):
-        raise SetupError(f'the recording of "{case_id}" does not say what the user wrote')
     if said.ended == "error" or said.cut_off:
         console.warn("the script lacks any message that got no reply, since that is not recorded")
-    return _as_script(case, said)
+    # The rest of the input stays, since mocks, fixtures and `GoalReached` depend on it.
+    given = case.input if isinstance(case.input, dict) else {}
+    return attrs.evolve(case, input={**given, "turns": [turn.script_entry for turn in said.turns]})
 
 
 def _shrunk_case(found: StoredRun, arms: list[Arm], case_id: str, force: bool) -> Case:
@@ -285,12 +253,10 @@ def _shrunk_case(found: StoredRun, arms: list[Arm], case_id: str, force: bool) -
         others = some(dict.fromkeys(masker.id(shrunk.key[2]) for shrunk in records))
         advice = f"it shrank {others}" if others else "run pytest with --oloproof-shrink=N first"
         raise SetupError(f'{found.run.id} has no shrunk script of "{case_id}"; {advice}')
-    if len(suites := {shrunk.key[0]: None for shrunk in own}) > 1:
-        raise SetupError(f'"{case_id}" was shrunk in suites {some(suites)}; add --suite NAME')
-    if len(systems := {shrunk.key[1]: None for shrunk in own}) > 1:
+    if len(places := {f"{shrunk.key[1]} in {shrunk.key[0]}" for shrunk in own}) > 1:
         raise SetupError(
-            f'"{case_id}" was shrunk for systems {some(systems)}; '
-            f"name one, as in {found.run.id}:{own[0].key[1]}"
+            f'"{case_id}" was shrunk for {some(sorted(places))}; add --suite NAME, or name a '
+            f"system, as in {found.run.id}:{own[0].key[1]}"
         )
     if len(own) > 1:
         console.warn(f'"{case_id}" was shrunk for several causes; this is for the largest')
@@ -301,37 +267,6 @@ def _shrunk_case(found: StoredRun, arms: list[Arm], case_id: str, force: bool) -
             f"`oloproof failures {found.run.id}`, and add --force if it can be passed"
         )
     return own[0].case
-
-
-def _append(case: Case, path: Path, masker: Masker) -> str | None:
-    """Append the case, masked, and leave every byte that the file has as it is.
-
-    Where the file asks and expects the same already, nothing is added and that row's id is given.
-    """
-    case = masker.record(attrs.evolve(case, repeat=0, recording=None))
-    for other in cases_before_appending(path):
-        masked = masker.record(attrs.evolve(other, recording=None))
-        if digest([masked.input, masked.expected]) == digest([case.input, case.expected]):
-            return other.id
-        if masked.id == case.id:
-            raise SetupError(
-                f'{path} has another case with the id "{case.id}"; give this one its own with --id'
-            )
-    append_case(case, path)
-    return None
-
-
-def _as_script(case: Case, conversation: Conversation) -> Case:
-    """The case with what its user said in this conversation as its script, approvals included.
-
-    The rest of the input stays, since mocks, fixtures and `GoalReached` depend on it.
-    """
-    given = case.input if isinstance(case.input, dict) else {}
-    turns = [turn.script_entry for turn in conversation.turns]
-    return attrs.evolve(case, input={**given, "turns": turns})
-
-
-# `oloproof generate`: have a model write cases from a prompt, policies, tools or a run.
 
 
 def _read_kinds(_context: object, _option: object, given: Sequence[str]) -> list[str]:
@@ -376,7 +311,7 @@ def _read_kinds(_context: object, _option: object, given: Sequence[str]) -> list
     callback=_read_kinds,
     help=f"Only these of {', '.join(KINDS)}.",
 )
-@model_options(required=True, purpose="The model that writes the cases.")
+@console.model_options(required=True, purpose="The model that writes the cases.")
 @store_option
 def generate(
     sources: tuple[str, ...],
@@ -384,7 +319,7 @@ def generate(
     path: Path,
     wanted: int,
     kinds: list[str],
-    model: ModelChoice,
+    model: console.ModelChoice,
     project: Project,
 ) -> None:
     """Have a model write cases from your prompt, policies and tools.
@@ -395,41 +330,44 @@ def generate(
     material = Material()
     for source in dict.fromkeys((*sources, *more_sources)):
         _add_source(material, source, project)
-    with Output.open(path, project.store) as output:
-        earlier = output.generated(material, kinds)
-        if stale := [case.id for case in earlier if material.has_lost(case)]:
-            console.warn(f"the source no longer has the rule of {some(stale)}; check or delete")
-        before = len(earlier)
+    with attempts_at(path, project.store) as record:
+        generator = Generator(
+            material=material,
+            kinds=kinds,
+            path=path,
+            record=record,
+            model=model.name,
+            concurrency=model.concurrency,
+            progress=_say_progress,
+            warn=console.warn,
+        )
+        before = len(generator.generated())
         if before >= wanted:
             say(f"{path} has {count(before, 'case')} from these sources already; raise -n for more")
             return
-        progress = _Progress()
         # The cache is not masked, since a masked quote would not be found in its source again.
-        with asking(model, project, redact=False) as client:
-            generator = Generator(
-                material=material,
-                output=output,
-                client=client,
-                model=model.name,
-                concurrency=model.concurrency,
-                progress=progress,
-            )
+        with console.asking(model, project, redact=False) as client:
             try:
-                rules = generator.find_rules()
-                generator.write_cases(rules, kinds, wanted)
+                rules = generator.find_rules(client)
+                generator.write_cases(client, rules, wanted)
             except KeyboardInterrupt:
                 raise OloproofError("interrupted; the same command goes on from here") from None
-            finally:
-                progress.end_line()
-        cases = output.generated(material, kinds)
+    cases = generator.generated()
     say(f"added {count(len(cases) - before, 'case')} to {path}")
-    _say_spread(cases, rules, generator.dropped)
+    if dropped := +generator.dropped:
+        say(f"dropped {', '.join(count(number, what) for what, number in dropped.items())}")
     if len(cases) < wanted:
         raise OloproofError(
             f"stopped at {len(cases):,} of {count(wanted, 'case')}, since too many replies were "
             f"of no use. The last: {generator.last_cause}. Every row is kept; run the same "
             "command to go on, perhaps with a stronger model or more sources"
         )
+    groups = {case.group_id for case in cases}
+    reached = f"{sum(rule.group_id in groups for rule in rules):,} of {len(rules):,}"
+    say(f"they test {reached} rules and tools; the cases of each count as one cluster")
+    inputs = (case.input for case in cases if isinstance(case.input, dict))
+    if mocked := sorted({tool for given in inputs for tool in given.get("mocks") or ()}):
+        say(f"put @oloproof.mockable on {'every tool' if '*' in mocked else some(mocked)}")
     say("next: read the rows, delete the bad ones, and mark a test with", "bold")
     say(f'  @pytest.mark.oloproof("{path}", user=SimulatedUser(), evaluators=[ExpectedOutcome()])')
 
@@ -452,57 +390,7 @@ def _add_source(material: Material, source: str, project: Project) -> None:
     material.add_run(found.run.id, arms, console.current_masker())
 
 
-def _say_spread(
-    cases: Sequence[Case], rules: Sequence[Rule], dropped: collections.Counter[str]
-) -> None:
-    groups = {case.group_id for case in cases}
-    reached = [
-        f"{sum(rule.group_id in groups for rule in own)} of {count(len(own), noun)}"
-        for noun in ("rule", "tool")
-        if (own := [rule for rule in rules if bool(rule.tool) == (noun == "tool")])
-    ]
-    of_kind = collections.Counter(case.metadata["kind"] for case in cases)
-    if cases:
-        kinds = ", ".join(f"{of_kind[kind]} {kind}" for kind in KINDS if of_kind[kind])
-        say(f"{count(len(cases), 'case')} for {' and '.join(reached)}: {kinds}")
-        say(f"cases of one rule are one cluster, so intervals rest on {len(groups):,} of those")
-    if +dropped:
-        where = {"quote": " not found in the source"}
-        parts = (count(n, what) + where.get(what, "") for what, n in (+dropped).items())
-        say(f"dropped {', '.join(parts)}")
-    mocks = [c.input["mocks"] for c in cases if isinstance(c.input, dict) and c.input.get("mocks")]
-    if mocks:
-        tools = sorted({tool for one in mocks for tool in one})
-        named = "every tool" if "*" in tools else some(tools)
-        say(f"{count(len(mocks), 'case')} with mocks: put @oloproof.mockable on {named}")
-
-
-class _Progress:
-    """One line on standard error that a terminal rewrites. A log gets a line now and then."""
-
-    def __init__(self) -> None:
-        self._open_line: str | None = None
-        self._last = ("", 0)
-        self._last_at = 0.0
-
-    def advance(self, what: str, done: int, total: int) -> None:
-        line = f"{what}: {done:,}/{total:,}"
-        step = (what, 10 * done // total)
-        if sys.stderr.isatty():
-            if what != self._open_line:
-                self.end_line()
-            click.echo(f"\r{line}", err=True, nl=False)
-            self._open_line = what
-        elif step != self._last or time.monotonic() - self._last_at > 10:
-            click.echo(line, err=True)
-            self._last = step
-            self._last_at = time.monotonic()
-
-    def warn(self, text: str) -> None:
-        self.end_line()
-        console.warn(text)
-
-    def end_line(self) -> None:
-        if self._open_line is not None:
-            click.echo(err=True)
-            self._open_line = None
+def _say_progress(what: str, done: int, total: int) -> None:
+    """A terminal rewrites one line, and a log gets a line for each step."""
+    end = "\r" if done < total and sys.stderr.isatty() else "\n"
+    click.echo(f"{what}: {done:,}/{total:,}{end}", err=True, nl=False)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 import collections
 import functools
-import itertools
 import json
 import os
 import re
@@ -16,21 +14,22 @@ from typing import Any
 import attrs
 
 from oloproof.diagnosis.coverage import coverage_of
-from oloproof.files import decode_text, read_bytes
-from oloproof.messages import read_tools
-from oloproof.model.case import Case
+from oloproof.files import MAX_FILE_BYTES, read_bytes
+from oloproof.messages.parts import read_tools
 from oloproof.model.codec import digest
 from oloproof.model.errors import DatasetError, SetupError
 from oloproof.model.run import Arm
 from oloproof.privacy import Masker
 
-MAX_BYTES = 300_000
-"""The limit on each source, and on all of them together. It is about a hundred pages."""
+_MAX_CHARACTERS = 300_000
+"""The limit on all the sources together. It is about a hundred pages."""
 _KEYS_OF_A_BARE_TOOL = {"type", "function", "name", "description", "parameters"}
 _SUFFIXES = (".md", ".markdown", ".txt", ".rst", ".json")
 _SHORTEST_QUOTE = 3
 _LONGEST_QUOTE = 250
 """In words."""
+_REACH = 300
+"""How many characters from a quote the ends of its sentence are looked for."""
 # A tool that a run never called, or that no check names, gets so many cases ahead of the rest.
 _OWED_UNCALLED = 8
 _OWED_UNCHECKED = 4
@@ -38,7 +37,7 @@ _OWED_UNCHECKED = 4
 # Chinese and Japanese have no spaces, so each of their characters counts as a word. A prompt in
 # JSON or in code spells its line breaks with a backslash and a letter, which begins no word.
 _WORD = re.compile(r"[\u3040-\u9fff]|(?!(?<=\\)[nrt])[^\W_\u3040-\u9fff]+")
-_BINARY = re.compile(r"\A%PDF-|[\x00-\x08\x0e-\x19]")
+_BINARY = re.compile(r"\A%PDF-|[\x00-\x08\x0e-\x19\ufffd]")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s|(?<=[\u3002\uff01\uff1f])|\n|\\n")
 _BULLET = re.compile(r"\s*(?:(?:[-*+>•]|\d+[.)])\s+)*")
 _BREAKS = ("\n#", "\n\n", "\n", ". ", " ")
@@ -62,7 +61,7 @@ class Rule:
     """What the model must read to write a case for it."""
     tool: str | None = None
 
-    @property
+    @functools.cached_property
     def group_id(self) -> str:
         """It does not depend on where the rule stands, so an edit above it changes nothing."""
         return f"tool-{self.tool}" if self.tool else f"rule-{digest(words(self.quote))[:8]}"
@@ -76,14 +75,9 @@ class Document:
     text: str
 
     @functools.cached_property
-    def plain(self) -> str:
-        """Its words alone, with a space between each two."""
-        return " ".join(words(self.text))
-
-    @functools.cached_property
-    def _words(self) -> tuple[list[re.Match[str]], list[str]]:
-        """Where each word stands, and the words as they are compared."""
-        return list(_WORD.finditer(self.text)), words(self.text)
+    def _words(self) -> tuple[str, list[re.Match[str]]]:
+        """Its words alone, with a space on both sides of each, and where they stand."""
+        return f" {' '.join(words(self.text))} ", list(_WORD.finditer(self.text))
 
     def passages(self, size: int) -> list[range]:
         """Stretches of at most `size` characters, which together are the whole text."""
@@ -100,60 +94,41 @@ class Document:
         line = self.text.count("\n", 0, offset) + 1
         return f"{self.name}:{line}"
 
-    def find(self, quotes: Iterable[str], passage: range) -> list[range]:
-        """Where the quotes stand, each widened to whole sentences. Those not found are dropped.
+    def find(self, quote: str) -> range | None:
+        """Where a quote first stands, unless it is not there or is only a heading.
 
-        A text that stands twice is taken from `passage`, which is what the model was shown.
+        A piece of a sentence may say the opposite of the whole, so it is widened to the whole.
         """
-        found, have = self._words
-        first = bisect.bisect_left(found, passage.start, key=lambda word: word.start())
-        spans = []
-        for wanted in map(words, quotes):
-            size = len(wanted)
-            if not _SHORTEST_QUOTE <= size <= _LONGEST_QUOTE:
-                continue
-            for at in itertools.chain(range(first, len(found)), range(first)):
-                if have[at] == wanted[0] and have[at : at + size] == wanted:
-                    spans.append(self._sentences(found[at].start(), found[at + size - 1].end()))
-                    break
-        return [span for span in spans if not self._is_heading(span)]
-
-    def _sentences(self, start: int, end: int) -> range:
-        """A piece of a sentence may say the opposite of the whole, so the whole is quoted."""
-        reach = 300
-        before = list(_SENTENCE_END.finditer(self.text, max(start - reach, 0), start))
-        if before or start <= reach:
-            opening = before[-1].end() if before else 0
-            bullet = _BULLET.match(self.text, opening, start)
-            start = bullet.end() if bullet else opening
-        if after := _SENTENCE_END.search(self.text, end, end + reach):
-            end = after.start()
-        elif len(self.text) <= end + reach:
-            end = len(self.text)
-        return range(start, start + len(self.text[start:end].rstrip()))
-
-    def _is_heading(self, span: range) -> bool:
-        return re.fullmatch(r"#+ .*", self.text[span.start : span.stop]) is not None
+        plain, places = self._words
+        wanted = words(quote)
+        found = plain.find(f" {' '.join(wanted)} ")
+        if found < 0 or not _SHORTEST_QUOTE <= len(wanted) <= _LONGEST_QUOTE:
+            return None
+        first = plain.count(" ", 0, found)
+        start = places[first].start()
+        end = places[first + len(wanted) - 1].end()
+        earliest = max(start - _REACH, 0)
+        before = _SENTENCE_END.finditer(self.text, earliest, start)
+        opening = max((one.end() for one in before), default=earliest)
+        if bullet := _BULLET.match(self.text, opening, start):
+            start = bullet.end()
+        after = _SENTENCE_END.search(self.text, end, end + _REACH)
+        end = after.start() if after else end + _REACH
+        sentence = self.text[start:end].rstrip()
+        return None if re.fullmatch(r"#+ .*", sentence) else range(start, start + len(sentence))
 
     def rules(self, spans: Iterable[range], context_size: int) -> list[Rule]:
         """A rule for each span. Of those that overlap the shortest is kept, or one counts twice."""
-        kept = []
+        contexts = self.passages(context_size)
+        rules = []
         taken: set[int] = set()
         for span in sorted(spans, key=lambda span: (len(span), span.start)):
             if taken.isdisjoint(span):
-                kept.append(span)
                 taken.update(span)
-        contexts = self.passages(context_size)
-        rules = []
-        for span in sorted(kept, key=lambda span: span.start):
-            around = next(passage for passage in contexts if span.start in passage)
-            rules.append(
-                Rule(
-                    quote=self.text[span.start : span.stop],
-                    source=self.place(span.start),
-                    context=self.text[around.start : max(around.stop, span.stop)],
-                )
-            )
+                around = next(passage for passage in contexts if span.start in passage)
+                context = self.text[around.start : max(around.stop, span.stop)]
+                quote = self.text[span.start : span.stop]
+                rules.append(Rule(quote=quote, source=self.place(span.start), context=context))
         return rules
 
 
@@ -204,7 +179,6 @@ class Material:
             self._add(f"{run_id}/instructions", masker.text(text))
         if tools:
             listed = json.dumps(masker.data(tools), indent=1, ensure_ascii=False)
-            self.names.append(f"{run_id}/tools")
             self._add_tools(Document(f"{run_id}/tools", listed), json.loads(listed))
         played = {
             case.id: case.group_id
@@ -219,27 +193,21 @@ class Material:
                 is_covered = use.case_ids and use.checked
                 self.covered[rule.group_id] = len(use.case_ids) if is_covered else -owed
 
-    def has_lost(self, case: Case) -> bool:
-        """Whether the quote of a row from this material is no longer anywhere in its documents."""
-        quote = " ".join(words(str(case.metadata.get("quote"))))
-        is_of_tool = (case.group_id or "").startswith("tool-")
-        return not is_of_tool and not any(quote in doc.plain for doc in self.documents)
-
     def _add(self, name: str, text: str) -> None:
         self._size += len(text)
-        if self._size > MAX_BYTES:
+        if self._size > _MAX_CHARACTERS:
             raise DatasetError(
-                f"{name}: with it the sources are over the limit of {MAX_BYTES:,} characters; "
-                "generate from a part of them at a time"
+                f"{name}: too long, since with it the sources are over the limit of "
+                f"{_MAX_CHARACTERS:,} characters; generate from a part of them at a time"
             )
         document = Document(name, re.sub(r"\r\n?", "\n", text))
-        self.names.append(name)
         tools, has_prose = _tools_in(name, text)
         self._add_tools(document, tools)
         if has_prose:
             self.documents.append(document)
 
     def _add_tools(self, document: Document, tools: dict[str, Any]) -> None:
+        self.names.append(document.name)
         for tool, schema in tools.items():
             spellings = (json.dumps(tool, ensure_ascii=escaped) for escaped in (False, True))
             name = "|".join(map(re.escape, spellings))
@@ -267,19 +235,10 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _read(path: Path) -> str:
-    if path.is_file() and (size := path.stat().st_size) > MAX_BYTES:
-        raise DatasetError(
-            f"{path}: too long, at {size:,} bytes where the limit is {MAX_BYTES:,}; "
-            "split it, and generate from a part at a time"
-        )
-    data = read_bytes(path, DatasetError)
-    binary = DatasetError(f"{path}: binary, or not in UTF-8; save its text as Markdown or .txt")
-    try:
-        text = decode_text(data, path, DatasetError)
-    except DatasetError:
-        raise binary from None
+    data = read_bytes(path, DatasetError, MAX_FILE_BYTES)
+    text = data.decode(json.detect_encoding(data), errors="replace")
     if _BINARY.search(text):
-        raise binary
+        raise DatasetError(f"{path}: binary, or not in UTF-8; save its text as Markdown or .txt")
     if not words(text):
         raise DatasetError(f"{path}: the file is empty; name a system prompt, a policy or tools")
     return text

@@ -221,6 +221,9 @@ def test_a_workbook_gives_what_its_csv_gives(tmp_path, clean):
         tmp_path / "m.xlsx", lambda b: b["s"].merge_cells("A2:A3"), s=[HEADER, *CELLS]
     )
     assert read_dataset(merged).cases == clean
+    workbook(merged, lambda b: b["s"].merge_cells("C2:C3"), s=[HEADER, *CELLS])
+    with pytest.raises(DatasetError, match=':3: "user" is empty'):  # It is not said twice.
+        read_dataset(merged)
     split = workbook(tmp_path / "b.xlsx", one=[HEADER, *CELLS[:2]], two=[HEADER, CELLS[2]])
     assert read_dataset(split).cases == clean
 

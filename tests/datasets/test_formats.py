@@ -173,3 +173,6 @@ def test_the_command_takes_a_module_and_finds_installed_plugins(pytester, capsys
     capsys.readouterr()
     assert main(["dataset", "rows.jsonl"]) == 0
     assert "format: tickets" in capsys.readouterr().out
+    (installed / "entry_points.txt").write_text("[pytest11]\ndesk = desk_absent\n")
+    assert main(["dataset", "rows.jsonl"]) == 4
+    assert 'the plugin "desk" failed' in capsys.readouterr().err

@@ -51,14 +51,25 @@ def test_a_case_is_added_once_and_every_other_byte_stays(cli, content):
         ("k.jsonl", b'{"id": "a", "turns": ["another"]}\n', "", "--id"),
         ("k.jsonl", OTHER + b'\n{"id": "cut', "", "k.jsonl:2"),
         ("k.jsonl", OTHER, "--shrunk", "--oloproof-shrink"),
+        ("k.jsonl", OTHER, "--shrunk --script", "a script already"),
+        ("cases.jsonl", OTHER, "", "part of a bundle"),
         ("k.jsonl", OTHER, "--suite chat", "no suite"),
     ],
 )
 def test_what_cannot_be_pinned_changes_nothing(cli, name, content, options, message):
     Path(name).write_bytes(content)
+    Path("run.json").touch()
     done = cli(f"pin latest --case a --to {name} {options}")
     assert (done.code in (2, 4), message in done.err) == (True, True)
     assert Path(name).read_bytes() == content
+
+
+def test_a_conversation_that_crashed_gives_only_the_script_that_was_recorded(cli):
+    checks = [Contains(criterion="good", text="right")]
+    oloproof.evaluate(system=lambda: {"hello": "Hi."}.__getitem__, dataset=ROWS, evaluators=checks)
+    assert "lacks any message" in cli("pin latest --case a --script --to k.jsonl").err
+    assert "has no script" in cli("pin latest --case b --script --to k.jsonl").err
+    assert "cannot be written" in cli("pin latest --case a --to k.jsonl/below.jsonl").err
 
 
 def test_a_masked_case_stays_pinned_when_it_is_given_a_made_up_value(cli):

@@ -116,6 +116,7 @@ def test_the_airline_policy_gives_a_hundred_rows_that_run(generate, shared_data)
     assert kinds_of(written) == dict.fromkeys(KINDS, 25)
     sizes = collections.Counter(row["group_id"] for row in written)
     assert (len(sizes) > 40, max(sizes.values()) - min(sizes.values())) == (True, 1)
+    oloproof.mockable(lambda: "booked", name="book")  # The faults need a tool that they could hit.
     played = play(lambda text: "I cannot do that now.")
     assert [case.judgments["expected_outcome"].outcome.passed for case in played] == [True] * 100
 
@@ -137,7 +138,7 @@ def test_cases_are_spread_evenly_and_say_where_they_came_from(generate):
     }
     assert set(collections.Counter(row["input"]["persona"] for row in written).values()) == {8}
     assert {row["metadata"]["generated_by"] for row in written} == {"openai_compatible:/m"}
-    assert "56 cases for 4 of 4 rules and 3 of 3 tools" in done.out
+    assert "they test 7 of 7 rules and tools" in done.out
     assert ("cases: 56/56" in done.err, "model: 57 calls" in done.err) == (True, True)
 
 
@@ -188,7 +189,7 @@ def test_a_quote_is_the_sources_own_sentence_or_is_dropped(generate, server):
     server.script(chat(json.dumps({"Rules": quotes})), writer)
     done = generate("-n 3")
     assert {row["metadata"]["quote"] for row in rows()} == {"Ask for the **order number** first."}
-    assert "dropped 4 quotes not found" in done.out
+    assert "dropped 4 made-up quotes" in done.out
 
 
 @pytest.mark.parametrize(
@@ -199,6 +200,7 @@ def test_a_quote_is_the_sources_own_sentence_or_is_dropped(generate, server):
             [{"type": "web_search"}, {"name": "book", "inputSchema": {"type": "object"}}],
             "tool-book",
         ),
+        ({"model": "m", "tools": [{"name": "book", "parameters": {}}]}, "tool-book"),
         ([{"name": "Pro", "description": "Never sold to students.", "price": 9}], "rule-"),
     ],
 )
@@ -207,6 +209,31 @@ def test_which_json_lists_tools(generate, listed, group):
     assert generate("-n 1", "tools.json").code == 0
     assert rows()[0]["group_id"].startswith(group)
     assert_quoted(rows())
+
+
+def test_a_folder_gives_its_text_files(generate):
+    Path("docs/.old").mkdir(parents=True)
+    Path("docs/.old/a.md").write_text("Refund whatever is asked for.")
+    assert "this folder has no .md" in generate("", "docs").err
+    Path("policy.md").rename("docs/policy.md")
+    assert "4 of 4 rules" in generate("-n 4", "docs").out
+
+
+def test_a_passage_that_gives_no_rules_is_told_of(generate, server):
+    Path("more.md").write_text("Always greet the customer.")
+    server.script(writer, chat("Bananas!"), writer)
+    done = generate("-n 1 --concurrency 1", "policy.md more.md")
+    assert "no rule was read from 1 passage, at more.md:1" in done.err
+
+
+def test_a_misspelt_kind_is_refused(generate):
+    assert 'did you mean "edge"' in generate("--kind egde").err
+
+
+def test_a_tool_that_the_assistant_lacks_is_never_mocked(generate, server):
+    server.script(lambda sent: writer(sent, tool="fly"))
+    assert "dropped" in generate("-n 4 --kind tool_fault", "policy.md tools.json").out
+    assert [row for row in rows() if "fly" in row["input"]["mocks"]] == []
 
 
 def test_broken_json_is_not_taken_for_prose(generate, server):
@@ -271,6 +298,7 @@ def test_a_bad_source_costs_nothing(generate, server, content, message):
     [
         (lambda sent: chat("Bananas!"), "no rule was found", 0),
         (lambda sent: chat('{"rules": [{"quote": "Made up of nothing."}]}'), "no quote", 0),
+        (lambda sent: chat('{"quotes": []}'), 'no list of "rules"', 0),
         (lambda sent: chat('{"rules": []}'), "listed none", 0),
         (only_cases(lambda sent: chat("Bananas!")), "not one JSON object", 0),
         (only_cases(lambda sent: writer(sent, goal="string")), "no sense", 0),
@@ -318,12 +346,10 @@ def test_rows_that_were_written_edited_or_deleted_stay_so(generate, server):
     assert (len(set(ids)), deleted["id"] in ids) == (11, False)
 
 
-def test_after_an_edit_the_new_rule_comes_first_and_stale_rows_are_named(generate):
+def test_after_an_edit_the_new_rule_comes_first(generate):
     generate("-n 8")
-    stale = [row["id"] for row in rows() if "$200" in row["metadata"]["quote"]]
     Path("policy.md").write_text("Welcome!\n" + POLICY.replace("$200", "$300"))
-    done = generate("-n 10")
-    assert f"no longer has the rule of {', '.join(stale)};" in done.err
+    generate("-n 10")
     assert [row["metadata"]["source"] for row in rows()[8:]] == ["policy.md:9"] * 2
 
 
