@@ -272,7 +272,8 @@ def normal_word(word: object) -> str:
 
 def read_yaml(path: Path, name: str) -> Located:
     """A file of settings. `name` is what messages call it."""
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     text = read_text(path, SetupError, _MAX_SETTINGS_BYTES)
     list(yaml_events(text, name, SetupError, _MAX_SETTINGS_BYTES))
@@ -284,7 +285,8 @@ def read_yaml(path: Path, name: str) -> Located:
 
 def yaml_events(text: str, name: str, error: type[OloproofError], limit: int) -> Iterator[Any]:
     """The parser's events. Deep nesting and alias bombs raise `error` before they are built."""
-    from ruamel.yaml import YAML, YAMLError, events
+    from ruamel.yaml import YAML, events
+    from ruamel.yaml.error import YAMLError
 
     length = len(text)  # With the aliases so far written out.
     passed = 0  # The cost of all the values so far, by which each anchor's own is measured.

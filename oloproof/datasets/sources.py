@@ -40,7 +40,7 @@ _COLUMNS = ("conversation_id", "user")
 _ANY_HEADER = files.OtherHeaders(lambda names: len(names) > 1 and all(names), frozenset())
 
 _NOT_READ_BY_SUFFIX = {
-    ".zip .tar .tgz .7z .zst .bz2 .xz": "an archive; unpack it, or compress each file with gzip",
+    ".zip .tar .tgz .7z .zst .bz2 .xz": "a ZIP or other archive; unpack it, or use gzip",
     ".xlsb .ods .numbers": "a spreadsheet of another kind; save it as .xlsx or CSV",
     ".sqlite .db .arrow .feather .avro .pkl .pb .eval .toml .xml": "data of another kind; save it "
     "as JSON Lines or Parquet, or load it yourself and pass its rows",

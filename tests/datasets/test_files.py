@@ -311,8 +311,8 @@ def test_a_long_row_is_refused_before_a_library_unpacks_it(tmp_path, monkeypatch
     ("name", "content", "message"),
     [
         ("a.xls", b"\xd0\xcf\x11\xe0", "old or password-protected Excel.*save it as"),
-        ("a.jsonl.bz2", bz2.compress(b"{}"), "an archive; unpack"),
-        ("a.zip", b"PK\x03\x04", "an archive; unpack"),
+        ("a.jsonl.bz2", bz2.compress(b"{}"), "archive; unpack"),
+        ("a.zip", b"PK\x03\x04", "archive; unpack"),
         ("a.toml", b'turns = ["a"]', "load it yourself and pass its rows"),
         ("a.parquet", b"PAR1 cut", "Parquet file is damaged"),
         ("a.xlsx", b"PK\x03\x04 cut", "workbook is damaged"),

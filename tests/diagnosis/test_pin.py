@@ -72,6 +72,13 @@ def test_a_conversation_that_crashed_gives_only_the_script_that_was_recorded(cli
     assert "cannot be written" in cli("pin latest --case a --to k.jsonl/below.jsonl").err
 
 
+def test_a_shrunk_script_that_no_system_passed_needs_force(cli):
+    checks = [Contains(criterion="good", text="right")]
+    oloproof.evaluate(system=lambda: str.upper, dataset=ROWS[:1], evaluators=checks, shrink=1)
+    assert "--force" in cli("pin latest --case a --shrunk --to k.jsonl").err
+    assert "added a-shrunk" in cli("pin latest --case a --shrunk --force --to k.jsonl").out
+
+
 def test_a_masked_case_stays_pinned_when_it_is_given_a_made_up_value(cli):
     Path("oloproof.yaml").write_text("redact: [email]")
     assert "masked" in cli("pin latest --case b --to new/k.jsonl").err
