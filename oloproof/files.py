@@ -137,7 +137,8 @@ def _csv_rows(
         nonlocal size
         for line in lines:
             size += line.end() - line.start()
-            check_row(f"{where}:{number}", size)
+            if size > MAX_ROW_CHARACTERS:
+                raise DatasetError(f"{where}:{number}: {row_too_long()}")
             yield line[1] + "\n"
 
     reader = csv.reader(measured(), delimiter=delimiter, skipinitialspace=True, strict=True)

@@ -169,10 +169,14 @@ def _input(fields: dict[str, Any]) -> tuple[Any, list[Any] | None]:
         script = _script(given["turns"]) if "turns" in given else None
         if script or "goal" in given:
             check_mocks_in(given)
-            _check_history(given)
+            if "history" in given:
+                _check_history(given)
             others = {key: value for key, value in given.items() if key != "mocks"} | fields
-            structures = (key for key, value in others.items() if isinstance(value, dict | list))
-            misplaced = [key for key in structures if near_miss(key, ("mocks",))]
+            misplaced = [
+                key
+                for key, value in others.items()
+                if isinstance(value, dict | list) and near_miss(key, ("mocks",))
+            ]
     if misplaced:  # Mocks that are not found would let the real tool run.
         advice = 'write {"input": {"turns": [...], "mocks": ...}}'
         raise ValueError(f'"{misplaced[0]}" would mock nothing; {advice}')
@@ -202,7 +206,7 @@ def read_number(value: Any, key: str) -> int:
 
 def _check_history(given: dict[str, Any]) -> None:
     """Check a history that is a list of messages. An `@system` may mean anything by the word."""
-    items = given.get("history")
+    items = given["history"]
     if isinstance(items, list) and any(
         is_message(item) or (isinstance(item, dict) and "content" in item) for item in items
     ):
@@ -211,7 +215,8 @@ def _check_history(given: dict[str, Any]) -> None:
 
 def _script(turns: Any) -> list[Any]:
     entries = turns if isinstance(turns, list) else []
-    if not entries or not all(isinstance(t, str) or approval_in(t) is not None for t in entries):
+    odd = [turn for turn in entries if not isinstance(turn, str) and approval_in(turn) is None]
+    if odd or not entries:
         raise ValueError(
             '"turns" must be a non-empty list of strings, one for each user message; found '
             f'{turns!r:.120}. An approval is {{"approve": true}} or false, and a log of both sides '

@@ -298,8 +298,12 @@ class _Reader:
                 raise DatasetError(f"{row.where}: {_why_unknown(row, self._asked)}")
 
     def _format_of(self, row: Row) -> DatasetFormat | None:
-        last_resorts = (format for format in self._last_resorts if format.claims(row))
-        return self._chosen or self._claimant(row) or next(last_resorts, None)
+        if format := self._chosen or self._claimant(row):
+            return format
+        for format in self._last_resorts:
+            if format.claims(row):
+                return format
+        return None
 
     def _claimant(self, row: Row) -> DatasetFormat | None:
         """The one format that knows the row by its signature. Raises DatasetError if two do."""

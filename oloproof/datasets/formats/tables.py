@@ -269,7 +269,7 @@ class _Layout:
     def native_row(self, case_id: str, repeat: int, rows: list[Row]) -> dict[str, Any] | None:
         """One conversation, or None if the user never spoke."""
         of = self._of
-        groups = sorted({row.get("group_id", "") for row in rows} - {""})
+        groups = sorted({row["group_id"] for row in rows} - {""}) if "group_id" in of else []
         if len(groups) > 1:
             raise ValueError(
                 f'the conversation is in the groups "{groups[0]}" and "{groups[1]}"; give all its '
@@ -303,7 +303,8 @@ class _Layout:
         cells = {meaning: row[column] for meaning, column in self._read.items() if row[column]}
         reference: dict[str, Any] = {"answer": cells["expected"]} if "expected" in cells else {}
         try:
-            if (tools := _listed(cells, "expected_tools")) is not None:
+            tools = _listed(cells, "expected_tools") if "expected_tools" in cells else None
+            if tools is not None:
                 reference["tools"] = expected_tools(tools)
             return [_message(cells)] if self._by_message else _exchange(cells), reference
         except ValueError as error:
