@@ -171,7 +171,7 @@ def _span(data: dict[str, Any], resource: _Attributes, where: str) -> Span:
     span_id = first(ids, "spanId", "span_id")
     start = first(data, "startTimeUnixNano", "start_time_unix_nano", "start_time")
     if None in (trace_id, span_id, start):
-        raise ValueError(f"a span needs a trace id, its own id and a start; found {list(data)}")
+        raise ValueError(f"a span needs a trace id, its own id and a start; its keys: {list(data)}")
     span = Span(
         where=where,
         trace_id=trace_id,

@@ -21,6 +21,7 @@ from oloproof.datasets.traces.spans import (
 from oloproof.messages.fields import embedded_json, fields_of, first, spelling
 from oloproof.messages.usage import read_usage
 
+_LANGSMITH_KINDS = {**KINDS, "prompt": Kind.ASIDE}
 _THREADS = ("thread_id", "session_id", "conversation_id")
 """The keys of a LangSmith run's metadata that name its thread. Its own `session_id` does not."""
 _BY_TRACING = ("ls_", "lc_", "langgraph_", "LANGSMITH_", "LANGCHAIN_", "checkpoint_", "revision")
@@ -145,7 +146,7 @@ def _langsmith_span(run: dict[str, Any], where: str) -> Span:
     extra = value("extra") or {}
     labels = extra.get("metadata") or value("metadata", "custom_metadata") or {}
     settings = extra.get("invocation_params") or {}
-    kind = KINDS.get(str(run["run_type"]).lower(), Kind.OTHER)
+    kind = _LANGSMITH_KINDS.get(str(run["run_type"]).lower(), Kind.OTHER)
     inputs = value("inputs")
     outputs = value("outputs")
     # The server's totals count, or else the counts that the client sent.

@@ -263,7 +263,7 @@ class _Grouping:
         silent = [span for span in trace.spans if span.kind is Kind.MODEL and not span.inputs]
         if silent and root.kind in (Kind.MODEL, Kind.OTHER):
             why = silent[0].gap or "a model call was recorded without its messages"
-            before.requests[0].problem = Unclear(why)
+            before.requests.insert(0, Request(root, Unclear(why)))
         elif Kind.RETRIEVER in kinds and (Kind.TOOL not in kinds or not place):
             # Passages are fetched for the model call that follows.
             is_over = before.requests[-1].span.start < root.start

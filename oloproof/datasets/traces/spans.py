@@ -70,7 +70,7 @@ KINDS = {
     **dict.fromkeys(("llm", "chat_model"), Kind.MODEL),
     "tool": Kind.TOOL,
     "retriever": Kind.RETRIEVER,
-    **dict.fromkeys(("embedding", "reranker", "prompt", "parser", "memory"), Kind.ASIDE),
+    **dict.fromkeys(("embedding", "reranker", "parser", "memory"), Kind.ASIDE),
     **dict.fromkeys(("guardrail", "evaluator"), Kind.ASIDE),
 }
 """The words for a span's kind that the tracing tools share, in lower case."""
