@@ -38,12 +38,11 @@ _ANTHROPIC_TOKEN = "ANTHROPIC_AUTH_TOKEN"
 _UNNAMED_VARIABLE = "the variable that api_key_env names"
 _UNSENDABLE = "has a space, a line break or a character that is not ASCII"
 
-_KEY_PARAMETER = re.compile(r"(key|token|secret|password|auth|sig|signature|^code)$", re.IGNORECASE)
-_CREDENTIAL = re.compile(
-    r"(^|[-_])(auth|authorization|(api)?key|token|secret|password|cookie|sig|signature)$"
-)
+# The patterns are compiled on first use, since most runs call no model.
+_KEY_PARAMETER = r"(?i)(key|token|secret|password|auth|sig|signature|^code)$"
+_CREDENTIAL = r"(^|[-_])(auth|authorization|(api)?key|token|secret|password|cookie|sig|signature)$"
 # A fork has no account, and the rest differ from one request, machine or release to the next.
-_INCIDENTAL_HEADER = re.compile(
+_INCIDENTAL_HEADER = (
     r"openai-(organization|project)|x-goog-(user-project|api-client)"
     r"|host|connection|content-length|accept-encoding|user-agent|(x-amz-)?date"
     r"|x-stainless-(?!.*timeout).*|traceparent|tracestate|baggage|b3|x-b3-.*|x-datadog-.*"
@@ -53,7 +52,7 @@ _INCIDENTAL_HEADER = re.compile(
 
 def is_credential(name: str) -> bool:
     """Whether a header, or a parameter of a URL, is named like one that holds a key."""
-    return _CREDENTIAL.search(name.lower()) is not None
+    return re.search(_CREDENTIAL, name.lower()) is not None
 
 
 def telling_headers(headers: Iterable[tuple[str, Any]]) -> list[str]:
@@ -62,7 +61,7 @@ def telling_headers(headers: Iterable[tuple[str, Any]]) -> list[str]:
         f"{name.lower()}: {value}"
         for name, value in headers
         if not (is_credential(name) or str(value).startswith("Bearer "))
-        and not _INCIDENTAL_HEADER.fullmatch(name.lower())
+        and not re.fullmatch(_INCIDENTAL_HEADER, name.lower())
     )
 
 
@@ -113,7 +112,7 @@ def read_url(url: object) -> SplitResult | None:
     keys = [parts.password or ""]
     for parameter in parts.query.split("&"):
         name, _, value = parameter.partition("=")
-        if _KEY_PARAMETER.search(name):
+        if re.search(_KEY_PARAMETER, name):
             keys.append(value)
     for key in keys:
         keep_secret(key, "key")

@@ -18,8 +18,7 @@ from oloproof.providers.settings import COMPATIBLE, Endpoint
 from oloproof.providers.transport import quoted
 
 # What could open or close a block, pass for a chat template's control token, or end a line.
-_STRUCTURE = re.compile(r"<(?! )|<(?= +/)|\[(?=/?INST\])|[\x85\u2028\u2029]")
-_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_STRUCTURE = r"<(?! )|<(?= +/)|\[(?=/?INST\])|[\x85\u2028\u2029]"
 
 BLOCK_FORMAT = (
     "Each line inside a block is one JSON value, in which \\u003c stands for a less-than sign."
@@ -47,7 +46,7 @@ class EmptyReply(Unavailable):
 def block(name: str, values: Iterable[Any]) -> str:
     """JSON values, one a line, between tags. No text in them can add a line or close the block."""
     lines = (json.dumps(value, ensure_ascii=False, default=str) for value in values)
-    escaped = (_STRUCTURE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) for line in lines)
+    escaped = (re.sub(_STRUCTURE, lambda found: f"\\u{ord(found[0]):04x}", line) for line in lines)
     return "\n".join([f"<{name}>", *escaped, f"</{name}>"])
 
 
@@ -64,7 +63,7 @@ def object_schema(**properties: Any) -> dict[str, Any]:
 def unfenced(text: str) -> str:
     """What is inside a code fence, if the text is one, and otherwise the text."""
     text = text.strip().removeprefix("\ufeff")
-    fenced = _FENCE.fullmatch(text)
+    fenced = re.fullmatch(r"(?is)```(?:json)?(.*)```", text)
     return fenced[1] if fenced else text
 
 
