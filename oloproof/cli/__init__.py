@@ -2,48 +2,56 @@
 
 from __future__ import annotations
 
+import collections
+import importlib
 import io
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
-from oloproof.cli import datasets, diagnosis, labels, runs, start
 from oloproof.cli.console import Privacy
 from oloproof.model.errors import OloproofError, SetupError
 
 __all__ = ["main"]
 
-
-_COMMANDS = {
-    "Get cases": [start.init, datasets.dataset, datasets.generate, datasets.pin],
-    "Read runs": [
-        runs.runs,
-        runs.inspect,
-        diagnosis.failures,
-        diagnosis.coverage,
-        diagnosis.history,
-        runs.report,
-    ],
-    "Decide": [runs.gate, runs.compare, runs.plan],
-    "Label, and validate judges": [labels.review, labels.labels, labels.evaluators],
-    "Move runs": [runs.export, runs.merge],
+_PURPOSES = {
+    "Get cases": ["init", "dataset", "generate", "pin"],
+    "Read runs": ["runs", "inspect", "failures", "coverage", "history", "report"],
+    "Decide": ["gate", "compare", "plan"],
+    "Label, and validate judges": ["review", "labels", "evaluators"],
+    "Move runs": ["export", "merge"],
 }
+_MODULES = {
+    "start": ["init"],
+    "datasets": ["dataset", "generate", "pin"],
+    "runs": ["runs", "inspect", "export", "merge", "gate", "compare", "plan", "report"],
+    "diagnosis": ["failures", "coverage", "history"],
+    "labels": ["review", "labels", "evaluators"],
+}
+
+
+class _Lazy(collections.UserDict[str, Any]):
+    """Holds each command's module, and imports it only when the command is asked for."""
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(importlib.import_module(f"oloproof.cli.{self.data[name]}"), name)
 
 
 class _Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """List the commands by what they are for. Click would sort them, and cut their text."""
-        for title, commands in _COMMANDS.items():
+        for title, names in _PURPOSES.items():
             with formatter.section(title):
-                formatter.write_dl([(str(x.name), x.get_short_help_str(200)) for x in commands])
+                formatter.write_dl([(x, self.commands[x].get_short_help_str(200)) for x in names])
 
 
 @click.group(
     "oloproof",
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    commands=[command for commands in _COMMANDS.values() for command in commands],
+    commands=_Lazy({name: module for module, names in _MODULES.items() for name in names}),
 )
 @click.version_option(package_name="pytest-oloproof")
 def _oloproof() -> None:
@@ -71,9 +79,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return SetupError.exit_code
     except click.Abort:
         return OloproofError.exit_code
-    except OloproofError as error:
+    except (OloproofError, OSError) as error:  # A traceback would exit 1, as a failed rule does.
         click.echo(f"error: {privacy.shown(str(error))}", err=True)
-        return error.exit_code
-    except OSError as error:  # A traceback would exit 1, which means that a rule failed.
-        click.echo(f"error: {privacy.shown(str(error))}", err=True)
-        return OloproofError.exit_code
+        return getattr(error, "exit_code", OloproofError.exit_code)

@@ -19,33 +19,31 @@ from oloproof.model.run import Arm, RunInfo
 from oloproof.model.words import count, some, suggest
 from oloproof.privacy import Masker
 from oloproof.providers import Client, Models, Settings
-from oloproof.reports.terminal import Line
-from oloproof.reports.wording import (
-    model_usage,
-    one_line,
-    ordinary_failures,
-    printable,
-    printable_json,
-)
+from oloproof.reports import wording
+from oloproof.reports.terminal import Line, aligned
 from oloproof.store.database import make_folder
 from oloproof.store.project import Project, StoredRun, read_config
 
-# What the commands share: their options, and their ways to print.
-
 PATH = click.Path(path_type=Path)
 
+_Command = Callable[..., Any]
+_Decorator = Callable[[_Command], _Command]
+_AS_OPTIONS = {
+    "api_key_env=False": '--api-key-env ""',
+    "api_key_env=": "--api-key-env",
+    "base_url=": "--base-url",
+}
+"""The providers' messages name a judge's arguments, which a command has as options."""
 
+
+@attrs.define
 class Privacy:
     """What one command must mask: the project's patterns, and those of each run that it opens."""
 
-    def __init__(self) -> None:
-        self.masker = Masker()
-
-    def add(self, patterns: Iterable[str]) -> None:
-        self.masker = Masker([*self.masker.patterns, *patterns])
+    masker: Masker = attrs.Factory(Masker)
 
     def shown(self, text: str) -> str:
-        return printable(self.masker.text(text))
+        return wording.printable(self.masker.text(text))
 
 
 def _privacy() -> Privacy:
@@ -58,7 +56,7 @@ def current_masker() -> Masker:
 
 def add_patterns(patterns: Iterable[str]) -> None:
     """Mask these too in whatever the command prints from now on."""
-    _privacy().add(patterns)
+    _privacy().masker = Masker([*current_masker().patterns, *patterns])
 
 
 def _open_project(_context: object, _option: object, store: str | None) -> Project:
@@ -78,6 +76,13 @@ store_option = click.option(
 )
 
 
+def number_option(name: str, default: int, purpose: str, most: int | None = None) -> _Decorator:
+    kind = click.IntRange(1, most)
+    return click.option(
+        name, type=kind, default=default, show_default=True, metavar="N", help=purpose
+    )
+
+
 def resolve(project: Project, reference: str, *, as_baseline: bool = False) -> StoredRun:
     """The run, with the project's patterns among its own. What is said from now on obeys both."""
     found = project.resolve(reference, as_baseline=as_baseline)
@@ -89,8 +94,7 @@ def resolve(project: Project, reference: str, *, as_baseline: bool = False) -> S
 def find(project: Project, reference: str) -> StoredRun:
     """The run, with a word on standard error where `latest` passed over another."""
     found = resolve(project, reference)
-    for note in found.notes:
-        warn(note)
+    warn(*found.notes)
     return found
 
 
@@ -132,15 +136,16 @@ def case_ids(found: StoredRun, arms: Iterable[Arm], typed: Sequence[str]) -> lis
 def say_other_failures(run: RunInfo, *, has_cases: bool) -> None:
     """What went wrong in a run outside its conversations."""
     if not has_cases:
-        why = f": {one_line(_privacy().shown(run.fault), 300)}" if run.fault else ""
+        why = f": {wording.one_line(_privacy().shown(run.fault), 300)}" if run.fault else ""
         say(f"{run.id} ended before it had any case{why}", "red")
     elif run.ordinary_failures:
         names = f": {some(run.failed_tests)}" if run.failed_tests else ""
-        say_lines([(ordinary_failures(run) + names, "red")])
+        say_lines([(wording.ordinary_failures(run) + names, "red")])
 
 
-def warn(text: str) -> None:
-    click.secho(f"warning: {_privacy().shown(text)}", err=True, fg="yellow")
+def warn(*texts: str) -> None:
+    for text in texts:
+        click.secho(f"warning: {_privacy().shown(text)}", err=True, fg="yellow")
 
 
 def say(text: str = "", style: str | None = None) -> None:
@@ -155,7 +160,7 @@ def say_lines(lines: Iterable[Line]) -> None:
 def say_redacted(lines: Iterable[Line]) -> None:
     """Print the lines of a redacted result. Masking them again could hide its figures."""
     for text, style in lines:
-        _echo(printable(text).replace("\n", "\\n"), style)
+        _echo(wording.printable(text).replace("\n", "\\n"), style)
 
 
 def _echo(text: str, style: str | None) -> None:
@@ -167,30 +172,18 @@ def _echo(text: str, style: str | None) -> None:
 
 def say_json(data: object) -> None:
     """Print JSON. Mask the data first, since only the caller knows which strings are a user's."""
-    click.echo(printable_json(json.dumps(data, indent=2)))
+    click.echo(wording.printable_json(json.dumps(data, indent=2)))
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Print a table. No cell is wrapped or cut, so that ids can be copied and lines searched."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(*header, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(" ".join(_privacy().shown(cell).split())) for cell in row))
-    Console(width=10_000).print(table)
+    """Print a table, without the columns that no row fills. With no row, it prints nothing."""
+    cells = [[" ".join(_privacy().shown(cell).split()) for cell in row] for row in rows]
+    columns = [column for column in zip(header, *cells, strict=True) if any(column[1:])]
+    for number, line in enumerate(aligned(list(zip(*columns, strict=True)))):
+        _echo(wording.printable(line), None if number else "bold")
 
 
-# How a command takes `--model`, asks that model, and says what it cost.
-
-_Command = Callable[..., Any]
-# The providers' messages name a judge's arguments, which a command has as options.
-_AS_OPTIONS = {
-    "api_key_env=False": '--api-key-env ""',
-    "api_key_env=": "--api-key-env",
-    "base_url=": "--base-url",
-}
+# The rest is how a command takes `--model`, asks that model, and says what it cost.
 
 
 @attrs.frozen(kw_only=True)
@@ -203,7 +196,7 @@ class ModelChoice:
     cache: bool
 
 
-def model_options(*, required: bool, purpose: str) -> Callable[[_Command], _Command]:
+def model_options(*, required: bool, purpose: str) -> _Decorator:
     """Give a command `--model` and the options that go with it, as its one argument `model`.
 
     That is a `ModelChoice`, or None where no model is required and none was named.
@@ -214,14 +207,7 @@ def model_options(*, required: bool, purpose: str) -> Callable[[_Command], _Comm
         ),
         click.option("--base-url", metavar="URL", help="The model's server, if not the usual one."),
         click.option("--api-key-env", metavar="NAME", help="The variable that holds its key."),
-        click.option(
-            "--concurrency",
-            type=click.IntRange(1, 256),
-            default=8,
-            show_default=True,
-            metavar="N",
-            help="Requests in flight at once.",
-        ),
+        number_option("--concurrency", 8, "Requests in flight at once.", most=256),
         click.option(
             "--timeout",
             type=click.FloatRange(0, 86_400, min_open=True),
@@ -247,7 +233,9 @@ def model_options(*, required: bool, purpose: str) -> Callable[[_Command], _Comm
             )
             return command(model=choice, **others)
 
-        return functools.reduce(lambda wrapped, option: option(wrapped), reversed(options), run)
+        for option in reversed(options):
+            option(run)  # It notes the option on the function.
+        return run
 
     return decorate
 
@@ -275,8 +263,7 @@ def asking(model: ModelChoice, project: Project, *, redact: bool = True) -> Iter
         yield client
     finally:
         models.close()
-        for note in models.notes:
-            warn(note)
-        if spent := model_usage(models.usage):
+        warn(*models.notes)
+        if spent := wording.model_usage(models.usage):
             unknown = "" if models.usage.cost or not models.usage.unpriced else ", cost unknown"
             click.echo(f"model: {spent}{unknown}", err=True)

@@ -16,53 +16,46 @@ from oloproof.cli.console import PATH, json_option, run_argument, say, say_json,
 from oloproof.engine.results import result_of, with_project_patterns
 from oloproof.gate.policy import load_policy
 from oloproof.model.calls import MASKED
-from oloproof.model.case import Case, Trial, TrialKey
+from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.codec import to_data
 from oloproof.model.errors import SetupError
 from oloproof.model.result import Action, Result, State
 from oloproof.model.run import Arm, Run, RunInfo, Status, Suite
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker, redacted, redacted_run
-from oloproof.reports import causes, wording
+from oloproof.reports import wording
 from oloproof.reports.files import clear_reports, write_report
 from oloproof.reports.json import decision_data, result_data
 from oloproof.reports.terminal import SCREEN, decision_lines, gate_line, summary, transcript
-from oloproof.reports.wording import start_time
 from oloproof.store.bundles import case_line, write_bundle
 from oloproof.store.project import Project, StoredRun
 from oloproof.store.runs import RunStore
 
-# The commands that list, show, export and merge stored runs.
+_KINDS = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"}
 
 
 @click.command()
-@click.option(
-    "--limit", type=click.IntRange(1), default=20, metavar="N", help="How many, if not 20."
-)
+@console.number_option("--limit", 20, "How many.")
 @json_option
 @store_option
 def runs(limit: int, as_json: bool, project: Project) -> None:
     """List the stored runs, newest first."""
     stored = project.runs()
-    rows = []
-    if stored:
-        with RunStore(project.store) as store:
-            rows = [_run_data(project, store, info, suites) for info, suites in stored[:limit]]
+    rows = [_run_data(project, info, suites) for info, suites in stored[:limit]]
     if as_json:
         say_json(rows)
-    elif not rows:
+        return
+    header = "run", "started (UTC)", "status", "answered", "suites", "systems"
+    console.say_table(header, map(_run_row, rows))
+    if not stored:
         say(f"there is no run in {project.store} yet; run pytest first")
-    else:
-        header = "run", "started (UTC)", "status", "answered", "suites", "systems"
-        console.say_table(header, map(_run_row, rows))
-        if len(stored) > limit:
-            say(f"and {len(stored) - limit:,} older; see them with --limit {len(stored)}")
+    elif len(stored) > limit:
+        say(f"and {len(stored) - limit:,} older; see them with --limit {len(stored)}")
 
 
-def _run_data(
-    project: Project, store: RunStore, info: RunInfo, suites: tuple[Suite, ...]
-) -> dict[str, Any]:
-    answered, planned = store.progress(info.id)
+def _run_data(project: Project, info: RunInfo, suites: tuple[Suite, ...]) -> dict[str, Any]:
+    with RunStore(project.store) as store:
+        answered, planned = store.progress(info.id)
     shown = redacted_run(with_project_patterns(project, Run(info=info, suites=()))).info
     return {
         **to_data(shown),
@@ -76,17 +69,14 @@ def _run_data(
 
 def _run_row(row: dict[str, Any]) -> list[str]:
     status = [row["status"].replace("_", " ")]
-    if not row["suites"]:
-        status.append("not collected")
-    if "capped" in row:
-        status.append("capped")
+    status += [word for word in ("capped", "resumed") if word in row]
     if "shard" in row:
         status.append("shard {}/{}".format(*row["shard"]))
-    if "resumed" in row:
-        status.append("resumed")
+    if not row["suites"]:
+        status.append("not collected")
     return [
         row["id"],
-        start_time(row["started"]),
+        wording.start_time(row["started"]),
         ", ".join(status),
         f"{row['answered']:,} of {row['planned']:,}",
         some(row["suites"], 3),
@@ -140,11 +130,9 @@ def _write(project: Project, run: Run, folder: Path) -> None:
 @store_option
 def export(reference: str, output: Path | None, suite: str | None, project: Project) -> None:
     """Write a run as a bundle, a folder that can be kept or sent."""
-    found = console.resolve(project, reference)
+    found = console.find(project, reference)
     if stale := console.stale_latest(found):
         raise SetupError(f"nothing was exported: {stale}")
-    for note in found.notes:
-        console.warn(note)
     run = _part(found, suite)
     _write(project, run, output or Path(run.id))
     if not run.suites:
@@ -166,8 +154,7 @@ def merge(references: tuple[str, ...], output: Path | None, project: Project) ->
     run = join([(name, console.find(project, name).run) for name in references])
     with RunStore(project.store) as store:
         store.create(run)
-    for note in run.info.notes:
-        console.warn(note)
+    console.warn(*run.info.notes)
     say(f"merged {count(len(references), 'shard')} into {run.id}")
     if output is not None:
         _write(project, run, output)
@@ -203,9 +190,7 @@ def inspect(
     not_reached = result.not_reached if result else frozenset()
 
     def is_trouble(arm: Arm, case: Case, trial: Trial | None) -> bool:
-        if (arm.suite.name, arm.system, *case.key) in not_reached:
-            return False
-        return trial is None or trial.failed or _lacks_a_value(arm, trial)
+        return _colour(arm, trial) != "green" and wording.trial_key(arm, case) not in not_reached
 
     masker = Masker(found.run.info.redact)
     chosen = [
@@ -219,10 +204,12 @@ def inspect(
     if not found.run.suites:
         console.say_other_failures(found.run.info, has_cases=False)
         return
-    follow_ups = _follow_ups(found.run, masker)
+    preferences = collections.defaultdict(list)
+    for preference in map(masker.record, found.run.preferences):
+        preferences[preference.key].append(preference.judgment)
     for arm, case, trial in chosen:
-        if trial or case_ids:
-            _show(arm, case, trial, follow_ups.get(trial.key, []) if trial else [])
+        if trial is not None:
+            _show(arm, case, trial, preferences[trial.key])
     absent = [wording.trial_name(case) for _, case, trial in chosen if not trial]
     shown = f"{len(chosen) - len(absent):,} of {count(len(asked), 'conversation')}"
     say(f"{found.run.id}: {shown} {'failed or left a value missing' if failures else 'shown'}")
@@ -231,43 +218,29 @@ def inspect(
     if failures and not case_ids:
         console.say_other_failures(found.run.info, has_cases=True)
     if result and is_whole:
-        say()
-        console.say_redacted(summary(result))
+        console.say_redacted([("", None), *summary(result)])
 
 
-def _lacks_a_value(arm: Arm, trial: Trial) -> bool:
-    return trial.missing or bool(arm.suite.unevaluated(trial))
-
-
-def _follow_ups(run: Run, masker: Masker) -> dict[TrialKey, list[str]]:
-    """What the run found out about each trial afterwards, in lines."""
-    lines = collections.defaultdict(list)
-    for preference in map(masker.record, run.preferences):
-        lines[preference.key].append(wording.preference(preference.judgment))
-    for replay in map(masker.record, run.replays):
-        lines[replay.key].append(f"played again: {wording.trouble(replay.trial) or 'passed'}")
-    for shrunk in map(masker.record, run.shrunk):
-        lines[shrunk.key].append(f"shrunk: {causes.shrunk_title(shrunk)}")
-        lines[shrunk.key] += [f"  {text}" for text in causes.shrunk_turns(shrunk)]
-    return lines
-
-
-def _show(arm: Arm, case: Case, trial: Trial | None, follow_ups: list[str]) -> None:
-    colour = "yellow" if trial is None or _lacks_a_value(arm, trial) else "green"
+def _colour(arm: Arm, trial: Trial | None) -> str:
     if trial and trial.failed:
-        colour = "red"
+        return "red"
+    return "yellow" if trial is None or trial.missing or arm.suite.unevaluated(trial) else "green"
+
+
+def _show(arm: Arm, case: Case, trial: Trial, preferences: list[Judgment]) -> None:
     title = f"=== {wording.trial_name(case)} [{arm.suite.name}, {arm.system}]"
-    console.say_lines([(title, colour)])
-    say(transcript(arm.suite, case, trial) if trial else "did not run")
-    for criterion in arm.suite.unevaluated(trial) if trial else ():
+    console.say_lines([(title, _colour(arm, trial))])
+    say(transcript(arm.suite, case, trial))
+    for criterion in arm.suite.unevaluated(trial):
         say(f"{criterion}: was not evaluated", "yellow")
-    console.say_lines((text, None) for text in follow_ups)
+    for judgment in preferences:
+        text = f"{judgment.criterion}: {wording.preference_outcome(judgment)[1]}"
+        reason = wording.one_line(wording.reason(judgment), 600)
+        say(f"{text} ({reason})" if reason else text)
     say()
 
 
-# The commands that measure stored runs against a policy.
-
-_KINDS = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"}
+# The rest are the commands that measure stored runs against a policy.
 
 _policy_option = click.option("--policy", type=PATH, required=True, help="The policy's YAML file.")
 baseline_option = click.option(
@@ -341,7 +314,11 @@ def _baseline(
     return console.resolve(project, name, as_baseline=True)
 
 
-def _decide(
+@click.command(cls=ReportingCommand)
+@run_argument
+@baseline_option
+@_gate_options
+def gate(
     reference: str,
     baseline: str | None,
     policy: Path,
@@ -350,6 +327,10 @@ def _decide(
     project: Project,
     **reports: Path | None,
 ) -> int:
+    """Apply a policy to a stored run.
+
+    It exits 0 if the run may be released, 1 if something failed, and 3 if it is undecided.
+    """
     result = conclude(project, reference, baseline, policy)
     assert result.gate is not None
     project.note_gate(result)
@@ -368,27 +349,15 @@ def _decide(
 
 
 @click.command(cls=ReportingCommand)
-@run_argument
-@baseline_option
-@_gate_options
-def gate(**arguments: Any) -> int:
-    """Apply a policy to a stored run.
-
-    It exits 0 if the run may be released, 1 if something failed, and 3 if it is undecided.
-    """
-    return _decide(**arguments)
-
-
-@click.command(cls=ReportingCommand)
 @click.argument("reference", metavar="CANDIDATE")
 @click.argument("baseline")
 @_gate_options
-def compare(**arguments: Any) -> int:
+def compare(**arguments: Any) -> Any:
     """Apply a policy to two runs, compared case by case.
 
     CANDIDATE and BASELINE are each a RUN. It exits as gate does.
     """
-    return _decide(**arguments)
+    return click.get_current_context().invoke(gate, **arguments)
 
 
 @click.command()
@@ -403,8 +372,7 @@ def plan(
     """Say what would settle each undecided rule, such as how many more cases."""
     result = conclude(project, reference, baseline, policy)
     undecided = [d for d in result.decisions if d.state is State.INSUFFICIENT_EVIDENCE]
-    for warning in result.warnings:
-        console.warn(warning)
+    console.warn(*result.warnings)
     if as_json:
         say_json({"run_id": result.run.id, "undecided": list(map(decision_data, undecided))})
         return
@@ -427,7 +395,6 @@ def report(
     """Write a run's report. Exits 0 whatever the gate says."""
     result = conclude(project, reference, baseline, policy)
     write_report(result, _KINDS[output.suffix.lower()], output)
-    for warning in result.warnings:
-        console.warn(warning)
+    console.warn(*result.warnings)
     ungated = "; add --policy to show its gate" if policy is None else ""
     say(f"wrote the report of {result.run.id} to {output}{ungated}")

@@ -8,8 +8,9 @@ from pathlib import Path
 import click
 
 from oloproof.cli.console import PATH, say
-from oloproof.model.errors import OloproofError, SetupError
+from oloproof.model.errors import SetupError
 from oloproof.model.words import some
+from oloproof.reports.files import write_new
 
 _EXAMPLES = ("quickstart", "conversation", "agent", "plugin")
 _PYTEST_SETTINGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
@@ -40,12 +41,7 @@ def init(folder: Path, example: str) -> None:
     if taken := [str(folder / path) for path in files if (folder / path).exists()]:
         raise SetupError(f"nothing was written, as it would replace {some(taken)}; name a new DIR")
     for path, content in files.items():
-        try:
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            with (folder / path).open("xb") as file:
-                file.write(content)
-        except OSError as error:
-            raise OloproofError(f"{folder / path}: cannot be written: {error.strerror}") from None
+        write_new(folder / path, content)
         say(f"wrote {folder / path}")
     move = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
     gated = Path("release.yaml") in files

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from oloproof.model.spec import PAIR
 from oloproof.model.validation import Agreement, Draft, Keeping, Trust
 from oloproof.model.words import count
 from oloproof.reports import wording
-from oloproof.reports.terminal import Line
+from oloproof.reports.terminal import Line, aligned
 
 _SHOWN = 20
 
@@ -36,8 +36,9 @@ def agreement_lines(found: Agreement) -> Iterator[Line]:
     if found.n_labels:
         yield from _table(found)
         for trust in found.metrics:
-            yield "", None
-            yield from _trust(trust)
+            state, colour = ("valid", "green") if trust.valid else ("not valid", "yellow")
+            yield from (("", None), (f"{trust.metric}: {state}", colour))
+            yield from _side_by_side([trust])
     yield "", None
     yield from _disagreements(found)
     if found.record:
@@ -48,21 +49,21 @@ def agreement_lines(found: Agreement) -> Iterator[Line]:
 
 
 def _table(found: Agreement) -> Iterator[Line]:
-    width = max(map(len, found.classes)) + len("people: ")
-    yield " " * (width + 2) + "".join(f"  {'judge: ' + c:>{width}}" for c in found.classes), None
-    for name, row in zip(found.classes, found.table, strict=True):
-        yield f"  {'people: ' + name:<{width}}" + "".join(f"  {n:>{width}}" for n in row), None
-    if len(found.classes) > 2 and found.kappa is not None:
-        yield f"  kappa over these {len(found.classes)} classes: {found.kappa:z.3f}", None
+    rows = [["", *(f"judge: {name}" for name in found.classes)]]
+    for name, counts in zip(found.classes, found.table, strict=True):
+        rows.append([f"people: {name}", *map(str, counts)])
+    return ((f"  {text}", None) for text in aligned(rows))
 
 
-def _trust(trust: Trust) -> Iterator[Line]:
-    if trust.valid:
-        yield f"{trust.metric}: valid", "green"
-    else:
-        yield f"{trust.metric}: not valid", "yellow"
-    yield from ((f"  {name:<26} {value}", None) for name, value in figures(trust).items())
-    yield from ((f"  - {problem}", None) for problem in trust.problems)
+def _row(name: str, cells: Iterable[str]) -> Line:
+    return f"  {name:<26} {''.join(f'{cell:<26}' for cell in cells)}".rstrip(), None
+
+
+def _side_by_side(judges: list[Trust]) -> Iterator[Line]:
+    """The figures of one judge or two, and then the problems of the last."""
+    columns = [figures(trust) for trust in judges]
+    yield from (_row(name, (column[name] for column in columns)) for name in columns[0])
+    yield from ((f"  - {problem}", "yellow") for problem in judges[-1].problems)
 
 
 def _disagreements(found: Agreement) -> Iterator[Line]:
@@ -83,16 +84,11 @@ def _disagreements(found: Agreement) -> Iterator[Line]:
 
 
 def _kept(kept: Keeping) -> Iterator[Line]:
-    yield (
-        f"kept {count(kept.n_transcripts, 'transcript')} ({kept.n_new:,} new) in {kept.path}",
-        None,
-    )
+    transcripts = count(kept.n_transcripts, "transcript")
+    yield f"kept {transcripts} ({kept.n_new:,} new) in {kept.path}", None
     if kept.n_masked:
-        yield (
-            f"  {kept.n_masked:,} had text masked by redact, so no judge is run on them, and those "
-            "that people failed count against the next",
-            "yellow",
-        )
+        why = "so no judge is run on them, and those that people failed count against the next"
+        yield f"  {kept.n_masked:,} had text masked by redact, {why}", "yellow"
     if kept.n_lost:
         yield f"  {kept.n_lost:,} more could not be kept: their runs are not stored here", "yellow"
 
@@ -133,8 +129,6 @@ def draft_lines(draft: Draft, model: str, context: Path | None) -> Iterator[Line
     new = draft.new
     source = "good-or-bad labels" if draft.borrowed else "labels"
     read = count(draft.n_shown, "transcript")
-    if draft.n_shown < draft.n_reading:
-        read += f", of the {draft.n_reading:,} that are for reading"
     yield f"{new.judge.criterion}: a rubric from the {source} on {read}", "bold"
     yield from ((f"  {line}".rstrip(), None) for line in draft.rubric.split("\n"))
     yield "", None
@@ -142,9 +136,11 @@ def draft_lines(draft: Draft, model: str, context: Path | None) -> Iterator[Line
     if draft.record.left_out:
         yield draft.record.left_out, "yellow"
     for number, trust in enumerate(new.metrics):
-        columns = {"old rubric": draft.old.metrics[number]} if draft.old else {}
-        yield from _side_by_side(columns | {"new rubric": trust})
-        yield from ((f"  - {problem}", "yellow") for problem in trust.problems)
+        old = {"old rubric": draft.old.metrics[number]} if draft.old else {}
+        judges = old | {"new rubric": trust}
+        yield _row(trust.metric, judges)
+        yield _row("valid", ("yes" if one.valid else "no" for one in judges.values()))
+        yield from _side_by_side(list(judges.values()))
     yield "", None
     if previous := draft.files.get("previous"):
         yield f"copied the old rubric to {previous}", None
@@ -153,16 +149,6 @@ def draft_lines(draft: Draft, model: str, context: Path | None) -> Iterator[Line
     yield f"wrote {draft.files['validation']}, for this judge:", None
     yield f"  {_as_code(draft, model, context)}", None
     yield f"next: {_after_draft(draft)}", "green" if new.valid else "yellow"
-
-
-def _side_by_side(columns: dict[str, Trust]) -> Iterator[Line]:
-    cells = [
-        [name, *figures(trust).values(), "yes" if trust.valid else "no"]
-        for name, trust in columns.items()
-    ]
-    last = columns["new rubric"]
-    for title, *row in zip([last.metric, *figures(last), "valid"], *cells, strict=True):
-        yield f"  {title:<26} {''.join(f'{cell:<26}' for cell in row)}".rstrip(), None
 
 
 def _as_code(draft: Draft, model: str, context: Path | None) -> str:

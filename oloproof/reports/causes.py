@@ -28,20 +28,11 @@ _LEAD_IN = 20
 class Cause:
     """The groups that differ only in their turn, which a report shows as one entry."""
 
-    groups: tuple[FailureGroup, ...]
-    """The largest first. It gives the example."""
-
-    @property
-    def first(self) -> FailureGroup:
-        return self.groups[0]
-
-    @property
-    def trials(self) -> list[TrialKey]:
-        return list(dict.fromkeys(key for group in self.groups for key in group.trials))
-
-    @property
-    def case_ids(self) -> list[str]:
-        return sorted({case_id for group in self.groups for case_id in group.case_ids})
+    groups: list[FailureGroup]
+    first: FailureGroup
+    """The largest group. It gives the example."""
+    trials: list[TrialKey]
+    case_ids: list[str]
 
 
 def causes(groups: Iterable[FailureGroup]) -> list[Cause]:
@@ -50,7 +41,10 @@ def causes(groups: Iterable[FailureGroup]) -> list[Cause]:
     for group in groups:
         key = group.suite, group.system, group.kind, group.criterion, group.cause
         alike.setdefault(key, []).append(group)
-    found = [Cause(tuple(own)) for own in alike.values()]
+    found = []
+    for own in alike.values():
+        trials = list(dict.fromkeys(trial for group in own for trial in group.trials))
+        found.append(Cause(own, own[0], trials, sorted({case_id for _, _, case_id, _ in trials})))
     return sorted(found, key=lambda cause: -len(cause.trials))
 
 
@@ -120,16 +114,6 @@ def concentration(cause: Cause, most_words: int | None = None) -> str:
     )
 
 
-def example(cause: Cause) -> str:
-    """The example's name, with its own reason where that says more than the cause."""
-    group = cause.first
-    _, _, case_id, repeat = group.example
-    name = f"{case_id} (repeat {repeat})" if repeat else case_id
-    if group.reason in ("", group.cause):
-        return f"example {name}"
-    return f"example {name}: {one_line(group.reason)}"
-
-
 def divergence_place(found: Divergence) -> str:
     """`turn 3's answer`."""
     return f"the {found.part}" if found.turn is None else f"turn {found.turn}'s {found.part}"
@@ -157,8 +141,13 @@ def divergence(cause: Cause) -> str:
 
 
 def details(cause: Cause) -> list[str]:
-    """The phrases that stand under a cause's title."""
-    return [text for text in (concentration(cause), example(cause), divergence(cause)) if text]
+    """The phrases under a cause's title. The example has its reason where that says more."""
+    group = cause.first
+    _, _, case_id, repeat = group.example
+    example = f"example {case_id} (repeat {repeat})" if repeat else f"example {case_id}"
+    if group.reason not in ("", group.cause):
+        example += f": {one_line(group.reason)}"
+    return [text for text in (concentration(cause), example, divergence(cause)) if text]
 
 
 def find_trial(result: Result, key: TrialKey) -> tuple[Arm, Case, Trial]:
@@ -178,14 +167,10 @@ def shrunk_title(shrunk: Shrunk) -> str:
     return f"{shrunk.key[2]} still {what} with {turns} (found in {count(shrunk.plays, 'play')})"
 
 
-def shrunk_messages(shrunk: Shrunk) -> Iterator[tuple[int, str]]:
+def shrunk_turns(shrunk: Shrunk) -> Iterator[tuple[int, str]]:
     """The messages that are left, each after its number in the original script."""
     for number, entry in zip(shrunk.turn_numbers, shrunk.case.script or (), strict=True):
         yield number, user_side(entry)["asked"]
-
-
-def shrunk_turns(shrunk: Shrunk) -> list[str]:
-    return [f"turn {number}: {one_line(text)}" for number, text in shrunk_messages(shrunk)]
 
 
 def shrunk_for(cause: Cause, result: Result) -> list[Shrunk]:
@@ -213,12 +198,6 @@ def why_not_shrunk(cause: Cause, result: Result) -> str:
 
 def pin_command(shrunk: Shrunk, result: Result) -> str:
     """The command that keeps a shrunk script as a case."""
-    suite, system, case_id, _ = shrunk.key
-    namesakes = [other for other in shrunk_scripts(result) if other.key[2] == case_id]
-    run = result.run.id
-    if any(other.key[1] != system for other in namesakes):
-        run += f":{system}"
-    words = ["oloproof", "pin", run, "--case", case_id, "--shrunk"]
-    if any(other.key[0] != suite for other in namesakes):
-        words += ["--suite", suite]
-    return f"{shlex.join(words)} --to FILE"
+    _, system, case_id, _ = shrunk.key
+    run = result.run.id if system == "default" else f"{result.run.id}:{system}"
+    return shlex.join(["oloproof", "pin", run, "--case", case_id, "--shrunk", "--to", "FILE"])

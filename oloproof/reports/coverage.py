@@ -1,20 +1,15 @@
-"""What a run covered and what its checks would miss, in words and as data for every report."""
+"""What a run covered and what its checks would miss, in the same words for every report."""
 
 from __future__ import annotations
 
 import collections
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 from oloproof.model.diagnosis import Coverage, Mutated, Mutation
 from oloproof.model.result import Result
 from oloproof.model.words import count, some
-
-HOW_TO_DESCRIBE = (
-    'give the session a describe_assistant() that returns {"tools": [...]}, use a ready session, '
-    'or keep "tools" in the log'
-)
+from oloproof.reports.wording import one_line
 
 COLUMNS = ("in", "fault", "unnoticed", "a check that would catch it")
 """The heading of the table of what went unnoticed."""
@@ -50,7 +45,10 @@ def headline(coverage: Coverage) -> str:
 def gaps(coverage: Coverage) -> Iterator[str]:
     """Each thing that the suite leaves untested, with what to do about it."""
     if coverage.undescribed:
-        yield f"to tell us the tools, {HOW_TO_DESCRIBE}"
+        yield (
+            "to tell us the tools, give the session a describe_assistant() that returns "
+            '{"tools": [...]}, use a ready session, or keep "tools" in the log'
+        )
     if names := coverage.never_called:
         yield f"no case reaches: {some(names, 12)}"
     if names := coverage.unchecked:
@@ -61,31 +59,18 @@ def gaps(coverage: Coverage) -> Iterator[str]:
         yield f"called, but not among the assistant's tools: {some(coverage.strangers, 12)}"
 
 
-def coverage_data(coverage: Coverage) -> dict[str, Any]:
-    return {
-        "share": coverage.share,
-        "tools": [
-            {
-                "name": tool.name,
-                "cases": len(tool.case_ids),
-                "errors": tool.errors,
-                "checked": tool.checked,
-            }
-            for tool in coverage.by_tool
-        ],
-        "tools_known": not coverage.undescribed,
-        "unlisted_tools": coverage.strangers,
-        "sources": [
-            {
-                "source": one.source,
-                "quote": one.quote,
-                "cases": len(one.case_ids),
-                "played": one.played,
-                "failed": one.failed,
-            }
-            for one in coverage.by_source
-        ],
-    }
+def tool_table(coverage: Coverage) -> Iterator[list[str]]:
+    yield ["tool", "cases", "errors", "named by a check", "called in"]
+    for tool in coverage.by_tool:
+        counts = f"{len(tool.case_ids):,}", f"{tool.errors:,}"
+        yield [tool.name, *counts, "yes" if tool.checked else "no", some(tool.case_ids, 3)]
+
+
+def source_table(coverage: Coverage) -> Iterator[list[str]]:
+    yield ["source", "cases", "played", "failed", "quote"]
+    for one in coverage.by_source:
+        counts = f"{len(one.case_ids):,}", f"{one.played:,}", f"{one.failed:,}"
+        yield [one.source, *counts, one_line(one.quote)]
 
 
 def mutation_headline(mutated: Mutated) -> str:
@@ -97,18 +82,17 @@ def mutation_headline(mutated: Mutated) -> str:
     return f"the checks noticed {caught:,} of {tried:,} faults put into {passed}"
 
 
-def unnoticed(mutated: Mutated) -> dict[str, list[Mutation]]:
-    """The ways of spoiling that got past the checks, under `answers` or their tool's name."""
-    found = collections.defaultdict(list)
-    for mutation in mutated.mutations:
-        if mutation.caught < mutation.tried:
-            found["answers" if mutation.tool is None else f"{mutation.tool}()"].append(mutation)
-    return found
+def unnoticed(mutated: Mutated) -> list[Mutation]:
+    """The ways of spoiling that got past the checks: those of the answers, and then by tool."""
+    found = (mutation for mutation in mutated.mutations if mutation.caught < mutation.tried)
+    return sorted(found, key=lambda mutation: mutation.tool or "")
 
 
-def missed(mutation: Mutation) -> str:
-    """Such as `12 of 40`."""
-    return f"{mutation.tried - mutation.caught:,} of {mutation.tried:,}"
+def mutation_row(mutation: Mutation) -> list[str]:
+    """The cells under `COLUMNS`."""
+    where = "answers" if mutation.tool is None else f"{mutation.tool}()"
+    missed = f"{mutation.tried - mutation.caught:,} of {mutation.tried:,}"
+    return [where, mutation.kind, missed, remedy(mutation)]
 
 
 def remedy(mutation: Mutation) -> str:
@@ -133,7 +117,7 @@ def about_checks(mutated: Mutated, result: Result) -> Iterator[str]:
     if names := [name for name in mutated.never_failed if name in excused]:
         yield f"never failed, but no fault here is of the sort that it seeks: {', '.join(names)}"
     states = [spec.criterion for spec in suite.evaluators if spec.type_name == "end_state"]
-    if states and any(one.tool and one.caught < one.tried for one in mutated.mutations):
+    if states and any(mutation.tool for mutation in unnoticed(mutated)):
         yield f"a spoiled call leaves the stored state as it is, so {some(states)} may notice more"
     by_reason = collections.defaultdict(list)
     for criterion, why in mutated.not_applied.items():
@@ -141,37 +125,3 @@ def about_checks(mutated: Mutated, result: Result) -> Iterator[str]:
     for why, names in by_reason.items():
         yield f"not applied: {', '.join(names)} ({why})"
     yield from mutated.notes
-
-
-def mutations_data(records: Sequence[Mutated]) -> dict[str, Any]:
-    """The JSON report's keys: totals over the run, and the details for each suite and system."""
-    totals: dict[tuple[str, str | None], dict[str, Any]] = {}
-    for one in (mutation for record in records for mutation in record.mutations):
-        blank = {"kind": one.kind, "tool": one.tool, "tried": 0, "caught": 0}
-        total = totals.setdefault((one.kind, one.tool), blank)
-        total["tried"] += one.tried
-        total["caught"] += one.caught
-    return {"mutations": list(totals.values()), "mutated": list(map(_mutated_data, records))}
-
-
-def _mutated_data(mutated: Mutated) -> dict[str, Any]:
-    return {
-        "suite": mutated.suite,
-        "system": mutated.system,
-        "conversations": mutated.conversations,
-        "unnoticed": [
-            {
-                "kind": one.kind,
-                "tool": one.tool,
-                "count": one.tried - one.caught,
-                "arguments": one.arguments,
-                "case_id": one.case_id,
-                "check": remedy(one),
-            }
-            for mutations in unnoticed(mutated).values()
-            for one in mutations
-        ],
-        "never_failed": mutated.never_failed,
-        "not_applied": mutated.not_applied,
-        "notes": mutated.notes,
-    }

@@ -14,8 +14,7 @@ from oloproof.model.run import Arm
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker, redacted
-
-# A result as a pandas data frame.
+from oloproof.reports.wording import counted
 
 _COLUMNS = {
     "suite": "string",
@@ -34,6 +33,10 @@ _COLUMNS = {
 }
 """With these types a missing value is NA, and never False or 0."""
 
+_SOURCE = "oloproof"
+_SESSION = "mlflow.trace.session"
+_RUN = "oloproof.run_id"
+
 
 def result_frame(result: Result) -> Any:
     """A data frame with a row for each verdict."""
@@ -46,13 +49,12 @@ def result_frame(result: Result) -> Any:
     rows = [
         _row(arm, case, judgment)
         for arm in result.arms
-        for case, trial in arm
-        if (arm.suite.name, arm.system, *case.key) not in result.not_reached
+        for case, trial in counted(result, arm)
         for judgment in _judgments(arm, case, trial)
     ]
-    rows += [
-        _row(arm, case, judgment) for arm in result.arms for case, judgment in _preferences(arm)
-    ]
+    for arm in result.arms:
+        cases = {case.key: case for case in arm.suite.cases}
+        rows += [_row(arm, cases[found.key[2:]], found.judgment) for found in arm.preferences]
     keys = dict.fromkeys(key for row in rows for key in row)
     return pandas.DataFrame(rows, columns=list({**_COLUMNS, **keys})).astype(_COLUMNS)
 
@@ -65,11 +67,6 @@ def _judgments(arm: Arm, case: Case, trial: Trial | None) -> Iterator[Judgment]:
         planned = arm.suite.planned_turns(case) if spec.scope == "turn" else None
         turns = range(1, planned + 1) if planned else [None]
         yield from own or (Judgment(criterion=spec.criterion, turn=t, error=cause) for t in turns)
-
-
-def _preferences(arm: Arm) -> Iterator[tuple[Case, Judgment]]:
-    cases = {case.key: case for case in arm.suite.cases}
-    return ((cases[found.key[2:]], found.judgment) for found in arm.preferences)
 
 
 def _row(arm: Arm, case: Case, judgment: Judgment) -> dict[str, Any]:
@@ -98,11 +95,7 @@ def _storable(value: Any) -> Any:
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
-# Write a result's verdicts onto the MLflow traces that they are about.
-
-_SOURCE = "oloproof"
-_SESSION = "mlflow.trace.session"
-_RUN = "oloproof.run_id"
+# The rest writes a result's verdicts onto the MLflow traces that they are about.
 
 
 @attrs.frozen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import re
 import uuid
@@ -31,35 +32,18 @@ _NEVER_REPORTS = (
 """The endings of code, settings and data. Such a file matters even when it is empty."""
 
 
-def _may_replace(path: Path) -> bool:
+def _refuse_unless_ours(path: Path, writer: str) -> None:
     """An empty file may be replaced, since CI systems hand over a job's summary as one."""
-    if path.is_dir() or path.suffix.lower() in _NEVER_REPORTS:
-        return False
-    if not path.is_file():
-        return True
-    with path.open("rb") as file:
-        start = file.read(_ENOUGH).decode(errors="replace")
-    return not start or _OUR_REPORT.match(start) is not None
-
-
-def _not_ours(path: Path, writer: str) -> SetupError:
-    return SetupError(
-        f"{writer} would overwrite {path}, which is not one of our reports; name a new .html, .md "
-        "or .json file, or delete that one yourself"
-    )
-
-
-def _clear(path: Path, option: str) -> None:
-    try:
-        if not _may_replace(path):
-            raise _not_ours(path, option)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink() and path.is_file():
-            path.write_bytes(b"")
-        elif path.is_file() and path.stat().st_size:
-            path.unlink()
-    except OSError as error:
-        raise SetupError(f"{option}: cannot write {path}: {error.strerror}") from None
+    start = ""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(_ENOUGH).decode(errors="replace")
+    is_other = start and not _OUR_REPORT.match(start)
+    if is_other or path.is_dir() or path.suffix.lower() in _NEVER_REPORTS:
+        raise SetupError(
+            f"{writer} would overwrite {path}, which is not one of our reports; name a new .html, "
+            ".md or .json file, or delete that one yourself"
+        )
 
 
 def clear_reports(paths: Mapping[str, Path]) -> None:
@@ -70,9 +54,14 @@ def clear_reports(paths: Mapping[str, Path]) -> None:
     refusals = []
     for option, path in paths.items():
         try:
-            _clear(path, option)
+            _refuse_unless_ours(path, option)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_file() and path.stat().st_size:
+                path.resolve().unlink()  # A link stays, and the new report is written through it.
         except SetupError as error:
             refusals.append(error)
+        except OSError as error:
+            refusals.append(SetupError(f"{option}: cannot write {path}: {error.strerror}"))
     if refusals:
         raise refusals[0]
     if len({path.resolve() for path in paths.values()}) < len(paths):
@@ -80,56 +69,40 @@ def clear_reports(paths: Mapping[str, Path]) -> None:
 
 
 def write_report(result: Result, kind: str, path: Path) -> None:
-    """`kind` is json, html or markdown."""
-    write_rendered(path, _render(result, kind))
-
-
-def _render(result: Result, kind: str) -> str:
-    """Only the renderer that is needed is loaded. Each one redacts the result."""
-    if kind == "html":
-        from oloproof.reports.html import result_html
-
-        return result_html(result)
-    if kind == "markdown":
-        from oloproof.reports.markdown import result_markdown
-
-        return result_markdown(result)
-    from oloproof.reports.json import result_json
-
-    return result_json(result)
+    """`kind` is json, html or markdown. Only its renderer is loaded, which redacts the result."""
+    render = getattr(importlib.import_module(f"oloproof.reports.{kind}"), f"result_{kind}")
+    write_rendered(path, render(result))
 
 
 def write_rendered(path: Path, text: str) -> None:
     try:
-        if not _may_replace(path):
-            raise _not_ours(path, "the report")
-        _write_whole(path, text.encode(errors="backslashreplace"))  # Lone surrogates have no UTF-8.
+        _refuse_unless_ours(path, "the report")
     except OSError as error:
-        raise OloproofError(f"{path}: cannot write the report: {error.strerror}") from None
+        raise OloproofError(f"{path}: cannot be read: {error.strerror}") from None
+    _write_whole(path, text.encode(errors="backslashreplace"))  # Lone surrogates have no UTF-8.
 
 
 def write_new(path: Path, content: bytes) -> None:
     """For files that people then edit: one that is there, and differs, is never replaced."""
-    try:
-        if not path.exists():
-            _write_whole(path, content)
-        elif path.read_bytes() != content:
-            raise SetupError(f"{path} exists, and may hold someone's work; name a new file")
-    except OSError as error:
-        raise OloproofError(f"{path}: cannot be written: {error.strerror}") from None
+    if not path.exists():
+        _write_whole(path, content)
+    elif path.read_bytes() != content:
+        raise SetupError(f"{path} exists, and may hold someone's work; name a new file")
 
 
 def _write_whole(path: Path, content: bytes) -> None:
     """Write a draft and rename it, so that a full disk or a kill leaves no half of a file."""
-    if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout.
-        path.write_bytes(content)
-        return
     target = path.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".oloproof-{uuid.uuid4().hex[:8]}.part")
     try:
+        if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout.
+            path.write_bytes(content)
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(content)
         os.replace(draft, target)
+    except OSError as error:
+        raise OloproofError(f"{path}: cannot be written: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

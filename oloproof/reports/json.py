@@ -1,143 +1,138 @@
-"""The result as JSON data. Keys may be added to this schema; none is removed or changed."""
+"""A result and a history as JSON data. Keys may be added; none is removed or changed."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
-from oloproof.model.diagnosis import FailureGroup
-from oloproof.model.result import Decision, Gate, Metric, Result
-from oloproof.model.run import Arm, Shrunk
+from oloproof.model.codec import as_data, fields_of
+from oloproof.model.diagnosis import Coverage, FailureGroup, Mutated
+from oloproof.model.result import Decision, Gate, History, Metric, Result, Trend
+from oloproof.model.run import Shrunk
 from oloproof.privacy import redacted
-from oloproof.reports.causes import shrunk_scripts
-from oloproof.reports.coverage import coverage_data, mutations_data
-from oloproof.reports.wording import compared_arms, of_arm
+from oloproof.reports import causes, coverage
 
-SCHEMA = "oloproof.result/v1"
+Data = dict[str, Any]
 
 
-def result_data(result: Result) -> dict[str, Any]:
-    result = redacted(result)
-    run = result.run
-    return {
-        "schema": SCHEMA,
-        "run_id": run.id,
-        "status": run.status.value,
-        "resumed": bool(run.resumed),
-        "shard": run.shard,
-        "seed": run.stopping.seed if run.stopping else None,
-        "capped": run.capped,
-        "revision": _record(run.revision),
-        "confidence_level": result.confidence_level,
-        "gate": _gate(result.gate) if result.gate else None,
-        "metrics": [_metric(metric) for metric in result.metrics],
-        "differences": [_metric(metric) for metric in result.differences],
-        "comparisons": [attrs.asdict(comparison) for comparison in result.comparisons],
-        "stability": [attrs.asdict(stability) for stability in result.stability],
-        "costs": [attrs.asdict(cost) for cost in result.costs],
-        "scoreboard": [_entrant(result, arm) for arm in compared_arms(result)],
-        "judges": [attrs.asdict(trust) for trust in result.judges],
-        "model_usage": attrs.asdict(run.usage),
-        "reuse": _record(result.reuse),
-        "warnings": result.warnings,
-        "notes": result.notes,
-        "failed_tests": run.failed_tests,
-        "n_not_reached": len(result.not_reached),
-        "failure_groups": [_group(group) for group in result.failure_groups],
-        "shrunk": [_shrunk(shrunk) for shrunk in shrunk_scripts(result)],
-        "coverage": coverage_data(result.coverage),
-        **mutations_data(result.mutated),
-    }
+def _some_of(record: object, *names: str) -> Data:
+    return {name: getattr(record, name) for name in names}
+
+
+def _all_but(record: object, *names: str) -> Data:
+    return {name: value for name, value in (fields_of(record) or {}).items() if name not in names}
 
 
 def result_json(result: Result) -> str:
     return json.dumps(result_data(result), indent=2) + "\n"
 
 
-def _record(record: Any) -> dict[str, Any] | None:
-    return None if record is None else attrs.asdict(record)
-
-
-def _gate(gate: Gate) -> dict[str, Any]:
-    return {
-        "release_action": gate.release_action.value,
-        "exit_code": gate.exit_code,
-        "decisions": [decision_data(decision) for decision in gate.decisions],
-        "blockers": gate.blockers,
-        "account": [attrs.asdict(fact) for fact in gate.account],
-        "not_gated": gate.not_gated,
+def result_data(result: Result) -> Data:
+    result = redacted(result)
+    run = result.run
+    data = {
+        "schema": "oloproof.result/v1",
+        "run_id": run.id,
+        **_some_of(run, "status", "shard", "capped", "revision", "failed_tests"),
+        "resumed": bool(run.resumed),
+        "seed": run.stopping.seed if run.stopping else None,
+        "gate": result.gate and _gate(result.gate),
+        "metrics": [_metric(metric) for metric in result.metrics],
+        "differences": [_metric(metric) for metric in result.differences],
+        **_some_of(result, "confidence_level", "comparisons", "stability", "costs", "judges"),
+        **_some_of(result, "reuse", "warnings", "notes"),
+        "model_usage": run.usage,
+        "n_not_reached": len(result.not_reached),
+        "failure_groups": [_group(group) for group in result.failure_groups],
+        "shrunk": [_shrunk(shrunk) for shrunk in causes.shrunk_scripts(result)],
+        "coverage": coverage_data(result.coverage),
+        "mutations": _mutations(result.mutated),
     }
+    return {**as_data(data), "mutated": [_mutated(mutated) for mutated in result.mutated]}
 
 
-def _metric(metric: Metric) -> dict[str, Any]:
-    data = attrs.asdict(metric, filter=attrs.filters.exclude("case_ids"))
-    return {**data.pop("interval"), **data}
+def _gate(gate: Gate) -> Data:
+    return _all_but(gate) | {"decisions": [decision_data(one) for one in gate.decisions]}
 
 
-def _entrant(result: Result, arm: Arm) -> dict[str, Any]:
-    """One system's line of the scoreboard: what it cost, and its estimate of each metric."""
-    (cost,) = of_arm(result.costs, arm)
-    estimates = {metric.metric: metric.estimate for metric in of_arm(result.metrics, arm)}
-    return {**attrs.asdict(cost), "metrics": estimates}
+def _metric(metric: Metric) -> Data:
+    return _all_but(metric, "interval") | attrs.asdict(metric.interval)
 
 
-def decision_data(decision: Decision) -> dict[str, Any]:
-    measured = decision.measured
-    return {
-        "rule_id": decision.rule_id,
-        "metric": measured.metric,
-        "suite": measured.suite,
-        "system": measured.system,
-        "baseline": measured.baseline,
-        "slice": measured.slice,
-        "state": decision.state.value,
-        "reasons": decision.reasons,
-        "blocks": decision.blocks,
-        "requirement": decision.requirement,
-        "estimate": measured.estimate,
-        "lower": measured.interval.lower,
-        "upper": measured.interval.upper,
-        "n_observed": measured.n_observed,
-        "n_missing": measured.n_missing,
-        "n_excluded": measured.n_excluded,
-        "explanation": decision.explanation,
-        "advice": decision.advice,
-        "more_cases": decision.more_cases,
-        "adjusted": _record(decision.adjusted),
-        "population": decision.population,
-        "regressions": _record(decision.regressions),
-        "notes": decision.notes,
-    }
+def decision_data(decision: Decision) -> Any:
+    """The decision's own fields, and those of what it measured."""
+    fields = _metric(decision.measured) | _all_but(decision, "measured", "limits")
+    return as_data({"rule_id": decision.rule_id} | fields)
 
 
-def _group(group: FailureGroup) -> dict[str, Any]:
+def _group(group: FailureGroup) -> Data:
     _, _, case_id, repeat = group.example
     return {
-        "suite": group.suite,
-        "system": group.system,
-        "kind": group.kind.value,
-        "criterion": group.criterion,
-        "turn": group.turn,
-        "cause": group.cause,
+        **_some_of(group, "suite", "system", "kind", "criterion", "turn", "cause", "concentration"),
         "count": len(group.trials),
         "case_ids": sorted(group.case_ids),
         "example": {"case_id": case_id, "repeat": repeat, "reason": group.reason},
-        "concentration": _record(group.concentration),
-        "first_difference": _record(group.divergence),
+        "first_difference": group.divergence,
     }
 
 
-def _shrunk(shrunk: Shrunk) -> dict[str, Any]:
+def _shrunk(shrunk: Shrunk) -> Data:
     suite, system, case_id, _ = shrunk.key
+    data = {"suite": suite, "system": system, "case_id": case_id, "turns": shrunk.case.script}
+    return data | _some_of(shrunk, "criterion", "turn_numbers", "plays", "note")
+
+
+def coverage_data(covered: Coverage) -> Data:
+    def counted(use: Any) -> Data:
+        return _all_but(use, "case_ids") | {"cases": len(use.case_ids)}
+
     return {
-        "suite": suite,
-        "system": system,
-        "case_id": case_id,
-        "criterion": shrunk.criterion,
-        "turns": shrunk.case.script,
-        "turn_numbers": shrunk.turn_numbers,
-        "plays": shrunk.plays,
-        "note": shrunk.note,
+        "share": covered.share,
+        "tools": [counted(tool) for tool in covered.by_tool],
+        "unlisted_tools": covered.strangers,
+        "sources": [counted(source) for source in covered.by_source],
     }
+
+
+def _mutations(records: Sequence[Mutated]) -> list[Data]:
+    """The totals over all suites and systems."""
+    totals: dict[tuple[str, str | None], Data] = {}
+    for one in (mutation for record in records for mutation in record.mutations):
+        blank = {"kind": one.kind, "tool": one.tool, "tried": 0, "caught": 0}
+        total = totals.setdefault((one.kind, one.tool), blank)
+        total["tried"] += one.tried
+        total["caught"] += one.caught
+    return list(totals.values())
+
+
+def _mutated(mutated: Mutated) -> Data:
+    found = coverage.unnoticed(mutated)
+    return {
+        **_some_of(mutated, "suite", "system", "conversations"),
+        **_some_of(mutated, "never_failed", "not_applied", "notes"),
+        "unnoticed": [_all_but(one) | {"check": coverage.remedy(one)} for one in found],
+    }
+
+
+def history_data(history: History) -> Any:
+    runs = [
+        {"run_id": run.id, **_some_of(run, "started", "status", "revision")} for run in history.runs
+    ]
+    data = {"schema": "oloproof.history/v1", "runs": runs, "flaky": history.flaky_cases}
+    return as_data(data | {"metrics": [_trend(trend) for trend in history.trends]})
+
+
+def _trend(trend: Trend) -> Data:
+    points = [
+        {
+            "run_id": point.run.id,
+            **_some_of(point.measured, "estimate", "n_observed", "n_missing"),
+            **attrs.asdict(point.measured.interval),
+            "changes": point.changes,
+        }
+        for point in trend.points
+    ]
+    return _some_of(trend, "suite", "system", "metric") | {"points": points}

@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
-from oloproof.model.result import Action, Decision, Metric, Result, State
+from oloproof.model.result import Action, Decision, Result, State
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
 from oloproof.privacy.keys import replaced
-from oloproof.reports import causes, coverage, wording
-from oloproof.reports.terminal import MARGIN, evidence
+from oloproof.reports import causes, terminal, wording
 
 _BUDGET = 60_000
 """Bytes. A GitHub comment holds 65,536 characters, the tightest limit of those we aim at."""
@@ -35,8 +34,7 @@ _BREAK = "\N{ZERO WIDTH SPACE}"
 def result_markdown(result: Result) -> str:
     """The gate first. Whole blocks are left off the end where they would not fit."""
     result = redacted(result)
-    findings = _head, _rules, _account, _scoreboard, _failures
-    sections = *findings, _comparisons, _metrics, _judges, _mutated
+    sections = _head, _rules, _account, _scoreboard, _failures, _figures
     blocks = []
     size = 0
     for block in itertools.chain.from_iterable(section(result) for section in sections):
@@ -72,19 +70,18 @@ def _code(text: str, limit: int = 100) -> str:
     return fence + pad + plain + pad + fence
 
 
-def _cell(text: str) -> str:
-    return _code(text).replace("\\|", f"\\{_BREAK}|").replace("|", "\\|")
-
-
 def _block(text: str) -> str:
     fence = _fence(text, 3)
     return f"{fence}text\n{wording.printable(text)}\n{fence}"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    listed = list(rows)
-    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *listed[:_ROWS])]
-    rest = f"\n\nAnd {len(listed) - _ROWS:,} more." if len(listed) > _ROWS else ""
+def _cell(text: str) -> str:
+    return _code(text).replace("\\|", f"\\{_BREAK}|").replace("|", "\\|")
+
+
+def _table(header: Sequence[str], *rows: Sequence[str]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows[:_ROWS])]
+    rest = f"\n\nAnd {len(rows) - _ROWS:,} more." if len(rows) > _ROWS else ""
     return "\n".join(lines) + rest
 
 
@@ -122,19 +119,15 @@ def _rule_row(decision: Decision, result: Result) -> list[str]:
     metric = _cell(decision.metric)
     if decision.measured.baseline:
         metric += " difference"
-    found = _code(wording.estimate(decision.measured, decision.limits))
-    if decision.adjusted:
-        basis = _prose(wording.adjusted_basis(decision))
-        found += f" by the judge, {_code(wording.adjusted(decision))} adjusted ({basis})"
     name = _cell(wording.rule_name(decision, result))
-    return [state, name, metric, found, _prose(decision.requirement)]
+    return [state, name, metric, _code(wording.finding(decision)), _prose(decision.requirement)]
 
 
 def _rules(result: Result) -> Iterator[str]:
     ranked = sorted(result.decisions, key=wording.urgency)
     if ranked:
         header = "Decision", "Rule", "Metric", f"Estimate [{wording.level(result)}]", "Wanted"
-        yield _table(header, (_rule_row(decision, result) for decision in ranked))
+        yield _table(header, *(_rule_row(decision, result) for decision in ranked))
     explained = [
         d for d in ranked if d.state is not State.PASS or d.notes or wording.regressions(d)
     ]
@@ -165,9 +158,15 @@ def _account(result: Result) -> Iterator[str]:
 
 
 def _scoreboard(result: Result) -> Iterator[str]:
-    if board := wording.scoreboard(result):
+    if rows := wording.scoreboard(result):
         yield f"### Systems, with {wording.level(result)}s"
-        yield _table(["", *map(_cell, board.systems)], ([*map(_cell, row)] for row in board.rows))
+        yield _table(*([text and _cell(text) for text in row] for row in rows))
+
+
+def _figures(result: Result) -> Iterator[str]:
+    if result.arms:
+        yield "### Metrics"
+    yield from (_block("\n".join(lines)) for lines in terminal.figures(result) if lines)
 
 
 def _failures(result: Result) -> Iterator[str]:
@@ -191,7 +190,7 @@ def _cause(cause: causes.Cause, result: Result) -> str:
     title = causes.what_failed(cause)
     if group.cause:
         _, case, trial = causes.find_trial(result, group.example)
-        title += f": {_without_quotes(group.cause, evidence(case, trial.recording))}"
+        title += f": {_without_quotes(group.cause, terminal.evidence(case, trial.recording))}"
     place = causes.place(cause, result)
     where = f" in {_code(place)}" if place else ""
     details = [f"cases: {some(map(_code, cause.case_ids), 15)}"]
@@ -220,7 +219,7 @@ def _without_quotes(cause: str, conversation: str) -> str:
         return "..."
     runs = {said[start : start + _QUOTE] for start in range(len(said))}
     # Each line of the transcript has a label, and then what was said.
-    runs |= {_words(line[MARGIN:]) for line in conversation.splitlines()}
+    runs |= {_words(line[terminal.MARGIN :]) for line in conversation.splitlines()}
     spans = [
         (found[start].start(), found[end - 1].end(), "...")
         for start in range(len(words))
@@ -232,62 +231,3 @@ def _without_quotes(cause: str, conversation: str) -> str:
 
 def _words(text: str) -> tuple[str, ...]:
     return tuple(word.casefold() for word in _WORD.findall(text))
-
-
-def _metric_row(metric: Metric) -> list[str]:
-    counts = "; ".join(filter(None, [wording.counts(metric), wording.preferences(metric)]))
-    return [_cell(metric.metric), _code(wording.estimate(metric)), counts]
-
-
-def _figures(result: Result, metrics: Iterable[Metric]) -> str:
-    rows = map(_metric_row, wording.worth_showing(result, metrics))
-    return _table(("Metric", f"Estimate [{wording.level(result)}]", "Counts"), rows)
-
-
-def _comparisons(result: Result) -> Iterator[str]:
-    for pair in result.comparisons:
-        yield f"### {_code(wording.pair_name(pair), 300)}"
-        yield _figures(result, wording.of_arm(result.differences, pair))
-        for what, ids in wording.pairing(pair).items():
-            yield f"- {what} ({len(ids):,}): {some(map(_code, ids), 15) or 'none'}"
-
-
-def _metrics(result: Result) -> Iterator[str]:
-    for arm in result.arms:
-        yield f"### {_code(wording.arm_name(arm))}: {wording.size(arm)}"
-        yield _figures(result, wording.of_arm(result.metrics, arm))
-        for cost in filter(None, map(wording.spending, wording.of_arm(result.costs, arm))):
-            yield f"- {cost}"
-        for what, ids in wording.instability(result, arm):
-            yield f"- {_prose(what)} ({len(ids):,}): {some(map(_code, ids), 15)}"
-
-
-def _mutated(result: Result) -> Iterator[str]:
-    for mutated in result.mutated:
-        place = wording.place(mutated.suite, mutated.system)
-        yield f"### Mutation in {_code(place)}" if place else "### Mutation"
-        yield f"{coverage.mutation_headline(mutated).capitalize()}."
-        rows = [
-            [_cell(where), _cell(one.kind), coverage.missed(one), _cell(coverage.remedy(one))]
-            for where, mutations in coverage.unnoticed(mutated).items()
-            for one in mutations
-        ]
-        if rows:
-            yield _table([title.capitalize() for title in coverage.COLUMNS], rows)
-        for text in coverage.about_checks(mutated, result):
-            yield f"- {_prose(text)}"
-
-
-def _judges(result: Result) -> Iterator[str]:
-    rows = [
-        [
-            _cell(trust.metric),
-            "yes" if trust.valid else f"no: {_prose(trust.problems[0])}",
-            f"{trust.n_labels:,}",
-            _code(wording.rate(trust.agreement)),
-        ]
-        for trust in result.judges
-    ]
-    if rows:
-        yield "### Judges"
-        yield _table(("Metric", "Validated", "Labels", "Agreement with people"), rows)

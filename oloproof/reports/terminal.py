@@ -1,34 +1,33 @@
-"""A result for a terminal: the summary that is read in ten seconds, and one trial in full."""
+"""A result for a terminal: the summary that is read in ten seconds, and one trial in full.
+
+A red summary fits one screen. It is built in passages, each with a need, and the least needed
+ones are left out until the rest fit.
+"""
 
 from __future__ import annotations
 
 import enum
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import attrs
 
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, ToolCall, Turn, as_text, user_side
 from oloproof.model.result import Action, Decision, Fact, Gate, Metric, Result, State, TurnCount
-from oloproof.model.run import Arm, Suite
+from oloproof.model.run import Suite
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
 from oloproof.reports import causes, coverage, wording
-from oloproof.reports.wording import call_status, judged_what, one_line, printable, turn_remarks
-
-# The summary that a person reads in ten seconds, as lines for any terminal writer.
-# A red summary fits one screen. It is built in passages, each with a need, and the least needed
-# ones are left out until the rest fit.
 
 Line = tuple[str, str | None]
 """Text, and its style: `bold`, `green`, `red` or `yellow`."""
+_RerunCommand = Callable[[Trial], str]
 
 SCREEN = 30
 """The lines of a red summary, with the gate's line and whatever stands around them."""
-
-_RerunCommand = Callable[[Trial], str]
+MARGIN = 15
+"""The column in which each entry of a transcript begins, after its label."""
 
 _CAUSES = 5
 _MANY = 10
@@ -55,18 +54,14 @@ class _Passage:
     lines: Sequence[Line]
 
 
-def _listed(passages: Iterable[_Passage]) -> list[_Passage]:
-    return list(passages)
-
-
 @attrs.frozen(eq=False)
 class _Section:
     title: str | None
-    passages: list[_Passage] = attrs.field(converter=_listed)
+    passages: list[_Passage]
 
 
-def _plain(need: _Need, *texts: str) -> _Passage:
-    return _Passage(need, [(text, None) for text in texts])
+def _plain(need: _Need, *texts: str, style: str | None = None) -> _Passage:
+    return _Passage(need, [(text, style) for text in texts])
 
 
 def summary(
@@ -79,15 +74,14 @@ def summary(
     """
     result = redacted(result)
     sections = [
-        *(_arm(result, arm) for arm in result.arms),
-        _scoreboard(result),
+        *_arms(result),
+        *_scoreboard(result),
         *_differences(result),
-        _failures(result, rerun),
-        *_shrunk(result),
+        *_failures(result, rerun),
         *_mutated(result),
-        _Section("rules", _rules(result)),
-        _Section("outside the rules", _account(result)),
-        _Section(None, _notes(result)),
+        _Section("rules", list(_rules(result))),
+        _Section("outside the rules", list(_account(result))),
+        _Section(None, list(_notes(result))),
     ]
     whole = _lines(sections)
     is_red = result.gate is not None and result.gate.release_action is Action.BLOCK
@@ -110,7 +104,7 @@ def _fitted(sections: list[_Section], room: int) -> list[Line]:
             used += heading + len(passage.lines)
             kept.add(passage)
             begun.add(section)
-    return _lines(_Section(s.title, filter(kept.__contains__, s.passages)) for s in sections)
+    return _lines(_Section(s.title, [p for p in s.passages if p in kept]) for s in sections)
 
 
 def _lines(sections: Iterable[_Section]) -> list[Line]:
@@ -129,8 +123,13 @@ def _lines(sections: Iterable[_Section]) -> list[Line]:
 
 def failure_lines(result: Result, limit: int) -> list[Line]:
     """The causes alone, each with its cases."""
-    result = redacted(result)
-    return _lines([_failures(result, None, limit, with_cases=True), *_shrunk(result)])
+    return _lines(_failures(redacted(result), None, limit, with_cases=True))
+
+
+def figures(result: Result) -> Iterator[list[str]]:
+    """The lines of each section that has only figures and case ids, and nothing that was said."""
+    for section in *_differences(result), *_arms(result), *_mutated(result):
+        yield [text for text, _ in _lines([section])]
 
 
 def gate_line(gate: Gate) -> Line:
@@ -146,19 +145,34 @@ def summary_text(result: Result, room: int | None = SCREEN - 2) -> str:
     return "\n".join(text for text, _ in [*summary(result, room=room), *closing])
 
 
-def _table(result: Result, metrics: Iterable[Metric], least: _Need) -> Iterator[_Passage]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table as lines. No cell is wrapped or cut, so that ids can be copied and lines searched."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _indented(texts: Iterable[str]) -> list[str]:
+    return [f"  {text}" for text in texts if text]
+
+
+def _listing(what: str, ids: Sequence[str]) -> str:
+    return f"  {what} ({len(ids)}): {some(ids, 8) or 'none'}"
+
+
+def _metrics(result: Result, metrics: Iterable[Metric], least: _Need) -> Iterator[_Passage]:
     """A passage for each metric. None is needed more than `least`."""
     shown = list(wording.worth_showing(result, metrics))
     blocking = {_identity(decision.measured) for decision in result.decisions if decision.blocks}
     width = max((len(metric.metric) for metric in shown), default=0)
     for metric in shown:
         texts = [f"{metric.metric:<{width}}  {wording.estimate(metric)}  {wording.counts(metric)}"]
-        if len(turns := wording.checked_turns(metric)) > 1:
+        # A crash leaves missing even the turns to which the check does not apply.
+        if len(turns := [turn for turn in metric.by_turn if turn.n_observed]) > 1:
             texts.append(f"{'':<{width}}  by turn {some(map(_on_turn, turns), 8)}")
         if tally := wording.preferences(metric):
             texts.append(f"{'':<{width}}  {tally}")
         need = _Need.SOON if _identity(metric) in blocking else _Need.LATER
-        yield _plain(max(need, least), *(f"  {text}" for text in texts))
+        yield _plain(max(need, least), *_indented(texts))
 
 
 def _identity(metric: Metric) -> tuple[str, str, str, str | None]:
@@ -166,76 +180,74 @@ def _identity(metric: Metric) -> tuple[str, str, str, str | None]:
 
 
 def _on_turn(turn: TurnCount) -> str:
-    value = "none" if turn.estimate is None else format(turn.estimate, ".2f")
     missing = f" ({turn.n_missing} missing)" if turn.n_missing else ""
-    return f"{turn.turn}: {value}{missing}"
+    return f"{turn.turn}: {turn.estimate:.2f}{missing}"
 
 
-def _arm(result: Result, arm: Arm) -> _Section:
-    if not arm.trials:
-        return _Section(None, [_plain(_Need.SOON, f"{wording.arm_name(arm)}: no case was played")])
-    least = _Need.LAST if arm.is_baseline else _Need.SOON
-    passages = list(_table(result, wording.of_arm(result.metrics, arm), least))
-    for spent in filter(None, map(wording.spending, wording.of_arm(result.costs, arm))):
-        passages.append(_plain(_Need.LAST, f"  {spent}"))
-    for what, ids in wording.instability(result, arm):
-        passages.append(_plain(_Need.LAST, f"  {what} ({len(ids)}): {some(ids, 8)}"))
-    title = f"{wording.arm_name(arm)}: {wording.size(arm)}, {wording.level(result)}s"
-    return _Section(title, passages)
+def _arms(result: Result) -> Iterator[_Section]:
+    for arm in result.arms:
+        name = wording.arm_name(arm)
+        if not arm.trials:
+            yield _Section(None, [_plain(_Need.SOON, f"{name}: no case was played")])
+            continue
+        least = _Need.LAST if arm.is_baseline else _Need.SOON
+        passages = list(_metrics(result, wording.of_arm(result.metrics, arm), least))
+        texts = _indented(map(wording.spending, wording.of_arm(result.costs, arm)))
+        texts += [_listing(what, ids) for what, ids in wording.instability(result, arm)]
+        passages += [_plain(_Need.LAST, text) for text in texts]
+        yield _Section(f"{name}: {wording.size(arm)}, {wording.level(result)}s", passages)
 
 
-def _scoreboard(result: Result) -> _Section:
+def _scoreboard(result: Result) -> Iterator[_Section]:
     """A line for each system, or a column where its many metrics would not fit on a line."""
-    if (board := wording.scoreboard(result, with_intervals=False)) is None:
-        return _Section(None, [])
-    rows = [["", *board.systems], *board.rows]
-    texts = _aligned(list(zip(*rows, strict=True)))
-    if len(texts[0]) > _WIDEST:
-        texts = _aligned(rows)
-    # Two systems are a candidate and its baseline, whose differences say more.
-    need = _Need.FIRST if len(board.systems) > 2 else _Need.LATER
-    has_missing = any(cell.endswith(wording.MISSING) for row in board.rows for cell in row[1:])
-    title = f"systems ({wording.MISSING} some values are missing)" if has_missing else "systems"
-    return _Section(title, [_plain(need, *texts)])
 
+    def cell(metric: Metric) -> str:
+        return wording.estimate(metric).partition(" ")[0] + ("*" if metric.n_missing else "")
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if rows := wording.scoreboard(result, cell):
+        texts = aligned(list(zip(*rows, strict=True)))
+        if len(texts[0]) > _WIDEST:
+            texts = aligned(rows)
+        # Two systems are a candidate and its baseline, whose differences say more.
+        need = _Need.FIRST if len(rows[0][1:]) > 2 else _Need.LATER
+        has_missing = any(text.endswith("*") for row in rows[1:] for text in row[1:])
+        title = "systems (* some values are missing)" if has_missing else "systems"
+        yield _Section(title, [_plain(need, *_indented(texts))])
 
 
 def _differences(result: Result) -> Iterator[_Section]:
     for pair in result.comparisons:
-        passages = list(_table(result, wording.of_arm(result.differences, pair), _Need.SOON))
+        passages = list(_metrics(result, wording.of_arm(result.differences, pair), _Need.SOON))
         for what, ids in wording.pairing(pair).items():
-            text = f"  {what} ({len(ids)}): {some(ids, 8) or 'none'}"
+            need = _Need.SOON if ids else _Need.LAST
             alarm = "red" if ids and what == "got worse" else None
-            passages.append(_Passage(_Need.SOON if ids else _Need.LAST, [(text, alarm)]))
+            passages.append(_plain(need, _listing(what, ids), style=alarm))
         yield _Section(wording.pair_name(pair), passages)
 
 
 def _failures(
     result: Result, rerun: _RerunCommand | None, limit: int = _CAUSES, *, with_cases: bool = False
-) -> _Section:
+) -> Iterator[_Section]:
+    """The causes, and then each shrunk script."""
     shown = causes.leading(result, limit)
     if not shown:
-        return _Section(None, [])
+        return
     (main,) = causes.leading(result, 1)
     width = len(f"{len(shown[0].trials):,}")
-    margin = " " * (width + 4)
     passages = []
     for cause in shown:
         place = causes.place(cause, result)
         where = f" [{place}]" if place else ""
-        texts = [f"  {len(cause.trials):>{width},}  {causes.title(cause)}{where}"]
-        texts += [margin + phrase for phrase in causes.details(cause)]
+        heading = f"  {len(cause.trials):>{width},}  {causes.title(cause)}{where}"
+        phrases = causes.details(cause)
         if with_cases and len(cause.case_ids) > 1:
-            texts.append(f"{margin}cases: {some(cause.case_ids, 12)}")
+            phrases.append(f"cases: {some(cause.case_ids, 12)}")
+        details = [" " * (width + 4) + phrase for phrase in phrases]
         if cause == main:
-            passages += [_plain(_Need.ALWAYS, texts[0]), _plain(_Need.FIRST, *texts[1:])]
+            passages += [_plain(_Need.ALWAYS, heading), _plain(_Need.FIRST, *details)]
         else:
             need = _Need.SOON if causes.is_aside(cause, result) else _Need.FIRST
-            passages += [_plain(need, texts[0]), _plain(_Need.LATER, *texts[1:])]
+            passages += [_plain(need, heading), _plain(_Need.LATER, *details)]
     commands = []
     if (total := len(causes.causes(result.failure_groups))) > len(shown):
         every = f"oloproof failures {result.run.id} --limit {total}"
@@ -250,31 +262,22 @@ def _failures(
     reading = ["oloproof", "inspect", result.run.id, "--case", trial.case_id]
     passages.append(_plain(_Need.FIRST, *commands))
     passages.append(_plain(_Need.ALWAYS, f"  read one:  {shlex.join(reading)}"))
-    return _Section(f"failing or missing: {causes.headline(result)}", passages)
+    yield _Section(f"failing or missing: {causes.headline(result)}", passages)
 
-
-def _shrunk(result: Result) -> Iterator[_Section]:
-    main = [one for cause in causes.leading(result, 1) for one in causes.shrunk_for(cause, result)]
     for shrunk in causes.shrunk_scripts(result):
-        need = _Need.FIRST if shrunk in main[:1] else _Need.LATER
-        keep = f"keep it: {causes.pin_command(shrunk, result)}"
-        texts = (f"  {text}" for text in [*causes.shrunk_turns(shrunk), shrunk.note, keep] if text)
-        yield _Section(f"shrunk: {causes.shrunk_title(shrunk)}", [_plain(need, *texts)])
+        need = _Need.FIRST if shrunk in causes.shrunk_for(main, result)[:1] else _Need.LATER
+        texts = [f"turn {n}: {wording.one_line(text)}" for n, text in causes.shrunk_turns(shrunk)]
+        texts += [shrunk.note, f"keep it: {causes.pin_command(shrunk, result)}"]
+        yield _Section(f"shrunk: {causes.shrunk_title(shrunk)}", [_plain(need, *_indented(texts))])
 
 
 def _mutated(result: Result) -> Iterator[_Section]:
     for mutated in result.mutated:
-        rows = [
-            [where, one.kind, coverage.missed(one), coverage.remedy(one)]
-            for where, mutations in coverage.unnoticed(mutated).items()
-            for one in mutations
-        ]
         passages = [_plain(_Need.FIRST, f"  {coverage.mutation_headline(mutated)}")]
-        if rows:
-            passages.append(_plain(_Need.SOON, *_aligned([coverage.COLUMNS, *rows])))
-        for position, text in enumerate(coverage.about_checks(mutated, result)):
-            need = _Need.SOON if position else _Need.FIRST
-            passages.append(_Passage(need, [(f"  {text}", "yellow")]))
+        if rows := [coverage.mutation_row(one) for one in coverage.unnoticed(mutated)]:
+            passages.append(_plain(_Need.SOON, *_indented(aligned([coverage.COLUMNS, *rows]))))
+        for position, text in enumerate(_indented(coverage.about_checks(mutated, result))):
+            passages.append(_plain(_Need.SOON if position else _Need.FIRST, text, style="yellow"))
         place = wording.place(mutated.suite, mutated.system)
         yield _Section(f"mutation [{place}]" if place else "mutation", passages)
 
@@ -310,15 +313,12 @@ def decision_lines(decision: Decision, result: Result) -> Iterator[Line]:
     waived = " (does not block)" if decision.state != State.PASS and not decision.blocks else ""
     name = wording.rule_name(decision, result)
     yield f"  {decision.state}  {name}{waived}", _COLOURS.get(decision.state, "yellow")
-    found = f"{measured.metric} {wording.estimate(measured, decision.limits)}"
-    if measured.slice:
-        found += f" ({wording.counts(measured)})"
-    if decision.adjusted:
-        found += f" by the judge, {wording.adjusted(decision)} adjusted"
+    counts = f" ({wording.counts(measured)})" if measured.slice else ""
+    found = f"{measured.metric} {wording.finding(decision)}{counts}"
     yield f"    {found}, wanted {decision.requirement}", None
     yield f"    {decision.explanation} ({', '.join(decision.reasons)})", None
     for what, ids in wording.regressions(decision).items():
-        yield f"    {what} ({len(ids)}): {some(ids, 8)}", "red" if what == "broke" else None
+        yield f"  {_listing(what, ids)}", "red" if what == "broke" else None
     for note in decision.notes:
         yield f"    {note}", None
     yield from _next(decision.advice)
@@ -351,10 +351,10 @@ def _notes(result: Result) -> Iterator[_Passage]:
     run = result.run
     if run.failed_tests:
         text = f"{wording.ordinary_failures(run)}: {some(run.failed_tests, 3)}"
-        yield _Passage(_Need.ALWAYS, [(text, "red")])
+        yield _plain(_Need.ALWAYS, text, style="red")
     for position, warning in enumerate(result.warnings):
         need = _Need.FIRST if position < 2 else _Need.SOON
-        yield _Passage(need, [(f"warning: {warning}", "yellow")])
+        yield _plain(need, f"warning: {warning}", style="yellow")
     for note in result.notes:
         yield _plain(_Need.SOON, note)
     if usage := wording.model_usage(run.usage):
@@ -364,118 +364,91 @@ def _notes(result: Result) -> Iterator[_Passage]:
     yield _plain(_Need.ALWAYS, f"run: {run.id} ({wording.run_facts(run)})")
 
 
-# One trial as text: the whole conversation, the output and every verdict.
+# The rest gives one trial as text: the whole conversation, the output and every verdict.
 
-MARGIN = 15
-"""The column in which each entry's text begins, after its label."""
+
+def transcript(suite: Suite, case: Case, trial: Trial) -> str:
+    recording = trial.recording
+    judges = suite.judges
+    verdicts = [_verdict(judgment, judgment.criterion in judges) for judgment in trial.judgments]
+    verdicts += _entries(
+        ("masked", "personal data was replaced" if recording.masked else None),
+        ("missing", recording.error),
+        ("", recording.traceback or None),
+    )
+    return "\n".join([evidence(case, recording), "", *verdicts]).rstrip()
+
+
+def evidence(case: Case, recording: Recording) -> str:
+    """What was asked, answered and expected, with no verdict."""
+    conversation = recording.conversation
+    if conversation is None:
+        lines = [_entry("input", case.input)]
+    else:
+        rest = wording.other_input(case, conversation) or None
+        lines = _entries(("input", rest if isinstance(case.input, dict) else case.input))
+        lines += _conversation(case, conversation)
+    lines += _entries(
+        ("output", recording.output),
+        ("end state", wording.end_state(recording)),
+        ("expected", case.expected),
+    )
+    return "\n".join(lines)
 
 
 def _entry(label: str, value: object) -> str:
     """Further lines are indented, so that no text can pass for another entry."""
-    text = printable(as_text(value)).replace("\n", "\n" + " " * MARGIN)
+    text = wording.printable(as_text(value)).replace("\n", "\n" + " " * MARGIN)
     return f"{label:<{MARGIN - 1}} {text}"
 
 
-def _turn(turn: Turn) -> Iterator[str]:
-    user = "user" if turn.asked_by == "script" else "user (sim)"
-    yield _entry(f"{turn.index} {user}", "(not recorded)" if turn.asked is None else turn.asked)
-    yield from _retrieved(turn)
-    for part in turn.parts:
-        yield _entry("  assistant", part) if isinstance(part, str) else _tool_call(part)
-    if turn.structured is not None:
-        yield _entry("  assistant", turn.structured)
-    elif turn.answer is None and turn.refusal is None:
-        yield _entry("  assistant", "(no answer)")
-    yield from (_entry("  note", remark) for remark in turn_remarks(turn))
+def _entries(*entries: tuple[str, object]) -> list[str]:
+    """The entries that have a value."""
+    return [_entry(label, value) for label, value in entries if value is not None]
 
 
-def _retrieved(turn: Turn) -> Iterator[str]:
-    for found in turn.retrieval["candidates"] if turn.retrieval else ():
-        yield _entry("  retrieved", f"{found['doc_id']}: {found.get('text') or ''}")
-
-
-def _tool_call(call: ToolCall) -> str:
-    text = f"{call.name}({as_text(call.arguments)})"
-    if status := call_status(call):
-        text += f" [{status}]"
-    if call.has_result:
-        text += f" -> {as_text(call.result)}"
-    if call.error is not None:
-        text += f" -> {as_text(call.error)}"
-    return _entry("  tool", text)
-
-
-def _history(conversation: Conversation) -> Iterator[str]:
-    """What was said before the first turn, which is therefore numbered 0."""
+def _conversation(case: Case, conversation: Conversation) -> Iterator[str]:
+    """What was said before the first turn is numbered 0."""
     for message in conversation.history:
-        if message["content"] is not None:
-            yield _entry(f"0 {one_line(message['role'])}", message["content"])
+        yield from _entries((f"0 {wording.one_line(message['role'])}", message["content"]))
         yield from map(_tool_call, map(ToolCall.from_data, message.get("tool_calls") or ()))
-
-
-def _conversation(conversation: Conversation, script: list[Any]) -> Iterator[str]:
-    yield from _history(conversation)
     for turn in conversation.turns:
         yield from _turn(turn)
     played = len(conversation.turns)
     if conversation.truncated:
         why = f": {conversation.ended}" if conversation.ended else ""
         yield _entry("truncated", f"after {played} of {conversation.declared_turns} turns{why}")
-        yield from (_entry("  unanswered", user_side(entry)["asked"]) for entry in script[played:])
+        for entry in (case.script or [])[played:]:
+            yield _entry("  unanswered", user_side(entry)["asked"])
     elif conversation.ended:
         yield _entry("ended", conversation.ended)
-    if conversation.state_error is not None:
-        yield _entry("end state", f"(not read: {conversation.state_error})")
-    elif conversation.end_state is not None:
-        yield _entry("end state", conversation.end_state)
 
 
-def _input(case: Case, conversation: Conversation | None) -> Iterator[str]:
-    """The input, but for the messages that the conversation shows."""
-    if conversation is None or not isinstance(case.input, dict):
-        yield _entry("input", case.input)
-        return
-    shown = ("turns", "history") if conversation.history else ("turns",)
-    rest = {key: value for key, value in case.input.items() if key not in shown}
-    if rest or case.script is None:
-        yield _entry("input", rest)
+def _turn(turn: Turn) -> Iterator[str]:
+    user = "user" if turn.asked_by == "script" else "user (sim)"
+    yield _entry(f"{turn.index} {user}", "(not recorded)" if turn.asked is None else turn.asked)
+    for found in turn.retrieval["candidates"] if turn.retrieval else ():
+        yield _entry("  retrieved", f"{found['doc_id']}: {found.get('text') or ''}")
+    for part in turn.parts:
+        yield _entry("  assistant", part) if isinstance(part, str) else _tool_call(part)
+    if turn.structured is not None:
+        yield _entry("  assistant", turn.structured)
+    elif turn.answer is None and turn.refusal is None:
+        yield _entry("  assistant", "(no answer)")
+    yield from (_entry("  note", remark) for remark in wording.turn_remarks(turn))
 
 
-def evidence(case: Case, recording: Recording) -> str:
-    """What was asked, answered and expected, with no verdict."""
-    lines = list(_input(case, recording.conversation))
-    if recording.conversation is not None:
-        lines += _conversation(recording.conversation, case.script or [])
-    if recording.output is not None:
-        lines.append(_entry("output", recording.output))
-    if recording.state is not None:
-        lines.append(_entry("end state", recording.state))
-    if case.expected is not None:
-        lines.append(_entry("expected", case.expected))
-    return "\n".join(lines)
+def _tool_call(call: ToolCall) -> str:
+    text = f"{call.name}({as_text(call.arguments)})"
+    if status := wording.call_status(call):
+        text += f" [{status}]"
+    return _entry("  tool", " -> ".join([text, *wording.call_outcomes(call)]))
 
 
 def _verdict(judgment: Judgment, by_judge: bool) -> str:
-    text = judged_what(judgment)
-    if judgment.error is not None:
-        text += f": {judgment.error}"
-        if judgment.rationale:
-            text += f"\n{judgment.rationale}"
-    elif judgment.rationale:
-        text += f": {judgment.rationale}"
-        if by_judge:
+    text = wording.judged_what(judgment)
+    if reason := wording.reason(judgment):
+        text += f": {reason}"
+        if by_judge and judgment.error is None:
             text += " (the judge's words, not verified)"
     return _entry(judgment.word.upper() if judgment.passed is not None else judgment.word, text)
-
-
-def transcript(suite: Suite, case: Case, trial: Trial) -> str:
-    judges = suite.judges
-    recording = trial.recording
-    verdicts = [_verdict(judgment, judgment.criterion in judges) for judgment in trial.judgments]
-    if recording.masked:
-        verdicts.append(_entry("masked", "personal data was replaced"))
-    if recording.error is not None:
-        verdicts.append(_entry("missing", recording.error))
-    if recording.traceback:
-        verdicts.append(_entry("", recording.traceback))
-    return "\n".join([evidence(case, recording), "", *verdicts]).rstrip()

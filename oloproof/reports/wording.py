@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import attrs
 
 from oloproof.model.calls import Usage
-from oloproof.model.case import Case, Judgment, Recording, Trial
-from oloproof.model.conversation import ToolCall, Turn
+from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
+from oloproof.model.conversation import Conversation, ToolCall, Turn, as_text
 from oloproof.model.result import (
     Action,
     Comparison,
@@ -20,18 +21,18 @@ from oloproof.model.result import (
     Fact,
     Gate,
     Metric,
+    Point,
     Result,
     Stability,
     State,
     Treatment,
-    TurnCount,
 )
-from oloproof.model.run import Arm, RunInfo
+from oloproof.model.run import Arm, Revision, RunInfo, Status
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.model.validation import Rate
+from oloproof.model.validation import Interval, Rate
 from oloproof.model.words import count, some
 
-_OfArm = TypeVar("_OfArm", Metric, Cost, Stability)
+_OfArm = TypeVar("_OfArm", Metric, Cost, Stability, Comparison)
 
 _METHODS = {
     "dirichlet_bootstrap_t": "approximate",
@@ -100,9 +101,13 @@ def worth_showing(result: Result, metrics: Iterable[Metric]) -> Iterator[Metric]
             yield metric
 
 
-def checked_turns(metric: Metric) -> list[TurnCount]:
-    """The turns on which a check was seen to apply. A crash leaves the others missing as well."""
-    return [turn for turn in metric.by_turn if turn.n_observed]
+def trial_key(arm: Arm, case: Case) -> TrialKey:
+    return arm.suite.name, arm.system, case.id, case.repeat
+
+
+def counted(result: Result, arm: Arm) -> list[tuple[Case, Trial | None]]:
+    """The planned trials, less those that a run which stopped early did not need."""
+    return [(case, trial) for case, trial in arm if trial_key(arm, case) not in result.not_reached]
 
 
 def urgency(decision: Decision) -> tuple[bool, bool, bool]:
@@ -136,52 +141,40 @@ def treatment(fact: Fact) -> str:
     return fact.treatment.upper().replace("_", " ")
 
 
-def estimate(metric: Metric, limits: tuple[float | None, ...] = ()) -> str:
+def estimate(found: Metric | Rate, limits: Iterable[float | None] = (), sign: str = "") -> str:
     """`0.900 [0.763, 0.972]`: signed for a difference, longer where a bound rounds onto a limit."""
-    bounds = metric.interval.lower, metric.interval.upper
-    return _figures(metric.estimate, bounds, limits, signed=bool(metric.baseline))
-
-
-def adjusted(decision: Decision) -> str:
-    """What people would have said, in the form of `estimate`. Empty unless a judge was adjusted."""
-    found = decision.adjusted
-    if found is None:
-        return ""
-    signed = bool(decision.measured.baseline)
-    return _figures(found.estimate, (found.lower, found.upper), decision.limits, signed=signed)
-
-
-def adjusted_basis(decision: Decision) -> str:
-    """What an adjusted figure rests on, such as `audited, 100 labels`."""
-    found = decision.adjusted
-    return "" if found is None else f"{found.basis}, {count(found.n_labels, 'label')}"
-
-
-def _figures(
-    value: float | None,
-    bounds: tuple[float, float],
-    limits: tuple[float | None, ...],
-    *,
-    signed: bool,
-) -> str:
+    bounds = found.interval.lower, found.interval.upper
+    apart = [(bound, x) for x in limits if x is not None for bound in bounds if bound != x]
     digits = 3
-    while digits < 6 and any(
-        bound != limit and round(bound, digits) == round(limit, digits)
-        for bound in bounds
-        for limit in limits
-        if limit is not None
-    ):
+    while digits < 6 and any(round(bound, digits) == round(x, digits) for bound, x in apart):
         digits += 1
-    style = f"{'+' if signed else ''}z.{digits}f"
-    middle = "none" if value is None else format(value, style)
+    if isinstance(found, Metric) and found.baseline:
+        sign = "+"
+    style = f"{sign}z.{digits}f"
+    middle = "none" if found.estimate is None else format(found.estimate, style)
     return f"{middle} [{bounds[0]:{style}}, {bounds[1]:{style}}]"
 
 
 def rate(found: Rate | None, sign: str = "") -> str:
-    if found is None or found.estimate is None:
-        return "none"
-    numbers = found.estimate, found.interval.lower, found.interval.upper
-    return "{} [{}, {}]".format(*(format(number, f"{sign}z.3f") for number in numbers))
+    return "none" if found is None or found.estimate is None else estimate(found, sign=sign)
+
+
+def as_adjusted(decision: Decision) -> Metric:
+    """The metric that decided a rule: for a judge's, what people would have said."""
+    if (adjusted := decision.adjusted) is None:
+        return decision.measured
+    interval = Interval(adjusted.lower, adjusted.upper)
+    return attrs.evolve(decision.measured, estimate=adjusted.estimate, interval=interval)
+
+
+def finding(decision: Decision) -> str:
+    """A rule's estimate. A judge's has what people would have said after it."""
+    text = estimate(decision.measured, decision.limits)
+    if (found := decision.adjusted) is None:
+        return text
+    adjusted = estimate(as_adjusted(decision), decision.limits)
+    basis = f"{found.basis}, {count(found.n_labels, 'label')}"
+    return f"{text} by the judge, {adjusted} adjusted ({basis})"
 
 
 def judge_id(spec: EvaluatorSpec) -> str:
@@ -225,13 +218,6 @@ def preference_outcome(judgment: Judgment) -> tuple[str, str]:
     if judgment.score > 0:
         return "pass", "better than the baseline"
     return "fail", "worse than the baseline"
-
-
-def preference(judgment: Judgment) -> str:
-    """A pairwise judge's verdict on one trial, with its reason."""
-    text = f"{judgment.criterion}: {preference_outcome(judgment)[1]}"
-    reason = judgment.error or judgment.rationale
-    return f"{text} ({one_line(reason, 600)})" if reason else text
 
 
 def regressions(decision: Decision) -> dict[str, Sequence[str]]:
@@ -333,11 +319,6 @@ def was_played(result: Result, system: str) -> bool:
     return not _STORED.match(system) or system.startswith(f"{result.run.baseline_run}:")
 
 
-def own_name(arm: Arm) -> str:
-    """The system's name, without the id of the run that it comes from."""
-    return _STORED.sub("", arm.system, count=1)
-
-
 def run_cost(result: Result) -> str:
     """What this run spent, and what that leaves out. Empty where no cost is known."""
     usage = result.run.usage
@@ -374,6 +355,32 @@ def call_status(call: ToolCall) -> str:
     return ", ".join(filter(None, ["approved" if was_approved else "", words]))
 
 
+def call_outcomes(call: ToolCall) -> Iterator[str]:
+    """The result and the error, where they are known."""
+    if call.has_result:
+        yield as_text(call.result)
+    if call.error is not None:
+        yield as_text(call.error)
+
+
+def other_input(case: Case, conversation: Conversation | None) -> dict[str, Any]:
+    """The row's input, but for the messages that a conversation shows."""
+    if not isinstance(case.input, dict):
+        return {} if case.input is None else {"input": case.input}
+    shown = ("turns", "history") if conversation and conversation.history else ("turns",)
+    return {key: value for key, value in case.input.items() if key not in shown}
+
+
+def end_state(recording: Recording) -> str | None:
+    conversation = recording.conversation
+    if conversation is not None and conversation.state_error is not None:
+        return f"(not read: {conversation.state_error})"
+    state = recording.state
+    if state is None and conversation is not None:
+        state = conversation.end_state
+    return None if state is None else as_text(state)
+
+
 def turn_remarks(turn: Turn) -> Iterator[str]:
     """What a reader must know of a reply besides its words and its calls."""
     if turn.refusal is not None:
@@ -387,6 +394,10 @@ def turn_remarks(turn: Turn) -> Iterator[str]:
 def judged_what(judgment: Judgment) -> str:
     turn = "" if judgment.turn is None else f" on turn {judgment.turn}"
     return judgment.criterion + turn
+
+
+def reason(judgment: Judgment) -> str:
+    return "\n".join(filter(None, [judgment.error, judgment.rationale]))
 
 
 def trouble(trial: Trial) -> str:
@@ -469,72 +480,59 @@ def run_facts(run: RunInfo) -> str:
     return ", ".join(facts)
 
 
-MISSING = "*"
-"""Marks an estimate that stands without its interval, where some values are missing."""
-_UNKNOWN = "-"
+def revision_words(revision: Revision | None) -> str:
+    if revision is None:
+        return ""
+    words = revision.commit[:7] + (f" on {revision.branch}" if revision.branch else "")
+    return words if revision.clean else f"{words}, with uncommitted changes"
+
+
+def point_remarks(point: Point) -> Iterator[str]:
+    """Whatever a reader should know before comparing a point of a history with the one before."""
+    for what, how in point.changes.items():
+        yield f"{what} changed ({how})" if how else f"{what} changed"
+    if point.run.status is not Status.COMPLETE or point.run.shard:
+        yield run_facts(point.run)
+    if point.measured.n_missing:
+        yield f"{point.measured.n_missing:,} missing"
+
+
+def _in_full(metric: Metric) -> str:
+    """A system that crashed on its hard cases must not look the best."""
+    return estimate(metric) + (f" ({metric.n_missing:,} missing)" if metric.n_missing else "")
+
+
+def scoreboard(result: Result, cell: Callable[[Metric], str] = _in_full) -> list[list[str]]:
+    """The table that sets several systems side by side, or no row where there is only one.
+
+    The first row names the systems, and each other begins with what was measured. It names no
+    winner, since that is a rule's job.
+    """
+    played = [arm for arm in result.arms if was_played(result, arm.system)]
+    n_systems = collections.Counter(arm.suite.name for arm in played)
+    arms = [arm for arm in played if n_systems[arm.suite.name] > 1]
+    named = {decision.metric for decision in result.decisions}
+    rows: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for arm in arms:
+        prefix = f"{arm.suite.name}: " if len(arms) > n_systems[arm.suite.name] else ""
+        for metric in worth_showing(result, of_arm(result.metrics, arm)):
+            if not metric.power or metric.metric in named:
+                rows[prefix + metric.metric][arm.system] = cell(metric)
+        for cost in of_arm(result.costs, arm):
+            for name, (field, write) in _SPENDING.items():
+                value = getattr(cost, field)
+                rows[prefix + name][arm.system] = "-" if value is None else write(value)
+    systems = list(dict.fromkeys(arm.system for arm in arms))
+    names = [_STORED.sub("", system, count=1) for system in systems]
+    header = ["", *(names if len(set(names)) == len(names) else systems)]
+    body = [[name, *(row.get(system, "-") for system in systems)] for name, row in rows.items()]
+    return [header, *body] if body else []
+
+
 _SPENDING: dict[str, tuple[str, Callable[[float], str]]] = {
     "cost": ("cost", money),
     "tokens": ("total_tokens", "{:,}".format),
     "median latency": ("latency_median", seconds),
     "p95 latency": ("latency_p95", seconds),
 }
-"""The rows below the metrics, each with its field of `Cost` and the way to write it."""
-
-
-@attrs.frozen
-class Scoreboard:
-    """The one table that sets several systems side by side: quality, cost, tokens and latency."""
-
-    systems: list[str]
-    rows: list[list[str]]
-    """Each has what was measured, and then a cell for each system."""
-
-
-def compared_arms(result: Result) -> list[Arm]:
-    """The arms of the suites that this run played with several systems."""
-    played = [arm for arm in result.arms if was_played(result, arm.system)]
-    suites = [arm.suite.name for arm in played]
-    return [arm for arm in played if suites.count(arm.suite.name) > 1]
-
-
-def scoreboard(result: Result, *, with_intervals: bool = True) -> Scoreboard | None:
-    """None where there is only one system. It names no winner, since that is a rule's job."""
-    arms = compared_arms(result)
-    if not arms:
-        return None
-    systems = list(dict.fromkeys(arm.system for arm in arms))
-    suites = list(dict.fromkeys(arm.suite.name for arm in arms))
-    rows = []
-    for suite in suites:
-        prefix = f"{suite}: " if len(suites) > 1 else ""
-        own = [arm for arm in arms if arm.suite.name == suite]
-        for name, cells in _scoreboard_rows(result, own, with_intervals):
-            rows.append([prefix + name, *(cells.get(system, _UNKNOWN) for system in systems)])
-    names = {arm.system: own_name(arm) for arm in arms}
-    if len(set(names.values())) == len(systems):
-        systems = list(names.values())
-    return Scoreboard(systems, rows)
-
-
-def _scoreboard_rows(
-    result: Result, arms: list[Arm], with_intervals: bool
-) -> Iterator[tuple[str, dict[str, str]]]:
-    """The rows of one suite, each with its cells by system."""
-    metrics = [metric for arm in arms for metric in of_arm(result.metrics, arm)]
-    named = {decision.metric for decision in result.decisions}
-    shown = (m for m in worth_showing(result, metrics) if not m.power or m.metric in named)
-    for name in dict.fromkeys(metric.metric for metric in shown):
-        own = (metric for metric in metrics if metric.metric == name)
-        yield name, {metric.system: _scoreboard_cell(metric, with_intervals) for metric in own}
-    costs = [cost for arm in arms for cost in of_arm(result.costs, arm)]
-    for name, (field, write) in _SPENDING.items():
-        values = {cost.system: getattr(cost, field) for cost in costs}
-        yield name, {system: write(value) for system, value in values.items() if value is not None}
-
-
-def _scoreboard_cell(metric: Metric, with_interval: bool) -> str:
-    """A system that crashed on its hard cases must not look the best."""
-    if not with_interval:
-        return estimate(metric).partition(" ")[0] + (MISSING if metric.n_missing else "")
-    missing = f" ({metric.n_missing:,} missing)" if metric.n_missing else ""
-    return estimate(metric) + missing
+"""The scoreboard's last rows, each with its field of `Cost` and the way to write it."""

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import attrs
@@ -219,6 +220,7 @@ def test_every_command_copes_with_a_run_that_died_in_collection(shop, cli):
         "report latest --output r.json": 0,
         "inspect latest": 0,
         "failures latest": 0,
+        "coverage latest": 4,
         "export latest --output bundle": 0,
         "gate bundle --policy release.yaml": 2,
         "pin latest --case c00 --to kept.jsonl": 4,
@@ -301,6 +303,22 @@ def test_a_conversation_that_an_evaluator_never_saw_is_not_shown_as_passing(shop
     assert cli("failures latest").out == "1 conversation not fully evaluated\n"
     cli("report latest --output r.html")
     assert '"id":"c0","tags":["missing"]' in Path("r.html").read_text("utf-8")
+
+
+def test_a_models_settings_are_named_as_options(shop, cli, monkeypatch):
+    monkeypatch.delenv("OLOPROOF_JUDGE_BASE_URL", raising=False)
+    shop.write("policy.md", "Never refund more than 100 dollars.")
+    refused = cli("generate --from policy.md --model openai_compatible:/m -n 1 --out new.jsonl")
+    assert (refused.code, "needs --base-url" in refused.err) == (4, True)
+
+
+def test_the_help_lists_every_command(cli):
+    shown = cli("--help").out
+    assert re.findall(r"^  ([a-z]+)  +[A-Z]", shown, re.MULTILINE) == [
+        *("init", "dataset", "generate", "pin"),
+        *("runs", "inspect", "failures", "coverage", "history", "report"),
+        *("gate", "compare", "plan", "review", "labels", "evaluators", "export", "merge"),
+    ]
 
 
 @pytest.mark.parametrize("command", ["gate", "report", "runs"])

@@ -37,7 +37,7 @@ def test_a_shrunk_script_is_pinned_and_then_fails_only_on_the_candidate(shop, cl
     assert (shrunk["turns"], shrunk["turn_numbers"]) == (["m3", "m9"], [3, 9])
     assert shrunk["plays"] <= 40
     assert "turn 3: m3" in done.text
-    assert "turn 3: m3" in cli("inspect latest --case long").out
+    assert "turn 3: m3" in cli("failures latest").out
 
     # A part of the run keeps what belongs to it, and only that.
     cli("export latest:candidate --output new")

@@ -60,6 +60,27 @@ def test_a_refused_command_leaves_no_green_report(cli, mistake):
 
 
 @pytest.mark.usefixtures("run")
+def test_a_link_to_a_report_is_written_through_and_left_with_no_green_report(cli):
+    Path("link.md").symlink_to("r.md")
+    assert cli("gate latest --policy p.yaml --markdown link.md").code == 0
+    assert "ALLOW" in Path("r.md").read_text("utf-8")
+    assert cli("gate latest --policy gone.yaml --markdown link.md").code == 4
+    assert (Path("link.md").is_symlink(), Path("r.md").exists()) == (True, False)
+
+
+@pytest.mark.usefixtures("run")
+def test_two_reports_cannot_share_a_file(cli):
+    refused = cli("gate latest --policy p.yaml --html r.md --markdown r.md")
+    assert (refused.code, "a file of their own" in refused.err) == (4, True)
+
+
+def test_a_file_that_appears_during_the_run_is_kept(shop):
+    shop.suite(body="__import__('pathlib').Path('r.md').write_text('My notes.')")
+    ran = shop.run("--oloproof-markdown=r.md")
+    assert (ran.ret, (shop.path / "r.md").read_text()) == (4, "My notes.")
+
+
+@pytest.mark.usefixtures("run")
 def test_one_refused_path_does_not_keep_the_other_report(cli):
     cli(f"gate latest --policy p.yaml {REPORTS}")
     assert cli("gate latest --policy p.yaml --html p.yaml --markdown r.md").code == 4

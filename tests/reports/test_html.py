@@ -302,7 +302,7 @@ def test_a_rule_and_a_cause_lead_to_their_conversations(show, airline):
     assert listed(driver) == ["crash"]
 
 
-def test_a_shrunk_script_shows_among_the_failures_and_in_its_case(show, airline):
+def test_a_shrunk_script_shows_among_the_failures_and_above_its_cases(show, airline):
     baseline, arm = airline.arms
     case = next(case for case in arm.suite.cases if case.id == "seat")
     shrunk = Shrunk(
@@ -313,8 +313,8 @@ def test_a_shrunk_script_shows_among_the_failures_and_in_its_case(show, airline)
         plays=4,
     )
     result = attrs.evolve(airline, arms=(baseline, attrs.evolve(arm, shrunk=(shrunk,))))
-    driver = show(result, "#case=seat")
-    assert texts(driver, "#failures .shrunk li, .case .shrunk li") == ["turn 2 And my seat?"] * 2
+    driver = show(result)
+    assert texts(driver, "#failures .shrunk li") == ["turn 2 And my seat?"]
     follow(driver, ".group:has(.shrunk) > a")
     assert texts(driver, "#only-script li") == ["turn 2 And my seat?"]
     follow(driver, ".group.open > a")

@@ -89,6 +89,18 @@ def test_the_terms_on_the_page_are_explained(airline):
     assert "INSUFFICIENT_EVIDENCE" not in words
 
 
+def test_the_coverage_has_a_row_for_each_tool(airline):
+    assert "Called in look_up40no" in words_in(result_html(airline))
+
+
+def test_a_case_that_the_candidate_lost_is_listed_as_missing(airline):
+    baseline, arm = airline.arms
+    kept = tuple(case for case in arm.suite.cases if case.id != "fine")
+    smaller = attrs.evolve(arm, suite=attrs.evolve(arm.suite, cases=kept))
+    lost = cases_of(attrs.evolve(airline, arms=(baseline, smaller)))["fine"]
+    assert (lost["tags"], lost["plays"][0]["trouble"]) == (["missing"], "did not run")
+
+
 def test_cases_that_broke_and_flaky_ones_come_with_their_replays():
     asked = collections.Counter()
 

@@ -122,8 +122,18 @@ def test_one_scoreboard_compares_three_systems(shop, floor):
         ):
             assert row in text
         assert re.search(r"p95 latency( \| [\d.e-]+ m?s){3}", text)
-    board = {row["system"]: row["metrics"]["good"] for row in shop.result["scoreboard"]}
-    assert board == {"small": 0.75, "medium": 1, "largest": 1}
+
+
+def test_a_scoreboard_that_is_too_wide_has_a_line_for_each_metric(shop):
+    shop.cases("fine", "raise")
+    checks = "[Contains(criterion=f'a_long_name_{n}', text='right') for n in range(9)]"
+    shop.suite(checks, adapter=SYSTEMS.format(names=["small", "medium"]))
+    lines = summary_in(shop.run(gate=False))
+    start = lines.index("systems (* some values are missing)")
+    assert [line.split() for line in lines[start + 1 : start + 3]] == [
+        ["small", "medium"],
+        ["a_long_name_0", "1.000*", "1.000"],
+    ]
 
 
 @pytest.mark.parametrize("gate", [True, False])

@@ -12,26 +12,17 @@ import jinja2
 from oloproof.model.result import Decision, History, Result
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
-from oloproof.reports import causes, coverage, trends, wording
+from oloproof.reports import causes, coverage, wording
 from oloproof.reports.agreement import figures
 from oloproof.reports.html import axis, glossary
-from oloproof.reports.html.cases import Links, case_list
+from oloproof.reports.html.cases import CaseList
 
 
 def result_html(result: Result) -> str:
     result = redacted(result, with_rows=True)
-    links = Links(result)
-    cases = case_list(result, links)
-    return _scripted_page(
-        "report",
-        ["search", "report"],
-        cases,
-        result=result,
-        rules=_rules(result),
-        links=links,
-        # The script draws the list, so the glossary cannot find its words in the page.
-        list_words=" ".join(["trial turn", *(cases["tags"][tag][0] for tag in cases["filters"])]),
-    )
+    cases = CaseList(result)
+    names = {"result": result, "rules": _rules(result), "links": cases}
+    return _scripted_page("report", ["search", "report"], cases.data, **names)
 
 
 def review_html(data: object) -> str:
@@ -59,7 +50,7 @@ def notebook_html(result: Result) -> str:
 
 
 def history_html(history: History) -> str:
-    return _fill("history.html", history=history, words=trends, style=_style("report", "history"))
+    return _fill("history.html", history=history, style=_style("report", "history"))
 
 
 def _asset(name: str) -> str:
@@ -88,7 +79,6 @@ def _fill(template: str, **names: object) -> str:
         some=some,
         causes=causes,
         covering=coverage,
-        revision_words=trends.revision_words,
     )
     environment.filters.update(capital=_capital, sentence=_sentence, tone=_tone)
     return environment.get_template(template).render(names)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from oloproof.model.result import Decision, Metric
-from oloproof.model.validation import Interval
+from oloproof.reports.wording import as_adjusted
 
 
 @attrs.frozen
@@ -35,15 +35,6 @@ class Axis:
 
 def whole(metric: Metric) -> Axis:
     return Axis(*metric.value_range, signed=bool(metric.baseline))
-
-
-def as_adjusted(decision: Decision) -> Metric:
-    """The metric that decided a rule: for a judge's, what people would have said."""
-    adjusted = decision.adjusted
-    if adjusted is None:
-        return decision.measured
-    interval = Interval(adjusted.lower, adjusted.upper)
-    return attrs.evolve(decision.measured, estimate=adjusted.estimate, interval=interval)
 
 
 def around(decisions: Sequence[Decision]) -> Axis:

@@ -1,6 +1,6 @@
 // Draws one conversation as a chat, with its verdicts first. It needs nothing else on the page.
 //
-// Call drawConversation(play, style). `play` is what conversation.py made. `style` is optional:
+// Call drawConversation(play, style). `play` is what cases.py made. `style` is optional:
 // `judges` are the criteria that a model decided, `inMessages` is a pattern to highlight in what
 // was said, `inCalls` one for tool calls, and `elsewhere` one for everything else.
 // `layOut` and `preview` may replace the way in which data is shown, whole and on one line.

@@ -152,8 +152,7 @@ function caseBody(item, matching, search) {
     chats.some((one) => one.querySelector(".fold")) && button("jump", unfold, "Unfold all"),
     link,
   );
-  const scripts = (item.shrunk ?? []).map((id) => byId(id)?.content.cloneNode(true));
-  const body = make("div", "body", controls, scripts, make("div", "sides", chats));
+  const body = make("div", "body", controls, make("div", "sides", chats));
   return body;
 }
 
