@@ -95,9 +95,7 @@ def _say_next(project: Project, judge: EvaluatorSpec, by: str, reference: str) -
 @click.option("--web", is_flag=True, help="Label on a page that is served on this machine.")
 @click.option("--out", type=PATH, metavar="FILE.html", help="Write that page as a file to send.")
 @click.option(
-    "--policy",
-    type=PATH,
-    help=f"The page says when this policy's rules are settled. By default, {_POLICY}.",
+    "--policy", type=PATH, help=f"The rules that the page is to settle, if not {_POLICY}."
 )
 @_sample_options
 def review(
@@ -176,9 +174,7 @@ def _in_terminal(sitting: Sitting) -> None:
         number = len(done) + position + 1
         console.say_lines([("", None), (f"=== {number} of {len(drawn)}: {item.case.id}", "bold")])
         say(item.transcript)
-        label, move = _ask(sitting.judge, item)
-        if label is not None:
-            sitting.save(label)
+        move = _ask(sitting, item)
         if move == "quit":
             break
         position = max(0, position - 1) if move == "back" else position + 1
@@ -193,23 +189,24 @@ def _show_rubric(judge: EvaluatorSpec, item: ToLabel) -> None:
     say("A note may follow the label, after a colon.")
 
 
-def _ask(judge: EvaluatorSpec, item: ToLabel) -> tuple[Typed | None, str | None]:
-    """An answer, or else a move. Where a label is also a move's name, `/quit` is the move."""
+def _ask(sitting: Sitting, item: ToLabel) -> str | None:
+    """Save a label, or return a move. Where a label is also a move's name, `/quit` is the move."""
     what = "Your label" if item.turn is None else f"Your label for turn {item.turn}"
     prompt = printable(f"\n{what}: {item.choices} (or {', '.join(_MOVES)})")
     while True:
         try:
             typed = click.prompt(prompt).strip()
         except click.Abort:
-            return None, "quit"
+            return "quit"
         for label, note in (typed, ""), typed.partition(":")[::2]:
-            if not typed.startswith("/") and read_answer(judge, label) is not None:
-                return Typed("review", item.label_id, label, note or None), None
+            if not typed.startswith("/") and read_answer(sitting.judge, label) is not None:
+                sitting.save(Typed("review", item.label_id, label, note or None))
+                return None
         move = next((m for m in _MOVES if typed.lower().lstrip("/") in (m, m[0])), None)
         if move == "rubric":
-            _show_rubric(judge, item)
+            _show_rubric(sitting.judge, item)
         elif move is not None:
-            return None, move
+            return move
         else:
             say(f"That is no label; type {item.choices}.", "yellow")
 

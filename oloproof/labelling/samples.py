@@ -248,14 +248,14 @@ class Sample:
 
     def _to_label(self, label_id: str) -> ToLabel:
         case, recordings = self.shown(label_id)
-        first, *second = (evidence(case, recording) for recording in recordings)
+        texts = [evidence(case, recording) for recording in recordings]
+        if len(texts) == 2:
+            texts = [f"Conversation {side}\n{text}" for side, text in zip("AB", texts, strict=True)]
         return ToLabel(
             label_id=label_id,
             case=case,
             turn=self.drawn[label_id].transcript.turn,
-            transcript=f"Conversation A\n{first}\n\nConversation B\n{second[0]}"
-            if second
-            else first,
+            transcript="\n\n".join(texts),
             rubric=self.rubric,
             context=self.context,
             choices=choices(self.judge),
