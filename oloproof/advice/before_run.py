@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from oloproof import stats
 from oloproof.calibration.adjustment import Calibration
 from oloproof.calibration.labels import labels_by_item
+from oloproof.gate.decide import measure_slices
 from oloproof.gate.judged import calibrate
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import Policy, Rule
-from oloproof.gate.targets import Target, find_targets, slices
-from oloproof.metrics.measure import Measurement, Sampling, Table, measure
-from oloproof.metrics.values import Absent, Row, by_case, paired, range_of
+from oloproof.gate.targets import Target, find_targets
+from oloproof.metrics.measure import Measurement, Sampling
+from oloproof.metrics.values import Absent, Row, Table, by_case, paired, range_of
 from oloproof.model.result import State
 from oloproof.model.validation import Validation
 from oloproof.model.words import count, some
@@ -39,7 +40,7 @@ def hopeless_rules(
 
 def _baseline_is_known(target: Target, pairing: Pairing) -> bool:
     """Whether it has been played and, if need be, evaluated again. A resume retries what failed."""
-    update = pairing.updates.get((target.arm.suite.name, target.arm.system))
+    update = pairing.update_for(target.arm)
     if update is None or not update.baseline.trials or update.stale:
         return False
     return not any(j.error for one in target.arm.reevaluations for j in one.judgments)
@@ -69,13 +70,9 @@ def _too_small(
 ) -> str | None:
     """Why a rule cannot pass, if even the best values would leave its interval too wide."""
     rule = target.rule
-    sampling = Sampling(population=rule.population, could_stop=policy.stop_early)
-    sides = target.series, target.arm, target.baseline
-    best = [
-        measure(rows, *sides, policy, name, sampling)
-        for name, rows in slices(rule, _best_rows(target, known, sampling.by_trial)).items()
-    ]
-    short = [one for one in best if rule.state(one.method(one.sample)) is not State.PASS]
+    sampling = Sampling(policy, rule.population, could_stop=policy.stop_early)
+    best = measure_slices(target, _best_rows(target, known, sampling.by_trial), sampling)
+    short = [one for one in best if rule.state(one.bounds) is not State.PASS]
     if not short:
         return _judge_too_unsure(rule, best, policy, calibration)
     worst = min(short, key=lambda one: one.metric.n_clusters)
@@ -85,11 +82,11 @@ def _too_small(
         supposing = "unless the candidate is better: if no pair differed,"
     else:
         supposing = "even if every value is the best:"
-    interval = worst.metric.interval
+    lower, upper = worst.bounds
     whose = f"the interval of {worst.metric.slice}" if len(short) > 1 else "its interval"
     return (
-        f"cannot pass {on} {supposing} {whose} would be [{interval.lower:z.3f}, "
-        f"{interval.upper:z.3f}], and it must be {rule.requirement}; {_remedy(rule, worst)}"
+        f"cannot pass {on} {supposing} {whose} would be [{lower:z.3f}, {upper:z.3f}], "
+        f"and it must be {rule.requirement}; {_remedy(rule, worst)}"
     )
 
 

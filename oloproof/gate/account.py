@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -24,7 +25,8 @@ from oloproof.model.run import Arm, RunInfo, Status, Suite
 from oloproof.model.spec import BODY, EvaluatorSpec
 from oloproof.model.words import count, some
 
-_EXIT_CODES = {"failed": 1, "labelled": 1, "missing": 3, "crashed": 3, "not_played": 3}
+_EXIT_CODES = {"failed": 1, "labelled": 1, "ordinary": 1, "stopped": 2}
+"""Any other kind of fact is about something that is missing, and exits with 3."""
 
 
 @attrs.frozen
@@ -70,9 +72,8 @@ class Cover:
 
     def __init__(self, policy: Policy, arm: Arm, targets: Sequence[Target]) -> None:
         self._policy = policy
-        self._arm = arm
+        self.arm = arm
         self._targets = [target for target in targets if target.arm is arm]
-        self._named = {target.series.spec.criterion for target in self._targets}
 
     def treatment(self, spec: EvaluatorSpec, label: str | None = None) -> Treatment:
         """What becomes of an evaluator's failure, which may have one of its labels."""
@@ -90,7 +91,7 @@ class Cover:
     @functools.cached_property
     def held(self) -> list[EvaluatorSpec]:
         """The checks that must pass on every case, since no rule measures their failures."""
-        suite = self._arm.suite
+        suite = self.arm.suite
         held = []
         for spec in suite.evaluators:
             failing = [label for label in spec.labels if label not in spec.passing]
@@ -116,17 +117,16 @@ class Cover:
     @functools.cached_property
     def _loss(self) -> Treatment:
         """What becomes of a lost conversation, which leaves every evaluator without a verdict."""
-        suite = self._arm.suite
-        if not self._arm.trials and suite.name in self._policy.report_only:
+        suite = self.arm.suite
+        if not self.arm.trials and suite.name in self._policy.report_only:
             return Treatment.WAIVED
         if self.held:
             return Treatment.BLOCKS
-        if self._named:
+        if self._targets:
             return Treatment.MEASURED
-        waived = EVERY in self._policy.report_only or any(
-            map(self._policy.waives, suite.evaluators)
-        )
-        return Treatment.WAIVED if waived else Treatment.BLOCKS
+        if EVERY in self._policy.report_only or any(map(self._policy.waives, suite.evaluators)):
+            return Treatment.WAIVED
+        return Treatment.BLOCKS
 
     @functools.cached_property
     def _resting(self) -> list[tuple[Target, set[str]]]:
@@ -144,7 +144,7 @@ class Cover:
             if case.id not in case_ids or (series.is_pairwise and not crashed):
                 continue
             worst = series.value_range[series.low_is_good]
-            cells = cells_of(self._arm.suite, series, case, trial)
+            cells = cells_of(self.arm.suite, series, case, trial)
             if any(isinstance(cell, Unknown) or cell == worst for cell in cells):
                 return True
         return False
@@ -191,41 +191,45 @@ def take_account(
     """
     unfinished = stopped is not None or (info.status is Status.INCOMPLETE and not info.capped)
     facts = list(_dropped(pairing, policy))
-    facts += [
-        Fact(
-            kind="not_played",
-            treatment=Treatment.BLOCKS,
-            explanation=sentence,
-            advice="install what it needs, or leave it out with --ignore",
-            exit_code=3,
-        )
-        for sentence in info.passed_over
-    ]
-    failed_asserts = []
+    advice = "install what it needs, or leave it out with --ignore"
+    facts += [_blocker("not_played", sentence, advice) for sentence in info.passed_over]
+    # pytest shows a failed assert as a failed test, so it is counted with the ordinary failures.
+    failed_tests = info.ordinary_failures
+    first_assert = None
     for arm, _ in pairing.candidates:
         cover = Cover(policy, arm, targets)
-        for line, case_ids in _gather(arm, cover, labels, not_reached).items():
+        for line, case_ids in _gather(cover, labels, not_reached).items():
             if unfinished and line.kind in ("not_played", "missing"):
                 continue  # The run's end blocks by itself, and is the cause of these.
-            fact = _fact(line, case_ids, arm, cover, info)
+            fact = _fact(line, case_ids, cover, info)
             is_assert = line.kind == "failed" and line.metric == arm.suite.name
             if is_assert and line.treatment is Treatment.BLOCKS:
-                failed_asserts.append((fact, len(case_ids)))
+                failed_tests += len(case_ids)
+                first_assert = first_assert or fact
             else:
                 facts.append(fact)
     facts.sort(key=lambda fact: (fact.treatment is not Treatment.BLOCKS, fact.exit_code))
-    whole_run = list(_ordinary(info, failed_asserts))
     if unfinished:
-        whole_run.append(
-            Fact(
-                kind="stopped",
-                treatment=Treatment.BLOCKS,
-                explanation=f"the run stopped: {stopped}" if stopped else "the run did not finish",
-                advice=f"go on with --oloproof-resume={info.id}",
-                exit_code=2,
-            )
-        )
-    return [*whole_run, *facts]
+        why = f"the run stopped: {stopped}" if stopped else "the run did not finish"
+        facts.insert(0, _blocker("stopped", why, f"go on with --oloproof-resume={info.id}"))
+    if failed_tests:
+        explanation = count(failed_tests, "ordinary test failure")
+        fact = attrs.evolve(first_assert or _blocker("ordinary", ""), explanation=explanation)
+        if info.ordinary_failures:
+            fact = attrs.evolve(fact, kind="ordinary", advice="fix the tests that pytest reports")
+        facts.insert(0, fact)
+    return facts
+
+
+def _blocker(kind: str, explanation: str, advice: str = "", **where: Any) -> Fact:
+    return Fact(
+        kind=kind,
+        treatment=Treatment.BLOCKS,
+        explanation=explanation,
+        advice=advice,
+        exit_code=_EXIT_CODES.get(kind, 3),
+        **where,
+    )
 
 
 def _dropped(pairing: Pairing, policy: Policy) -> Iterator[Fact]:
@@ -239,25 +243,18 @@ def _dropped(pairing: Pairing, policy: Policy) -> Iterator[Fact]:
     def compared(suite: Suite) -> set[str]:
         return {series.name for rule in stars for series in policy.named(rule, suite)}
 
+    def gone(what: str, name: str, mend: str, **where: str) -> Fact:
+        advice = f"{mend}; or list it in report_only: [{name}] until the next baseline"
+        return _blocker("not_played", f"the baseline's {what} is not in this run", advice, **where)
+
     for old, new in pairing.successors:
         if new is not None:
-            gone = compared(attrs.evolve(old, name=new.name)) - compared(new)
-            lost = {name: f'pass rate "{name}" of {new.name}' for name in sorted(gone)}
+            for name in sorted(compared(attrs.evolve(old, name=new.name)) - compared(new)):
+                what = f'pass rate "{name}" of {new.name}'
+                yield gone(what, name, "put it back", suite=new.name, metric=name)
         elif compared(old) and old.name not in policy.report_only:
-            lost = {old.name: f"suite {old.name}"}
-        else:
-            continue
-        mend = "put it back" if new else "collect its test, or give the rule a suite"
-        for name, what in lost.items():
-            yield Fact(
-                kind="not_played",
-                treatment=Treatment.BLOCKS,
-                explanation=f"the baseline's {what} is not in this run",
-                advice=f"{mend}; or list it in report_only: [{name}] until the next baseline",
-                exit_code=3,
-                suite=(new or old).name,
-                metric=name if new else None,
-            )
+            mend = "collect its test, or give the rule a suite"
+            yield gone(f"suite {old.name}", old.name, mend, suite=old.name)
 
 
 @attrs.frozen
@@ -271,9 +268,10 @@ class _Line:
 
 
 def _gather(
-    arm: Arm, cover: Cover, labels: Sequence[FailedLabel], not_reached: Collection[TrialKey]
+    cover: Cover, labels: Sequence[FailedLabel], not_reached: Collection[TrialKey]
 ) -> dict[_Line, list[str]]:
     """One system's troubles, with a case id for each conversation that had one."""
+    arm = cover.arm
     lines: dict[_Line, list[str]] = collections.defaultdict(list)
 
     def enter(case: Case, trial: Trial | None, in_replay: bool) -> None:
@@ -305,9 +303,9 @@ def _gather(
     return lines
 
 
-def _fact(line: _Line, case_ids: list[str], arm: Arm, cover: Cover, info: RunInfo) -> Fact:
+def _fact(line: _Line, case_ids: list[str], cover: Cover, info: RunInfo) -> Fact:
     """One line of the account in words, with what to do if it blocks."""
-    suite = arm.suite
+    suite = cover.arm.suite
     some_played = count(len(case_ids), "replay" if line.in_replay else "conversation")
     subject = f"the asserts of {suite.name}" if line.metric == suite.name else f'"{line.metric}"'
     explanation = {
@@ -318,33 +316,26 @@ def _fact(line: _Line, case_ids: list[str], arm: Arm, cover: Cover, info: RunInf
         "not_played": f"{some_played} of {suite.name} did not run",
     }[line.kind]
     if sum(system != "baseline" for system in suite.systems) > 1:
-        explanation += f" [{arm.system}]"
-    fact = Fact(
-        kind=line.kind,
-        treatment=line.treatment,
-        explanation=explanation,
-        suite=suite.name,
-        system=arm.system,
-        metric=line.metric,
-        case_ids=tuple(dict.fromkeys(case_ids)),
-    )
+        explanation += f" [{cover.arm.system}]"
+    where: dict[str, Any] = {
+        "suite": suite.name,
+        "system": cover.arm.system,
+        "metric": line.metric,
+        "case_ids": tuple(dict.fromkeys(case_ids)),
+    }
     if line.treatment is not Treatment.BLOCKS:
-        return fact
+        return Fact(kind=line.kind, treatment=line.treatment, explanation=explanation, **where)
     if line.metric is not None:
         explanation += ", and no rule measures that"
     elif cover.held:
         unchecked = ("its asserts" if s.type_name == BODY else s.criterion for s in cover.held)
         explanation += f", which leaves {some(unchecked, 3)} unchecked"
-    return attrs.evolve(
-        fact,
-        explanation=explanation,
-        advice=_way_on(line, arm, cover, info),
-        exit_code=_EXIT_CODES[line.kind],
-    )
+    return _blocker(line.kind, explanation, _way_on(line, cover, info), **where)
 
 
-def _way_on(line: _Line, arm: Arm, cover: Cover, info: RunInfo) -> str:
+def _way_on(line: _Line, cover: Cover, info: RunInfo) -> str:
     """What to type: mend the cause, or else have the policy measure or waive it."""
+    arm = cover.arm
     names = [line.metric] if line.metric else [spec.criterion for spec in cover.held]
     mend = f"read why with: oloproof inspect {info.id} --failures"
     if line.kind == "not_played":
@@ -363,16 +354,3 @@ def _way_on(line: _Line, arm: Arm, cover: Cover, info: RunInfo) -> str:
         return f"{mend}; or waive it with {waive}"
     rule = f"{{metric: {names[0]}, max_failures: N}}"
     return f"{mend}; or add a rule such as {rule}, or waive it with {waive}"
-
-
-def _ordinary(info: RunInfo, failed_asserts: Sequence[tuple[Fact, int]]) -> Iterator[Fact]:
-    """The tests that pytest shows as failed: marked tests' asserts, teardowns and all others."""
-    failures = info.ordinary_failures + sum(times for _, times in failed_asserts)
-    if not failures:
-        return
-    fact = Fact(kind="ordinary", treatment=Treatment.BLOCKS, explanation="", exit_code=1)
-    if failed_asserts:
-        fact = failed_asserts[0][0]
-    if info.ordinary_failures:
-        fact = attrs.evolve(fact, kind="ordinary", advice="fix the tests that pytest reports")
-    yield attrs.evolve(fact, explanation=count(failures, "ordinary test failure"))

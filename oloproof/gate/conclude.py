@@ -10,18 +10,12 @@ from oloproof.calibration.labels import failed_by_people
 from oloproof.calibration.trust import trust_in
 from oloproof.gate.account import Cover, not_gated, take_account
 from oloproof.gate.decide import Measurer, Ruling
-from oloproof.gate.pairing import Pairing, Updated
+from oloproof.gate.pairing import Pairing, unpairable
 from oloproof.gate.policy import Policy
 from oloproof.gate.stopping import played_together, required_trials
-from oloproof.gate.targets import Target, find_targets, unpairable
-from oloproof.metrics import summaries
-from oloproof.metrics.values import (
-    Series,
-    current_preferences,
-    pairwise_series,
-    series_of,
-    trial_key,
-)
+from oloproof.gate.targets import Target, find_targets
+from oloproof.metrics import summaries, values
+from oloproof.metrics.values import Series
 from oloproof.model.case import TrialKey
 from oloproof.model.result import (
     Action,
@@ -71,15 +65,15 @@ def conclude(
     judged: dict[tuple[str, str], Series] = {}
     for arm, baseline in pairing.candidates:
         warnings += arm.suite.warnings
-        update = pairing.updates.get((arm.suite.name, arm.system))
-        compared, problems = _comparable(series[id(arm)], arm, baseline, update)
+        compared, problems = _comparable(series[id(arm)], arm, baseline, pairing)
         warnings += problems
         for one in (*series[id(arm)], *compared):
             if one.spec.is_judge and one.power is None:
                 judged[one.name, one.spec.fingerprint] = one
         if baseline is not None:
             differences += [measurer.whole(one, arm, baseline).metric for one in compared]
-            left_out = update.left_out if update else ()
+            update = pairing.update_for(arm)
+            left_out = sorted(update.left_out) if update else ()
             comparisons.append(summaries.compare(arm, baseline, compared, measurer.table, left_out))
 
     costs = []
@@ -91,7 +85,8 @@ def conclude(
     if info.capped is not None:
         warnings.append(_capped(info))
 
-    labels = [x for arm, _ in pairing.candidates for x in failed_by_people(arm, validations)]
+    candidates = [arm for arm, _ in pairing.candidates]
+    labels = [label for arm in candidates for label in failed_by_people(arm, validations)]
     gate = None
     not_reached = measurer.not_reached
     if policy is not None:
@@ -103,7 +98,6 @@ def conclude(
         )
         decisions = [advise(ruling) if advise else ruling.decision for ruling in rulings]
         gate = _gate(info, decisions, facts, not_gated(policy, pairing, targets), stopped)
-    candidates = [arm for arm, _ in pairing.candidates]
     notes = [
         *summaries.reuse_notes(info, candidates),
         *_notes(info, pairing, settings, targets, not_reached),
@@ -137,7 +131,9 @@ def _evidence(pairing: Pairing) -> Iterator[Arm]:
     baselines = {id(arm): baseline for arm, baseline in pairing.candidates}
     for arm in pairing.arms:
         if arm.preferences:
-            arm = attrs.evolve(arm, preferences=current_preferences(arm, baselines.get(id(arm))))
+            arm = attrs.evolve(
+                arm, preferences=values.current_preferences(arm, baselines.get(id(arm)))
+            )
         yield arm
 
 
@@ -158,7 +154,7 @@ def _without_suites(info: RunInfo, policy: Policy, gated: bool) -> Result:
 def _refuse_outdated(pairing: Pairing, targets: Sequence[Target]) -> None:
     """Refuse to compare with outdated verdicts. Only a run can evaluate a baseline again."""
     for target in targets:
-        update = pairing.updates.get((target.arm.suite.name, target.arm.system))
+        update = pairing.update_for(target.arm)
         problem = update.outdated.get(target.series.spec.criterion) if update else None
         if problem and target.baseline is not None:
             raise target.rule.error(
@@ -177,18 +173,20 @@ def _series(arm: Arm, pairing: Pairing, targets: Sequence[Target]) -> list[Serie
         if target.series.low_is_good and any(target.arm is one for one in sides)
     }
     return [
-        attrs.evolve(one, low_is_good=name in low) for name, one in series_of(arm.suite).items()
+        attrs.evolve(one, low_is_good=name in low)
+        for name, one in values.series_of(arm.suite).items()
     ]
 
 
 def _comparable(
-    series: Sequence[Series], arm: Arm, baseline: Arm | None, update: Updated | None
+    series: Sequence[Series], arm: Arm, baseline: Arm | None, pairing: Pairing
 ) -> tuple[list[Series], list[str]]:
     """The metrics on which a system can be compared, and warnings about what cannot be."""
-    pairwise = pairwise_series(arm.suite)
+    pairwise = values.pairwise_series(arm.suite)
     if baseline is None:
         return [], [f'"{name}" compares two systems, and there is no baseline' for name in pairwise]
-    before = series_of(baseline.suite)
+    before = values.series_of(baseline.suite)
+    update = pairing.update_for(arm)
     outdated = update.outdated if update else {}
     compared = []
     warnings = list(update.warnings) if update else []
@@ -221,14 +219,10 @@ def _gate(
     blockers = [fact.explanation for fact in blocking]
     if codes and info.capped is not None:
         blockers.append(_capped(info))
-    if codes:
-        action = Action.BLOCK
-    elif all(decision.state is State.PASS for decision in decisions):
-        action = Action.ALLOW
-    else:
-        action = Action.WARN
+    all_pass = all(decision.state is State.PASS for decision in decisions)
+    unblocked = Action.ALLOW if all_pass else Action.WARN
     return Gate(
-        release_action=action,
+        release_action=Action.BLOCK if codes else unblocked,
         exit_code=worst_exit(codes),
         decisions=tuple(decisions),
         blockers=tuple(blockers),
@@ -260,7 +254,9 @@ def _notes(
     arms = {id(arm): arm for arm, _ in played_together(info, pairing)}.values()
     planned = sum(len(arm.suite.cases) for arm in arms)
     saved = sum(
-        trial is None and trial_key(arm, case) in not_reached for arm in arms for case, trial in arm
+        trial is None and values.trial_key(arm, case) in not_reached
+        for arm in arms
+        for case, trial in arm
     )
     counted = (
         f"{planned - len(not_reached):,} of {count(planned, 'conversation')} count, in the order "

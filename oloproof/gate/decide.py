@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -11,6 +11,7 @@ from oloproof.calibration.labels import with_labels
 from oloproof.gate import regressions
 from oloproof.gate.judged import (
     AUDIT_NEEDED,
+    GAPS_COULD_FAIL,
     NOT_VALIDATED,
     UNDECIDED,
     Outcome,
@@ -20,37 +21,14 @@ from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import MISSING_MATTERS, Policy, Rule
 from oloproof.gate.stopping import not_reached, played_together
 from oloproof.gate.targets import Target, slices
-from oloproof.metrics.measure import Measurement, Sampling, Table, measure
-from oloproof.metrics.values import Series
+from oloproof.metrics.measure import Measurement, Sampling
+from oloproof.metrics.values import Row, Series, Table
 from oloproof.model.result import Decision, State
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.validation import Validation
 from oloproof.model.words import count
 
 WITHHELD = "family_correction_withheld"
-_TOO_MANY_MISSING = "missingness_exceeds_policy"
-
-_WORDS = {
-    "lower_bound_meets_minimum": "the whole interval meets the minimum",
-    "upper_bound_below_minimum": "the whole interval is under the minimum",
-    "upper_bound_meets_maximum": "the whole interval meets the maximum",
-    "lower_bound_above_maximum": "the whole interval is over the maximum",
-    "interval_overlaps_threshold": "the interval lies on both sides of the threshold",
-    "difference_above_zero": "the candidate is better",
-    "difference_below_zero": "the candidate is not better",
-    "interval_overlaps_zero": "the candidate may or may not be better",
-    "lower_bound_above_margin": "any loss is within the margin",
-    "upper_bound_below_margin": "the loss is larger than the margin",
-    "interval_overlaps_margin": "a loss larger than the margin is not ruled out",
-    "interval_within_margins": "any change is within the margins",
-    "interval_outside_margins": "the change is larger than the margins",
-    "interval_overlaps_margins": "a change larger than the margins is not ruled out",
-    "policy_requires_review": "the policy asks a person to decide",
-    "no_observations": "no value was observed",
-    _TOO_MANY_MISSING: "more values are missing than the policy allows",
-    MISSING_MATTERS: "it would fail with its missing values at their worst",
-    WITHHELD: "this slice fails alone, but among so many slices that could be chance",
-}
 
 
 @attrs.frozen
@@ -91,21 +69,18 @@ class Measurer:
         key = id(arm), id(baseline), series.name, series.low_is_good, sampling.population
         if key not in self._measured:
             rows = self.table.rows(series, arm, baseline, sampling.by_trial)
-            self._measured[key] = measure(rows, series, arm, baseline, self._policy, None, sampling)
+            self._measured[key] = Measurement(rows, series, arm, baseline, sampling)
         return self._measured[key]
 
     def decide(self, target: Target) -> list[Ruling]:
         """A ruling for each of the rule's slices."""
-        rule = target.rule
-        if rule.counts:
-            baseline = target.baseline and self._with_labels(target.baseline)
-            target = attrs.evolve(target, arm=self._with_labels(target.arm), baseline=baseline)
-            if rule.kind == "max_regressions":
-                return self._count_regressions(target)
-            return self._count_failures(target)
-        measured = self._slices(target)
-        decisions = self._decide(rule, measured)
-        return [Ruling(one, rule, on) for one, on in zip(decisions, measured, strict=True)]
+        if not target.rule.counts:
+            return self._rule_on(target.rule, self._slices(target))
+        baseline = target.baseline and self._with_labels(target.baseline)
+        target = attrs.evolve(target, arm=self._with_labels(target.arm), baseline=baseline)
+        if target.rule.kind == "max_regressions":
+            return list(self._count_regressions(target))
+        return list(self._count_failures(target))
 
     def _with_labels(self, arm: Arm) -> Arm:
         """The arm with people's labels in place of its judges' verdicts, as counts take it."""
@@ -118,9 +93,10 @@ class Measurer:
         stopping = self._info.stopping
         suite = self._leading_suites.get((arm.suite.name, arm.system))
         if stopping is None or suite is None:
-            return Sampling(population=population)
+            return Sampling(self._policy, population)
         return Sampling(
-            population=population,
+            self._policy,
+            population,
             could_stop=True,
             stopped=suite in stopping.reached,
             by_round=suite in stopping.by_round,
@@ -134,61 +110,54 @@ class Measurer:
         if table is self.table and not rule.where and rule.by is None:
             return [self.whole(*sides, rule.population)]
         sampling = self._sampling(target.arm, rule.population)
-        parts = slices(rule, table.rows(*sides, sampling.by_trial))
-        return [measure(rows, *sides, self._policy, name, sampling) for name, rows in parts.items()]
+        return measure_slices(target, table.rows(*sides, sampling.by_trial), sampling)
 
     @functools.cached_property
     def _replays_asked_for(self) -> set[tuple[str, str, str]]:
         return regressions.replays_asked_for(self._policy, self._pairing)
 
-    def _count_failures(self, target: Target) -> list[Ruling]:
+    def _count_failures(self, target: Target) -> Iterator[Ruling]:
         """A replay enters no metric, but whatever went wrong in it counts all the same."""
-        arm = target.arm
-        rows = self._whole_plan.rows(target.series, arm)
-        found = regressions.found_in_replays(target.series, arm, rows, self._replays_asked_for)
-        extra = slices(target.rule, found)
+        rows = self._whole_plan.rows(target.series, target.arm)
+        found = regressions.found_in_replays(target, rows, self._replays_asked_for)
         planned = self._slices(target)
-        counted = [
-            measure([*one.rows, *more], target.series, arm, None, self._policy, one.metric.slice)
-            if (more := extra.get(one.metric.slice))
-            else one
-            for one in planned
-        ]
-        rulings = []
-        decisions = self._decide(target.rule, counted)
-        for decision, one, shown in zip(decisions, counted, planned, strict=True):
-            if more := extra.get(shown.metric.slice):
-                notes = (*decision.notes, f"This includes {count(len(more), 'replay')}.")
-                decision = attrs.evolve(decision, measured=shown.metric, notes=notes)
-            rulings.append(Ruling(decision, target.rule, one))
-        return rulings
+        counted = measure_slices(target, rows + found, Sampling(self._policy)) if found else planned
+        for ruling, shown in zip(self._rule_on(target.rule, counted), planned, strict=True):
+            notes = ruling.decision.notes
+            if replays := len(ruling.measured.rows) - len(shown.rows):
+                notes = (*notes, f"This includes {count(replays, 'replay')}.")
+            decision = attrs.evolve(ruling.decision, measured=shown.metric, notes=notes)
+            yield attrs.evolve(ruling, decision=decision)
 
-    def _count_regressions(self, target: Target) -> list[Ruling]:
+    def _count_regressions(self, target: Target) -> Iterator[Ruling]:
         """Each case has one value, 0 if it broke, so regressions are counted as failures are."""
-        assert target.baseline is not None
         rule = target.rule
-        found = regressions.standings(target.series, target.arm, target.baseline)
-        standings = {standing.case.id: standing for standing in found}
-        parts = slices(rule, [(one.case, (one.cell,)) for one in standings.values()])
-        counted = [
-            measure(rows, target.series, target.arm, None, self._policy, name)
-            for name, rows in parts.items()
-        ]
+        standings = {standing.case.id: standing for standing in regressions.standings(target)}
+        rows: list[Row] = [(one.case, (one.cell,)) for one in standings.values()]
+        counted = measure_slices(attrs.evolve(target, baseline=None), rows, Sampling(self._policy))
         differences = {one.metric.slice: one.metric for one in self._slices(target)}
-        rulings = []
-        for decision, one in zip(self._decide(rule, counted), counted, strict=True):
-            own = [standings[case.id] for case, _ in one.rows]
+        for ruling in self._rule_on(rule, counted):
+            metric = ruling.measured.metric
+            own = [standings[case.id] for case, _ in ruling.measured.rows]
             doubts = regressions.doubts(rule, own, capped=self._info.capped is not None)
             decision = attrs.evolve(
-                regressions.complete(decision, rule, own, self._policy, len(parts)),
-                measured=differences.get(one.metric.slice, one.metric),
-                notes=(*decision.notes, *doubts),
+                regressions.complete(ruling.decision, own, self._policy, len(counted)),
+                measured=differences.get(metric.slice, metric),
+                notes=(*ruling.decision.notes, *doubts),
             )
-            rulings.append(Ruling(decision, rule, one))
-        return rulings
+            yield attrs.evolve(ruling, decision=decision)
 
-    def _decide(self, rule: Rule, measured: list[Measurement]) -> list[Decision]:
-        return decide(rule, measured, self._policy, self._validations, self._info.id)
+    def _rule_on(self, rule: Rule, parts: list[Measurement]) -> list[Ruling]:
+        decisions = decide(rule, parts, self._policy, self._validations, self._info.id)
+        return [Ruling(one, rule, on) for one, on in zip(decisions, parts, strict=True)]
+
+
+def measure_slices(target: Target, rows: list[Row], sampling: Sampling) -> list[Measurement]:
+    """A measurement of each of the rule's slices of these rows."""
+    return [
+        Measurement(chosen, target.series, target.arm, target.baseline, sampling, name)
+        for name, chosen in slices(target.rule, rows).items()
+    ]
 
 
 def decide(
@@ -204,7 +173,9 @@ def decide(
         judge = Scrutiny(rule, parts[0], policy, validations, run_id)
     outcomes = [_outcome(rule, measured, judge) for measured in parts]
     if len(parts) > 1 and not rule.counts:
-        outcomes = _withhold_chance_failures(rule, parts, outcomes, policy)
+        words = "this slice fails alone, but among so many slices that could be chance"
+        for index in _chance_failures(rule, parts, outcomes, policy):
+            outcomes[index] = outcomes[index].withheld({WITHHELD: words})
     return [
         _decision(rule, measured, outcome, policy, judge)
         for measured, outcome in zip(parts, outcomes, strict=True)
@@ -214,118 +185,90 @@ def decide(
 def _outcome(rule: Rule, measured: Measurement, judge: Scrutiny | None) -> Outcome:
     metric = measured.metric
     if rule.requires_manual_review:
-        return Outcome(State.MANUAL_REVIEW, ("policy_requires_review",))
+        words = "the policy asks a person to decide"
+        return Outcome(State.MANUAL_REVIEW, {"policy_requires_review": words})
     if not metric.n_observed:
-        return Outcome(UNDECIDED, ("no_observations",))
+        return Outcome(UNDECIDED, {"no_observations": "no value was observed"})
     outcome = _count(rule, measured) if rule.counts else _bound(rule, measured)
     if judge is not None:
         outcome = judge.review(measured, outcome)
     if rule.allows_missing(metric.n_missing, metric.n_observed):
         return outcome
-    failed = outcome.state is State.FAIL
-    kept = [x for x in outcome.reasons if x in (NOT_VALIDATED, AUDIT_NEEDED, MISSING_MATTERS)]
-    return attrs.evolve(
-        outcome,
-        state=UNDECIDED,
-        reasons=(_TOO_MANY_MISSING, *([MISSING_MATTERS] if failed else kept)),
-        could_fail=outcome.could_fail or failed,
-    )
+    reasons = {"missingness_exceeds_policy": "more values are missing than the policy allows"}
+    if outcome.state is State.FAIL:
+        return outcome.withheld(reasons | GAPS_COULD_FAIL)
+    for reason, words in outcome.reasons.items():
+        if reason in (NOT_VALIDATED, AUDIT_NEEDED, MISSING_MATTERS):
+            reasons[reason] = words
+    return attrs.evolve(outcome, state=UNDECIDED, reasons=reasons)
 
 
 def _count(rule: Rule, measured: Measurement) -> Outcome:
-    state = State.PASS
+    missing = measured.metric.n_missing
+    words = count(measured.failures, "failure") + (f", {missing} missing" if missing else "")
+    counted = "observed_failures" if rule.kind == "max_failures" else "regressions"
     if measured.failures > rule.limit:
-        state = State.FAIL
-    elif measured.failures + measured.metric.n_missing > rule.limit:
-        state = UNDECIDED
-    return Outcome(state, (rule.reason(state),), could_fail=state is UNDECIDED, own_state=state)
+        return Outcome(State.FAIL, {f"{counted}_exceed_limit": words})
+    if measured.failures + missing > rule.limit:
+        return Outcome(UNDECIDED, {MISSING_MATTERS: words}, could_fail=True)
+    return Outcome(State.PASS, {f"{counted}_within_limit": words})
 
 
 def _bound(rule: Rule, measured: Measurement) -> Outcome:
-    metric = measured.metric
-    state = rule.state((metric.interval.lower, metric.interval.upper))
-    reason = rule.reason(state)
-    if state is UNDECIDED and metric.n_missing:
+    state = rule.state(measured.bounds)
+    reason, words = rule.finding(state)
+    if state is UNDECIDED and measured.metric.n_missing:
         at_either_end = (measured.method(measured.with_missing_at(end)) for end in (0, 1))
         if State.FAIL in map(rule.state, at_either_end):
-            return Outcome(state, (reason, MISSING_MATTERS), could_fail=True, own_state=state)
-    return Outcome(state, (reason,), own_state=state)
+            return Outcome(state, {reason: words} | GAPS_COULD_FAIL, could_fail=True)
+    return Outcome(state, {reason: words})
 
 
-def _withhold_chance_failures(
+def _chance_failures(
     rule: Rule, parts: list[Measurement], outcomes: list[Outcome], policy: Policy
-) -> list[Outcome]:
-    """Holm's procedure: each FAIL that stands leaves more of the error for the others."""
+) -> set[int]:
+    """The slices whose FAIL does not survive Holm's procedure.
+
+    Each FAIL that stands leaves more of the error for the others.
+    """
+    least, most = rule.window
 
     def stands(index: int, divisor: int) -> bool:
         if adjustment := outcomes[index].adjustment:
             return rule.state(adjustment.bounds(divisor=divisor)) is State.FAIL
-        return _p_value(rule, parts[index]) <= (1 - policy.confidence_level) / 2 / divisor
+        below = 1.0 if least is None else parts[index].tail_probability(least, "upper")
+        above = 1.0 if most is None else parts[index].tail_probability(most, "lower")
+        return min(below, above) <= (1 - policy.confidence_level) / 2 / divisor
 
     doubted = {index for index, outcome in enumerate(outcomes) if outcome.state is State.FAIL}
     divisor = len(parts)
     while standing := {index for index in doubted if stands(index, divisor)}:
         doubted -= standing
         divisor -= len(standing)
-    return [
-        attrs.evolve(outcome, state=UNDECIDED, reasons=(WITHHELD,), could_fail=True)
-        if index in doubted
-        else outcome
-        for index, outcome in enumerate(outcomes)
-    ]
-
-
-def _p_value(rule: Rule, measured: Measurement) -> float:
-    """The chance of looking this far outside the rule's limits while inside them."""
-    least, most = rule.window
-    below = 1.0 if least is None else measured.tail_probability(least, "upper")
-    above = 1.0 if most is None else measured.tail_probability(most, "lower")
-    return min(below, above)
+    return doubted
 
 
 def _decision(
     rule: Rule, measured: Measurement, outcome: Outcome, policy: Policy, judge: Scrutiny | None
 ) -> Decision:
     blocks = outcome.state in policy.block_on or not measured.metric.n_observed
-    blocks_as_fail = not blocks and outcome.could_fail and State.FAIL in policy.block_on
     notes = judge.notes(outcome) if judge else []
-    if judge and blocks_as_fail and not {MISSING_MATTERS, WITHHELD} & set(outcome.reasons):
-        if outcome.own_state is State.FAIL:
-            notes.append("It blocks as a FAIL does, since at the judge's word it would FAIL.")
-        else:
-            notes.append("It blocks as a FAIL does, since what is not yet known could be one.")
     # Only an interval is about a population, or rests on where the run stopped.
     on_these_cases = rule.population == "dataset" and not rule.counts
     was_cut_short = measured.level is None and not rule.counts and outcome.state is UNDECIDED
-    if was_cut_short and not (blocks or blocks_as_fail) and State.FAIL in policy.block_on:
+    if (outcome.could_fail or was_cut_short) and State.FAIL in policy.block_on and not blocks:
         blocks = True
-        notes.append(
-            "It blocks as a FAIL does, since the cases that were not reached could fail it."
-        )
-    explanations = (_explain(rule, measured, outcome, reason, judge) for reason in outcome.reasons)
+        notes.append("It blocks as a FAIL does, since what is not yet known could be one.")
     return Decision(
         rule_id=rule.id,
         state=outcome.state,
-        reasons=outcome.reasons,
-        blocks=blocks or blocks_as_fail,
+        reasons=tuple(outcome.reasons),
+        blocks=blocks,
         measured=measured.metric,
         requirement=rule.requirement + (" on these cases" if on_these_cases else ""),
         limits=rule.window,
-        explanation="; ".join(explanations),
+        explanation="; ".join(outcome.reasons.values()),
         adjusted=outcome.adjusted,
         population="dataset" if on_these_cases else "traffic",
         notes=tuple(notes),
     )
-
-
-def _explain(
-    rule: Rule, measured: Measurement, outcome: Outcome, reason: str, judge: Scrutiny | None
-) -> str:
-    if judge and (words := judge.explain(outcome, reason)):
-        return words
-    if rule.counts and reason in map(rule.reason, State):
-        missing = measured.metric.n_missing
-        return count(measured.failures, "failure") + (f", {missing} missing" if missing else "")
-    if outcome.adjusted and outcome.state is not UNDECIDED:
-        return f"on what people would say, {_WORDS[reason]}"
-    return _WORDS[reason]

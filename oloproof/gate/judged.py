@@ -6,7 +6,7 @@ bear that out, and explains what the decision rests on.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
@@ -24,7 +24,6 @@ from oloproof.calibration.audits import (
     can_audit,
     find_audit,
     labels_to_decide,
-    n_labelled,
     n_verdicts,
 )
 from oloproof.calibration.labels import BY_PEOPLE
@@ -41,6 +40,7 @@ NOT_VALIDATED = "evaluator_not_validated"
 AUDIT_NEEDED = "audit_needed"
 JUDGE_MATTERS = "judge_error_could_change_outcome"
 UNDECIDED = State.INSUFFICIENT_EVIDENCE
+GAPS_COULD_FAIL = {MISSING_MATTERS: "it would fail with its missing values at their worst"}
 
 
 @attrs.frozen
@@ -48,15 +48,20 @@ class Outcome:
     """How a rule stands on one slice, before that is put into words."""
 
     state: State
-    reasons: tuple[str, ...]
+    reasons: Mapping[str, str]
+    """Each reason, with the words that explain it."""
     could_fail: bool = False
     """Whether it is undecided only for want of something that could hide a FAIL."""
-    own_state: State | None = None
-    """What the values say as they are, which for a judge is at its word."""
     adjustment: Adjustment | None = None
     adjusted: Adjusted | None = None
-    overturned: bool = False
-    """Whether a PASS was withheld since people have overturned verdicts that it rests on."""
+
+    @property
+    def may_fail(self) -> bool:
+        return self.state is State.FAIL or self.could_fail
+
+    def withheld(self, reasons: Mapping[str, str]) -> Outcome:
+        """The outcome left undecided, for reasons that could hide a FAIL."""
+        return attrs.evolve(self, state=UNDECIDED, reasons=reasons, could_fail=True)
 
 
 def calibrate(
@@ -117,30 +122,28 @@ class Scrutiny:
 
     def review(self, measured: Measurement, own: Outcome) -> Outcome:
         """The outcome on what people would have said, given the outcome at the judge's word."""
+        calibration = self.calibration
         if self._rule.counts:
-            return own if self.calibration is None else self._count(measured, own, self.calibration)
-        if self.calibration is not None and self.audit.decides:
-            return self._audited(measured, own, self.calibration)
+            return self._count(measured, own, calibration) if calibration else own
+        if calibration and self.audit.decides:
+            return self._audited(measured, own, calibration)
         outcome = own
-        if self.calibration is not None:
-            vetoed = self._veto(measured, own, self.calibration)
-            outcome = vetoed or self._without_audit(measured, own, self.calibration)
+        if calibration:
+            vetoed = self._veto(measured, own, calibration)
+            outcome = vetoed or self._without_audit(measured, own, calibration)
         if outcome.state is not State.PASS:
             return outcome
         # Whatever the judge's record, no rule passes on verdicts that people have overturned.
-        interval = measured.metric.interval
-        bounds = interval.lower, interval.upper
+        bounds = measured.bounds
         if outcome.adjusted and outcome.adjusted.basis == "corrected":
             # A correction can pass a rule that the judge's own interval does not.
             bounds = outcome.adjusted.lower, outcome.adjusted.upper
-        moved = with_known_errors(
-            bounds, measured, self._validations, self._policy.confidence_level
-        )
-        known = self._rule.state(moved)
+        level = self._policy.confidence_level
+        known = self._rule.state(with_known_errors(bounds, measured, self._validations, level))
         if known is State.PASS:
             return outcome
-        could_fail = known is State.FAIL
-        return Outcome(UNDECIDED, (JUDGE_MATTERS,), could_fail, own.state, overturned=True)
+        words = "it passes only on verdicts that people have overturned"
+        return Outcome(UNDECIDED, {JUDGE_MATTERS: words}, could_fail=known is State.FAIL)
 
     def _audited(self, measured: Measurement, own: Outcome, calibration: Calibration) -> Outcome:
         """The outcome at the audit's last look.
@@ -157,24 +160,34 @@ class Scrutiny:
         whole = self._on(by_audit(measured, calibration, audit.with_draws(rest)), own)
         if whole.state is State.PASS or (audit.beyond and whole.state is not State.FAIL):
             return outcome
-        return attrs.evolve(outcome, state=UNDECIDED, reasons=(AUDIT_NEEDED,), could_fail=True)
+        left = count(len({value.item for value in audit.unreached}), "transcript")
+        words = f"it passes so far, but the sample that was asked for has {left} left to label"
+        if audit.beyond:
+            words = "the labels given since it passed would fail it"
+        return outcome.withheld({AUDIT_NEEDED: words})
 
     def _count(self, measured: Measurement, own: Outcome, calibration: Calibration) -> Outcome:
         """A count has no interval to widen, so each verdict in it must be worth believing.
 
         People's labels are already in place of the verdicts that have one.
         """
-        if self._rule.kind == "max_failures":
-            if _n_labelled_failures(measured) > self._rule.limit:
+        is_failures = self._rule.kind == "max_failures"
+        if is_failures:
+            by_people = (x for x in _verdicts(measured) if BY_PEOPLE in x.metadata)
+            if sum(x.passed is False for x in by_people) > self._rule.limit:
                 return own
             if own.state is not State.FAIL and not n_unlabelled_passes(measured):
                 return own
         if not calibration.trust.valid:
-            could_fail = own.could_fail or own.state is State.FAIL or calibration.refused
-            return Outcome(UNDECIDED, (NOT_VALIDATED,), could_fail, own.state)
-        is_leaky = _caught_at_least(calibration) < self._policy.minimum_evaluator_agreement
-        if is_leaky and self._rule.kind == "max_failures" and own.state is State.PASS:
-            return Outcome(UNDECIDED, (JUDGE_MATTERS,), own_state=own.state)
+            return Outcome(UNDECIDED, _invalid(calibration), own.may_fail or calibration.refused)
+        caught = _caught_at_least(calibration)
+        needed = self._policy.minimum_evaluator_agreement
+        if is_failures and own.state is State.PASS and caught < needed:
+            words = (
+                f"the judge may fail as few as {caught:.0%} of what people fail, and a count "
+                f"needs {needed:.0%}"
+            )
+            return Outcome(UNDECIDED, {JUDGE_MATTERS: words})
         return own
 
     def _veto(
@@ -185,11 +198,11 @@ class Scrutiny:
         Such an audit never helps a rule, but labels from other runs must not outvote it.
         """
         audit = self.audit.with_draws(self.audit.beyond)
-        if not (audit.n_labels or audit.outgrown):
-            return None
-        needed = Outcome(UNDECIDED, (AUDIT_NEEDED,), could_fail=True, own_state=own.state)
+        needed = Outcome(UNDECIDED, {AUDIT_NEEDED: self._why_audit(calibration)}, could_fail=True)
         if audit.outgrown:
             return needed
+        if not audit.n_labels:
+            return None
         adjustment = by_audit(measured, calibration, audit)
         outcome = self._on(adjustment, own)
         if outcome.state is State.FAIL:
@@ -200,70 +213,47 @@ class Scrutiny:
         self, measured: Measurement, own: Outcome, calibration: Calibration
     ) -> Outcome:
         """The outcome on labels from other runs. Where an audit is needed, they can only FAIL."""
+        reasons = {}
         if calibration.trust.valid:
             outcome = self._on(by_older_labels(measured, calibration), own)
             if outcome.state is State.FAIL or not calibration.needs_audit:
                 return outcome
+        elif not (calibration.needs_audit and calibration.asked):
+            reasons = _invalid(calibration)
+        if calibration.needs_audit:
+            reasons[AUDIT_NEEDED] = self._why_audit(calibration)
         # An audit or a correction can fail what the judge passes. Where the rule rests on one, or
         # a record was refused, losing the labels must not be a way past the gate.
-        could_fail = own.could_fail or own.state is State.FAIL or calibration.refused
-        could_fail = could_fail or calibration.needs_audit or calibration.basis == "corrected"
-        reasons = []
-        if not (calibration.trust.valid or (calibration.needs_audit and calibration.asked)):
-            reasons.append(NOT_VALIDATED)
-        if calibration.needs_audit:
-            reasons.append(AUDIT_NEEDED)
-        return Outcome(UNDECIDED, tuple(reasons), could_fail, own.state)
+        rests_on_labels = calibration.needs_audit or calibration.basis == "corrected"
+        return Outcome(UNDECIDED, reasons, own.may_fail or calibration.refused or rests_on_labels)
 
     def _on(self, adjustment: Adjustment, own: Outcome) -> Outcome:
         """The outcome on an adjusted interval."""
         adjusted = adjustment.adjusted()
         state = self._rule.state((adjusted.lower, adjusted.upper))
-        reason = self._rule.reason(state)
+        reason, words = self._rule.finding(state)
         if state is not UNDECIDED:
-            return Outcome(state, (reason,), False, own.state, adjustment, adjusted)
-        reasons = [reason if own.state is UNDECIDED else JUDGE_MATTERS]
+            reasons = {reason: f"on what people would say, {words}"}
+            return Outcome(state, reasons, False, adjustment, adjusted)
+        reasons = {reason: words}
+        if own.state is not UNDECIDED:
+            does = "fails" if own.state is State.FAIL else "passes"
+            reasons = {JUDGE_MATTERS: f"it {does} only if the judge's measured error is ignored"}
         if own.could_fail or self._gaps_could_fail(adjustment):
-            reasons.append(MISSING_MATTERS)
+            reasons |= GAPS_COULD_FAIL
         could_fail = own.state is State.FAIL or MISSING_MATTERS in reasons
-        return Outcome(state, tuple(reasons), could_fail, own.state, adjustment, adjusted)
+        return Outcome(state, reasons, could_fail, adjustment, adjusted)
 
     def _gaps_could_fail(self, adjustment: Adjustment) -> bool:
         """Whether the rule would FAIL with its missing values and skipped labels at their worst."""
         at_either_end = (adjustment.bounds(missing_at=end) for end in (0, 1))
-        states = (self._rule.state(bounds) for bounds in at_either_end)
-        return adjustment.has_gaps and State.FAIL in states
-
-    def explain(self, outcome: Outcome, reason: str) -> str | None:
-        """A reason in words, if it is one that is about the judge."""
-        calibration = self.calibration
-        if outcome.overturned and reason == JUDGE_MATTERS:
-            return "it passes only on verdicts that people have overturned"
-        if calibration is None:
-            return None
-        if reason == NOT_VALIDATED:
-            return f"the judge cannot decide, since {'; '.join(calibration.trust.problems)}"
-        if reason == AUDIT_NEEDED:
-            return self._why_audit(calibration)
-        if reason != JUDGE_MATTERS:
-            return None
-        if self._rule.counts:
-            return (
-                f"the judge may fail as few as {_caught_at_least(calibration):.0%} of what people "
-                f"fail, and a count needs {self._policy.minimum_evaluator_agreement:.0%}"
-            )
-        does = "fails" if outcome.own_state is State.FAIL else "passes"
-        return f"it {does} only if the judge's measured error is ignored"
+        return adjustment.has_gaps and State.FAIL in map(self._rule.state, at_either_end)
 
     def _why_audit(self, calibration: Calibration) -> str:
+        """Why an audit that cannot yet decide has to be made or finished."""
         audit = self.audit
         if audit.outgrown:
             return "the run has gained verdicts since it was audited"
-        if audit.decides and audit.beyond:
-            return "the labels given since it passed would fail it"
-        if audit.decides:
-            left = count(len({value.item for value in audit.unreached}), "transcript")
-            return f"it passes so far, but the sample that was asked for has {left} left to label"
         if not calibration.needs_audit:
             given = count(audit.n_labels, "label")
             return f"the {given} on this run could fail it, and cannot yet decide"
@@ -289,14 +279,8 @@ class Scrutiny:
         asked = calibration.asked
         if basis == "bounded" and asked not in (None, "bounded") and not calibration.needs_audit:
             notes.append(f"The policy asks for {asked}, which does not apply to these values.")
-        if basis == "audited" and self.audit.has_grown:
-            notes.append("The audit has grown, so its interval is wider than a first one's.")
         if basis == "audited" and self.audit.is_tuned_on:
             notes.append("The labels count alone, since the judge may have been fitted to some.")
-        if basis == "audited" and self.audit.beyond and self.audit.ahead:
-            later = count(n_labelled(self.audit.beyond), "later label")
-            size = self.audit.ahead[0].sample
-            notes.append(f"It is next decided at a sample of {size:,}, with the {later}.")
         if self.audit.n_labels and basis != "audited" and not calibration.needs_audit:
             notes.append(
                 f"This run's own audit has {count(self.audit.n_labels, 'label')}, too few to "
@@ -311,8 +295,9 @@ def _verdicts(measured: Measurement) -> Iterator[Judgment]:
             yield from (x for x in trial.judgments if x.criterion == measured.series.spec.criterion)
 
 
-def _n_labelled_failures(measured: Measurement) -> int:
-    return sum(x.passed is False and BY_PEOPLE in x.metadata for x in _verdicts(measured))
+def _invalid(calibration: Calibration) -> dict[str, str]:
+    problems = "; ".join(calibration.trust.problems)
+    return {NOT_VALIDATED: f"the judge cannot decide, since {problems}"}
 
 
 def n_unlabelled_passes(measured: Measurement) -> int:

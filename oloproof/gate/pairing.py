@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
 from oloproof.gate.policy import Policy
+from oloproof.metrics.values import Series
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
 from oloproof.model.codec import digest
 from oloproof.model.errors import SetupError
@@ -37,19 +38,6 @@ class Stale:
     baseline_system: str
 
 
-@attrs.frozen(kw_only=True)
-class Updated:
-    """A baseline as it may be compared, with what has changed since it was made."""
-
-    baseline: Arm
-    left_out: tuple[str, ...]
-    """The ids of the edited and removed cases, where the policy allows that many."""
-    stale: tuple[Stale, ...]
-    outdated: Mapping[str, str]
-    """Why, for each criterion that needed evaluating again and got none of it."""
-    warnings: tuple[str, ...]
-
-
 @attrs.frozen
 class Pairing:
     """The systems that a gate sees, each candidate lined up with its baseline."""
@@ -60,10 +48,13 @@ class Pairing:
     """Every system that the gate decides on, with its baseline."""
     baseline_run: str | None = None
     """Set where the baselines come from another run."""
-    updates: Mapping[tuple[str, str], Updated] = attrs.Factory(dict)
+    updates: Mapping[tuple[str, str], Update] = attrs.Factory(dict)
     """By a candidate's suite and system: what has changed since its stored baseline."""
     successors: tuple[tuple[Suite, Suite | None], ...] = ()
     """Each suite that the stored baseline played, as it was, with this run's if it has one."""
+
+    def update_for(self, arm: Arm) -> Update | None:
+        return self.updates.get((arm.suite.name, arm.system))
 
 
 def within_run(arms: Sequence[Arm], name: str | None) -> Pairing:
@@ -109,15 +100,14 @@ def against_stored(
     baselines = []
     updates = {}
     for old in stored:
-        sharing = [arm for arm, its in zip(arms, chosen, strict=True) if its is old]
-        if sharing:
-            updated = _bring_up_to_date(old, sharing, run_id, policy)
-            baselines.append(updated.baseline)
-            updates.update({(arm.suite.name, arm.system): updated for arm in sharing})
-    pairs = []
-    for arm in arms:
-        update = updates.get((arm.suite.name, arm.system))
-        pairs.append((arm, update.baseline if update else None))
+        if sharing := [arm for arm, its in zip(arms, chosen, strict=True) if its is old]:
+            update = Update(old, sharing, run_id, policy)
+            baselines.append(update.baseline)
+            updates.update({(arm.suite.name, arm.system): update for arm in sharing})
+    pairs = [
+        (arm, old and updates[arm.suite.name, arm.system].baseline)
+        for arm, old in zip(arms, chosen, strict=True)
+    ]
     now = {old.suite.name: arm.suite for arm, old in zip(arms, chosen, strict=True) if old}
     played = {old.suite.name: old.suite for old in stored if old.trials}
     successors = tuple((suite, now.get(name)) for name, suite in played.items())
@@ -127,89 +117,180 @@ def against_stored(
 def reevaluations_needed(pairing: Pairing) -> list[Stale]:
     """The stored baseline's trials that this run must evaluate again, and has not yet."""
     return [
-        stale
+        Stale((*key, *case.key), case, recording, criteria, *update.source)
         for key, update in pairing.updates.items()
-        for stale in update.stale
-        if stale.key[:2] == key
+        for case, recording, criteria in update.stale
     ]
 
 
-@attrs.frozen(kw_only=True)
-class _Edits:
-    """How the candidate's rows differ from the baseline's."""
-
-    restated: set[str]
-    """The cases with the same input and another `expected` or metadata."""
-    rewritten: set[str]
-    """The cases whose input differs. The baseline keeps their old row and their old result."""
-    removed: set[str]
+def unpairable(series: Series, baseline: Mapping[str, Series]) -> str | None:
+    """Why a metric cannot be compared with the baseline's."""
+    old = baseline.get(series.name)
+    if series.is_pairwise or (old and old.spec.fingerprint == series.spec.fingerprint):
+        return None
+    return _how_changed(series.name, series.spec, old.spec if old else None)
 
 
-def _bring_up_to_date(old: Arm, candidates: Sequence[Arm], run_id: str, policy: Policy) -> Updated:
-    """`candidates` are the systems of one suite that have `old` as their baseline."""
-    suite = candidates[0].suite
-    refusal = f'suite "{suite.name}" cannot be paired with baseline {run_id}'
-    if suite.user != old.suite.user:
-        raise SetupError(f"{refusal}: its simulated user differs; run the baseline with this user")
-    old = _renamed(old, suite)
-    edits = _edits(suite, old.suite)
-    before = {spec.criterion: spec for spec in old.suite.evaluators}
-    masked = {trial.case_id for trial in old.trials.values() if trial.recording.masked}
-    same = {spec.criterion: spec for spec in suite.evaluators if _same(spec, before)}
-    # An edited or added evaluator replaces the old one only if it can read every conversation.
-    replaced = {
-        spec.criterion: spec
-        for spec in suite.evaluators
-        if spec.transcript_only and not masked and spec.criterion not in same
-    }
-    # An empty test body reads nothing, so no edit to a row changes its verdict.
-    kept = [spec for spec in same.values() if suite.has_asserts or spec.type_name != BODY]
-    left_out = _left_out(edits, old.suite, _compared(kept, suite, policy), masked, policy, refusal)
+def _how_changed(name: str, spec: EvaluatorSpec, old: EvaluatorSpec | None) -> str:
+    if old is None:
+        return f'the baseline has no metric "{name}"'
+    parts = some(changed_parts(old.parts, spec.parts))
+    return f'the evaluator of "{name}" differs from the baseline\'s ({parts})'
 
-    cases = [case for case in _as_now(old.suite, suite, edits) if case.id not in left_out]
-    renewed = _renewed(candidates, run_id, old.system)
-    repeatable = {*replaced, *(spec.criterion for spec in kept if spec.transcript_only)}
-    always = [spec.criterion for spec in kept if spec.transcript_only and not spec.is_judge]
-    trials = {}
-    stale = []
-    waiting: set[str] = set()
-    for case in cases:
-        trial = old.trials.get(case.key)
-        if trial is None:
-            continue
-        # A void verdict is missing unless it is given again. Any other stands until it is.
-        void = list(replaced)
-        if case.id in edits.restated:
-            void += [spec.criterion for spec in kept]
-        wanted = list(dict.fromkeys([*void, *always]))
-        if wanted and trial.recording.error is None:
-            fresh = [j for j in renewed.get(case.key, ()) if j.criterion in wanted]
-            given = {judgment.criterion for judgment in fresh}
-            again = tuple(name for name in wanted if name in repeatable and name not in given)
-            if again and not trial.recording.masked:
-                waiting.update(name for name in again if name in void and not renewed)
-                for arm in candidates:
-                    key = suite.name, arm.system, case.id, case.repeat
-                    stale.append(Stale(key, case, trial.recording, again, run_id, old.system))
-            if void or any(judgment not in trial.judgments for judgment in fresh):
-                trial = _with_verdicts(trial, void, fresh)
-        trials[case.key] = trial
 
-    evaluators = {**before, **same, **replaced}
-    return Updated(
-        baseline=Arm(
-            suite=attrs.evolve(
-                old.suite, cases=tuple(cases), evaluators=tuple(evaluators.values())
-            ),
+class Update:
+    """A stored baseline as it may be compared, with what has changed since it was made."""
+
+    def __init__(self, old: Arm, candidates: Sequence[Arm], run_id: str, policy: Policy) -> None:
+        """`candidates` are the systems of one suite that have `old` as their baseline."""
+        suite = candidates[0].suite
+        self.source = run_id, old.system
+        self.stale: list[tuple[Case, Recording, tuple[str, ...]]] = []
+        """The trials that are still to be evaluated again, each with the criteria."""
+        self.outdated: dict[str, str] = {}
+        """Why, for each criterion that needed evaluating again and got none of it."""
+        self.warnings: list[str] = []
+        self._refusal = f'suite "{suite.name}" cannot be paired with baseline {run_id}'
+        if suite.user != old.suite.user:
+            problem = "its simulated user differs; run the baseline with this user"
+            raise SetupError(f"{self._refusal}: {problem}")
+        old = _renamed(old, suite)
+        self._masked = {trial.case_id for trial in old.trials.values() if trial.recording.masked}
+
+        self._before = {spec.criterion: spec for spec in old.suite.evaluators}
+        self._kept: dict[str, EvaluatorSpec] = {}
+        self._replaced: dict[str, EvaluatorSpec] = {}
+        for spec in suite.evaluators:
+            was = self._before.get(spec.criterion)
+            if was is not None and spec.matches(was.fingerprint):
+                self._kept[spec.criterion] = spec
+            elif spec.transcript_only and not self._masked:
+                # An edited or added evaluator stands in only if it can read every conversation.
+                self._replaced[spec.criterion] = spec
+        evaluators = tuple({**self._before, **self._kept, **self._replaced}.values())
+        if not suite.has_asserts:  # An empty test body reads nothing, so no edit can void it.
+            self._kept = {name: x for name, x in self._kept.items() if x.type_name != BODY}
+
+        self._restated: set[str] = set()
+        """The cases with the same input and another `expected` or metadata."""
+        self._rewritten: set[str] = set()
+        """The cases whose input differs. The baseline keeps their old row and their old result."""
+        cases = self._as_now(old.suite, suite)
+        self.left_out = self._leave_out(old.suite, suite, policy)
+        """The ids of the edited and removed cases, where the policy allows that many."""
+        cases = [case for case in cases if case.id not in self.left_out]
+
+        self._renewed: dict[tuple[str, int], list[Judgment]] = {}
+        for one in (one for arm in candidates for one in arm.reevaluations):
+            if (one.baseline_run, one.baseline_system) == self.source:
+                self._renewed.setdefault(one.key[2:], []).extend(one.judgments)
+        played = (case for case in cases if case.key in old.trials)
+        self.baseline = Arm(
+            suite=attrs.evolve(old.suite, cases=tuple(cases), evaluators=evaluators),
             system=f"{run_id}:{old.system}",
-            trials=trials,
+            trials={case.key: self._rejudged(case, old.trials[case.key]) for case in played},
             is_baseline=True,
-        ),
-        left_out=tuple(sorted(left_out)),
-        stale=tuple(stale),
-        outdated={name: _why(replaced.get(name), before.get(name), edits) for name in waiting},
-        warnings=_warnings(edits, left_out, old.suite, run_id),
-    )
+        )
+
+    def _as_now(self, old: Suite, suite: Suite) -> list[Case]:
+        """Note the edited rows, and give the baseline's with today's `expected` and metadata."""
+        by_key = {case.key: case for case in suite.cases}
+        by_id = {case.id: case for case in reversed(suite.cases)}
+        sharing = {case.id for case in old.cases if case.key in by_key}
+        for was in old.cases:
+            # The baseline's further trials of a case go by those that both runs have.
+            now = by_key.get(was.key) if was.id in sharing else by_id.get(was.id)
+            if now is None or now.content_digest == was.content_digest:
+                continue
+            if _differ(now.input, was.input):
+                self._rewritten.add(was.id)
+            elif _differ([now.expected, now.metadata], [was.expected, was.metadata]):
+                self._restated.add(was.id)
+        self._restated -= self._rewritten
+        cases = []
+        for case in old.cases:
+            if case.id in self._restated:
+                now = by_key.get(case.key) or by_id[case.id]
+                case = attrs.evolve(case, expected=now.expected, metadata=now.metadata)
+            cases.append(case)
+        return cases
+
+    def _leave_out(self, old: Suite, suite: Suite, policy: Policy) -> set[str]:
+        """The cases that cannot be compared, if the policy allows so many to be left out."""
+        ids = {case.id for case in old.cases}
+        removed = ids - {case.id for case in suite.cases}
+        if removed == ids:
+            raise SetupError(f"{self._refusal}: they have no case id in common")
+        rules = [rule for rule in policy.rules if rule.needs_baseline]
+        named = {series.spec.criterion for rule in rules for series in policy.named(rule, suite)}
+        compared = [spec for name, spec in self._kept.items() if name in named]
+        stuck = [spec.criterion for spec in compared if not spec.transcript_only]
+        edited = {key for key in self._restated if compared and (stuck or key in self._masked)}
+        changed = edited | removed
+        # Only a margin needs an edited input left out. A count holds the case to its old result.
+        has_margin = any(rule.compares for rule in rules)
+        for leaving in (changed | self._rewritten if has_margin else changed, changed):
+            if leaving != ids and len(leaving) / len(ids) <= policy.max_changed_fraction:
+                return leaving
+        percent = math.ceil(round(100 * len(changed) / len(ids), 6))
+        allowance = f"max_changed_fraction: {percent / 100:g}"
+        if not edited:
+            self.warnings.append(
+                f"this run lacks {count(len(removed), 'case')} of baseline {self.source[0]}; a "
+                f"removed case is a missing pair, unless the policy allows it with {allowance}"
+            )
+            return set()
+        problem = _differing(edited)
+        if edited & self._masked:
+            problem += " (a conversation that is masked in the baseline cannot be evaluated again)"
+        problem += "; run the baseline on this dataset"
+        if changed != ids:
+            problem += f", or allow it with {allowance}"
+        if stuck:
+            problem += (
+                f', or if "{stuck[0]}" reads only the stored conversation, make it an evaluator '
+                "with transcript_only=True, which is evaluated again"
+            )
+        raise SetupError(f"{self._refusal}: {problem}")
+
+    def _rejudged(self, case: Case, trial: Trial) -> Trial:
+        """The trial with the verdicts that this run gave it. Those that it still needs are noted.
+
+        A void verdict is missing unless it is given again. Any other stands until it is.
+        """
+        void = {**self._replaced, **(self._kept if case.id in self._restated else {})}
+        checks = {name: x for name, x in self._kept.items() if x.transcript_only and not x.is_judge}
+        wanted = void | checks
+        if trial.recording.error is not None:
+            return trial
+        fresh = [j for j in self._renewed.get(case.key, ()) if j.criterion in wanted]
+        given = {judgment.criterion for judgment in fresh}
+        again = [name for name, x in wanted.items() if x.transcript_only and name not in given]
+        if again and not trial.recording.masked:
+            self.stale.append((case, trial.recording, tuple(again)))
+            for name in again:
+                if name in void and not self._renewed and name not in self.outdated:
+                    self.outdated[name] = self._why_void(name)
+        if not void and all(judgment in trial.judgments for judgment in fresh):
+            return trial
+        # Releases before 0.3 did not store that a reply listed no calls. Their own verdicts stand.
+        fresh = [
+            j for j in fresh if j.criterion in void or UNREPORTED not in (j.error or j.rationale)
+        ]
+        given = {judgment.criterion for judgment in fresh}
+        cause = "its row or evaluator changed, and it was not evaluated again"
+        holding = tuple(j for j in trial.judgments if j.criterion not in (*void, *given))
+        missing = [Judgment(criterion=name, error=cause) for name in void if name not in given]
+        return attrs.evolve(trial, judgments=holding).judged([*fresh, *missing])
+
+    def _why_void(self, name: str) -> str:
+        if name in self._replaced:
+            return _how_changed(name, self._replaced[name], self._before.get(name))
+        return _differing(self._restated)
+
+
+def _differing(case_ids: set[str]) -> str:
+    return f"the content of {count(len(case_ids), 'case')} differs: {some(sorted(case_ids))}"
 
 
 def _renamed(old: Arm, suite: Suite) -> Arm:
@@ -241,140 +322,7 @@ def _unnamed(suite: Suite, other: Suite) -> dict[str, str]:
     return {key: min(found) for key, found in ids.items() if len(found) == 1}
 
 
-def _same(spec: EvaluatorSpec, before: Mapping[str, EvaluatorSpec]) -> bool:
-    return spec.criterion in before and spec.matches(before[spec.criterion].fingerprint)
-
-
-def _edits(suite: Suite, old: Suite) -> _Edits:
-    by_key = {case.key: case for case in suite.cases}
-    by_id = {case.id: case for case in reversed(suite.cases)}
-    sharing = {case.id for case in old.cases if case.key in by_key}
-    edits = _Edits(restated=set(), rewritten=set(), removed=set())
-    for was in old.cases:
-        if was.id not in by_id:
-            edits.removed.add(was.id)
-            continue
-        # The baseline's further trials of a case go by those that both runs have.
-        now = by_key.get(was.key) if was.id in sharing else by_id[was.id]
-        if now is None or now.content_digest == was.content_digest:
-            continue
-        if _differ(now.input, was.input):
-            edits.rewritten.add(was.id)
-        elif _differ([now.expected, now.metadata], [was.expected, was.metadata]):
-            edits.restated.add(was.id)
-    edits.restated.difference_update(edits.rewritten)
-    return edits
-
-
 def _differ(now: object, was: object) -> bool:
     """A row is stored without its API keys, so a key that only one side shows is no edit."""
     masker = Masker()
     return digest(masker.data(now)) != digest(masker.data(was))
-
-
-def _as_now(old: Suite, suite: Suite, edits: _Edits) -> Iterator[Case]:
-    """The baseline's trials, with the present `expected` and metadata."""
-    by_key = {case.key: case for case in suite.cases}
-    by_id = {case.id: case for case in reversed(suite.cases)}
-    for case in old.cases:
-        if case.id in edits.restated:
-            now = by_key.get(case.key) or by_id[case.id]
-            case = attrs.evolve(case, expected=now.expected, metadata=now.metadata)
-        yield case
-
-
-def _compared(specs: Sequence[EvaluatorSpec], suite: Suite, policy: Policy) -> list[EvaluatorSpec]:
-    """Those of the evaluators that a rule compares with the baseline."""
-    rules = [rule for rule in policy.rules if rule.needs_baseline]
-    named = {series.spec.criterion for rule in rules for series in policy.named(rule, suite)}
-    return [spec for spec in specs if spec.criterion in named]
-
-
-def _left_out(
-    edits: _Edits,
-    old: Suite,
-    compared: Sequence[EvaluatorSpec],
-    masked: set[str],
-    policy: Policy,
-    refusal: str,
-) -> set[str]:
-    """The cases that cannot be compared, if the policy allows so many to be left out."""
-    ids = {case.id for case in old.cases}
-    if edits.removed == ids:
-        raise SetupError(f"{refusal}: they have no case id in common")
-    stuck = [spec.criterion for spec in compared if not spec.transcript_only]
-    edited: set[str] = set()
-    if compared:
-        edited = edits.restated if stuck else edits.restated & masked
-    changed = edited | edits.removed
-    # Only a margin needs an edited input left out. A count holds the case to its old result.
-    has_margin = any(rule.compares for rule in policy.rules)
-    for leaving in (changed | edits.rewritten if has_margin else changed, changed):
-        if leaving != ids and len(leaving) / len(ids) <= policy.max_changed_fraction:
-            return leaving
-    if not edited:
-        return set()  # Removed cases stay in, as missing pairs.
-    ways = ["run the baseline on this dataset"]
-    if changed != ids:
-        ways.append(f"allow it with {_allowance(len(changed) / len(ids))}")
-    if stuck:
-        ways.append(
-            f'if "{stuck[0]}" reads only the stored conversation, make it an evaluator with '
-            "transcript_only=True, which is evaluated again"
-        )
-    why = ""
-    if edited & masked:
-        why = " (a conversation that is masked in the baseline cannot be evaluated again)"
-    raise SetupError(
-        f"{refusal}: the content of {count(len(edited), 'case')} differs: "
-        f"{some(sorted(edited))}{why}; {', or '.join(ways)}"
-    )
-
-
-def _allowance(share: float) -> str:
-    """The setting that would leave out this share of the cases, rounded up to a whole per cent."""
-    return f"max_changed_fraction: {math.ceil(round(100 * share, 6)) / 100:g}"
-
-
-def _renewed(
-    candidates: Sequence[Arm], run_id: str, system: str
-) -> dict[tuple[str, int], list[Judgment]]:
-    """The verdicts that the candidates' run gave on this baseline's conversations."""
-    found: dict[tuple[str, int], list[Judgment]] = {}
-    for arm in candidates:
-        for one in arm.reevaluations:
-            if (one.baseline_run, one.baseline_system) == (run_id, system):
-                found.setdefault(one.key[2:], []).extend(one.judgments)
-    return found
-
-
-def _with_verdicts(trial: Trial, void: Sequence[str], fresh: Sequence[Judgment]) -> Trial:
-    """The trial with its fresh verdicts. A `void` criterion that got none is missing."""
-    # Releases before 0.3 did not store that a reply listed no calls. Their own verdicts stand.
-    fresh = [j for j in fresh if j.criterion in void or UNREPORTED not in (j.error or j.rationale)]
-    given = {judgment.criterion for judgment in fresh}
-    cause = "its row or evaluator changed, and it was not evaluated again"
-    holding = tuple(j for j in trial.judgments if j.criterion not in (*void, *given))
-    missing = [Judgment(criterion=name, error=cause) for name in void if name not in given]
-    return attrs.evolve(trial, judgments=holding).judged([*fresh, *missing])
-
-
-def _why(spec: EvaluatorSpec | None, old: EvaluatorSpec | None, edits: _Edits) -> str:
-    """Why stored verdicts do not hold. `spec` is None where only rows were edited."""
-    if spec is None:
-        edited = sorted(edits.restated)
-        return f"the content of {count(len(edited), 'case')} differs: {some(edited)}"
-    if old is None:
-        return f'the baseline has no metric "{spec.criterion}"'
-    parts = some(changed_parts(old.parts, spec.parts))
-    return f'the evaluator of "{spec.criterion}" differs from the baseline\'s ({parts})'
-
-
-def _warnings(edits: _Edits, left_out: set[str], old: Suite, run_id: str) -> tuple[str, ...]:
-    if left_out or not edits.removed:
-        return ()
-    share = len(edits.removed) / len({case.id for case in old.cases})
-    return (
-        f"this run lacks {count(len(edits.removed), 'case')} of baseline {run_id}; a removed case "
-        f"is a missing pair, unless the policy allows it with {_allowance(share)}",
-    )

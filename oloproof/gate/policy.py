@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from oloproof.model.spec import BODY, EvaluatorSpec
 from oloproof.model.words import count, suggest
 
 COMPARISONS = ("superiority", "non_inferiority", "equivalence")
+_WITH_MARGIN = ("non_inferiority", "equivalence")
 _COUNTS = ("max_failures", "max_regressions")
 _THRESHOLDS = ("min", "max", *_COUNTS)
 EVERY = "*"
@@ -27,38 +28,34 @@ NO_VALUE = "(none)"
 """Stands for a metadata key that a row does not have."""
 MISSING_MATTERS = "missing_could_change_outcome"
 _BLOCKABLE = frozenset(State) - {State.PASS}
-_INHERITED = ("population", "judge_errors", "max_missing_fraction")
-"""The settings that a rule takes from its policy, unless it has its own."""
-_REASONS = {
-    "min": (
-        "lower_bound_meets_minimum",
-        "upper_bound_below_minimum",
-        "interval_overlaps_threshold",
-    ),
-    "max": (
-        "upper_bound_meets_maximum",
-        "lower_bound_above_maximum",
-        "interval_overlaps_threshold",
-    ),
-    "superiority": ("difference_above_zero", "difference_below_zero", "interval_overlaps_zero"),
-    "non_inferiority": (
-        "lower_bound_above_margin",
-        "upper_bound_below_margin",
-        "interval_overlaps_margin",
-    ),
-    "equivalence": (
-        "interval_within_margins",
-        "interval_outside_margins",
-        "interval_overlaps_margins",
-    ),
-    "max_failures": (
-        "observed_failures_within_limit",
-        "observed_failures_exceed_limit",
-        MISSING_MATTERS,
-    ),
-    "max_regressions": ("regressions_within_limit", "regressions_exceed_limit", MISSING_MATTERS),
+_FINDINGS = {
+    "min": {
+        "lower_bound_meets_minimum": "the whole interval meets the minimum",
+        "upper_bound_below_minimum": "the whole interval is under the minimum",
+        "interval_overlaps_threshold": "the interval lies on both sides of the threshold",
+    },
+    "max": {
+        "upper_bound_meets_maximum": "the whole interval meets the maximum",
+        "lower_bound_above_maximum": "the whole interval is over the maximum",
+        "interval_overlaps_threshold": "the interval lies on both sides of the threshold",
+    },
+    "superiority": {
+        "difference_above_zero": "the candidate is better",
+        "difference_below_zero": "the candidate is not better",
+        "interval_overlaps_zero": "the candidate may or may not be better",
+    },
+    "non_inferiority": {
+        "lower_bound_above_margin": "any loss is within the margin",
+        "upper_bound_below_margin": "the loss is larger than the margin",
+        "interval_overlaps_margin": "a loss larger than the margin is not ruled out",
+    },
+    "equivalence": {
+        "interval_within_margins": "any change is within the margins",
+        "interval_outside_margins": "the change is larger than the margins",
+        "interval_overlaps_margins": "a change larger than the margins is not ruled out",
+    },
 }
-"""For each kind of rule, the reason that it gives for a PASS, for a FAIL and for neither."""
+"""For each rule on an interval, its reason and words for a PASS, for a FAIL and for neither."""
 
 
 @attrs.frozen(kw_only=True)
@@ -142,9 +139,9 @@ class Rule:
             return State.PASS
         return State.FAIL if outside else State.INSUFFICIENT_EVIDENCE
 
-    def reason(self, state: State) -> str:
-        """The reason that goes with a state, where the values alone led to it."""
-        passed, failed, undecided = _REASONS[self.kind]
+    def finding(self, state: State) -> tuple[str, str]:
+        """The reason and the words for a state to which an interval has led."""
+        passed, failed, undecided = _FINDINGS[self.kind].items()
         return {State.PASS: passed, State.FAIL: failed}.get(state, undecided)
 
     def allows_missing(self, n_missing: int, n_observed: int) -> bool:
@@ -152,8 +149,9 @@ class Rule:
         return allowed is None or n_missing / (n_missing + n_observed) <= allowed
 
     def error(self, key: str, problem: str) -> SetupError:
-        """A complaint about this rule, at the line of one of its keys."""
-        return SetupError(f'{self.places[key]}: rule "{self.id}" {problem}')
+        """A complaint about this rule, at the line of a key. A threshold's key is its `kind`."""
+        place = self.places.get(key) or self.places[self.kind]
+        return SetupError(f'{place}: rule "{self.id}" {problem}')
 
 
 @attrs.frozen(kw_only=True)
@@ -210,13 +208,16 @@ def load_policy(
         root = read_yaml(Path(source), name or str(source))
     if root.value is None:
         raise root.error("the policy is empty; it needs rules")
-    keys = root.keys("the policy", [*_SETTINGS, "version", "rules", "block_on", "warn_on"])
-    if "version" in keys and _number("version", keys["version"]) != 1:
+    keys = root.keys("the policy", ["rules", *_POLICY_KEYS])
+    settings = {key: read(key, keys[key]) for key, read in _POLICY_KEYS.items() if key in keys}
+    if settings.pop("version", 1) != 1:
         raise keys["version"].error("this release reads policy version 1; upgrade pytest-oloproof")
     if "rules" not in keys or not keys["rules"].value:
         raise keys.get("rules", root).error("the policy has no rules, so it could never block")
-    settings = {key: read(key, keys[key]) for key, read in _SETTINGS.items() if key in keys}
-    inherited = {key: settings.pop(key) for key in _INHERITED if key in settings}
+    warn_on = settings.pop("warn_on", frozenset())
+    if both := warn_on & settings.setdefault("block_on", _BLOCKABLE - warn_on):
+        raise keys["warn_on"].error(f"{min(both)} is in both block_on and warn_on; keep one")
+    inherited = {key: settings.pop(key) for key in _INHERITED_KEYS if key in settings}
     rules: dict[str, Rule] = {}
     for entry in keys["rules"].items("rules"):
         rule = _rule(entry, inherited)
@@ -225,85 +226,31 @@ def load_policy(
             raise entry.error(f'rule id "{rule.id}" is already used at {first}; give each its own')
         rules[rule.id] = rule
     settings["population"] = inherited.get("population", "traffic")
-    return Policy(rules=tuple(rules.values()), block_on=_block_on(keys), **settings)
-
-
-def _block_on(keys: Mapping[str, Located]) -> frozenset[State]:
-    def states(key: str) -> frozenset[State]:
-        names = [state.value for state in _BLOCKABLE]
-        return frozenset(State(_choice(key, entry, names)) for entry in _listed(key, keys[key]))
-
-    warn_on = states("warn_on") if "warn_on" in keys else frozenset()
-    if "block_on" not in keys:
-        return _BLOCKABLE - warn_on
-    if keys["block_on"].value is None:
-        raise keys["block_on"].error("block_on has no value; list states, or write [] for none")
-    if both := states("block_on") & warn_on:
-        raise keys["warn_on"].error(f"{min(both)} is in both block_on and warn_on; keep one")
-    return states("block_on")
+    return Policy(rules=tuple(rules.values()), **settings)
 
 
 def _rule(entry: Located, inherited: Mapping[str, Any]) -> Rule:
-    known = ["id", "metric", "kind", "margin", "direction", "where", *_THRESHOLDS, *_RULE_SETTINGS]
-    keys = entry.keys("a rule", known)
+    keys = entry.keys("a rule", _RULE_KEYS)
     if "metric" not in keys:
         raise entry.error('a rule needs a "metric"')
-    metric = _name("metric", keys["metric"])
-    rule_id = _name("id", keys["id"]) if "id" in keys else metric
-    settings = {key: read(key, keys[key]) for key, read in _RULE_SETTINGS.items() if key in keys}
+    fields = {**inherited, **{key: _RULE_KEYS[key](key, keys[key]) for key in keys}}
+    named = f'rule "{fields.setdefault("id", fields["metric"])}"'
     tests = [key for key in (*_THRESHOLDS, "kind") if key in keys]
-    if len(tests) > 1 or not (tests or settings.get("requires_manual_review")):
+    if len(tests) > 1 or not (tests or fields.get("requires_manual_review")):
         found = f"has {' and '.join(tests)}" if tests else "tests nothing"
-        raise entry.error(f'rule "{rule_id}" {found}; give one of {", ".join(_THRESHOLDS)} or kind')
-    kind = tests[0] if tests else "review"
-    if kind == "kind":
-        kind = _choice("kind", keys["kind"], COMPARISONS)
-    direction = "higher"
-    if "direction" in keys:
-        if kind not in COMPARISONS:
-            raise keys["direction"].error(_takes_no("direction", rule_id, kind))
-        direction = _choice("direction", keys["direction"], ["higher", "lower"])
-    return Rule(
-        id=rule_id,
-        metric=metric,
-        kind=kind,
-        limit=_limit(entry, keys, rule_id, kind),
-        lower_is_better=direction == "lower" or kind == "max",
-        where=_where(keys["where"]) if "where" in keys else {},
-        places={key: value.where for key, value in keys.items()},
-        **{**inherited, **settings},
-    )
-
-
-def _limit(entry: Located, keys: Mapping[str, Located], rule_id: str, kind: str) -> float:
-    if kind in ("non_inferiority", "equivalence"):
-        if "margin" not in keys:
-            raise entry.error(
-                f'rule "{rule_id}" needs a margin: the largest change you would accept'
-            )
-        return _number("margin", keys["margin"])
-    if "margin" in keys:
-        raise keys["margin"].error(_takes_no("margin", rule_id, kind))
-    if kind not in _THRESHOLDS:
-        return 0.0
-    limit = _number(kind, keys[kind])
+        raise entry.error(f"{named} {found}; give one of {', '.join(_THRESHOLDS)} or kind")
+    kind = fields.setdefault("kind", tests[0] if tests else "review")
+    if kind in _WITH_MARGIN and "margin" not in keys:
+        raise entry.error(f"{named} needs a margin: the largest change you would accept")
+    for key, kinds in ("margin", _WITH_MARGIN), ("direction", COMPARISONS):
+        if key in keys and kind not in kinds:
+            raise keys[key].error(f"{named}: a {kind} rule takes no {key}; remove it")
+    limit = fields.pop("margin" if kind in _WITH_MARGIN else kind, 0.0)
     if kind in _COUNTS and (limit < 0 or not limit.is_integer() or "%" in str(keys[kind].value)):
-        raise keys[kind].error(f'rule "{rule_id}": {kind} is a count, 0 or more')
-    return limit
-
-
-def _takes_no(key: str, rule_id: str, kind: str) -> str:
-    return f'rule "{rule_id}": a {kind} rule takes no {key}; remove it'
-
-
-def _where(entry: Located) -> dict[str, tuple[str, ...]]:
-    if not isinstance(entry.value, Mapping) or not entry.value:
-        raise entry.error("where must map metadata keys to values, as in {language: de}")
-    where = {}
-    for key, wanted in entry.value.items():
-        values = wanted if isinstance(wanted, list | tuple) else [wanted]
-        where[str(key)] = tuple(map(slice_value, values))
-    return where
+        raise keys[kind].error(f"{named}: {kind} is a count, 0 or more")
+    lower_is_better = fields.pop("direction", None) == "lower" or kind == "max"
+    places = {key: value.where for key, value in keys.items()}
+    return Rule(limit=limit, lower_is_better=lower_is_better, places=places, **fields)
 
 
 def slice_value(value: Any) -> str:
@@ -317,10 +264,13 @@ def slice_value(value: Any) -> str:
     return str(value)
 
 
-def _listed(key: str, entry: Located) -> list[Located]:
-    if entry.value is None:
-        return []
-    return [entry] if isinstance(entry.value, str) else list(entry.items(key))
+def percent_hint(number: float) -> str:
+    return f'; did you mean {number / 100:g} or "{number:g}%"?' if 1 < number <= 100 else ""
+
+
+# Each of the rest reads one key's value, and the tables at the end say which reads which.
+
+_Reader = Callable[[str, Located], Any]
 
 
 def _name(key: str, entry: Located) -> str:
@@ -329,11 +279,14 @@ def _name(key: str, entry: Located) -> str:
     return str(entry.value).strip()
 
 
-def _choice(key: str, entry: Located, choices: Collection[str]) -> str:
-    for choice in choices:
-        if normal_word(choice) == normal_word(entry.value):
-            return choice
-    raise entry.error(f'{key} cannot be "{entry.value}"; {suggest(str(entry.value), choices)}')
+def _one_of(*choices: str) -> _Reader:
+    def read(key: str, entry: Located) -> str:
+        for choice in choices:
+            if normal_word(choice) == normal_word(entry.value):
+                return choice
+        raise entry.error(f'{key} cannot be "{entry.value}"; {suggest(str(entry.value), choices)}')
+
+    return read
 
 
 def _flag(key: str, entry: Located) -> bool:
@@ -366,42 +319,54 @@ def _level(key: str, entry: Located) -> float:
     return level
 
 
-def _report_only(key: str, entry: Located) -> dict[str, str]:
-    return {_name(key, item): item.where for item in _listed(key, entry)}
+def _listed(key: str, entry: Located) -> list[Located]:
+    if entry.value is None and key == "block_on":
+        raise entry.error("block_on has no value; list states, or write [] for none")
+    if entry.value is None:
+        return []
+    return [entry] if isinstance(entry.value, str) else list(entry.items(key))
 
 
-def _judge_errors(key: str, entry: Located) -> str:
-    return _choice(key, entry, ["bounded", "corrected", "audited"])
+def _states(key: str, entry: Located) -> frozenset[State]:
+    return frozenset(_one_of(*_BLOCKABLE)(key, item) for item in _listed(key, entry))
 
 
-def _population(key: str, entry: Located) -> str:
-    return _choice(key, entry, ["traffic", "dataset"])
+def _where(key: str, entry: Located) -> dict[str, tuple[str, ...]]:
+    if not isinstance(entry.value, Mapping) or not entry.value:
+        raise entry.error(f"{key} must map metadata keys to values, as in {{language: de}}")
+    return {
+        str(name): tuple(map(slice_value, wanted if isinstance(wanted, list | tuple) else [wanted]))
+        for name, wanted in entry.value.items()
+    }
 
 
-def percent_hint(number: float) -> str:
-    return f'; did you mean {number / 100:g} or "{number:g}%"?' if 1 < number <= 100 else ""
-
-
-_Reader = Callable[[str, Located], Any]
-_SETTINGS: dict[str, _Reader] = {
+_INHERITED_KEYS: dict[str, _Reader] = {
+    "population": _one_of("traffic", "dataset"),
+    "judge_errors": _one_of("bounded", "corrected", "audited"),
+    "max_missing_fraction": _fraction,
+}
+"""The settings that a rule takes from its policy, unless it has its own."""
+_POLICY_KEYS: dict[str, _Reader] = {
+    "version": _number,
     "confidence_level": _level,
+    "block_on": _states,
+    "warn_on": _states,
+    "report_only": lambda key, entry: {_name(key, x): x.where for x in _listed(key, entry)},
     "require_validated_evaluators": _flag,
     "minimum_evaluator_agreement": _fraction,
     "maximum_evaluator_bias": _fraction,
     "allow_approximate_methods": _flag,
-    "judge_errors": _judge_errors,
-    "difference_method": lambda key, entry: _choice(key, entry, ["dirichlet", "betting"]),
-    "max_missing_fraction": _fraction,
-    "population": _population,
+    "difference_method": _one_of("dirichlet", "betting"),
     "stop_early": _flag,
     "max_changed_fraction": _fraction,
-    "report_only": _report_only,
+    **_INHERITED_KEYS,
 }
-_RULE_SETTINGS: dict[str, _Reader] = {
-    "suite": _name,
-    "by": _name,
-    "population": _population,
-    "judge_errors": _judge_errors,
+_RULE_KEYS: dict[str, _Reader] = {
+    **dict.fromkeys(["id", "metric", "suite", "by"], _name),
+    **dict.fromkeys([*_THRESHOLDS, "margin"], _number),
+    "kind": _one_of(*COMPARISONS),
+    "direction": _one_of("higher", "lower"),
+    "where": _where,
     "requires_manual_review": _flag,
-    "max_missing_fraction": _fraction,
+    **_INHERITED_KEYS,
 }

@@ -14,23 +14,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 
 from oloproof import stats
-from oloproof.gate.pairing import Pairing
+from oloproof.gate.pairing import Pairing, unpairable
 from oloproof.gate.policy import MISSING_MATTERS, Policy, Rule
-from oloproof.gate.targets import find_targets, unpairable
-from oloproof.metrics.values import (
-    IN_BASELINE,
-    NOT_RUN,
-    REMOVED,
-    Cell,
-    Row,
-    Series,
-    Unknown,
-    by_case,
-    cells_of,
-    is_cut_short,
-    series_of,
-    trial_key,
-)
+from oloproof.gate.targets import Target, find_targets
+from oloproof.metrics import values
+from oloproof.metrics.values import IN_BASELINE, NOT_RUN, REMOVED, Cell, Row, Series, Unknown
 from oloproof.model.calls import Reuse
 from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.result import Decision, Regressions, State
@@ -42,6 +30,8 @@ _DROP_CHANCE = 0.005
 """How often the test for a broad drop may fail a system that has not changed."""
 _ENOUGH_TRIALS = 3
 _NO_REUSE = Reuse()
+_BY_COUNT = ("regressions_within_limit",), ("regressions_exceed_limit",), (MISSING_MATTERS,)
+"""The reasons of a decision that neither the judge nor the policy has kept from the count."""
 
 
 class _Outcome(enum.Enum):
@@ -112,15 +102,17 @@ class Standing:
     """The planned trials of the baseline and of the candidate, in order."""
 
 
-def standings(series: Series, arm: Arm, baseline: Arm) -> Iterator[Standing]:
+def standings(target: Target) -> Iterator[Standing]:
     """A standing for each of the baseline's cases."""
-    mine = by_case(arm)
+    series, arm, baseline = target.series, target.arm, target.baseline
+    assert baseline is not None
+    mine = values.by_case(arm)
     # Removing a case must not help, so it is taken as planned and not played.
     removed = [_Seen(_Outcome.NOT_PLAYED, REMOVED)] * max(map(len, mine.values()), default=1)
     replays = collections.defaultdict(list)
     for replay in arm.replays:
         replays[replay.trial.case_id].append(replay.trial)
-    for case_id, olds in by_case(baseline).items():
+    for case_id, olds in values.by_case(baseline).items():
         news = mine.get(case_id, [])
         case = (news or olds)[0][0]
         before = [_seen(baseline, series, *pair) for pair in olds]
@@ -169,16 +161,17 @@ def _standing(
     in_code = [x.repeat for x in now if x.untouched and x.outcome in lost and x.repeat in passed]
     if _count(before, _Outcome.FAILED) or (any_fine(now) and not in_code):
         return clear
-    for repeat in in_code:
-        if not any_fine([seen for seen in again if seen.repeat == repeat and seen.untouched]):
-            clear = attrs.evolve(clear, case=attrs.evolve(case, repeat=repeat), is_in_code=True)
-            break
-    else:
-        for seen in now:
-            if seen.outcome is _Outcome.NOT_PLAYED:
-                return attrs.evolve(clear, cell=Unknown(0.0, 1.0, seen.cause))
-        if any_fine(again):
-            return attrs.evolve(clear, flaky=True, replays=len(again))
+    uncleared = [
+        repeat
+        for repeat in in_code
+        if not any_fine([seen for seen in again if seen.repeat == repeat and seen.untouched])
+    ]
+    if uncleared:
+        clear = attrs.evolve(clear, case=attrs.evolve(case, repeat=uncleared[0]), is_in_code=True)
+    elif unplayed := [seen for seen in now if seen.outcome is _Outcome.NOT_PLAYED]:
+        return attrs.evolve(clear, cell=Unknown(0.0, 1.0, unplayed[0].cause))
+    elif any_fine(again):
+        return attrs.evolve(clear, flaky=True)
     cell: Cell = 0.0
     if doubts:  # A baseline that was made during an outage must not excuse everything after it.
         cell = Unknown(0.0, 1.0, doubts[0])
@@ -202,8 +195,8 @@ def _seen(arm: Arm, series: Series, case: Case, trial: Trial | None) -> _Seen:
         outcome = _Outcome.NOT_PLAYED if trial.recording.skipped else _Outcome.CRASHED
         cause = NOT_RUN if trial.recording.skipped and not reuse.refused else error
         return _Seen(outcome, cause, repeat=trial.repeat, reuse=reuse, untouched=reuse.untouched)
-    cells = cells_of(arm.suite, series, case, trial)
-    cut = is_cut_short(trial)
+    cells = values.cells_of(arm.suite, series, case, trial)
+    cut = values.is_cut_short(trial)
     seen = _seen_in(cells, cut)
     if seen.outcome is _Outcome.NOT_APPLICABLE and arm.reuses and series.is_timed:
         seen = _Seen(_Outcome.PASSED)  # Reused replies have no latency, so none can have regressed.
@@ -224,37 +217,29 @@ def _seen_in(cells: Sequence[Cell], cut_short: bool) -> _Seen:
 
 
 def suspects(policy: Policy | None, pairing: Pairing) -> dict[TrialKey, bool]:
-    """A trial of each case that is to be played again, and whether that replay reuses replies.
-
-    With no policy, as in a shard, any pass rate may turn out to have such a rule.
-    """
+    """A trial of each case that is to be played again, and whether that replay reuses replies."""
     keys: dict[TrialKey, bool] = {}
-    for series, arm, baseline, chosen in _watched(policy, pairing):
-        for standing in standings(series, arm, baseline):
+    for target in _watched(policy, pairing):
+        chosen = {case.id for case in target.cases()}
+        for standing in standings(target):
             if standing.suspect and standing.case.id in chosen:
-                key = trial_key(arm, standing.case)
+                key = values.trial_key(target.arm, standing.case)
                 keys[key] = keys.get(key, False) or standing.is_in_code
     return keys
 
 
-def _watched(
-    policy: Policy | None, pairing: Pairing
-) -> Iterator[tuple[Series, Arm, Arm, set[str]]]:
-    """Each pass rate whose regressions are counted, with its two systems and its cases' ids."""
+def _watched(policy: Policy | None, pairing: Pairing) -> list[Target]:
+    """With no policy, as in a shard, any pass rate may turn out to have such a rule."""
     if policy is not None:
         rules = tuple(rule for rule in policy.rules if rule.kind == "max_regressions")
-        for target in find_targets(attrs.evolve(policy, rules=rules), pairing):
-            assert target.baseline is not None
-            chosen = {case.id for case in target.cases()}
-            yield target.series, target.arm, target.baseline, chosen
-        return
-    for arm, baseline in pairing.candidates:
-        if baseline is None:
-            continue
-        before = series_of(baseline.suite)
-        for series in series_of(arm.suite).values():
-            if series.is_pass_rate and not unpairable(series, before):
-                yield series, arm, baseline, {case.id for case in arm.suite.cases}
+        return find_targets(attrs.evolve(policy, rules=rules), pairing)
+    return [
+        Target(Rule(id=name, metric=name, kind="max_regressions"), series, arm, baseline)
+        for arm, baseline in pairing.candidates
+        if baseline is not None
+        for name, series in values.series_of(arm.suite).items()
+        if series.is_pass_rate and not unpairable(series, values.series_of(baseline.suite))
+    ]
 
 
 def replays_asked_for(policy: Policy, pairing: Pairing) -> set[tuple[str, str, str]]:
@@ -266,7 +251,7 @@ def replays_asked_for(policy: Policy, pairing: Pairing) -> set[tuple[str, str, s
 
 
 def found_in_replays(
-    series: Series, arm: Arm, planned: list[Row], asked_for: set[tuple[str, str, str]]
+    target: Target, planned: list[Row], asked_for: set[tuple[str, str, str]]
 ) -> list[Row]:
     """The failed and missing values of an arm's replays, for `max_failures` to count.
 
@@ -274,15 +259,16 @@ def found_in_replays(
     they had not failed yet, or a run would fare worse in shards than whole. A missing value counts
     only in a case that had nothing against it.
     """
+    arm = target.arm
     found: list[Row] = []
-    trials = by_case(planned) if arm.replays else {}
+    trials = values.by_case(planned) if arm.replays else {}
     for replay in arm.replays:
         rows = trials[replay.trial.case_id]
         case = rows[0][0]
         known = [cell for _, cells in rows for cell in cells]
         if 0.0 in known and replay.key[:3] not in asked_for:
             continue
-        cells = cells_of(arm.suite, series, case, replay.trial)
+        cells = values.cells_of(arm.suite, target.series, case, replay.trial)
         new: list[Cell] = [cell for cell in cells if cell == 0.0]
         if not any(cell == 0.0 or isinstance(cell, Unknown) for cell in known):
             new += [cell for cell in cells if isinstance(cell, Unknown)]
@@ -310,10 +296,7 @@ def _exchangeable(standing: Standing) -> Iterator[tuple[Sequence[_Seen], Sequenc
 
 
 def _strata(
-    found: Iterable[Standing],
-    failing: Sequence[_Outcome],
-    *,
-    left_out: Sequence[_Outcome] = (),
+    found: Iterable[Standing], failing: Sequence[_Outcome], left_out: Sequence[_Outcome] = ()
 ) -> tuple[stats.Stratum, ...]:
     """The planned trials' passes and failures.
 
@@ -361,7 +344,7 @@ def _objection(found: Sequence[Standing], n_slices: int) -> tuple[State, str, st
 
 
 def complete(
-    counted: Decision, rule: Rule, found: Sequence[Standing], policy: Policy, n_slices: int
+    counted: Decision, found: Sequence[Standing], policy: Policy, n_slices: int
 ) -> Decision:
     """The decision of a `max_regressions` rule, given the one on its count of broken cases."""
     regressions = Regressions(
@@ -370,16 +353,17 @@ def complete(
         unknown=tuple(sorted(one.case.id for one in found if isinstance(one.cell, Unknown))),
     )
     decision = attrs.evolve(counted, regressions=regressions)
-    # Otherwise the judge or the policy keeps the values from deciding, and the decision says so.
-    by_values = counted.reasons == (rule.reason(counted.state),)
-    if by_values:
-        decision = attrs.evolve(decision, explanation=_counts(regressions))
+    if by_count := counted.reasons in _BY_COUNT:
+        words = f"{count(len(regressions.broke), 'case')} broke"
+        words += f", {len(regressions.flaky):,} flaky" if regressions.flaky else ""
+        words += f", {len(regressions.unknown):,} unknown" if regressions.unknown else ""
+        decision = attrs.evolve(decision, explanation=words)
     if decision.state is State.FAIL or not (objection := _objection(found, n_slices)):
         return decision
     state, reason, words = objection
     if {state, State.FAIL} & policy.block_on or reason == "no_observations":
         decision = attrs.evolve(decision, blocks=True)
-    if by_values and decision.state is not state:
+    if by_count and decision.state is not state:
         return attrs.evolve(decision, state=state, reasons=(reason,), explanation=words)
     if reason == MISSING_MATTERS and counted.blocks:
         return decision  # It already waits for what is missing.
@@ -412,12 +396,3 @@ def doubts(rule: Rule, found: Sequence[Standing], *, capped: bool) -> Iterator[s
             f"The baseline has {count(fewest, 'trial')} of a case, so a flaky case may have passed "
             f"there by luck; make it with --oloproof-repeats={_ENOUGH_TRIALS}."
         )
-
-
-def _counts(regressions: Regressions) -> str:
-    parts = [f"{count(len(regressions.broke), 'case')} broke"]
-    if regressions.flaky:
-        parts.append(f"{len(regressions.flaky):,} flaky")
-    if regressions.unknown:
-        parts.append(f"{len(regressions.unknown):,} unknown")
-    return ", ".join(parts)

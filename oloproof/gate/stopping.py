@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -17,28 +17,20 @@ from oloproof.calibration.adjustment import Calibration, Copies
 from oloproof.gate.account import Cover
 from oloproof.gate.judged import calibrate
 from oloproof.gate.pairing import Pairing
-from oloproof.gate.policy import Policy
+from oloproof.gate.policy import Policy, Rule
 from oloproof.gate.targets import Target, find_targets, slices
-from oloproof.metrics.measure import Table, early_tail
-from oloproof.metrics.values import (
-    Cell,
-    Row,
-    Unknown,
-    by_case,
-    lacking_trials,
-    range_of,
-    trial_key,
-    unit_of,
-    units_of,
-)
+from oloproof.metrics import values
+from oloproof.metrics.measure import Sampling
+from oloproof.metrics.values import Row, Table, Unknown, trial_key
 from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.result import State
 from oloproof.model.run import Arm, RunInfo, Stopping, Suite
 from oloproof.model.validation import Validation
 
-_Window = tuple[float | None, float | None]
-
 _BISECTIONS = 11
+
+_Claim = tuple[float, float, float]
+"""That the mean lies past a limit: the limit, the end of the range before it, and the other end."""
 
 
 def plan_stopping(policy: Policy, suites: Sequence[Suite], seed: int) -> Stopping:
@@ -68,13 +60,12 @@ def play_order(suite: Suite, stopping: Stopping) -> list[list[Case]]:
     units = [clusters[cluster] for cluster in sorted(clusters, key=place)]
     if suite.name not in stopping.by_round:
         return units
+    cases = [case for unit in units for case in unit]
     trials: dict[str, list[Case]] = collections.defaultdict(list)
-    for unit in units:
-        for case in unit:
-            trials[case.id].append(case)
-    if len({len(cases) for cases in trials.values()}) > 1:
-        # With unequal trials, only the whole plan weights each case as planned.
-        return [[case for unit in units for case in unit]]
+    for case in cases:
+        trials[case.id].append(case)
+    if len(set(map(len, trials.values()))) > 1:
+        return [cases]  # With unequal trials, only the whole plan weights each case as planned.
     return [list(one_round) for one_round in zip(*trials.values(), strict=True)]
 
 
@@ -105,17 +96,13 @@ def required_trials(policy: Policy, pairing: Pairing, targets: Sequence[Target])
     A sample can settle a rule on an interval. It cannot settle a count, nor a check that must pass
     on every case because no rule names it.
     """
-    baselines = {id(arm): baseline for arm, baseline in pairing.candidates}
-    needed = [(t.arm, case) for t in targets if t.rule.counts for case in t.cases()]
     on_intervals = {target.arm.suite.name for target in targets if not target.rule.counts}
-    for arm, _ in pairing.candidates:
+    keys: set[TrialKey] = set()
+    for arm, baseline in pairing.candidates:
+        cases = [case for t in targets if t.rule.counts and t.arm is arm for case in t.cases()]
         if arm.suite.name not in on_intervals or Cover(policy, arm, targets).held:
-            needed += [(arm, case) for case in arm.suite.cases]
-    keys = set()
-    for arm, case in needed:
-        keys.add(trial_key(arm, case))
-        if (baseline := baselines[id(arm)]) is not None:
-            keys.add(trial_key(baseline, case))
+            cases = list(arm.suite.cases)
+        keys.update(trial_key(side, case) for side in (arm, baseline) if side for case in cases)
     return keys
 
 
@@ -136,7 +123,9 @@ class EarlyStop:
         self._places: dict[TrialKey, tuple[_SuiteProgress, int]] = {}
         for name in dict.fromkeys(arm.suite.name for arm, _ in pairing.candidates):
             own = [target for target in targets if target.arm.suite.name == name]
-            suite = _SuiteProgress(name, policy, pairing, own, validations, stopping)
+            by_round = name in stopping.by_round
+            watches = [(one, _watches(one, policy, validations, by_round)) for one in own]
+            suite = _SuiteProgress(name, pairing, stopping, watches, policy)
             self._suites.append(suite)
             for index, keys in enumerate(suite.waiting):
                 self._places.update(dict.fromkeys(keys, (suite, index)))
@@ -172,11 +161,10 @@ class _SuiteProgress:
     def __init__(
         self,
         name: str,
-        policy: Policy,
         pairing: Pairing,
-        targets: Sequence[Target],
-        validations: Sequence[Validation],
         stopping: Stopping,
+        watches: Sequence[tuple[Target, Mapping[str | None, _Bets | _Count]]],
+        policy: Policy,
     ) -> None:
         self.name = name
         self.finished = 0
@@ -185,62 +173,51 @@ class _SuiteProgress:
         """The last unit that a stop would spare. Past it, the suite is played to its end."""
         self.settled = False
         self.failed = False
-        pairs = [pair for pair in pairing.candidates if pair[0].suite.name == name]
-        self._by_round = name in stopping.by_round
-        self._units = play_order(pairs[0][0].suite, stopping)
+        self._watches = [(target, by_slice) for target, by_slice in watches if by_slice]
+        self._can_pass = all(by_slice or target.rule.counts for target, by_slice in watches)
         self._fail_blocks = State.FAIL in policy.block_on
-        self._trials: dict[TrialKey, Trial] = {}
+        self._by_round = name in stopping.by_round
+        self._trials: dict[TrialKey, Trial | None] = {}
 
-        live = [arm for arm, _ in pairs]
-        self._stored: dict[int, dict[str, list[tuple[Case, Trial | None]]]] = {}
+        pairs = [pair for pair in pairing.candidates if pair[0].suite.name == name]
+        self._units = play_order(pairs[0][0].suite, stopping)
+        self._arms = {id(arm): arm for pair in pairs for arm in pair if arm}
+        self._stored = {
+            id(old): values.by_case(old)
+            for _, old in pairs
+            if old and old.trials and pairing.baseline_run
+        }
         """A stored baseline's trials, by its arm's identity and the case's id."""
-        for _, baseline in pairs:
-            if baseline is None:
-                continue
-            if pairing.baseline_run is None or not baseline.trials:
-                live.append(baseline)
-            else:
-                self._stored[id(baseline)] = by_case(baseline)
+        live = [arm for arm in self._arms.values() if id(arm) not in self._stored]
         self.waiting = [{trial_key(arm, c) for arm in live for c in unit} for unit in self._units]
 
-        watches = [_watch(target, policy, validations, self._by_round) for target in targets]
-        self._watches = [one for one in watches if one is not None]
-        self._can_pass = all(
-            one is not None or target.rule.counts
-            for one, target in zip(watches, targets, strict=True)
-        )
-
     def add(self, key: TrialKey, index: int, trial: Trial | None) -> None:
-        if key not in self.waiting[index]:
-            return
-        self.waiting[index].remove(key)
-        if trial is not None:
-            self._trials[key] = trial
+        self.waiting[index].discard(key)
+        self._trials.setdefault(key, trial)
         while not self.settled and self.finished < len(self._units):
             if self.waiting[self.finished]:
                 break
             self._look()
 
     def _look(self) -> None:
-        """Add the next unit to every rule's bets."""
+        """Add the next unit to every rule's watches."""
         table = Table()
-        parts: dict[int, Arm] = {}
-        for one in self._watches:
-            target = one.target
-            for arm in target.arm, target.baseline:
-                if arm is not None and id(arm) not in parts:
-                    parts[id(arm)] = self._part_of(arm)
-            baseline = parts.get(id(target.baseline))
+        parts = {key: self._part_of(arm) for key, arm in self._arms.items()}
+        for target, by_slice in self._watches:
             part = parts[id(target.arm)]
-            one.add(part, table.rows(target.series, part, baseline, self._by_round))
+            rows = table.rows(target.series, part, parts.get(id(target.baseline)), self._by_round)
+            for name, chosen in slices(target.rule, rows).items():
+                if chosen:
+                    by_slice[name].add(part, chosen)
         self.finished += 1
         # If all that is left must be played anyway, the whole plan decides. A count that has
         # failed is then the only decision that later units cannot change.
         can_stop = self.finished <= self.last_optional
+        watches = [one for _, by_slice in self._watches for one in by_slice.values()]
         self.failed = self._fail_blocks and any(
-            one.failed and (can_stop or one.target.rule.counts) for one in self._watches
+            one.failed and (can_stop or one.rule.counts) for one in watches
         )
-        passed = self._can_pass and all(one.passed for one in self._watches)
+        passed = self._can_pass and all(one.passed for one in watches)
         self.settled = can_stop and (self.failed or passed)
 
     def _part_of(self, arm: Arm) -> Arm:
@@ -248,7 +225,7 @@ class _SuiteProgress:
         cases = self._units[self.finished]
         stored = self._stored.get(id(arm))
         if stored is None:
-            found = [(case, self._trials.get(trial_key(arm, case))) for case in cases]
+            found = [(case, self._trials[trial_key(arm, case)]) for case in cases]
         else:
             rounds = slice(self.finished, self.finished + 1) if self._by_round else slice(None)
             ids = dict.fromkeys(case.id for case in cases)
@@ -261,205 +238,118 @@ class _SuiteProgress:
         )
 
 
-@attrs.frozen(kw_only=True)
-class _Limits:
-    """A rule's limits, on the scale of the values that the run observes."""
+@attrs.define
+class _Count:
+    """Follows a slice of `max_failures`. Its cases are all played, but a FAIL stops the others."""
 
-    passing: _Window
-    """The rule passes when the interval is inside these."""
-    failing: _Window
-    """It fails when the interval is wholly outside these."""
-    pass_tail: float
-    fail_tail: float
+    rule: Rule
+    failures: int = 0
+    passed: bool = True
+    failed: bool = False
 
-
-class _Claim:
-    """A bet that the mean lies past a limit, seen from one end of the values' range."""
-
-    def __init__(self, limit: float, start: float, end: float, largest: int, tail: float) -> None:
-        self._start = start
-        self._width = end - start
-        self.bet = stats.Bet((limit - start) / self._width, largest, tail)
-
-    def add(self, least: float, most: float, size: int, *, hopeful: bool = False) -> None:
-        """Missing values count against the claim, unless it is `hopeful`."""
-        distances = [(total - self._start * size) / self._width for total in (least, most)]
-        self.bet.add(max(max(distances) if hopeful else min(distances), 0), size)
+    def add(self, arm: Arm, rows: list[Row]) -> None:
+        self.failures += sum(cells.count(0.0) for _, cells in rows)
+        self.failed = self.failures > self.rule.limit
 
 
-class _Slice:
-    """The bets on one slice. It passes once all of `to_pass` are won, or fails on any `to_fail`."""
+@attrs.define(kw_only=True)
+class _Bets:
+    """Follows a slice of a rule on an interval. It needs all of `to_pass`, or any of `to_fail`.
 
-    def __init__(self, limits: _Limits, value_range: tuple[float, float], largest: int) -> None:
-        self.observed = 0
-        self.missing = 0
-        self.to_pass: list[_Claim] = []
-        self.to_fail: list[_Claim] = []
-        low, high = value_range
-        least, most = limits.passing
-        if least is not None and least > low:
-            self.to_pass.append(_Claim(least, low, high, largest, limits.pass_tail))
-        if most is not None and most < high:
-            self.to_pass.append(_Claim(most, high, low, largest, limits.pass_tail))
-        least, most = limits.failing
-        if least is not None and least > low:
-            self.to_fail.append(_Claim(least, high, low, largest, limits.fail_tail))
-        if most is not None and most < high:
-            self.to_fail.append(_Claim(most, low, high, largest, limits.fail_tail))
-
-    def add(self, cells: Sequence[Cell], missing_fails: bool) -> None:
-        least, most, size = unit_of(cells)
-        missing = sum(isinstance(cell, Unknown) for cell in cells)
-        self.missing += missing
-        self.observed += size - missing
-        for claim in self.to_pass:
-            claim.add(least, most, size)
-        for claim in self.to_fail:
-            claim.add(least, most, size, hopeful=missing_fails)
-
-
-class _Watch:
-    """Follows a rule on an interval, unit by unit.
-
-    It places the same bets from which the gate computes its interval, so the run stops exactly when
-    that interval would decide the rule.
+    These are the bets from which the gate computes its interval, so the run stops exactly when that
+    interval would decide the rule.
     """
 
-    def __init__(
-        self,
-        target: Target,
-        policy: Policy,
-        planned: list[Row],
-        by_trial: bool,
-        limits: _Limits,
-        calibration: Calibration | None,
-    ) -> None:
-        self.target = target
-        self.failed = False
-        self._by_trial = by_trial
-        # Where an undecided rule only warns, losing a value must not get a run past its FAIL.
-        self._missing_fails = State.INSUFFICIENT_EVIDENCE not in policy.block_on
-        value_range = range_of(target.series, target.baseline)
-        self._slices = {
-            name: _Slice(limits, value_range, max(map(len, units_of(rows, by_trial)), default=1))
-            for name, rows in slices(target.rule, planned).items()
-        }
-        self._open = set(self._slices)
-        self._copies: dict[str | None, Copies] = {}
-        if calibration is not None:
-            self._copies = {
-                name: Copies(calibration, by_trial=by_trial, baseline=target.baseline)
-                for name in self._slices
-            }
-
-    @property
-    def passed(self) -> bool:
-        return not self._open
+    rule: Rule
+    to_pass: list[stats.Bet]
+    to_fail: list[stats.Bet]
+    by_trial: bool
+    missing_fails: bool
+    """Where an undecided rule only warns, losing a value must not get a run past its FAIL."""
+    copies: Copies | None
+    observed: int = 0
+    missing: int = 0
+    passed: bool = False
+    failed: bool = False
 
     def add(self, arm: Arm, rows: list[Row]) -> None:
         """Take the rows of the next unit of the order, and look again."""
-        rule = self.target.rule
-        for name, chosen in slices(rule, rows).items():
-            if not chosen:
-                continue
-            part = self._slices[name]
-            for cells in units_of(chosen, self._by_trial):
-                part.add(cells, self._missing_fails)
-            if copies := self._copies.get(name):
-                copies.add(arm, chosen)
-                # The gate's interval is now wider than the one that the limits were moved for.
-                if copies.chance:
-                    self._open.add(name)
-                    continue
-            decidable = part.observed > 0 and rule.allows_missing(part.missing, part.observed)
-            if decidable and all(claim.bet.won for claim in part.to_pass):
-                self._open.discard(name)
-                continue
-            self._open.add(name)
-            if (decidable or self._missing_fails) and any(c.bet.won for c in part.to_fail):
-                self.failed = True
+        for cells in values.units_of(rows, self.by_trial):
+            self.observed += sum(isinstance(cell, float) for cell in cells)
+            self.missing += sum(isinstance(cell, Unknown) for cell in cells)
+            unit = values.unit_of(cells)
+            for bet in self.to_pass:
+                bet.add(unit)
+            for bet in self.to_fail:
+                bet.add(unit, hopeful=self.missing_fails)
+        if self.copies is not None:
+            self.copies.add(arm, rows)
+            # The gate's interval is now wider than the one that the limits were moved for.
+            if self.copies.chance:
+                self.passed = False
+                return
+        decidable = self.observed > 0 and self.rule.allows_missing(self.missing, self.observed)
+        self.passed = decidable and all(bet.won for bet in self.to_pass)
+        if not self.passed and (decidable or self.missing_fails):
+            self.failed = self.failed or any(bet.won for bet in self.to_fail)
 
 
-class _CountWatch:
-    """Follows a `max_failures` rule. Its own cases are all played, but a FAIL stops the others."""
-
-    passed = True
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.failed = False
-        self._failures: collections.Counter[str | None] = collections.Counter()
-
-    def add(self, arm: Arm, rows: list[Row]) -> None:
-        for name, chosen in slices(self.target.rule, rows).items():
-            self._failures[name] += sum(cells.count(0.0) for _, cells in chosen)
-            self.failed = self.failed or self._failures[name] > self.target.rule.limit
-
-
-def _watch(
+def _watches(
     target: Target, policy: Policy, validations: Sequence[Validation], by_round: bool
-) -> _Watch | _CountWatch | None:
-    """What follows a rule during the run, or None if only the whole run can decide it."""
+) -> Mapping[str | None, _Bets | _Count]:
+    """What follows each slice of a rule. It is empty if only the whole run can decide the rule."""
     rule = target.rule
     if rule.requires_manual_review or rule.kind == "max_regressions":
-        return None
-    calibration = calibrate(rule, target.series, policy, validations)
-    if calibration is not None and not calibration.carries:
-        return None
+        return {}
+    judge = calibrate(rule, target.series, policy, validations)
+    # Missing values could yet leave a count undecided, and its FAIL would not stand.
+    can_follow = rule.max_missing_fraction is None if rule.counts else _can_bet(target, by_round)
+    if not can_follow or (judge and not judge.carries):
+        return {}
+    planned = slices(rule, Table().rows(target.series, target.arm, target.baseline, by_round))
     if rule.counts:
-        # Missing values could yet leave such a rule undecided, and its FAIL would not stand.
-        return _CountWatch(target) if rule.max_missing_fraction is None else None
-    if not _can_bet(target, by_round):
-        return None
-    planned = Table().rows(target.series, target.arm, target.baseline, by_round)
+        return {name: _Count(rule) for name in planned}
+    # Moving a judge's limits may be wrong with as much chance as the bets, so they share the error.
+    pass_tail = Sampling(policy, could_stop=True).early_tail / (2 if judge else 1)
     # Every slice must pass, but any one may fail, so only a FAIL shares out its error.
-    pass_tail = early_tail(policy)
-    fail_tail = pass_tail / len(slices(rule, planned))
-    if calibration is None:
-        limits = _Limits(
-            passing=rule.window, failing=rule.window, pass_tail=pass_tail, fail_tail=fail_tail
+    fail_tail = pass_tail / len(planned)
+    least, most = rule.window
+    to_pass = _claims(target, judge, pass_tail, over=least, under=most)
+    to_fail = _claims(target, judge, fail_tail, over=most, under=least)
+    watches = {}
+    for name, rows in planned.items():
+        largest = max(map(len, values.units_of(rows, by_round)), default=1)
+        watches[name] = _Bets(
+            rule=rule,
+            # A limit at the very end of the range, as in `min: 0`, is met with no bet.
+            to_pass=[stats.Bet(*one, largest, pass_tail) for one in to_pass if one[0] != one[1]],
+            to_fail=[stats.Bet(*one, largest, fail_tail) for one in to_fail],
+            by_trial=by_round,
+            missing_fails=State.INSUFFICIENT_EVIDENCE not in policy.block_on,
+            copies=Copies(judge, by_trial=by_round, baseline=target.baseline) if judge else None,
         )
-    else:
-        limits = _on_the_judges_scale(target, calibration, pass_tail / 2, fail_tail / 2)
-    return _Watch(target, policy, planned, by_round, limits, calibration)
+    return watches
 
 
-def _on_the_judges_scale(
-    target: Target, calibration: Calibration, pass_tail: float, fail_tail: float
-) -> _Limits:
-    """The rule's limits, moved to the judge's scale so as to allow for its measured errors.
-
-    The move may be wrong with the chance given as each tail, and the bets with as much again.
-    """
-    low, high = range_of(target.series, target.baseline)
-    least, most = target.rule.window
-
-    def above(limit: float | None, tail: float) -> float | None:
-        if limit is None:
-            return None
-        return _edge(lambda x: calibration.carry((x, x), tail)[0] > limit, low, high)
-
-    def below(limit: float | None, tail: float) -> float | None:
-        if limit is None:
-            return None
-        return _edge(lambda x: calibration.carry((x, x), tail)[1] < limit, high, low)
-
-    return _Limits(
-        passing=(above(least, pass_tail), below(most, pass_tail)),
-        failing=(below(least, fail_tail), above(most, fail_tail)),
-        pass_tail=pass_tail,
-        fail_tail=fail_tail,
-    )
+def _claims(
+    target: Target, judge: Calibration | None, tail: float, over: float | None, under: float | None
+) -> list[_Claim]:
+    """That the mean is `over` one limit and `under` the other, on the scale that the run sees."""
+    low, high = values.range_of(target.series, target.baseline)
+    return [
+        (_for_judge(judge, tail, limit, start, end) if judge else limit, start, end)
+        for limit, start, end in ((over, low, high), (under, high, low))
+        if limit is not None
+    ]
 
 
-def _edge(holds: Callable[[float], bool], start: float, end: float) -> float:
-    """A point just past where `holds` becomes true, going from `start` to `end`; else `end`."""
+def _for_judge(judge: Calibration, tail: float, limit: float, start: float, end: float) -> float:
+    """The judge's figure nearest to `start` that puts people's past `limit`, or else `end`."""
     for _ in range(_BISECTIONS):
         middle = (start + end) / 2
-        if holds(middle):
-            end = middle
-        else:
-            start = middle
+        lower, upper = judge.carry((middle, middle), tail)
+        is_past = lower > limit if start < end else upper < limit
+        start, end = (start, middle) if is_past else (middle, end)
     return end
 
 
@@ -479,4 +369,4 @@ def _can_bet(target: Target, by_round: bool) -> bool:
     if by_round and len(set(trials.values())) > 1:
         return False
     # A trial that the candidate lacks has no place in the order, and must not be passed over.
-    return not lacking_trials(suite.cases, target.baseline.suite.cases)
+    return not values.lacking_trials(suite.cases, target.baseline.suite.cases)

@@ -10,13 +10,12 @@ from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 
-from oloproof.gate.pairing import Pairing
+from oloproof.gate.pairing import Pairing, unpairable
 from oloproof.gate.policy import EVERY, NO_VALUE, Policy, Rule, percent_hint, slice_value
 from oloproof.metrics.values import Row, Series, pairwise_series, series_of
 from oloproof.model.case import Case
 from oloproof.model.errors import SetupError
 from oloproof.model.run import Arm, Suite
-from oloproof.model.spec import changed_parts
 from oloproof.model.words import some, suggest
 
 
@@ -43,7 +42,12 @@ class Target:
 def find_targets(policy: Policy, pairing: Pairing) -> list[Target]:
     """Each rule with each metric and system that it decides on. One that fits none is refused."""
     suites = {arm.suite.name: arm.suite for arm, _ in pairing.candidates}
-    _check_report_only(policy, [*suites.values(), *(old for old, _ in pairing.successors)])
+    every = [*suites.values(), *(old for old, _ in pairing.successors)]
+    known = {spec.criterion for suite in every for spec in (*suite.evaluators, *suite.pairwise)}
+    known.update(suite.name for suite in every)
+    for name, place in policy.report_only.items():
+        if name != EVERY and name not in known:
+            raise SetupError(f'{place}: report_only names "{name}"; {suggest(name, known)}')
     targets = []
     for rule in policy.rules:
         if rule.suite is not None and rule.suite not in suites:
@@ -102,15 +106,6 @@ def _unknown_metric(rule: Rule, suites: Iterable[Suite]) -> SetupError:
     return rule.error("metric", f'names metric "{rule.metric}"; {hint}')
 
 
-def _check_report_only(policy: Policy, suites: Collection[Suite]) -> None:
-    """Refuse a name that no suite has, of this run or of its stored baseline."""
-    known = {spec.criterion for suite in suites for spec in (*suite.evaluators, *suite.pairwise)}
-    known.update(suite.name for suite in suites)
-    for name, place in policy.report_only.items():
-        if name != EVERY and name not in known:
-            raise SetupError(f'{place}: report_only names "{name}"; {suggest(name, known)}')
-
-
 def _check_test(rule: Rule, series: Series) -> None:
     """Refuse a test that does not fit the metric."""
     if series.is_pairwise and not rule.compares:
@@ -144,7 +139,7 @@ def _check_reuse(rule: Rule, series: Series) -> None:
     """
     if rule.kind in ("min", "max", "superiority"):
         raise rule.error(
-            "kind" if rule.compares else rule.kind,
+            "kind",
             f"has {rule.kind}, which reused replies cannot show, since the model is not sampled "
             "anew; use non_inferiority, max_regressions or max_failures here, or run it live",
         )
@@ -160,24 +155,12 @@ def _check_baseline(target: Target) -> None:
     rule = target.rule
     if target.baseline is None:
         raise rule.error(
-            "kind" if rule.compares else rule.kind,
+            "kind",
             'compares, but there is no baseline; add a system named "baseline", or name one '
             "(--oloproof-baseline=SYSTEM, RUN or BUNDLE; oloproof compare CANDIDATE BASELINE)",
         )
     if problem := unpairable(target.series, series_of(target.baseline.suite)):
         raise rule.error("metric", f"cannot compare: {problem}; evaluate the baseline again")
-
-
-def unpairable(series: Series, baseline: dict[str, Series]) -> str | None:
-    """Why a metric cannot be compared with the baseline's."""
-    if series.is_pairwise:
-        return None
-    if (old := baseline.get(series.name)) is None:
-        return f'the baseline has no metric "{series.name}"'
-    if old.spec.fingerprint != series.spec.fingerprint:
-        parts = some(changed_parts(old.spec.parts, series.spec.parts))
-        return f'the evaluator of "{series.name}" differs from the baseline\'s ({parts})'
-    return None
 
 
 def selects(rule: Rule, case: Case) -> bool:
@@ -217,54 +200,38 @@ def _values(case: Case, key: str) -> set[str]:
 
 def _check_slices(rule: Rule, cases: Collection[Case]) -> None:
     """Refuse what would leave a row out of its slice for the sake of a typing slip."""
-    for key, wanted in rule.where.items():
-        # A rule may leave out the rows with some tag, while no row has that tag.
-        holders = _holders(rule, "where", key, cases, optional=NO_VALUE in wanted)
-        for value in wanted:
-            if value not in holders and value != NO_VALUE:
-                hint = suggest(value, holders)
-                raise rule.error("where", f'wants {key} "{value}", which no row has; {hint}')
-        spellings = {_folded(value): value for value in wanted}
-        for value, case in holders.items():
-            if value not in wanted and _folded(value) in spellings:
-                raise rule.error(
-                    "where",
-                    f'wants {key} "{spellings[_folded(value)]}", but case "{case.id}" has '
-                    f'"{value}"; spell them alike, or list both',
-                )
+    sliced = [("where", key, wanted) for key, wanted in rule.where.items()]
     if rule.by is not None:
-        spellings = {}
-        for value, case in _holders(rule, "by", rule.by, cases).items():
-            if spellings.setdefault(_folded(value), value) != value:
-                raise rule.error(
-                    "by",
-                    f'would put {rule.by} "{value}" of case "{case.id}" in another slice than '
-                    f'"{spellings[_folded(value)]}"; spell them alike',
-                )
+        sliced.append(("by", rule.by, ()))
+    for place, key, wanted in sliced:
+        keys = {name: case for case in cases for name in case.metadata}
+        holders = [case for case in cases if key in case.metadata]
+        values = {value: case for case in holders for value in sorted(_values(case, key))}
+        # A rule may leave out the rows with some tag, while no row has that tag.
+        if not holders and NO_VALUE not in wanted:
+            raise rule.error(place, f'slices on "{key}", which no row has; {suggest(key, keys)}')
+        _check_spelling(rule, place, "slices on", [key], keys)
+        for value in wanted:
+            if value not in values and value != NO_VALUE:
+                hint = suggest(value, values)
+                raise rule.error(place, f'wants {key} "{value}", which no row has; {hint}')
+        # `by` wants every value, each as it is first spelt.
+        firsts = {_folded(value): value for value in reversed(values)}
+        _check_spelling(rule, place, f"wants {key}", wanted or firsts.values(), values)
     if rule.where and not any(selects(rule, case) for case in cases):
         raise rule.error("where", "matches no row")
 
 
-def _holders(
-    rule: Rule, place: str, key: str, cases: Collection[Case], optional: bool = False
-) -> dict[str, Case]:
-    """Each value of a metadata key, with the first case that has it."""
-    keys: dict[str, Case] = {}
-    holders: dict[str, Case] = {}
-    for case in cases:
-        for name in case.metadata:
-            keys.setdefault(name, case)
-        if key in case.metadata:
-            for value in sorted(_values(case, key)):
-                holders.setdefault(value, case)
-    if not holders and not optional:
-        raise rule.error(place, f'slices on "{key}", which no row has; {suggest(key, keys)}')
-    for name, case in keys.items():
-        if name != key and _folded(name) == _folded(key):
-            raise rule.error(
-                place, f'slices on "{key}", but case "{case.id}" has "{name}"; spell them alike'
-            )
-    return holders
+def _check_spelling(
+    rule: Rule, place: str, verb: str, right: Collection[str], found: Mapping[str, Case]
+) -> None:
+    """Refuse a word of a case that differs from a right one only by letter case or spaces."""
+    spellings = {_folded(word): word for word in right}
+    listed = set(right)
+    for word, case in found.items():
+        if word not in listed and (meant := spellings.get(_folded(word))) is not None:
+            problem = f'{verb} "{meant}", but case "{case.id}" has "{word}"; spell them alike'
+            raise rule.error(place, problem)
 
 
 def _folded(text: str) -> str:

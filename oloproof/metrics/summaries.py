@@ -8,19 +8,9 @@ import statistics
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from oloproof.messages.usage import cost_of, replies_in, tokens_in
-from oloproof.metrics.measure import Table
-from oloproof.metrics.values import (
-    NEEDS_LIVE_CALL,
-    NOT_RUN,
-    Absent,
-    Cell,
-    Row,
-    Series,
-    Unknown,
-    mean,
-    unit_of,
-)
-from oloproof.model.calls import Price, Reuse, Savings
+from oloproof.metrics import values
+from oloproof.metrics.values import NEEDS_LIVE_CALL, NOT_RUN, Cell, Series, Table, Unknown
+from oloproof.model.calls import Price, Savings
 from oloproof.model.case import Trial
 from oloproof.model.errors import Unavailable
 from oloproof.model.result import Comparison, Cost, Stability
@@ -29,16 +19,8 @@ from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.words import count
 
 _MOST_PLACES = 4
-_UNSEEN = "Calls through boto3, aiohttp or gRPC, or from another process, are not seen."
 _NO_REPLY = {"answer": None}
 """What stands for a turn on which the application crashed or hung."""
-
-
-def _cells_by_case(rows: list[Row]) -> dict[str, list[Cell]]:
-    found: dict[str, list[Cell]] = collections.defaultdict(list)
-    for case, cells in rows:
-        found[case.id] += [cell for cell in cells if cell is not Absent.NOT_REACHED]
-    return dict(sorted(found.items()))
 
 
 def compare(
@@ -52,8 +34,8 @@ def compare(
             continue
         sign = -1 if series.low_is_good else 1
         lost = set() if series.is_pairwise else set(_lost(series, arm, baseline, table))
-        for case_id, cells in _cells_by_case(table.rows(series, arm, baseline)).items():
-            gain = -1.0 if case_id in lost else (mean(cells) or 0) * sign
+        for case_id, (_, cells) in values.merged(table.rows(series, arm, baseline)).items():
+            gain = -1.0 if case_id in lost else (values.mean(cells) or 0) * sign
             if abs(gain) > 1e-12:
                 side = better if gain > 0 else worse
                 side[case_id] = (*side.get(case_id, ()), series.name)
@@ -74,31 +56,27 @@ def compare(
 
 def _lost(series: Series, arm: Arm, baseline: Arm, table: Table) -> Iterator[str]:
     """The played cases that are worse than the baseline with their missing values at the worst."""
-    damaged = {
-        case.id
-        for case, cells in table.rows(series, arm)
-        for cell in cells
-        if isinstance(cell, Unknown) and not cell.cause.startswith((NOT_RUN, NEEDS_LIVE_CALL))
-    }
-    if not damaged:
-        return
-    news = _cells_by_case(table.rows(series, arm))
-    olds = _cells_by_case(table.rows(series, baseline))
-    for case_id in damaged.intersection(olds):
-        least, most, size = unit_of(news[case_id])
-        old_least, old_most, old_size = unit_of(olds[case_id])
-        if series.low_is_good:
-            is_worse = most * old_size > old_most * size
-        else:
-            is_worse = least * old_size < old_least * size
-        if is_worse:
+
+    def is_lost(cell: Cell) -> bool:
+        return isinstance(cell, Unknown) and not cell.cause.startswith((NOT_RUN, NEEDS_LIVE_CALL))
+
+    rows = table.rows(series, arm)
+    damaged = {case.id for case, cells in rows if any(map(is_lost, cells))}
+    news = values.merged(row for row in rows if row[0].id in damaged)
+    olds = values.merged(row for row in table.rows(series, baseline) if row[0].id in damaged)
+    for case_id in olds:
+        least, most, size = values.unit_of(news[case_id][1])
+        old_least, old_most, old_size = values.unit_of(olds[case_id][1])
+        is_higher = most * old_size > old_most * size
+        is_lower = least * old_size < old_least * size
+        if is_higher if series.low_is_good else is_lower:
             yield case_id
 
 
 def stability(arm: Arm, spec: EvaluatorSpec, table: Table) -> Stability:
     """Which repeated cases fail a criterion only sometimes, and which every time."""
-    rows = table.rows(Series(spec.criterion, spec), arm)
-    repeated = {case: cells for case, cells in _cells_by_case(rows).items() if len(cells) > 1}
+    rows = values.merged(table.rows(Series(spec.criterion, spec), arm))
+    repeated = {case_id: cells for case_id, (_, cells) in sorted(rows.items()) if len(cells) > 1}
     return Stability(
         suite=arm.suite.name,
         system=arm.system,
@@ -115,6 +93,8 @@ def cost(arm: Arm, prices: Mapping[str, Price]) -> tuple[Cost, str | None]:
     tokens: collections.Counter[str] = collections.Counter()
     amounts = []
     problem = None
+    # A stored baseline's arm is named after its run, and a price goes by the system's own name.
+    system = next((trial.system for trial in arm.trials.values()), arm.system)
     for recording in [*planned, *(replay.trial.recording for replay in arm.replays)]:
         turns = recording.conversation.turns if recording.conversation else ()
         if problem and recording.output is None and not any(turn.usage for turn in turns):
@@ -126,7 +106,7 @@ def cost(arm: Arm, prices: Mapping[str, Price]) -> tuple[Cost, str | None]:
                 tokens.update(tokens_in(reply["usage"]))
             if problem is None:
                 try:
-                    amounts.append(cost_of(reply, prices, _own_name(arm)))
+                    amounts.append(cost_of(reply, prices, system))
                 except Unavailable as error:
                     problem = str(error)
     spent = Cost(
@@ -140,11 +120,6 @@ def cost(arm: Arm, prices: Mapping[str, Price]) -> tuple[Cost, str | None]:
         cost=math.fsum(amounts) if amounts and problem is None else None,
     )
     return spent, problem
-
-
-def _own_name(arm: Arm) -> str:
-    """The system's name, without the run by which a stored baseline is known."""
-    return next((trial.system for trial in arm.trials.values()), arm.system)
 
 
 def _latencies(trial: Trial) -> list[float]:
@@ -168,31 +143,46 @@ def _percentile(seconds: Sequence[float], percent: int) -> float | None:
     return round(statistics.quantiles(seconds, n=100, method="inclusive")[percent - 1], 6)
 
 
-def _reuses(arms: Sequence[Arm], *, with_replays: bool = False) -> list[Reuse]:
-    trials = [trial for arm in arms for trial in arm.trials.values()]
-    if with_replays:
-        trials += [replay.trial for arm in arms for replay in arm.replays]
-    return [trial.reuse for trial in trials if trial.reuse]
-
-
 def savings(info: RunInfo, arms: Sequence[Arm]) -> Savings | None:
     """None for a run that reuses nothing."""
     if info.reuses is None:
         return None
-    played = _reuses(arms, with_replays=True)
+    planned = [trial.reuse for arm in arms for trial in arm.trials.values() if trial.reuse]
+    played = planned + [one.trial.reuse for arm in arms for one in arm.replays if one.trial.reuse]
     return Savings(
         reused_calls=sum(one.reused_calls for one in played),
         live_calls=sum(one.live_calls for one in played) + info.usage.stray_calls,
-        untouched=sum(one.untouched for one in _reuses(arms)),
+        untouched=sum(one.untouched for one in planned),
     )
 
 
 def reuse_notes(info: RunInfo, arms: Sequence[Arm]) -> Iterator[str]:
     """What the run recorded or saved, and where its requests first differed."""
+    trials = [trial for arm in arms for trial in arm.trials.values()]
+    unseen = 0
     if saved := savings(info, arms):
-        yield from _on_reuse(saved, _reuses(arms))
+        reuses = [trial.reuse for trial in trials if trial.reuse]
+        calls = saved.reused_calls + saved.live_calls
+        share = f" ({100 * saved.reused_calls // calls}%)" if calls else ""
+        yield (
+            f"Reused {saved.reused_calls:,} of {count(calls, 'model call')}{share}; "
+            f"{saved.untouched:,} of {count(len(reuses), 'conversation')} untouched."
+        )
+        if places := _grouped(one.first_difference for one in reuses):
+            yield f"Requests first differed at: {places}."
+        unseen = sum(not (one.reused_calls or one.first_difference) for one in reuses)
     elif info.has_tapes:
-        yield from _on_recording(arms)
+        tapes = [trial.tape for trial in trials if trial.tape]
+        calls = sum(len(tape.calls) for tape in tapes)
+        yield f"Recorded {count(calls, 'model call')} in {count(len(tapes), 'conversation')}."
+        if causes := _grouped(tape.unusable for tape in tapes if tape.saw_application):
+            yield f"These will be played live, for: {causes}."
+        unseen = sum(not (tape.saw_application or tape.unusable) for tape in tapes)
+    if unseen:
+        yield (
+            f"No model call was seen in {count(unseen, 'conversation')}. Calls through boto3, "
+            "aiohttp or gRPC, or from another process, are not seen."
+        )
     if strays := info.usage.stray_calls:
         yield (
             f"{count(strays, 'model call')} belonged to no conversation and went live. To have a "
@@ -200,44 +190,9 @@ def reuse_notes(info: RunInfo, arms: Sequence[Arm]) -> Iterator[str]:
         )
 
 
-def _on_reuse(saved: Savings, planned: list[Reuse]) -> Iterator[str]:
-    calls = saved.reused_calls + saved.live_calls
-    share = f" ({100 * saved.reused_calls // calls}%)" if calls else ""
-    yield (
-        f"Reused {saved.reused_calls:,} of {count(calls, 'model call')}{share}; "
-        f"{saved.untouched:,} of {count(len(planned), 'conversation')} untouched."
-    )
-    if places := _grouped([one.first_difference for one in planned]):
-        yield f"Requests first differed at: {places}."
-    if refused := sum(one.refused for one in planned):
-        yield (
-            f"Missing for want of a live call: {count(refused, 'conversation')}. Run with "
-            "--oloproof-reuse and a key to decide those."
-        )
-    if redrawn := sum(one.was_redrawn for one in planned):
-        yield (
-            f"A margin counts {count(redrawn, 'pair')} as missing, since the baseline's replies "
-            "there were masked. A baseline from the store, and not a bundle, keeps what redact: "
-            "names."
-        )
-    if unseen := sum(not (one.reused_calls or one.first_difference) for one in planned):
-        yield f"No model call was seen in {count(unseen, 'conversation')}. {_UNSEEN}"
-
-
-def _on_recording(arms: Sequence[Arm]) -> Iterator[str]:
-    tapes = [trial.tape for arm in arms for trial in arm.trials.values() if trial.tape]
-    calls = sum(len(tape.calls) for tape in tapes)
-    yield f"Recorded {count(calls, 'model call')} in {count(len(tapes), 'conversation')}."
-    if causes := _grouped([tape.unusable for tape in tapes if tape.saw_application]):
-        yield f"These will be played live, for: {causes}."
-    if unseen := sum(not (tape.saw_application or tape.unusable) for tape in tapes):
-        yield f"No model call was seen in {count(unseen, 'conversation')}. {_UNSEEN}"
-
-
-def _grouped(places: Sequence[str | None]) -> str:
+def _grouped(places: Iterable[str | None]) -> str:
     """Such as "the result of `refund`, 12 conversations", for the most common places."""
-    counted = collections.Counter(filter(None, places))
-    ranked = sorted(counted.items(), key=lambda pair: (-pair[1], pair[0]))
+    ranked = collections.Counter(sorted(filter(None, places))).most_common()
     if rest := sum(times for _, times in ranked[_MOST_PLACES:]):
         ranked[_MOST_PLACES:] = [("other places", rest)]
     return "; ".join(f"{place}, {count(times, 'conversation')}" for place, times in ranked)

@@ -12,13 +12,12 @@ import functools
 import itertools
 import math
 import statistics
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
 
 import attrs
 
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
-from oloproof.model.result import Preferences
 from oloproof.model.run import Arm, Preference, Suite
 from oloproof.model.spec import SAID_IN_TURN, EvaluatorSpec
 
@@ -26,6 +25,8 @@ from oloproof.model.spec import SAID_IN_TURN, EvaluatorSpec
 NOT_RUN = "did not run"
 NEEDS_LIVE_CALL = "it needs a live call"
 REMOVED = "the candidate has no such case or trial"
+ORDER_MATTERED = "the judge's choice changed with the order of the two"
+_EDITED = "its input was edited since the baseline"
 IN_BASELINE = "baseline: "
 """Begins the cause of a value that is missing on the baseline's side."""
 
@@ -51,6 +52,11 @@ class Series:
     @property
     def is_pass_rate(self) -> bool:
         return self.spec.is_pass_rate and self.label is None and self.power is None
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether each value is 0 or 1, as for a pass rate or a label's share."""
+        return self.spec.score_range is None and self.power is None
 
     @property
     def is_pairwise(self) -> bool:
@@ -121,20 +127,86 @@ def is_cut_short(trial: Trial) -> bool:
     return conversation.truncated or any(turn.cut_short for turn in conversation.turns)
 
 
-def rows_of(arm: Arm, series: Series, not_reached: Collection[TrialKey] = ()) -> list[Row]:
-    """A row for each planned trial."""
-    turns = 1
-    if series.spec.scope == "turn":
-        # For a lost conversation with no script, the longest one seen stands in.
-        recorded = (trial.recording.conversation for trial in arm.trials.values())
-        turns = max((c.declared_turns for c in recorded if c), default=1)
-    rows = []
-    for case, trial in arm:
-        cells = cells_of(arm.suite, series, case, trial, turns)
-        if not_reached and trial_key(arm, case) in not_reached:
-            cells = (Absent.NOT_REACHED,) * len(cells)
-        rows.append((case, cells))
-    return rows
+class Table:
+    """The values of a run's metrics, each worked out once however many rules name it.
+
+    Arms are told apart by identity, so they must outlive the table.
+    """
+
+    def __init__(self, not_reached: Collection[TrialKey] = ()) -> None:
+        self._not_reached = not_reached
+        self._rows: dict[object, list[Row]] = {}
+
+    def rows(
+        self, series: Series, arm: Arm, baseline: Arm | None = None, by_trial: bool = False
+    ) -> list[Row]:
+        """A row for each planned trial, or for `pass^j` each case. With a baseline, differences."""
+        by_trial = by_trial and baseline is not None
+        key = id(arm), id(baseline), series.name, series.low_is_good, by_trial
+        if key in self._rows:
+            return self._rows[key]
+        if baseline is None and series.power:
+            rows = self._powers(series, series.power, arm)
+        elif baseline is None:
+            rows = self._own(series, arm)
+        elif series.is_pairwise:
+            rows = _less_redrawn(self._preferred(series, arm, baseline), arm, series)
+        else:
+            # A trial that reused another's replies is a pair with that one alone.
+            own = _less_redrawn(self.rows(series, arm), arm, series)
+            rows = paired(own, self.rows(series, baseline), series, by_trial or arm.reuses)
+        self._rows[key] = rows
+        return rows
+
+    def _own(self, series: Series, arm: Arm) -> list[Row]:
+        turns = 1
+        if series.spec.scope == "turn":
+            # For a lost conversation with no script, the longest one seen stands in.
+            recorded = (trial.recording.conversation for trial in arm.trials.values())
+            turns = max((c.declared_turns for c in recorded if c), default=1)
+        rows = []
+        for case, trial in arm:
+            cells = cells_of(arm.suite, series, case, trial, turns)
+            if self._not_reached and trial_key(arm, case) in self._not_reached:
+                cells = (Absent.NOT_REACHED,) * len(cells)
+            rows.append((case, cells))
+        return rows
+
+    def _powers(self, series: Series, j: int, arm: Arm) -> list[Row]:
+        # Each case's trials are gathered once, since there are as many powers as trials.
+        key = id(arm), series.spec.criterion, series.low_is_good
+        if key not in self._rows:
+            passes = attrs.evolve(series, name=series.spec.criterion, power=None)
+            self._rows[key] = list(merged(self.rows(passes, arm)).values())
+        return [(case, (_pass_power(cells, j),)) for case, cells in self._rows[key]]
+
+    def _preferred(self, series: Series, arm: Arm, baseline: Arm) -> list[Row]:
+        """A pairwise judge's value for each trial that both systems were to have."""
+        verdicts = {
+            preference.key[2:]: preference.judgment
+            for preference in current_preferences(arm, baseline)
+            if preference.judgment.criterion == series.spec.criterion
+        }
+        planned = {case.key: case for case in arm.suite.cases}
+        lost = lacking_trials(arm.suite.cases, baseline.suite.cases)
+        rows: list[Row] = []
+        for case in baseline.suite.cases:
+            cell: Cell
+            if case.key not in planned:
+                if not lost[case.id]:
+                    continue
+                lost[case.id] -= 1
+                cell = Unknown(*series.value_range, REMOVED)
+            elif trial_key(arm, case) in self._not_reached:
+                cell = Absent.NOT_REACHED
+            elif planned[case.key].input != case.input:
+                cell = Unknown(*series.value_range, _EDITED)
+            elif case.key in verdicts:
+                cell = _cell_of(series, verdicts[case.key], "was not evaluated")
+            else:
+                cell = Unknown(*series.value_range, _why_unjudged(arm, baseline, case))
+            rows.append((planned.get(case.key, case), (cell,)))
+        return rows
 
 
 def cells_of(
@@ -150,7 +222,7 @@ def cells_of(
         conversation = None if trial.recording.error else trial.recording.conversation
         for judgment in trial.judgments:
             if judgment.criterion == spec.criterion:
-                found[judgment.turn] = cell_of(series, judgment, cause)
+                found[judgment.turn] = _cell_of(series, judgment, cause)
     if spec.scope == "case" and found:
         return (found[None],)
     unknown = found.get(None) or _unknown(*series.value_range, cause)
@@ -176,10 +248,14 @@ def _lost_turns(spec: EvaluatorSpec, case: Case, lost: Cell, planned: int) -> tu
     return tuple(cells) if lost in cells else (lost, *cells[1:])
 
 
-def cell_of(series: Series, judgment: Judgment, cause: str) -> Cell:
+def _cell_of(series: Series, judgment: Judgment, cause: str) -> Cell:
     """One judgment's value. `cause` explains one that has neither a value nor an error."""
     if judgment.excluded:
         return Absent.EXCLUDED
+    if series.is_pairwise and judgment.metadata.get("order_mattered"):
+        # Two orders that disagree are no tie. The value is missing, and lies between the two.
+        orders = judgment.metadata.get("orders", series.value_range)
+        return Unknown(float(min(orders)), float(max(orders)), ORDER_MATTERED)
     if series.low_is_good and SAID_IN_TURN in judgment.metadata:
         return 1.0  # The last answer lacks a text that the rule wants absent, but another has it.
     if judgment.asserted and series.low_is_good:
@@ -200,56 +276,30 @@ def by_case(rows: Iterable[tuple[Case, _Found]]) -> dict[str, list[tuple[Case, _
     return dict(found)
 
 
-@attrs.frozen(kw_only=True)
-class Tally:
-    """One case's trials, counted once for every `pass^j`."""
-
-    case: Case
-    trials: int
-    passes: int
-    fails: int
-    absent: Absent | None
-    """Set where no trial counts."""
-    cause: str | None
-    """Why a trial is missing."""
-
-    def power(self, j: int) -> Cell:
-        """The chance that j of its trials all pass."""
-        if self.absent is not None:
-            return self.absent
-        trials = max(self.trials, j)
-        least = _pass_power(self.passes, trials, j)
-        if self.passes + self.fails == trials:
-            return least
-        most = _pass_power(trials - self.fails, trials, j)
-        return Unknown(least, most, self.cause or f"has fewer than {trials} trials with a verdict")
+def merged(rows: Iterable[Row]) -> dict[str, Row]:
+    """One row for each case, with the values of all its trials that were reached."""
+    found: dict[str, Row] = {}
+    for case_id, trials in by_case(rows).items():
+        cells = (cell for _, row in trials for cell in row if cell is not Absent.NOT_REACHED)
+        found[case_id] = trials[0][0], tuple(cells)
+    return found
 
 
-def tallies_of(rows: list[Row]) -> list[Tally]:
-    """A tally for each case, from the rows of its pass rate."""
-    tallies = []
-    for trials in by_case(rows).values():
-        cells = [cells[0] for _, cells in trials if cells[0] is not Absent.NOT_REACHED]
-        absent = None
-        if all(cell is Absent.EXCLUDED for cell in cells):
-            absent = Absent.EXCLUDED if cells else Absent.NOT_REACHED
-        tally = Tally(
-            case=trials[0][0],
-            trials=len(cells),
-            passes=cells.count(1.0),
-            fails=cells.count(0.0),
-            absent=absent,
-            cause=next((cell.cause for cell in cells if isinstance(cell, Unknown)), None),
-        )
-        tallies.append(tally)
-    return tallies
-
-
-@functools.lru_cache(maxsize=1024)
-def _pass_power(passes: int, trials: int, j: int) -> float:
+@functools.lru_cache(maxsize=4096)
+def _pass_power(cells: tuple[Cell, ...], j: int) -> Cell:
+    """The chance that j of a case's trials all pass. Many cases have the same values."""
     from oloproof.stats import pass_power  # It loads numpy, which planning a run does not need.
 
-    return pass_power(passes, trials, j)
+    if all(cell is Absent.EXCLUDED for cell in cells):
+        return Absent.EXCLUDED if cells else Absent.NOT_REACHED
+    trials = max(len(cells), j)
+    observed = [cell for cell in cells if isinstance(cell, float)]
+    least = pass_power(observed.count(1.0), trials, j)
+    if len(observed) == trials:
+        return least
+    causes = (cell.cause for cell in cells if isinstance(cell, Unknown))
+    cause = next(causes, f"has fewer than {trials} trials with a verdict")
+    return Unknown(least, pass_power(trials - observed.count(0.0), trials, j), cause)
 
 
 def mean(cells: Iterable[Cell]) -> float | None:
@@ -294,10 +344,7 @@ def range_of(series: Series, baseline: Arm | None) -> tuple[float, float]:
     return low - high, high - low
 
 
-# The values of a comparison: candidate minus baseline, or a pairwise judge's preference.
-
-_EDITED = "its input was edited since the baseline"
-ORDER_MATTERED = "the judge's choice changed with the order of the two"
+# The rest gives the values of a comparison: candidate minus baseline, or a judge's preference.
 
 
 def paired(candidate: list[Row], baseline: list[Row], series: Series, by_trial: bool) -> list[Row]:
@@ -308,8 +355,8 @@ def paired(candidate: list[Row], baseline: list[Row], series: Series, by_trial: 
     """
     low, high = series.value_range
     width = high - low
-    if len(candidate) == len(baseline) and all(map(_same_trial, candidate, baseline)):
-        return [_pair(new, old, width) for new, old in zip(candidate, baseline, strict=True)]
+    if [case.key for case, _ in candidate] == [case.key for case, _ in baseline]:
+        return [_pair(new, [old], width) for new, old in zip(candidate, baseline, strict=True)]
     mine = by_case(candidate)
     lacking = Unknown(-width, width, REMOVED)
     lost = lacking_trials((case for case, _ in candidate), (case for case, _ in baseline))
@@ -319,23 +366,59 @@ def paired(candidate: list[Row], baseline: list[Row], series: Series, by_trial: 
         case, cells = (news or olds)[0]
         news = news + [(case, (lacking,) * len(cells))] * lost[case_id]
         if len(olds) > len(news) and not by_trial and case.input == olds[0][0].input:
-            columns = list(_by_turn([cells for _, cells in olds]))
-            pairs += [(case, _less_means(cells, columns, width)) for case, cells in news]
+            pairs += [_pair(new, olds, width) for new in news]
         else:
-            pairs += [_pair(new, old, width) for new, old in zip(news, olds, strict=False)]
+            pairs += [_pair(new, [old], width) for new, old in zip(news, olds, strict=False)]
     return pairs
 
 
-def _same_trial(new: Row, old: Row) -> bool:
-    return new[0].id == old[0].id and new[0].repeat == old[0].repeat
-
-
-def _pair(new: Row, old: Row, width: float) -> Row:
-    if new[0].input != old[0].input:
+def _pair(new: Row, olds: list[Row], width: float) -> Row:
+    """One trial less one of the baseline's, or less the mean of several, turn by turn."""
+    case, cells = new
+    if len(olds) == 1 and case.input != olds[0][0].input:
         # The two systems were asked different things, so neither value says anything of the other.
-        edited = Unknown(-width, width, _EDITED)
-        return new[0], tuple(x if x is Absent.NOT_REACHED else edited for x in new[1])
-    return new[0], tuple([_less(one, other, width) for one, other in _by_turn([new[1], old[1]])])
+        return case, _all_missing(cells, Unknown(-width, width, _EDITED))
+    turns = itertools.zip_longest(cells, *[row for _, row in olds], fillvalue=Absent.UNPLAYED)
+    return case, tuple([_less(turn[0], turn[1:], width) for turn in turns])
+
+
+def _less(new: Cell, olds: Sequence[Cell], width: float) -> Cell:
+    if len(olds) == 1 and isinstance(new, float) and isinstance(olds[0], float):
+        return new - olds[0]
+    if new is Absent.NOT_REACHED:
+        return new
+    if isinstance(new, Unknown):
+        return Unknown(-width, width, new.cause)
+    least, most, size = unit_of(olds)
+    if gap := next((old for old in olds if isinstance(old, Unknown)), None):
+        if isinstance(new, float) and len(olds) > 1:
+            return Unknown(new - most / size, new - least / size, IN_BASELINE + gap.cause)
+        return Unknown(-width, width, IN_BASELINE + gap.cause)
+    if isinstance(new, float) and size:
+        return new - least / size
+    if isinstance(new, Absent) and not size:
+        return Absent.UNPLAYED if new is olds[0] is Absent.UNPLAYED else Absent.EXCLUDED
+    return Unknown(-width, width, "only one side has a value")
+
+
+def _all_missing(cells: tuple[Cell, ...], unknown: Unknown) -> tuple[Cell, ...]:
+    return tuple(cell if cell is Absent.NOT_REACHED else unknown for cell in cells)
+
+
+def _less_redrawn(rows: list[Row], arm: Arm, series: Series) -> list[Row]:
+    """The rows, with those missing that were played live because the baseline's reply was masked.
+
+    Otherwise only the conversations that leaked would be drawn again, which can only flatter.
+    """
+    if not arm.reuses:
+        return rows
+    keys = {key for key, trial in arm.trials.items() if trial.reuse and trial.reuse.was_redrawn}
+    ids = {case_id for case_id, _ in keys} if series.power else set()
+    unknown = Unknown(*series.value_range, "the baseline's reply was masked, so it was not reused")
+    return [
+        (case, _all_missing(cells, unknown) if case.key in keys or case.id in ids else cells)
+        for case, cells in rows
+    ]
 
 
 def lacking_trials(candidate: Iterable[Case], baseline: Iterable[Case]) -> collections.Counter[str]:
@@ -352,89 +435,6 @@ def lacking_trials(candidate: Iterable[Case], baseline: Iterable[Case]) -> colle
     return collections.Counter(due) - news
 
 
-def _by_turn(trials: Sequence[Sequence[Cell]]) -> Iterator[tuple[Cell, ...]]:
-    return itertools.zip_longest(*trials, fillvalue=Absent.UNPLAYED)
-
-
-def _less(new: Cell, old: Cell, width: float) -> Cell:
-    if isinstance(new, float) and isinstance(old, float):
-        return new - old
-    if new is Absent.NOT_REACHED:
-        return new
-    if isinstance(new, Absent) and isinstance(old, Absent):
-        return Absent.UNPLAYED if new is old is Absent.UNPLAYED else Absent.EXCLUDED
-    if isinstance(new, Unknown):
-        return Unknown(-width, width, new.cause)
-    if isinstance(old, Unknown):
-        return Unknown(-width, width, IN_BASELINE + old.cause)
-    return Unknown(-width, width, "only one side has a value")
-
-
-def _less_means(
-    cells: tuple[Cell, ...], columns: list[tuple[Cell, ...]], width: float
-) -> tuple[Cell, ...]:
-    """One trial less the baseline's mean. `columns` has the baseline's trials for each turn."""
-    differences = []
-    for index in range(max(len(cells), len(columns))):
-        new = cells[index] if index < len(cells) else Absent.UNPLAYED
-        olds = columns[index] if index < len(columns) else (Absent.UNPLAYED,)
-        least, most, size = unit_of(olds)
-        gap = next((old for old in olds if isinstance(old, Unknown)), None)
-        if gap is None:
-            differences.append(_less(new, least / size if size else olds[0], width))
-        elif isinstance(new, float):
-            cause = IN_BASELINE + gap.cause
-            differences.append(Unknown(new - most / size, new - least / size, cause))
-        else:
-            differences.append(_less(new, gap, width))
-    return tuple(differences)
-
-
-def preferred(
-    arm: Arm, baseline: Arm, series: Series, not_reached: Collection[TrialKey] = ()
-) -> list[Row]:
-    """A pairwise judge's value for each trial that both systems were to have."""
-    verdicts = _verdicts(arm, baseline, series)
-    planned = {case.key: case for case in arm.suite.cases}
-    lost = lacking_trials(arm.suite.cases, baseline.suite.cases)
-    rows: list[Row] = []
-    for case in baseline.suite.cases:
-        cell: Cell
-        if case.key not in planned:
-            if not lost[case.id]:
-                continue
-            lost[case.id] -= 1
-            cell = Unknown(*series.value_range, REMOVED)
-        elif trial_key(arm, case) in not_reached:
-            cell = Absent.NOT_REACHED
-        elif planned[case.key].input != case.input:
-            cell = Unknown(*series.value_range, _EDITED)
-        elif case.key in verdicts:
-            cell = _preference(series, verdicts[case.key])
-        else:
-            cell = Unknown(*series.value_range, _why_unjudged(arm, baseline, case))
-        rows.append((planned.get(case.key, case), (cell,)))
-    return rows
-
-
-def _preference(series: Series, judgment: Judgment) -> Cell:
-    """Two orders that disagree are no tie. The value is missing, and lies between the two."""
-    if not judgment.metadata.get("order_mattered"):
-        return cell_of(series, judgment, "was not evaluated")
-    orders = judgment.metadata.get("orders", series.value_range)
-    return Unknown(float(min(orders)), float(max(orders)), ORDER_MATTERED)
-
-
-def preferences(rows: list[Row]) -> Preferences:
-    values = [cells[0] for _, cells in rows]
-    return Preferences(
-        wins=values.count(1.0),
-        ties=values.count(0.0),
-        losses=values.count(-1.0),
-        order_mattered=sum(isinstance(x, Unknown) and x.cause == ORDER_MATTERED for x in values),
-    )
-
-
 def current_preferences(arm: Arm, baseline: Arm | None) -> tuple[Preference, ...]:
     """The verdicts against this baseline. One against any other says nothing about it."""
     current = []
@@ -446,14 +446,6 @@ def current_preferences(arm: Arm, baseline: Arm | None) -> tuple[Preference, ...
         if _said(old.recording) == _said(preference.against):
             current.append(preference)
     return tuple(current)
-
-
-def _verdicts(arm: Arm, baseline: Arm, series: Series) -> dict[tuple[str, int], Judgment]:
-    return {
-        preference.key[2:]: preference.judgment
-        for preference in current_preferences(arm, baseline)
-        if preference.judgment.criterion == series.spec.criterion
-    }
 
 
 def _said(recording: Recording) -> object:

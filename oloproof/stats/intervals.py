@@ -22,14 +22,14 @@ from numpy.typing import NDArray
 _probit = NormalDist().inv_cdf
 _FEW_KINDS = 16
 
-# For the bootstrap.
+# These are for the bootstrap.
 _RESAMPLES = 9_999
 _BATCH = 1_111  # Resamples held in memory at once.
 _FEWEST_CLUSTERS = 20
 _MOST_KINDS = 2_000  # Time grows with the distinct (total, size) pairs, not with the clusters.
 _TINY = 1e-12
 
-# For the integral in `chance_positive`.
+# These are for the integral in `chance_positive`.
 ACCURACY = 1e-11
 """Chances nearer than this to 0 or 1 cannot be told apart, and are reported as this near."""
 
@@ -37,7 +37,7 @@ _DECAY = 28.0  # The integrand is dropped where it is below exp(-_DECAY).
 _STEP = 0.1
 _FEW = 64  # Up to this many weights, the series below costs more than it saves.
 
-# For the bets.
+# These are for the bets.
 _STAKES = np.arange(1, 21)[:, None] / 21
 _LOG_STAKES = math.log(len(_STAKES))
 
@@ -161,9 +161,15 @@ def _dirichlet(sample: Sample, level: float) -> tuple[float, float]:
 
 def tail_probability(sample: Sample, threshold: float, side: Literal["lower", "upper"]) -> float:
     """The one-sided p-value: under alpha / 2 when that Dirichlet bound excludes `threshold`."""
+    seen, gap = _facing(sample, threshold, side)
+    return _chance_below(_with_worst_unit(seen, sample.largest), gap)
+
+
+def _facing(sample: Sample, threshold: float, side: str) -> tuple[Side, float]:
+    """The sample from one end of its range, and the threshold's gap from that end."""
     a, b = sample.value_range
     seen, gap = {"lower": (0, threshold - a), "upper": (1, b - threshold)}[side]
-    return _chance_below(_with_worst_unit(sides(sample)[seen], sample.largest), gap / (b - a or 1))
+    return sides(sample)[seen], gap / (b - a or 1)
 
 
 def clopper_pearson(successes: int, trials: int, level: float) -> tuple[float, float]:
@@ -196,6 +202,57 @@ def _chance_below(side: Side, gap: float) -> float:
     if weights.min() >= 0:
         return 1.0
     return chance_positive(weights, side.counts) if weights.max() > 0 else 0.0
+
+
+def chance_positive(weights: Floats, counts: Floats) -> float:
+    """P(sum of weights[j] * Gamma(counts[j]) > 0), for weights of both signs.
+
+    Imhof's inversion of the characteristic function phi: 1/2 + 1/pi times the integral of
+    Im phi(e^s) over s, by the trapezoid rule, which converges geometrically on this integrand.
+    """
+    weights = weights / np.abs(weights).max()  # First, so that squares cannot underflow.
+    weights /= math.sqrt((counts * weights**2).sum())
+    mean = float((counts * weights).sum())
+    start = 1e-4 / max(1, abs(mean))
+    end = 8.0
+    # Single precision is several times faster, and enough to find where the integrand dies out.
+    squares = np.square(weights, dtype=np.float32)
+    rough_counts = counts.astype(np.float32)
+    while end < 1e12 and (rough_counts * np.log1p(squares * np.float32(end**2))).sum() < 2 * _DECAY:
+        end *= 2
+
+    # Where w u is small, -log(1 - i w u) is a short power series in u. Summing its coefficients
+    # over all such weights leaves under a thousand to evaluate at each point, at any sample size.
+    series = [0j]
+    if len(weights) > _FEW:
+        small = np.abs(weights) * end < 0.5
+        ratios = weights[small] * end
+        terms = counts[small]
+        weights = weights[~small]
+        counts = counts[~small]
+        for power in range(1, 60):
+            terms *= ratios
+            series.append(1j**power * terms.sum() / power)
+            if power % 2 == 0 and abs(series[-1]) < 1e-13:  # Odd powers can cancel by chance.
+                break
+
+    def log_phi(step: float) -> tuple[Floats, Floats]:
+        u = np.exp(np.arange(math.log(start), math.log(end), step))
+        products = np.outer(u, weights)
+        rest = np.polyval(series[::-1], u / end)
+        log_size = rest.real - np.log1p(products**2) @ counts / 2
+        return log_size, rest.imag + np.arctan(products) @ counts
+
+    step = _STEP
+    log_size, phase = log_phi(step)
+    # The step must resolve the fastest oscillation, which is fast for 0 or 1 of 100,000.
+    turn = np.abs(np.diff(phase))[log_size[:-1] > -_DECAY].max()
+    if turn > math.pi:
+        step *= math.pi / turn
+        log_size, phase = log_phi(step)
+    below_start = mean * start / math.expm1(step)  # There the integrand is mean * e^s.
+    chance = 0.5 + step * (float((np.sin(phase) * np.exp(log_size)).sum()) + below_start) / math.pi
+    return float(min(max(chance, ACCURACY), 1 - ACCURACY))
 
 
 def _find_root(rising: Callable[[float], float], side: Side, z: float) -> float:
@@ -270,55 +327,7 @@ def approximate(sample: Sample, level: float) -> tuple[float, float] | None:
     return max(lower, float(a + (b - a) * low)), min(upper, float(a + (b - a) * high))
 
 
-def chance_positive(weights: Floats, counts: Floats) -> float:
-    """P(sum of weights[j] * Gamma(counts[j]) > 0), for weights of both signs.
-
-    Imhof's inversion of the characteristic function phi: 1/2 + 1/pi times the integral of
-    Im phi(e^s) over s, by the trapezoid rule, which converges geometrically on this integrand.
-    """
-    weights = weights / np.abs(weights).max()  # First, so that squares cannot underflow.
-    weights /= math.sqrt((counts * weights**2).sum())
-    mean = float((counts * weights).sum())
-    start = 1e-4 / max(1, abs(mean))
-    end = 8.0
-    # Single precision is several times faster, and enough to find where the integrand dies out.
-    squares = np.square(weights, dtype=np.float32)
-    rough_counts = counts.astype(np.float32)
-    while end < 1e12 and (rough_counts * np.log1p(squares * np.float32(end**2))).sum() < 2 * _DECAY:
-        end *= 2
-
-    # Where w u is small, -log(1 - i w u) is a short power series in u. Summing its coefficients
-    # over all such weights leaves under a thousand to evaluate at each point, at any sample size.
-    series = [0j]
-    if len(weights) > _FEW:
-        small = np.abs(weights) * end < 0.5
-        ratios = weights[small] * end
-        terms = counts[small]
-        weights = weights[~small]
-        counts = counts[~small]
-        for power in range(1, 60):
-            terms *= ratios
-            series.append(1j**power * terms.sum() / power)
-            if power % 2 == 0 and abs(series[-1]) < 1e-13:  # Odd powers can cancel by chance.
-                break
-
-    def log_phi(step: float) -> tuple[Floats, Floats]:
-        u = np.exp(np.arange(math.log(start), math.log(end), step))
-        products = np.outer(u, weights)
-        rest = np.polyval(series[::-1], u / end)
-        log_size = rest.real - np.log1p(products**2) @ counts / 2
-        return log_size, rest.imag + np.arctan(products) @ counts
-
-    step = _STEP
-    log_size, phase = log_phi(step)
-    # The step must resolve the fastest oscillation, which is fast for 0 or 1 of 100,000.
-    turn = np.abs(np.diff(phase))[log_size[:-1] > -_DECAY].max()
-    if turn > math.pi:
-        step *= math.pi / turn
-        log_size, phase = log_phi(step)
-    below_start = mean * start / math.expm1(step)  # There the integrand is mean * e^s.
-    chance = 0.5 + step * (float((np.sin(phase) * np.exp(log_size)).sum()) + below_start) / math.pi
-    return float(min(max(chance, ACCURACY), 1 - ACCURACY))
+# The bets give an interval that holds wherever a run stops.
 
 
 def anytime(sample: Sample, tail: float) -> tuple[float, float]:
@@ -339,39 +348,39 @@ def anytime(sample: Sample, tail: float) -> tuple[float, float]:
 
 def anytime_probability(sample: Sample, threshold: float, side: Literal["lower", "upper"]) -> float:
     """The one-sided p-value: under `tail` when that end of `anytime` excludes `threshold`."""
-    low, high = sample.value_range
-    from_below, from_above = sides(sample)
-    seen = from_below if side == "lower" else from_above
-    gap = threshold - low if side == "lower" else high - threshold
-    log_wealth = _log_wealth(seen, max(gap / (high - low), 1e-12), sample.largest)
-    return math.exp(-max(log_wealth, 0))
+    seen, gap = _facing(sample, threshold, side)
+    return math.exp(-max(_log_wealth(seen, max(gap, 1e-12), sample.largest), 0))
 
 
 def betting(sample: Sample, level: float) -> tuple[float, float]:
     """The `anytime` interval with all of a level's error, for units of one value each."""
     if sample.largest > 1 or any(size > 1 for _, _, size in sample.units):
         raise ValueError("the betting interval needs units of one value each, not clusters")
-    if not 0 < level < 1:
-        raise ValueError(f"the confidence level must be between 0 and 1; got {level}")
     return anytime(sample, (1 - level) / 2)
 
 
 class Bet:
-    """A running bet that the mean of values from 0 to 1 is over `mean`."""
+    """A running bet that the mean lies past `limit`, seen from the `start` of the values' range."""
 
-    def __init__(self, mean: float, largest: int, tail: float) -> None:
-        self._mean = max(mean, 1e-9)
+    def __init__(self, limit: float, start: float, end: float, largest: int, tail: float) -> None:
+        self._start = start
+        self._width = end - start
+        self._mean = max((limit - start) / self._width, 1e-9)
         self._largest = largest
         # The margin keeps rounding from stopping a run whose interval then falls just short.
         self._goal = _LOG_STAKES - math.log(tail) + 1e-6
         self._log_wealths = np.zeros(len(_STAKES))
 
-    def add(self, total: float, size: int) -> None:
-        self._log_wealths += _log_gains(total, size, self._mean, self._largest)[:, 0]
+    def add(self, unit: Unit, *, hopeful: bool = False) -> None:
+        """Missing values count against the bet, unless it is `hopeful`."""
+        *totals, size = unit
+        gaps = [(total - self._start * size) / self._width for total in totals]
+        gap = max(max(gaps) if hopeful else min(gaps), 0)
+        self._log_wealths += _log_gains(gap, size, self._mean, self._largest)[:, 0]
 
     @property
     def won(self) -> bool:
-        """Whether the lower end of `anytime` on the same units is over the mean."""
+        """Whether that end of `anytime` on the same units is past the limit."""
         return bool(np.logaddexp.reduce(self._log_wealths) >= self._goal)
 
 

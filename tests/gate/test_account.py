@@ -142,6 +142,15 @@ def test_replays_that_only_a_shard_would_make_do_not_repeat_a_counted_failure():
     assert gate(arm, policy_of({"max_failures": 1}), arm_of("PP")).gate.exit_code == 0
 
 
+@pytest.mark.parametrize(("outcome", "code"), [("xfailed", 0), ("failed", 1)])
+def test_an_xfail_marker_waives_the_asserts(outcome, code):
+    arm = arm_of("B" + "P" * 29, has_asserts=True)
+    check, body = arm.trials["c0", 0].judgments
+    judgments = check, attrs.evolve(body, metadata={"outcome": outcome})
+    arm.trials["c0", 0] = attrs.evolve(arm.trials["c0", 0], judgments=judgments)
+    assert gate(arm, policy_of(FLOOR)).gate.exit_code == code
+
+
 def test_a_comparison_does_not_bound_a_new_case():
     policy = policy_of({"max_regressions": 0})
     old = arm_of("PF", has_asserts=True)

@@ -49,6 +49,19 @@ def test_dropping_one_of_a_cases_trials_leaves_a_missing_pair(before):
     assert (difference.n_observed, difference.n_missing) == (5, 1)
 
 
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        ([arm_of("P", system="a"), arm_of("P", system="b")], "as in run_old:a"),
+        ([arm_of("P", name="t"), arm_of("P", name="u")], "has none of this run's suites"),
+        (arm_of({"other": "P"}), "no case id in common"),
+    ],
+)
+def test_a_baseline_that_does_not_line_up_is_refused(stored, message):
+    with pytest.raises(SetupError, match=message):
+        pair(arm_of("P"), NONE, stored)
+
+
 def test_a_lost_trial_of_the_baseline_is_bounded():
     def interval(third):
         return bounds(gate(arm_of("P" * 9), NONE, arm_of(["PP" + third] * 9)).differences[0])
@@ -246,6 +259,22 @@ def test_a_pairwise_judge_gives_a_difference():
     assert difference.preferences == Preferences(wins=24, ties=16, losses=0, order_mattered=0)
     with pytest.raises(SetupError, match="compares two systems"):
         gate(arms, policy_of({"min": 0}))
+
+
+@pytest.mark.parametrize(
+    ("before", "rows", "advice"),
+    [
+        ("PPP", {}, "put back what was removed"),
+        ("PP", {"c1": {"input": "other"}}, "its input was edited"),
+        ("PX", {}, "make the baseline again"),
+    ],
+)
+def test_a_pair_that_cannot_be_judged_is_missing(before, rows, advice):
+    new, _ = judged_pairs([1.0, 1.0])
+    old = arm_of(before, system="baseline", specs=(), rows=rows)
+    (decision,) = gate(new, policy_of({"kind": "superiority"}), old).decisions
+    assert decision.measured.n_missing == 1
+    assert advice in decision.advice
 
 
 def test_a_preference_holds_only_against_the_conversation_that_was_judged():

@@ -1,6 +1,6 @@
 import attrs
 import pytest
-from staged import SPEC, arm_of, beside, gate, pair, policy_of
+from staged import JUDGE, SPEC, arm_of, beside, gate, pair, policy_of, validation
 
 from oloproof.advice.before_run import hopeless_rules
 from oloproof.model.case import Judgment
@@ -68,6 +68,14 @@ def test_counting_rules_can_always_pass_but_not_on_a_judge_with_no_labels():
     assert "until people label" in warnings(policy_of({"max_failures": 0}), judged)[0]
     assert warnings(policy_of({"min": 0.5}, require_validated_evaluators=False), judged) == []
     assert warnings(policy_of({"min": 0.5}, judge_errors="audited"), judged) == []
+
+
+@pytest.mark.parametrize(("limit", "warns"), [(0.8, False), (0.91, True)])
+def test_a_judges_errors_can_leave_too_much_doubt(limit, warns):
+    policy = policy_of({"min": limit}, judge_errors="bounded")
+    planned = pair(arm_of("-" * 40, specs=(JUDGE,)), policy)
+    found = hopeless_rules(policy, planned, [validation()])
+    assert ["leaves too much doubt" in warning for warning in found] == [True] * warns
 
 
 def test_a_baseline_that_a_resume_will_evaluate_again_is_not_given_up():

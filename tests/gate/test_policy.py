@@ -44,6 +44,7 @@ def test_defaults(load):
     ("text", "encoding"),
     [
         (CLEAN, "utf-8-sig"),
+        (CLEAN + "report_only:\n", "utf-8"),
         (CLEAN.replace("\n", "\r\n"), "utf-16"),
         (CLEAN.replace("0.8", '"80%"').replace("0.05", "5 %"), "utf-8"),
         (CLEAN.replace("rules", "Rules").replace("min:", "MIN:"), "utf-8"),
@@ -98,6 +99,10 @@ def test_a_policy_as_people_type_it_means_the_same(load, text, encoding):
         ("version: 1", "version: 2", "upgrade"),
         ("version: 1", "confidence_level: 95", "did you mean 0.95"),
         ("version: 1", "block_on: [MANUAL_REVIEW]", "in both"),
+        ("version: 1", "confidence_level: 0.05", "p.yaml:1: confidence_level must be from 0.5"),
+        ("metric: good, min", "min", 'p.yaml:5: a rule needs a "metric"'),
+        ("metric: good, min", "metric: [good], min", "p.yaml:5: metric must be a name"),
+        ("min: 0.8", "min: 0.8, where: de", "p.yaml:5: where must map metadata keys"),
         ("version: 1", "block_on:", "has no value"),
         ("metric: good, min", "metric: *, min", 'write "*" in quotes'),
         ("version: 1", "report_only: {a: b}", "p.yaml:1: report_only must be a list"),

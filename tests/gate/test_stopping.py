@@ -276,6 +276,27 @@ def test_turns_are_clustered_by_conversation():
     assert (decision.state, measured.n_clusters, measured.n_observed) == ("PASS", 28, 84)
 
 
+def test_a_turn_metric_with_no_script_stops_no_run():
+    arm = turn_arm_of([["PPP"]] * 40)
+    unscripted = tuple(attrs.evolve(case, input=case.id) for case in arm.suite.cases)
+    arm = attrs.evolve(arm, suite=attrs.evolve(arm.suite, cases=unscripted))
+    assert n_played(play(arm, early({"min": 0.8}))) == 40
+
+
+def test_a_pairwise_judge_stops_no_run():
+    judge = attrs.evolve(SPEC, scope="pair", score_range=(-1.0, 1.0))
+    new = arm_of("P" * 20, specs=(), pairwise=(judge,))
+    policy = early({"kind": "superiority"}, warn_on=[OPEN])
+    assert n_played(play(new, policy, arm_of("P" * 20, specs=()))) == 20
+
+
+@pytest.mark.parametrize(("last", "stops"), [("PPPP", True), ("PPPPP", False)])
+def test_rounds_stop_only_against_a_baseline_with_equal_trials(last, stops):
+    policy = early(MARGIN | {"margin": 0.3}, population="dataset")
+    result = play(arm_of(["PPPP"] * 20), policy, arm_of(["PPPP"] * 19 + [last]))
+    assert (n_played(result) < 80) == stops
+
+
 def test_too_many_missing_values_keep_a_run_going():
     arm = arm_of("PPPX" * 20)
     assert n_played(play(arm, early({"min": 0.3}))) < 40

@@ -32,6 +32,24 @@ def test_a_key_or_value_that_differs_only_by_case_is_refused(part, slip):
         gate(with_metadata("PF", {"kind": "safety"}, slip), policy_of({"max_failures": 0, **part}))
 
 
+def test_conditions_that_no_row_meets_together_are_refused():
+    policy = policy_of({"max_failures": 0, "where": {"a": 1, "b": 1}})
+    with pytest.raises(SetupError, match="matches no row"):
+        gate(with_metadata("FF", {"a": 1}, {"b": 1}), policy)
+
+
+def test_a_metric_that_several_suites_have_needs_its_suite():
+    with pytest.raises(SetupError, match=r'several suites have \(s, t\); add "suite: s"'):
+        gate([arm_of("P"), arm_of("F", name="t")], policy_of({"max_failures": 0}))
+
+
+def test_under_reuse_a_star_leaves_a_latency_check_to_the_account():
+    old = arm_of("F" + "P" * 29, specs=(SPEC, attrs.evolve(OTHER, type_name="max_latency")))
+    policy = policy_of({"metric": "*", "kind": "non_inferiority", "margin": 0.5})
+    result = gate(attrs.evolve(old, reuses=True), policy, old)
+    assert (decided(result), result.gate.exit_code) == ([("s", "m", None, "PASS")], 1)
+
+
 def test_both_spellings_may_be_listed():
     policy = policy_of({"max_failures": 0, "where": {"kind": ["it", "IT"]}})
     assert gate(with_metadata("PF", {"kind": "it"}, {"kind": "IT"}), policy).gate.exit_code == 1
