@@ -75,14 +75,23 @@ def run_or_log(project: Project, reference: str) -> StoredRun:
     if not reference or not is_path or names_run(reference, Path()):
         return console.find(project, reference)
     cases = open_dataset(reference, Path(), project, plugins=installed_formats())
-    for warning in cases.warnings:
-        console.warn(warning)
+    console.warn(*cases.warnings)
     return samples.log_as_run(path.resolve().name, cases, console.current_masker().patterns)
 
 
 def _warn_if_fewer(drawn: Sized, size: int) -> None:
     if len(drawn) < size:
         console.warn(f"the run has only {count(len(drawn), 'distinct transcript')} to label")
+
+
+def _say_rows(rows: list[dict[str, Any]], as_json: bool, if_none: str) -> None:
+    if as_json:
+        say_json(rows)
+    elif rows:
+        cells = (["" if cell is None else str(cell) for cell in row.values()] for row in rows)
+        console.say_table(list(rows[0]), cells)
+    else:
+        say(if_none)
 
 
 def _say_next(project: Project, judge: EvaluatorSpec, by: str, reference: str) -> None:
@@ -296,17 +305,12 @@ def list_labels(as_json: bool, project: Project) -> None:
             "by": label.by,
             "note_turn": label.note_turn,
             "note": masker.text(label.note),
-            "where": masker.text(label.place),
+            "where": masker.text(label.place) if as_json else None,
         }
         for label in given.listed
     ]
-    if as_json:
-        say_json(rows)
-    elif rows:
-        shown = [name for name in rows[0] if name != "where" and any(row[name] for row in rows)]
-        console.say_table(shown, ([str(row[name] or "") for name in shown] for row in rows))
-    else:
-        say("there are no labels yet; give some with: oloproof review RUN --web --by NAME")
+    nothing = "there are no labels yet; give some with: oloproof review RUN --web --by NAME"
+    _say_rows(rows, as_json, nothing)
 
 
 @click.group()
@@ -336,13 +340,7 @@ def list_evaluators(policy: Path | None, as_json: bool, project: Project) -> Non
         for name in ("agreement", "pass_rate", "fail_rate"):
             row[name] = show(found) if (found := getattr(trust, name, None)) else None
         rows.append({**row, "status": status})
-    if as_json:
-        say_json(rows)
-    elif rows:
-        cells = (["" if cell is None else str(cell) for cell in row.values()] for row in rows)
-        console.say_table(list(rows[0]), cells)
-    else:
-        say(f"there is no run in {project.store} yet; run pytest first")
+    _say_rows(rows, as_json, f"there is no run in {project.store} yet; run pytest first")
 
 
 @evaluators.command()
