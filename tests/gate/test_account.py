@@ -13,6 +13,7 @@ from oloproof.cli import main
 from oloproof.evaluators import Contains, ConversationJudge, evaluator
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import within_run
+from oloproof.model.calls import Reuse
 from oloproof.model.case import Judgment, Recording
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.run import Status
@@ -149,6 +150,16 @@ def test_an_xfail_marker_waives_the_asserts(outcome, code):
     judgments = check, attrs.evolve(body, metadata={"outcome": outcome})
     arm.trials["c0", 0] = attrs.evolve(arm.trials["c0", 0], judgments=judgments)
     assert gate(arm, policy_of(FLOOR)).gate.exit_code == code
+
+
+def test_a_conversation_that_an_offline_run_could_not_play_blocks_and_says_what_it_needs():
+    arm = arm_of("PP", has_asserts=True)
+    unplayed = Recording(error="it needs a live call", skipped=True)
+    refused = {"recording": unplayed, "judgments": (), "reuse": Reuse(refused=True)}
+    arm.trials["c0", 0] = attrs.evolve(arm.trials["c0", 0], **refused)
+    found = gate(arm, policy_of({"max_failures": 1})).gate
+    assert found.exit_code == 3
+    assert found.account[0].advice.startswith("run with --oloproof-reuse and a key")
 
 
 def test_a_comparison_does_not_bound_a_new_case():

@@ -3,6 +3,7 @@ import pytest
 from staged import SPEC, arm_of, beside, gate, pair, policy_of, said, turn_arm_of
 
 from oloproof.gate.regressions import suspects
+from oloproof.model.case import Recording
 from oloproof.model.errors import SetupError
 from oloproof.model.result import Regressions
 
@@ -236,6 +237,14 @@ def test_a_turn_metric_regresses_turn_by_turn(before, now, replay, kind):
     (decision,) = gate(new, NONE, old).decisions
     assert decision.regressions == Regressions(**({kind: ("c1",)} if kind else {}))
     assert bool(suspects(NONE, pair(new, NONE, old))) == (kind in ("broke", "unknown"))
+
+
+def test_a_crash_breaks_the_turns_that_passed_beside_one_that_always_failed():
+    new = turn_arm_of([["PP"], ["FP"]])
+    crash = {"recording": Recording(error="boom"), "judgments": ()}
+    new.trials["c1", 0] = attrs.evolve(new.trials["c1", 0], **crash)
+    (decision,) = gate(new, NONE, turn_arm_of([["PP"] * 3, ["FP"] * 3])).decisions
+    assert decision.regressions.broke == ("c1",)
 
 
 def test_conversations_that_end_early_on_both_sides_are_no_drop():
