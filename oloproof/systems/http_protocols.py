@@ -6,111 +6,124 @@ class here builds the messages that a browser would have, and reads a turn from 
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import itertools
 import json
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from oloproof.messages import Message, Reply, ToolResult, holds_call, read_call, read_usage
+from oloproof.messages.fold import Reply
+from oloproof.messages.parts import read_call
 from oloproof.messages.read import read_vercel_call
-from oloproof.model.conversation import ToolCall, as_text
+from oloproof.messages.records import Message, Part, ToolResult
+from oloproof.messages.unread import holds_call
+from oloproof.messages.usage import read_usage
+from oloproof.model.conversation import as_text
 from oloproof.model.errors import Unavailable
 
 Data = dict[str, Any]
+
+# The state in which each of Vercel's events leaves a call's part.
+_TOOL_STATES = {
+    "tool-input-start": "input-streaming",
+    "tool-input-delta": "input-streaming",
+    "tool-input-available": "input-available",
+    "tool-input-error": "output-error",
+    "tool-approval-request": "approval-requested",
+    "tool-output-available": "output-available",
+    "tool-output-error": "output-error",
+    "tool-output-denied": "output-denied",
+}
 
 
 def new_id() -> str:
     return str(uuid.uuid4())
 
 
-class ChatProtocol:
+def _picked(event: Data, *keys: str) -> Data:
+    return {key: event[key] for key in keys if key in event}
+
+
+class ChatProtocol(abc.ABC):
     """One conversation in a protocol whose events are JSON objects with a `type`."""
 
     name: str
     """What `protocol=` calls it."""
+    last_event: str
 
     def __init__(self) -> None:
         self.messages: list[Data] = []
-        self._first_token_at: float | None = None
-        self._ended = False
 
     @staticmethod
-    def claims(event: Data) -> bool:
-        """Whether the event can only be of this protocol."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def claims(kind: str, event: Data) -> bool:
+        """Whether an event, whose type is `kind`, can only be of this protocol."""
 
+    @abc.abstractmethod
     def remember(self, messages: list[Data]) -> None:
         """Put messages, in the form of OpenAI's Chat Completions, before the first turn."""
-        raise NotImplementedError
 
-    def say(self, text: str, session: str, message_id: str) -> Data:
-        """The request for a message of the user's. It denies the calls that wait for approval."""
-        raise NotImplementedError
-
-    def answer_approval(self, approved: bool, session: str) -> Data:
-        """The request that approves or denies all the calls that wait."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def request(self, session: str, message_id: str, text: str | None, approved: bool) -> Data:
+        """The request that answers the calls that wait, with the user's message if there is one."""
 
     def read(self, events: Iterable[Data]) -> Reply:
         """The reply in one stream. Raises `Unavailable` if the run failed or was cut off."""
-        self._first_token_at = None
+        self._first_token_at: float | None = None
         self._ended = False
         self._begin()
-        unknown = None
+        unseen = None
         is_ours = False
         for event in events:
             kind = str(event.get("type"))
-            is_ours = is_ours or self.claims(event) or kind == "start"
+            is_ours = is_ours or self.claims(kind, event) or kind == "start"
             if not self._take(kind, event) and ("toolCallId" in event or holds_call(event)):
-                unknown = f'the stream has the unknown event "{kind:.60}", which tells of a call'
+                unseen = f'the stream has the unknown event "{kind:.60}", which tells of a call'
         if not is_ours:
             raise Unavailable(f'the stream has no event of the protocol "{self.name}"')
+        if not self._ended:
+            raise Unavailable(f"the stream was cut off: it does not end with {self.last_event}")
         reply = self._finish()
-        reply.unseen_calls = unknown
+        reply.unseen_calls = unseen
         reply.first_token_at = self._first_token_at
         return reply
 
-    def _begin(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _begin(self) -> None: ...
 
+    @abc.abstractmethod
     def _take(self, kind: str, event: Data) -> bool:
         """Apply an event, and say whether its type is known."""
-        raise NotImplementedError
 
-    def _finish(self) -> Reply:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _finish(self) -> Reply: ...
 
     def _note_token(self) -> None:
         self._first_token_at = self._first_token_at or time.perf_counter()
 
-    def _cut_off(self, last: str) -> Unavailable:
-        return Unavailable(f"the {self.name} stream was cut off: it does not end with {last}")
-
 
 class AgUi(ChatProtocol):
-    """AG-UI 1.0, whose request is a `RunAgentInput`. Earlier versions' streams are read too."""
+    """AG-UI 1.0, whose request is a `RunAgentInput`."""
 
     name = "ag-ui"
+    last_event = "RUN_FINISHED"
 
     def __init__(self) -> None:
         super().__init__()
         self.state: Any = {}
         self._interrupts: list[Data] = []
         self._client_calls: list[str] = []
-        """The ids of calls that the agent left for the client to answer."""
-        self._unrun: list[str] = []
-        """The ids of the calls that had no result when the run was interrupted."""
-        self._resumed: set[str] = set()
-        """The ids of the calls that the request now under way approves or denies."""
-        self._denied: set[str] = set()
-        """Those of them that the agent was told not to run."""
+        """The ids of the calls that the last run left for the client to answer."""
+        self._waiting: list[str] = []
+        """The ids of all the calls that the last run left without a result."""
+        self._denied: set[str | None] = set()
+        """Those of them that the agent was then told not to run."""
 
     @staticmethod
-    def claims(event: Data) -> bool:
-        kind = str(event.get("type"))
+    def claims(kind: str, event: Data) -> bool:
         if kind.startswith("TOOL_CALL_"):
             return "toolCallId" in event
         return kind.startswith(("RUN_STARTED", "RUN_FINISHED", "RUN_ERROR", "TEXT_MESSAGE_"))
@@ -121,20 +134,14 @@ class AgUi(ChatProtocol):
             fields = {names.get(key, key): value for key, value in message.items()}
             self.messages.append({"id": new_id(), **fields})
 
-    def say(self, text: str, session: str, message_id: str) -> Data:
-        request = self._request(session, approved=False, text=text)
-        self.messages.append({"id": message_id, "role": "user", "content": text})
-        return request
-
-    def answer_approval(self, approved: bool, session: str) -> Data:
-        return self._request(session, approved=approved, text=None)
-
-    def _request(self, session: str, *, approved: bool, text: str | None) -> Data:
+    def request(self, session: str, message_id: str, text: str | None, approved: bool) -> Data:
         decision = {"approved": approved} | ({} if text is None else {"reason": text})
         for call_id in self._client_calls:
             result = {"role": "tool", "toolCallId": call_id, "content": json.dumps(decision)}
             self.messages.append({"id": new_id(), **result})
-        request = {
+        if text is not None:
+            self.messages.append({"id": message_id, "role": "user", "content": text})
+        request: Data = {
             "threadId": session,
             "runId": new_id(),
             "protocolVersion": "1.0",
@@ -144,41 +151,28 @@ class AgUi(ChatProtocol):
             "context": [],
             "forwardedProps": {},
         }
-        if self._interrupts:
-            request["resume"] = [
-                {
-                    "interruptId": interrupt["id"],
-                    "status": "resolved",
-                    # An interrupt that names no call is a question, which a text answers.
-                    "payload": decision if interrupt.get("toolCallId") or not text else text,
-                }
-                for interrupt in self._interrupts
-            ]
-        self._resumed = set(self._waiting())
+        for interrupt in self._interrupts:
+            # An interrupt that names no call is a question, which a text answers.
+            payload = decision if interrupt.get("toolCallId") or not text else text
+            answer = {"interruptId": interrupt["id"], "status": "resolved", "payload": payload}
+            request.setdefault("resume", []).append(answer)
+        # A call that only waited beside the one in question may well run now.
         asked_about = {interrupt.get("toolCallId") for interrupt in self._interrupts}
         if None in asked_about and text is None:
-            asked_about.update(self._unrun)
-        # A call that only waited beside the one in question may well run now.
-        self._denied = set() if approved else self._resumed & {*asked_about, *self._client_calls}
+            asked_about.update(self._waiting)
+        self._denied = set() if approved else {*asked_about, *self._client_calls}
         return request
 
-    def _waiting(self) -> list[str]:
-        paused = (interrupt.get("toolCallId") for interrupt in self._interrupts)
-        return list(dict.fromkeys([*filter(None, paused), *self._client_calls, *self._unrun]))
-
     def _begin(self) -> None:
-        self._earlier = {message["id"] for message in self.messages}
-        self._earlier_calls = {call["id"] for call in _calls_in(self.messages)}
-        self._new: dict[str, Data] = {}
-        """This run's messages by id, in order. A snapshot may leave out some that were streamed."""
+        self._earlier = {one["id"] for one in self.messages}
+        self._earlier |= {call["id"] for one in self.messages for call in _calls_in(one)}
+        self._new: dict[tuple[str, str], Data] = {}
+        """This run's messages by role and id, which for a result is that of its call."""
         self._calls: dict[str, Data] = {}
         self._open_message = ""
         self._open_call = ""
         self._usages: list[Any] = []
         self._result: Any = None
-        self._interrupts = []
-        self._client_calls = []
-        self._unrun = []
         self._is_paused = False
 
     def _take(self, kind: str, event: Data) -> bool:
@@ -190,33 +184,36 @@ class AgUi(ChatProtocol):
             self._ended = False
         elif kind.startswith("TEXT_MESSAGE_"):
             self._open_message = event.get("messageId") or self._open_message or new_id()
-            message = self._message(self._open_message, event.get("role") or "assistant")
+            message = self._message("assistant", self._open_message)
+            message["role"] = event.get("role") or message["role"]
             if event.get("delta"):
                 message["content"] = message.get("content", "") + event["delta"]
                 self._note_token()
         elif kind == "TOOL_CALL_RESULT":
-            message = self._message(event.get("messageId") or new_id(), "tool")
-            if message["role"] != "tool" or "content" in message:  # Some servers reuse an id.
-                message = self._message(new_id(), "tool")
-            message |= {
-                key: event[key] for key in ("toolCallId", "content", "error") if key in event
-            }
+            self._new.pop(("tool", event["toolCallId"]), None)  # A later call may reuse the id.
+            message = self._message("tool", event["toolCallId"])
+            message["id"] = event.get("messageId") or new_id()
+            message |= _picked(event, "toolCallId", "content", "error")
         elif kind in ("TOOL_CALL_START", "TOOL_CALL_ARGS", "TOOL_CALL_END", "TOOL_CALL_CHUNK"):
             self._take_call(event)
         elif kind == "REASONING_ENCRYPTED_VALUE":
-            owners = self._calls if event["subtype"] == "tool-call" else self._new
-            owners.get(event["entityId"], {})["encryptedValue"] = event["encryptedValue"]
+            for owner in (*self._calls.values(), *self._new.values()):
+                if owner["id"] == event["entityId"]:
+                    owner["encryptedValue"] = event["encryptedValue"]
         elif kind in ("REASONING_MESSAGE_START", "REASONING_MESSAGE_CONTENT"):
             # It is no part of the answer, but some models need it back in the next request.
-            message = self._message(event["messageId"], "reasoning")
-            if message["role"] == "reasoning":
-                message["content"] = message.get("content", "") + event.get("delta", "")
+            message = self._message("reasoning", event["messageId"])
+            message["content"] = message.get("content", "") + event.get("delta", "")
         elif kind == "MESSAGES_SNAPSHOT":
             self._take_snapshot(event["messages"])
         elif kind == "STATE_SNAPSHOT":
             self.state = event["snapshot"]
         elif kind == "STATE_DELTA":
-            self._take_patch(event["delta"])
+            import jsonpatch
+
+            # The protocol has a client keep its state where a patch does not apply, for any reason.
+            with contextlib.suppress(Exception):
+                self.state = jsonpatch.apply_patch(self.state, event["delta"])
         elif kind == "CUSTOM" and event.get("name") == "on_interrupt":
             self._is_paused = True  # That is how LangGraph's adapter reported one before 1.0.
         else:
@@ -224,52 +221,43 @@ class AgUi(ChatProtocol):
             return kind.startswith(("RAW", "CUSTOM", "ACTIVITY_", "SUBAGENT_"))
         return True
 
-    def _message(self, message_id: str, role: str) -> Data:
-        known = self._new.get(message_id)
-        if known and known["role"] == "reasoning" and role == "assistant":
-            message_id += "-text"  # Some servers give a message's reasoning the message's id.
-        if message_id not in self._new:
-            self._new[message_id] = {"id": message_id, "role": role}
-            self.messages.append(self._new[message_id])
-        return self._new[message_id]
+    def _message(self, role: str, message_id: str) -> Data:
+        if (role, message_id) not in self._new:
+            self._new[role, message_id] = {"id": message_id, "role": role}
+            self.messages.append(self._new[role, message_id])
+        return self._new[role, message_id]
 
     def _take_call(self, event: Data) -> None:
         call_id = self._open_call = event.get("toolCallId") or self._open_call
-        if call_id in self._resumed:
+        if call_id in self._waiting:
             return  # A run that goes on after a pause may announce its call again.
         if call_id not in self._calls or event["type"] == "TOOL_CALL_START":
             function = {"name": event["toolCallName"], "arguments": ""}
             self._calls[call_id] = {"id": call_id, "type": "function", "function": function}
-            parent = self._message(event.get("parentMessageId") or new_id(), "assistant")
+            parent = self._message("assistant", event.get("parentMessageId") or new_id())
             parent.setdefault("toolCalls", []).append(self._calls[call_id])
             self._note_token()
         self._calls[call_id]["function"]["arguments"] += event.get("delta") or ""
 
     def _take_snapshot(self, messages: list[Data]) -> None:
         """Take the server's list as the conversation, and from it whatever was not streamed."""
-        self.messages = list(messages)
-        latest = itertools.takewhile(lambda message: message["role"] != "user", messages[::-1])
-        for message in reversed(list(latest)):
-            if message["id"] in self._earlier or message["role"] not in ("assistant", "tool"):
-                continue
-            spoken = (one for one in self._new.values() if one["role"] == "assistant")
-            said = "".join(one.get("content", "") for one in spoken)
-            own = self._new.setdefault(message["id"], {"role": message["role"]})
+        latest = list(itertools.takewhile(lambda one: one["role"] != "user", reversed(messages)))
+        for message in (one for one in reversed(latest) if one["id"] not in self._earlier):
             if message["role"] == "tool":
-                own |= message
-            elif message.get("content") and message["content"] not in said:
-                own["content"] = message["content"]
-            for call in message.get("toolCalls") or ():
-                if call["id"] not in self._calls and call["id"] not in self._earlier_calls:
-                    self._calls[call["id"]] = call
-                    own.setdefault("toolCalls", []).append(call)
+                self._message("tool", message["toolCallId"]).update(message)
+            elif message["role"] == "assistant":
+                said = "".join(one.get("content", "") for one in self._of_role("assistant"))
+                own = self._message("assistant", message["id"])
+                if message.get("content") and message["content"] not in said:
+                    own["content"] = message["content"]
+                for call in _calls_in(message):
+                    if call["id"] not in self._calls and call["id"] not in self._earlier:
+                        self._calls[call["id"]] = call
+                        own.setdefault("toolCalls", []).append(call)
+        self.messages = list(messages)
 
-    def _take_patch(self, patch: Any) -> None:
-        import jsonpatch
-
-        # The protocol has a client keep its state where a patch does not apply, for any reason.
-        with contextlib.suppress(Exception):
-            self.state = jsonpatch.apply_patch(self.state, patch)
+    def _of_role(self, role: str) -> list[Data]:
+        return [message for message in self._new.values() if message["role"] == role]
 
     def _take_outcome(self, event: Data) -> None:
         outcome = event.get("outcome") or {"type": "success"}
@@ -282,122 +270,97 @@ class AgUi(ChatProtocol):
         self._result = event.get("result")
 
     def _finish(self) -> Reply:
-        if not self._ended:
-            raise self._cut_off("RUN_FINISHED")
-        results = {one["toolCallId"]: one for one in self._new.values() if one["role"] == "tool"}
-        parts: list[Any] = []
-        for message in self._new.values():
-            if message["role"] == "assistant":
-                parts += filter(None, [message.get("content")])
-                parts += map(_read_call, message.get("toolCalls") or ())
-        parts += [self._result_of(message) for message in results.values()]
+        parts: list[Part] = []
+        for message in self._of_role("assistant"):
+            parts += filter(None, [message.get("content")])
+            parts += [read_call(_picked(call, "id", "function")) for call in _calls_in(message)]
+        parts += map(self._result_of, self._of_role("tool"))
+        waiting = [one["toolCallId"] for one in self._interrupts if one.get("toolCallId")]
         if self._interrupts or self._is_paused:
             # An interrupt need not say which call it is about, but one with no result has not run.
-            self._unrun = [call_id for call_id in self._calls if call_id not in results]
-        parts += [ToolResult(id=call_id, status="pending") for call_id in self._waiting()]
+            waiting += [call_id for call_id in self._calls if ("tool", call_id) not in self._new]
+        self._waiting = list(dict.fromkeys(waiting + self._client_calls))
+        parts += [ToolResult(id=call_id, status="pending") for call_id in self._waiting]
         questions = [one for one in self._interrupts if not one.get("toolCallId")]
         parts += [one["message"] for one in questions if one.get("message")]
-        said_nothing = not any(isinstance(part, str) for part in parts)
         return Reply(
             [Message("assistant", parts)],
             usages=[read_usage(usage) for usage in self._usages],
-            answer=self._result if said_nothing else None,
+            answer=None if any(isinstance(part, str) for part in parts) else self._result,
             paused=bool(self._interrupts),
         )
 
     def _result_of(self, message: Data) -> ToolResult:
         call_id = message["toolCallId"]
-        content = message.get("content")
-        outcome = _pydantic_ai_outcome(message.get("encryptedValue"))
+        outcome = "success"
+        # AG-UI's result event has no field for a failure, so Pydantic AI sends it as a side value.
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            outcome = json.loads(message["encryptedValue"])["pydantic_ai"]["outcome"]
         # A denied call's result only tells the model so.
         if outcome == "denied" or call_id in self._denied:
             return ToolResult(id=call_id, status="denied")
-        if message.get("error") or outcome not in (None, "success"):
-            return ToolResult(
-                id=call_id, status="error", error=as_text(message.get("error") or content)
-            )
-        return ToolResult(content, id=call_id)
+        if message.get("error") or outcome != "success":
+            error = as_text(message.get("error") or message.get("content"))
+            return ToolResult(id=call_id, status="error", error=error)
+        return ToolResult(message.get("content"), id=call_id)
 
 
-def _read_call(call: Data) -> ToolCall:
-    return read_call({"id": call["id"], "type": "function", "function": call["function"]})
-
-
-def _calls_in(messages: list[Data]) -> Iterator[Data]:
-    for message in messages:
-        yield from message.get("toolCalls") or ()
-
-
-def _pydantic_ai_outcome(value: Any) -> str | None:
-    """AG-UI's result event has no field for a failure, so Pydantic AI sends it as a side value."""
-    try:
-        return str(json.loads(value)["pydantic_ai"]["outcome"])
-    except (LookupError, TypeError, ValueError):
-        return None
+def _calls_in(message: Data) -> list[Data]:
+    return message.get("toolCalls") or []
 
 
 class Vercel(ChatProtocol):
     """The UI message stream of the AI SDK, version 5 and later, as `useChat` sends and reads it."""
 
     name = "vercel"
+    last_event = '"finish"'
 
     @staticmethod
-    def claims(event: Data) -> bool:
-        kind = str(event.get("type"))
-        if kind.startswith(("tool-input-", "tool-output-", "tool-approval-")):
+    def claims(kind: str, event: Data) -> bool:
+        if kind in _TOOL_STATES:
             return "toolCallId" in event
         if kind in ("text-delta", "reasoning-delta"):
             return "id" in event and "delta" in event
-        return kind in ("start-step", "text-start", "reasoning-start") or "errorText" in event
+        has_own_key = "errorText" in event or "messageMetadata" in event
+        return has_own_key or kind in ("start-step", "text-start", "reasoning-start")
 
     def remember(self, messages: list[Data]) -> None:
-        calls: dict[str, Data] = {}
-        for message in messages:
-            if message["role"] == "tool":
-                calls[message["tool_call_id"]]["output"] = message["content"]
-                continue
+        results = {one["tool_call_id"]: one["content"] for one in messages if one["role"] == "tool"}
+        for message in (one for one in messages if one["role"] != "tool"):
             parts = [{"type": "text", "text": message["content"]}] if message["content"] else []
             for call in map(read_call, message.get("tool_calls") or ()):
                 part = {"type": f"tool-{call.name}", "toolCallId": call.id, "input": call.arguments}
-                calls[str(call.id)] = part | {"state": "output-available"}
-                parts.append(calls[str(call.id)])
+                parts.append(part | {"state": "output-available", "output": results[call.id]})
             self.messages.append({"id": new_id(), "role": message["role"], "parts": parts})
 
-    def say(self, text: str, session: str, message_id: str) -> Data:
-        # The SDK acts on an answer only in the last message, so these are sent as denied already.
-        self._decide("output-denied", {"approved": False, "reason": text})
-        parts = [{"type": "text", "text": text}]
-        self.messages.append({"id": message_id, "role": "user", "parts": parts})
-        return {"id": session, "messages": self.messages, "trigger": "submit-message"}
-
-    def answer_approval(self, approved: bool, session: str) -> Data:
-        self._decide("approval-responded", {"approved": approved})
-        request = {"id": session, "messages": self.messages, "trigger": "submit-message"}
-        return request | {"messageId": self.messages[-1]["id"]}
-
-    def _decide(self, state: str, decision: Data) -> None:
+    def request(self, session: str, message_id: str, text: str | None, approved: bool) -> Data:
+        decision = {"approved": approved} | ({} if text is None else {"reason": text})
+        # The SDK acts on an answer only in the last message, so before a text it is final already.
+        state = "approval-responded" if text is None else "output-denied"
         for part in self.messages[-1]["parts"] if self.messages else ():
             if part.get("state") == "approval-requested":
                 part |= {"state": state, "approval": part["approval"] | decision}
+        request = {"id": session, "messages": self.messages, "trigger": "submit-message"}
+        if text is None:
+            return request | {"messageId": self.messages[-1]["id"]}
+        parts = [{"type": "text", "text": text}]
+        self.messages.append({"id": message_id, "role": "user", "parts": parts})
+        return request
 
     def _begin(self) -> None:
         # After an approval, the stream goes on with the message that asked for it.
         if not self.messages or self.messages[-1]["role"] != "assistant":
             self.messages.append({"id": new_id(), "role": "assistant", "parts": []})
         self._message = self.messages[-1]
-        self._first_new = len(self._message["parts"])
-        self._resumed = {
-            part["toolCallId"]: part
-            for part in self._message["parts"]
-            if part.get("state") == "approval-responded"
-        }
-        self._calls = dict(self._resumed)
+        parts = self._message["parts"]
+        self._turn: list[Data] = [one for one in parts if one.get("state") == "approval-responded"]
+        """This turn's parts: the calls that were just answered, and then the new ones."""
+        self._calls = {part["toolCallId"]: part for part in self._turn}
         self._texts: dict[tuple[str, str], Data] = {}
         self._metadata: Data = {}
         self._finish_reason: str | None = None
 
     def _take(self, kind: str, event: Data) -> bool:
-        parts = self._message["parts"]
         if isinstance(event.get("messageMetadata"), dict):
             self._metadata |= event["messageMetadata"]
             self._message["metadata"] = self._message.get("metadata", {}) | self._metadata
@@ -409,32 +372,35 @@ class Vercel(ChatProtocol):
             self._message["id"] = event.get("messageId") or self._message["id"]
         elif kind == "start-step":
             self._ended = False
-            parts.append({"type": "step-start"})
+            self._add({"type": "step-start"})
         elif kind == "finish":
             self._ended = True
             self._finish_reason = event.get("finishReason")
         elif kind == "[DONE]":
             # A server need not send "finish", but it does close each part of a whole reply.
-            self._ended |= not any("streaming" in part.get("state", "") for part in parts)
+            self._ended |= not any("streaming" in part.get("state", "") for part in self._turn)
         elif kind.startswith(("text-", "reasoning-")):
             self._take_text(kind, event)
         elif kind in _TOOL_STATES:
             self._take_call(kind, event)
-        elif kind.startswith(("data-", "source-", "file")):
-            parts += [] if event.get("transient") else [event]
-        else:
+        elif not kind.startswith(("data-", "source-", "file")):
             return False
+        elif not event.get("transient"):
+            self._message["parts"].append(event)
         return True
+
+    def _add(self, part: Data) -> Data:
+        self._message["parts"].append(part)
+        self._turn.append(part)
+        return part
 
     def _take_text(self, kind: str, event: Data) -> None:
         part_type, _, stage = kind.partition("-")
         key = (part_type, event.get("id", ""))
         if stage == "start" or key not in self._texts:
-            self._texts[key] = {"type": part_type, "text": "", "state": "streaming"}
-            self._message["parts"].append(self._texts[key])
+            self._texts[key] = self._add({"type": part_type, "text": "", "state": "streaming"})
         part = self._texts[key]
-        if "providerMetadata" in event:  # It holds the signature of a model's reasoning.
-            part["providerMetadata"] = event["providerMetadata"]
+        part |= _picked(event, "providerMetadata")  # It holds the signature of a model's reasoning.
         if stage == "end":
             part["state"] = "done"
         elif stage == "delta":
@@ -443,36 +409,29 @@ class Vercel(ChatProtocol):
                 self._note_token()
 
     def _take_call(self, kind: str, event: Data) -> None:
-        call_id = event["toolCallId"]
-        part = self._calls.get(call_id)
+        part = self._calls.get(event["toolCallId"])
         # Some providers number their calls anew in each step.
         is_over = part is not None and part["state"].startswith("output-")
         if part is None or (is_over and kind in ("tool-input-start", "tool-input-available")):
-            name = event["toolName"]
-            named: Data = {"type": "dynamic-tool", "toolName": name}
-            part = named if event.get("dynamic") else {"type": f"tool-{name}"}
-            self._calls[call_id] = part
-            self._message["parts"].append(part)
+            part = {"type": f"tool-{event['toolName']}"}
+            if event.get("dynamic"):
+                part = {"type": "dynamic-tool", "toolName": event["toolName"]}
+            self._calls[event["toolCallId"]] = self._add(part)
             self._note_token()
         part["state"] = _TOOL_STATES[kind]
-        copied = ("toolCallId", "input", "output", "errorText", "providerExecuted")
-        part |= {key: event[key] for key in copied if key in event}
+        part |= _picked(event, "toolCallId", "input", "output", "errorText", "providerExecuted")
         if "providerMetadata" in event and kind.startswith("tool-input-"):
             part["callProviderMetadata"] = event["providerMetadata"]
         if kind == "tool-approval-request":
-            signed: Data = {
-                key: event[key] for key in ("signature", "inputSchemaInput") if key in event
-            }
+            signed = _picked(event, "signature", "inputSchemaInput")
             part["approval"] = {"id": event["approvalId"], **signed}
 
     def _finish(self) -> Reply:
-        if not self._ended:
-            raise self._cut_off('"finish"')
-        parts: list[Any] = [read_vercel_call(part) for part in self._resumed.values()]
-        for part in self._message["parts"][self._first_new :]:
+        parts: list[Part] = []
+        for part in self._turn:
             if part["type"] == "text" and part["text"]:
                 parts.append(part["text"])
-            elif part["type"].startswith(("tool-", "dynamic-tool")):
+            elif "toolCallId" in part:
                 parts.append(read_vercel_call(part))
         reason = self._finish_reason and self._finish_reason.replace("-", "_")
         # The protocol has no usage. The SDK's guide has a server put it in the message's metadata.
@@ -481,24 +440,4 @@ class Vercel(ChatProtocol):
         return Reply([message], usages=[read_usage(usage, self._metadata.get("model"))])
 
 
-# The state in which each event leaves a call's part.
-_TOOL_STATES: dict[str, str] = {
-    "tool-input-start": "input-streaming",
-    "tool-input-delta": "input-streaming",
-    "tool-input-available": "input-available",
-    "tool-input-error": "output-error",
-    "tool-approval-request": "approval-requested",
-    "tool-output-available": "output-available",
-    "tool-output-error": "output-error",
-    "tool-output-denied": "output-denied",
-}
-
-
 PROTOCOLS: dict[str, type[ChatProtocol]] = {AgUi.name: AgUi, Vercel.name: Vercel}
-
-
-def protocol_of(data: Any) -> type[ChatProtocol] | None:
-    """The protocol that an event's data belongs to, if it can only be of one."""
-    if not isinstance(data, dict):
-        return None
-    return next((kind for kind in PROTOCOLS.values() if kind.claims(data)), None)
