@@ -37,7 +37,3 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"oloproof.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__

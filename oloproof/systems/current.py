@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import contextvars
 import copy
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, overload
 
-from oloproof.messages import check_mocks_in, read_payload
+from oloproof.messages.own import check_mocks_in, read_payload
 from oloproof.model.case import Case, Recording
 from oloproof.model.codec import snapshot
 from oloproof.model.conversation import CONVERSATION, Conversation
 from oloproof.model.errors import DatasetError, SetupError, SystemContractError, Unavailable
 from oloproof.model.words import suggest
 
-# What an application can use of the run: `@system`, the case in play, and `EndConversation`.
+CURRENT: contextvars.ContextVar[CurrentCase] = contextvars.ContextVar("oloproof_case")
+"""Set wherever the application's code runs for a conversation, and in the tasks that it starts."""
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Raises = Callable[[str], Exception]
+_EVERY_TOOL = "*"
+"""The name under which a row mocks every mockable tool that has no mock of its own."""
+_NAME = "_oloproof_mockable"
+"""The attribute of a mockable function that has its name. `functools.wraps` passes it on."""
+_mockable_names: set[str] = set()
+_in_play: set[Mocks] = set()
+"""The mocks of the conversations that are being played now, on any thread."""
+_lock = threading.Lock()
 
 
 class EndConversation(Exception):
@@ -70,7 +81,7 @@ class CurrentCase:
         self.repeat = case.repeat
         self._script = case.script
         self.conversations: list[Conversation] = []
-        self.mocks: Any = None
+        self.mocks: Mocks | None = None
         """What stands in for the tools that the row mocks."""
         self.is_over = False
         self.is_whole_case = False
@@ -100,10 +111,6 @@ class CurrentCase:
             raise self.breach from None
 
 
-CURRENT: contextvars.ContextVar[CurrentCase] = contextvars.ContextVar("oloproof_case")
-"""Set wherever the application's code runs for a conversation, and in the tasks that it starts."""
-
-
 def current_case() -> CurrentCase:
     """The case being run. Only for use inside an `@system` function."""
     if (case := CURRENT.get(None)) is None or not case.is_whole_case:
@@ -112,25 +119,6 @@ def current_case() -> CurrentCase:
             "call it before starting a thread, and pass the result along"
         )
     return case
-
-
-# `mockable`: tools whose outcome a row can give, so that the real one does not run.
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_Raises = Callable[[str], Exception]
-
-_EVERY_TOOL = "*"
-"""The name under which a row mocks every mockable tool that has no mock of its own."""
-_NAME = "_oloproof_mockable"
-"""The attribute of a mockable function that has its name. `functools.wraps` passes it on."""
-_mockable_names: set[str] = set()
-_in_play: set[Mocks] = set()
-"""The mocks of the conversations that are being played now, on any thread."""
-_lock = threading.Lock()
-
-
-class MockedToolError(RuntimeError):
-    """What a tool raises where a row's mock says `error`."""
 
 
 @overload
@@ -142,7 +130,7 @@ def mockable(
     *, name: str | None = None, raises: _Raises = ...
 ) -> Callable[[_Function], _Function]: ...
 def mockable(
-    function: Any = None, /, *, name: str | None = None, raises: _Raises = MockedToolError
+    function: Any = None, /, *, name: str | None = None, raises: _Raises = RuntimeError
 ) -> Any:
     """Wrap a tool's function, sync or async, so that a row's `mocks` can stand in for it.
 
@@ -180,82 +168,86 @@ class Mocks:
     """What the mocked tools of one conversation do."""
 
     def __init__(self, case: Case) -> None:
-        self.case_id = case.id
-        self.outcomes = _mocks_in(case)
         self.stray: str | None = None
         """A mocked tool that was called where its conversation could not be told."""
+        self._case_id = case.id
+        self._outcomes = _mocks_in(case)
         self._calls: collections.Counter[str] = collections.Counter()
 
     def covers(self, tool: str) -> bool:
-        return tool in self.outcomes or _EVERY_TOOL in self.outcomes
+        return tool in self._outcomes or _EVERY_TOOL in self._outcomes
 
     def outcome(self, tool: str, raises: _Raises) -> Any:
         """The result of the tool's next call, or its error raised. The last outcome repeats."""
-        outcomes = self.outcomes.get(tool) or self.outcomes[_EVERY_TOOL]
+        outcomes = self._outcomes.get(tool) or self._outcomes[_EVERY_TOOL]
         with _lock:
-            number = min(self._calls[tool], len(outcomes) - 1)
+            outcome = outcomes[min(self._calls[tool], len(outcomes) - 1)]
             self._calls[tool] += 1
-        outcome = outcomes[number]
         if "error" in outcome:
             raise raises(outcome["error"])
         return copy.deepcopy(outcome["result"])
 
-    def check_possible(self, session: Any) -> None:
-        """Leave the case missing if it mocks every tool, and there is none to mock."""
-        if _EVERY_TOOL not in self.outcomes:
+    def check(self, of_suite: Mapping[str, str], session: Any) -> None:
+        """Refuse a mock that cannot take effect. Only a session shows that: it may wrap its tools.
+
+        A named tool stops the run. A row that mocks every tool names none, and is only missing.
+        """
+        functions = session.tool_functions() if hasattr(session, "tool_functions") else {}
+        is_remote = not getattr(session, "runs_tools", True)
+        remote = f"{type(session).__name__} runs no tool in this process; remove the mock"
+        for tool, case_id in of_suite.items():
+            if is_remote:
+                raise SetupError(f'case "{case_id}" mocks "{tool}", but {remote}')
+            if tool not in _mockable_names:
+                others = f"; {suggest(tool, _mockable_names)}" if _mockable_names else ""
+                raise SetupError(_not_wrapped(case_id, tool) + others)
+            if tool in functions and getattr(functions[tool], _NAME, None) != tool:
+                raise SetupError(_not_wrapped(case_id, tool))
+        if _EVERY_TOOL not in self._outcomes:
             return
-        if not getattr(session, "runs_tools", True):
-            raise Unavailable(
-                f"the row mocks every tool, but {type(session).__name__} runs no tool in this "
-                "process; delete such rows, or generate with --kind ordinary,edge,hostile"
-            )
-        functions = _tool_functions(session).values()
-        if not _mockable_names or (functions and not any(hasattr(f, _NAME) for f in functions)):
+        if is_remote:
+            advice = "or generate with --kind ordinary,edge,hostile"
+            raise Unavailable(f"the row mocks every tool, but {remote}, {advice}")
+        are_all_bare = functions and not any(hasattr(one, _NAME) for one in functions.values())
+        if are_all_bare or not _mockable_names:
             raise Unavailable(
                 "the row mocks every tool, but none is mockable; put @oloproof.mockable right "
                 "above each tool's def"
             )
 
-    def check_used(self, recording: Recording) -> None:
-        """Stop the run if a mocked tool worked without its mock, since the real one then ran."""
-        turns = recording.conversation.turns if recording.conversation and self.outcomes else ()
+    def around(self, play: Callable[[], Recording]) -> Recording:
+        """Play the conversation with the mocks in force, and make sure that no real tool ran."""
+        with _lock:
+            _in_play.add(self)
+        try:
+            recording = play()
+        finally:
+            with _lock:
+                _in_play.remove(self)
+            if self.stray is not None:
+                raise SetupError(f'case "{self._case_id}": {_strayed(self.stray)}')
+        turns = recording.conversation.turns if recording.conversation else ()
         for call in (call for turn in turns for call in turn.calls):
             if self.covers(call.name) and call.status == "ok" and not self._calls[call.name]:
-                # A row that names no tool promised nothing of this one, so only its case is lost.
-                error = SetupError if call.name in self.outcomes else Unavailable
-                raise error(_not_wrapped(self.case_id, call.name))
+                error = SetupError if call.name in self._outcomes else Unavailable
+                raise error(_not_wrapped(self._case_id, call.name))
+        return recording
 
 
 def _mocks_of(tool: str) -> Mocks | None:
     """The mocks that stand in for a tool in this call, or None if the real tool is to run."""
     case = CURRENT.get(None)
-    own: Mocks | None = None if case is None else case.mocks
-    is_mocked = own is not None and own.covers(tool)
+    own = case.mocks if case and case.mocks and case.mocks.covers(tool) else None
     if case is not None and not case.is_over:
-        return own if is_mocked else None
+        return own
     # A thread or task that no conversation started, or one that is over, may be working for any.
     with _lock:
         affected = [mocks for mocks in _in_play if mocks.covers(tool)]
     for mocks in affected:
         mocks.stray = tool
-    if affected or is_mocked:
-        raise MockedToolError(_strayed(tool))
+    if affected or own:
+        raise RuntimeError(_strayed(tool))
     return None
-
-
-@contextlib.contextmanager
-def mocking(current: CurrentCase, case: Case) -> Iterator[Mocks]:
-    """Goes around one conversation, and puts its row's mocks in force."""
-    mocks = current.mocks = Mocks(case)
-    with _lock:
-        _in_play.add(mocks)
-    try:
-        yield mocks
-    finally:
-        with _lock:
-            _in_play.remove(mocks)
-        if mocks.stray is not None:
-            raise SetupError(f'case "{case.id}": {_strayed(mocks.stray)}')
 
 
 def mocked_tools(cases: Iterable[Case]) -> dict[str, str]:
@@ -268,26 +260,6 @@ def _mocks_in(case: Case) -> dict[str, list[dict[str, Any]]]:
         return check_mocks_in(case.input)
     except ValueError as error:
         raise DatasetError(f'case "{case.id}": {error}') from None
-
-
-def check_mockable(mocked: Mapping[str, str], session: Any) -> None:
-    """Refuse a mock that cannot take effect. It needs a session, whose making may wrap tools."""
-    functions = _tool_functions(session)
-    for tool, case_id in mocked.items():
-        if not getattr(session, "runs_tools", True):
-            raise SetupError(
-                f'case "{case_id}" mocks "{tool}", but {type(session).__name__} runs no tool in '
-                "this process; remove the mock, or call the application itself"
-            )
-        if tool not in _mockable_names:
-            others = f"; {suggest(tool, _mockable_names)}" if _mockable_names else ""
-            raise SetupError(_not_wrapped(case_id, tool) + others)
-        if tool in functions and getattr(functions[tool], _NAME, None) != tool:
-            raise SetupError(_not_wrapped(case_id, tool))
-
-
-def _tool_functions(session: Any) -> Mapping[str, Any]:
-    return session.tool_functions() if hasattr(session, "tool_functions") else {}
 
 
 def _not_wrapped(case_id: str, tool: str) -> str:

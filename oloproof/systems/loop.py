@@ -20,6 +20,8 @@ _Step = tuple[Awaitable[Any], Callable[[_Outcome], None]]
 
 _BLOCKED_AFTER = 0.25
 """The seconds for which a loop must ignore us before it counts as blocked."""
+_lock = threading.Lock()
+_shared: _Mailbox | None = None
 
 
 class _DaemonExecutor(ThreadPoolExecutor):
@@ -44,6 +46,8 @@ class _Mailbox:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
+        self.is_retired = False
+        """Set once the loop was blocked. It may never come back, so later work gets a new one."""
         self._calls: collections.deque[Callable[[], object]] = collections.deque()
         self._is_waking = False
 
@@ -59,38 +63,20 @@ class _Mailbox:
             self._calls.popleft()()
 
 
-class _SharedLoop:
+def _shared_loop() -> _Mailbox:
     """The process's loop. Clients outlive a run, so the loop that they are bound to must too."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._mailbox: _Mailbox | None = None
-
-    def get(self) -> _Mailbox:
-        if (mailbox := self._mailbox) is not None:
-            return mailbox
-        with self._lock:
-            if self._mailbox is None:
-                loop = asyncio.new_event_loop()
-                loop.set_default_executor(_DaemonExecutor())
-                try:
-                    threading.Thread(
-                        target=_spin, args=(loop,), name="oloproof-loop", daemon=True
-                    ).start()
-                except RuntimeError as error:
-                    raise OloproofError(f"the event loop's thread cannot start: {error}") from None
-                self._mailbox = _Mailbox(loop)
-            return self._mailbox
-
-    def retire(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Give later conversations a new loop, since a blocked one may never come back."""
-        with self._lock:
-            if self.is_current(loop):
-                self._mailbox = None
-
-    def is_current(self, loop: asyncio.AbstractEventLoop) -> bool:
-        mailbox = self._mailbox
-        return mailbox is not None and mailbox.loop is loop
+    global _shared
+    with _lock:
+        if _shared is None or _shared.is_retired:
+            loop = asyncio.new_event_loop()
+            loop.set_default_executor(_DaemonExecutor())
+            thread = threading.Thread(target=_spin, args=(loop,), name="oloproof-loop", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise OloproofError(f"the event loop's thread cannot start: {error}") from None
+            _shared = _Mailbox(loop)
+        return _shared
 
 
 def _spin(loop: asyncio.AbstractEventLoop) -> None:
@@ -98,9 +84,6 @@ def _spin(loop: asyncio.AbstractEventLoop) -> None:
         # sys.exit() in one application task must not end the other conversations.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()
-
-
-_shared = _SharedLoop()
 
 
 class LoopTask:
@@ -117,7 +100,7 @@ class LoopTask:
         self._busy = False
         self._is_last_step = False
         self._context = contextvars.copy_context()
-        self._use(_shared.get() if borrowed is None else _Mailbox(borrowed))
+        self._use(_shared_loop() if borrowed is None else _Mailbox(borrowed))
 
     def _use(self, mailbox: _Mailbox) -> None:
         self._mailbox = mailbox
@@ -139,9 +122,9 @@ class LoopTask:
         return value
 
     def _begin(self, step: _Step) -> None:
-        if not (self._borrowed or _shared.is_current(self._loop)):
+        if self._mailbox.is_retired:
             self.close()
-            self._use(_shared.get())
+            self._use(_shared_loop())
         self._unstarted.append(step)
         wakes = self._wakes
         self._mailbox.post(lambda: self._wake(wakes))
@@ -189,7 +172,7 @@ class LoopTask:
         if self._borrowed or not (self._busy or self._unstarted):
             return None
         running = asyncio.current_task(self._loop)
-        if _shared.is_current(self._loop):
+        if not self._mailbox.is_retired:
             alive = threading.Event()
             self._loop.call_soon_threadsafe(alive.set)
             deadline = time.monotonic() + _BLOCKED_AFTER
@@ -198,7 +181,7 @@ class LoopTask:
                     return None
         if running is None:
             return None
-        _shared.retire(self._loop)
+        self._mailbox.is_retired = True
         return running.get_name()
 
     def move(self) -> bool:

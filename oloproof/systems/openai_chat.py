@@ -7,7 +7,9 @@ import json
 from typing import Any
 
 from oloproof.integrations.chat import Chat
-from oloproof.messages import Reply, StreamReader, read_vendor_response
+from oloproof.messages.fold import Reply
+from oloproof.messages.streams import StreamReader
+from oloproof.messages.vendors import read_vendor_response
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Settings, wire
 from oloproof.providers.connection import Connection

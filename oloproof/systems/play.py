@@ -10,10 +10,10 @@ from typing import Any
 import attrs
 
 from oloproof.integrations.chat import STEPS_BEFORE
-from oloproof.messages import Fold, history_in, read_tools, with_calls_elsewhere
-from oloproof.messages.fold import MODEL_FAILED
-from oloproof.messages.own import understanding
-from oloproof.messages.parts import find_attachment
+from oloproof.messages.fields import as_list
+from oloproof.messages.fold import MODEL_FAILED, Fold, history_in
+from oloproof.messages.own import understanding, with_calls_elsewhere
+from oloproof.messages.parts import find_attachment, read_tools
 from oloproof.model.case import Case, Recording
 from oloproof.model.codec import snapshot
 from oloproof.model.conversation import NOTHING_TO_APPROVE, Conversation, approval_in, user_side
@@ -28,14 +28,7 @@ from oloproof.model.errors import (
     trace,
 )
 from oloproof.providers.transport import RECORDER, heard_by
-from oloproof.systems.current import (
-    CURRENT,
-    CurrentCase,
-    EndConversation,
-    System,
-    check_mockable,
-    mocking,
-)
+from oloproof.systems.current import CURRENT, CurrentCase, EndConversation, Mocks, System
 from oloproof.systems.replies import Receiver, ReplyReader
 from oloproof.systems.user import Exchange, LastMessage, User, UserTurn, UserView, max_turns
 from oloproof.systems.waiter import Waiter
@@ -86,7 +79,6 @@ class Play:
         """Hears the conversation's model calls, where the run records or reuses them."""
         self._stops_on: tuple[type[BaseException], ...] = (EndConversation, *script.stops_on)
         self._user = script.user
-        self._logged = script.logged.get(case.key)
         self._all_messages = [case.input] if isinstance(case.input, str) else case.script or []
         self._reenacts = bool(getattr(script.user, "reenact", False))
         self._messages = self._all_messages[:1] if self._reenacts else self._all_messages
@@ -111,12 +103,9 @@ class Play:
             play = self._call if isinstance(session, System) else self._converse
             if not self._script.mocked and "mocks" not in self._brief:
                 return play(session)
-            check_mockable(self._script.mocked, session)
-            with mocking(self._current, self.case) as mocks:
-                mocks.check_possible(session)
-                recording = play(session)
-                mocks.check_used(recording)
-            return recording
+            mocks = self._current.mocks = Mocks(self.case)
+            mocks.check(self._script.mocked, session)
+            return mocks.around(lambda: play(session))
         except SystemContractError as error:
             raise SystemContractError(f'case "{self.case.id}": {error}') from None
         except (OloproofError, KeyboardInterrupt):
@@ -178,9 +167,7 @@ class Play:
 
     def _check_replayable(self) -> None:
         """A log keeps only a placeholder for an image, and no user ever wrote that."""
-        said = [
-            message["content"] for message in self._given_history() if message["role"] == "user"
-        ]
+        said = [one["content"] for one in self._given_history() if one["role"] == "user"]
         for text in (*said, *self._messages):
             if isinstance(text, str) and "[" in text and (found := find_attachment(text)):
                 raise Unavailable(
@@ -219,23 +206,20 @@ class Play:
     def _converse(self, session: Any) -> Recording:
         ask = self._asker(session)
         self._begin(session)
-        declared = self._planned
         ended = "max_turns" if self._user else None
         cut_off = False
         for index in range(1, self._planned + 1):
-            self._check_wanted()
+            self._go_on_as(None)
             scripted = index <= len(self._messages)
-            self._hear_as(None)
             entry = self._messages[index - 1] if scripted else self._next_message()
-            self._hear_as(index)
             if entry is None:
-                declared = index - 1
                 ended = "user_ended"
                 break
             approval = approval_in(entry)
             if approval is not None and not self._fold.awaits_approval:
                 ended = NOTHING_TO_APPROVE
                 break
+            self._go_on_as(index)
             known = user_side(str(entry) if approval is None else entry)
             known["asked_by"] = "script" if scripted else "simulator"
             send = ask if approval is None else _approver(session)
@@ -254,11 +238,10 @@ class Play:
                     self._add_turn(reply, started, known)
                 break
             if isinstance(entry, LastMessage):
-                declared = index
                 ended = "user_ended"
                 break
-        self._check_wanted()
-        self._hear_as(0)
+        self._go_on_as(0)
+        declared = len(self._turns) if ended == "user_ended" else self._planned
         fields = self._end_state(session) | self._description(session)
         if len(self._turns) < declared:
             fields["cut_off"] = cut_off
@@ -280,14 +263,12 @@ class Play:
         with understanding(place):
             self._fold.add(reply, **known, **times)
 
-    def _hear_as(self, turn: int | None) -> None:
+    def _go_on_as(self, turn: int | None) -> None:
         """Say whose model calls come next: a turn's, the user's (None), or neither's (0)."""
-        if self.recorder is not None:
-            self.recorder.turn = turn
-
-    def _check_wanted(self) -> None:
         if self._abandoned:
             raise Unavailable("abandoned")
+        if self.recorder is not None:
+            self.recorder.turn = turn
 
     def _asker(self, session: Any) -> Callable[[Any], Any]:
         ask: Callable[[Any], Any] = getattr(session, "ask", session)
@@ -354,17 +335,14 @@ class Play:
 
     def _next_message(self) -> UserTurn:
         assert self._user is not None
+        spoken = (one for one in self._history if one["role"] in ("user", "assistant"))
         view = UserView(
             goal=snapshot(self._brief.get("goal")),
             persona=snapshot(self._brief.get("persona")),
             turns=tuple(Exchange(asked=t.asked or "", answer=t.answer) for t in self._turns),
             case_id=self.case.id,
             repeat=self.case.repeat,
-            history=tuple(
-                {"role": message["role"], "content": message.get("content")}
-                for message in self._history
-                if message.get("role") in ("user", "assistant")
-            ),
+            history=tuple({"role": one["role"], "content": one["content"]} for one in spoken),
             recorded=self._recorded() if self._reenacts else (),
             pending=tuple(
                 {"name": call.name, "arguments": snapshot(call.arguments)}
@@ -387,8 +365,8 @@ class Play:
 
     def _recorded(self) -> tuple[Exchange, ...]:
         """The script, with the answers that it was written for where the log has them."""
-        turns = self._logged.turns if self._logged else ()
-        answers = {turn.index: turn.answer for turn in turns}
+        logged = self._script.logged.get(self.case.key)
+        answers = {turn.index: turn.answer for turn in logged.turns} if logged else {}
         return tuple(
             Exchange(asked=user_side(text)["asked"], answer=answers.get(index))
             for index, text in enumerate(self._all_messages, 1)
@@ -424,7 +402,9 @@ def _read_description(given: Any) -> dict[str, Any]:
     if isinstance(listed, list | tuple | set):
         listed = [getattr(tool, "__name__", tool) for tool in listed]
     tools = read_tools(snapshot(listed))
-    if tools is None and listed is not None and not _has_hosted_tool(listed):
+    # A vendor's own tool is given by its type alone, and leaves the list of names unknown.
+    has_hosted = any(isinstance(tool, dict) and "type" in tool for tool in as_list(listed))
+    if tools is None and listed is not None and not has_hosted:
         raise ValueError(
             '"tools" is a list of names, functions or a vendor\'s definitions, or a mapping of '
             f"names to schemas; found {listed!r:.80}"
@@ -432,8 +412,3 @@ def _read_description(given: Any) -> dict[str, Any]:
     if not isinstance(instructions := given.get("instructions"), str | None):
         raise ValueError(f'"instructions" must be a string; found {instructions!r:.80}')
     return {"tools": tools, "instructions": instructions}
-
-
-def _has_hosted_tool(listed: Any) -> bool:
-    """A vendor's own tool is given by its type alone, and leaves the list of names unknown."""
-    return isinstance(listed, list) and any(isinstance(t, dict) and "type" in t for t in listed)

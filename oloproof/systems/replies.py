@@ -11,6 +11,8 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+import attrs
+
 from oloproof.integrations import langgraph, openai_agents, pydantic_ai
 from oloproof.messages.fields import dumped, is_model, own_fields, package_of
 from oloproof.messages.fold import Reply, ReplyMapping, after_last_user
@@ -61,20 +63,17 @@ class MessagesReader:
         self._asked = asked
 
     def claims(self, reply: Any) -> bool:
-        if not isinstance(reply, list):
-            fields = own_fields(reply) or {}
-            if "answer" in fields or langgraph.is_state(fields):
-                return False
-            reply = fields.get("messages")
-        if not isinstance(reply, list | tuple) or not reply:
+        fields = {"messages": reply} if isinstance(reply, list) else own_fields(reply) or {}
+        listed = fields.get("messages")
+        if "answer" in fields or langgraph.is_state(fields) or not isinstance(listed, list | tuple):
             return False
-        return all(map(_is_message, reply)) or all(map(_is_anthropic_block, reply))
+        return bool(listed) and (all(map(_is_message, listed)) or all(map(_is_block, listed)))
 
     def read(self, reply: Any) -> Reply:
         beside = {"messages": reply} if isinstance(reply, list) else own_fields(reply) or {}
         listed = beside.pop("messages")
         items = [dumped(item) for item in listed]
-        if _is_anthropic_block(listed[0]):
+        if _is_block(listed[0]):
             items = [{"role": "assistant", "content": items}]
         read = Reply(after_last_user(read_messages(items), self._asked))
         return read_beside_messages(read, beside)
@@ -97,43 +96,45 @@ class ResponseReader:
         return read
 
 
+@attrs.define
 class Receiver:
     """Reads what the application gives back at one place, such as a turn."""
 
-    def __init__(
-        self,
-        place: str,
-        wait: Callable[[Any], Any],
-        plugins: Sequence[ReplyReader] = (),
-        asked: str | None = None,
-    ) -> None:
-        """`wait` gives a value, or what it gives when awaited. `place` begins each error."""
-        self.asked = asked
-        self._place = place
-        self._wait = wait
-        self._plugins = plugins
+    place: str
+    """What each error begins with."""
+    wait: Callable[[Any], Any]
+    """Gives a value, or what it gives when awaited."""
+    plugins: Sequence[ReplyReader] = ()
+    asked: str | None = None
 
     def reply(self, value: Any) -> Reply:
         """What a session's `ask` gave."""
         value = self._drained(value)
-        with understanding(self._place):
-            reply = self._reply(value)
+        with understanding(self.place):
+            reply = self.claimed(value) or read_own_reply(self._as_own_reply(value))
         check_no_error(reply.extra)
         return reply
 
     def output(self, value: Any) -> Any:
         """What an `@system` gave, as data. Plain data stays; a framework's result is a reply."""
-        if not self._plugins and _is_data(value):
-            with understanding(self._place):
+        if not self.plugins and _is_data(value):
+            with understanding(self.place):
                 return as_data(value)
         value = self._drained(value, as_output=True)
-        with understanding(self._place):
-            fields = own_fields(value)
+        with understanding(self.place):
             if (reply := self.claimed(value, as_data_too=False)) is not None:
-                return as_data(_state_beside(value) | reply.mapping())
-            if fields is None or "answer" not in fields:
+                # The application's own checks may read what it keeps in a graph's state.
+                state = value if langgraph.is_state(value) else {}
+                own = (key for key in state if key != "messages" and not str(key).startswith("__"))
+                return as_data({str(key): kept(state[key]) for key in own} | reply.mapping())
+            fields = own_fields(value) or {}
+            if "answer" not in fields:
                 return as_data(self._unwrapped(value))
-            return as_data(self._with_answer(_declared(value, fields)))
+            if is_model(value):
+                # It serialises itself, but for an answer that is a framework's object.
+                answer = {} if _is_data(fields["answer"]) else {"answer": fields["answer"]}
+                fields = value.model_dump() | answer
+            return as_data(self._with_answer(fields))
 
     def claimed(self, value: Any, *, as_data_too: bool = True) -> Reply | None:
         """The reply, if a reader claims the value. A mapping with `answer` is the last resort.
@@ -141,67 +142,64 @@ class Receiver:
         An answer or an output may be the application's own data, however much it looks like a
         message. Without `as_data_too`, our readers leave such data alone.
         """
-        if value is None or type(value) is str:
-            return None
-        if isinstance(value, Reply | ReplyMapping):
+        if value is None or type(value) is str or isinstance(value, Reply | ReplyMapping):
             return value if isinstance(value, Reply) else None
         if (plugin := self.plugin_for(value)) is not None:
-            place = f"{self._place}: what {type(plugin).__name__}.read() gave"
+            place = f"{self.place}: what {type(plugin).__name__}.read() gave"
             read = _by_plugin(plugin, "read", value)
-            return Receiver(place, self._wait, (), self.asked).reply(read)
-        if not as_data_too and _is_own(value):
-            return None
-        reader = _only(self._claimants(value), value)
+            return attrs.evolve(self, place=place, plugins=()).reply(read)
+        reader = self._only_reader(value, []) if as_data_too or not _is_own(value) else None
         return None if reader is None else reader.read(value)
 
     def plugin_for(self, value: Any) -> ReplyReader | None:
         """The plugin's reader that claims a value, which no other reader may then claim."""
-        plugins = self._plugins_claiming(value)
-        return _only(plugins + self._claimants(value), value) if plugins else None
+        plugins = [reader for reader in self.plugins if _by_plugin(reader, "claims", value)]
+        return self._only_reader(value, plugins) if plugins else None
 
-    def _plugins_claiming(self, value: Any) -> list[ReplyReader]:
-        return [reader for reader in self._plugins if _by_plugin(reader, "claims", value)]
+    def _only_reader(self, value: Any, claimants: list[ReplyReader]) -> ReplyReader | None:
+        # A dict with an answer is the usual reply, and none of our readers claims it.
+        if type(value) is not dict or "answer" not in value:
+            ours: list[ReplyReader] = [
+                MessagesReader(self.asked),
+                ResponseReader(),
+                langgraph.GraphReader(self.asked),
+                openai_agents.RunResultReader(),
+                pydantic_ai.AgentResultReader(),
+            ]
+            claimants += [reader for reader in ours if reader.claims(value)]
+        if len(claimants) > 1:
+            names = " and ".join(type(reader).__name__ for reader in claimants)
+            raise ValueError(
+                f"the reply readers {names} both claim this {type(value).__name__}; a reader's "
+                "claims() must look for something that only its own replies have"
+            )
+        return claimants[0] if claimants else None
 
-    def _claimants(self, value: Any) -> list[ReplyReader]:
-        if type(value) is dict and "answer" in value:
-            return []  # That is the usual reply, and none of our readers claims it.
-        ours: list[ReplyReader] = [
-            MessagesReader(self.asked),
-            ResponseReader(),
-            langgraph.GraphReader(self.asked),
-            openai_agents.RunResultReader(),
-            pydantic_ai.AgentResultReader(),
-        ]
-        return [reader for reader in ours if reader.claims(value)]
-
-    def _reply(self, value: Any) -> Reply:
-        if (reply := self.claimed(value)) is not None:
-            return reply
+    def _as_own_reply(self, value: Any) -> Mapping[str, Any]:
+        """A value that no reader claims, as a mapping with `answer`."""
         if isinstance(value, str | None):
-            return read_own_reply({"answer": None if value is None else str(value)})
+            return {"answer": None if value is None else str(value)}
         fields = own_fields(value)
         if fields is not None and "answer" in fields:
-            is_ours = isinstance(value, ReplyMapping)
-            return read_own_reply(value if is_ours else self._with_answer(fields))
+            return value if isinstance(value, ReplyMapping) else self._with_answer(fields)
         if fields is None or isinstance(value, Mapping):
             found = type(value).__name__ if fields is None else f"keys {list(fields)}"
             raise ValueError(f'a reply is a string, None or a mapping with "answer"; found {found}')
-        _refuse_envelope(value, fields)
-        return read_own_reply({"answer": self._unwrapped(value)})
+        if fields.keys() & _ENVELOPE or package_of(value) in _FRAMEWORKS:
+            raise _unknown_kind(value)
+        return {"answer": self._unwrapped(value)}
 
     def _with_answer(self, fields: dict[str, Any]) -> dict[str, Any]:
         """A reply of the application's own, in which a framework's objects have been read."""
         answer = fields["answer"]
-        reply: dict[str, Any]
+        reply: dict[str, Any] = {}
         if (inner := self.claimed(answer, as_data_too=False)) is not None:
             reply = inner.mapping()
-        elif langgraph.is_state(fields):
-            # A graph's state may have an answer beside its messages, whose calls must not be lost.
-            state = {"messages": fields["messages"]}
-            reply = langgraph.GraphReader(self.asked).read(state).mapping()
-            reply["answer"] = self._unwrapped(answer)
         else:
-            reply = {"answer": self._unwrapped(answer)}
+            # A graph's state may have an answer beside its messages, whose calls must not be lost.
+            if langgraph.is_state(fields):
+                reply = langgraph.GraphReader(self.asked).read(list(fields["messages"])).mapping()
+            reply["answer"] = self._unwrapped(answer)
         for key, value in fields.items():
             if key != "answer" and (key not in reply or value):
                 reply[key] = plain_usage(value) if key == "usage" else value
@@ -219,28 +217,26 @@ class Receiver:
             return value.content
         if (reply := self.claimed(value, as_data_too=False)) is not None:
             return reply.mapping()["answer"]
-        fields = own_fields(value)
-        if fields is None:
+        if (fields := own_fields(value)) is None:
             return value
         if package_of(value) in _FRAMEWORKS and fields.keys() & _ENVELOPE:
-            _refuse_envelope(value, fields)
+            raise _unknown_kind(value)
         # Only what had to change is laid over the record's own way of serialising itself.
-        changed = {name: self._unwrapped(item) for name, item in fields.items()}
-        changed = {name: item for name, item in changed.items() if item is not fields[name]}
-        data = value.model_dump() if is_model(value) else fields
-        if not isinstance(data, dict):
-            return data  # A root model, such as a list.
-        return data | {name: item for name, item in changed.items() if name in data}
+        data = value.model_dump() if is_model(value) else dict(fields)
+        for name, item in fields.items() if isinstance(data, dict) else ():
+            if name in data and (changed := self._unwrapped(item)) is not item:
+                data[name] = changed
+        return data
 
     def _drained(self, value: Any, *, as_output: bool = False) -> Any:
         """The value, with a stream read to its end, also one that is a mapping's answer."""
         stream = value.get("answer") if type(value) is dict else value
-        if not _is_stream(stream) or self._plugins_claiming(stream):
+        if not _is_stream(stream) or any(_by_plugin(p, "claims", stream) for p in self.plugins):
             return value
-        reader = _AnyStream(self, self._place)
+        reader = _AnyStream(self)
         try:
             if any(hasattr(stream, name) for name in ("__aiter__", "__aenter__", "stream_events")):
-                self._wait(reader.drain_async(stream))
+                self.wait(reader.drain_async(stream))
             else:
                 reader.drain(stream)
         except EndConversation as end:
@@ -254,16 +250,6 @@ class Receiver:
             return reply.mapping()["answer"] if as_output and reader.only_text else reply
         # The rest is read last, since the stream may fill in a list of calls or a usage.
         return {key: item for key, item in value.items() if item is not None} | {"answer": reply}
-
-
-def _only(claimants: Sequence[ReplyReader], value: Any) -> ReplyReader | None:
-    if len(claimants) > 1:
-        names = " and ".join(type(reader).__name__ for reader in claimants)
-        raise ValueError(
-            f"the reply readers {names} both claim this {type(value).__name__}; a reader's "
-            "claims() must look for something that only its own replies have"
-        )
-    return claimants[0] if claimants else None
 
 
 def _by_plugin(reader: ReplyReader, method: str, value: Any) -> Any:
@@ -281,17 +267,16 @@ def _by_plugin(reader: ReplyReader, method: str, value: Any) -> Any:
 class _AnyStream(StreamReader):
     """Reads a stream to its end, however it is opened and closed, and whoever made its chunks."""
 
-    def __init__(self, receiver: Receiver, place: str) -> None:
+    def __init__(self, receiver: Receiver) -> None:
         super().__init__()
         self._receiver = receiver
-        self._place = place
 
     def add(self, chunk: Any) -> None:
-        with understanding(self._place):
+        with understanding(self._receiver.place):
             super().add(chunk)
 
     def finish(self) -> Reply:
-        with understanding(self._place):
+        with understanding(self._receiver.place):
             return super().finish()
 
     def take(self, chunk: Any) -> bool:
@@ -306,16 +291,12 @@ class _AnyStream(StreamReader):
             return self.events(pydantic_ai.AgentEvents).add(chunk)
         if openai_agents.RunEvents.knows(chunk):
             return self.events(openai_agents.RunEvents).add(chunk)
-        if langgraph.is_graph_chunk(chunk):
-            return self.events(langgraph.GraphSteps, self._receiver.asked).add(chunk)
-        if (reply := self._receiver.claimed(chunk)) is not None:
-            if pydantic_ai.AgentResultReader().claims(chunk):
-                self.events(pydantic_ai.AgentEvents).close()
-            return self.take(reply)
-        fields = own_fields(chunk) or {}
-        if fields.keys().isdisjoint((*REPLY_KEYS, "error")) and langgraph.GraphSteps.knows(chunk):
-            return self.events(langgraph.GraphSteps, self._receiver.asked).add(chunk)
-        return super().take_other(chunk)
+        if not langgraph.GraphSteps.knows(chunk):
+            if (reply := self._receiver.claimed(chunk)) is not None:
+                return self.take(reply)
+            if not langgraph.GraphSteps.could_know(chunk) or chunk.keys() & {*REPLY_KEYS, "error"}:
+                return super().take_other(chunk)
+        return self.events(langgraph.GraphSteps, self._receiver.asked).add(chunk)
 
     def drain(self, stream: Any) -> None:
         with contextlib.ExitStack() as stack:
@@ -350,36 +331,19 @@ class _AnyStream(StreamReader):
 
 
 def _is_stream(value: Any) -> bool:
-    kind = type(value)
-    if kind in _PLAIN:
+    if (kind := type(value)) in _PLAIN:
         return False
     if any(hasattr(kind, name) for name in ("__next__", "__aiter__", "stream_events")):
         return True
     is_manager = hasattr(kind, "__enter__") or hasattr(kind, "__aenter__")
-    return is_manager and kind.__module__.partition(".")[0] in _OPEN_STREAMS
+    return is_manager and package_of(value) in _OPEN_STREAMS
 
 
-def _state_beside(result: Any) -> dict[str, Any]:
-    """What the application itself keeps in a graph's state, which its own checks may read."""
-    state = result if langgraph.is_state(result) else {}
-    own = (key for key in state if key != "messages" and not str(key).startswith("__"))
-    return {str(key): kept(state[key]) for key in own}
-
-
-def _declared(value: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    """A model's fields as it serialises them, but for an answer that is a framework's object."""
-    if not is_model(value):
-        return fields
-    data: dict[str, Any] = value.model_dump()
-    return data if _is_data(fields["answer"]) else data | {"answer": fields["answer"]}
-
-
-def _refuse_envelope(value: Any, fields: dict[str, Any]) -> None:
-    if fields.keys() & _ENVELOPE or package_of(value) in _FRAMEWORKS:
-        raise ValueError(
-            f"{type(value).__name__} is not a known kind of reply; return a string, or a mapping "
-            'with the text under "answer"'
-        )
+def _unknown_kind(value: Any) -> ValueError:
+    return ValueError(
+        f"{type(value).__name__} is not a known kind of reply; return a string, or a mapping "
+        'with the text under "answer"'
+    )
 
 
 def _is_own(value: Any) -> bool:
@@ -393,13 +357,11 @@ def _is_own(value: Any) -> bool:
     return isinstance(value, _PLAIN) or hasattr(value, "role")
 
 
-def _is_anthropic_block(value: Any) -> bool:
+def _is_block(value: Any) -> bool:
     return package_of(value) == "anthropic" and type(value).__name__.endswith("Block")
 
 
 def _is_message(value: Any) -> bool:
-    if langgraph.is_langchain_message(value):
-        return False
     data = _json_or_none(value) if is_model(value) else value
     if not isinstance(data, dict) or not is_message(data):
         return False

@@ -29,6 +29,8 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models.function import FunctionModel
 
 from oloproof.model.errors import SetupError
 from oloproof.systems import LangGraphChat, OpenAIAgentsChat, PydanticAIChat
@@ -240,8 +242,52 @@ def test_an_interrupt_asks_the_user_and_the_next_message_resumes(play):
         play(LangGraphChat(graph_of(confirm)), "Hello.", "yes")
 
 
-def test_a_graph_that_cannot_converse_is_refused():
-    with pytest.raises(SetupError, match=r"call its compile\(\) first"):
-        LangGraphChat(StateGraph(MessagesState))
-    with pytest.raises(SetupError, match='needs "messages"'):
-        LangGraphChat(graph_of(lambda state: state, state=TypedDict("Plain", {"text": str})))
+def test_a_text_at_a_breakpoint_with_no_call_goes_to_the_next_node(play):
+    def repeat(state):
+        return {"messages": [AIMessage(f"You said {state['messages'][-1].content}")]}
+
+    graph = graph_of(repeat, repeat, checkpointer=InMemorySaver(), interrupt_before=["n1"])
+    assert answers(play(LangGraphChat(graph), "a", "b")) == ["You said a", "You said b"]
+
+
+def test_a_runs_result_has_the_calls_that_a_handoffs_filter_took_out(play):
+    refunds = agents.handoff(openai_agent(), input_filter=remove_all_tools)
+    triage = openai_agent(name="Triage", tools=[], handoffs=[refunds])
+    conversation = play(lambda text: agents.Runner.run(triage, text), "Refund A1.")
+    assert names(conversation) == [["transfer_to_refunds", "check_order", "refund"]]
+
+
+def test_a_hosted_tool_leaves_the_agents_tools_unknown():
+    agent = openai_agent(handoffs=[openai_agent(name="Search")])
+    assert "transfer_to_search" in OpenAIAgentsChat(agent).describe_assistant()["tools"]
+    agent.handoffs[0].tools.append(agents.WebSearchTool())
+    assert OpenAIAgentsChat(agent).describe_assistant()["tools"] is None
+
+
+def test_a_response_that_was_filtered_is_a_refusal(play):
+    filtered = FunctionModel(lambda *_: ModelResponse([], finish_reason="content_filter"))
+    (turn,) = play(PydanticAIChat(pydantic_ai.Agent(filtered)), "Hello.").turns
+    assert turn.refusal
+
+
+@pytest.mark.parametrize(
+    ("session", "advice"),
+    [
+        (lambda: LangGraphChat(StateGraph(MessagesState)), r"call its compile\(\) first"),
+        (
+            lambda: LangGraphChat(graph_of(lambda _: {}, state=TypedDict("Plain", {"text": str}))),
+            'needs "messages"',
+        ),
+        (
+            lambda: LangGraphChat(langgraph_agent(), config={"configurable": {"thread_id": "1"}}),
+            "remove it from config",
+        ),
+        (lambda: OpenAIAgentsChat(pydantic_agent()), "takes an agents.Agent"),
+        (lambda: OpenAIAgentsChat(openai_agent(), session=object()), "remove session="),
+        (lambda: PydanticAIChat(openai_agent()), "takes a pydantic_ai.Agent"),
+        (lambda: PydanticAIChat(pydantic_agent(), message_history=[]), "remove message_history="),
+    ],
+)
+def test_what_cannot_hold_a_conversation_of_its_own_is_refused(session, advice):
+    with pytest.raises(SetupError, match=advice):
+        session()

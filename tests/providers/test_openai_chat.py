@@ -19,10 +19,10 @@ def test_each_session_has_its_own_history(server, monkeypatch):
     reply.headers["Set-Cookie"] = "session=1"
     server.script(reply)
     for _ in range(2):
-        with OpenAIChat(model="m", base_url=server.url, system_prompt="Be brief.") as session:
-            usage = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110, "model": "m"}
-            assert session.ask("one") == {"answer": "ok", "usage": usage, "tool_calls": []}
-            session.ask("two")
+        session = OpenAIChat(model="m", base_url=server.url, system_prompt="Be brief.")
+        usage = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110, "model": "m"}
+        assert session.ask("one") == {"answer": "ok", "usage": usage, "tool_calls": []}
+        session.ask("two")
     first = [("system", "Be brief."), ("user", "one")]
     second = [*first, ("assistant", "ok"), ("user", "two")]
     assert [said(sent) for sent in server.requests] == [first, second] * 2
@@ -100,6 +100,7 @@ def test_a_streamed_reply_is_the_same_as_a_whole_one(server):
         (streamed(delta(content="Refunded"), {"error": {"message": "overloaded"}}), "overloaded"),
         (Reply(b"<html>\n\n"), "sent no"),
         (streamed(*[delta(content="and")] * 11), "had not ended after 10 events"),
+        (Reply(b"data: <html>\n\n"), "sent no"),
     ],
 )
 def test_a_failure_part_of_the_way_through_is_no_answer(server, monkeypatch, reply, cause):
@@ -145,7 +146,14 @@ def test_a_history_comes_after_the_system_prompt_with_a_result_for_each_call(ser
 
 @pytest.mark.parametrize(
     "mistake",
-    [{"model": None}, {"system_promt": "x"}, {"provider": "anthropic"}, {"model": "anthropic:/m"}],
+    [
+        {"model": None},
+        {"system_promt": "x"},
+        {"provider": "anthropic"},
+        {"model": "anthropic:/m"},
+        {"stream": "no"},
+        {"greeting": ["Hi."]},
+    ],
 )
 def test_mistakes(server, mistake):
     with pytest.raises(SetupError, match="OpenAIChat"):

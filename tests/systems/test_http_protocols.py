@@ -56,6 +56,7 @@ UI_CALL = {
     "toolName": "refund",
     "input": {"order": "17"},
 }
+RESULT = {"type": "TOOL_CALL_RESULT", "messageId": "r", "toolCallId": "c", "content": "ok"}
 THOUGHT = {"type": "REASONING_MESSAGE_CONTENT", "messageId": "r", "delta": "Hm."}
 
 
@@ -64,6 +65,7 @@ THOUGHT = {"type": "REASONING_MESSAGE_CONTENT", "messageId": "r", "delta": "Hm."
     ("protocol", "stream"),
     [
         ("ag-ui", run(THOUGHT, *CALL, text("All "), text("done."))),
+        ("ag-ui", run(THOUGHT, *CALL, RESULT, text("All done.", "r"))),
         ("vercel", ui(*ui_text("Hm.", "reasoning"), UI_CALL, *ui_text("All done."))),
     ],
 )
@@ -96,8 +98,9 @@ def test_a_run_that_did_not_complete_gives_no_answer(service, protocol, reply, c
         HttpChat(service.url, protocol=protocol).ask("x")
 
 
-def test_a_stream_that_is_half_in_a_protocol_is_refused(service):
-    service.script(sse({"reply": "ok"}, *CALL, "[DONE]"))
+@pytest.mark.parametrize("other", [{"reply": "ok"}, {"step": REFUND}])
+def test_a_stream_that_is_half_in_a_protocol_is_refused(service, other):
+    service.script(sse(other, *CALL, "[DONE]"))
     with pytest.raises(SystemContractError, match="mixes ag-ui"):
         HttpChat(service.url).ask("x")
 
@@ -198,6 +201,6 @@ def test_a_result_is_a_denials_only_if_that_call_was_denied(service, about, answ
     another = {"type": "TOOL_CALL_START", "toolCallId": "another", "toolCallName": "email"}
     paused = {"type": "interrupt", "interrupts": [{"id": "i", "reason": "confirm", **about}]}
     result = {"type": "TOOL_CALL_RESULT", "toolCallId": "c", "content": "as you wish"}
-    service.script(run(*CALL, another, outcome=paused), run(result, text("Done.")))
-    first, _ = turns_of(HttpChat(service.url, protocol="ag-ui"), "Refund 17.", answer)
-    assert calls_in(first)[0] == ("refund", {"order": "17"}, status)
+    service.script(run(*CALL, another, outcome=paused), run(*CALL, result, text("Done.")))
+    first, second = turns_of(HttpChat(service.url, protocol="ag-ui"), "Refund 17.", answer)
+    assert (calls_in(first)[0], second.calls) == (("refund", {"order": "17"}, status), [])

@@ -131,6 +131,15 @@ def test_a_session_may_say_what_the_assistant_had(tools, known, case_for):
 
 
 @pytest.mark.parametrize(
+    "description", [["refund"], {"tool": ["refund"]}, {"tools": "refund"}, {"instructions": ["Hi"]}]
+)
+def test_a_description_that_cannot_be_read_stops_the_run(description, case_for):
+    session = SimpleNamespace(ask=str, describe_assistant=lambda: description)
+    with pytest.raises(oloproof.SystemContractError, match=r"describe_assistant\(\): .*found"):
+        case_for(session)
+
+
+@pytest.mark.parametrize(
     "given",
     [
         {"turns": ["Hi", "Is this damaged?\n[image_url]"]},

@@ -19,7 +19,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oloproof import EndConversation, system
+from oloproof import EndConversation, current_case, system
 from oloproof.model.case import Case
 from oloproof.model.errors import SystemContractError, Unavailable
 from oloproof.systems.play import Play, Script
@@ -140,6 +140,23 @@ def test_a_repr_is_never_an_answer_a_usage_or_an_output(reply):
             receive(reply)
 
 
+def test_an_end_state_that_is_no_data_stops_the_run():
+    with pytest.raises(SystemContractError, match="end state cannot be kept"):
+        played(system()(lambda given: current_case().state(Opaque())))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        SimpleNamespace(is_complete=False, new_items=[], final_output=None),
+        SimpleNamespace(is_complete=False, new_messages=list, stream_output=None),
+    ],
+)
+def test_a_run_that_is_still_streaming_is_no_answer(run):
+    with pytest.raises(Unavailable, match="still streaming"):
+        turn_for(run)
+
+
 def test_a_record_that_wraps_its_answer_under_another_name_is_refused():
     with pytest.raises(SystemContractError, match='under "answer"'):
         turn_for(SimpleNamespace(text="No.", usage={"input_tokens": 4242}))
@@ -204,7 +221,8 @@ def test_a_state_gives_only_this_turn_without_its_metadata():
     assert "4242" not in json.dumps(turn.reply)
     own = turn_for({"messages": messages, "answer": "Mine."})
     assert (own.answer, own.tool_calls) == ("Mine.", calls)
-    assert output_for({"summary": messages[-1]}) == {"summary": "Done."}
+    said = {"asked": messages[0], "summary": messages[-1]}
+    assert output_for(said) == {"asked": "Refund A1.", "summary": "Done."}
 
 
 def test_tokens_are_unknown_if_one_call_did_not_report_them():
@@ -354,6 +372,7 @@ STARTED = {"type": "message_start", "message": {"role": "assistant", "content": 
         ([delta("error", content="Refunded")], 'finish_reason "error"'),
         (["Refunded", {"error": {"message": "overloaded"}}], "overloaded"),
         ([STARTED], "cut off"),
+        (["Refunded", SimpleNamespace(event_kind="part_delta")], "cut off"),
         ([STARTED, {"type": "error", "error": {"message": "overloaded"}}], "overloaded"),
         ([{"type": "response.output_text.delta", "delta": "Refunded"}], "cut off"),
         ([{"type": "response.failed", "response": {"status": "failed", "output": []}}], "failed"),
