@@ -319,6 +319,15 @@ def test_an_exception_that_the_run_stops_on_leaves_the_turns_calls(framework, pl
     assert conversation.turns[0].cut_short
 
 
+def test_a_call_that_is_left_for_the_application_to_run_cannot_be_approved(tmp_path):
+    def refund(order: str, amount: int) -> str:
+        raise pydantic_ai.CallDeferred
+
+    (case,) = evaluated(tmp_path, [{"turns": ["Refund A1.", YES]}], system=pydantic(refund=refund))
+    assert "for the application to run" in case.error
+    assert statuses(case.conversation)[-1] == ("refund", "pending")
+
+
 def test_an_output_function_is_a_call_or_leaves_the_calls_unseen(play):
     def model(messages, info):
         arguments = {"order": "A1", "amount": 5}

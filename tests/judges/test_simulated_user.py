@@ -39,6 +39,7 @@ def test_it_goes_on_or_ends():
         (OPENING, '{"done": true}', "before saying anything"),
         (LATER, '{"done": false, "message": " "}', "neither"),
         (LATER, '{"done": "true", "message": "x"}', "neither"),
+        (UserView(goal="g", pending=({"name": "pay"},)), '{"approve": "yes"}', "not true, false"),
         (LATER, "Order 7", "not one JSON object"),
         (LATER, None, "as text"),
         (UserView(), '{"message": "Hi"}', 'needs a "goal"'),
@@ -119,10 +120,16 @@ def test_identity(server):
     assert identity() not in [identity(model="n"), identity(max_turns=3), identity(temperature=1)]
 
 
-@pytest.mark.parametrize("mistake", [{"max_turns": 0}, {"max_turns": "3"}, {"max_turn": 3}])
+@pytest.mark.parametrize(
+    "mistake", [{"max_turns": 0}, {"max_turns": "3"}, {"max_turn": 3}, {"reenact": "no"}]
+)
 def test_mistakes(mistake):
-    with pytest.raises(SetupError, match="max_turns"):
+    with pytest.raises(SetupError, match="reenact must" if "reenact" in mistake else "max_turns"):
         SimulatedUser(**mistake)
+
+
+def test_a_user_who_leaves_at_once_leaves_the_case_missing():
+    assert "before it began" in played(str.upper, input={"goal": "g"}, user=lambda view: None).error
 
 
 class AsksFirst:
