@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from oloproof import read_dataset
 from oloproof.datasets import write_row
 from oloproof.evaluators.judges import evidence
-from oloproof.messages import history_in
+from oloproof.messages.fold import history_in
 from oloproof.model.case import Case, Recording, Subject
 from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.errors import DatasetError
