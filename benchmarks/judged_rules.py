@@ -10,7 +10,7 @@ from collections import Counter
 
 import attrs
 
-from oloproof.advice.next_steps import Adviser
+from oloproof.advice import Adviser
 from oloproof.calibration.audits import choose
 from oloproof.calibration.labels import uncounted
 from oloproof.calibration.trust import count_patterns

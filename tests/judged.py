@@ -3,7 +3,7 @@
 import json
 
 import oloproof
-from oloproof.advice.next_steps import Adviser
+from oloproof.advice import Adviser
 from oloproof.calibration.audits import arm_digest, case_digest
 from oloproof.calibration.labels import identity
 from oloproof.calibration.trust import count_patterns

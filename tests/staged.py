@@ -7,7 +7,7 @@ assert, X crashed and - was not played. A list of numbers gives scores.
 
 import attrs
 
-from oloproof.advice.next_steps import Adviser
+from oloproof.advice import Adviser
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import against_stored, within_run
 from oloproof.gate.policy import load_policy

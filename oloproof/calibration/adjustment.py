@@ -19,9 +19,9 @@ from oloproof.calibration.labels import Judged, judged_in, labels_by_item
 from oloproof.calibration.trust import Patterns, class_samples
 from oloproof.metrics.measure import Bounds, Measurement
 from oloproof.metrics.values import Absent, Row, Series
-from oloproof.model.answers import share
 from oloproof.model.case import Case
 from oloproof.model.run import Arm
+from oloproof.model.spec import share
 from oloproof.model.validation import Adjusted, Label, Trust, Validation
 from oloproof.model.words import count
 

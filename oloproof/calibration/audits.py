@@ -18,10 +18,9 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 import attrs
 
 from oloproof.calibration.labels import Judged, judged_in, labels_by_item, on_same_scale, uncounted
-from oloproof.model.answers import can_give, share
 from oloproof.model.codec import digest
 from oloproof.model.run import Arm, Run
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import EvaluatorSpec, can_give, share
 from oloproof.model.validation import Audit, Draw, Label, Look, Validation
 
 FEWEST_LABELS = 20

@@ -12,12 +12,11 @@ from typing import Any
 
 import attrs
 
-from oloproof.model.answers import answer_of, can_give, share
 from oloproof.model.case import Case, Judgment, Recording, Subject, Trial, TrialKey
 from oloproof.model.codec import digest
 from oloproof.model.conversation import Turn
 from oloproof.model.run import Arm
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import EvaluatorSpec, answer_of, can_give, share
 from oloproof.model.validation import Label, Validation
 
 BY_PEOPLE = "by_people"

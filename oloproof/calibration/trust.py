@@ -16,8 +16,7 @@ from typing import Protocol
 import attrs
 
 from oloproof import stats
-from oloproof.model.answers import TIE, can_give, extremes, share
-from oloproof.model.spec import EvaluatorSpec, changed_parts
+from oloproof.model.spec import TIE, EvaluatorSpec, can_give, changed_parts, extremes, share
 from oloproof.model.validation import (
     Agreement,
     Interval,

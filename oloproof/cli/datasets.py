@@ -1,9 +1,10 @@
-"""The commands that show a dataset or add cases to one: `dataset`, `pin` and `generate`."""
+"""The commands that get cases: `init`, `dataset`, `generate` and `pin`."""
 
 from __future__ import annotations
 
 import json
 import pkgutil
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,8 +18,7 @@ from oloproof.cli.console import PATH, json_option, say, say_lines, store_option
 from oloproof.datasets import Dataset, DatasetFormat, write_row
 from oloproof.datasets.appending import append_case, cases_before_appending
 from oloproof.engine.sources import names_run, open_dataset
-from oloproof.generation.generator import KINDS, Generator, attempts_at
-from oloproof.generation.sources import Material
+from oloproof.generation import KINDS, Generator, Material, attempts_at
 from oloproof.model.case import Case
 from oloproof.model.codec import digest
 from oloproof.model.conversation import as_text
@@ -29,6 +29,8 @@ from oloproof.privacy import PLACEHOLDER, Masker
 from oloproof.reports.files import write_new
 from oloproof.store.bundles import bundle_at
 from oloproof.store.project import Project, StoredRun
+
+# The commands that show a dataset or add cases to one: `dataset`, `pin` and `generate`.
 
 _SHOWN = 20
 
@@ -394,3 +396,44 @@ def _say_progress(what: str, done: int, total: int) -> None:
     """A terminal rewrites one line, and a log gets a line for each step."""
     end = "\r" if done < total and sys.stderr.isatty() else "\n"
     click.echo(f"{what}: {done:,}/{total:,}{end}", err=True, nl=False)
+
+
+# `oloproof init`: a working project to edit.
+
+_EXAMPLES = ("quickstart", "conversation", "agent", "plugin")
+_PYTEST_SETTINGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
+
+
+def _files(example: str) -> dict[Path, bytes]:
+    here = Path(__file__).parent
+    # The wheel carries the examples in this package. A checkout has them at its top.
+    root = (here if (here / "examples").is_dir() else here.parents[1]) / "examples" / example
+    paths = (path.relative_to(root) for path in sorted(root.rglob("*")) if path.is_file())
+    return {
+        path: (root / path).read_bytes()
+        for path in paths
+        if not any(part.startswith((".", "__pycache__")) for part in path.parts)
+    }
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", type=PATH, default=".")
+@click.option(
+    "--example", type=click.Choice(_EXAMPLES), default="quickstart", help="Start from this one."
+)
+def init(folder: Path, example: str) -> None:
+    """Write a working test, dataset and policies to edit. Never overwrites."""
+    files = _files(example)
+    if any((folder / name).exists() for name in _PYTEST_SETTINGS):
+        files.pop(Path("pytest.ini"), None)  # It would take the place of the project's settings.
+    if taken := [str(folder / path) for path in files if (folder / path).exists()]:
+        raise SetupError(f"nothing was written, as it would replace {some(taken)}; name a new DIR")
+    for path, content in files.items():
+        write_new(folder / path, content)
+        say(f"wrote {folder / path}")
+    move = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    gated = Path("release.yaml") in files
+    command = "pytest --oloproof-policy=release.yaml" if gated else "pip install -e . && pytest"
+    if Path("pull-request.yaml") in files:
+        say("release.yaml gates a release; pull-request.yaml says how to gate each pull request")
+    say(f"next: {move}{command}", "bold")

@@ -33,9 +33,8 @@ from oloproof.labelling import samples, validating
 from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.samples import ToLabel, Typed, read_sheet, write_sheet
 from oloproof.labelling.sitting import FIRST_SAMPLE, ReviewServer, Sitting, next_commands
-from oloproof.model.answers import read_answer
 from oloproof.model.errors import SetupError
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import EvaluatorSpec, read_answer
 from oloproof.model.words import count
 from oloproof.reports.agreement import agreement_lines, draft_lines
 from oloproof.reports.files import write_new

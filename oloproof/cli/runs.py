@@ -24,8 +24,8 @@ from oloproof.model.run import Arm, Run, RunInfo, Status, Suite
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker, redacted, redacted_run
 from oloproof.reports import wording
+from oloproof.reports.exports import decision_data, result_data
 from oloproof.reports.files import clear_reports, write_report
-from oloproof.reports.json import decision_data, result_data
 from oloproof.reports.terminal import SCREEN, decision_lines, gate_line, summary, transcript
 from oloproof.store.bundles import case_line, write_bundle
 from oloproof.store.project import Project, StoredRun
@@ -149,7 +149,7 @@ def export(reference: str, output: Path | None, suite: str | None, project: Proj
 @store_option
 def merge(references: tuple[str, ...], output: Path | None, project: Project) -> None:
     """Join the shards of one run, and store the result as the latest run."""
-    from oloproof.engine.merge import merge as join
+    from oloproof.engine.resume import merge as join
 
     run = join([(name, console.find(project, name).run) for name in references])
     with RunStore(project.store) as store:

@@ -14,11 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 
 from oloproof.calibration.labels import identity, judged_in
-from oloproof.model.answers import share
 from oloproof.model.codec import digest
 from oloproof.model.diagnosis import FailureGroup, FailureKind
 from oloproof.model.errors import OloproofError, Unavailable
 from oloproof.model.run import Arm
+from oloproof.model.spec import share
 from oloproof.model.words import count
 from oloproof.privacy import Masker
 from oloproof.providers import Client, Request

@@ -231,7 +231,7 @@ class Coordinator:
         """A warning for each rule that could not pass, whatever is played."""
         if (policy := self.request.policy) is None:
             return []
-        from oloproof.advice.before_run import hopeless_rules
+        from oloproof.advice import hopeless_rules
 
         run = self.run_so_far()
         validations = known_labels(self.project, run)

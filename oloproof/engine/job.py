@@ -19,7 +19,7 @@ import attrs
 
 from oloproof.engine.plan import Bound, Plan, is_settled, outstanding
 from oloproof.engine.resume import check_version
-from oloproof.evaluators.apply import apply
+from oloproof.evaluators.base import apply
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
 from oloproof.model.entries import Entry, Judgments, SecondPlay, matters
 from oloproof.model.errors import OloproofError, SetupError, describe

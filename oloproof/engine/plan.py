@@ -10,8 +10,7 @@ import attrs
 
 from oloproof.datasets import Dataset
 from oloproof.evaluators import ConversationCompleted
-from oloproof.evaluators.apply import NO_CONVERSATION, UNANSWERED, needs_conversation
-from oloproof.evaluators.base import bind
+from oloproof.evaluators.base import NO_CONVERSATION, UNANSWERED, bind, needs_conversation
 from oloproof.evaluators.fingerprint import fingerprint_of_user, specify
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.codec import digest, to_data

@@ -7,9 +7,8 @@ from typing import Any
 
 import attrs
 
-from oloproof.diagnosis.coverage import coverage_of
+from oloproof.diagnosis.coverage import combined, coverage_of
 from oloproof.diagnosis.groups import failure_groups
-from oloproof.diagnosis.mutation import combined
 from oloproof.gate.pairing import Pairing, against_stored, within_run
 from oloproof.gate.policy import Policy
 from oloproof.model.case import Case
@@ -42,7 +41,7 @@ def result_of(
     The result holds the original text. `redacted` gives the copy that may be shown.
     """
     # These load numpy, which only this step needs.
-    from oloproof.advice.next_steps import Adviser
+    from oloproof.advice import Adviser
     from oloproof.gate.conclude import conclude
 
     info = with_project_patterns(project, found.run).info

@@ -19,7 +19,7 @@ from typing import Any
 import attrs
 
 from oloproof.calibration.trust import make_record, measure_agreement
-from oloproof.evaluators.apply import settle, subject_of
+from oloproof.evaluators.base import settle, subject_of
 from oloproof.evaluators.fingerprint import specify
 from oloproof.evaluators.judges import evidence
 from oloproof.evaluators.judges.base import Judge
@@ -32,10 +32,9 @@ from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.kept import Kept
 from oloproof.labelling.samples import masked
 from oloproof.labelling.validating import NoLabels
-from oloproof.model.answers import GOOD_OR_BAD, answer_of, choices, share
 from oloproof.model.case import Judgment, Subject
 from oloproof.model.errors import OloproofError, SetupError, Unavailable
-from oloproof.model.spec import PAIR, EvaluatorSpec
+from oloproof.model.spec import GOOD_OR_BAD, PAIR, EvaluatorSpec, answer_of, choices, share
 from oloproof.model.validation import Agreement, Draft, Label, Validation
 from oloproof.model.words import count
 from oloproof.providers import Client, Request

@@ -19,10 +19,9 @@ from oloproof.calibration.trust import make_record
 from oloproof.files import read_text
 from oloproof.labelling.given import GivenLabels, evaluators_of
 from oloproof.labelling.samples import masked, read_transcript, write_transcript
-from oloproof.model.answers import answer_of, can_give, choices, share
 from oloproof.model.case import Case, Judgment, Recording
 from oloproof.model.errors import DatasetError, StoreError, SystemContractError, describe
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import EvaluatorSpec, answer_of, can_give, choices, share
 from oloproof.model.validation import Keeping, Label, Validation
 from oloproof.model.words import count
 from oloproof.privacy import Masker, mask_keys

@@ -21,13 +21,12 @@ from oloproof.calibration.audits import choose
 from oloproof.calibration.labels import Judged, Transcript, labels_by_item
 from oloproof.files import OtherHeaders, read_table, read_text
 from oloproof.labelling.given import GivenLabels, evaluators_of
-from oloproof.model.answers import GOOD_OR_BAD, choices, read_answer
 from oloproof.model.case import Case, Recording, Trial
 from oloproof.model.codec import digest, from_data, to_data
 from oloproof.model.conversation import CONVERSATION, read_conversation, write_conversation
 from oloproof.model.errors import DatasetError, SetupError
 from oloproof.model.run import Run, RunInfo, Suite
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import GOOD_OR_BAD, EvaluatorSpec, choices, read_answer
 from oloproof.model.validation import Audit
 from oloproof.model.words import count, some, suggest
 from oloproof.privacy import Masker, mask_keys

@@ -16,10 +16,9 @@ from typing import Any
 import attrs
 
 from oloproof.files import read_text
-from oloproof.model.answers import GOOD_OR_BAD
 from oloproof.model.codec import from_data, to_data, to_json
 from oloproof.model.errors import SetupError, StoreError, describe
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import GOOD_OR_BAD, EvaluatorSpec
 from oloproof.model.validation import Audit, Label, Validation
 from oloproof.store.database import Database
 

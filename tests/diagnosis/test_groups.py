@@ -24,7 +24,7 @@ from oloproof.evaluators import (
     evaluator,
 )
 from oloproof.model.case import Case
-from oloproof.reports.json import result_json
+from oloproof.reports.exports import result_json
 from oloproof.reports.markdown import result_markdown
 
 pytestmark = pytest.mark.usefixtures("project")

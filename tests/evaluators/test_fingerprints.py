@@ -29,8 +29,7 @@ from oloproof.evaluators import (
     Subject,
     evaluator,
 )
-from oloproof.evaluators.apply import apply
-from oloproof.evaluators.base import bind
+from oloproof.evaluators.base import apply, bind
 from oloproof.evaluators.fingerprint import _Describer, fingerprint_of_user, source_of, specify
 from oloproof.model.calls import Price
 from oloproof.model.case import Case, Recording

@@ -1,7 +1,7 @@
 import pytest
 from workshop import shop  # noqa: F401
 
-from oloproof.advice.next_steps import Adviser
+from oloproof.advice import Adviser
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import within_run
 from oloproof.gate.policy import load_policy

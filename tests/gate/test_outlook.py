@@ -2,7 +2,7 @@ import attrs
 import pytest
 from staged import JUDGE, SPEC, arm_of, beside, gate, pair, policy_of, validation
 
-from oloproof.advice.before_run import hopeless_rules
+from oloproof.advice import hopeless_rules
 from oloproof.model.case import Judgment
 from oloproof.model.run import Reevaluation
 

@@ -13,9 +13,8 @@ from judged import AGREEING, judge, row, run, truth
 
 import oloproof
 from oloproof.labelling.samples import ToLabel, write_sheet
-from oloproof.model.answers import read_answer
 from oloproof.model.case import Case
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.spec import EvaluatorSpec, read_answer
 
 EXPORT = "labels export latest --criterion good --sample 24 --out l.csv"
 IMPORT = "labels import l.csv --by model"

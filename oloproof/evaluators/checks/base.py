@@ -6,8 +6,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NoReturn, TypeVar, dataclass_transform
 
-from oloproof.evaluators.apply import CUT_OFF
-from oloproof.evaluators.base import Evaluator
+from oloproof.evaluators.base import CUT_OFF, Evaluator
 from oloproof.model.case import Subject
 from oloproof.model.conversation import NOTHING_TO_APPROVE, Conversation, ToolCall, Turn
 from oloproof.model.errors import SetupError, Unavailable

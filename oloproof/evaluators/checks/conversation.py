@@ -11,8 +11,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
 
-from oloproof.evaluators.apply import UNANSWERED, Asserted, answered_turns, settle, value_of
-from oloproof.evaluators.base import Evaluator, bind
+from oloproof.evaluators.base import (
+    UNANSWERED,
+    Asserted,
+    Evaluator,
+    answered_turns,
+    bind,
+    settle,
+    value_of,
+)
 from oloproof.evaluators.checks.base import (
     BY_TYPE,
     Check,

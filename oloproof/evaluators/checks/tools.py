@@ -19,7 +19,7 @@ import uuid
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, ClassVar
 
-from oloproof.evaluators.apply import CUT_OFF, Asserted
+from oloproof.evaluators.base import CUT_OFF, Asserted
 from oloproof.evaluators.checks.base import (
     BY_TYPE,
     Check,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from oloproof.evaluators.apply import CUT_OFF
+from oloproof.evaluators.base import CUT_OFF
 from oloproof.evaluators.checks.base import require_calls_seen
 from oloproof.model.case import Subject
 from oloproof.model.conversation import ToolCall, Turn

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.evaluators.apply import MASKED, settle, subject_of
+from oloproof.evaluators.base import MASKED, settle, subject_of
 from oloproof.evaluators.judges import evidence
 from oloproof.evaluators.judges.base import LEGEND, SPECIMEN, Judge, Scale, prompt, read_rubric
 from oloproof.model.case import Case, Judgment, Recording, Subject, Verdict
