@@ -30,6 +30,7 @@ MOST_BYTES = 6 * 2**30
 # Every guard calls this once its condition holds. It goes by the environment, so that it also works
 # in the processes that tests start.
 SWITCH = """
+import contextlib
 import os
 
 FOLDER = os.path.dirname(__file__)
@@ -40,7 +41,8 @@ def is_on(guard):
     test = os.environ.get("GUARD_TEST")
     if test and (guard, test) not in logged:
         logged.add((guard, test))
-        os.write(log, f"{guard} {test}\\n".encode())
+        with contextlib.suppress(OSError):  # Some tests fill the disk.
+            os.write(log, f"{guard} {test}\\n".encode())
     return guard != os.environ.get("GUARD_OFF")
 """
 

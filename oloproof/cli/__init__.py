@@ -24,8 +24,7 @@ _PURPOSES = {
     "Move runs": ["export", "merge"],
 }
 _MODULES = {
-    "start": ["init"],
-    "datasets": ["dataset", "generate", "pin"],
+    "datasets": ["init", "dataset", "generate", "pin"],
     "runs": ["runs", "inspect", "export", "merge", "gate", "compare", "plan", "report"],
     "diagnosis": ["failures", "coverage", "history"],
     "labels": ["review", "labels", "evaluators"],
