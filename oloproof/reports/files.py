@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
+import pkgutil
 import re
 import uuid
 from collections.abc import Mapping
@@ -13,6 +13,11 @@ from pathlib import Path
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.result import Result
 
+_RENDERERS = {
+    "html": "oloproof.reports.html:result_html",
+    "json": "oloproof.reports.exports:result_json",
+    "markdown": "oloproof.reports.markdown:result_markdown",
+}
 _OUR_REPORT = re.compile(
     r"""
     \{\s*"schema":\s*"oloproof\.result/                                       # JSON
@@ -70,7 +75,7 @@ def clear_reports(paths: Mapping[str, Path]) -> None:
 
 def write_report(result: Result, kind: str, path: Path) -> None:
     """`kind` is json, html or markdown. Only its renderer is loaded, which redacts the result."""
-    render = getattr(importlib.import_module(f"oloproof.reports.{kind}"), f"result_{kind}")
+    render = pkgutil.resolve_name(_RENDERERS[kind])
     write_rendered(path, render(result))
 
 
