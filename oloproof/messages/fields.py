@@ -47,6 +47,11 @@ def first(fields: Mapping[str, Any], *keys: str) -> Any:
     return None
 
 
+def inside(value: Any, key: str) -> Any:
+    """What a value of unknown shape has under a key, or None if it is no object."""
+    return value.get(key) if isinstance(value, dict) else None
+
+
 def take_id(fields: dict[str, Any], *keys: str) -> str | None:
     found = take(fields, *keys)
     return None if found in (None, "") else str(found)

@@ -8,10 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oloproof import evaluate, read_dataset
+from oloproof import OloproofError, evaluate, log_to_mlflow, read_dataset
 from oloproof.evaluators import ToolNotCalled
-from oloproof.model.errors import DatasetError, SetupError
-from oloproof.reports.exports import log_to_mlflow
 
 
 def trace(second, inputs, outputs, session="s", state="OK", time=None):
@@ -109,7 +107,7 @@ def test_a_failed_turn_truncates(second, script):
 def test_an_unclear_input_stops_the_run_or_skips_its_whole_session():
     unclear = trace(2, {"subject": "b", "body": "c"}, "B")
     rows = [trace(1, "a", "A"), unclear, trace(3, "x", "X", session="t")]
-    with pytest.raises(DatasetError, match=r"row 2: session s: .*on_unknown"):
+    with pytest.raises(OloproofError, match=r"row 2: session s: .*on_unknown"):
         read_dataset(rows)
     dataset = read_dataset(rows, on_unknown="skip")
     assert [case.id for case in dataset] == ["t"]
@@ -117,7 +115,7 @@ def test_an_unclear_input_stops_the_run_or_skips_its_whole_session():
 
 
 def test_a_trace_without_spans_is_refused():
-    with pytest.raises(DatasetError, match=r"row 1: trace tr-1 has no spans"):
+    with pytest.raises(OloproofError, match=r"row 1: trace tr-1 has no spans"):
         read_dataset([{**SESSION[0], "data": {"spans": []}}])
 
 
@@ -229,7 +227,7 @@ def test_a_damaged_log_is_read_or_refused_with_its_row(rows, data):
     owner[key] = data.draw(st.sampled_from(JUNK))
     try:
         assert all(case.script for case in read_dataset(rows))
-    except DatasetError as error:
+    except OloproofError as error:
         assert "row " in str(error) or "empty" in str(error)
 
 
@@ -369,6 +367,39 @@ def test_history_before_the_first_trace_is_kept_for_judges():
     assert case.metadata == {"greeting": "Hello.", "history": [{"asked": "Pay", "answer": "Paid."}]}
 
 
+def chained(follows):
+    """Two requests to the Responses API, each with its response. The second has no history."""
+    for number, (asked, answer, previous) in enumerate([("a", "A", None), ("b", "B", follows)], 1):
+        response = {"id": f"r{number}", "object": "response", "output": chat(0, answer)[1:]}
+        yield number, {"input": asked, "previous_response_id": previous}, response
+
+
+def chained_in_mlflow(follows):
+    return [traced(*(step(number, "LLM", *both) for number, *both in chained(follows)))]
+
+
+def chained_in_openinference(follows):
+    def attributes(request, response):
+        return {
+            "openinference.span.kind": "LLM",
+            "llm.input_messages.0.message.role": "user",
+            "llm.input_messages.0.message.content": request["input"],
+            "input.value": json.dumps(request),
+            "output.value": json.dumps(response),
+        }
+
+    return export(*(span(number, attributes(*both)) for number, *both in chained(follows)))
+
+
+@pytest.mark.parametrize("rows", [chained_in_mlflow, chained_in_openinference])
+def test_a_question_that_follows_the_last_response_begins_a_turn_in_the_same_trace(rows):
+    (case,) = read_dataset(rows("r1"))
+    assert said(case) == [("a", "A"), ("b", "B")]
+    for other in ("r0", None):
+        with pytest.raises(OloproofError, match="asked different things"):
+            read_dataset(rows(other))
+
+
 TITLE = [{"role": "user", "content": "Write a title."}]
 
 
@@ -377,6 +408,7 @@ TITLE = [{"role": "user", "content": "Write a title."}]
     [
         ([step(1, "CHAIN", "Pay", {"step": 3, "draft": "x"})], "no answer is found.*step, draft"),
         ([step(1, "CHAIN", "Pay", ["Pa", "id"])], "no answer is found"),
+        ([step(1, "CHAIN", ["P", "ay"], "Paid.")], "the input is not a user's message"),
         ([step(1, "CHAIN", "Pay", "content='Paid.' additional_kwargs={}")], "Python repr"),
         ([step(1, "CHAIN", "<Request object at 0x7f0b>", "Paid.")], "Python repr"),
         ([step(1, "CHAIN", "Pay", ...), model_call(2, [ASK], PAID, 1)], "has no output"),
@@ -388,7 +420,7 @@ TITLE = [{"role": "user", "content": "Write a title."}]
     ],
 )
 def test_a_session_whose_question_or_answer_is_not_found_is_refused(spans, why):
-    with pytest.raises(DatasetError, match=f"row 1: session s: .*{why}"):
+    with pytest.raises(OloproofError, match=f"row 1: session s: .*{why}"):
         read_dataset([traced(*spans)])
 
 
@@ -414,7 +446,7 @@ ODD = {"messages": [{"role": "assistant", "content": [{"type": "wire_money"}]}]}
     ],
 )
 def test_a_damaged_trace_is_refused_with_the_cause(rows, why):
-    with pytest.raises(DatasetError, match=f"row 1: .*{why}"):
+    with pytest.raises(OloproofError, match=f"row 1: .*{why}"):
         read_dataset(rows)
 
 
@@ -441,7 +473,7 @@ def test_a_retriever_that_recorded_no_passages_leaves_them_unknown():
 def test_an_unknown_part_in_a_trace_is_refused_or_skipped():
     odd = {"role": "assistant", "content": [{"type": "wire_money"}]}
     traces = [traced(model_call(1, [ASK], PAID)), traced(model_call(2, [ASK], odd), session="odd")]
-    with pytest.raises(DatasetError, match=r'row 2: .*"wire_money".*on_unknown'):
+    with pytest.raises(OloproofError, match=r'row 2: .*"wire_money".*on_unknown'):
         read_dataset(traces)
     assert [case.id for case in read_dataset(traces, on_unknown="skip")] == ["s"]
 
@@ -463,13 +495,13 @@ def test_a_call_that_was_not_captured_keeps_tool_checks_from_passing():
     "lost", [trace(2, None, "Refunded."), trace(2, None, None, session=None, state="ERROR")]
 )
 def test_an_answer_or_an_error_with_no_question_is_not_passed_over(lost):
-    with pytest.raises(DatasetError, match=r"row 2: .*no user message, but has an"):
+    with pytest.raises(OloproofError, match=r"row 2: .*no user message, but has an"):
         read_dataset([trace(1, "a", "A"), lost])
 
 
 def test_a_tool_that_ran_in_no_conversation_is_not_passed_over():
     loose = traced(step(5, "TOOL", {"n": 1}, "ok", name="refund"), session=None)
-    with pytest.raises(DatasetError, match=r'row 2: .*no user message, but runs "refund"'):
+    with pytest.raises(OloproofError, match=r'row 2: .*no user message, but runs "refund"'):
         read_dataset([traced(model_call(1, [ASK], PAID)), loose])
 
 
@@ -552,7 +584,7 @@ def test_an_answer_that_reached_the_token_limit_is_cut_short(answer, is_cut):
 
 def test_attributes_that_are_not_read_are_named():
     attributes = {"ai.prompt.messages": "[]", "ai.response.text": "Hi"}
-    with pytest.raises(DatasetError, match=r"not read: ai.prompt.messages, ai.response.text"):
+    with pytest.raises(OloproofError, match=r"not read: ai.prompt.messages, ai.response.text"):
         read_dataset([{"trace_id": "t", "span_id": "a", "start_time": 1, "attributes": attributes}])
 
 
@@ -598,5 +630,6 @@ def test_langfuse_traces_without_their_observations_have_unseen_calls():
 
 def test_writing_back_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    with pytest.raises(SetupError, match="mlflow extra"):
+    with pytest.raises(OloproofError, match="mlflow extra") as caught:
         log_to_mlflow(None)
+    assert caught.value.exit_code == 4

@@ -14,7 +14,7 @@ from oloproof.datasets.native import read_number
 from oloproof.datasets.protocol import Row
 from oloproof.datasets.traces import TraceFormat
 from oloproof.datasets.traces.spans import KINDS, Kind, Span, find_pause, parsed_if_json
-from oloproof.messages.fields import as_list, embedded_json, first
+from oloproof.messages.fields import as_list, embedded_json, first, inside
 from oloproof.messages.parts import is_item
 from oloproof.messages.read import is_message, read_messages
 from oloproof.messages.records import ToolResult, calls_in
@@ -250,6 +250,11 @@ def _fill_in_retriever(span: Span, found: _Attributes) -> None:
 def _fill_in_messages(span: Span, found: _Attributes) -> None:
     span.inputs = _inputs(span, found)
     span.outputs = _outputs(span, found)
+    # A list of messages does not say which response it goes on from. The whole request does.
+    whole = str(found.get("input.value"))
+    if isinstance(span.inputs, list) and '"previous_response_id"' in whole:
+        follows = inside(embedded_json(whole), "previous_response_id")
+        span.inputs = {"messages": span.inputs, "previous_response_id": follows}
     if span.inputs is None and span.outputs is None:
         if request := found.get("gcp.vertex.agent.llm_request"):
             span.inputs = _adk_request(embedded_json(request))

@@ -15,7 +15,7 @@ from oloproof.datasets.formats.chats import context_of, recorded_row
 from oloproof.datasets.protocol import LeftOut, NativeRow, Outcome, Refusal
 from oloproof.datasets.traces.spans import Kind, Request, Span, Unclear
 from oloproof.datasets.traces.turns import TracedTurn, reply_of
-from oloproof.messages.fields import first
+from oloproof.messages.fields import first, inside
 from oloproof.messages.fold import Fold, as_history, read_dialogue
 from oloproof.messages.parts import read_tools
 from oloproof.messages.read import read_message
@@ -107,12 +107,12 @@ def _outermost(
         span = stack.pop()
         if span.kind not in (Kind.MODEL, Kind.OTHER):
             continue  # A tool may be another agent, and its "user" is then our assistant.
-        inside = children.get(span.id, [])
+        below = children.get(span.id, [])
         request = Request(span) if with_secondary or not span.is_secondary else None
         if request is None or not (request.problem or request.is_addressed):
-            stack += _inheriting(inside, span)
+            stack += _inheriting(below, span)
         elif span.is_secondary:
-            inner = _outermost(_inheriting(inside, span), children, with_secondary=False)
+            inner = _outermost(_inheriting(below, span), children, with_secondary=False)
             found += inner if inner and _are_as_good(inner, request) else [request]
         else:
             found.append(request)
@@ -281,6 +281,11 @@ def _speaks_again(turn: TracedTurn, request: Request) -> bool:
     """Whether a request has the turn's history, and then another message from the user."""
     if not request.questions:
         return False
+    # The Responses API keeps the history itself, and is told only which response it ends with.
+    last = turn.requests[-1].span
+    follows = inside(request.span.inputs, "previous_response_id")
+    if follows and not request.tail and follows in (last.response_id, inside(last.outputs, "id")):
+        return True
     return _goes_beyond(_questions_in(request), _questions_in(turn.requests[0]))
 
 
@@ -376,7 +381,7 @@ def _instructions(turn: TracedTurn) -> str | None:
 def _tools(traced: list[TracedTurn]) -> dict[str, Any] | None:
     """The tools that any model was offered. None if no span records that."""
     lists = [
-        span.offered or (isinstance(span.inputs, dict) and span.inputs.get("tools"))
+        span.offered or inside(span.inputs, "tools")
         for turn in traced
         for span in turn.of_kind(Kind.MODEL)
     ]
