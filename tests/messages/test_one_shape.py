@@ -1,10 +1,12 @@
 """A conversation gives the same turns and verdicts, live or recorded, in any form."""
 
+import csv
 import json
 import random
 from typing import NamedTuple
 
 import pytest
+from commands import cli  # noqa: F401
 
 import oloproof
 from oloproof.evaluators import Contains, NoToolError, ToolCalled, ToolNotCalled
@@ -292,6 +294,61 @@ def trace(number, turns):
     return {"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}
 
 
+# Each of these writes one turn as the rows of a table.
+
+
+def status(call):
+    return "error" if call.failed else "ok"
+
+
+def row_for_each_message(asked, steps):
+    yield {"role": "user", "content": asked}
+    for step in steps:
+        calls = json.dumps(list(map(openai_call, step.calls)))
+        yield {"role": "assistant", "content": step.text, "tool_calls": calls}
+        for call in reversed(step.calls):
+            outcome = {"content": call.result, "tool_status": status(call)}
+            yield {"role": "tool", "tool_call_id": call.id, **outcome}
+
+
+def row_for_each_call(asked, steps):
+    """A tool's row is both the call and its result, and the columns have other names than ours."""
+    yield {"speaker": "customer", "text": asked}
+    for step in steps:
+        yield from texts(step, lambda text: {"speaker": "bot", "text": text})
+        for call in step.calls:
+            outcome = {"tool_output": call.result, "tool_error": call.failed}
+            arguments = json.dumps(call.arguments)
+            yield {"speaker": "tool", "tool": call.name, "tool_args": arguments, **outcome}
+
+
+def row_for_each_turn(asked, steps):
+    acting, answering = calls_first(steps)
+    calls = json.dumps(list(map(own_call, acting.calls)))
+    yield {"user": asked, "assistant": answering.text, "tool_calls": calls}
+
+
+def calls_first(steps):
+    """All that one row can hold of a turn: every call and every word, but not how they mingle."""
+    calls = [call for step in steps for call in step.calls]
+    return [Step(None, calls), Step("\n\n".join(step.text for step in steps if step.text), [])]
+
+
+def write_table(path, rows_of):
+    """The rows are shuffled, so only their ids and numbers say what belongs where."""
+    rows = []
+    for number, turns in enumerate(ALL):
+        own = [row for asked, steps in turns for row in rows_of(asked, steps)]
+        rows += ({"conversation_id": number, "turn": n, **row} for n, row in enumerate(own, 1))
+    random.Random(0).shuffle(rows)
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, columns)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
 ALL = [conversation(number) for number in range(CONVERSATIONS)]
 
 
@@ -303,9 +360,7 @@ def expected_turns(turns):
             if step.text is not None:
                 pairs.append((calls, step.text))
                 calls = []
-            calls += [
-                (c.name, c.arguments, c.result, "error" if c.failed else "ok") for c in step.calls
-            ]
+            calls += [(c.name, c.arguments, c.result, status(c)) for c in step.calls]
         yield asked, pairs
 
 
@@ -327,7 +382,7 @@ def plain(call):
     return call["name"], call["arguments"], result, call["status"]
 
 
-def check(tmp_path, system, dataset):
+def check(tmp_path, system, dataset, conversations=ALL):
     evaluators = [
         ToolCalled(criterion="refunded", name="refund"),
         ToolNotCalled(criterion="never_tried", name="refund"),
@@ -338,7 +393,8 @@ def check(tmp_path, system, dataset):
         system=system, dataset=dataset, evaluators=evaluators, store=tmp_path
     )
     cases = {case.conversation.turns[0].asked: case for case in result.cases()}
-    for turns in ALL:
+    assert len(cases) == len(conversations)
+    for turns in conversations:
         case = cases[turns[0][0]]
         found = [
             (turn.asked, [(list(map(plain, calls)), text) for calls, text in turn.in_order()])
@@ -375,15 +431,21 @@ def test_a_trace(tmp_path):
     check(tmp_path, None, [trace(number, turns) for number, turns in enumerate(ALL)])
 
 
-def test_a_native_row_that_we_wrote(tmp_path):
-    from oloproof.model.conversation import write_conversation
+@pytest.mark.parametrize("rows_of", [row_for_each_message, row_for_each_call])
+def test_a_table_of_messages(rows_of, tmp_path):
+    check(tmp_path, None, write_table(tmp_path / "log.csv", rows_of))
 
-    read = oloproof.read_dataset([{"messages": log(openai, turns)} for turns in ALL])
-    rows = [
-        {"input": case.input, "conversation": write_conversation(case.recording.conversation)}
-        for case in read
-    ]
-    check(tmp_path, None, rows)
+
+def test_a_table_of_turns(tmp_path):
+    held = [[(asked, calls_first(steps)) for asked, steps in turns] for turns in ALL]
+    check(tmp_path, None, write_table(tmp_path / "log.csv", row_for_each_turn), held)
+
+
+def test_a_native_row_that_we_wrote(cli, tmp_path):  # noqa: F811
+    source, written = tmp_path / "log.json", tmp_path / "cases.jsonl"
+    source.write_text(json.dumps([{"messages": log(openai, turns)} for turns in ALL]))
+    assert cli(["dataset", str(source), "--output", str(written)]).code == 0
+    check(tmp_path, None, written)
 
 
 @pytest.mark.parametrize("form", FORMS)
