@@ -9,8 +9,8 @@ from typing import Any
 
 import attrs
 
-from oloproof.messages.fields import first
-from oloproof.messages.read import read_messages
+from oloproof.messages.fields import first, inside
+from oloproof.messages.read import is_message, read_messages
 from oloproof.messages.records import (
     NOT_RECORDED,
     Message,
@@ -498,9 +498,9 @@ def as_history(messages: Iterable[Message]) -> list[dict[str, Any]]:
 
 def history_in(given: Any) -> list[dict[str, Any]]:
     """The `history` in a case's input, in any vendor's form, as ours. Raises ValueError."""
-    items = given.get("history") if isinstance(given, dict) else None
-    if items is None:
-        return []
+    items = inside(given, "history")
+    if not isinstance(items, list) or not any(isinstance(i, dict) or is_message(i) for i in items):
+        return []  # Any other kind of value under that key is the row's own business.
     try:
         return as_history(read_messages(items))
     except ValueError as error:

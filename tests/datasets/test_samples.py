@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from oloproof import read_dataset
+from oloproof import OloproofError, read_dataset
 from oloproof.datasets import write_row
-from oloproof.model.errors import DatasetError
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -125,5 +124,5 @@ def test_keys_that_were_metadata_still_are():
 
 
 def test_spans_with_no_text_say_how_to_capture_it():
-    with pytest.raises(DatasetError, match=r"content capture was off.*CAPTURE_MESSAGE_CONTENT="):
+    with pytest.raises(OloproofError, match=r"content capture was off.*CAPTURE_MESSAGE_CONTENT="):
         read("genai_default_root-chat")

@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from oloproof import evaluate, read_dataset
+from oloproof import OloproofError, evaluate, read_dataset
 from oloproof.evaluators import ToolCalled, ToolNotCalled
-from oloproof.model.errors import DatasetError
 
 ASK = {"role": "user", "content": "Hi"}
 REPLY = {"role": "assistant", "content": "Ho"}
@@ -108,7 +107,7 @@ def test_the_calls_in_a_tools_row_are_read_or_refused():
     asked = {"chat_id": "c", **ASK}
     result = {"chat_id": "c", "role": "tool", "content": "ok"}
     assert only_turn(asked, {**result, "tool_calls": [PAY]}).tool_calls == [{**PAY, "result": "ok"}]
-    with pytest.raises(DatasetError, match="one result, but several calls"):
+    with pytest.raises(OloproofError, match="one result, but several calls"):
         only_turn(asked, {**result, "tool_calls": [LOOK, PAY]})
 
 

@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oloproof import read_dataset
+from oloproof import OloproofError, read_dataset
 from oloproof.datasets import write_row
-from oloproof.model.errors import DatasetError
 
 words = st.text('ab é"{\n', min_size=1, max_size=6).map(str.strip).filter(bool)
 arguments = st.dictionaries(st.sampled_from(["id", "name", "text"]), words | st.integers(0, 2))
@@ -286,7 +285,7 @@ def test_an_unknown_key_or_part_with_a_call_is_refused_or_kept(vendor):
             owner.append({"type": "new_kind", key: value} if place % 2 else {key: value})
         try:
             (case,) = read_dataset([{"messages": messages}])
-        except DatasetError as error:
+        except OloproofError as error:
             assert str(error).startswith("row 1: ")
         else:
             assert "secret_call" in json.dumps(write_row(case)), messages
