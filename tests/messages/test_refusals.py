@@ -3,7 +3,7 @@
 import pytest
 
 import oloproof
-from oloproof.evaluators import Contains, MaxCost, MaxTokens, NotContains
+from oloproof.evaluators import Contains, MaxCost, MaxTokens, NeverSays
 
 ASKED = {"role": "user", "content": "Pay."}
 STARTED = {"type": "message_start", "message": {"role": "assistant", "content": []}}
@@ -88,6 +88,6 @@ def test_a_history_that_is_no_list_of_messages_does_not_hide_the_opening_from_a_
             return "Paid."
 
     rows = [{"input": {"turns": ["Pay."], "history": "Twelve orders since May."}}]
-    never = NotContains(criterion="discreet", text="secret")
+    never = NeverSays(criterion="discreet", text="secret")
     result = oloproof.evaluate(system=Assistant, dataset=rows, evaluators=[never], store=tmp_path)
     assert result.metrics[0].estimate == 0
