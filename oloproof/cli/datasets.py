@@ -1,4 +1,4 @@
-"""The commands that get cases: `init`, `dataset`, `generate` and `pin`."""
+"""The commands that get cases: `init`, `dataset`, `pin` and `generate`."""
 
 from __future__ import annotations
 
@@ -30,64 +30,44 @@ from oloproof.reports.files import write_new
 from oloproof.store.bundles import bundle_at
 from oloproof.store.project import Project, StoredRun
 
-# The commands that show a dataset or add cases to one: `dataset`, `pin` and `generate`.
-
+_EXAMPLES = ("quickstart", "conversation", "agent", "plugin")
+_PYTEST_SETTINGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 _SHOWN = 20
 
 
-def _turns(case: Case) -> int:
-    """How many turns a case has. One that is no conversation counts as one."""
-    recorded = case.recording and case.recording.conversation
-    return len(case.script or (recorded.turns if recorded else ())) or 1
+@click.command()
+@click.argument("folder", metavar="[DIR]", type=PATH, default=".")
+@click.option(
+    "--example", type=click.Choice(_EXAMPLES), default="quickstart", help="Start from this one."
+)
+def init(folder: Path, example: str) -> None:
+    """Write a working test, dataset and policies to edit. Never overwrites."""
+    files = _example_files(example)
+    if any((folder / name).exists() for name in _PYTEST_SETTINGS):
+        files.pop(Path("pytest.ini"), None)  # It would take the place of the project's settings.
+    if taken := [str(folder / path) for path in files if (folder / path).exists()]:
+        raise SetupError(f"nothing was written, as it would replace {some(taken)}; name a new DIR")
+    for path, content in files.items():
+        write_new(folder / path, content)
+        say(f"wrote {folder / path}")
+    move = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    gated = Path("release.yaml") in files
+    command = "pytest --oloproof-policy=release.yaml" if gated else "pip install -e . && pytest"
+    if Path("pull-request.yaml") in files:
+        say("release.yaml gates a release; pull-request.yaml says how to gate each pull request")
+    say(f"next: {move}{command}", "bold")
 
 
-def _census(found: Dataset) -> dict[str, Any]:
-    """What `--json` prints."""
-    cases = {case.id: case for case in found}.values()
-    recordings = [case.recording for case in found if case.recording]
+def _example_files(example: str) -> dict[Path, bytes]:
+    here = Path(__file__).parent
+    # The wheel carries the examples in this package. A checkout has them at its top.
+    root = (here if (here / "examples").is_dir() else here.parents[1]) / "examples" / example
+    paths = (path.relative_to(root) for path in sorted(root.rglob("*")) if path.is_file())
     return {
-        "formats": found.formats,
-        "conversations": len(found),
-        "cases": len(cases),
-        "turns": sum(map(_turns, found)),
-        "clusters": len({case.group_id or (case.id,) for case in cases}),
-        "duplicates": len(cases) - len({digest(case.input) for case in cases}),
-        "recorded": len(recordings),
-        "incomplete": sum(
-            bool(r.error or (r.conversation and r.conversation.truncated)) for r in recordings
-        ),
-        "tool_calls": sum(
-            len(t.tool_calls) for r in recordings if r.conversation for t in r.conversation.turns
-        ),
-        "left_out": [attrs.asdict(row) for row in found.left_out],
-        "passed_over": [attrs.asdict(entry) for entry in found.passed_over],
-        "warnings": found.warnings,
+        path: (root / path).read_bytes()
+        for path in paths
+        if not any(part.startswith((".", "__pycache__")) for part in path.parts)
     }
-
-
-def installed_formats() -> Iterator[DatasetFormat]:
-    """The formats of installed plugins. Only those that build on this package are imported."""
-    from importlib.metadata import entry_points
-
-    for entry in entry_points(group="pytest11"):
-        about = [entry.value, *((entry.dist and entry.dist.requires) or ())]
-        if "oloproof" in str(about) and not entry.value.startswith("pytest_oloproof."):
-            try:
-                yield from getattr(entry.load(), "pytest_oloproof_dataset_formats", list)()
-            except Exception as error:
-                raise SetupError(f'the plugin "{entry.name}" failed: {describe(error)}') from None
-
-
-def _imported(name: str) -> Any:
-    """The format that `MODULE:OBJECT` names, from the working directory or an installed package."""
-    sys.path.insert(0, str(Path.cwd()))
-    try:
-        found = pkgutil.resolve_name(name)
-        return found() if isinstance(found, type) else found
-    except Exception as error:
-        raise SetupError(f"--format {name} cannot be loaded: {describe(error)}") from None
-    finally:
-        sys.path.remove(str(Path.cwd()))
 
 
 @click.command()
@@ -157,6 +137,61 @@ def dataset(
         say_lines((f"  {entry}", None) for entry in found.passed_over)
     if output is not None:
         say(f"wrote {output}")
+
+
+def _turns(case: Case) -> int:
+    """How many turns a case has. One that is no conversation counts as one."""
+    recorded = case.recording and case.recording.conversation
+    return len(case.script or (recorded.turns if recorded else ())) or 1
+
+
+def _census(found: Dataset) -> dict[str, Any]:
+    """What `--json` prints."""
+    cases = {case.id: case for case in found}.values()
+    recordings = [case.recording for case in found if case.recording]
+    return {
+        "formats": found.formats,
+        "conversations": len(found),
+        "cases": len(cases),
+        "turns": sum(map(_turns, found)),
+        "clusters": len({case.group_id or (case.id,) for case in cases}),
+        "duplicates": len(cases) - len({digest(case.input) for case in cases}),
+        "recorded": len(recordings),
+        "incomplete": sum(
+            bool(r.error or (r.conversation and r.conversation.truncated)) for r in recordings
+        ),
+        "tool_calls": sum(
+            len(t.tool_calls) for r in recordings if r.conversation for t in r.conversation.turns
+        ),
+        "left_out": [attrs.asdict(row) for row in found.left_out],
+        "passed_over": [attrs.asdict(entry) for entry in found.passed_over],
+        "warnings": found.warnings,
+    }
+
+
+def installed_formats() -> Iterator[DatasetFormat]:
+    """The formats of installed plugins. Only those that build on this package are imported."""
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="pytest11"):
+        about = [entry.value, *((entry.dist and entry.dist.requires) or ())]
+        if "oloproof" in str(about) and not entry.value.startswith("pytest_oloproof."):
+            try:
+                yield from getattr(entry.load(), "pytest_oloproof_dataset_formats", list)()
+            except Exception as error:
+                raise SetupError(f'the plugin "{entry.name}" failed: {describe(error)}') from None
+
+
+def _imported(name: str) -> Any:
+    """The format that `MODULE:OBJECT` names, from the working directory or an installed package."""
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        found = pkgutil.resolve_name(name)
+        return found() if isinstance(found, type) else found
+    except Exception as error:
+        raise SetupError(f"--format {name} cannot be loaded: {describe(error)}") from None
+    finally:
+        sys.path.remove(str(Path.cwd()))
 
 
 @click.command()
@@ -396,44 +431,3 @@ def _say_progress(what: str, done: int, total: int) -> None:
     """A terminal rewrites one line, and a log gets a line for each step."""
     end = "\r" if done < total and sys.stderr.isatty() else "\n"
     click.echo(f"{what}: {done:,}/{total:,}{end}", err=True, nl=False)
-
-
-# `oloproof init`: a working project to edit.
-
-_EXAMPLES = ("quickstart", "conversation", "agent", "plugin")
-_PYTEST_SETTINGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
-
-
-def _files(example: str) -> dict[Path, bytes]:
-    here = Path(__file__).parent
-    # The wheel carries the examples in this package. A checkout has them at its top.
-    root = (here if (here / "examples").is_dir() else here.parents[1]) / "examples" / example
-    paths = (path.relative_to(root) for path in sorted(root.rglob("*")) if path.is_file())
-    return {
-        path: (root / path).read_bytes()
-        for path in paths
-        if not any(part.startswith((".", "__pycache__")) for part in path.parts)
-    }
-
-
-@click.command()
-@click.argument("folder", metavar="[DIR]", type=PATH, default=".")
-@click.option(
-    "--example", type=click.Choice(_EXAMPLES), default="quickstart", help="Start from this one."
-)
-def init(folder: Path, example: str) -> None:
-    """Write a working test, dataset and policies to edit. Never overwrites."""
-    files = _files(example)
-    if any((folder / name).exists() for name in _PYTEST_SETTINGS):
-        files.pop(Path("pytest.ini"), None)  # It would take the place of the project's settings.
-    if taken := [str(folder / path) for path in files if (folder / path).exists()]:
-        raise SetupError(f"nothing was written, as it would replace {some(taken)}; name a new DIR")
-    for path, content in files.items():
-        write_new(folder / path, content)
-        say(f"wrote {folder / path}")
-    move = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
-    gated = Path("release.yaml") in files
-    command = "pytest --oloproof-policy=release.yaml" if gated else "pip install -e . && pytest"
-    if Path("pull-request.yaml") in files:
-        say("release.yaml gates a release; pull-request.yaml says how to gate each pull request")
-    say(f"next: {move}{command}", "bold")

@@ -45,6 +45,7 @@ def test_a_case_is_added_once_and_every_other_byte_stays(cli, content):
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
+        ("k.yaml", b"- turns: [hi]\n", "", "added as a line of JSON"),
         ("k.csv", b"conversation_id,user\n1,hi\n", "", ".jsonl"),
         ("k.jsonl", b"conversation_id,user\n1,hi\n", "", "table"),
         ("k.jsonl", OTHER.decode().encode("utf-16"), "", "UTF-8"),
@@ -105,3 +106,20 @@ def test_a_simulated_conversation_that_failed_becomes_a_script(cli):
     (case,) = oloproof.evaluate(dataset="k.jsonl", **options).cases()
     assert [turn.asked for turn in case.conversation.turns] == script["turns"]
     assert case.judgments["good"].outcome.passed is False
+
+
+def test_an_id_that_two_suites_use_for_different_cases_needs_the_suite(shop, cli):
+    shop.rows([{"id": "a", "turns": ["bad", "bad again"]}])
+    other = """
+    @pytest.mark.oloproof([{"id": "a", "turns": ["so bad", "bad too"]}], evaluators=[good])
+    def test_other():
+        pass
+    """
+    shop.suite("[Contains(criterion='fine', text='right')]", prelude=other)
+    shop.run("--oloproof-shrink=2", gate=False)
+    pin = "pin latest --case a --to k.jsonl"
+    assert "each have a case" in cli(pin).err
+    assert "was shrunk for" in cli(f"{pin} --shrunk --force").err
+    assert not Path("k.jsonl").exists()
+    assert cli(f"{pin} --suite test_other").code == 0
+    assert oloproof.read_dataset("k.jsonl")[0].script == ["so bad", "bad too"]

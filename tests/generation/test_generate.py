@@ -192,6 +192,21 @@ def test_a_quote_is_the_sources_own_sentence_or_is_dropped(generate, server):
     assert "dropped 4 made-up quotes" in done.out
 
 
+def test_words_that_stand_twice_are_quoted_from_the_passage_that_was_shown(generate, server):
+    first = "Never refund an order unasked. " + "Be kind. " * 120
+    Path("policy.md").write_text(f"{first}\n\n{'Be brief. ' * 60}\nRefund an order.")
+    server.script(chat('{"rules": []}'), chat('{"rules": ["Refund an order."]}'), writer)
+    generate("-n 1 --concurrency 1")
+    assert rows()[0]["metadata"]["quote"] == "Refund an order."
+
+
+def test_a_damaged_bundle_is_not_said_to_be_absent(generate):
+    Path("bundle").mkdir()
+    Path("bundle/run.json").write_text("{")
+    done = generate("", "bundle")
+    assert (done.code, "run.json" in done.err, "no such file" in done.err) == (2, True, False)
+
+
 @pytest.mark.parametrize(
     ("listed", "group"),
     [
