@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import csv
 import itertools
 import json
@@ -27,9 +28,10 @@ _VALUE_COST = 8
 _HEADER_WITHIN = 50  # lines
 _LINE = re.compile(r"([^\r\n]*+)(?:\r\n?|\n|\Z)")
 
-Cells = Iterator[tuple[int, list[str]]]
+Sheet = Iterable[tuple[int, list[str]]]
+"""Each row's first line number, and its cells."""
 Lines = Iterator[tuple[int, dict[str, str]]]
-"""Each row's first line number, and its trimmed cells by `normal_name` of their column."""
+"""The same, with the cells trimmed and by `normal_name` of their column."""
 
 
 def read_text(path: str | Path, error: type[OloproofError], limit: int | None = None) -> str:
@@ -116,9 +118,7 @@ def read_table(
     return _named(_csv_rows(lines, delimiter, where, header_line), names, where, advice)
 
 
-def read_sheet(
-    rows: Iterable[tuple[int, list[str]]], where: str, required: Sequence[str], others: OtherHeaders
-) -> Lines:
+def read_sheet(rows: Sheet, where: str, required: Sequence[str], others: OtherHeaders) -> Lines:
     """Like `read_table`, for numbered rows that are in cells already."""
     rows = iter(rows)
     first_rows = ((number, "", cells) for number, cells in itertools.islice(rows, _HEADER_WITHIN))
@@ -128,7 +128,7 @@ def read_sheet(
 
 def _csv_rows(
     lines: Iterator[re.Match[str]], delimiter: str, where: str, header_line: int
-) -> Cells:
+) -> Sheet:
     number = header_line + 1
     size = 0
 
@@ -154,7 +154,7 @@ def _csv_rows(
         ) from None
 
 
-def _named(rows: Cells, names: list[str], where: str, advice: str) -> Lines:
+def _named(rows: Sheet, names: list[str], where: str, advice: str) -> Lines:
     last = len(names) - 1
     for line, raw in rows:
         cells = [cell.strip() for cell in raw]
@@ -274,26 +274,22 @@ def normal_word(word: object) -> str:
 def read_yaml(path: Path, name: str) -> Located:
     """A file of settings. `name` is what messages call it."""
     from ruamel.yaml import YAML
-    from ruamel.yaml.error import YAMLError
 
     text = read_text(path, SetupError, _MAX_SETTINGS_BYTES)
     list(yaml_events(text, name, SetupError, _MAX_SETTINGS_BYTES))
-    try:
+    with _parsing_yaml(name, SetupError):
         return Located(YAML().load(text), name, 1)
-    except (YAMLError, ValueError, TypeError) as error:  # The others are for dates like 2026-13-01.
-        raise SetupError(_yaml_problem(error, name)) from None
 
 
 def yaml_events(text: str, name: str, error: type[OloproofError], limit: int) -> Iterator[Any]:
     """The parser's events. Deep nesting and alias bombs raise `error` before they are built."""
     from ruamel.yaml import YAML, events
-    from ruamel.yaml.error import YAMLError
 
     length = len(text)  # With the aliases so far written out.
     passed = 0  # The cost of all the values so far, by which each anchor's own is measured.
     costs: dict[str, int] = {}
     opened: list[tuple[str, int]] = []
-    try:
+    with _parsing_yaml(name, error):
         for event in YAML(typ="safe", pure=True).parse(text):
             where = f"{name}:{event.start_mark.line + 1}"
             if isinstance(event, events.AliasEvent):
@@ -315,18 +311,22 @@ def yaml_events(text: str, name: str, error: type[OloproofError], limit: int) ->
                 problem = f"the file is over the limit of {limit:,} characters for YAML"
                 raise error(f"{where}: with its aliases written out, {problem}")
             yield event
-    except YAMLError as problem:
+
+
+@contextlib.contextmanager
+def _parsing_yaml(name: str, error: type[OloproofError]) -> Iterator[None]:
+    """Raise `error` for whatever the parser raises, after its line if it has one."""
+    try:
+        yield
+    except OloproofError:
+        raise
+    except Exception as raised:  # A date like 2026-13-01, or a bad escape, is no YAMLError.
+        mark = getattr(raised, "problem_mark", None)
+        where = name if mark is None else f"{name}:{mark.line + 1}"
+        problem = getattr(raised, "problem", None) or str(raised).partition("\n")[0]
+        if duplicate := re.match(r'found (duplicate key ".*?") with', problem):
+            raise error(f"{where}: {duplicate[1]}; keep one") from None
+        if "\\t" in problem:
+            raise error(f"{where}: YAML allows no tab here; indent with spaces") from None
         advice = 'If it is text, quote it: write "*" in quotes, and whatever holds ": "'
-        raise error(f"{_yaml_problem(problem, name)}. {advice}") from None
-
-
-def _yaml_problem(error: Exception, name: str) -> str:
-    """The parser's error, after its line if it has one."""
-    mark = getattr(error, "problem_mark", None)
-    where = name if mark is None else f"{name}:{mark.line + 1}"
-    problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-    if duplicate := re.match(r'found (duplicate key ".*?") with', problem):
-        return f"{where}: {duplicate[1]}; keep one"
-    if "\\t" in problem:
-        return f"{where}: YAML allows no tab here; indent with spaces"
-    return f"{where}: not valid YAML: {problem}"
+        raise error(f"{where}: not valid YAML: {problem}. {advice}") from None

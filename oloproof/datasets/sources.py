@@ -39,17 +39,25 @@ _NOTES = ("readme", "license", "licence", "notice", "thumbs", "desktop")
 _COLUMNS = ("conversation_id", "user")
 _ANY_HEADER = files.OtherHeaders(lambda names: len(names) > 1 and all(names), frozenset())
 
-_NOT_READ_BY_SUFFIX = {
-    ".zip .tar .tgz .7z .zst .bz2 .xz": "a ZIP or other archive; unpack it, or use gzip",
+_NOT_READ = {
+    ".zip .tar .tgz .7z .zst .bz2 .xz": "a ZIP or other archive; unpack it, or use gzip once",
+    ".xls": "an old or password-protected Excel workbook; save it as .xlsx or CSV",
     ".xlsb .ods .numbers": "a spreadsheet of another kind; save it as .xlsx or CSV",
     ".sqlite .db .arrow .feather .avro .pkl .pb .eval .toml .xml": "data of another kind; save it "
     "as JSON Lines or Parquet, or load it yourself and pass its rows",
-    ".pdf .docx .html": "a document; write the conversations as YAML, or as a table",
+    ".html": "a web page; if it is an export, take the JSON or CSV one instead",
+    ".pdf .docx": "a document; write the conversations as YAML, or as a table",
+    ".lfs": "a Git LFS pointer, not the data; run git lfs pull",
 }
-_NOT_READ_BY_START = {
-    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook; save it as .xlsx or CSV",
-    b"version https://git-lfs": "a Git LFS pointer, not the data; run git lfs pull",
+_SIGNATURES = {
+    ".zip": rb"PK\x03\x04|\x1f\x8b|BZh\d1AY|\x28\xb5\x2f\xfd|\xfd7zXZ|(?s:.{257})ustar *\x00",
+    ".xls": rb"\xd0\xcf\x11\xe0",
+    ".sqlite": rb"SQLite format 3",
+    ".html": rb"(?i)\s*<(!doctype )?html",
+    ".pdf": rb"%PDF-",
+    ".lfs": rb"version https://git-lfs",
 }
+"""How the kinds of file begin that often have another kind's name, as a failed download does."""
 
 _WINDOW = 2**20
 """A JSON value that ends within this many characters is parsed without being measured first."""
@@ -132,22 +140,31 @@ class Sources:
 
     def _file(self, path: Path, is_listed: bool) -> Iterator[Iterator[Row]]:
         data = _unpacked(path)
+        suffix = _suffix_of(path)
         if data.startswith(b"PAR1"):
             rows = _filled_rows(_parquet_rows(path, data))
             yield (copied_row(f"{path} (row {number})", row) for number, row in rows)
             return
-        if data.startswith(b"PK") and (b"xl/workbook.xml" in data or _suffix_of(path) == ".xlsx"):
+        if data.startswith(b"PK") and (b"xl/workbook.xml" in data or suffix == ".xlsx"):
             yield from self._workbook(path, data)
             return
-        _refuse_other_kinds(path, data)
-        text = files.decode_text(data, path, DatasetError)
-        del data  # A large file is then held once, and not twice.
-        if _suffix_of(path) in _YAML:
-            yield self._yaml(path, text, is_listed)
-        elif _JSON_START.match(text):
-            yield _json_rows(text, str(path))
-        elif text and not text.isspace():
-            yield self._table(str(path), functools.partial(files.read_table, text))
+        for kind, signature in _SIGNATURES.items():
+            if re.match(signature, data):
+                # Many kinds of file are ZIP archives inside, so the name may say more.
+                _refuse_as(path, suffix)
+                _refuse_as(path, kind)
+        try:
+            text = files.decode_text(data, path, DatasetError)
+            del data  # A large file is then held once, and not twice.
+            if suffix in _YAML:
+                yield self._yaml(path, text, is_listed)
+            elif _JSON_START.match(text):
+                yield _json_rows(text, str(path))
+            elif text and not text.isspace():
+                yield self._table(str(path), functools.partial(files.read_table, text))
+        except DatasetError:  # It is no text, or no table.
+            _refuse_as(path, suffix)
+            raise
 
     def _yaml(self, path: Path, text: str, is_listed: bool) -> Iterator[Row]:
         from oloproof.datasets.yaml_rows import is_settings, yaml_rows
@@ -263,13 +280,11 @@ def _unpacked(path: Path) -> bytes:
     return data
 
 
-def _refuse_other_kinds(path: Path, data: bytes) -> None:
-    for start, what in _NOT_READ_BY_START.items():
-        if data.startswith(start):
-            raise DatasetError(f"{path}: this is {what}")
-    for suffixes, what in _NOT_READ_BY_SUFFIX.items():
-        if _suffix_of(path) in suffixes.split():
-            raise DatasetError(f"{path}: this is {what}")
+def _refuse_as(path: Path, suffix: str) -> None:
+    """Say what a file is and how to convert it, if its kind is one that is not read."""
+    for suffixes, what in _NOT_READ.items():
+        if suffix in suffixes.split():
+            raise DatasetError(f"{path}: this is {what}") from None
 
 
 # A JSON file is decoded a row at a time, so that each row has a line and can be measured first.
@@ -425,10 +440,8 @@ def _is_missing(value: Any) -> bool:
 
 def _frame_rows(frame: Any) -> list[Any] | None:
     """The rows of a pandas or Polars data frame or an Arrow table, or None for anything else."""
-    if hasattr(frame, "to_pylist"):
-        return [_present(row) for row in frame.to_pylist()]
-    if hasattr(frame, "to_dicts"):
-        return [_present(row) for row in frame.to_dicts()]
+    if listing := getattr(frame, "to_pylist", None) or getattr(frame, "to_dicts", None):
+        return [_present(row) for row in listing()]
     if not hasattr(frame, "columns") or not hasattr(frame, "reset_index"):
         return None
     if frame.columns.has_duplicates:
@@ -481,20 +494,16 @@ def _parquet_rows(path: Path, data: bytes) -> Iterator[Any]:
         _check_size(path, data, file)
         # pandas keeps an index with no name in a column of its own.
         columns = [name for name in file.schema_arrow.names if "__index_level_" not in name]
-        batches = file.iter_batches(_BATCH, columns=columns, use_threads=False)
-        for number, batch in enumerate(batches):
-            _check_rows(path, batch, number * _BATCH)
+        before = 0
+        for batch in file.iter_batches(_BATCH, columns=columns, use_threads=False):
+            # A long row is refused while it is packed, since Python's objects take many times more.
+            if batch.nbytes > files.MAX_ROW_CHARACTERS:
+                for n in range(len(batch)):
+                    files.check_row(f"{path} (row {before + n + 1})", batch.slice(n, 1).nbytes)
+            before += len(batch)
             yield from map(_present, batch.to_pylist())
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise DatasetError(f"{path}: the Parquet file is damaged ({describe(error)})") from None
-
-
-def _check_rows(path: Path, batch: Any, before: int) -> None:
-    """Refuse a long row while it is still packed, since Python's objects take many times more."""
-    if batch.nbytes <= files.MAX_ROW_CHARACTERS:
-        return
-    for number in range(batch.num_rows):
-        files.check_row(f"{path} (row {before + number + 1})", batch.slice(number, 1).nbytes)
 
 
 def _check_size(path: Path, data: bytes, file: Any) -> None:

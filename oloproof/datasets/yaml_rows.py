@@ -102,18 +102,22 @@ class _Builder:
 
     def _mapping(self, place: str) -> dict[str, Any]:
         own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
         for event in self._members():
             key = self.value(event, "key")
             if not isinstance(key, str):
                 raise self._error(event, "a key must be text; put quotes around text with braces")
             if key in own:
                 raise self._error(event, f'duplicate key "{key}"; keep one')
-            own[key] = self.value(next(self.events), _place_of(key, place))
-            if key == "<<" and not all(isinstance(other, dict) for other in as_list(own[key])):
-                raise self._error(event, '"<<" takes a mapping, or a list of them')
-        for other in as_list(own.pop("<<", [])):
-            own = other | own
-        return own
+            value = self.value(next(self.events), _place_of(key, place))
+            if key != "<<" or getattr(event, "style", None):
+                own[key] = value
+                continue
+            for other in as_list(value):
+                if not isinstance(other, dict):
+                    raise self._error(event, '"<<" takes a mapping, or a list of them')
+                merged = other | merged
+        return merged | own
 
 
 def _place_of(key: str, outer: str) -> str:

@@ -3,9 +3,9 @@
 import json
 
 import pytest
+from refusals import refused
 
 from oloproof import read_dataset
-from oloproof.model.errors import DatasetError
 
 
 def user(content):
@@ -148,7 +148,7 @@ def test_native_fields_a_greeting_and_an_image():
 def test_the_reply_may_stand_beside_the_messages(response):
     (case,) = read_dataset([{"messages": [user("a")], "response": response}])
     assert [turn.answer for turn in case.recording.conversation.turns] == ["b"]
-    with pytest.raises(DatasetError, match='"answer" may be the reference or the reply'):
+    with refused('"answer" may be the reference or the reply'):
         read_dataset([{"messages": [user("a")], "answer": "b"}])
 
 
@@ -164,7 +164,7 @@ def test_a_log_says_what_the_assistant_had_unless_its_list_of_tools_is_not_whole
 
 def test_calls_with_no_user_are_not_left_out():
     rows = [{"messages": OPENAI}, {"messages": [assistant(None, tool_calls=[call("c", "Oslo")])]}]
-    with pytest.raises(DatasetError, match=r"row 2: the assistant calls tools"):
+    with refused(r"row 2: the assistant calls tools"):
         read_dataset(rows)
 
 
@@ -181,7 +181,7 @@ def test_a_row_with_no_user_is_left_out_visibly():
     assert read_dataset(rows).warnings == (
         "1 row left out of the dataset: row 2 (no user message).",
     )
-    with pytest.raises(DatasetError, match=r"empty; left out: row 1 \(no user message"):
+    with refused(r"empty; left out: row 1 \(no user message"):
         read_dataset(rows[1:])
 
 
@@ -209,7 +209,7 @@ def test_a_row_with_no_user_is_left_out_visibly():
     ],
 )
 def test_a_bad_message_is_refused(message, problem):
-    with pytest.raises(DatasetError, match=f"row 1: message 2: .*{problem}"):
+    with refused(f"row 1: message 2: .*{problem}"):
         conversation(user("a"), message)
 
 
@@ -222,7 +222,7 @@ def test_a_file_that_is_a_list_of_messages_is_one_conversation(messages, tmp_pat
 def test_messages_with_a_key_that_may_tell_conversations_apart_are_not_joined(tmp_path):
     messages = [one | {"ticket": n} for n in (1, 2) for one in (user("Hi"), assistant("Ho"))]
     (tmp_path / "log.json").write_text(json.dumps(messages))
-    with pytest.raises(DatasetError, match="must say which rows belong together"):
+    with refused("must say which rows belong together"):
         read_dataset(tmp_path / "log.json")
 
 
@@ -281,7 +281,7 @@ def test_a_ui_message_says_whether_a_denied_call_ran_and_an_unknown_state_is_ref
         return conversation(user("Hi"), reply).turns[0].calls[0].status
 
     assert (status("output-denied"), status("output-available")) == ("denied", "ok")
-    with pytest.raises(DatasetError, match='unknown state "output-lost"'):
+    with refused('unknown state "output-lost"'):
         status("output-lost")
 
 
@@ -294,5 +294,5 @@ def test_a_ui_message_says_whether_a_denied_call_ran_and_an_unknown_state_is_ref
     ],
 )
 def test_another_tools_row_with_an_input_is_not_taken_for_a_native_one(row):
-    with pytest.raises(DatasetError, match="this seems to be"):
+    with refused("this seems to be"):
         read_dataset([row])

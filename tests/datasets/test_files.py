@@ -3,8 +3,10 @@
 import bz2
 import datetime
 import gzip
+import io
 import json
 import sys
+import tarfile
 
 import openpyxl
 import pyarrow
@@ -12,10 +14,9 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from refusals import refused
 
-from oloproof import files, read_dataset
-from oloproof.files import read_text
-from oloproof.model.errors import DatasetError, SetupError
+from oloproof import OloproofError, evaluate, files, read_dataset
 
 SAVED = [{"id": "größe[1]", "turns": ["a\u2028b\x85c"]}, {"id": 2, "turns": ["你好"]}]
 ONE, TWO = (json.dumps(row, ensure_ascii=False) for row in SAVED)
@@ -67,7 +68,7 @@ def test_every_way_to_save_rows_gives_the_same_cases(read, text, encoding):
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(read, text, message):
-    with pytest.raises(DatasetError, match=message):
+    with refused(message):
         read(text)
 
 
@@ -78,9 +79,9 @@ def nested(depth):
 def test_nesting_is_limited(read):
     assert len(read(nested(100))) == 1
     for depth in (101, 100_000):
-        with pytest.raises(DatasetError, match=r":1: .*more than 100 levels"):
+        with refused(r":1: .*more than 100 levels"):
             read(nested(depth))
-    with pytest.raises(DatasetError, match=r"row 1: .*more than 100 levels"):
+    with refused(r"row 1: .*more than 100 levels"):
         read_dataset([json.loads(nested(101))])
 
 
@@ -88,7 +89,7 @@ def test_nesting_is_limited(read):
 def test_the_size_of_a_row_is_limited(read, monkeypatch, template):
     monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
     assert len(read(template % ("x" * 1900))) == 1
-    with pytest.raises(DatasetError, match="the limit is 2,000"):
+    with refused("the limit is 2,000"):
         read(template % ("x" * 2001))
 
 
@@ -106,13 +107,13 @@ def test_a_long_row_is_refused_before_it_is_parsed(read, monkeypatch, template):
     """Parsing would find the mistake at the row's end."""
     monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
     text = ONE + "\n" + template % ("{}," * 1000)
-    with pytest.raises(DatasetError, match=r"d.jsonl:[23]: .*the limit is 2,000"):
+    with refused(r"d.jsonl:[23]: .*the limit is 2,000"):
         read(text)
 
 
 def test_a_long_row_of_a_table_is_refused_before_its_quotes_are_matched(read, monkeypatch):
     monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
-    with pytest.raises(DatasetError, match=r":3: .*the limit is 2,000"):
+    with refused(r":3: .*the limit is 2,000"):
         read('conversation_id,user\na,Hi\nb,"' + "line\n" * 500)
 
 
@@ -138,7 +139,7 @@ def test_an_export_may_be_longer_than_a_row(tmp_path_factory, limit, indent, tex
 )
 def test_a_mistake_in_a_large_file_is_not_taken_for_length(read, monkeypatch, row, message):
     monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
-    with pytest.raises(DatasetError, match=f":2: {message}"):
+    with refused(f":2: {message}"):
         read(f"{ONE}\n{row}\n" + f"{ONE}\n" * 100)
 
 
@@ -156,17 +157,24 @@ def test_a_folder_is_read_whole_and_each_file_once(tmp_path):
     ("name", "message"),
     [
         ("absent", "no such file"),
-        (".", "is a folder"),
         ("latin/below", "cannot be read"),
         ("latin", r"latin:2: not UTF-8 text \(byte 0xe9\)"),
         ("large", "11 bytes and the limit is 10"),
     ],
 )
-def test_an_unreadable_file_raises_the_callers_error(tmp_path, name, message):
+def test_an_unreadable_file_is_refused_with_the_cause(tmp_path, monkeypatch, name, message):
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 10)
     (tmp_path / "latin").write_bytes("a\ncafé!".encode("cp1252"))
     (tmp_path / "large").write_text("x" * 11)
-    with pytest.raises(SetupError, match=message):
-        read_text(tmp_path / name, SetupError, limit=10)
+    with refused(message):
+        read_dataset(tmp_path / name)
+
+
+def test_a_file_that_is_no_dataset_raises_its_own_kind_of_error(tmp_path):
+    options = {"system": None, "dataset": ROWS, "evaluators": [], "store": tmp_path / "store"}
+    with pytest.raises(OloproofError, match="is a folder") as caught:
+        evaluate(**options, policy=tmp_path)
+    assert caught.value.exit_code == 4
 
 
 HEADER = ["conversation_id", "turn", "user", "assistant", "note"]
@@ -202,7 +210,7 @@ def test_gzip_holds_any_kind(tmp_path, clean):
     (tmp_path / "a.yml.gz").write_bytes(gzip.compress(b"- turns: [") + gzip.compress(b"Hi]"))
     assert read_dataset(tmp_path / "a.yml.gz")[0].script == ["Hi"]
     (tmp_path / "cut.gz").write_bytes(gzip.compress(CSV.encode())[:-9])
-    with pytest.raises(DatasetError, match=r"cut.gz: .*cut short"):
+    with refused(r"cut.gz: .*cut short"):
         read_dataset(tmp_path / "cut.gz")
 
 
@@ -211,7 +219,7 @@ def test_a_workbook_gives_what_its_csv_gives(tmp_path, clean):
     typed += [[None, *row] for row in CELLS]
     typed[5][3] = "Two_x000D_\nlines "
     path = workbook(tmp_path / "a.xlsx", chats=typed, notes=[["Read me"]])
-    with pytest.raises(DatasetError, match=r"a.xlsx\[notes\]:1: .*hide it"):
+    with refused(r"a.xlsx\[notes\]:1: .*hide it"):
         read_dataset(path)
     workbook(path, lambda book: setattr(book["n"], "sheet_state", "hidden"), s=typed, n=[["Me"]])
     dataset = read_dataset(path)
@@ -222,7 +230,7 @@ def test_a_workbook_gives_what_its_csv_gives(tmp_path, clean):
     )
     assert read_dataset(merged).cases == clean
     workbook(merged, lambda b: b["s"].merge_cells("C2:C3"), s=[HEADER, *CELLS])
-    with pytest.raises(DatasetError, match=':3: "user" is empty'):  # It is not said twice.
+    with refused(':3: "user" is empty'):  # It is not said twice.
         read_dataset(merged)
     split = workbook(tmp_path / "b.xlsx", one=[HEADER, *CELLS[:2]], two=[HEADER, CELLS[2]])
     assert read_dataset(split).cases == clean
@@ -251,7 +259,7 @@ def test_a_cell_is_read_as_it_is_shown(tmp_path):
     ("cell", "message"), [("=A1", "formula with no saved value"), ("#NAME?", "shows the error")]
 )
 def test_a_cell_with_no_text_to_show_is_refused(tmp_path, cell, message):
-    with pytest.raises(DatasetError, match=rf"a.xlsx\[s\]:2: cell D2 .*{message}"):
+    with refused(rf"a.xlsx\[s\]:2: cell D2 .*{message}"):
         read_dataset(workbook(tmp_path / "a.xlsx", s=[HEADER, [1, 1, "Hi", cell]]))
 
 
@@ -272,7 +280,7 @@ def test_parquet_and_data_frames_give_what_json_gives(tmp_path, clean):
     for source in (table, table.to_dict("records"), table.set_index("conversation_id")):
         assert read_dataset(source).cases == clean
     assert read_dataset(tmp_path / "b.parquet").cases == clean[::-1]
-    with pytest.raises(DatasetError, match='two columns of the data frame are named "user"'):
+    with refused('two columns of the data frame are named "user"'):
         read_dataset(table.rename(columns={"note": "user"}))
 
 
@@ -284,12 +292,12 @@ def test_the_limit_on_a_file_holds_after_decompression(tmp_path, monkeypatch):
     paths = [workbook(tmp_path / "a.xlsx", s=rows), parquet(tmp_path / "a.parquet", nested)]
     monkeypatch.setattr("oloproof.files.MAX_FILE_BYTES", 200_000)
     for path in (tmp_path / "a.gz", *paths):
-        with pytest.raises(DatasetError, match="once unpacked, the file is over the limit"):
+        with refused("once unpacked, the file is over the limit"):
             read_dataset(path)
     monkeypatch.setattr("oloproof.files.MAX_FILE_BYTES", 2**30)
     monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 2000)
     for path in (tmp_path / "a.gz", *paths):
-        with pytest.raises(DatasetError, match="the limit is 2,000"):
+        with refused("the limit is 2,000"):
             read_dataset(path)
 
 
@@ -303,7 +311,7 @@ def test_a_long_row_is_refused_before_a_library_unpacks_it(tmp_path, monkeypatch
     monkeypatch.delattr(openpyxl, "load_workbook")
     monkeypatch.delattr("oloproof.datasets.sources._present")
     for path in paths:
-        with pytest.raises(DatasetError, match="the limit is 50,000"):
+        with refused("the limit is 50,000"):
             read_dataset(path)
 
 
@@ -317,12 +325,37 @@ def test_a_long_row_is_refused_before_a_library_unpacks_it(tmp_path, monkeypatch
         ("a.parquet", b"PAR1 cut", "Parquet file is damaged"),
         ("a.xlsx", b"PK\x03\x04 cut", "workbook is damaged"),
         ("a.csv", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("zip.csv", b"PK\x03\x04\x81", "archive; unpack"),
+        ("bzip2.jsonl", bz2.compress(b"{}"), "archive; unpack"),
+        ("twice.gz", gzip.compress(gzip.compress(ONE.encode(), mtime=0), mtime=0), "gzip once"),
+        ("a.ods", b"PK\x03\x04", "a spreadsheet of another kind"),
+        ("login.json", b"<!DOCTYPE html>\n<html>", "a web page"),
+        ("pdf.csv", b"%PDF-1.4\n\xe2", "a document"),
+        ("sqlite.json", b"SQLite format 3\0", "pass its rows"),
     ],
 )
 def test_a_file_that_is_not_read_is_named_for_what_it_is(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(DatasetError, match=f"{name}: .*{message}"):
+    with refused(f"{name}: .*{message}"):
         read_dataset(tmp_path / name)
+
+
+def test_a_table_inside_a_tar_archive_is_not_read_with_its_padding(tmp_path):
+    content = b"Title\nquestion,answer\nHi,Ho\n"
+    member = tarfile.TarInfo("a.csv")
+    member.size = len(content)
+    with tarfile.open(tmp_path / "a.csv", "w") as archive:
+        archive.addfile(member, io.BytesIO(content))
+    with refused("archive; unpack"):
+        read_dataset(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("name", ["a.eval", "a.xls", "a.xlsx", "a.txt"])
+def test_rows_in_text_are_read_under_any_name(tmp_path, clean, name):
+    (tmp_path / name).write_text(CSV)
+    assert read_dataset(tmp_path / name).cases == clean
+    (tmp_path / name).write_text(json.dumps(ROWS))
+    assert read_dataset(tmp_path / name) == read_dataset(ROWS)
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
@@ -330,7 +363,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     for path in paths:
-        with pytest.raises(DatasetError, match=rf"pytest-oloproof\[{path.suffix[1:]}\]"):
+        with refused(rf"pytest-oloproof\[{path.suffix[1:]}\]"):
             read_dataset(path)
 
 
@@ -343,7 +376,7 @@ def test_a_folder_passes_over_only_what_holds_no_cases(tmp_path, clean):
     assert ([case.id for case in dataset], len(dataset.passed_over)) == (["7", "8", "9", "y"], 3)
     assert "README.txt" in dataset.warnings[0]
     workbook(tmp_path / "clean.xlsx", s=[HEADER, [8, 1, "Edited"]])
-    with pytest.raises(DatasetError, match='duplicate id "8"'):
+    with refused('duplicate id "8"'):
         read_dataset(tmp_path)
 
 
@@ -358,7 +391,7 @@ def test_a_folder_passes_over_only_what_holds_no_cases(tmp_path, clean):
 )
 def test_a_file_in_a_folder_that_may_hold_cases_stops_the_run(tmp_path, clean, name, text):
     (tmp_path / name).write_text(text)
-    with pytest.raises(DatasetError, match=f"{name}:"):
+    with refused(f"{name}:"):
         read_dataset(tmp_path)
 
 
@@ -384,5 +417,5 @@ def test_parquet_may_have_json_text_maps_and_blank_rows(tmp_path):
 def test_a_text_file_is_never_dropped_for_another_of_its_name(tmp_path):
     (tmp_path / "a.csv").write_text("conversation_id,user\n1,Hi\n2,Bye\n")
     (tmp_path / "a.jsonl").write_text('{"id": 1, "turns": ["Else"]}')
-    with pytest.raises(DatasetError, match='duplicate id "1"'):
+    with refused('duplicate id "1"'):
         read_dataset(tmp_path)

@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from commands import cli  # noqa: F401
 from workshop import OTHER_PLUGINS
 
 from oloproof import OloproofError, evaluate, read_dataset
-from oloproof.cli import main
 from oloproof.evaluators import ConversationCompleted
 
 FORMAT = """
@@ -160,19 +160,18 @@ def test_another_tools_keys_do_not_take_a_row_of_ours(metadata):
     assert [case.metadata for case in dataset] == [metadata] * 3
 
 
-def test_the_command_takes_a_module_and_finds_installed_plugins(pytester, capsys):
+def test_the_command_takes_a_module_and_finds_installed_plugins(pytester, cli):  # noqa: F811
     pytester.makepyfile(desk_format=FORMAT + HOOK)
     pytester.makefile(".jsonl", rows='{"ticket": "a", "wrote": "Hi"}')
-    assert main(["dataset", "rows.jsonl"]) == 2
-    assert main(["dataset", "rows.jsonl", "--format", "desk_format:Tickets"]) == 0
-    assert main(["dataset", "rows.jsonl", "--format", "desk_format:Absent"]) == 4
+    assert cli("dataset rows.jsonl").code == 2
+    assert cli("dataset rows.jsonl --format desk_format:Tickets").code == 0
+    assert cli("dataset rows.jsonl --format desk_format:Absent").code == 4
     installed = pytester.mkdir("desk-1.dist-info")
     (installed / "METADATA").write_text("Name: desk\nVersion: 1\nRequires-Dist: pytest-oloproof\n")
     (installed / "entry_points.txt").write_text("[pytest11]\ndesk = desk_format\n")
     pytester.syspathinsert()
-    capsys.readouterr()
-    assert main(["dataset", "rows.jsonl"]) == 0
-    assert "format: tickets" in capsys.readouterr().out
+    done = cli("dataset rows.jsonl")
+    assert (done.code, "format: tickets" in done.out) == (0, True)
     (installed / "entry_points.txt").write_text("[pytest11]\ndesk = desk_absent\n")
-    assert main(["dataset", "rows.jsonl"]) == 4
-    assert 'the plugin "desk" failed' in capsys.readouterr().err
+    done = cli("dataset rows.jsonl")
+    assert (done.code, 'the plugin "desk" failed' in done.err) == (4, True)

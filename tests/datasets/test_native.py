@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from refusals import refused
 
 from oloproof import read_dataset
 from oloproof.datasets import write_row
@@ -12,7 +13,6 @@ from oloproof.evaluators.judges import evidence
 from oloproof.messages.fold import history_in
 from oloproof.model.case import Case, Recording, Subject
 from oloproof.model.conversation import Conversation, Turn
-from oloproof.model.errors import DatasetError
 from oloproof.reports import terminal
 
 
@@ -92,7 +92,7 @@ def test_an_input_need_not_be_a_script(given):
     ],
 )
 def test_a_bad_row_is_refused_with_its_number(row, message):
-    with pytest.raises(DatasetError, match=f"^row 2: .*{message}"):
+    with refused(f"^row 2: .*{message}"):
         read_dataset([{"input": 0}, row])
 
 
@@ -135,7 +135,7 @@ def test_a_script_may_have_approvals_and_mocks():
 
 
 def test_trials_must_share_a_group():
-    with pytest.raises(DatasetError, match=r"row 2: .* must share a group_id.* row 1"):
+    with refused(r"row 2: .* must share a group_id.* row 1"):
         read_dataset([{"id": 1, "input": 1, "group_id": "g"}, {"id": 1, "input": 1, "repeat": 1}])
 
 
@@ -154,11 +154,11 @@ def test_sessions_select_by_id_or_group():
     assert read_dataset(dataset) is dataset
     assert [case.id for case in read_dataset(dataset, sessions=["g0", 4])] == ["0", "1", "4"]
     assert len(read_dataset(dataset, sessions="g1")) == 2
-    with pytest.raises(DatasetError, match='no session "g00"; did you mean "g0"'):
+    with refused('no session "g00"; did you mean "g0"'):
         read_dataset(dataset, sessions=["g00"])
-    with pytest.raises(DatasetError, match="sessions is empty"):
+    with refused("sessions is empty"):
         read_dataset(dataset, sessions=[])
-    with pytest.raises(DatasetError, match='on_unknown is "refuse" or "skip"'):
+    with refused('on_unknown is "refuse" or "skip"'):
         read_dataset(dataset, on_unknown="ignore")
 
 
@@ -166,7 +166,7 @@ def test_sessions_select_by_id_or_group():
     ("source", "message"), [([], "is empty"), (None, "found NoneType"), (list, "call it")]
 )
 def test_a_source_with_no_rows_is_refused(source, message):
-    with pytest.raises(DatasetError, match=message):
+    with refused(message):
         read_dataset(source)
 
 
@@ -220,7 +220,7 @@ def test_a_simulated_conversation_may_outrun_its_opening():
     assert read_case(write_row(case)) == case
     row = write_row(case)
     del row["conversation"]["turns"][1]["asked_by"]
-    with pytest.raises(DatasetError, match="the script has 1"):
+    with refused("the script has 1"):
         read_case(row)
 
 
@@ -276,5 +276,5 @@ def test_a_scripts_history_is_checked_and_stays_as_written():
     (case,) = read_dataset([{"input": {"turns": ["Hi"], "history": history}}])
     assert case.input["history"] == history
     assert history_in(case.input) == [{"role": "assistant", "content": None, "tool_calls": [PAY]}]
-    with pytest.raises(DatasetError, match=r'row 1: "history": message 1: unknown role "usr"'):
+    with refused(r'row 1: "history": message 1: unknown role "usr"'):
         read_dataset([{"input": {"turns": ["Hi"], "history": [{"role": "usr", "content": "a"}]}}])

@@ -7,10 +7,10 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from refusals import refused
 
 from oloproof import read_dataset
 from oloproof.files import read_table
-from oloproof.model.errors import DatasetError
 
 HEADER = "conversation_id,turn,user,assistant,expected,language\n"
 ROWS = "a,1,Hi,Hello,,en\nb,1,Hallo,,,de\na,2,Price?,12,twelve,en\nb,2,Bitte,Ja,,de\n"
@@ -82,7 +82,7 @@ def test_a_table_of_scripts_has_no_recording(read):
     ],
 )
 def test_a_bad_table_is_refused_with_its_line(read, text, message):
-    with pytest.raises(DatasetError, match=message):
+    with refused(message):
         read(text)
 
 
@@ -211,7 +211,7 @@ def test_messages_of_the_user_alone_are_a_script(table):
     ],
 )
 def test_an_unclear_table_is_refused(table, rows, message):
-    with pytest.raises(DatasetError, match=message):
+    with refused(message):
         table(*rows)
 
 
@@ -228,7 +228,7 @@ def test_an_unclear_table_is_refused(table, rows, message):
 def test_an_unclear_row_of_json_is_not_skipped_since_the_other_turns_would_pass_for_all(
     row, message
 ):
-    with pytest.raises(DatasetError, match=f"row 1: .*{message}"):
+    with refused(f"row 1: .*{message}"):
         read_dataset([{"chat_id": "c", **row}], format="table", on_unknown="skip")
 
 
@@ -260,7 +260,7 @@ def test_a_cell_may_answer_an_approval(read, header, role):
 
 
 def test_a_column_of_mocks_is_refused_since_the_real_tool_would_run(read):
-    with pytest.raises(DatasetError, match="would mock nothing"):
+    with refused("would mock nothing"):
         read("conversation_id,user,Mocks\na,Pay,{}\n")
 
 

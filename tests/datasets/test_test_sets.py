@@ -1,6 +1,7 @@
 """Rows in the shapes that DeepEval 4.3, Ragas 0.4, Inspect 0.3 and Google ADK 2.17 write."""
 
 import pytest
+from refusals import refused
 
 from oloproof import read_dataset
 
@@ -85,3 +86,16 @@ def test_recorded_answers_come_with_their_calls_and_passages():
         (turn,) = case.recording.conversation.turns
         assert list(turn.in_order()) == [([{**PAY, "result": "ok"}], "Ho")]
         assert turn.retrieval["candidates"] == [{"doc_id": "1", "text": "Fee: none."}]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"instruction": " ", "input": ""}, '"instruction" and "input" are both empty'),
+        ({"instruction": "Hi", "output": "Ho", "history": ["Hey"]}, "a list of pairs"),
+        ({"input": [{"role": "assistant", "content": "Ho"}], "target": "a"}, "must end with"),
+    ],
+)
+def test_a_row_with_no_clear_question_is_refused(row, message):
+    with refused(f"row 1: .*{message}"):
+        read_dataset([row])

@@ -1,9 +1,9 @@
 """Conversations that people type in YAML."""
 
 import pytest
+from refusals import refused
 
 from oloproof import read_dataset
-from oloproof.model.errors import DatasetError
 
 
 @pytest.fixture
@@ -55,6 +55,10 @@ def test_a_reference_has_numbers_only_where_json_would(read):
     assert case.expected == {"n": 12.5, "id": 7, "zip": "01234", "ok": True, "say": "no", "x": None}
 
 
+def test_a_key_in_quotes_merges_nothing(read):
+    assert read('{input: {"<<": {a: 1}}}')[0].input == {"<<": {"a": 1}}
+
+
 def test_both_sides_may_be_written(read):
     (case,) = read("""
 - turns:
@@ -86,7 +90,7 @@ def test_a_turn_may_be_an_approval(read, said):
         ("- turns:\n  - Hi\n  - System: down?\n", ":1: .*put quotes around"),
         ("- turns:\n  - a\n  -\n", ":1: .*list of strings"),
         ("- turns: [a]\n  turns: [b]\n", ':2: duplicate key "turns"'),
-        ("- id: a\n\tturns: [a]\n", ":2: .*tab"),
+        ("- id: a\n\tturns: [a]\n", ":2: .*tab here; indent with spaces$"),
         ("- turns: [!!python/name:os.getcwd a]\n", ":1: the tag"),
         ("- turns: [*urgent]\n", ":1: .*put quotes"),
         ("- &a {turns: [*a]}\n", ":1: .*no finished anchor"),
@@ -98,23 +102,25 @@ def test_a_turn_may_be_an_approval(read, said):
         ("- turns: [{user: }]\n", '"user" is empty'),
         ("- turns: [a\n", "not valid YAML"),
         ("- turns: [a\x00]\n", "not valid YAML"),
+        ('- turns: ["\\UFFFFFFFF"]\n', "not valid YAML"),
+        ("%YAML 1.3\n---\n- turns: [a]\n", "not valid YAML"),
         ("rules: []\n", "holds no list of rows"),
         ("- input: " + "[" * 120 + "]" * 120, "100 levels"),
         ("# Nothing yet\n", "the dataset is empty"),
     ],
 )
 def test_bad_yaml_is_refused_with_its_line(read, text, message):
-    with pytest.raises(DatasetError, match=message):
+    with refused(message):
         read(text)
 
 
 def test_aliases_cannot_get_round_the_limits(read, monkeypatch):
     lists = [f"  k{n + 1}: &k{n + 1} [{', '.join([f'*k{n}'] * 9)}]\n" for n in range(12)]
-    with pytest.raises(DatasetError, match="aliases written out"):
+    with refused("aliases written out"):
         read("input:\n  k0: &k0 []\n" + "".join(lists))
     chain = [f"  k{n + 1}: &k{n + 1} [*k{n}]\n" for n in range(120)]
-    with pytest.raises(DatasetError, match="100 levels"):
+    with refused("100 levels"):
         read("input:\n  k0: &k0 []\n" + "".join(chain))
     monkeypatch.setattr("oloproof.datasets.yaml_rows.MAX_YAML_CHARACTERS", 2000)
-    with pytest.raises(DatasetError, match="the limit of 2,000"):
+    with refused("the limit of 2,000"):
         read(f"turns: [&a {'x' * 900}, *a, *a]")
