@@ -17,8 +17,6 @@ TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, which is the l
 
 _NESTING = frozenset((dict, list))
 _may_be_json = re.compile(r'\s*([\[{"\d-]|true|false|null|NaN|Infinity)').match
-
-
 spelling = functools.lru_cache(maxsize=4096)(normal_name)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.messages.fields import tool_result
+from oloproof.messages.fields import as_list, inside, tool_result
 from oloproof.messages.fold import Fold, Reply, ReplyMapping
 from oloproof.messages.parts import read_call
 from oloproof.messages.records import Message, Part, calls_in
@@ -117,7 +117,7 @@ def plain_usage(usage: Any) -> Any:
 
 def _retrieval(value: Any) -> Any:
     value = _data_under("retrieval", value)
-    candidates = value.get("candidates") if isinstance(value, dict) else None
+    candidates = inside(value, "candidates")
     if value is None or (
         isinstance(candidates, list)
         and "query" in value
@@ -208,12 +208,11 @@ def with_calls_elsewhere(
 
 def check_mocks_in(given: Any) -> dict[str, list[dict[str, Any]]]:
     """The `mocks` in a case's input, as a list of outcomes for each tool. Raises ValueError."""
-    mocks = given.get("mocks") if isinstance(given, dict) else None
-    if mocks is None:
+    if (mocks := inside(given, "mocks")) is None:
         return {}
     if not isinstance(mocks, dict):
         raise ValueError(f'"mocks" maps each tool\'s name to what it does; found {mocks!r:.80}')
-    outcomes = {name: one if isinstance(one, list) else [one] for name, one in mocks.items()}
+    outcomes = {name: as_list(one) for name, one in mocks.items()}
     for name, entries in outcomes.items():
         if not entries or not all(map(_is_outcome, entries)):
             raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.messages.fields import embedded_json, fields_of, spelling, take, take_id
+from oloproof.messages.fields import embedded_json, fields_of, inside, spelling, take, take_id
 from oloproof.messages.records import Part, ToolResult, UnknownShape
 from oloproof.messages.unread import (
     ARGUMENT_NAMES,
@@ -44,6 +44,9 @@ _FRAMEWORKS_WORDS: dict[CallStatus, re.Pattern[str]] = {
         r"An error occurred while running the tool|Error.*\n Please fix your mistakes\.$", re.DOTALL
     ),
 }
+
+
+# Calls and their results have much the same keys at every vendor.
 
 
 def read_arguments(arguments: Any) -> Any:
@@ -127,7 +130,7 @@ def take_outcome(fields: _Fields, result: Any) -> ToolResult:
 def _told_in(result: Any) -> CallStatus | None:
     """The status that a result states in a framework's fixed words, or as an MCP server does."""
     data = embedded_json(result) if isinstance(result, str) and '"isError"' in result else result
-    if isinstance(data, dict) and data.get("isError") is True:
+    if inside(data, "isError") is True:
         return "error"
     text = result if isinstance(result, str) else ""
     return next((status for status, words in _FRAMEWORKS_WORDS.items() if words.match(text)), None)
@@ -210,6 +213,9 @@ def _hosted_call(fields: _Fields) -> ToolCall:
     action = action if isinstance(action, dict) else {"action": action}
     fields |= {key: value for key, value in action.items() if value is not None}
     return ToolCall(name, fields, call_id, status, NO_RESULT if result is None else result)
+
+
+# The other parts are text, stand for an attachment, or are not said to the user at all.
 
 
 def _text(fields: _Fields) -> str:
@@ -324,8 +330,7 @@ def is_item(kind: Any) -> bool:
 
 def is_part(value: Any) -> bool:
     """Whether a value of unknown shape is one of the parts that name their type."""
-    kind = value.get("type") if isinstance(value, dict) else None
-    return isinstance(kind, str) and spelling(kind) in _BY_TYPE
+    return isinstance(kind := inside(value, "type"), str) and spelling(kind) in _BY_TYPE
 
 
 def _pieces(part: Any) -> list[Part | None]:
@@ -378,9 +383,8 @@ def _joined(texts: list[str], flowing: bool, is_cited: bool) -> str:
 def read_tools(definitions: Any) -> dict[str, Any] | None:
     """Any vendor's list of tools as `Conversation.tools`, or None if any of it cannot be read."""
     if isinstance(definitions, dict):
-        if not all(isinstance(schema, dict | None) for schema in definitions.values()):
-            return None
-        return dict(definitions)
+        are_schemas = all(isinstance(schema, dict | None) for schema in definitions.values())
+        return dict(definitions) if are_schemas else None
     if not isinstance(definitions, list | tuple):
         return None
     tools: dict[str, Any] = {}

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from oloproof.messages.fields import as_list, fields_of, first, spelling, take, take_id
+from oloproof.messages.fields import as_list, fields_of, first, inside, spelling, take, take_id
 from oloproof.messages.parts import (
     is_item,
     is_part,
@@ -251,14 +251,13 @@ def finish_reason_in(fields: dict[str, Any]) -> str | None:
     if status in ("failed", "error") or fields.get("error") or fields.get("is_error"):
         return "error"
     if status == "incomplete":  # The Responses API gives the reason apart.
-        details = fields.get("incomplete_details")
-        return str((isinstance(details, dict) and details.get("reason")) or status)
+        return str(inside(fields.get("incomplete_details"), "reason") or status)
     reason = first(fields, "finish_reason", "stop_reason", "done_reason")
     return reason if isinstance(reason, str) else None
 
 
 def _type_of(part: Any) -> str:
-    return str(part.get("type")) if isinstance(part, dict) else ""
+    return str(inside(part, "type"))
 
 
 def _with_listed_calls(
@@ -329,8 +328,7 @@ def _split_tags(part: Part) -> list[Part]:
 
 
 def is_pydantic_step(item: Any) -> bool:
-    has_parts = isinstance(item, dict) and isinstance(item.get("parts"), list)
-    return has_parts and item.get("kind") in ("request", "response")
+    return inside(item, "kind") in ("request", "response") and isinstance(item.get("parts"), list)
 
 
 def read_pydantic_step(
@@ -465,7 +463,7 @@ def read_vercel_message(item: dict[str, Any]) -> list[Message]:
         if kind == "tool-approval-response":
             messages += [Message("user", [], approval=part.get("approved") is True)]
             messages += [Message(role, [])]
-        elif isinstance(approved := _users_answer(part), bool):
+        elif isinstance(approved := inside(part.get("approval"), "approved"), bool):
             call = read_vercel_call(part)
             messages[-1].parts.append(ToolCall(call.name, call.arguments, call.id, "pending"))
             answered = answered or [Message("user", [], approval=approved), Message(role, [])]
@@ -475,11 +473,6 @@ def read_vercel_message(item: dict[str, Any]) -> list[Message]:
             if part.get("state") == "streaming":  # It was saved after the user pressed stop.
                 messages[-1].finish_reason = "incomplete"
     return messages + answered
-
-
-def _users_answer(part: dict[str, Any]) -> Any:
-    approval = part.get("approval")
-    return approval.get("approved") if isinstance(approval, dict) else None
 
 
 def _vercel_part(part: dict[str, Any], kind: str) -> list[Part]:
@@ -501,7 +494,7 @@ def read_vercel_call(part: dict[str, Any]) -> ToolCall:
     if state not in _VERCEL_STATES:
         raise UnknownShape(f'a tool\'s part has the unknown state "{state!s:.40}"')
     status = _VERCEL_STATES[state]
-    if status == "pending" and _users_answer(part) is False:
+    if status == "pending" and inside(part.get("approval"), "approved") is False:
         status = "denied"
     name = part.get("tool_name") or str(part.get("type")).removeprefix("tool-")
     call = _toolkit_call(part, name, status)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol
 
 import attrs
 
@@ -41,9 +41,6 @@ class Events(Protocol):
         """Take an event, and say whether it had any of the reply in it."""
 
     def finish(self) -> list[Reply]: ...
-
-
-_Events = TypeVar("_Events", bound=Events)
 
 
 class StreamReader:
@@ -137,11 +134,11 @@ class StreamReader:
             f"or a framework's own; found {found}"
         )
 
-    def events(self, kind: Callable[..., _Events], *arguments: Any) -> _Events:
+    def events(self, kind: Callable[..., Events], *arguments: Any) -> Events:
         """This stream's one reader of a kind of events."""
         if kind not in self._events:
             self._events[kind] = kind(*arguments)
-        return cast("_Events", self._events[kind])
+        return self._events[kind]
 
     def _take_fields(self, fields: dict[str, Any]) -> bool:
         """Text is joined, tool calls and usage add up, and of any other key the last counts."""
@@ -182,6 +179,7 @@ class StreamReader:
         if len(self._usages) > 1:
             reply.usages = [read_usage(usage) for usage in self._usages]
         reply.usage = self._usages[0] if len(self._usages) == 1 else None
+        # What the application said of its reply overrules what a model's events said.
         reply.answer = reply.answer if own.answer is None else own.answer
         reply.retrieval = own.retrieval or reply.retrieval
         reply.refusal = own.refusal or reply.refusal

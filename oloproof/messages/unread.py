@@ -13,7 +13,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from oloproof.messages.fields import embedded_json, spelling
+from oloproof.messages.fields import as_list, embedded_json, inside, spelling
 from oloproof.messages.records import UnknownShape
 from oloproof.model.conversation import Turn
 
@@ -117,9 +117,7 @@ def _unknown(owner: str, key: str, value: Any) -> UnknownShape:
 
 
 def _is_numbers(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    items = value if isinstance(value, list) else [value]
+    items = value.values() if isinstance(value, dict) else as_list(value)
     return all(isinstance(item, int | float | None) for item in items)
 
 
@@ -184,9 +182,8 @@ def calls_under(key: str) -> str:
 def _since_last_user(value: Any) -> Any:
     """Of a list of messages as plain data, those of this turn. Any other value, as it is."""
     for place in reversed(range(len(value) if isinstance(value, list) else 0)):
-        message = value[place] if isinstance(value[place], dict) else {}
         # A tool's result may come in the user's name too, but as a list of parts.
-        if message.get("role") == "user" and isinstance(message.get("content"), str):
+        if inside(value[place], "role") == "user" and isinstance(value[place].get("content"), str):
             return value[place + 1 :]
     return value
 

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from oloproof.messages.fields import fields_of
+from oloproof.messages.fields import fields_of, inside
 from oloproof.model.calls import Price
 from oloproof.model.case import Recording
 from oloproof.model.errors import Unavailable
@@ -71,8 +71,7 @@ def _whole_cost(fields: dict[str, Any]) -> Any:
     """With the user's own key, OpenRouter's `cost` is only its fee. The provider's stands apart."""
     if fields.get("is_byok") is not True:
         return fields["cost"]
-    details = fields.get("cost_details")
-    upstream = details.get("upstream_inference_cost") if isinstance(details, dict) else None
+    upstream = inside(fields.get("cost_details"), "upstream_inference_cost")
     return fields["cost"] + upstream if _is_amount(upstream) else None
 
 
@@ -109,6 +108,9 @@ def total_usage(usages: Sequence[dict[str, Any] | None]) -> dict[str, Any] | Non
     return total or None
 
 
+# What a recorded reply took is asked by the checks on spending, the summaries and the caps.
+
+
 def replies_in(recording: Recording) -> Iterator[Any]:
     """The replies that report the usage: each turn's, or the output where no turn does."""
     turns = recording.conversation.turns if recording.conversation else ()
@@ -128,8 +130,7 @@ def tokens_in(usage: Any) -> dict[str, int]:
 
 def total_tokens(reply: Any) -> int:
     """All that one reply took. Raises `Unavailable`, with what to add, where that is unknown."""
-    usage = _usage_in(reply)
-    if usage is None:
+    if not isinstance(usage := inside(reply, "usage"), dict):
         raise Unavailable('a reply has no "usage"; give it "input_tokens" and "output_tokens"')
     counts = read_usage(usage) or {}
     if "total_tokens" not in counts:
@@ -145,10 +146,10 @@ def cost_of(
     The model is named by `usage["model"]` or the reply's `model`, or else by the system's name.
     With `listed`, a model that is not in `prices` has its listed price.
     """
-    if _usage_in(reply) is None:
+    if not (calls := _calls_in(reply)):
         raise Unavailable('a reply has no "usage"; give it tokens, or a "cost"')
     cost = 0.0
-    for call in _calls_in(reply):
+    for call in calls:
         if "cost" in call:
             cost += call["cost"]
             continue
@@ -199,15 +200,9 @@ def _may_have_usage(recording: Recording) -> bool:
     return recording.output is not None or any(turn.usage for turn in turns)
 
 
-def _usage_in(reply: Any) -> dict[str, Any] | None:
-    usage = reply.get("usage") if isinstance(reply, dict) else None
-    return usage if isinstance(usage, dict) else None
-
-
 def _calls_in(reply: Any) -> list[dict[str, Any]]:
     """A reply's usage, or its parts if it used several models, since each has its own price."""
-    usage = _usage_in(reply)
-    if usage is None:
+    if not isinstance(usage := inside(reply, "usage"), dict):
         return []
     whole = read_usage(usage, reply.get("model")) or {}
     parts = usage.get("models")
@@ -233,14 +228,9 @@ def _listed_price(model: str) -> Price | None:
     rates = [getattr(listing, key, None) for key in ("input_mtok", "output_mtok")]
     if None in rates:
         return None
-    starts = {tier.start for rate in rates for tier in getattr(rate, "tiers", ())}
-
-    def price_above(tokens: int) -> tuple[float, float]:
-        return _rate_above(rates[0], tokens), _rate_above(rates[1], tokens)
-
-    input_rate, output_rate = price_above(0)
-    tiers = tuple((start, *price_above(start)) for start in sorted(starts))
-    return Price(input=input_rate, output=output_rate, tiers=tiers)
+    starts = sorted({tier.start for rate in rates for tier in getattr(rate, "tiers", ())})
+    base, *tiers = [(n, _rate_above(rates[0], n), _rate_above(rates[1], n)) for n in (0, *starts)]
+    return Price(input=base[1], output=base[2], tiers=tuple(tiers))
 
 
 def _rate_above(rate: Any, tokens: int) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from oloproof.messages.fields import fields_of, take
+from oloproof.messages.fields import fields_of, inside, take
 from oloproof.messages.fold import Reply, after_last_user
 from oloproof.messages.parts import read_arguments
 from oloproof.messages.read import finish_reason_in, is_message, read_message, read_messages
@@ -53,8 +53,8 @@ def _response_items(fields: dict[str, Any]) -> list[Any] | None:
         fields.get("object") == "response" or any(map(is_message, output))
     ):
         return output
-    if isinstance(output, dict) and is_message(output.get("message")):
-        return [output["message"]]
+    if is_message(message := inside(output, "message")):
+        return [message]
     for key, inner in (("choices", "message"), ("candidates", "content")):
         choice = fields_of(_first_choice(fields, key))
         if isinstance(message := choice.get(inner), dict):
@@ -111,7 +111,7 @@ def raise_reported_error(data: dict[str, Any]) -> None:
     if not error and data.get("type") == "error":
         error = data
     if error:
-        said = error.get("message") or error if isinstance(error, dict) else error
+        said = inside(error, "message") or error
         raise Unavailable(f"the reply reports an error: {as_text(said):.300}")
 
 

@@ -259,7 +259,7 @@ def _fill_in_messages(span: Span, found: _Attributes) -> None:
         if request := found.get("gcp.vertex.agent.llm_request"):
             span.inputs = _adk_request(embedded_json(request))
             response = embedded_json(found.get("gcp.vertex.agent.llm_response"))
-            span.outputs = response.get("content") if isinstance(response, dict) else None
+            span.outputs = inside(response, "content")
         else:
             span.inputs = parsed_if_json(found.get("traceloop.entity.input"))
             span.outputs = embedded_json(found.get("traceloop.entity.output"))
@@ -276,8 +276,7 @@ def _fill_in_model(span: Span, found: _Attributes) -> None:
     counts = {name: embedded_json(first(found, *keys)) for name, keys in _COUNTS.items()}
     model = first(found, "gen_ai.request.model", "llm.model_name", "gen_ai.response.model")
     span.usage = read_usage(counts, model)
-    in_response = span.outputs.get("id") if isinstance(span.outputs, dict) else None
-    span.response_id = str(found.get("gen_ai.response.id") or in_response or "") or None
+    span.response_id = str(found.get("gen_ai.response.id") or inside(span.outputs, "id") or "")
     reasons = embedded_json(first(found, "gen_ai.response.finish_reasons", "llm.finish_reason"))
     span.finish_reason = str(as_list(reasons)[0]).lower() if reasons else None
     listed = _numbered(found, "llm.tools.", "llm.request.functions.")
@@ -326,12 +325,8 @@ def _outputs(span: Span, found: _Attributes) -> Any:
     value = _whole_value(span, found, "output", is_needed=not flat)
     fields = value if isinstance(value, dict) else {}
     # The vendor's own response has everything. The list leaves out the tools that a vendor hosts.
-    if (
-        not flat
-        or is_message(fields)
-        or fields.get("object") == "response"
-        or "candidates" in fields
-    ):
+    is_vendors = is_message(fields) or fields.get("object") == "response" or "candidates" in fields
+    if is_vendors or not flat:
         return value
     if "choices" in fields:
         return flat[:1]  # The others are alternatives.
@@ -362,7 +357,7 @@ def _holds_messages(value: Any) -> bool:
 
 
 def _with_role(messages: Any, role: str) -> list[dict[str, Any]]:
-    return [one for one in as_list(messages) if isinstance(one, dict) and one.get("role") == role]
+    return [one for one in as_list(messages) if inside(one, "role") == role]
 
 
 def _genai(found: _Attributes, key: str) -> Any:
@@ -378,9 +373,8 @@ def _genai(found: _Attributes, key: str) -> Any:
 
 def _out_of_text(part: Any) -> Any:
     """OpenLLMetry writes a thought or a call that it does not know as a text part, in JSON."""
-    is_text = isinstance(part, dict) and part.get("type") == "text"
-    item = embedded_json(part.get("content")) if is_text else None
-    return item if isinstance(item, dict) and is_item(item.get("type")) else part
+    item = embedded_json(part.get("content")) if inside(part, "type") == "text" else None
+    return item if is_item(inside(item, "type")) else part
 
 
 def _are_choices(messages: Any, found: _Attributes) -> bool:
@@ -393,14 +387,14 @@ def _are_choices(messages: Any, found: _Attributes) -> bool:
         return False
     if found.get("gen_ai.request.choice.count") not in (None, 1):
         return True
-    if not all(isinstance(message, dict) and message.get("finish_reason") for message in messages):
+    if not all(inside(message, "finish_reason") for message in messages):
         return False
     replies = read_messages(messages)
     return bool(replies[0].text) and not calls_in(replies)
 
 
 def _adk_request(request: Any) -> list[Any] | None:
-    if not isinstance(request, dict) or not request.get("contents"):
+    if not inside(request, "contents"):
         return None
     # ADK passes on what other agents said and did as messages in the user's name.
     return [

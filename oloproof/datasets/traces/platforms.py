@@ -18,7 +18,7 @@ from oloproof.datasets.traces.spans import (
     nanoseconds,
     parsed_if_json,
 )
-from oloproof.messages.fields import embedded_json, fields_of, first, spelling
+from oloproof.messages.fields import embedded_json, fields_of, first, inside, spelling
 from oloproof.messages.usage import read_usage
 
 _LANGSMITH_KINDS = {**KINDS, "prompt": Kind.ASIDE}
@@ -132,8 +132,8 @@ class LangSmith(TraceFormat):
             run = waiting.pop()
             span = _langsmith_span(run, row.where)
             yield span
-            inside = {"parent_run_id": span.id, "trace_id": span.trace_id}
-            waiting += (fields_of(child) | inside for child in run.get("child_runs", ()))
+            place = {"parent_run_id": span.id, "trace_id": span.trace_id}
+            waiting += (fields_of(child) | place for child in run.get("child_runs", ()))
 
 
 def _langsmith_span(run: dict[str, Any], where: str) -> Span:
@@ -152,7 +152,7 @@ def _langsmith_span(run: dict[str, Any], where: str) -> Span:
     # The server's totals count, or else the counts that the client sent.
     counts = {key: value(key) for key in ("prompt_tokens", "completion_tokens", "total_tokens")}
     if not any(counts.values()):
-        counts = _inside(outputs, "usage_metadata") or labels.get("usage_metadata") or {}
+        counts = inside(outputs, "usage_metadata") or labels.get("usage_metadata") or {}
     model = first(labels, "ls_model_name") or first(settings, "model", "model_name")
     counts = {**counts, "cost": value("total_cost") or None}
     if kind is Kind.TOOL and isinstance(outputs, dict) and outputs.keys() == {"output"}:
@@ -179,15 +179,11 @@ def _langsmith_span(run: dict[str, Any], where: str) -> Span:
         has_outputs=outputs is not None,
         error=error,
         call_id=extra.get("tool_call_id"),
-        usage=read_usage(counts, model or _inside(inputs, "model")),
+        usage=read_usage(counts, model or inside(inputs, "model")),
         offered=settings.get("tools"),
         metadata={key: label for key, label in own.items() if key not in _THREADS},
         id_key="langsmith_trace_id",
     )
-
-
-def _inside(value: Any, key: str) -> Any:
-    return value.get(key) if isinstance(value, dict) else None
 
 
 class Langfuse(TraceFormat):
@@ -276,23 +272,23 @@ def _trace(row: dict[str, Any], where: str) -> list[Span]:
         fields = {key: value for key, value in fields.items() if value != ""}
     trace_id = fields["id"]
     listed = embedded_json(fields.get("observations")) or []
-    inside = [_observation(item, where, trace_id) for item in listed if not isinstance(item, str)]
+    below = [_observation(item, where, trace_id) for item in listed if not isinstance(item, str)]
     root = _langfuse_span(
         fields,
         where=where,
         trace_id=trace_id,
         id=f"trace {trace_id}",
         start=fields["timestamp"],
-        end=max((span.end for span in inside if span.end is not None), default=None),
+        end=max((span.end for span in below if span.end is not None), default=None),
         usage=read_usage({"cost": fields.get("total_cost") or None}),
         children=[item for item in listed if isinstance(item, str)],
     )
     labels = embedded_json(fields.get("metadata"))
     metadata = dict(labels) if isinstance(labels, dict) else {}
     metadata |= {key: value for key, value in row.items() if spelling(key) not in _NOT_METADATA}
-    for span in (root, *inside):
+    for span in (root, *below):
         span.metadata = metadata
-    return [root, *inside]
+    return [root, *below]
 
 
 def _observation(row: dict[str, Any], where: str, trace_id: str) -> Span:
@@ -316,7 +312,7 @@ def _observation(row: dict[str, Any], where: str, trace_id: str) -> Span:
         usage=_langfuse_usage(fields) if kind is Kind.MODEL else None,
         # An export has the tools by name, each with its description and parameters.
         offered=[
-            {"name": name, "parameters": _inside(about, "parameters")}
+            {"name": name, "parameters": inside(about, "parameters")}
             for name, about in _values(fields.get("tool_definitions")).items()
         ],
     )
@@ -347,7 +343,7 @@ def _is_encoded_twice(spans: list[Span]) -> bool:
 
 def _is_definition(message: Any) -> bool:
     """Whether a message is a tool on offer, which Langfuse's LangChain handler lists as one."""
-    if _inside(message, "role") != "tool" or len(message) != 2:
+    if inside(message, "role") != "tool" or len(message) != 2:
         return False
     content = message.get("content")
     return isinstance(content, dict) and ("function" in content or "input_schema" in content)

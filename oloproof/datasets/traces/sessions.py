@@ -22,6 +22,8 @@ from oloproof.messages.read import read_message
 from oloproof.messages.records import Message, ToolResult, results_in
 from oloproof.model.conversation import PARAGRAPH
 
+_PARTIAL = "some of the trace's observations or runs are missing; export them too"
+
 
 def conversations_in(by_trace: dict[str, dict[str, Span]]) -> Iterator[Outcome]:
     """Each conversation in order of time, and then the traces that are part of none."""
@@ -78,9 +80,7 @@ class _Trace:
         for span in self.spans:
             children.setdefault(span.parent if span.parent in spans else None, []).append(span)
             if not all(child in spans for child in span.children):
-                span.unseen = (
-                    "some of the trace's observations or runs are missing; export them too"
-                )
+                span.unseen = _PARTIAL
         roots = children.get(None, [])
         damaged = [Request(span, Unclear(span.gap)) for span in self.spans if span.is_damaged]
         self.requests = damaged[:1] or _outermost(roots, children, with_secondary=True)

@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 
 from oloproof.datasets.native import read_id
-from oloproof.messages.fields import embedded_json, spelling
+from oloproof.messages.fields import embedded_json, inside, spelling
 from oloproof.messages.parts import is_part
 from oloproof.messages.read import is_message, read_message, read_messages
 from oloproof.messages.records import Message, ToolResult, UnknownShape
@@ -120,7 +120,7 @@ class Span:
     error: str | None = None
     call_id: str | None = None
     usage: dict[str, Any] | None = None
-    response_id: str | None = None
+    response_id: str = ""
     finish_reason: str | None = None
     """Why a model stopped, in its vendor's word."""
     offered: Any = None
@@ -219,10 +219,9 @@ class Request:
 
 def _without_session(span: Span) -> Any:
     """A function's inputs without the session's id, which a positional argument does not name."""
-    inputs = span.inputs
-    if isinstance(inputs, dict) and isinstance(inputs.get("args"), list):
-        return inputs | {"args": [value for value in inputs["args"] if value != span.session]}
-    return inputs
+    if isinstance(args := inside(span.inputs, "args"), list):
+        return span.inputs | {"args": [value for value in args if value != span.session]}
+    return span.inputs
 
 
 def _checked(text: str, what: str) -> str:
@@ -330,9 +329,7 @@ def _inner_key(fields: dict[str, Any]) -> str | None:
             return given
         return next((key for key in present if fields[key] not in (None, "", [])), given)
     # A streamed graph's last update stands alone, under the name of its node.
-    nodes = [
-        key for key, value in fields.items() if isinstance(value, dict) and "messages" in value
-    ]
+    nodes = [key for key in fields if isinstance(fields[key], dict) and "messages" in fields[key]]
     return nodes[0] if nodes and len(fields) == 1 else None
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -30,7 +31,7 @@ _STATUSES = ("ok", "pending", "error", "denied")
 """From the least telling to the most. Where sources differ, the more telling one holds."""
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, slots=False)
 class TracedTurn:
     """The requests and the spans that belong to one message of the user's."""
 
@@ -57,6 +58,24 @@ class TracedTurn:
     def of_kind(self, kind: Kind) -> list[Span]:
         return [span for span in self.spans if span.kind is kind]
 
+    @functools.cached_property
+    def parents(self) -> dict[Span, Span | None]:
+        by_id = {(span.trace_id, span.id): span for span in self.spans}
+        return {span: by_id.get((span.trace_id, span.parent or "")) for span in self.spans}
+
+    @functools.cached_property
+    def models(self) -> dict[Span, list[Span]]:
+        """The span of each model call, with those that record the same call from further out."""
+        return {span: list(self._models_around(span)) for span in self.of_kind(Kind.MODEL)}
+
+    def _models_around(self, span: Span) -> Iterator[Span]:
+        for _ in range(5):  # A framework, a gateway and a client may each have one.
+            if (around := self.parents[span]) is None or around.kind is Kind.TOOL:
+                return
+            if around.kind is Kind.MODEL:
+                yield around
+            span = around
+
 
 def reply_of(turn: TracedTurn, *, retrieves: bool, traces_tools: bool) -> Reply:
     """The assistant's side of a turn. Raises ValueError.
@@ -73,46 +92,30 @@ def reply_of(turn: TracedTurn, *, retrieves: bool, traces_tools: bool) -> Reply:
     for request in turn.requests:
         if request.output.problem and (request is last or request.span.kind is Kind.MODEL):
             raise request.output.problem
-    by_id = {(span.trace_id, span.id): span for span in turn.spans}
-    parents = {span: by_id.get((span.trace_id, span.parent or "")) for span in turn.spans}
-    models = {span: _models_around(span, parents) for span in turn.of_kind(Kind.MODEL)}
-    _check_answer(turn, models)
-    ledger = _ledger(turn, parents, models)
+    _check_answer(turn)
+    ledger = _ledger(turn)
     output = last.output
     is_paused = bool(output.beside.get("__interrupt__")) or any(
         span.is_paused and span.trace_id == last.span.trace_id for span in turn.spans
     )
-    message = _ending(last, [*models])
+    message = _ending(last, [*turn.models])
     message.parts = ledger.parts(is_paused=is_paused)
-    has_messages = bool(output.reply or output.record) or any(span.outputs for span in models)
+    has_messages = bool(output.reply or output.record) or any(span.outputs for span in turn.models)
     return Reply(
         [message],
-        usages=_usages(models) if models else [request.span.usage for request in turn.requests],
+        usages=_usages(turn),
         answer=None if isinstance(output.answer, str) else output.answer,
-        retrieval=_retrieval(turn, parents) if retrieves else None,
+        retrieval=_retrieval(turn) if retrieves else None,
         calls_reported=traces_tools or has_messages,
         unseen_calls=_why_unseen(message, ledger, turn),
         extra={last.span.id_key: last.span.trace_id},
     )
 
 
-def _models_around(span: Span, parents: dict[Span, Span | None]) -> list[Span]:
-    """The spans that record the same model call from further out."""
-    found = []
-    around = parents[span]
-    for _ in range(5):  # A framework, a gateway and a client may each have one.
-        if around is None or around.kind is Kind.TOOL:
-            break
-        if around.kind is Kind.MODEL:
-            found.append(around)
-        around = parents[around]
-    return found
-
-
-def _check_answer(turn: TracedTurn, models: Iterable[Span]) -> None:
+def _check_answer(turn: TracedTurn) -> None:
     """Refuse to take the last request's output for the answer where it may be something else."""
     *others, last = turn.requests
-    answered = (span.outputs or (span.usage or {}).get("output_tokens") for span in models)
+    answered = (span.outputs or (span.usage or {}).get("output_tokens") for span in turn.models)
     if not last.span.has_outputs and any(answered):
         why = "a model answered, but the span with the user's message has no output"
         raise Unclear(last.span.gap or why)
@@ -172,17 +175,19 @@ def _why_unseen(reply: Message, ledger: _Ledger, turn: TracedTurn) -> str | None
         return None
     if ledger.has_lost_call:
         return "the trace has a tool's result, but not its call"
-    for span in () if read else turn.of_kind(Kind.MODEL):
+    for span in () if read else turn.models:
         if any(word in (span.finish_reason or "") for word in ("tool", "function")):
             return f"{CALL_NOT_RECORDED}: {span.gap}" if span.gap else CALL_NOT_RECORDED
     return None
 
 
-def _usages(models: dict[Span, list[Span]]) -> list[dict[str, Any] | None]:
+def _usages(turn: TracedTurn) -> list[dict[str, Any] | None]:
     """The tokens of each model call, counted once however many spans record that call."""
-    outer = {span for around in models.values() for span in around}
+    if not turn.models:
+        return [request.span.usage for request in turn.requests]
+    outer = {span for around in turn.models.values() for span in around}
     usages = []
-    for span, around in models.items():
+    for span, around in turn.models.items():
         layers = [layer.usage for layer in (span, *around) if layer.usage]
         if span not in outer and (layers or span.error is None):
             same = [u for u in layers if u.get("total_tokens") == layers[0].get("total_tokens")]
@@ -190,12 +195,12 @@ def _usages(models: dict[Span, list[Span]]) -> list[dict[str, Any] | None]:
     return usages
 
 
-def _retrieval(turn: TracedTurn, parents: dict[Span, Span | None]) -> dict[str, Any] | None:
+def _retrieval(turn: TracedTurn) -> dict[str, Any] | None:
     """What the turn's retrievers found. None where one of them did not record that."""
     query = None
     passages: list[Any] = []
     for span in turn.of_kind(Kind.RETRIEVER):
-        around = parents[span]
+        around = turn.parents[span]
         if (around and around.kind is Kind.RETRIEVER) or span.error is not None:
             continue  # The retriever around it chose among what this one found.
         found = span.outputs.get("documents") if isinstance(span.outputs, dict) else span.outputs
@@ -207,16 +212,15 @@ def _retrieval(turn: TracedTurn, parents: dict[Span, Span | None]) -> dict[str, 
     return retrieval_of(query or turn.asked, passages)
 
 
-def _ledger(
-    turn: TracedTurn, parents: dict[Span, Span | None], models: dict[Span, list[Span]]
-) -> _Ledger:
-    """Every mention of a call in the turn. `models` has the models' spans around each.
+def _ledger(turn: TracedTurn) -> _Ledger:
+    """Every mention of a call in the turn.
 
     The requests' outputs come first, since they give the text and the order. The spans inside them
     follow, then the messages that were sent again, and then the tools' own spans. The outputs of
     models at one depth are one source, since they never record the same call.
     """
     ledger = _Ledger()
+    models = turn.models
     last = turn.requests[-1]
     for request in turn.requests:
         span = request.span
@@ -230,7 +234,7 @@ def _ledger(
         ledger.add([Message("assistant", [last.output.answer])], main=True)
     requested = {request.span for request in turn.requests}
     inner = [Request(span) for span in models if span not in requested]
-    wrappers = {parents[span] for span in models if span.outputs}
+    wrappers = {turn.parents[span] for span in models if span.outputs}
     for request in inner:
         if (span := request.span) not in wrappers:
             _refuse_unless_unclear(request.output.problem)
@@ -247,7 +251,7 @@ def _ledger(
             ledger.add(after_last_user(request.output.reply, turn.asked))
     ledger.add(turn.recalled)
     for span in turn.of_kind(Kind.TOOL):
-        if not _is_same_run(parents[span], span):
+        if not _is_same_run(turn.parents[span], span):
             ledger.add_run(span)
     # A call or a result that has no span of its own is still in the next model call's messages.
     for request in inner:
