@@ -22,7 +22,7 @@ from oloproof.calibration.adjustment import (
 )
 from oloproof.calibration.audits import FEWEST_LABELS, LATER_LOOK, n_labelled, n_verdicts
 from oloproof.calibration.labels import labels_by_item
-from oloproof.calibration.trust import MIN_PER_CLASS
+from oloproof.calibration.trust import MIN_PER_CLASS, labels_to_validate
 from oloproof.gate.decide import WITHHELD, Ruling, measure_slices
 from oloproof.gate.judged import (
     AUDIT_NEEDED,
@@ -197,8 +197,10 @@ def _judge_too_unsure(
 _MOST_CASES = 1_000_000
 _MOST_LABELS = 2_000
 _USUAL_AUDIT = 100
-_LEEWAY = 0.35
-"""Standard deviations by which a plan may fall short, so that it works two times in three."""
+_LIKELY = 0.64
+"""A plan aims at this chance of settling its rule, which leaves room for the forecast's error."""
+_SHIFTS = [NormalDist().inv_cdf((n + 0.5) / 40) for n in range(40)]
+"""Equally likely moves of an interval on new evidence, in standard deviations."""
 _USUAL_ERRORS = 0.3
 """Before any label: the share of a judge's rarer verdict that people are taken to overturn."""
 _ALIKE = 0.2
@@ -209,6 +211,9 @@ _NOT_ERRORS = {
     values.REMOVED: "put back what was removed, or allow it with max_changed_fraction",
     values.IN_BASELINE: "make the baseline again: it is the cause of {}",
     values.NEEDS_LIVE_CALL: "run with --oloproof-reuse and a key, to make the live calls for {}",
+    values.MASKED: "use a baseline from the store, and not a bundle: for {}, " + values.MASKED,
+    values.EDITED: "make the baseline again, or allow edits with max_changed_fraction: for {}, "
+    + values.EDITED,
     values.ORDER_MATTERED: "sharpen the judge's rubric, or use a stronger model: for {}, "
     + values.ORDER_MATTERED,
 }
@@ -277,12 +282,13 @@ class Adviser:
             if all(cause.startswith(start) for cause in measured.causes):
                 return step.format(count(measured.metric.n_missing, "missing value"))
         # A crash leaves every turn of its conversation missing, and is still one thing to fix.
-        kinds: collections.Counter[str] = collections.Counter()
+        found = []
         for _, cells in measured.rows:
             if gap := next((cell for cell in cells if isinstance(cell, values.Unknown)), None):
                 # Advice is posted on pull requests, and an error may go on to quote a user.
                 kind = _KIND.match(gap.cause)
-                kinds[kind[0] if kind else "another cause"] += 1
+                found.append(kind[0] if kind else "another cause")
+        kinds = collections.Counter(sorted(found))
         causes = [f"{n:,} x {kind}" for kind, n in kinds.most_common(2)]
         causes += ["..."] if len(kinds) > 2 else []
         return (
@@ -385,6 +391,8 @@ class Plan:
     """The `--sample` that gives those labels."""
     outcome: State = UNDECIDED
     """Where the rule would stand, once `Planner.smallest` has tried the plan."""
+    chance: float = 0.0
+    """That the rule would then be settled, one way or the other."""
 
 
 class Planner:
@@ -467,10 +475,12 @@ class Planner:
     def smallest_larger_audit(self) -> Plan | None:
         """A larger run needs an audit of its own. Half of its values is about the best mix."""
         observed = self.measured.metric.n_observed
+        # `--sample` counts distinct transcripts, and one label serves every copy that is drawn.
+        distinct = self.audit.n_asked / len(self.audit.values) if self.audit.decides else 1.0
         plans = []
         for units in self._larger_runs:
             labels = self._in_step(max(observed // 2, self.audit.n_needed), units)
-            sample = math.ceil(labels * self.verdicts / observed)
+            sample = round(labels * distinct * self.verdicts / observed)
             plans.append(Plan(units=units, audit=labels, sample=sample))
         return self.smallest(plans)
 
@@ -490,19 +500,24 @@ class Planner:
     def smallest(self, plans: Sequence[Plan]) -> Plan | None:
         """Of plans in rising order, the first that is likely to settle the rule.
 
-        Where none is likely to, an even chance will do.
+        Where none is likely to, a better than even chance will do. A FAIL settles a rule too, and
+        aiming at a likely PASS alone asks for far more evidence without settling more rules.
         """
-        forecast = functools.cache(self._forecast)
 
-        def outcome(plan: Plan, leeway: float) -> State:
-            (lower, upper), spread = forecast(plan)
-            return self.rule.state((lower - leeway * spread, upper + leeway * spread))
+        @functools.cache
+        def tried(plan: Plan) -> Plan:
+            (lower, upper), spread = self._forecast(plan)
+            outcome = self.rule.state((lower, upper))
+            moved = [self.rule.state((lower + z * spread, upper + z * spread)) for z in _SHIFTS]
+            chance = 0.0 if outcome is UNDECIDED else 1 - moved.count(UNDECIDED) / len(moved)
+            return attrs.evolve(plan, outcome=outcome, chance=chance)
 
-        if not plans or outcome(plans[-1], 0) is UNDECIDED:
+        if not plans or tried(plans[-1]).chance <= 0.5:
             return None
-        leeway = 0 if outcome(plans[-1], _LEEWAY) is UNDECIDED else _LEEWAY
-        index = bisect.bisect_left(plans, True, key=lambda x: outcome(x, leeway) is not UNDECIDED)
-        return attrs.evolve(plans[index], outcome=outcome(plans[index], 0))
+        wanted = _LIKELY if tried(plans[-1]).chance >= _LIKELY else 0.51
+        return tried(
+            plans[bisect.bisect_left(plans, True, key=lambda x: tried(x).chance >= wanted)]
+        )
 
     def _forecast(self, plan: Plan) -> tuple[Bounds, float]:
         """The interval to expect, and the standard deviation of its move on the new evidence."""
@@ -647,7 +662,14 @@ class JudgedAdvice:
             return self._with_commands(words, max(least, size))
         if plan:
             return self._with_commands("audit this run, which needs no valid judge", size)
-        return f"see how many more labels the judge needs, or where it errs, with: {self._validate}"
+        more = labels_to_validate(self._calibration.patterns, self._adviser.policy)
+        if more is None:
+            return (
+                "more labels like these will not validate the judge; see its disagreements with: "
+                + self._validate
+            )
+        words = f"add about {count(more, 'more label')} and validate the judge again"
+        return self._with_commands(words, self._calibration.trust.n_labels + more)
 
     def _sample_to_validate(self) -> tuple[int, str]:
         """A sample that should hold enough of the rarer verdict, or a caveat where none could."""

@@ -223,7 +223,7 @@ def trust_from(
     return Trust(metric=metric, fingerprint=spec.fingerprint, valid=False, problems=(problem,))
 
 
-def _labels_to_validate(patterns: Patterns, levels: Levels) -> int | None:
+def labels_to_validate(patterns: Patterns, levels: Levels) -> int | None:
     """About how many more labels like these would make a judge valid; None if no number would."""
     now = _n_labels(patterns)
 
@@ -327,7 +327,7 @@ def measure_agreement(
     table = tuple(tuple(cells[people, judge] for judge in classes) for people in classes)
     disagreements = [x for x in (*counted, *reading) if class_of[x.people] != class_of[x.judge]]
     listed = tuple(label for label in disagreements if label.item not in withheld)
-    wanted = [_labels_to_validate(record.metrics[metric], levels) for metric in spec.deciding]
+    wanted = [labels_to_validate(record.metrics[metric], levels) for metric in spec.deciding]
     return Agreement(
         judge=spec,
         valid=all(more == 0 for more in wanted),

@@ -196,20 +196,25 @@ def _outcome(rule: Rule, measured: Measurement, judge: Scrutiny | None) -> Outco
         return outcome
     reasons = {"missingness_exceeds_policy": "more values are missing than the policy allows"}
     if outcome.state is State.FAIL:
-        return outcome.withheld(reasons | GAPS_COULD_FAIL)
+        gaps = {MISSING_MATTERS: _tally(measured)} if rule.counts else GAPS_COULD_FAIL
+        return outcome.withheld(reasons | gaps)
     for reason, words in outcome.reasons.items():
         if reason in (NOT_VALIDATED, AUDIT_NEEDED, MISSING_MATTERS):
             reasons[reason] = words
     return attrs.evolve(outcome, state=UNDECIDED, reasons=reasons)
 
 
-def _count(rule: Rule, measured: Measurement) -> Outcome:
+def _tally(measured: Measurement) -> str:
     missing = measured.metric.n_missing
-    words = count(measured.failures, "failure") + (f", {missing} missing" if missing else "")
+    return count(measured.failures, "failure") + (f", {missing} missing" if missing else "")
+
+
+def _count(rule: Rule, measured: Measurement) -> Outcome:
+    words = _tally(measured)
     counted = "observed_failures" if rule.kind == "max_failures" else "regressions"
     if measured.failures > rule.limit:
         return Outcome(State.FAIL, {f"{counted}_exceed_limit": words})
-    if measured.failures + missing > rule.limit:
+    if measured.failures + measured.metric.n_missing > rule.limit:
         return Outcome(UNDECIDED, {MISSING_MATTERS: words}, could_fail=True)
     return Outcome(State.PASS, {f"{counted}_within_limit": words})
 

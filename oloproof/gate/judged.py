@@ -24,6 +24,7 @@ from oloproof.calibration.audits import (
     can_audit,
     find_audit,
     labels_to_decide,
+    n_labelled,
     n_verdicts,
 )
 from oloproof.calibration.labels import BY_PEOPLE
@@ -279,6 +280,12 @@ class Scrutiny:
         asked = calibration.asked
         if basis == "bounded" and asked not in (None, "bounded") and not calibration.needs_audit:
             notes.append(f"The policy asks for {asked}, which does not apply to these values.")
+        if basis == "audited" and self.audit.has_grown:
+            notes.append("The audit has grown, so its interval is wider than a first one's.")
+        if basis == "audited" and self.audit.beyond and self.audit.ahead:
+            later = count(n_labelled(self.audit.beyond), "later label")
+            size = self.audit.ahead[0].sample
+            notes.append(f"It is next decided at a sample of {size:,}, with the {later}.")
         if basis == "audited" and self.audit.is_tuned_on:
             notes.append("The labels count alone, since the judge may have been fitted to some.")
         if self.audit.n_labels and basis != "audited" and not calibration.needs_audit:

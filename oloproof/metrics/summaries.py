@@ -170,6 +170,17 @@ def reuse_notes(info: RunInfo, arms: Sequence[Arm]) -> Iterator[str]:
         )
         if places := _grouped(one.first_difference for one in reuses):
             yield f"Requests first differed at: {places}."
+        if refused := sum(one.refused for one in reuses):
+            yield (
+                f"Missing for want of a live call: {count(refused, 'conversation')}. Run with "
+                "--oloproof-reuse and a key to decide those."
+            )
+        if redrawn := sum(one.was_redrawn for one in reuses):
+            yield (
+                f"A margin counts {count(redrawn, 'pair')} as missing, since the baseline's replies "
+                "there were masked. A baseline from the store, and not a bundle, keeps what "
+                "redact: names."
+            )
         unseen = sum(not (one.reused_calls or one.first_difference) for one in reuses)
     elif info.has_tapes:
         tapes = [trial.tape for trial in trials if trial.tape]

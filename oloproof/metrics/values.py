@@ -26,7 +26,8 @@ NOT_RUN = "did not run"
 NEEDS_LIVE_CALL = "it needs a live call"
 REMOVED = "the candidate has no such case or trial"
 ORDER_MATTERED = "the judge's choice changed with the order of the two"
-_EDITED = "its input was edited since the baseline"
+EDITED = "its input was edited since the baseline"
+MASKED = "the baseline's reply was masked, so it was not reused"
 IN_BASELINE = "baseline: "
 """Begins the cause of a value that is missing on the baseline's side."""
 
@@ -200,7 +201,7 @@ class Table:
             elif trial_key(arm, case) in self._not_reached:
                 cell = Absent.NOT_REACHED
             elif planned[case.key].input != case.input:
-                cell = Unknown(*series.value_range, _EDITED)
+                cell = Unknown(*series.value_range, EDITED)
             elif case.key in verdicts:
                 cell = _cell_of(series, verdicts[case.key], "was not evaluated")
             else:
@@ -377,7 +378,7 @@ def _pair(new: Row, olds: list[Row], width: float) -> Row:
     case, cells = new
     if len(olds) == 1 and case.input != olds[0][0].input:
         # The two systems were asked different things, so neither value says anything of the other.
-        return case, _all_missing(cells, Unknown(-width, width, _EDITED))
+        return case, _all_missing(cells, Unknown(-width, width, EDITED))
     turns = itertools.zip_longest(cells, *[row for _, row in olds], fillvalue=Absent.UNPLAYED)
     return case, tuple([_less(turn[0], turn[1:], width) for turn in turns])
 
@@ -414,7 +415,7 @@ def _less_redrawn(rows: list[Row], arm: Arm, series: Series) -> list[Row]:
         return rows
     keys = {key for key, trial in arm.trials.items() if trial.reuse and trial.reuse.was_redrawn}
     ids = {case_id for case_id, _ in keys} if series.power else set()
-    unknown = Unknown(*series.value_range, "the baseline's reply was masked, so it was not reused")
+    unknown = Unknown(*series.value_range, MASKED)
     return [
         (case, _all_missing(cells, unknown) if case.key in keys or case.id in ids else cells)
         for case, cells in rows

@@ -8,6 +8,7 @@ from oloproof.datasets.native import with_id
 from oloproof.evaluators import evaluator
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import reevaluations_needed
+from oloproof.model.calls import MASKED, Reuse
 from oloproof.model.case import Case, Judgment, Recording
 from oloproof.model.errors import SetupError
 from oloproof.model.result import Preferences
@@ -265,7 +266,11 @@ def test_a_pairwise_judge_gives_a_difference():
     ("before", "rows", "advice"),
     [
         ("PPP", {}, "put back what was removed"),
-        ("PP", {"c1": {"input": "other"}}, "its input was edited"),
+        (
+            "PP",
+            {"c1": {"input": "other"}},
+            "max_changed_fraction: for 1 missing value, its input was",
+        ),
         ("PX", {}, "make the baseline again"),
     ],
 )
@@ -284,3 +289,33 @@ def test_a_preference_holds_only_against_the_conversation_that_was_judged():
     assert (result.differences[0].n_observed, result.differences[0].n_missing) == (2, 2)
     assert result.comparisons[0].worse == {"c1": ("m",)}
     assert result.arms[-1].preferences == new.preferences[:2]
+
+
+@pytest.mark.parametrize(
+    ("reuse", "error", "note", "advice"),
+    [
+        (
+            Reuse(first_difference=MASKED),
+            None,
+            "A margin counts 1 pair as missing, since the baseline's replies there were masked",
+            "use a baseline from the store",
+        ),
+        (
+            Reuse(first_difference="the prompt", refused=True),
+            "it needs a live call, for the prompt",
+            "Missing for want of a live call: 1 conversation. Run with --oloproof-reuse",
+            "run with --oloproof-reuse and a key",
+        ),
+    ],
+)
+def test_a_run_that_reuses_says_why_a_pair_is_missing_even_if_it_passes(reuse, error, note, advice):
+    new = attrs.evolve(arm_of("P" * 30), reuses=True)
+    lost = {"recording": Recording(error=error, skipped=True), "judgments": ()} if error else {}
+    new.trials["c0", 0] = attrs.evolve(new.trials["c0", 0], reuse=reuse, **lost)
+    passing, undecided = (
+        gate(new, policy_of({"kind": "equivalence", "margin": x}), arm_of("P" * 30), reuses="old")
+        for x in (0.5, 0.05)
+    )
+    assert passing.gate.exit_code == 0
+    assert note in " ".join(passing.notes)
+    assert undecided.decisions[0].advice.startswith(advice)

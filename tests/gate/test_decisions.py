@@ -149,6 +149,11 @@ def test_missing_values_block_wherever_a_fail_would(decide):
     ]
 
 
+def test_a_count_with_too_many_missing_values_still_gives_its_numbers():
+    policy = policy_of({"max_failures": 0, "max_missing_fraction": 0})
+    assert gate(arm_of("FFXP"), policy).decisions[0].explanation.endswith("2 failures, 1 missing")
+
+
 def test_a_pair_with_one_side_unknown_is_missing(decide):
     new, old = [True, None, "n/a", "n/a", True], [False, True, True, "n/a", None]
     (difference,) = decide(new, baseline=old).differences

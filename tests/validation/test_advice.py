@@ -56,6 +56,21 @@ def test_a_comparison_is_never_sent_to_an_audit():
     assert decision(run, [record(counts(half, 0, 0, half))], rule).state == "PASS"
 
 
+def test_a_rule_near_its_limit_is_asked_for_the_cases_that_settle_it_either_way():
+    run = built(passing(40, 45), [False] * 3 + [True] * 42)
+    rule = {"kind": "non_inferiority", "margin": 0.1}
+    found = decision(run, [record(counts(146, 4, 4, 46))], rule)
+    assert 300 <= found.more_cases <= 600
+
+
+def test_a_judge_that_is_nearly_valid_is_told_how_many_labels_it_lacks():
+    run = built([True] * 100, [True] * 100)
+    rule = {"kind": "non_inferiority", "margin": 0.2}
+    found = decision(run, [record(counts(8, 0, 0, 2))], rule)
+    assert found.advice.startswith("add about 15 more labels and validate the judge again")
+    assert decision(run, [record(counts(20, 0, 0, 5))], rule).state == "PASS"
+
+
 def test_a_system_at_its_limit_is_told_so():
     run = built(passing(170, 200))
     labels = record((), run, {n: n < 170 for n in range(200)})

@@ -59,6 +59,7 @@ def test_a_later_look_is_allowed_a_fifth_of_the_error(cli):
     give(20)
     give(40)
     assert gate(cli, 0.5)["adjusted"]["lower"] == pytest.approx(0.005 ** (1 / 40))
+    assert "The audit has grown" in gate(cli, 0.5)["notes"][1]
     run(GOOD * 40, prefix="other")
     give(40)
     assert gate(cli, 0.5)["adjusted"]["lower"] == pytest.approx(0.025 ** (1 / 40))
@@ -71,6 +72,9 @@ def test_between_two_looks_the_last_decision_stands_unless_the_labels_would_fail
     give(62, answer=lambda item: False, start=60)
     between = gate(cli, 0.85)
     assert (between["state"], between["adjusted"]) == ("PASS", first["adjusted"])
+    assert between["notes"][1:] == [
+        "It is next decided at a sample of 120, with the 2 later labels."
+    ]
     give(110, answer=lambda item: False, start=60)
     withheld = gate(cli, 0.85)
     assert (withheld["reasons"], advised(withheld)) == (["audit_needed"], [120])
@@ -151,6 +155,14 @@ def test_repeated_transcripts_are_advised_as_the_sample_counts_them(cli):
     (size,) = advised(gate(cli, 0.93))
     give(size)
     assert (size in (40, 80), gate(cli, 0.93)["state"]) == (True, "PASS")
+
+
+def test_a_larger_run_of_repeated_transcripts_is_asked_for_fewer_labels_than_it_has_draws(cli):
+    run([], rows=[{**row(f"t{n % 20}", GOOD[0]), "id": f"c{n}"} for n in range(60)])
+    give(20)
+    found = gate(cli, 0.97)
+    (size,) = advised(found)
+    assert size == round((60 + found["more_cases"]) / 2 / 3)
 
 
 def test_a_judge_that_was_fitted_to_an_audit_gains_nothing_from_it(cli):
