@@ -1,4 +1,10 @@
-"""What to do next: before a run, and about each decision that is not a PASS."""
+"""What to do next. Advice never changes a decision.
+
+Before anything is paid for, `hopeless_rules` names the rules that no result could make pass. After
+the run, `Adviser` picks the next step for each decision that is not a PASS. Where that is more
+evidence on a judge, `Planner` works out how much is likely to be enough, and `JudgedAdvice` words
+the cheapest plan.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +50,32 @@ from oloproof.model.run import RunInfo
 from oloproof.model.validation import Validation
 from oloproof.model.words import count, some
 
-# Before anything is paid for: the rules that no result could make pass.
+_MOST_CASES = 1_000_000
+_MOST_LABELS = 2_000
+_USUAL_AUDIT = 100
+_LIKELY = 0.64
+"""A plan aims at this chance of settling its rule, which leaves room for the forecast's error."""
+_SHIFTS = [NormalDist().inv_cdf((n + 0.5) / 40) for n in range(40)]
+"""Equally likely moves of an interval on new evidence, in standard deviations."""
+_USUAL_ERRORS = 0.3
+"""Before any label: the share of a judge's rarer verdict that people are taken to overturn."""
+_ALIKE = 0.2
+"""The correlation that is assumed between labels of one conversation."""
+
+_NOT_ERRORS = {
+    values.NOT_RUN: "run the whole suite: {} did not run",
+    values.REMOVED: "put back what was removed, or allow it with max_changed_fraction",
+    values.IN_BASELINE: "make the baseline again: it is the cause of {}",
+    values.NEEDS_LIVE_CALL: "run with --oloproof-reuse and a key, to make the live calls for {}",
+    values.MASKED: "use a baseline from the store, and not a bundle: for {}, " + values.MASKED,
+    values.EDITED: "make the baseline again, or allow edits with max_changed_fraction: for {}, "
+    + values.EDITED,
+    values.ORDER_MATTERED: "sharpen the judge's rubric, or use a stronger model: for {}, "
+    + values.ORDER_MATTERED,
+}
+"""The step for each cause of missing values that is no error of this run's."""
+_KIND = re.compile(r"(baseline: )?([\w.]{1,60}|[a-z][a-z' ]{0,70}( [\d.]+ ?s\w*)?)(?=[:;,]|$)")
+"""An exception's type, or the plain words with which a cause begins."""
 
 
 def hopeless_rules(
@@ -190,36 +221,7 @@ def _judge_too_unsure(
     )
 
 
-# The next step for each decision that is not a PASS. Advice never changes a decision. `Adviser`
-# picks the kind of step. Where that is more evidence on a judge, a `Planner` works out how much is
-# likely to be enough, and `JudgedAdvice` words the cheapest plan.
-
-_MOST_CASES = 1_000_000
-_MOST_LABELS = 2_000
-_USUAL_AUDIT = 100
-_LIKELY = 0.64
-"""A plan aims at this chance of settling its rule, which leaves room for the forecast's error."""
-_SHIFTS = [NormalDist().inv_cdf((n + 0.5) / 40) for n in range(40)]
-"""Equally likely moves of an interval on new evidence, in standard deviations."""
-_USUAL_ERRORS = 0.3
-"""Before any label: the share of a judge's rarer verdict that people are taken to overturn."""
-_ALIKE = 0.2
-"""The correlation that is assumed between labels of one conversation."""
-
-_NOT_ERRORS = {
-    values.NOT_RUN: "run the whole suite: {} did not run",
-    values.REMOVED: "put back what was removed, or allow it with max_changed_fraction",
-    values.IN_BASELINE: "make the baseline again: it is the cause of {}",
-    values.NEEDS_LIVE_CALL: "run with --oloproof-reuse and a key, to make the live calls for {}",
-    values.MASKED: "use a baseline from the store, and not a bundle: for {}, " + values.MASKED,
-    values.EDITED: "make the baseline again, or allow edits with max_changed_fraction: for {}, "
-    + values.EDITED,
-    values.ORDER_MATTERED: "sharpen the judge's rubric, or use a stronger model: for {}, "
-    + values.ORDER_MATTERED,
-}
-"""The step for each cause of missing values that is no error of this run's."""
-_KIND = re.compile(r"(baseline: )?([\w.]{1,60}|[a-z][a-z' ]{0,70}( [\d.]+ ?s\w*)?)(?=[:;,]|$)")
-"""An exception's type, or the plain words with which a cause begins."""
+# The rest is about the decisions of a run that has been played.
 
 
 @attrs.frozen
@@ -345,7 +347,7 @@ class Adviser:
         if total is None:
             return Step(self.improve(f"it is too near the limit for more {more} to settle this"))
         step = _grow_to(measured, total)
-        if state(_resized(seen, total)) is State.FAIL:
+        if state(seen.resized(total)) is State.FAIL:
             why = f"it falls short so far, and more {more} like these would confirm it"
             return Step(self.improve(why), step.more_cases)
         return Step(f"{step.words}; at this rate it would PASS", step.more_cases)
@@ -361,12 +363,6 @@ def _grow_to(measured: Measurement, units: int) -> Step:
     more = math.ceil((units - clusters) * measured.n_cases / clusters)
     grouped = f" in {count(units - clusters, 'new group')}" if measured.n_cases > clusters else ""
     return Step(f"add about {count(more, 'more case')}{grouped}", more)
-
-
-def _resized(sample: stats.Sample, units: float) -> stats.Sample:
-    """A sample of that many units, which look like these."""
-    scale = units / sum(sample.units.values())
-    return attrs.evolve(sample, units={unit: n * scale for unit, n in sample.units.items()})
 
 
 def _ladder(start: float, end: int) -> list[int]:
@@ -538,7 +534,7 @@ class Planner:
         from oloproof.stats import melding
 
         metric = self.measured.metric
-        sample = _resized(self.measured.observed, plan.units)
+        sample = self.measured.observed.resized(plan.units)
         if not plan.audit:
             scale = plan.labels / self.calibration.trust.n_labels if plan.labels else 1.0
             scaled = attrs.evolve(self.calibration, scale=scale)
@@ -610,8 +606,7 @@ class JudgedAdvice:
         rule = planner.rule
         plan = planner.smallest_audit()
         size = self._first_size(plan)
-        interval = self._measured.metric.interval
-        fails = rule.state((interval.lower, interval.upper)) is State.FAIL
+        fails = rule.state(self._measured.bounds) is State.FAIL
         # Older labels may show that the judge is harsh, and that people would pass the rule.
         if fails and not (plan and plan.outcome is State.PASS):
             words = self._adviser.improve("it fails at the judge's word")
@@ -724,8 +719,8 @@ class JudgedAdvice:
         rate = calibration.trust.fail_rate if rule.lower_is_better else calibration.trust.pass_rate
         if truth is None or not (rate and rate.estimate) or rate.estimate > 0.98:
             return ""
-        own = self._measured.metric.interval
-        if rule.state((own.lower + truth - judged, own.upper + truth - judged)) is not State.PASS:
+        lower, upper = self._measured.bounds
+        if rule.state((lower + truth - judged, upper + truth - judged)) is not State.PASS:
             return ""
         return (
             "use a judge with fewer false alarms: this one raises them on "

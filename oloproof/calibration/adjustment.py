@@ -79,8 +79,7 @@ class Calibration:
     @property
     def melds(self) -> bool:
         """Whether the values are single passes and fails, or preferences, and so can be melded."""
-        spec = self.series.spec
-        return spec.scope == "pair" or (spec.score_range is None and self.series.power is None)
+        return self.series.is_pairwise or self.series.is_binary
 
     @property
     def basis(self) -> str:
@@ -166,7 +165,7 @@ class Calibration:
         fails = self.trust.fail_rate.estimate
         if passes is None or fails is None or passes + fails <= 1:
             return None
-        if self.series.spec.scope == "pair":
+        if self.series.is_pairwise:
             judged -= decided * (passes - fails)
         elif not self.compares:
             judged -= 1 - fails
@@ -186,7 +185,7 @@ class Calibration:
             samples = class_samples(self.kind_patterns, self.scale)
             highs = [melding.high(sample, rough=rough) for sample in samples]
         rates = melding.ClassRates(*lows, *highs)
-        if self.compares and self.series.spec.scope != "pair":
+        if self.compares and not self.series.is_pairwise:
             lower, upper = melding.corrected_difference(judged, rates, tail, rough=rough)
         else:
             # A pairwise judge may lean to the candidate's style. That does not cancel between two
@@ -346,8 +345,7 @@ class Adjustment:
         upper = min(bounds[1] for bounds in found)
         if self.audit or divisor > 1 or missing_at is not None:
             return lower, upper
-        own = measured.metric.interval
-        return self.calibration.outward((lower, upper), (own.lower, own.upper))
+        return self.calibration.outward((lower, upper), measured.bounds)
 
     def _at_the_end(self, sample: stats.Sample, tail: float, missing_at: int | None) -> Bounds:
         """The interval for a run that was played to its planned size."""

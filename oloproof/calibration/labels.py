@@ -21,6 +21,8 @@ from oloproof.model.validation import Label, Validation
 
 BY_PEOPLE = "by_people"
 """The metadata key that marks a judgment in which people's label stands for the verdict."""
+FailedLabel = tuple[TrialKey, str]
+"""A trial, and a criterion on which a person failed it."""
 
 
 def identity(case: Case, recording: Recording, index: int | None) -> str:
@@ -218,7 +220,7 @@ def _relabelled(arm: Arm, judge: EvaluatorSpec, labels: Mapping[str, list[Label]
                     passed=passed,
                     label=label.people if judge.labels else None,
                     rationale=f"{label.by} labelled it {label.people}",
-                    metadata={BY_PEOPLE: True, "by": label.by},
+                    metadata={BY_PEOPLE: True},
                 )
 
     return attrs.evolve(
@@ -231,24 +233,14 @@ def _relabelled(arm: Arm, judge: EvaluatorSpec, labels: Mapping[str, list[Label]
     )
 
 
-@attrs.frozen(kw_only=True)
-class FailedLabel:
-    """A transcript of this run that a person failed."""
-
-    key: TrialKey
-    criterion: str
-    turn: int | None
-    by: str
-
-
-def failed_by_people(arm: Arm, validations: Sequence[Validation]) -> list[FailedLabel]:
+def failed_by_people(arm: Arm, validations: Sequence[Validation]) -> set[FailedLabel]:
     """Every failing label on one system's transcripts, whatever the judge said of them."""
     labelled = with_labels(arm, validations)
     if labelled is arm:
-        return []
-    return [
-        FailedLabel(key=trial.key, criterion=x.criterion, turn=x.turn, by=x.metadata["by"])
+        return set()
+    return {
+        (trial.key, judgment.criterion)
         for trial in labelled.trials.values()
-        for x in trial.judgments
-        if x.passed is False and x.metadata.get(BY_PEOPLE)
-    ]
+        for judgment in trial.judgments
+        if judgment.passed is False and judgment.metadata.get(BY_PEOPLE)
+    }

@@ -11,11 +11,11 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
-from typing import Protocol
 
 import attrs
 
 from oloproof import stats
+from oloproof.metrics.values import Standards
 from oloproof.model.spec import TIE, EvaluatorSpec, can_give, changed_parts, extremes, share
 from oloproof.model.validation import (
     Agreement,
@@ -35,17 +35,6 @@ _MOST_CLASSES = 7
 Patterns = tuple[LabelPattern, ...]
 _Share = Callable[[float, float], tuple[float, float]]
 """From the judge's value and people's, to one label's part and whole in a ratio."""
-
-
-class Levels(Protocol):
-    """What a policy asks of a judge."""
-
-    @property
-    def confidence_level(self) -> float: ...
-    @property
-    def minimum_evaluator_agreement(self) -> float: ...
-    @property
-    def maximum_evaluator_bias(self) -> float: ...
 
 
 def _by_item(spec: EvaluatorSpec, labels: Iterable[Label]) -> list[list[Label]]:
@@ -188,14 +177,14 @@ def what_changed(old_parts: dict[str, str], spec: EvaluatorSpec) -> str:
 
 
 def trust_in(
-    spec: EvaluatorSpec, metric: str, validations: Iterable[Validation], levels: Levels
+    spec: EvaluatorSpec, metric: str, validations: Iterable[Validation], levels: Standards
 ) -> Trust:
     """How far this version of a judge can be trusted on one of its metrics."""
     return trust_from(spec, metric, find_record(spec, validations), levels)
 
 
 def trust_from(
-    spec: EvaluatorSpec, metric: str, record: Validation | NoRecord, levels: Levels
+    spec: EvaluatorSpec, metric: str, record: Validation | NoRecord, levels: Standards
 ) -> Trust:
     if isinstance(record, NoRecord):
         problem = record.problem
@@ -223,7 +212,7 @@ def trust_from(
     return Trust(metric=metric, fingerprint=spec.fingerprint, valid=False, problems=(problem,))
 
 
-def labels_to_validate(patterns: Patterns, levels: Levels) -> int | None:
+def labels_to_validate(patterns: Patterns, levels: Standards) -> int | None:
     """About how many more labels like these would make a judge valid; None if no number would."""
     now = _n_labels(patterns)
 
@@ -247,7 +236,7 @@ def class_samples(patterns: Patterns, scale: float = 1.0) -> tuple[stats.Sample,
     return passes, fails
 
 
-def _problems(patterns: Patterns, levels: Levels, scale: float) -> tuple[str, ...]:
+def _problems(patterns: Patterns, levels: Standards, scale: float) -> tuple[str, ...]:
     """The checks that fail, or that would with `scale` times as many labels like these."""
     agreement, bias, _, _, separation = _rates(patterns, levels.confidence_level, scale)
     failed, passed = (sum(row) * scale for row in _two_by_two(patterns))
@@ -315,7 +304,7 @@ def _rate(sample: stats.Sample, level: float) -> Rate:
 
 
 def measure_agreement(
-    spec: EvaluatorSpec, record: Validation, levels: Levels, withheld: Collection[str]
+    spec: EvaluatorSpec, record: Validation, levels: Standards, withheld: Collection[str]
 ) -> Agreement:
     """The report on a record. Disagreements on the `withheld` items are counted, not listed."""
     items = _by_item(spec, record.labels)

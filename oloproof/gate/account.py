@@ -179,7 +179,7 @@ def take_account(
     pairing: Pairing,
     policy: Policy,
     targets: Sequence[Target],
-    labels: Sequence[FailedLabel],
+    labels: Collection[FailedLabel],
     *,
     not_reached: Collection[TrialKey],
     stopped: str | None,
@@ -268,7 +268,7 @@ class _Line:
 
 
 def _gather(
-    cover: Cover, labels: Sequence[FailedLabel], not_reached: Collection[TrialKey]
+    cover: Cover, labels: Collection[FailedLabel], not_reached: Collection[TrialKey]
 ) -> dict[_Line, list[str]]:
     """One system's troubles, with a case id for each conversation that had one."""
     arm = cover.arm
@@ -293,7 +293,7 @@ def _gather(
         enter(cases[replay.trial.case_id], replay.trial, in_replay=True)
 
     specs = {spec.criterion: spec for spec in arm.suite.evaluators}
-    own = {(x.key, x.criterion) for x in labels if x.key[:2] == (arm.suite.name, arm.system)}
+    own = [(key, criterion) for key, criterion in labels if key[:2] == (arm.suite.name, arm.system)]
     for key, criterion in sorted(own):
         treatment = cover.treatment(specs[criterion])
         # A judge with no rule only reports, since it may be wrong. A person's word is evidence.

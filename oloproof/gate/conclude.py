@@ -102,9 +102,10 @@ def conclude(
         *summaries.reuse_notes(info, candidates),
         *_notes(info, pairing, settings, targets, not_reached),
     ]
+    baselines = {id(arm): baseline for arm, baseline in pairing.candidates}
     return Result(
         run=info,
-        arms=tuple(_evidence(pairing)),
+        arms=tuple(_evidence(arm, baselines.get(id(arm))) for arm in pairing.arms),
         confidence_level=settings.confidence_level,
         metrics=tuple(metrics),
         differences=tuple(differences),
@@ -122,19 +123,13 @@ def conclude(
         notes=tuple(dict.fromkeys(notes)),
         reuse=summaries.savings(info, candidates),
         not_reached=not_reached,
-        failed_by_people=frozenset(label.key for label in labels),
+        failed_by_people=frozenset(key for key, _ in labels),
     )
 
 
-def _evidence(pairing: Pairing) -> Iterator[Arm]:
-    """The arms, less any preference that was given against another baseline."""
-    baselines = {id(arm): baseline for arm, baseline in pairing.candidates}
-    for arm in pairing.arms:
-        if arm.preferences:
-            arm = attrs.evolve(
-                arm, preferences=values.current_preferences(arm, baselines.get(id(arm)))
-            )
-        yield arm
+def _evidence(arm: Arm, baseline: Arm | None) -> Arm:
+    """The arm, less any preference that was given against another baseline."""
+    return attrs.evolve(arm, preferences=values.current_preferences(arm, baseline))
 
 
 def _without_suites(info: RunInfo, policy: Policy, gated: bool) -> Result:

@@ -174,10 +174,11 @@ class Scrutiny:
         """
         is_failures = self._rule.kind == "max_failures"
         if is_failures:
-            by_people = (x for x in _verdicts(measured) if BY_PEOPLE in x.metadata)
-            if sum(x.passed is False for x in by_people) > self._rule.limit:
+            by_people = [x.passed for x in _verdicts(measured) if BY_PEOPLE in x.metadata]
+            by_judge = [x.passed for x in _verdicts(measured) if BY_PEOPLE not in x.metadata]
+            if by_people.count(False) > self._rule.limit:
                 return own
-            if own.state is not State.FAIL and not n_unlabelled_passes(measured):
+            if own.state is not State.FAIL and not any(by_judge):
                 return own
         if not calibration.trust.valid:
             return Outcome(UNDECIDED, _invalid(calibration), own.may_fail or calibration.refused)
@@ -305,11 +306,6 @@ def _verdicts(measured: Measurement) -> Iterator[Judgment]:
 def _invalid(calibration: Calibration) -> dict[str, str]:
     problems = "; ".join(calibration.trust.problems)
     return {NOT_VALIDATED: f"the judge cannot decide, since {problems}"}
-
-
-def n_unlabelled_passes(measured: Measurement) -> int:
-    """How many of a count's passes rest on the judge's word alone."""
-    return sum(x.passed is True and BY_PEOPLE not in x.metadata for x in _verdicts(measured))
 
 
 def _caught_at_least(calibration: Calibration) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from oloproof.files import Located, normal_word, read_yaml
-from oloproof.metrics.values import Series, pairwise_series, series_of
+from oloproof.metrics.values import Series, Standards, pairwise_series, series_of
 from oloproof.model.errors import SetupError
 from oloproof.model.result import State
 from oloproof.model.run import Suite
@@ -155,17 +155,12 @@ class Rule:
 
 
 @attrs.frozen(kw_only=True)
-class Policy:
+class Policy(Standards):
     """The rules and settings of a policy file. docs/policy.md describes each key."""
 
     rules: tuple[Rule, ...] = ()
-    confidence_level: float = 0.95
     block_on: frozenset[State] = _BLOCKABLE
     require_validated_evaluators: bool = True
-    minimum_evaluator_agreement: float = 0.70
-    maximum_evaluator_bias: float = 0.35
-    allow_approximate_methods: bool = False
-    difference_method: str = "dirichlet"
     population: str = "traffic"
     """Of the metrics that are reported. Each rule has its own."""
     stop_early: bool = False

@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from typing import Literal, Protocol
+from typing import Literal
 
 import attrs
 
 from oloproof import stats
 from oloproof.metrics import values
-from oloproof.metrics.values import Absent, Row, Series, Unknown
+from oloproof.metrics.values import Absent, Row, Series, Standards, Unknown
 from oloproof.model.result import Metric, Preferences, TurnCount
 from oloproof.model.run import Arm
 from oloproof.model.validation import Interval
@@ -19,22 +19,11 @@ from oloproof.model.validation import Interval
 Bounds = tuple[float, float]
 
 
-class IntervalSettings(Protocol):
-    """The settings of a policy that choose an interval's level and method."""
-
-    @property
-    def confidence_level(self) -> float: ...
-    @property
-    def difference_method(self) -> str: ...
-    @property
-    def allow_approximate_methods(self) -> bool: ...
-
-
 @attrs.frozen
 class Sampling:
     """What the values stand for and how they were gathered, which decides the interval."""
 
-    settings: IntervalSettings
+    settings: Standards
     population: str = "traffic"
     could_stop: bool = False
     """Whether the run was under `stop_early`."""
@@ -109,7 +98,7 @@ class Measurement:
             n_observed=len(observed),
             n_missing=self.causes.total(),
             n_excluded=sum(cell is Absent.EXCLUDED for cell in cells),
-            n_clusters=int(sum(self.sample.units.values())),
+            n_clusters=int(self.sample.n_units),
             value_range=self.sample.value_range,
             baseline=baseline.system if baseline else None,
             slice=slice_name,

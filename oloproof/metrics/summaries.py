@@ -177,9 +177,9 @@ def reuse_notes(info: RunInfo, arms: Sequence[Arm]) -> Iterator[str]:
             )
         if redrawn := sum(one.was_redrawn for one in reuses):
             yield (
-                f"A margin counts {count(redrawn, 'pair')} as missing, since the baseline's replies "
-                "there were masked. A baseline from the store, and not a bundle, keeps what "
-                "redact: names."
+                f"A margin counts {count(redrawn, 'pair')} as missing, since the baseline's "
+                "replies there were masked. A baseline from the store, and not a bundle, keeps "
+                "what redact: names."
             )
         unseen = sum(not (one.reused_calls or one.first_difference) for one in reuses)
     elif info.has_tapes:

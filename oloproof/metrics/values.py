@@ -34,6 +34,17 @@ IN_BASELINE = "baseline: "
 _Found = TypeVar("_Found")
 
 
+@attrs.frozen(kw_only=True)
+class Standards:
+    """The part of a policy that says how intervals are made, and what a valid judge must show."""
+
+    confidence_level: float = 0.95
+    difference_method: str = "dirichlet"
+    allow_approximate_methods: bool = False
+    minimum_evaluator_agreement: float = 0.70
+    maximum_evaluator_bias: float = 0.35
+
+
 @attrs.frozen
 class Series:
     """One metric of an evaluator: its pass rate, its score, one label's share or a `pass^j`."""

@@ -51,11 +51,20 @@ their highest, and its number of values, the missing ones included."""
 @attrs.frozen(kw_only=True)
 class Sample:
     units: Mapping[Unit, float]
-    """Equal units merged, with their counts. Only `units_needed` makes fractional counts."""
+    """Equal units merged, with their counts. Only planning makes fractional counts."""
     value_range: tuple[float, float]
     """The lowest and highest that one value can be."""
     largest: int
     """The most values that a unit was planned to have."""
+
+    @property
+    def n_units(self) -> float:
+        return sum(self.units.values())
+
+    def resized(self, n_units: float) -> Sample:
+        """A sample of that many units, which look like these."""
+        scale = n_units / self.n_units
+        return attrs.evolve(self, units={unit: n * scale for unit, n in self.units.items()})
 
 
 class Side(NamedTuple):
@@ -104,13 +113,7 @@ def units_needed(
 
     Always more than there are now. None if `limit` units would not do, or there are none to go by.
     """
-    present = sum(sample.units.values())
-
-    def enough(total: int) -> bool:
-        units = {unit: count * total / present for unit, count in sample.units.items()}
-        return settled(attrs.evolve(sample, units=units))
-
-    return fewest(enough, round(present), limit)
+    return fewest(lambda total: settled(sample.resized(total)), round(sample.n_units), limit)
 
 
 def fewest(enough: Callable[[int], bool], too_few: int, limit: int) -> int | None:
