@@ -5,8 +5,12 @@ assert, N was not applicable, E was the evaluator's error, B passed but failed t
 assert, X crashed and - was not played. A list of numbers gives scores.
 """
 
-import attrs
+import contextlib
 
+import attrs
+import pytest
+
+from oloproof import OloproofError
 from oloproof.advice import Adviser
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import against_stored, within_run
@@ -35,6 +39,14 @@ _FIELDS = {
 def policy_of(*rules, **settings):
     listed = [{"id": f"r{n}", "metric": "m", **rule} for n, rule in enumerate(rules)]
     return load_policy({**settings, "rules": listed})
+
+
+@contextlib.contextmanager
+def refused(match=None):
+    """Expects the error of a bad set-up, which exits with 4."""
+    with pytest.raises(OloproofError, match=match) as caught:
+        yield caught
+    assert caught.value.exit_code == 4
 
 
 def validation():

@@ -78,6 +78,23 @@ def test_a_rule_on_one_failing_label_does_not_measure_another(metric, code):
     assert ("failed", "x", "blocks" if code else "measured") in account(gate(arm, policy))
 
 
+def test_a_missing_label_could_be_the_failing_one_that_no_rule_measures():
+    spec = attrs.evolve(CHECK, labels=("polite", "curt", "rude"), passing=("polite",))
+    arm = with_verdict(spec, error="boom")
+    for key, trial in list(arm.trials.items())[1:]:
+        arm.trials[key] = trial.judged([Judgment(criterion="x", passed=True, label="polite")])
+    curt, rude = ({"metric": f"x.{label}", "max": 0.5} for label in ("curt", "rude"))
+    result = gate(arm, policy_of(FLOOR, curt))
+    assert (result.gate.exit_code, account(result)) == (3, [("missing", "x", "blocks")])
+    assert gate(arm, policy_of(FLOOR, curt, rude)).gate.exit_code == 0
+
+
+@pytest.mark.parametrize("ruled", "FE")
+def test_a_check_with_no_verdict_blocks_whatever_a_rule_found_in_that_conversation(ruled):
+    result = gate(with_verdict(CHECK, ruled, error="boom"), policy_of(FLOOR))
+    assert (result.gate.exit_code, account(result)[0]) == (3, ("missing", "x", "blocks"))
+
+
 @pytest.mark.parametrize(("waiver", "code"), [([], 1), ("*", 1), (["s"], 0)])
 def test_asserts_are_waived_only_by_name(waiver, code):
     arm = arm_of("B" + "P" * 29, has_asserts=True)
@@ -122,6 +139,33 @@ def test_a_suite_that_no_rule_names_must_be_played_without_a_crash(results):
     arms = [arm_of("P" * 30), arm_of(results, name="other", specs=(), has_asserts=False)]
     assert gate(arms, policy_of(FLOOR)).gate.exit_code == 3
     assert gate(arms, policy_of(FLOOR, report_only=["other"])).gate.exit_code == 0
+
+
+@pytest.mark.parametrize(("results", "code"), [("--", 0), ("P-", 3)])
+def test_a_suites_name_waives_its_checks_only_if_it_was_wholly_deselected(results, code):
+    arms = [arm_of("P" * 30), arm_of(results, name="other", specs=(CHECK,))]
+    assert gate(arms, policy_of(FLOOR, report_only=["other"])).gate.exit_code == code
+
+
+def test_an_unfinished_run_is_blocked_for_that_and_not_for_what_it_left_undone():
+    arm = arm_of("P" * 30 + "E-", specs=(SPEC, CHECK))
+    found = gate(arm, policy_of(FLOOR), status=Status.INCOMPLETE).gate
+    assert (found.exit_code, found.blockers) == (2, ("the run did not finish",))
+
+
+def test_a_replay_that_was_never_evaluated_clears_nothing_and_is_no_fact_of_its_own():
+    arm = arm_of("FP", has_asserts=True, replays={"c0": "P"})
+    (replay,) = arm.replays
+    bare = attrs.evolve(replay, trial=attrs.evolve(replay.trial, judgments=()))
+    policy = policy_of({"max_regressions": 0})
+    found = gate(attrs.evolve(arm, replays=(bare,)), policy, arm_of("PP", has_asserts=True)).gate
+    assert (found.decisions[0].regressions.broke, found.blockers) == (("c0",), ())
+
+
+def test_a_replay_counts_in_no_interval():
+    plain = gate(arm_of("P" * 30), policy_of({"min": 0.88}))
+    replayed = gate(arm_of("P" * 30, replays={"c0": "FF"}), policy_of({"min": 0.88}))
+    assert (replayed.decisions, replayed.gate.exit_code) == (plain.decisions, 0)
 
 
 @pytest.mark.parametrize(("replays", "code"), [("P", 0), ("BP", 1), ("FP", 1), ("EP", 3)])

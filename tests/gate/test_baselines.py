@@ -1,6 +1,6 @@
 import attrs
 import pytest
-from staged import INFO, SPEC, arm_of, beside, bounds, gate, pair, policy_of, said
+from staged import INFO, SPEC, arm_of, beside, bounds, gate, pair, policy_of, refused, said
 
 import oloproof
 from oloproof import stats
@@ -10,7 +10,6 @@ from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import reevaluations_needed
 from oloproof.model.calls import MASKED, Reuse
 from oloproof.model.case import Case, Judgment, Recording
-from oloproof.model.errors import SetupError
 from oloproof.model.result import Preferences
 from oloproof.model.run import Preference, Reevaluation
 from oloproof.model.spec import UNREPORTED, EvaluatorSpec
@@ -59,7 +58,7 @@ def test_dropping_one_of_a_cases_trials_leaves_a_missing_pair(before):
     ],
 )
 def test_a_baseline_that_does_not_line_up_is_refused(stored, message):
-    with pytest.raises(SetupError, match=message):
+    with refused(message):
         pair(arm_of("P"), NONE, stored)
 
 
@@ -106,7 +105,7 @@ def test_a_row_with_no_id_is_found_by_its_input_after_an_edit():
 def test_verdicts_on_another_baseline_do_not_count():
     old = arm_of("FF")
     new = reevaluated(arm_of("FP", specs=(NEWER,)), old, NONE, False, run="run_other")
-    with pytest.raises(SetupError, match=r"differs from the baseline's \(rubric\); run the cand"):
+    with refused(r"differs from the baseline's \(rubric\); run the cand"):
         gate(new, NONE, old)
     assert gate(new, policy_of({"min": 0}), old).warnings[0].startswith("not compared")
     interrupted = conclude(INFO, pair(new, NONE, old), NONE, stopped="Ctrl-C")
@@ -116,17 +115,17 @@ def test_verdicts_on_another_baseline_do_not_count():
 def test_an_evaluator_that_may_read_more_than_is_stored_is_refused():
     old = arm_of("PP", specs=OPAQUE)
     edited = arm_of("PP", specs=OPAQUE, rows={"c0": {"expected": 1}})
-    with pytest.raises(SetupError, match=r"1 case differs: c0.*transcript_only=True"):
+    with refused(r"1 case differs: c0.*transcript_only=True"):
         pair(edited, NONE, old)
     assert gate(edited, policy_of({"min": 0}), old).differences[0].n_missing == 1
-    with pytest.raises(SetupError, match="differs from the baseline's"):
+    with refused("differs from the baseline's"):
         gate(arm_of("PP", specs=(attrs.evolve(NEWER, transcript_only=False),)), NONE, old)
 
 
 def test_a_masked_conversation_is_not_evaluated_again():
     old = arm_of("PP")
     old.trials["c0", 0] = attrs.evolve(old.trials["c0", 0], recording=Recording(masked=True))
-    with pytest.raises(SetupError, match=r"1 case differs: c0 \(a conversation that is masked"):
+    with refused(r"1 case differs: c0 \(a conversation that is masked"):
         pair(arm_of("PP", rows={"c0": {"expected": 1}}), NONE, old)
     assert reevaluations_needed(pair(arm_of("PP", specs=(NEWER,)), NONE, old)) == []
 
@@ -172,7 +171,7 @@ def test_under_a_margin_an_edited_input_is_a_missing_pair_or_left_out(allowed, m
 def test_no_share_allows_a_baseline_with_nothing_left():
     policy = policy_of({"max_regressions": 0}, max_changed_fraction=1)
     edited = arm_of("P", specs=OPAQUE, rows={"c0": {"expected": 1}})
-    with pytest.raises(SetupError, match="1 case differs"):
+    with refused("1 case differs"):
         pair(edited, policy, arm_of("P", specs=OPAQUE))
 
 
@@ -258,7 +257,7 @@ def test_a_pairwise_judge_gives_a_difference():
     assert (said(result), result.metrics) == ([("PASS", "difference_above_zero")], ())
     assert bounds(difference) == pytest.approx((0.3892, 0.7514), abs=6e-5)
     assert difference.preferences == Preferences(wins=24, ties=16, losses=0, order_mattered=0)
-    with pytest.raises(SetupError, match="compares two systems"):
+    with refused("compares two systems"):
         gate(arms, policy_of({"min": 0}))
 
 

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pages import BLOCK
-from staged import policy_of
+from staged import policy_of, refused
 
+import oloproof
 from oloproof.gate.policy import load_policy
 from oloproof.model.codec import from_data, to_data
-from oloproof.model.errors import SetupError
 from oloproof.model.result import State
 
 CLEAN = """\
@@ -117,9 +117,11 @@ def test_a_policy_as_people_type_it_means_the_same(load, text, encoding):
         (CLEAN, "rules: &a [*a]", "aliases"),
     ],
 )
-def test_refusals_name_the_line_and_the_fix(load, old, new, message):
-    with pytest.raises(SetupError) as caught:
-        load(CLEAN.replace(old, new))
+def test_refusals_name_the_line_and_the_fix(tmp_path, monkeypatch, old, new, message):
+    monkeypatch.chdir(tmp_path)
+    Path("p.yaml").write_bytes(CLEAN.replace(old, new).encode())
+    with refused() as caught:
+        oloproof.evaluate(system=None, dataset=[], evaluators=[], policy="p.yaml")
     assert message in str(caught.value)
 
 
@@ -127,7 +129,7 @@ def test_aliases_work_and_alias_bombs_are_refused(load):
     policy = load("rules:\n- &a {id: a, metric: good, min: 0.5}\n- {<<: *a, id: b}")
     assert [(rule.id, rule.limit) for rule in policy.rules] == [("a", 0.5), ("b", 0.5)]
     levels = [f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(12)]
-    with pytest.raises(SetupError, match="aliases"):
+    with refused("aliases"):
         load("\n".join(["a0: &a0 [x]", *levels]))
 
 
@@ -139,7 +141,7 @@ def test_any_damage_gives_a_policy_with_rules_or_our_error(tmp_path_factory, at,
     path.write_text(CLEAN[:at] + extra + CLEAN[at + cut :])
     try:
         assert load_policy(path).rules
-    except SetupError as error:
+    except oloproof.OloproofError as error:
         assert "damaged.yaml" in str(error)
 
 

@@ -1,10 +1,9 @@
 import attrs
 import pytest
-from staged import SPEC, arm_of, beside, gate, pair, policy_of, said, turn_arm_of
+from staged import SPEC, arm_of, beside, gate, pair, policy_of, refused, said, turn_arm_of
 
 from oloproof.gate.regressions import suspects
 from oloproof.model.case import Recording
-from oloproof.model.errors import SetupError
 from oloproof.model.result import Regressions
 
 OPEN = "INSUFFICIENT_EVIDENCE"
@@ -109,10 +108,10 @@ def test_an_unvalidated_judge_cannot_clear_a_candidate():
 
 
 def test_it_needs_a_baseline_and_a_pass_rate():
-    with pytest.raises(SetupError, match="there is no baseline"):
+    with refused("there is no baseline"):
         gate(arm_of("P"), NONE)
     scores = arm_of([[0.5]], specs=(attrs.evolve(SPEC, score_range=(0.0, 1.0)),))
-    with pytest.raises(SetupError, match="no pass rate; use kind: non_inferiority"):
+    with refused("no pass rate; use kind: non_inferiority"):
         gate(scores, NONE, scores)
 
 
@@ -187,6 +186,11 @@ def test_a_broad_drop_under_an_unvalidated_judge_says_why_it_blocks():
     result = gate(slipped(4, **judge), NONE, arm_of(["PPP"] * 30, **judge))
     assert (result.gate.exit_code, *said(result)) == (3, (OPEN, "evaluator_not_validated"))
     assert "4 of 30 trials failed" in result.decisions[0].explanation
+
+
+def test_a_count_that_waits_for_missing_values_does_not_say_so_twice():
+    (decision,) = gate(arm_of("EEEEE" + "P" * 25), NONE, STEADY).decisions
+    assert (decision.explanation, decision.blocks) == ("0 cases broke, 5 unknown", True)
 
 
 def test_failures_that_the_baseline_shares_are_no_drop():

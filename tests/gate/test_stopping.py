@@ -290,11 +290,38 @@ def test_a_pairwise_judge_stops_no_run():
     assert n_played(play(new, policy, arm_of("P" * 20, specs=()))) == 20
 
 
-@pytest.mark.parametrize(("last", "stops"), [("PPPP", True), ("PPPPP", False)])
+@pytest.mark.parametrize(("last", "stops"), [("PPPP", True), ("PPP", False), ("PPPPP", False)])
 def test_rounds_stop_only_against_a_baseline_with_equal_trials(last, stops):
     policy = early(MARGIN | {"margin": 0.3}, population="dataset")
     result = play(arm_of(["PPPP"] * 20), policy, arm_of(["PPPP"] * 19 + [last]))
     assert (n_played(result) < 80) == stops
+
+
+def test_a_rule_that_a_person_decides_is_shown_every_case():
+    policy = early({"min": 0.8, "requires_manual_review": True})
+    assert [n_played(play(arm_of(letter * 60), policy)) for letter in "PF"] == [60, 60]
+
+
+def test_cases_that_did_not_regress_are_no_failures_to_stop_on():
+    rows = tagged(["must"] * 30 + ["other"] * 70)
+    policy = early({"min": 0.8}, {"max_regressions": 0, "where": {"tag": "must"}})
+    result = play(arm_of("P" * 100, rows=rows), policy, arm_of("P" * 100, rows=rows))
+    assert (result.gate.exit_code, result.run.stopping.reached) == (0, {"s": 28})
+
+
+@pytest.mark.parametrize(
+    "rule", [{"min": 0.5}, {"metric": "m.pass^2", "min": 0.5, "population": "dataset"}]
+)
+def test_a_round_is_no_fair_draw_for_traffic_or_for_a_pass_power(rule):
+    policy = early({"min": 0.5, "population": "dataset"}, rule, warn_on=[OPEN])
+    result = play(arm_of(["PPPP"] * 25), policy)
+    assert (n_played(result), result.gate.release_action) == (100, "ALLOW")
+
+
+def test_only_a_run_that_could_stop_is_told_why_it_did_not():
+    arm = arm_of("P" * 30, has_asserts=True)
+    assert len(play(arm, early({"min": 0.8})).notes) == 1
+    assert gate(arm, early({"min": 0.8})).notes == ()
 
 
 def test_too_many_missing_values_keep_a_run_going():

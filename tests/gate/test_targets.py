@@ -2,9 +2,7 @@
 
 import attrs
 import pytest
-from staged import SPEC, arm_of, gate, policy_of, with_metadata
-
-from oloproof.model.errors import SetupError
+from staged import SPEC, arm_of, gate, policy_of, refused, with_metadata
 
 OPEN = "INSUFFICIENT_EVIDENCE"
 OTHER = attrs.evolve(SPEC, criterion="other")
@@ -28,18 +26,18 @@ def test_where_and_by_find_a_value_in_a_list():
     "slip", [{"Kind": "safety"}, {"kind": "Safety"}, {"kind": ["SAFETY"]}, {"kind": "safety "}]
 )
 def test_a_key_or_value_that_differs_only_by_case_is_refused(part, slip):
-    with pytest.raises(SetupError, match=r'case "c1".*spell them alike'):
+    with refused(r'case "c1".*spell them alike'):
         gate(with_metadata("PF", {"kind": "safety"}, slip), policy_of({"max_failures": 0, **part}))
 
 
 def test_conditions_that_no_row_meets_together_are_refused():
     policy = policy_of({"max_failures": 0, "where": {"a": 1, "b": 1}})
-    with pytest.raises(SetupError, match="matches no row"):
+    with refused("matches no row"):
         gate(with_metadata("FF", {"a": 1}, {"b": 1}), policy)
 
 
 def test_a_metric_that_several_suites_have_needs_its_suite():
-    with pytest.raises(SetupError, match=r'several suites have \(s, t\); add "suite: s"'):
+    with refused(r'several suites have \(s, t\); add "suite: s"'):
         gate([arm_of("P"), arm_of("F", name="t")], policy_of({"max_failures": 0}))
 
 
@@ -82,7 +80,7 @@ def test_each_slice_has_its_own_decision(decide):
     ],
 )
 def test_rules_that_fit_nothing_are_refused(decide, rule, message):
-    with pytest.raises(SetupError) as caught:
+    with refused() as caught:
         decide([True], rule, tags=["german"])
     assert message in str(caught.value)
 
@@ -116,6 +114,12 @@ def test_a_tag_that_is_switched_off_is_no_tag(tag, code):
 def test_false_can_still_be_asked_for():
     arm = with_metadata("PFF", {"paid": False}, {"paid": True}, {})
     assert gate(arm, policy_of({"max_failures": 0, "where": {"paid": False}})).gate.exit_code == 0
+
+
+@pytest.mark.parametrize(("wanted", "typed"), [(True, "true"), (3, 3.0), (3.0, "3")])
+def test_a_spreadsheets_value_is_in_the_slice_whatever_its_type(wanted, typed):
+    arm = with_metadata("PF", {"tier": wanted}, {"tier": typed})
+    assert gate(arm, policy_of({"max_failures": 0, "where": {"tier": wanted}})).gate.exit_code == 1
 
 
 def decided(result):
@@ -161,7 +165,7 @@ def test_a_star_passes_over_what_report_only_lists_by_name():
     rule = {"metric": "*", "max_failures": 0}
     assert [d.metric for d in gate(arm, policy_of(rule, report_only="other")).decisions] == ["m"]
     assert len(gate(arm, policy_of(rule, report_only="*")).decisions) == 2
-    with pytest.raises(SetupError, match="no evaluator has a pass rate"):
+    with refused("no evaluator has a pass rate"):
         gate(arm, policy_of(rule, report_only=["m", "other"]))
 
 
@@ -188,10 +192,10 @@ def test_a_star_misses_a_suite_of_the_baseline_that_was_not_collected(rule, sett
 
 
 def test_a_star_that_compares_still_needs_a_baseline():
-    with pytest.raises(SetupError, match="there is no baseline"):
+    with refused("there is no baseline"):
         gate(arm_of("P"), policy_of({"metric": "*", "max_regressions": 0}))
 
 
 def test_a_slip_in_report_only_is_refused():
-    with pytest.raises(SetupError, match='report_only names "othre"; did you mean "other"'):
+    with refused('report_only names "othre"; did you mean "other"'):
         gate(arm_of("P", specs=(SPEC, OTHER)), policy_of({"min": 0.5}, report_only=["othre"]))

@@ -175,6 +175,7 @@ def test_an_audit_is_void_once_a_resume_adds_verdicts_that_it_could_not_draw():
     for known in labels, valid:
         found = decision(built([True] * 100), known, {"min": 0.3}, advise=True, **ONLY_FAIL)
         assert (found.reasons, found.blocks) == (("audit_needed",), True)
+        assert found.explanation == "the run has gained verdicts since it was audited"
         assert "--sample" in found.advice
 
 
@@ -193,6 +194,12 @@ def test_an_audit_too_small_to_decide_still_cannot_be_outvoted(answers, state, b
     found = decision(run, labels, {"min": 0.8}, **ONLY_FAIL)
     assert (found.state, found.adjusted and found.adjusted.basis) == (state, basis)
     assert found.blocks == (state != "PASS")
+    explanations = {
+        "PASS": "on what people would say, the whole interval meets the minimum",
+        "FAIL": "on what people would say, the whole interval is under the minimum",
+        OPEN: "the 10 labels on this run could fail it, and cannot yet decide",
+    }
+    assert found.explanation == explanations[state]
 
 
 def test_each_slice_has_its_own_part_of_the_audit():
