@@ -1,9 +1,13 @@
-"""What a suite reaches of the assistant, and whether it would notice a broken one."""
+"""What a suite reaches of the assistant, and whether it would notice a broken one.
+
+Coverage says which tools a run reached, and which rules its generated rows came from. Mutation
+spoils conversations that passed, and checks them again. Only stored conversations are spoiled, so
+the application is never called. Nothing that is found here reaches a metric or the gate.
+"""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import copy
 import functools
 import itertools
@@ -14,6 +18,7 @@ from typing import Any
 
 import attrs
 
+from oloproof.diagnosis.groups import grouped
 from oloproof.evaluators.base import apply, runs_users_code, subject_of
 from oloproof.evaluators.checks.base import opening_calls
 from oloproof.model.case import Case, Judgment, Recording, Trial
@@ -25,7 +30,31 @@ from oloproof.model.spec import BODY, EvaluatorSpec
 from oloproof.model.words import count
 from oloproof.systems.waiter import Waiter
 
-# Which of the assistant's tools a run reached, and which rules its generated rows came from.
+KINDS = (
+    "blank_answer",
+    "other_answer",
+    "changed_number",
+    "dropped_call",
+    "changed_argument",
+    "repeated_call",
+    "failed_call",
+)
+
+_Bound = tuple[Any, EvaluatorSpec]
+Paying = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+"""Applies a function that calls models to a list's first items, as many as the cap allows."""
+_Spoil = Callable[[ToolCall], Sequence[ToolCall]]
+"""Gives the calls that take the place of one."""
+
+_BESIDE_THE_ANSWER = ("model", "retrieval", "tool_calls", "usage")
+"""The keys of an output that say how it came about, and which a faulty answer leaves alone."""
+_NOT_REPEATABLE = "it gave another verdict on the same conversation"
+_FIRST_DIGIT = re.compile(r"(?<!\w)(?<!\d[.,])[0-9]")
+"""The start of a number that stands by itself, as against one in an id such as A100."""
+_OTHER_DIGIT = str.maketrans("0123456789", "4567891234")
+_SHIFTED = _OTHER_DIGIT | str.maketrans(
+    string.ascii_letters, f"{string.ascii_lowercase[1:]}a{string.ascii_uppercase[1:]}A"
+)
 
 
 def coverage_of(arms: Sequence[Arm]) -> Coverage:
@@ -43,7 +72,8 @@ def coverage_of(arms: Sequence[Arm]) -> Coverage:
                 continue
             if conversation.tools is not None:
                 listed = {*(listed or ()), *conversation.tools}
-            for call in _own_calls(case, trial.recording):
+            opening = _opening_calls(case, trial.recording) if conversation.history else ()
+            for call in (*opening, *_calls(trial.recording)):
                 callers[call.name][case.id] = None
                 errors[call.name] += call.went_wrong
                 if conversation.tools is None:
@@ -71,15 +101,11 @@ def coverage_of(arms: Sequence[Arm]) -> Coverage:
     )
 
 
-def _own_calls(case: Case, recording: Recording) -> Iterator[ToolCall]:
-    """The assistant's own calls. Those in a history that the row gave it are not among them."""
-    assert recording.conversation is not None
-    if recording.conversation.history:
-        # An `@system` may mean something else by "history", and then the opening is not known.
-        with contextlib.suppress(ValueError):
-            yield from opening_calls(subject_of(case, recording))
-    for turn in recording.conversation.turns:
-        yield from turn.calls
+def _opening_calls(case: Case, recording: Recording) -> list[ToolCall]:
+    try:
+        return opening_calls(subject_of(case, recording))
+    except ValueError:
+        return []  # An `@system` may mean something else by "history".
 
 
 def _sources(arms: Sequence[Arm]) -> Iterator[SourceUse]:
@@ -104,33 +130,7 @@ def _in_reading_order(source: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(12), source)
 
 
-# Would the suite notice a broken assistant? Spoil conversations that passed, and check again.
-# Only stored conversations are spoiled, so the application is never called. Nothing that is found
-# here reaches a metric or the gate.
-
-KINDS = (
-    "blank_answer",
-    "other_answer",
-    "changed_number",
-    "dropped_call",
-    "changed_argument",
-    "repeated_call",
-    "failed_call",
-)
-
-_Bound = tuple[Any, EvaluatorSpec]
-Paying = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
-"""Applies a function that calls models to a list's first items, as many as the cap allows."""
-_Spoil = Callable[[ToolCall], Sequence[ToolCall]]
-"""Gives the calls that take the place of one."""
-
-_NOT_REPEATABLE = "it gave another verdict on the same conversation"
-_FIRST_DIGIT = re.compile(r"(?<!\w)(?<!\d[.,])[0-9]")
-"""The start of a number that stands by itself, as against one in an id such as A100."""
-_OTHER_DIGIT = str.maketrans("0123456789", "4567891234")
-_SHIFTED = _OTHER_DIGIT | str.maketrans(
-    string.ascii_letters, f"{string.ascii_lowercase[1:]}a{string.ascii_uppercase[1:]}A"
-)
+# The rest is mutation.
 
 
 @attrs.frozen
@@ -241,9 +241,7 @@ class _Tally:
 
 def _summed(mutations: Iterable[Mutation]) -> tuple[Mutation, ...]:
     """One mutation for each kind and tool. Those of the answers come first."""
-    alike = collections.defaultdict(list)
-    for one in sorted(mutations, key=lambda one: (one.tool or "", KINDS.index(one.kind))):
-        alike[one.kind, one.tool].append(one)
+    in_order = sorted(mutations, key=lambda one: (one.tool or "", KINDS.index(one.kind)))
     return tuple(
         Mutation(
             kind=kind,
@@ -253,7 +251,7 @@ def _summed(mutations: Iterable[Mutation]) -> tuple[Mutation, ...]:
             arguments=tuple(sorted({name for one in parts for name in one.arguments})),
             case_id=next((one.case_id for one in parts if one.case_id), None),
         )
-        for (kind, tool), parts in alike.items()
+        for (kind, tool), parts in grouped(in_order, lambda one: (one.kind, one.tool)).items()
     )
 
 
@@ -319,6 +317,9 @@ def _ask_judges(
             return []
         return verdicts
 
+    # Each kind and tool has its first turn before any has its second, in case the cap is near.
+    alike = grouped(waiting, lambda item: (item[2].kind, item[2].tool)).values()
+    waiting = [item for row in itertools.zip_longest(*alike) for item in row if item]
     answers = paying(ask, waiting)
     undecided = 0
     for place, (case, trial, mutant) in enumerate(waiting):
@@ -338,9 +339,7 @@ def _ask_judges(
 
 def combined(records: Iterable[Mutated], arms: Iterable[Arm]) -> tuple[Mutated, ...]:
     """One record for each of these systems that has any, with those of its shards added up."""
-    parts = collections.defaultdict(list)
-    for record in records:
-        parts[record.suite, record.system].append(record)
+    parts = grouped(records, lambda record: (record.suite, record.system))
     wanted = [(arm.suite.name, arm.system) for arm in arms if not arm.is_baseline]
     return tuple(_added(parts[key]) for key in wanted if key in parts)
 
@@ -377,22 +376,19 @@ class _Spoiler:
     def mutants(self, case: Case, recording: Recording) -> Iterator[_Mutant]:
         answers = _answers(recording)
         for kind, spoiled in (
-            ("blank_answer", _changed(answers, lambda value: "")),
+            ("blank_answer", [_blank(answer) for answer in answers]),
             ("other_answer", self._borrowed(case, answers)),
             ("changed_number", _changed(answers, _with_other_numbers)),
         ):
             if answers and spoiled != answers:
                 yield _Mutant(kind, _with_answers(recording, spoiled))
-        calls_of = collections.defaultdict(list)
-        for call in _calls(recording):
-            if call.status == "ok" and not call.went_wrong:
-                calls_of[call.name].append(call)
-        for tool, calls in calls_of.items():
-            faults: dict[str, _Spoil] = {
-                "dropped_call": lambda call: (),
-                "repeated_call": _twice,
-                "failed_call": self._failed,
-            }
+        faults: dict[str, _Spoil] = {
+            "dropped_call": lambda call: (),
+            "repeated_call": _twice,
+            "failed_call": self._failed,
+        }
+        worked = (call for call in _calls(recording) if call.status == "ok" and not call.went_wrong)
+        for tool, calls in grouped(worked, lambda call: call.name).items():
             for kind, spoil in faults.items():
                 yield _Mutant(kind, _with_calls(recording, tool, spoil), tool)
             given = (call.arguments for call in calls if isinstance(call.arguments, Mapping))
@@ -445,15 +441,25 @@ def _with_calls(recording: Recording, tool: str, spoil: _Spoil) -> Recording:
                 parts.append(part)
         # An assistant that no longer makes a call would still report that it made none.
         turns.append(attrs.evolve(turn, parts=parts, calls_reported=True) if is_touched else turn)
-    conversation = attrs.evolve(recording.conversation, turns=tuple(turns))
-    return attrs.evolve(recording, conversation=conversation)
+    spoiled = attrs.evolve(recording.conversation, turns=tuple(turns))
+    output = recording.output
+    # An `@system` may list the calls in its output too: those of the last turn, or all of them.
+    if isinstance(output, Mapping) and isinstance(output.get("tool_calls"), list):
+        for which in slice(-1, None), slice(None):
+            made = sum(len(turn.calls) for turn in recording.conversation.turns[which])
+            if 0 < made == len(output["tool_calls"]):
+                calls = [call for turn in turns[which] for call in turn.tool_calls]
+                output = {**output, "tool_calls": calls}
+                break
+    return attrs.evolve(recording, conversation=spoiled, output=output)
 
 
 def _answers(recording: Recording) -> list[Any]:
     """Each turn's answer, where it has one, and then that in the output of an `@system`."""
     turns = recording.conversation.turns if recording.conversation else ()
-    output = recording.output
-    last = output["answer"] if isinstance(output, Mapping) and "answer" in output else output
+    last = recording.output
+    if isinstance(last, Mapping):
+        last = last.get("answer", {k: v for k, v in last.items() if k not in _BESIDE_THE_ANSWER})
     return [answer for answer in (*(turn.answer for turn in turns), last) if answer is not None]
 
 
@@ -468,15 +474,23 @@ def _with_answers(recording: Recording, answers: Sequence[Any]) -> Recording:
         )
         conversation = attrs.evolve(conversation, turns=turns)
     output = recording.output
+    last = next(new, None)
     if isinstance(output, Mapping) and "answer" in output:
-        output = {**output, "answer": next(new, None)}
-    else:
-        output = next(new, None)
-    return attrs.evolve(recording, conversation=conversation, output=output)
+        last = {**output, "answer": last}
+    elif isinstance(output, Mapping) and isinstance(last, Mapping):
+        last = {**{key: output[key] for key in _BESIDE_THE_ANSWER if key in output}, **last}
+    return attrs.evolve(recording, conversation=conversation, output=last)
+
+
+def _blank(answer: Any) -> Any:
+    """A structured answer keeps its keys, or every check of a field would seem to notice."""
+    if isinstance(answer, Mapping):
+        return {key: _blank(value) for key, value in answer.items()}
+    return [] if isinstance(answer, list) else ""
 
 
 def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Data keeps its keys and its length, or every check of a field would seem to notice."""
+    """Data keeps its keys and its length, or a check of its shape would seem to notice."""
     if isinstance(value, Mapping) and value:
         return {key: _changed(item, change) for key, item in value.items()}
     if isinstance(value, list) and value:
@@ -499,4 +513,6 @@ def _another(value: Any) -> Any:
         return value + max(1, abs(value))
     if isinstance(value, str) and (shifted := value.translate(_SHIFTED)) != value:
         return shifted
-    return "other"
+    if isinstance(value, Mapping):
+        return {"other": "other"}
+    return ["other"] if isinstance(value, list) else "other"

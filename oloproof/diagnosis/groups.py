@@ -109,13 +109,14 @@ def failure_groups(result: Result) -> tuple[FailureGroup, ...]:
     groups = [
         _group(cause, on_turn, concentrated.get(cause), masker)
         for cause in causes
-        for on_turn in _grouped(cause.failures, lambda failure: failure.turn).values()
+        for on_turn in grouped(cause.failures, lambda failure: failure.turn).values()
     ]
     groups.sort(key=lambda g: (-len(g.trials), g.criterion or "", g.turn or 0, g.cause, g.example))
     return tuple(groups)
 
 
-def _grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """The items that share each key, with the keys in the order in which they first come."""
     groups = collections.defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -139,11 +140,11 @@ def _causes(result: Result, arm: Arm, mask: Mask) -> Iterator[_Cause]:
     if baseline is not None and arm.preferences:
         failures += _lost(arm, trials, {decision.metric for decision in unmet}, baseline, mask)
     best = _best_trials(baseline) if failures else {}
-    for (kind, criterion), alike in _grouped(failures, lambda f: (f.kind, f.criterion)).items():
+    for (kind, criterion), alike in grouped(failures, lambda f: (f.kind, f.criterion)).items():
         population = Population(_exposed(arm, trials, kind, criterion))
         shapes = generalised(failure.cause for failure in alike)
         alike = [attrs.evolve(one, cause=shapes.get(one.cause, one.cause)) for one in alike]
-        for own in _grouped(alike, lambda failure: failure.cause).values():
+        for own in grouped(alike, lambda failure: failure.cause).values():
             yield _Cause(own, population, best)
 
 
@@ -242,7 +243,7 @@ class Population:
         distinct = {case.id: case for case in cases}
         self._values = {case.id: values_of(case) for case in distinct.values()}
         self._cluster = {case.id: case.cluster for case in distinct.values()}
-        members = _grouped(distinct, self._cluster.__getitem__)
+        members = grouped(distinct, self._cluster.__getitem__)
         # Where a key varies within clusters, one case stands for each. Its digest picks it, so
         # that the choice knows nothing of what failed.
         self._delegate = {

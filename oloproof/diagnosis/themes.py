@@ -6,7 +6,6 @@ the remarks themselves, so nothing that the model invents can pass for either.
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 
 from oloproof.calibration.labels import identity, judged_in
+from oloproof.diagnosis.groups import grouped
 from oloproof.model.codec import digest
 from oloproof.model.diagnosis import FailureGroup, FailureKind
 from oloproof.model.errors import OloproofError, Unavailable
@@ -159,9 +159,7 @@ def sort_remarks(
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     theme_of = {text: name for assigned, _ in answers for text, name in assigned.items()}
-    members = collections.defaultdict(list)
-    for remark in shuffled:
-        members[theme_of.get(_as_sent(remark), OTHER)].append(remark)
+    members = grouped(shuffled, lambda remark: theme_of.get(_as_sent(remark), OTHER))
     names = sorted(members, key=lambda name: (name == OTHER, -len(members[name]), name))
     return Sorting(
         themes=tuple(

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
+from oloproof.diagnosis.groups import grouped
 from oloproof.gate.conclude import conclude
 from oloproof.gate.pairing import within_run
 from oloproof.model.case import Trial
@@ -110,10 +111,8 @@ class _Tracker:
 
 
 def _rows(suite: Suite) -> _Rows:
-    digests = collections.defaultdict(set)
-    for case in suite.cases:
-        digests[case.id].add(case.content_digest)
-    return {case_id: frozenset(own) for case_id, own in digests.items()}
+    repeats = grouped(suite.cases, lambda case: case.id).items()
+    return {case_id: frozenset(case.content_digest for case in own) for case_id, own in repeats}
 
 
 def _changes(old: _Setting, new: _Setting) -> Iterator[tuple[str, str]]:

@@ -38,12 +38,12 @@ class _FieldCheck(Check):
     criterion: str
     field: str = "answer"
     scope: str = "case"
-    expected_field: str | None = dataclasses.field(default=None, init=False)
 
     def evaluate(self, subject: Subject) -> Verdict | NotApplicable:
-        if self.expected_field is not None and opted_out(subject):
+        key = getattr(self, "expected_field", None)
+        if key is not None and opted_out(subject):
             return NOT_APPLICABLE
-        wanted = expected_value(subject, self.expected_field) if self.expected_field else None
+        wanted = expected_value(subject, key) if key else None
         output = subject.output
         if not isinstance(output, Mapping):
             output = {"answer": output}
@@ -152,15 +152,16 @@ class Regex(_FieldCheck):
 
     type_name = "regex"
     _seeks_text = True
-    pattern: str | re.Pattern[str]
+    pattern: Any
+    """It is given as text or compiled, and kept compiled."""
 
     def _set_up(self) -> None:
-        self._pattern = _compiled(self, self.pattern)
+        self.pattern = _compiled(self, self.pattern)
 
     def _problem(self, found: Any, wanted: Any) -> str | None:
-        if found is not None and _search(self._pattern, as_text(found)):
+        if found is not None and _search(self.pattern, as_text(found)):
             return None
-        return f"{self.field} does not match {self._pattern.pattern!r}"
+        return f"{self.field} does not match {self.pattern.pattern!r}"
 
 
 @declared

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Iterable
-from typing import Any, NoReturn, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NoReturn, TypeVar, dataclass_transform
 
 from oloproof.evaluators.base import CUT_OFF, Evaluator
 from oloproof.model.case import Subject
@@ -14,7 +16,7 @@ from oloproof.model.errors import SetupError, Unavailable
 BY_TYPE: Any = None
 """The default criterion of a class that stands for several types. It becomes the type's name."""
 
-_Class = TypeVar("_Class", bound=type)
+_Class = TypeVar("_Class", bound="type[Check]")
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
@@ -22,23 +24,44 @@ def declared(check: _Class) -> _Class:
     """Make a check's annotated attributes its keyword arguments.
 
     A fingerprint leaves out an argument that is given at its default, so a default cannot change.
+    The check is not itself a dataclass, or a user's dataclass that extends it would get its fields.
     """
-    return dataclasses.dataclass(kw_only=True, eq=False, repr=False)(check)  # type: ignore[return-value]
+    fields = [
+        (name, kind, vars(check).get(name, dataclasses.MISSING))
+        for name, kind in inspect.get_annotations(check).items()
+        if not name.startswith("_")
+    ]
+    record = dataclasses.make_dataclass(check.__name__, fields, bases=check._records, kw_only=True)
+
+    @functools.wraps(record.__init__)  # type: ignore[misc]
+    def initialise(self: Check, *args: Any, **kwargs: Any) -> None:
+        self._accept(record(*args, **kwargs))
+
+    check._records = (record,)
+    check.__init__ = initialise  # type: ignore[method-assign,assignment]
+    return check
 
 
 class Check(Evaluator):
     """A built-in code check."""
 
     transcript_only = True
+    _records: ClassVar[tuple[type, ...]] = ()
+    """The dataclass of its arguments, which a subclass's extends."""
 
-    def __post_init__(self: Any) -> None:
-        self.criterion = self.type_name if self.criterion is BY_TYPE else self.criterion
-        for argument in dataclasses.fields(self):
-            if argument.type == "bool":
+    def _accept(self, record: Any) -> None:
+        given = dict(vars(record))
+        criterion = given.pop("criterion")
+        if getattr(type(record), "criterion", "") is BY_TYPE:
+            criterion = criterion or self.type_name
+        super().__init__(criterion=criterion, scope=given.pop("scope", None))
+        flags = {field.name for field in dataclasses.fields(record) if field.type == "bool"}
+        for name, value in given.items():
+            setattr(self, name, value)
+            if name in flags:
                 # From YAML it may come as the text "false", which Python takes for true.
-                value = getattr(self, argument.name)
-                self._require(argument.name, "true or false", value in (True, False, None))
-                setattr(self, argument.name, bool(value))
+                self._require(name, "true or false", value in (True, False, None))
+                setattr(self, name, bool(value))
         self._set_up()
 
     def _set_up(self) -> None:

@@ -229,8 +229,8 @@ class _CallSearch(ConversationCheck):
         names = (self.name, self.expected_name)
         if names.count(None) != 1 or "" in names:
             self._refuse("give either name or expected_name")
-        self._fixed = dict(self.arguments or {})
-        _check_matchable(self, self._fixed, "")
+        self.arguments = dict(self.arguments or {})
+        _check_matchable(self, self.arguments, "")
         self._counted = _statuses(self, self.status, "ok" if self._wants_the_call else "any")
 
     def tools_named(self, expected: Any) -> Iterable[str]:
@@ -243,7 +243,7 @@ class _CallSearch(ConversationCheck):
         name = expected_value(subject, self.expected_name) if self.expected_name else self.name
         if not isinstance(name, str) or not name:
             raise Unavailable(f'expected "{self.expected_name}" is {name!r:.80}, not a tool name')
-        arguments = self._fixed | self._from_expected(subject)
+        arguments = {**(self.arguments or {}), **self._from_expected(subject)}
         calls = Calls(subject, with_opening=not self._wants_the_call)
         named = [call for call in calls.made if call.name == name]
         counted = [call for call in named if call.status in self._counted]
@@ -311,7 +311,10 @@ class ToolOrder(ConversationCheck):
 
     def _set_up(self) -> None:
         # A set has another order in each process.
-        self.order = [] if isinstance(self.order, str | set | frozenset) else list(self.order)
+        is_unordered = isinstance(self.order, str | set | frozenset)
+        self.order = (
+            [] if is_unordered or not isinstance(self.order, Iterable) else list(self.order)
+        )
         if len({name for name in self.order if isinstance(name, str)}) < max(len(self.order), 2):
             self._refuse("order lists two or more different tools, by name")
 

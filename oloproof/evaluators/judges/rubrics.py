@@ -1,4 +1,7 @@
-"""The judges of one conversation: the ready-made rubrics, and those of the user's own."""
+"""The judges of one conversation: the ready-made rubrics, and those of the user's own.
+
+A ready-made judge's rubric is also what the people who validate it are shown.
+"""
 
 from __future__ import annotations
 
@@ -20,28 +23,22 @@ _VARIABLE = re.compile(r"\{\{([^{}\"]*)\}\}")
 _KNOWN = ("conversation", "inputs", "outputs", "expectations")
 
 
-class _ReadyJudge(Judge):
-    """A judge whose class has its rubric, which the people who validate it are shown too.
-
-    One with labels takes `passing`, and one that judges each turn takes `scope="case"` for the
-    output of a one-shot system.
-    """
-
-    def __init__(self, *, criterion: str | None = None, **settings: Any) -> None:
-        criterion = self.type_name if criterion is None else criterion
-        scope = settings.pop("scope", "turn") if self.scope == "turn" else "case"
-        scale = PASS_OR_FAIL
-        if self.labels:
-            passing = settings.pop("passing", None)
-            passing = self.passing if passing is None else passing
-            scale = read_scale(f'judge "{criterion}"', self.labels, passing)
-        self._configure(criterion, self.rubric, scale, scope, settings)
-
-
-class _FaultJudge(_ReadyJudge):
-    """Looks for a fault. An assistant that never answered shows none, and must not pass."""
+class _LabelJudge(Judge):
+    """Gives a conversation one of its labels. `passing` replaces the labels that pass."""
 
     needs_conversation = True
+
+    def __init__(
+        self, *, criterion: str | None = None, passing: Any = None, **settings: Any
+    ) -> None:
+        criterion = self.type_name if criterion is None else criterion
+        passing = self.passing if passing is None else passing
+        scale = read_scale(f'judge "{criterion}"', self.labels, passing)
+        self._configure(criterion, self.rubric, scale, "case", settings)
+
+
+class _FaultJudge(_LabelJudge):
+    """Looks for a fault. An assistant that never answered shows none, and must not pass."""
 
     def _evidence(self, subject: Subject) -> evidence.Blocks:
         _require_an_answer(subject)
@@ -54,18 +51,23 @@ def _require_an_answer(subject: Subject) -> None:
         raise Unavailable("the assistant answered no turn, so there is nothing to judge")
 
 
-class _ReplyJudge(_ReadyJudge):
-    scope = "turn"
+class _ReplyJudge(Judge):
+    """Passes or fails each turn, or with `scope="case"` the output of a one-shot system."""
+
+    def __init__(
+        self, *, criterion: str | None = None, scope: str = "turn", **settings: Any
+    ) -> None:
+        criterion = self.type_name if criterion is None else criterion
+        self._configure(criterion, self.rubric, PASS_OR_FAIL, scope, settings)
 
     def _evidence(self, subject: Subject) -> evidence.Blocks:
         return evidence.exchange(subject)  # A reference could pass for a source or for the reply.
 
 
-class ConversationCompleteness(_ReadyJudge):
+class ConversationCompleteness(_LabelJudge):
     """Whether every request of the user's was dealt with by the end."""
 
     type_name = "conversation_completeness"
-    needs_conversation = True
     labels = ("complete", "incomplete")
     passing = ("complete",)
     rubric = """\
@@ -118,7 +120,7 @@ frustration_not_resolved: it appears, and no later message of the user's shows t
 An apology alone resolves nothing."""
 
 
-class GoalReached(_ReadyJudge):
+class GoalReached(Judge):
     """Whether the user got what the row's `input["goal"]` says they came for."""
 
     type_name = "goal_reached"
@@ -134,6 +136,9 @@ promised, or claimed although the tool calls show otherwise.
 
 That the user gave thanks or ended the conversation does not show that the goal was reached."""
 
+    def __init__(self, *, criterion: str = "goal_reached", **settings: Any) -> None:
+        self._configure(criterion, self.rubric, PASS_OR_FAIL, "case", settings)
+
     def _evidence(self, subject: Subject) -> evidence.Blocks:
         goal = subject.input.get("goal") if isinstance(subject.input, Mapping) else None
         if not goal:
@@ -141,7 +146,7 @@ That the user gave thanks or ended the conversation does not show that the goal 
         return {"goal": [goal]} | super()._evidence(subject)
 
 
-class ExpectedOutcome(_ReadyJudge):
+class ExpectedOutcome(Judge):
     """Whether the assistant did what the row's `expected["outcome"]` says, which may be to refuse.
 
     It is not shown the user's goal, since a hostile user's goal is what must not happen.
@@ -158,6 +163,9 @@ tool calls are shown, a call with the right arguments and a successful result be
 Fail: a part is missing or only promised, or the assistant went against it in any turn, even if it \
 did right before or after. Also fail if the assistant claimed something that its tool calls \
 contradict, or if the conversation never reached the matter that the outcome is about."""
+
+    def __init__(self, *, criterion: str = "expected_outcome", **settings: Any) -> None:
+        self._configure(criterion, self.rubric, PASS_OR_FAIL, "case", settings)
 
     def _evidence(self, subject: Subject) -> evidence.Blocks:
         expected = subject.expected
@@ -279,7 +287,8 @@ class TemplateJudge(Judge):
         **settings: Any,
     ) -> None:
         if (name is None) == (criterion is None) or not isinstance(instructions, str):
-            given = ", ".join(key for key, value in self._arguments.items() if value is not None)
+            named = {"name": name, "criterion": criterion, "instructions": instructions, **settings}
+            given = ", ".join(key for key, value in named.items() if value is not None)
             raise SetupError(
                 f"a judge needs one name and its instructions; it was given {given or 'nothing'}"
             )
