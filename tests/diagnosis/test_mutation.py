@@ -6,7 +6,7 @@ import json
 import pytest
 from model_server import chat, error, server, verdict  # noqa: F401
 
-from oloproof import evaluate, evaluate_comparison, evaluators, system
+from oloproof import CONVERSATION, current_case, evaluate, evaluate_comparison, evaluators, system
 from oloproof.evaluators import (
     Contains,
     ConversationCompleted,
@@ -193,6 +193,38 @@ def test_the_output_of_a_system_with_no_conversation_is_spoiled(field):
     assert list(counts(result).values()) == [(3, 3)] * 3
 
 
+def test_what_a_system_spent_is_not_spoiled_with_its_answer():
+    adder = system(name="adder")(lambda n: {"total": n + 1, "usage": {"total_tokens": 9}})
+    result = spoil(evaluators.MaxTokens(10), system=adder, dataset=[{"input": 1}, {"input": 2}])
+    assert list(counts(result).values()) == [(2, 0)] * 3
+
+
+def test_a_blank_list_is_an_empty_one():
+    lister = system(name="lister")(lambda word: [word])
+    some = evaluator("some", transcript_only=True)(lambda subject: len(subject.output) > 0)
+    result = spoil(some, system=lister, dataset=[{"input": "a"}])
+    assert counts(result) == {("blank_answer", None): (1, 1)}
+
+
+@pytest.mark.parametrize("listed", [["refund"], ["look_up", "refund"]])
+def test_the_calls_that_a_system_lists_in_its_output_are_spoiled_too(listed):
+    @system(name="agent", records=[CONVERSATION])
+    def agent(input):
+        turns = [
+            {"index": index, "answer": "ok", "tool_calls": [{"name": name}]}
+            for index, name in enumerate(["look_up", "refund"], 1)
+        ]
+        current_case().artifact(CONVERSATION, {"turns": turns, "declared_turns": 2})
+        return {"answer": "ok", "tool_calls": [{"name": name} for name in listed]}
+
+    @evaluator("refunds", transcript_only=True)
+    def refunds(subject):
+        return any(call["name"] == "refund" for call in subject.output["tool_calls"])
+
+    found = counts(spoil(refunds, system=agent))
+    assert (found["dropped_call", "refund"], found["dropped_call", "look_up"]) == ((3, 3), (3, 0))
+
+
 def test_another_answer_is_found_wherever_one_differs():
     words = ["yes", "yes", "no", "yes", "yes"]
     rows = [{"id": str(n), "input": {"turns": [word]}} for n, word in enumerate(words)]
@@ -204,13 +236,15 @@ def test_another_answer_is_found_wherever_one_differs():
     assert ("other_answer", None) not in counts(spoil(cannot_fail, dataset=rows[:2], **echo))
 
 
-@pytest.mark.parametrize("value", [True, [1, {"a": "b"}], [], None])
+@pytest.mark.parametrize("value", [True, [1, {"a": "b"}], [], {}, None])
 def test_an_argument_of_any_form_is_changed(value):
     call = {"name": "refund", "arguments": {"detail": value}}
-    result = spoil(
-        ToolCalled(**call), system=lambda: lambda text: {"answer": "ok", "tool_calls": [call]}
-    )
-    assert counts(result)["changed_argument", "refund"] == (3, 3)
+    played = {"system": lambda: lambda text: {"answer": "ok", "tool_calls": [call]}}
+    of_value = ToolCalled(name="refund", arguments={"detail": lambda found: found == value})
+    assert counts(spoil(of_value, **played))["changed_argument", "refund"] == (3, 3)
+    if value is not None:
+        of_type = ToolCalled(name="refund", arguments={"detail": lambda x: type(x) is type(value)})
+        assert counts(spoil(of_type, **played))["changed_argument", "refund"] == (3, 0)
 
 
 def test_a_baseline_is_not_spoiled():
@@ -252,6 +286,15 @@ class TestJudges:
         assert len(server.requests) == 5
         assert (result.run.status, result.gate.exit_code, result.run.notes) == ("complete", 0, ())
         assert "the cost cap was reached" in str(result)
+
+    def test_under_a_tight_cap_each_tool_gets_a_turn(self, judged, server):  # noqa: F811
+        def ask(text):
+            call = {"name": "escalate" if text == "Refund A2" else "refund"}
+            return {"answer": text, "tool_calls": [call], "usage": {"cost": 0}}
+
+        server.script(*[chat(verdict())] * 3, chat(verdict(False)))
+        found = counts(judged(system=lambda: ask, max_cost=3 + 6))
+        assert [caught for (_, tool), (_, caught) in found.items() if tool] == [1] * 6
 
     @pytest.mark.parametrize("status", [400, 401])
     def test_a_failed_call_catches_nothing_and_stops_nothing(self, judged, server, status):  # noqa: F811

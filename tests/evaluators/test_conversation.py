@@ -130,6 +130,11 @@ def test_spending(judge, check, replies, word):
     assert judge(check, *replies, prices=PRICES).word == word
 
 
+def test_a_check_that_is_called_without_a_conversation_says_so():
+    with pytest.raises(Exception, match="there is no conversation to evaluate"):
+        ConversationCompleted().evaluate(Subject(input={}, output="Hi."))
+
+
 def test_spending_by_turn_and_without_a_conversation(words):
     by_turn = words(MaxTokens(10, scope="turn"), TEN, using(total_tokens=11), "none")
     assert by_turn == ["pass", "fail", "missing"]

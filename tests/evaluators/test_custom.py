@@ -1,5 +1,6 @@
-"""Evaluators of the user's own, and EveryTurn around them."""
+"""Evaluators of the user's own, those that extend ours, and EveryTurn around them."""
 
+import dataclasses
 import sys
 
 import numpy
@@ -8,8 +9,12 @@ import pytest
 import oloproof
 from oloproof.evaluators import (
     NOT_APPLICABLE,
+    Contains,
+    ConversationCompleted,
     Evaluator,
     EveryTurn,
+    Regex,
+    ToolCalled,
     Verdict,
     evaluator,
 )
@@ -39,6 +44,63 @@ def fails():
 )
 def test_what_an_evaluator_may_return(judge, give, score_range, word):
     assert judge(evaluator("c", score_range=score_range)(lambda subject: give()), "a").word == word
+
+
+def test_a_forgotten_return_is_named(judge):
+    assert "is a `return` missing?" in judge(evaluator("c")(lambda subject: None), "a").error
+
+
+def test_the_decorator_without_its_brackets_says_how_to_write_it():
+    with pytest.raises(oloproof.OloproofError, match=r'@evaluator\(criterion="polite"\)'):
+        evaluator(len)
+
+
+@dataclasses.dataclass
+class Says(Contains):
+    word: str = "a"
+
+    def __post_init__(self):
+        super().__init__(criterion="says", text=self.word)
+
+
+@dataclasses.dataclass
+class Finished(ConversationCompleted):
+    def __post_init__(self):
+        super().__init__(criterion="finished")
+
+
+class Named(Contains):
+    criterion = "named"
+
+    def __init__(self, criterion=None, scope=None):
+        super().__init__(criterion=criterion, scope=scope, text="a")
+
+
+class WholeMatch(Regex):
+    def evaluate(self, subject):
+        return self.pattern.fullmatch(subject.output["answer"]) is not None
+
+
+class Unconditional(ToolCalled):
+    type_name = "unconditional"
+
+    def evaluate(self, subject):
+        return self.arguments == {}
+
+
+@pytest.mark.parametrize(
+    ("make", "criterion"),
+    [
+        (Says, "says"),
+        (Finished, "finished"),
+        (Named, "named"),
+        (lambda: WholeMatch(criterion="whole", pattern="a+"), "whole"),
+        (lambda: Unconditional(name="refund", criterion=""), "unconditional"),
+    ],
+)
+def test_a_built_in_check_can_be_extended(judge, make, criterion):
+    found = judge(make(), "aa")
+    assert (found.criterion, found.word) == (criterion, "pass")
 
 
 class Tone(Evaluator):
@@ -93,7 +155,6 @@ def test_a_failed_assert_is_marked_as_a_score(judge):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: evaluator(len),
         lambda: Tone(passing=["kind"]),
         lambda: evaluator("c", scope="turns")(len),
         lambda: evaluator("c", score_range=(5, 1))(len),

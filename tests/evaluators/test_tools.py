@@ -171,6 +171,13 @@ def test_an_argument_in_the_tools_schema_is_not_misspelt(judge):
     assert judge(check, calls("refund", order=1), tools=tools).word == "pass"
 
 
+@pytest.mark.parametrize("arguments", ["A100", [["order", "A100"]], []])
+def test_expected_arguments_that_are_no_object_are_named(judge, arguments):
+    check = ToolCalled(name="refund", expected_arguments="with")
+    found = judge(check, calls("refund", order="A100"), expected={"with": arguments})
+    assert found.error == f'expected "with" is {arguments!r}, not an object of arguments'
+
+
 def test_a_bare_expected_names_no_tool(judge):
     found = judge(ToolNotCalled(expected_name="forbidden"), calls("refund"), expected="shipped")
     assert '"expected": {"forbidden": ...}' in found.error
@@ -458,6 +465,7 @@ def test_calls_expected_turn_by_turn(words):
         lambda: ToolNotCalled(name="f", status=[]),
         lambda: ToolNotCalled(name="f", may_be_absent="no"),
         lambda: ToolOrder(order="ab"),
+        lambda: ToolOrder(order=2),
         lambda: ToolOrder(order={"a", "b"}),
         lambda: ToolOrder(order=[len, max]),
         lambda: ToolOrder(order=["a", "b"], require_all="no"),

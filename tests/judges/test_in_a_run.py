@@ -7,7 +7,6 @@ from model_server import chat, error, verdict
 
 import oloproof
 from oloproof.evaluators import MaxCost, RubricJudge
-from oloproof.model.errors import ProviderRefusedError, SetupError
 
 ROWS = [{"id": str(n), "input": {"turns": [f"first {n}", "second"]}} for n in range(3)]
 
@@ -53,16 +52,16 @@ def test_turn_and_conversation_judges_mix_and_are_cached(server, run):
 
 def test_a_missing_key_is_found_before_any_conversation(run, monkeypatch):
     monkeypatch.setenv("OLOPROOF_JUDGE_BASE_URL", "https://models.invalid/v1")
-    with pytest.raises(SetupError, match="OLOPROOF_JUDGE_API_KEY"):
+    with pytest.raises(oloproof.OloproofError, match="OLOPROOF_JUDGE_API_KEY") as refused:
         run()
-    assert run.asked == []
+    assert (refused.value.exit_code, run.asked) == (4, [])
 
 
 def test_a_spent_quota_stops_the_run(server, run):
     server.script(error(429, "Top up your account", type="insufficient_quota"))
-    with pytest.raises(ProviderRefusedError, match="Top up your account"):
+    with pytest.raises(oloproof.OloproofError, match="Top up your account") as stopped:
         run()
-    assert len(server.requests) == 1
+    assert (stopped.value.exit_code, len(server.requests)) == (2, 1)
 
 
 def test_a_gateways_secrets_stay_out_of_the_project_and_its_calls_are_priced(
@@ -156,5 +155,5 @@ def test_in_yaml_the_path_of_a_context_is_relative_to_the_project(server, pytest
 
 @pytest.mark.parametrize("context", ["polcy.md", "policy.mdd", "docs/POLICY", " ", ["a"]])
 def test_a_mistyped_path_is_never_taken_for_the_context(context):
-    with pytest.raises(SetupError, match=r'judge "c": context'):
+    with pytest.raises(oloproof.OloproofError, match=r'judge "c": context'):
         RubricJudge(criterion="c", rubric_text="r", context=context)

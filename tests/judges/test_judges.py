@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from model_server import verdict
 
+from oloproof import OloproofError
 from oloproof.evaluators import (
     ConversationCompleteness,
     ConversationJudge,
@@ -19,14 +20,14 @@ from oloproof.evaluators import (
     KnowledgeRetention,
     RelevanceToQuery,
     RubricJudge,
+    Subject,
     UserFrustration,
+    Verdict,
     make_judge,
 )
-from oloproof.evaluators.judges.rubrics import TemplateJudge
-from oloproof.model.case import Subject, Verdict
 from oloproof.model.codec import digest
 from oloproof.model.conversation import Conversation, Turn
-from oloproof.model.errors import SetupError, Unavailable
+from oloproof.model.errors import Unavailable
 from oloproof.providers import Models
 
 PASS, FAIL = verdict(True), verdict(False)
@@ -279,7 +280,7 @@ def test_what_a_typed_judge_declares():
     ],
 )
 def test_yaml_values_make_the_same_judge(python, yaml):
-    written = TemplateJudge(criterion="j", instructions="{{conversation}}", **yaml)
+    written = make_judge(criterion="j", instructions="{{conversation}}", **yaml)
     assert written._identity() == make_judge("j", "{{ conversation }}", **python)._identity()
 
 
@@ -312,8 +313,29 @@ def test_yaml_values_make_the_same_judge(python, yaml):
     ],
 )
 def test_make_judge_mistakes(arguments, message):
-    with pytest.raises(SetupError, match=message):
+    with pytest.raises(OloproofError, match=message) as refused:
         make_judge(**{"name": "j", "instructions": "{{ conversation }}", **arguments})
+    assert refused.value.exit_code == 4
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: make_judge("j"), "it was given name$"),
+        (lambda: KnowledgeRetention(pasing="no"), 'did you mean "passing"'),
+        (lambda: Groundedness(scop="case"), 'did you mean "scope"'),
+    ],
+)
+def test_a_mistake_is_told_by_the_arguments_names(make, message):
+    with pytest.raises(OloproofError, match=message):
+        make()
+
+
+def test_a_subclass_that_is_offered_as_a_type_keeps_its_metrics_name():
+    class Ours(GoalReached):
+        type_name = "ours"
+
+    assert Ours().criterion == "goal_reached"
 
 
 @pytest.mark.parametrize(
@@ -327,8 +349,9 @@ def test_make_judge_mistakes(arguments, message):
     ],
 )
 def test_rubric_mistakes(arguments, message):
-    with pytest.raises(SetupError, match=message):
+    with pytest.raises(OloproofError, match=message) as refused:
         ConversationJudge(**arguments)
+    assert refused.value.exit_code == 4
 
 
 def test_a_rubric_file_is_beside_its_caller_and_counts_by_its_text(tmp_path):

@@ -8,13 +8,13 @@ import runpy
 import pytest
 from model_server import chat, error
 
+from oloproof import OloproofError
 from oloproof.evaluators import EveryTurn, PairwiseJudge
 from oloproof.evaluators.base import bind
 from oloproof.evaluators.fingerprint import specify
 from oloproof.evaluators.judges.pairwise import compare
 from oloproof.model.case import Case, Recording
 from oloproof.model.conversation import Conversation, Turn
-from oloproof.model.errors import SetupError
 from oloproof.providers import Models
 
 CASE = Case(id="c", input={"turns": ["Hi"], "goal": "a greeting"}, expected="Hello")
@@ -127,5 +127,5 @@ def test_what_it_declares(tmp_path):
     assert spec.is_judge and spec.transcript_only
     # A change here voids users' validations.
     assert spec.parts["prompt"] == "88ceb4e4bf74"
-    with pytest.raises(SetupError):
+    with pytest.raises(OloproofError, match="needs a pass or a fail"):
         EveryTurn(judge)
