@@ -3,6 +3,7 @@ import math
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -24,8 +25,6 @@ from oloproof.evaluators import (
     evaluator,
 )
 from oloproof.model.case import Case
-from oloproof.reports.exports import result_json
-from oloproof.reports.markdown import result_markdown
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -74,37 +73,42 @@ CHECKS = [
 ]
 
 
-def groups_of(result):
-    return json.loads(result_json(result))["failure_groups"]
-
-
-def test_three_planted_causes_and_the_value_are_named_on_one_screen():
+def test_three_planted_causes_and_the_value_are_named_on_one_screen(cli):
     policy = {"rules": [{"metric": "tool_called", "min": 0.95}]}
     result = oloproof.evaluate(system=Shop, dataset=planted(), evaluators=CHECKS, policy=policy)
     summary = str(result)
     assert len(summary.splitlines()) <= 30
-    for text in summary, result_markdown(result):
+    cli("report latest --output report.md")
+    for text in summary, Path("report.md").read_text(encoding="utf-8"):
         assert "41 conversations, 3 causes" in text
         assert "failed tool_called: refund was not called" in text
         assert "language=de: 33 of its 60 cases, against 0 of the other 235" in text
         assert "crashed on turn 2: KeyError at test_groups.py:" in text
         assert "failed thanks on turn 1: answer does not contain ..." in text
         assert text.count("concentrated") == 1
-    assert [(g["criterion"], g["turn"], g["count"]) for g in groups_of(result)] == [
+    assert [(g.criterion, g.turn, len(g.trials)) for g in result.failure_groups] == [
         ("tool_called", None, 33),
         (None, 2, 5),
         ("thanks", 1, 3),
     ]
 
 
-def test_against_a_baseline_the_first_difference_is_given():
+def test_against_a_baseline_the_first_difference_is_given(cli):
     result = oloproof.evaluate_comparison(
         candidate_system=Shop,
         baseline_system=healthy,
         dataset=[row for row in planted() if row["id"] in ("c001", "c070", "c099")],
         evaluators=CHECKS,
     ).comparison
-    found = {g["criterion"]: g["first_difference"] for g in groups_of(result)}
+    cli("report latest:candidate --baseline latest:baseline --output report.json")
+    groups = json.loads(Path("report.json").read_text())["failure_groups"]
+    assert [(g["kind"], g["turn"], g["count"], g["case_ids"]) for g in groups] == [
+        ("crashed", 2, 1, ["c099"]),
+        ("failed", 1, 1, ["c070"]),
+        ("failed", None, 1, ["c001"]),
+    ]
+    assert groups[1]["cause"] == "answer does not contain ..."
+    found = {g["criterion"]: g["first_difference"] for g in groups}
     assert found["tool_called"] == {
         "turn": 1,
         "part": "tool calls",
@@ -139,7 +143,7 @@ def test_a_judges_prose_makes_one_group_and_low_scores_count_under_a_rule():
     rows = [{"id": f"c{n}", "turns": [f"hi {n}"]} for n in (1, 2, 4, 5)]
     policy = {"rules": [{"metric": "stars", "min": 4}]}
     result = oloproof.evaluate(system=Shop, dataset=rows, evaluators=[judge, stars], policy=policy)
-    assert [(g["kind"], g["cause"], g["case_ids"]) for g in groups_of(result)] == [
+    assert [(g.kind, g.cause, list(g.case_ids)) for g in result.failure_groups] == [
         ("failed", "", ["c1", "c2", "c4", "c5"]),
         ("outside", "scored below 4", ["c1", "c2"]),
     ]
@@ -163,7 +167,7 @@ def test_a_pairwise_judges_losses_and_errors_are_causes(cli):
         ],
         policy={"rules": [{"metric": "nicer", "kind": "superiority"}]},
     ).comparison
-    found = [(g["kind"], g["criterion"], g["case_ids"]) for g in groups_of(result)]
+    found = [(g.kind, g.criterion, list(g.case_ids)) for g in result.failure_groups]
     assert found == [("outside", "nicer", ["c0", "c1"]), ("missing", "nicer", ["c2"])]
     assert "nicer: the judge preferred the baseline" in str(result)
     assert "missing nicer" in cli("failures latest").out
