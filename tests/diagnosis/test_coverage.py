@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from oloproof import CONVERSATION, current_case, evaluate, system
+from oloproof import evaluate
 from oloproof.evaluators import ConversationCompleted, ToolCalled, ToolsMatch
 
 TOOLS = ["escalate", "look_up", "refund", "wipe"]
@@ -105,18 +105,13 @@ def test_a_log_that_lists_only_some_of_the_tools_gives_no_share(project, cli):
         assert cli("coverage latest --json").data["share"] == share
 
 
-@pytest.mark.parametrize(("given", "share"), [({}, 1), ({"history": [42]}, 0)])
-def test_an_opening_message_counts_where_it_is_known_to_be_one(project, given, share):
-    @system(name="greeter", records=(CONVERSATION,))
-    def greeter(input):
-        opening = {"role": "assistant", "content": "Hi, Ann.", "tool_calls": [{"name": "look_up"}]}
-        whole = {"turns": [{"index": 1, "answer": "done"}], "declared_turns": 1}
-        described = {"history": [opening], "tools": {"look_up": None}}
-        current_case().artifact(CONVERSATION, whole | described)
-        return "done"
-
-    rows = [{"id": "one", "input": {"question": "Hello?", **given}}]
-    result = evaluate(system=greeter, dataset=rows, evaluators=[ConversationCompleted()])
+@pytest.mark.parametrize(("history", "share"), [([], 1), ([42], 1), ([{"price": 42}], 0)])
+def test_an_opening_message_counts_where_it_is_known_to_be_one(project, history, share):
+    opening = {"role": "assistant", "content": "Hi, Ann.", "tool_calls": [{"name": "look_up"}]}
+    whole = {"turns": [{"index": 1, "answer": "done"}], "declared_turns": 1}
+    described = {"history": [opening], "tools": {"look_up": None}}
+    row = {"input": {"question": "Hello?", "history": history}, "conversation": whole | described}
+    result = evaluate(system=None, dataset=[row], evaluators=[ConversationCompleted()])
     assert result.coverage.share == share
 
 

@@ -94,13 +94,14 @@ def test_three_planted_causes_and_the_value_are_named_on_one_screen(cli):
 
 
 def test_against_a_baseline_the_first_difference_is_given(cli):
-    result = oloproof.evaluate_comparison(
+    compared = oloproof.evaluate_comparison(
         candidate_system=Shop,
         baseline_system=healthy,
         dataset=[row for row in planted() if row["id"] in ("c001", "c070", "c099")],
         evaluators=CHECKS,
-    ).comparison
-    cli("report latest:candidate --baseline latest:baseline --output report.json")
+    )
+    result = compared.comparison
+    cli(f"report {result.run.id} --baseline {compared.baseline.run.id} --output report.json")
     groups = json.loads(Path("report.json").read_text())["failure_groups"]
     assert [(g["kind"], g["turn"], g["count"], g["case_ids"]) for g in groups] == [
         ("crashed", 2, 1, ["c099"]),
