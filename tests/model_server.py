@@ -9,7 +9,7 @@ import os
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -171,6 +171,19 @@ def played(session, *turns, **options):
         )
         (case,) = result.cases()
     return case
+
+
+def cause_of(session):
+    """Why a session's first turn leaves its case missing."""
+    return played(session, "x").error
+
+
+@contextmanager
+def refused(match=None, exit_code=4):
+    """Expects an error for the user, by default one about the set-up."""
+    with pytest.raises(oloproof.OloproofError, match=match) as caught:
+        yield caught
+    assert caught.value.exit_code == exit_code
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A small agent with two tools, on a loopback model that never says the same thing twice."""
 
+import collections
 import json
 import uuid
 
@@ -98,6 +99,13 @@ def rows(size=8):
         {"id": f"c{n}", "turns": [f"lookup {n}", "lookup again" if n % 4 else "refund it"]}
         for n in range(size)
     ]
+
+
+Savings = collections.namedtuple("Savings", "reused_calls live_calls untouched")
+
+
+def savings(result):
+    return Savings(*(getattr(result.reuse, name) for name in Savings._fields))
 
 
 def said(result):

@@ -61,6 +61,12 @@ class Chat(abc.ABC):
     def _remember(self, messages: list[dict[str, Any]]) -> None:
         """Put messages, in the form of OpenAI's Chat Completions, before the first turn."""
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:  # noqa: B027
+        """There is nothing to release."""
+
 
 class AgentChat(Chat):
     """A conversation with a framework's agent, which runs in this process and may pause."""

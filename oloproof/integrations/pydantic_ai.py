@@ -62,7 +62,8 @@ class AgentEvents:
     """The events of a run. The last has the whole result, so the others only tell the time."""
 
     def __init__(self) -> None:
-        self._replies: list[Reply] = []
+        self._results: dict[int, Any] = {}
+        """Each run's result by its identity, since it may come in an event and again alone."""
         self._is_open = False
 
     @staticmethod
@@ -74,13 +75,14 @@ class AgentEvents:
         kind = getattr(event, "event_kind", None)
         self._is_open = kind not in (None, "agent_run_result")
         if not self._is_open:
-            self._replies.append(AgentResultReader().read(event.result if kind else event))
+            result = event.result if kind else event
+            self._results[id(result)] = result
         return kind is None or (kind == "part_start" and event.part.part_kind != "thinking")
 
     def finish(self) -> list[Reply]:
         if self._is_open:
             raise Unavailable(CUT_OFF)
-        return self._replies
+        return list(map(AgentResultReader().read, self._results.values()))
 
 
 def _is_output(part: Any) -> bool:

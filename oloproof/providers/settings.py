@@ -76,6 +76,8 @@ def read_headers(owner: str, given: Mapping[Any, Any]) -> dict[str, str]:
     for name, value in given.items():
         if not isinstance(name, str) or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
             raise SetupError(f"{owner}: a header's name has a space, a colon or another odd sign")
+        if name.lower() in ("content-length", "transfer-encoding"):
+            raise SetupError(f'{owner}: the header "{name}" is set for each request; remove it')
         text = str(value).strip() if type(value) in (str, int) else None
         if text is None or not re.fullmatch(r"[ -~]*", text):
             raise SetupError(

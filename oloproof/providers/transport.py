@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from oloproof.model.errors import ProviderRefusedError, Unavailable, describe
 from oloproof.privacy import mask_keys
@@ -60,13 +60,6 @@ class Transient(Unavailable):
     def __init__(self, message: str, delay: float | None = None) -> None:
         super().__init__(message)
         self.delay = delay
-
-
-class Event(NamedTuple):
-    """A server-sent event."""
-
-    name: str
-    data: str
 
 
 class Response:
@@ -148,8 +141,8 @@ class Response:
         self._taken += b"".join(iter(self.take, None))
         return self._taken.decode("utf-8-sig", errors="replace")
 
-    def events(self) -> Iterator[Event]:
-        """Each event as soon as it is whole. A body that ends inside one raises `Unavailable`."""
+    def events(self) -> Iterator[tuple[str, str]]:
+        """Each event's name and data. A body that ends inside an event raises `Unavailable`."""
         import httpx2
 
         # Of the parsers of events, this one keeps a name with no data, which ends some streams.
@@ -163,7 +156,7 @@ class Response:
             if number == _MOST_EVENTS:
                 raise Unavailable(f"the stream had not ended after {_MOST_EVENTS:,} events")
             if event.data or event.event != "message":
-                yield Event(event.event, event.data)
+                yield event.event, event.data
 
     def _whole_events(self) -> Iterator[bytes]:
         """The body, checked at its end: the parser would drop half an event in silence."""

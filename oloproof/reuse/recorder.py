@@ -18,6 +18,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import attrs
 
+from oloproof.messages.fields import as_list
 from oloproof.model.calls import ModelCall, Reuse, Tape
 from oloproof.model.case import Judgment, Recording
 from oloproof.model.codec import compact_json, digest
@@ -215,10 +216,13 @@ def _unusable(body: dict[str, Any]) -> str | None:
         return _STATE
     if any(body.get(name) is not None for name in _HOSTED_PARAMETERS):
         return _HOSTED
-    return None if all(map(_is_run_by_the_application, _objects_in(body, "tools"))) else _HOSTED
+    tools = as_list(body.get("tools") or [])
+    return None if all(map(_is_run_by_the_application, tools)) else _HOSTED
 
 
-def _is_run_by_the_application(tool: dict[str, Any]) -> bool:
+def _is_run_by_the_application(tool: Any) -> bool:
+    if not isinstance(tool, dict):
+        return False
     if tool.get("type") is not None:
         return tool["type"] in _OWN_TOOL_TYPES
     return "name" in tool or tool.keys() <= _OWN_TOOL_KEYS

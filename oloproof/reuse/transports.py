@@ -12,6 +12,7 @@ import functools
 import importlib
 import importlib.util
 import io
+import itertools
 import json
 import os
 import re
@@ -150,14 +151,14 @@ class _Playback:
         self._failure = call.failure
         self._recorder = recorder
         self.status = call.status
-        self.body = call.reply.encode(errors="surrogateescape")
+        self._body = call.reply.encode(errors="surrogateescape")
         self.headers = {"content-type": call.media_type} if call.media_type else {}
         if call.status >= 400:
             self.headers["retry-after-ms"] = "1"  # Nothing is gained by a back-off.
 
     def chunks(self, errors: types.ModuleType, usual_error: type[Exception]) -> Iterator[bytes]:
         """The body. One that broke off does so again, with the same class of `errors`."""
-        yield from filter(None, re.split(rb"(?<=\n\n)|(?<=\r\n\r\n)", self.body))
+        yield from filter(None, re.split(rb"(?<=\n\n)|(?<=\r\n\r\n)", self._body))
         if self._failure == LEFT_UNREAD:
             self._recorder.doubt("how far a stream was read", _OVERRUN)
             raise usual_error(_OVERRUN)
@@ -332,9 +333,10 @@ def _around_requests(send: Any) -> Any:
         if isinstance(heard, _Playback):
             if not heard.status:
                 raise heard.error(requests.exceptions, requests.ConnectionError)
-            body = io.BytesIO(heard.body)
+            chunks = heard.chunks(urllib3.exceptions, urllib3.exceptions.ProtocolError)
+            body: Any = _File(chunks)
             raw = urllib3.HTTPResponse(body, heard.headers, heard.status, preload_content=False)
-            _read_from(raw, heard.chunks(urllib3.exceptions, urllib3.exceptions.ProtocolError))
+            _read_from(raw, chunks)
             return adapter.build_response(request, raw)
         with _sending(request, heard):
             response = send(adapter, request, *arguments, **options)
@@ -345,6 +347,18 @@ def _around_requests(send: Any) -> Any:
         return response
 
     return send_or_reuse
+
+
+class _File(io.RawIOBase):
+    """What `response.raw.read` reads, which then also fails where the recording ends too soon."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._bytes = itertools.chain.from_iterable(chunks)
+
+    def readinto(self, buffer: Any) -> int:
+        piece = bytes(itertools.islice(self._bytes, len(buffer)))
+        buffer[: len(piece)] = piece
+        return len(piece)
 
 
 def _read_from(raw: Any, chunks: Iterator[bytes]) -> None:

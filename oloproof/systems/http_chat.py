@@ -185,8 +185,7 @@ class HttpChat(Chat):
     def _events(self, response: Response) -> Iterator[_Event]:
         """Each event, up to one that is sure to be the last."""
         done = self._layout.done
-        for sent in response.events():
-            event = _Event(sent.name, sent.data)
+        for event in itertools.starmap(_Event, response.events()):
             self._take_session(event.data)
             yield event
             # After these, a service may stay connected. Any other end may be that of one step.
@@ -194,22 +193,22 @@ class HttpChat(Chat):
                 return
 
     def _read_stream(self, events: Iterator[_Event]) -> Reply:
-        protocol = self._protocol
-        if protocol is None:
-            plain = _PlainStream(self._layout)
-            for event in events:
-                # Read as plain events, a protocol's stream would hide its calls.
-                kind = str(event.fields.get("type"))
-                if claimants := [p for p in PROTOCOLS.values() if p.claims(kind, event.fields)]:
-                    protocol = claimants[0]()
+        if self._protocol:
+            return self._protocol.read(event.typed for event in events)
+        plain = _PlainStream(self._layout)
+        about_calls: list[_Event] = []
+        for event in events:
+            # Read as plain events, a protocol's stream would hide its calls.
+            for protocol in PROTOCOLS.values():
+                if protocol.claims(str(event.fields.get("type")), event.fields):
                     if plain.has_content:
                         raise ValueError(f"the stream mixes {protocol.name} events with others")
-                    events = itertools.chain([event], events)
-                    break
-                plain.add(event)
-            else:
-                return plain.finish(self._place)
-        return protocol.read(event.fields or {"type": event.text} for event in events)
+                    stream = itertools.chain(about_calls, [event], events)
+                    return protocol().read(one.typed for one in stream)
+            if "toolCallId" in event.fields:
+                about_calls.append(event)
+            plain.add(event)
+        return plain.finish(self._place)
 
     def _take_session(self, data: Any) -> None:
         """Take the first id in a reply. A later event may have a call's id at the same path."""
@@ -376,6 +375,11 @@ class _Event:
         self.data = embedded_json(text)
         self.fields: dict[str, Any] = self.data if isinstance(self.data, dict) else {}
         self.names = {name, *(str(self.fields[k]) for k in ("type", "event") if k in self.fields)}
+
+    @property
+    def typed(self) -> dict[str, Any]:
+        """The event as a protocol takes it, for which a text such as "[DONE]" is a type."""
+        return self.fields or {"type": self.text}
 
     def is_end(self, done: str | Literal[False] | None) -> bool:
         """Whether it has the name of a last event, or a flag of that name which is set."""

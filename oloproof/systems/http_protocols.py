@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import itertools
 import json
 import time
 import uuid
@@ -165,10 +164,14 @@ class AgUi(ChatProtocol):
 
     def _begin(self) -> None:
         self._earlier = {one["id"] for one in self.messages}
-        self._earlier |= {call["id"] for one in self.messages for call in _calls_in(one)}
+        # A resumed run may list its calls again under new messages. Older calls' ids may be reused.
+        calls = (call for one in _since_user(self.messages) for call in _calls_in(one))
+        self._earlier_calls = {*self._waiting, *(call["id"] for call in calls)}
         self._new: dict[tuple[str, str], Data] = {}
         """This run's messages by role and id, which for a result is that of its call."""
         self._calls: dict[str, Data] = {}
+        self._replaced: list[tuple[Data | None, ToolResult]] = []
+        """The calls whose ids a later one took, with their results. None is an earlier run's."""
         self._open_message = ""
         self._open_call = ""
         self._usages: list[Any] = []
@@ -190,7 +193,6 @@ class AgUi(ChatProtocol):
                 message["content"] = message.get("content", "") + event["delta"]
                 self._note_token()
         elif kind == "TOOL_CALL_RESULT":
-            self._new.pop(("tool", event["toolCallId"]), None)  # A later call may reuse the id.
             message = self._message("tool", event["toolCallId"])
             message["id"] = event.get("messageId") or new_id()
             message |= _picked(event, "toolCallId", "content", "error")
@@ -229,6 +231,11 @@ class AgUi(ChatProtocol):
 
     def _take_call(self, event: Data) -> None:
         call_id = self._open_call = event.get("toolCallId") or self._open_call
+        # Some providers number their calls anew in each step.
+        if "toolCallName" in event and (result := self._new.pop(("tool", call_id), None)):
+            self._replaced.append((self._calls.pop(call_id, None), self._result_of(result)))
+            self._waiting = [one for one in self._waiting if one != call_id]
+            self._denied.discard(call_id)
         if call_id in self._waiting:
             return  # A run that goes on after a pause may announce its call again.
         if call_id not in self._calls or event["type"] == "TOOL_CALL_START":
@@ -241,8 +248,7 @@ class AgUi(ChatProtocol):
 
     def _take_snapshot(self, messages: list[Data]) -> None:
         """Take the server's list as the conversation, and from it whatever was not streamed."""
-        latest = list(itertools.takewhile(lambda one: one["role"] != "user", reversed(messages)))
-        for message in (one for one in reversed(latest) if one["id"] not in self._earlier):
+        for message in (one for one in _since_user(messages) if one["id"] not in self._earlier):
             if message["role"] == "tool":
                 self._message("tool", message["toolCallId"]).update(message)
             elif message["role"] == "assistant":
@@ -251,7 +257,7 @@ class AgUi(ChatProtocol):
                 if message.get("content") and message["content"] not in said:
                     own["content"] = message["content"]
                 for call in _calls_in(message):
-                    if call["id"] not in self._calls and call["id"] not in self._earlier:
+                    if call["id"] not in self._calls and call["id"] not in self._earlier_calls:
                         self._calls[call["id"]] = call
                         own.setdefault("toolCalls", []).append(call)
         self.messages = list(messages)
@@ -270,10 +276,13 @@ class AgUi(ChatProtocol):
         self._result = event.get("result")
 
     def _finish(self) -> Reply:
-        parts: list[Part] = []
-        for message in self._of_role("assistant"):
-            parts += filter(None, [message.get("content")])
-            parts += [read_call(_picked(call, "id", "function")) for call in _calls_in(message)]
+        parts: list[Part] = [result for call, result in self._replaced if call is None]
+        for message in self._new.values():
+            if message["role"] == "assistant" and message.get("content"):
+                parts.append(message["content"])
+            for call in _calls_in(message):
+                parts.append(read_call(_picked(call, "id", "function")))
+                parts += [result for replaced, result in self._replaced if replaced is call]
         parts += map(self._result_of, self._of_role("tool"))
         waiting = [one["toolCallId"] for one in self._interrupts if one.get("toolCallId")]
         if self._interrupts or self._is_paused:
@@ -303,6 +312,11 @@ class AgUi(ChatProtocol):
             error = as_text(message.get("error") or message.get("content"))
             return ToolResult(id=call_id, status="error", error=error)
         return ToolResult(message.get("content"), id=call_id)
+
+
+def _since_user(messages: list[Data]) -> list[Data]:
+    asked = (place for place, message in enumerate(messages, 1) if message["role"] == "user")
+    return messages[max(asked, default=0) :]
 
 
 def _calls_in(message: Data) -> list[Data]:

@@ -90,7 +90,7 @@ class OpenAIChat(Chat):
 
     def describe_assistant(self) -> dict[str, Any]:
         """The tools are unknown unless `parameters` lists some, since a server may have its own."""
-        tools = (self._settings.parameters or {}).get("tools")
+        tools = self._settings.parameters.get("tools")
         return {"tools": tools, "instructions": self._system_prompt or None}
 
     def _read(self, response: Response) -> Reply:
@@ -111,9 +111,9 @@ class OpenAIChat(Chat):
 
 def _read_stream(response: Response) -> Reply | None:
     reader = StreamReader()
-    for event in response.events():
-        if event.data == DONE:
+    for _, data in response.events():
+        if data == DONE:
             break
-        if event.data:
-            reader.add(json.loads(event.data))
+        if data:
+            reader.add(json.loads(data))
     return None if reader.only_text else reader.finish()

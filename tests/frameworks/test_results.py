@@ -57,6 +57,13 @@ async def agents_read_already(text):
     return result
 
 
+async def pydantic_events_then_result(text):
+    async with pydantic_agent().run_stream_events(text) as events:
+        async for event in events:
+            yield event
+    yield event.result
+
+
 def graph_stream(**options):
     return lambda text: langgraph_agent().stream(state(text), **options)
 
@@ -81,6 +88,7 @@ STREAMED_RUNS = {
     "agents streamed": agents_streamed,
     "agents events": agents_events,
     "agents words, then the result": agents_words_then_result,
+    "pydantic events, then the result": pydantic_events_then_result,
     "pydantic events": lambda text: pydantic_agent().run_stream_events(text),
 }
 

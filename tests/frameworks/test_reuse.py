@@ -17,11 +17,11 @@ import vcr
 from frameworks.refund_model import answer
 from frameworks.reusing_agents import LIBRARIES, ROWS, answering_at_random, sessions
 from model_server import error
+from reusing import Savings, savings
 
 import oloproof
 from oloproof.cli import main
 from oloproof.evaluators import Contains, Evaluator, Verdict
-from oloproof.model.calls import Savings
 from oloproof.systems import OpenAIChat
 
 POLICY = {"rules": [{"metric": "*", "max_regressions": 0}]}
@@ -72,12 +72,12 @@ def test_only_what_changed_is_paid_for(run, model, monkeypatch, library, stream)
         made = functools.cache(lambda: sessions(library, stream))
         same = run(lambda: made()(), offline=True, concurrency=1)
     assert (model.requests, said(same), same.gate.exit_code) == ([], before, 0)
-    assert same.reuse == Savings(reused_calls=CALLS, live_calls=0, untouched=16)
+    assert savings(same) == Savings(reused_calls=CALLS, live_calls=0, untouched=16)
 
     monkeypatch.setenv("REFUND_NOTE", " today")
     changed = run(system, reuse=True)
     assert [b" today" in sent.raw for sent in model.requests] == [True] * 8
-    assert changed.reuse == Savings(reused_calls=CALLS - 8, live_calls=8, untouched=12)
+    assert savings(changed) == Savings(reused_calls=CALLS - 8, live_calls=8, untouched=12)
     assert {order[0] for order, turns in said(changed).items() if turns != before[order]} == {"A"}
     assert "the result of `refund`, 4 conversations" in str(changed)
 

@@ -29,10 +29,10 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
+from model_server import refused
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models.function import FunctionModel
 
-from oloproof.model.errors import SetupError
 from oloproof.systems import LangGraphChat, OpenAIAgentsChat, PydanticAIChat
 
 WHICH = "Which order was that?"
@@ -238,7 +238,7 @@ def test_an_interrupt_asks_the_user_and_the_next_message_resumes(play):
         "We spoke of B1, and I saw 1 results.\n\nAre you sure?",
     ]
     assert names(conversation) == [["check_order"], [], []]
-    with pytest.raises(SetupError, match="without a checkpointer"):
+    with refused("without a checkpointer"):
         play(LangGraphChat(graph_of(confirm)), "Hello.", "yes")
 
 
@@ -289,5 +289,5 @@ def test_a_response_that_was_filtered_is_a_refusal(play):
     ],
 )
 def test_what_cannot_hold_a_conversation_of_its_own_is_refused(session, advice):
-    with pytest.raises(SetupError, match=advice):
+    with refused(advice):
         session()

@@ -1,11 +1,20 @@
 import json
 
 import pytest
-from model_server import Reply, chat, error, played, response, responses_only, sse
+from model_server import (
+    Reply,
+    cause_of,
+    chat,
+    error,
+    played,
+    refused,
+    response,
+    responses_only,
+    sse,
+)
 
 from oloproof.messages.usage import cost_of
 from oloproof.model.calls import Price
-from oloproof.model.errors import ProviderRefusedError, SetupError, Unavailable
 from oloproof.systems import OpenAIChat
 
 
@@ -49,8 +58,7 @@ def test_tool_calls_refusals_and_cut_answers(server):
 def test_sessions_back_off_together_and_a_failure_leaves_no_history(server):
     server.script(error(429, headers={"Retry-After": "0.2"}), chat("ok"))
     one, two = (OpenAIChat(model="m", base_url=server.url, max_retries=0) for _ in "12")
-    with pytest.raises(Unavailable, match="429"):
-        one.ask("lost")
+    assert "429" in cause_of(one)
     two.ask("other")
     one.ask("again")
     assert server.requests[1].at - server.requests[0].at >= 0.2
@@ -61,7 +69,7 @@ def test_a_refused_key_is_not_held_against_a_later_run(server, monkeypatch):
     monkeypatch.setenv("BOT_KEY", "0123456789")
     server.script(error(401), chat("ok"))
     settings = {"model": "m", "base_url": server.url, "api_key_env": "BOT_KEY"}
-    with pytest.raises(ProviderRefusedError, match="Check the key in BOT_KEY"):
+    with refused("Check the key in BOT_KEY", exit_code=2):
         OpenAIChat(**settings).ask("a")
     assert OpenAIChat(**settings).ask("a")["answer"] == "ok"
     assert server.requests[1].headers["Authorization"] == "Bearer 0123456789"
@@ -156,7 +164,7 @@ def test_a_history_comes_after_the_system_prompt_with_a_result_for_each_call(ser
     ],
 )
 def test_mistakes(server, mistake):
-    with pytest.raises(SetupError, match="OpenAIChat"):
+    with refused("OpenAIChat"):
         OpenAIChat(**{"model": "m", "base_url": server.url, **mistake})
 
 
@@ -166,8 +174,7 @@ def test_a_stream_is_retried_until_it_begins_and_no_longer(server):
     server.script(error(200, code=429), error(400, "Unknown field stream_options"), whole, cut)
     session = OpenAIChat(model="m", base_url=server.url, stream=True)
     assert session.ask("a")["answer"] == "ok"
-    with pytest.raises(Unavailable, match="cut off"):
-        session.ask("b")
+    assert "cut off" in cause_of(session)
     asked_for_usage = ["stream_options" in sent.json for sent in server.requests]
     assert asked_for_usage == [True, True, False, False]
 

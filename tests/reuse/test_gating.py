@@ -6,14 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from model_server import Reply, chat, error, sse, verdict
-from reusing import CLIENT, GOOD, MARGIN, REGRESSIONS, model, rows, said
+from model_server import Reply, chat, error, refused, sse, verdict
+from reusing import CLIENT, GOOD, MARGIN, REGRESSIONS, Savings, model, rows, said, savings
 
 from oloproof import SimulatedUser
 from oloproof.cli import main
 from oloproof.evaluators import MaxCost, MaxLatency, RubricJudge, evaluator
-from oloproof.model.calls import Savings
-from oloproof.model.errors import SetupError, StoreError
 
 
 def exported(result, folder="main"):
@@ -55,7 +53,7 @@ def test_the_replays_of_a_touched_conversation_are_live(desk):
     desk.record()
     result = desk.reuse(desk.agent(prompt="Another."))
     assert result.decisions[0].regressions.flaky == ("c00",)
-    assert result.reuse == Savings(reused_calls=0, live_calls=2, untouched=0)
+    assert savings(result) == Savings(reused_calls=0, live_calls=2, untouched=0)
 
 
 def test_a_replayed_error_is_played_again_live_and_so_does_not_block_for_ever(desk):
@@ -105,7 +103,7 @@ def test_conversations_that_reused_nothing_are_tested_against_all_the_baselines_
 def test_a_rule_that_needs_a_new_sample_is_refused_before_and_after(desk, rule, capsys):
     desk.record()
     policy = {"rules": [{"metric": "good", **rule}]}
-    with pytest.raises(SetupError, match="the model is not sampled anew"):
+    with refused("the model is not sampled anew"):
         desk.reuse(desk.agent(prompt="Another."), policy=policy)
     assert desk.sent == 0
     Path("release.yaml").write_text(json.dumps(policy))
@@ -119,7 +117,7 @@ def test_a_run_that_reused_is_no_baseline_and_pairs_with_no_other(desk, capsys):
     first = desk.record()
     reused = desk.reuse(record=True)
     for options in {}, {"reuse": True}:
-        with pytest.raises(SetupError, match="cannot be a baseline"):
+        with refused("cannot be a baseline"):
             desk.run(baseline=reused.run.id, **options)
     assert desk.reuse(baseline="latest").run.reuses == first.run.id
     Path("release.yaml").write_text(json.dumps(REGRESSIONS))
@@ -129,9 +127,9 @@ def test_a_run_that_reused_is_no_baseline_and_pairs_with_no_other(desk, capsys):
 
 def test_a_baseline_with_no_recording_is_refused_before_anything_is_played(desk):
     desk.baseline = desk.run()
-    with pytest.raises(SetupError, match="has no recording of its model calls"):
+    with refused("has no recording of its model calls"):
         desk.reuse()
-    with pytest.raises(SetupError, match="from a stored baseline"):
+    with refused("from a stored baseline"):
         desk.run(offline=True)
     assert desk.sent == 0
 
@@ -152,18 +150,18 @@ def test_a_damaged_recording_is_refused_before_anything_is_played(desk, damage):
     lines = [json.loads(line) for line in cases.read_text().splitlines()]
     damage(lines[-1])
     cases.write_text("\n".join(map(json.dumps, lines)))
-    with pytest.raises(StoreError, match="is damaged"):
+    with refused("is damaged", exit_code=2):
         desk.reuse(baseline="main")
     assert desk.sent == 0
 
 
 def test_a_resume_goes_on_in_the_same_way_or_not_at_all(desk):
     capped = desk.record(max_conversations=3)
-    with pytest.raises(SetupError, match="it had --oloproof-record"):
+    with refused("it had --oloproof-record"):
         desk.run(resume=capped.run.id)
     desk.record(resume=capped.run.id)
     capped = desk.reuse(max_conversations=3)
-    with pytest.raises(SetupError, match="it had --oloproof-reuse"):
+    with refused("it had --oloproof-reuse"):
         desk.reuse(resume=capped.run.id, reuse=False)
     assert desk.reuse(resume=capped.run.id).reuse.untouched == 8
 
@@ -186,7 +184,7 @@ def test_offline_a_new_request_is_missing_even_if_the_agent_carries_on(desk):
     assert result.gate.exit_code == 3
     assert result.decisions[0].regressions.unknown == ("c0", "c4")
     assert "it needs a live call, for the result of `refund`" in result.cases()[0].error
-    assert result.reuse == Savings(reused_calls=30, live_calls=0, untouched=6)
+    assert savings(result) == Savings(reused_calls=30, live_calls=0, untouched=6)
 
 
 @pytest.mark.parametrize("path", ["/v1/moderations", "/api/chat"])
@@ -213,7 +211,7 @@ def test_latency_leaves_a_reused_turn_out(desk):
     assert result.cases()[0].conversation.turns[0].latency is None
     assert desk.reuse(desk.agent(prompt="Another.")).metric("max_latency").n_observed == 8
     margin = {"rules": [{**MARGIN["rules"][0], "metric": "max_latency"}]}
-    with pytest.raises(SetupError, match="compares latency"):
+    with refused("compares latency"):
         desk.reuse(policy=margin)
 
 
@@ -245,7 +243,7 @@ def test_a_fork_needs_no_key_for_its_judges_and_its_simulated_user(desk, monkeyp
 
     after = desk.reuse(baseline=bundle, offline=True, **options)
     assert said(after) == said(before)
-    assert after.reuse == Savings(reused_calls=18, live_calls=0, untouched=3)
+    assert savings(after) == Savings(reused_calls=18, live_calls=0, untouched=3)
     assert after.metric("polite").n_observed == 6
 
     desk.evaluators[1] = RubricJudge(criterion="polite", rubric_text="Polite? Very?", scope="turn")
@@ -404,3 +402,12 @@ def test_a_recording_grows_with_the_conversation_and_not_with_its_square(desk):
         return len(json.dumps(json.loads(line)["tape"]))
 
     assert size(40) <= 10 * size(4)
+
+
+def test_offline_a_new_judge_fetches_no_key_and_counts_no_call(desk):
+    fetched = []
+    desk.record()
+    settings = {"model": "m", "base_url": desk.server.url, "api_key": lambda: fetched.append(1)}
+    desk.evaluators = [GOOD, RubricJudge(criterion="new", rubric_text="Polite?", **settings)]
+    result = desk.reuse(offline=True)
+    assert (result.metric("new").n_missing, fetched, result.run.usage.calls) == (8, [], 0)

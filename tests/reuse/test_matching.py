@@ -12,12 +12,10 @@ from pathlib import Path
 import httpx2
 import pytest
 import requests
-from model_server import Reply, chat, error, sse
-from reusing import CLIENT, TOOLS, model, said, with_httpx2, with_requests
+from model_server import Reply, chat, error, refused, sse
+from reusing import CLIENT, TOOLS, Savings, model, said, savings, with_httpx2, with_requests
 
 import oloproof
-from oloproof.model.calls import Savings
-from oloproof.model.errors import SetupError
 from oloproof.systems import HttpChat, OpenAIChat
 
 both_clients = pytest.mark.parametrize("send", [with_httpx2, with_requests])
@@ -33,7 +31,7 @@ def test_an_unchanged_agent_makes_no_call_and_says_the_same(desk, send, stream):
     after = desk.reuse(agent, concurrency=16)
     assert desk.sent == 0
     assert said(after) == said(before)
-    assert after.reuse == Savings(reused_calls=32, live_calls=0, untouched=8)
+    assert savings(after) == Savings(reused_calls=32, live_calls=0, untouched=8)
     assert after.gate.exit_code == 0
 
 
@@ -43,7 +41,7 @@ def test_a_changed_tool_goes_live_from_its_result_on_and_the_summary_names_it(de
     assert [sent.json["messages"][-1]["content"] for sent in desk.server.requests] == [
         "refunded in full"
     ] * 2
-    assert after.reuse == Savings(reused_calls=30, live_calls=2, untouched=6)
+    assert savings(after) == Savings(reused_calls=30, live_calls=2, untouched=6)
     assert [key for key, turns in said(after).items() if turns != before[key]] == [
         ("c0", 0),
         ("c4", 0),
@@ -73,7 +71,7 @@ def schema(*names):
 def test_any_change_to_the_request_goes_live(desk, before, after, place):
     desk.record(desk.agent(**before))
     result = desk.reuse(desk.agent(**after))
-    assert result.reuse == Savings(reused_calls=0, live_calls=32, untouched=0)
+    assert savings(result) == Savings(reused_calls=0, live_calls=32, untouched=0)
     assert f"first differed at: {place}, 8 conversations." in str(result)
 
 
@@ -112,7 +110,7 @@ def test_no_reply_crosses_between_cases_or_trials_and_each_is_used_once(desk):
 
     desk.dataset.append({"id": "new", "turns": ["same"]})
     result = desk.reuse(asks_twice(3), repeats=3)
-    assert result.reuse == Savings(reused_calls=12, live_calls=24, untouched=0)
+    assert savings(result) == Savings(reused_calls=12, live_calls=24, untouched=0)
     assert all(said(result)[key][0].startswith(before[key][0]) for key in before)
     assert "a call that the baseline did not make, 6 conversations" in str(result)
     assert "a trial that the baseline does not have, 6 conversations" in str(result)
@@ -149,13 +147,18 @@ def test_a_date_that_is_ignored_still_counts_as_a_version(desk, change, reused_c
 @pytest.mark.parametrize("setting", ["{ignore: ['(']}", "{ignore: ['.*']}", "{ignored: [a]}", "on"])
 def test_a_bad_ignore_is_refused_with_its_line(desk, setting):
     Path("oloproof.yaml").write_text(f"\nreuse: {setting}")
-    with pytest.raises(SetupError, match=r"oloproof\.yaml:2: "):
+    with refused(r"oloproof\.yaml:2: "):
         desk.record()
 
 
 @pytest.mark.parametrize(
     "hosted",
-    [{"tools": [{"type": "web_search"}]}, {"tools": [{"googleSearch": {}}]}, {"mcp_servers": [1]}],
+    [
+        {"tools": [{"type": "web_search"}]},
+        {"tools": [{"googleSearch": {}}]},
+        {"tools": ["web_search"]},
+        {"mcp_servers": [1]},
+    ],
 )
 def test_a_hosted_tool_makes_the_conversation_live(desk, hosted):
     desk.record(desk.agent(**hosted))
@@ -177,7 +180,7 @@ def test_state_that_the_provider_keeps_makes_even_the_first_call_live(desk):
 
     desk.server.script(lambda _: Reply({"id": uuid.uuid4().hex}))
     assert "played live, for: state that the provider keeps" in str(desk.record(session))
-    assert desk.reuse(session).reuse == Savings(reused_calls=0, live_calls=16, untouched=0)
+    assert savings(desk.reuse(session)) == Savings(reused_calls=0, live_calls=16, untouched=0)
 
 
 @pytest.mark.parametrize(
@@ -292,6 +295,23 @@ def test_a_stream_comes_event_by_event_and_never_past_what_was_recorded(desk):
     assert result.gate.exit_code == 3
 
 
+def test_reading_the_raw_reply_does_not_get_past_what_was_recorded_either(desk):
+    def reading(read):
+        def ask(text):
+            with requests.post(desk.url, json={"messages": [text]}, stream=True) as response:
+                return f"Done {read(response)}"
+
+        return lambda: ask
+
+    desk.dataset = [{"turns": ["hello"]}]
+    stalled = sse("one", "two")
+    stalled.fault = "stall body"
+    desk.server.script(stalled)
+    desk.record(reading(lambda response: next(response.iter_content(None))))
+    result = desk.reuse(reading(lambda response: response.raw.read()))
+    assert "read more of a stream than the baseline did" in result.cases()[0].error
+
+
 def test_a_stream_that_our_timeout_cut_off_goes_live(desk):
     def ask(text):
         return f"Done {CLIENT.post(desk.url, json={'messages': [text]}).text}"
@@ -344,7 +364,7 @@ def test_a_call_of_no_conversation_is_counted_and_goes_live(desk):
     desk.record(on_a_thread(desk, knows=True))
     assert desk.reuse(on_a_thread(desk, knows=True)).reuse.untouched == 8
     result = desk.reuse(on_a_thread(desk, knows=False))
-    assert result.reuse == Savings(reused_calls=32, live_calls=16, untouched=0)
+    assert savings(result) == Savings(reused_calls=32, live_calls=16, untouched=0)
     assert desk.sent == 16
     assert "16 model calls belonged to no conversation and went live" in str(result)
 
@@ -367,19 +387,19 @@ def test_a_conversation_with_no_call_that_was_seen_is_not_untouched(desk):
 
 
 def test_a_system_with_no_call_that_can_be_seen_is_refused(desk):
-    with pytest.raises(SetupError, match="makes no model call that can be recorded"):
+    with refused("makes no model call that can be recorded"):
         desk.record(lambda: HttpChat(desk.url))
     assert desk.sent == 0
-    with pytest.raises(SetupError, match="makes no model call that can be recorded"):
+    with refused("makes no model call that can be recorded"):
         desk.record(lambda: lambda text: "Done")
-    with pytest.raises(SetupError, match="makes no model call that can be recorded"):
+    with refused("makes no model call that can be recorded"):
         desk.run(baseline="latest", reuse=True)
 
 
 def test_a_service_behind_a_session_is_never_taken_for_a_model(desk):
     desk.server.script(Reply({"reply": "Done"}))
     body = {"model": "our-service", "messages": "{messages}"}
-    with pytest.raises(SetupError, match="makes no model call that can be recorded"):
+    with refused("makes no model call that can be recorded"):
         desk.record(lambda: HttpChat(desk.url, body).ask)
 
 
@@ -416,6 +436,6 @@ def test_the_transports_are_as_we_found_them_afterwards(desk):
     desk.run(desk.agent(after=lambda text: during.append(methods() == found)))
     desk.record(desk.agent(after=lambda text: during.append(methods() == found)))
     assert during == [True] * 16 + [False] * 16
-    with pytest.raises(SetupError):
+    with refused():
         desk.run(offline=True)
     assert methods() == found

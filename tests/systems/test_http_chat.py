@@ -1,11 +1,13 @@
+import contextlib
 import re
 import socketserver
 import threading
+import time
 
 import pytest
-from model_server import Reply, chat, played, server, sse  # noqa: F401
+from model_server import Reply, cause_of, chat, played, refused, server, sse  # noqa: F401
 
-from oloproof.model.errors import SetupError, SystemContractError, Unavailable
+from oloproof import SystemContractError
 from oloproof.systems import HttpChat
 
 CALL = {"name": "refund", "arguments": {"order": "A1"}}
@@ -62,9 +64,9 @@ def test_a_given_cookie_goes_beside_those_of_the_service(service):
 def test_one_session_cannot_serve_two_conversations_or_drop_a_history(service):
     session = HttpChat(service.url, greeting="Hello.")
     assert session.start_conversation([]) == "Hello."
-    with pytest.raises(SetupError, match="second conversation"):
+    with refused("second conversation"):
         session.start_conversation([])
-    with pytest.raises(SetupError, match="no way to send"):
+    with refused("no way to send"):
         HttpChat(service.url).start_conversation([{"role": "user", "content": "a"}])
 
 
@@ -214,17 +216,14 @@ def test_a_failure_is_no_answer_and_the_turn_is_sent_once(service, reply, cause)
 @pytest.mark.parametrize("fault", ["hang", "drip headers", "stall body", "drip body"])
 def test_a_slow_service_times_out(service, fault):
     service.script(Reply({"reply": "a long answer"}, fault=fault))
-    with pytest.raises(Unavailable, match=r"timed out after 0\.05 s"):
-        HttpChat(service.url, timeout=0.05).ask("x")
+    assert "timed out after 0.05 s" in cause_of(HttpChat(service.url, timeout=0.05))
 
 
 def test_a_stream_needs_its_last_event(service):
     service.script(sse("a"), sse("a"), sse("a", "[DONE]"), sse("a", "<end>"))
-    with pytest.raises(Unavailable, match=r"was cut off.*done=False"):
-        HttpChat(service.url).ask("x")
+    assert re.search("was cut off.*done=False", cause_of(HttpChat(service.url)))
     assert HttpChat(service.url, done=False).ask("x") == {"answer": "a"}
-    with pytest.raises(Unavailable, match='such as "<end>"'):
-        HttpChat(service.url, done="<end>").ask("x")
+    assert 'such as "<end>"' in cause_of(HttpChat(service.url, done="<end>"))
     assert HttpChat(service.url, done="<end>").ask("x") == {"answer": "a"}
 
 
@@ -235,8 +234,7 @@ def test_pieces_that_happen_to_repeat_are_joined(service):
 
 def test_a_stream_has_a_limit_in_bytes(service):
     service.script(Reply(b": " + b"x" * 2**25, headers=sse().headers))
-    with pytest.raises(Unavailable, match="more than 32 MiB"):
-        HttpChat(service.url).ask("x")
+    assert "more than 32 MiB" in cause_of(HttpChat(service.url))
 
 
 @pytest.mark.parametrize(
@@ -295,8 +293,7 @@ def test_the_service_may_make_the_id_and_each_message_has_its_own(service, first
     assert [(one.json["id"], one.headers["X-Id"]) for one in sent] == [(None, ""), *[(7, "7")] * 2]
     assert len({one.json["message"] for one in sent}) == 3
     assert all(one.json["message"] == one.headers["Idempotency-Key"] for one in sent)
-    with pytest.raises(Unavailable, match=r'no id at "data\.id"'):
-        HttpChat(service.url, **arguments).ask("a")
+    assert 'no id at "data.id"' in cause_of(HttpChat(service.url, **arguments))
 
 
 def test_a_service_may_stay_connected_after_its_last_event(service):
@@ -331,8 +328,7 @@ def test_a_connection_that_just_closes_has_cut_the_stream_off(rest, whole):
         if whole:
             assert session.ask("x") == {"answer": "a"}
         else:
-            with pytest.raises(Unavailable, match="was cut off"):
-                session.ask("x")
+            assert "was cut off" in cause_of(session)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -363,6 +359,7 @@ def test_events_are_the_same_however_the_bytes_arrive(service, newline):
         ({"body": {"text": "{text} {history}"}}, "value on its own"),
         ({"body": '{"text": "{text}"}'}, "must be a mapping"),
         ({"headers": {"X-Key": f"{TOKEN}\nX: 1"}}, "one line"),
+        ({"headers": {"Transfer-Encoding": "chunked"}}, "is set for each request"),
         ({"headers": [f"X-Key: {TOKEN}"]}, "headers must be a mapping"),
         ({"body": {"text": "{text}", "user": object()}}, "must be JSON data"),
         ({"protocol": "vercel", "body": {"user": "{sesion}"}}, "unknown placeholder"),
@@ -374,7 +371,7 @@ def test_events_are_the_same_however_the_bytes_arrive(service, newline):
     ],
 )
 def test_mistakes(mistake, cause):
-    with pytest.raises(SetupError, match=cause) as caught:
+    with refused(cause) as caught:
         HttpChat(**{"url": "http://localhost/chat", **mistake})
     assert TOKEN not in str(caught.value)
 
@@ -393,3 +390,40 @@ def test_a_result_event_says_what_became_of_its_call_as_a_log_does(service, said
     service.script(sse({"type": "tool_call", **CALL}, result, {"reply": "ok"}, "[DONE]"))
     (call,) = HttpChat(service.url).ask("Refund A1.")["tool_calls"]
     assert call["status"] == status
+
+
+def test_a_ready_session_is_a_context_manager(service):
+    with HttpChat(service.url) as session:
+        assert session.ask("x") == {"answer": "ok"}
+
+
+def test_a_misspelt_session_is_an_ordinary_import_error():
+    with pytest.raises(ImportError, match="HTTPChat"):
+        from oloproof.systems import HTTPChat  # noqa: F401
+
+
+def test_a_service_that_never_stops_sending_is_hung_up_on():
+    stopped = threading.Event()
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            with contextlib.suppress(OSError):
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n")
+                # The headers end only once the session has given up, so it has nothing to close.
+                given_up.wait(60)
+                self.wfile.write(b"\r\n")
+                for _ in range(500):
+                    self.wfile.write(b": more\n\n")
+                    time.sleep(0.01)
+                return
+            stopped.set()
+
+    given_up = threading.Event()
+    with socketserver.TCPServer(("127.0.0.1", 0), Handler) as once:
+        serving = threading.Thread(target=once.handle_request, daemon=True)
+        serving.start()
+        session = HttpChat(f"http://127.0.0.1:{once.server_address[1]}", timeout=0.2)
+        assert "timed out" in cause_of(session)
+        given_up.set()
+        serving.join(60)
+    assert stopped.is_set()

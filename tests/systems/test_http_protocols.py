@@ -1,9 +1,9 @@
 """`HttpChat` on streams of AG-UI and of Vercel's AI SDK. tests/frameworks has real servers."""
 
 import pytest
-from model_server import Reply, played, server, sse  # noqa: F401
+from model_server import Reply, cause_of, played, refused, server, sse  # noqa: F401
 
-from oloproof.model.errors import SetupError, SystemContractError, Unavailable
+from oloproof import SystemContractError
 from oloproof.systems import HttpChat
 
 REFUND = {"name": "refund", "arguments": '{"order": "17"}'}
@@ -94,8 +94,7 @@ def test_a_protocols_stream_is_never_read_as_plain_events(service, protocol, str
 )
 def test_a_run_that_did_not_complete_gives_no_answer(service, protocol, reply, cause):
     service.script(reply)
-    with pytest.raises(Unavailable, match=cause):
-        HttpChat(service.url, protocol=protocol).ask("x")
+    assert cause in cause_of(HttpChat(service.url, protocol=protocol))
 
 
 @pytest.mark.parametrize("other", [{"reply": "ok"}, {"step": REFUND}])
@@ -171,7 +170,7 @@ def test_a_call_that_ran_in_spite_of_a_denial_is_not_recorded_as_denied(service)
 
 
 def test_an_approval_needs_a_protocol(service):
-    with pytest.raises(SetupError, match="only with protocol="):
+    with refused("only with protocol="):
         HttpChat(service.url).answer_approval(True)
 
 
@@ -204,3 +203,56 @@ def test_a_result_is_a_denials_only_if_that_call_was_denied(service, about, answ
     service.script(run(*CALL, another, outcome=paused), run(*CALL, result, text("Done.")))
     first, second = turns_of(HttpChat(service.url, protocol="ag-ui"), "Refund 17.", answer)
     assert (calls_in(first)[0], second.calls) == (("refund", {"order": "17"}, status), [])
+
+
+def test_an_unknown_event_about_a_call_counts_before_the_protocol_is_recognised(service):
+    service.script(ui({"type": "tool-run", "toolCallId": "c"}, *ui_text("ok")))
+    (turn,) = turns_of(HttpChat(service.url), "a")
+    assert "tool-run" in turn.unseen_calls
+
+
+EMAIL = {"type": "TOOL_CALL_START", "toolCallId": "c", "toolCallName": "email"}
+
+
+def outcomes_in(turn):
+    return [(call.name, call.status) for call in turn.calls]
+
+
+@pytest.mark.parametrize(("approve", "status"), [(True, "ok"), (False, "denied")])
+def test_a_new_call_may_have_the_id_of_one_that_waited(service, approve, status):
+    paused = {"type": "interrupt", "interrupts": [{"id": "i", "toolCallId": "c"}]}
+    service.script(run(*CALL, outcome=paused), run(RESULT, EMAIL, RESULT, text("Done.")))
+    turns = turns_of(HttpChat(service.url, protocol="ag-ui"), "a", {"approve": approve})
+    assert list(map(outcomes_in, turns)) == [[("refund", status)], [("email", "ok")]]
+
+
+def test_two_calls_with_one_id_each_keep_their_outcome(service):
+    service.script(run(*CALL, RESULT | {"error": "down"}, EMAIL, RESULT, text("Done.")))
+    (turn,) = turns_of(HttpChat(service.url, protocol="ag-ui"), "a")
+    assert outcomes_in(turn) == [("refund", "error"), ("email", "ok")]
+
+
+def test_the_same_call_made_twice_under_one_id_counts_twice(service):
+    service.script(run(*CALL, RESULT, *CALL, RESULT, text("Done.")))
+    (turn,) = turns_of(HttpChat(service.url, protocol="ag-ui"), "a")
+    assert outcomes_in(turn) == [("refund", "ok")] * 2
+
+
+def test_a_call_is_seen_whatever_the_role_of_its_message(service):
+    note = {"type": "TEXT_MESSAGE_START", "messageId": "n", "role": "developer"}
+    service.script(run(note, text("Hm.", "n"), EMAIL | {"parentMessageId": "n"}, text("Done.")))
+    (turn,) = turns_of(HttpChat(service.url, protocol="ag-ui"), "a")
+    assert (turn.answer, outcomes_in(turn)) == ("Done.", [("email", "ok")])
+
+
+@pytest.mark.parametrize("call_ids", ["cc", "c1"], ids=["an earlier call's", "a message's"])
+def test_a_snapshots_call_is_seen_though_its_id_was_used_before(service, call_ids):
+    def answer(sent):
+        number = len(service.requests)
+        call = {"id": call_ids[number - 1], "type": "function", "function": REFUND}
+        said = {"id": str(number), "role": "assistant", "content": "Done.", "toolCalls": [call]}
+        return run({"type": "MESSAGES_SNAPSHOT", "messages": [*sent.json["messages"], said]})
+
+    service.script(answer)
+    turns = turns_of(HttpChat(service.url, protocol="ag-ui"), "a", "b")
+    assert list(map(outcomes_in, turns)) == [[("refund", "ok")]] * 2

@@ -155,3 +155,24 @@ def test_an_error_is_of_the_class_that_the_real_tool_raises(answers):
             return error.args[0]
 
     assert answers(ask, row({"error": "no such order"}, "a")) == [["no such order"]]
+
+
+class Listing:
+    """A session that says which functions are its tools, as the ready ones do."""
+
+    def tool_functions(self):
+        return {"pay": pay.__wrapped__}
+
+    def ask(self, text):
+        return pay.__wrapped__(text)
+
+
+def test_a_bare_tool_is_not_taken_for_its_mockable_namesake(answers):
+    with pytest.raises(oloproof.OloproofError, match=r'mocks "pay".*not mockable'):
+        answers(Listing(), row({"result": 1}, "a"))
+    assert not ran
+
+
+def test_a_row_that_mocks_every_tool_is_missing_where_none_is_mockable():
+    case = played(Listing(), input=row({"error": "down"}, "a", tool="*")["input"])
+    assert ("none is mockable" in case.error, ran) == (True, [])

@@ -19,9 +19,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oloproof import EndConversation, current_case, system
+from oloproof import EndConversation, SystemContractError, current_case, system
 from oloproof.model.case import Case
-from oloproof.model.errors import SystemContractError, Unavailable
+from oloproof.model.errors import Unavailable
 from oloproof.systems.play import Play, Script
 from oloproof.systems.waiter import Waiter
 
@@ -160,6 +160,13 @@ def test_a_run_that_is_still_streaming_is_no_answer(run):
 def test_a_record_that_wraps_its_answer_under_another_name_is_refused():
     with pytest.raises(SystemContractError, match='under "answer"'):
         turn_for(SimpleNamespace(text="No.", usage={"input_tokens": 4242}))
+
+
+def test_a_frameworks_wrapper_inside_an_answer_is_refused():
+    wrapper = dataclasses.make_dataclass("Result", ["text", "usage"])
+    wrapper.__module__ = "crewai.results"
+    with pytest.raises(SystemContractError, match="Result is not a known kind of reply"):
+        turn_for({"answer": [wrapper("No.", {"input_tokens": 4242})]})
 
 
 @pytest.mark.parametrize(
