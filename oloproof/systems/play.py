@@ -167,7 +167,10 @@ class Play:
 
     def _check_replayable(self) -> None:
         """A log keeps only a placeholder for an image, and no user ever wrote that."""
-        said = [one["content"] for one in self._given_history() if one["role"] == "user"]
+        try:
+            said = [one["content"] for one in history_in(self._brief) if one["role"] == "user"]
+        except ValueError:
+            said = []  # It may be an `@system`'s own data. A session's is refused when it begins.
         for text in (*said, *self._messages):
             if isinstance(text, str) and "[" in text and (found := find_attachment(text)):
                 raise Unavailable(
@@ -284,16 +287,9 @@ class Play:
             )
         return ask
 
-    def _given_history(self) -> list[dict[str, Any]]:
-        # Any other kind of value under that key is the row's own business.
-        given = self._brief.get("history")
-        if isinstance(given, list) and any(isinstance(message, dict) for message in given):
-            return history_in(self.case.input)
-        return []
-
     def _begin(self, session: Any) -> None:
         """Give the session the row's history, and let it speak first."""
-        history = self._given_history()
+        history = history_in(self._brief)
         start = getattr(session, "start_conversation", None)
         if start is None:
             if any(message["role"] == "user" for message in history):
