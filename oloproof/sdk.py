@@ -8,7 +8,7 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -29,14 +29,14 @@ from oloproof.engine.sources import open_dataset
 from oloproof.engine.threads import Stop
 from oloproof.evaluators import BUILT_IN_TYPES
 from oloproof.files import Located
-from oloproof.gate.policy import Policy, load_policy
+from oloproof.gate.policy import load_policy
 from oloproof.metrics.values import NOT_RUN, trial_key
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
 from oloproof.model.conversation import Conversation
 from oloproof.model.entries import Finished
 from oloproof.model.errors import OloproofError, SetupError, describe
 from oloproof.model.result import Metric, Result
-from oloproof.model.run import Run
+from oloproof.model.run import Run, Suite
 from oloproof.model.words import suggest
 from oloproof.privacy import Masker
 from oloproof.store.project import Config, Project, StoredRun, read_config, read_prices, read_redact
@@ -127,9 +127,7 @@ def evaluate(
     earlier = find_resumable(project, resume) if resume else None
     before = None if baseline is None else project.resolve(os.fspath(baseline), as_baseline=True)
     run = script.execute({_name(system, "default"): system}, before, earlier, Journal(project))
-    result = result_of(project, script.stored(run), script.policy, before)
-    project.note_gate(result)
-    return _evaluation(result)
+    return script.gated(run, before)
 
 
 @_minding_errors
@@ -170,12 +168,10 @@ def evaluate_comparison(
     journal = SplitJournal(project, stored_name, baseline_info)
     run = script.execute({old: baseline_system, new: candidate_system}, old, earlier, journal)
     before, after = journal.split(run)
-    compared = result_of(project, script.stored(after), script.policy, StoredRun(before))
-    project.note_gate(compared)
     return ComparedEvaluation(
+        comparison=script.gated(after, StoredRun(before)),
         candidate=_evaluation(result_of(project, StoredRun(after), None)),
         baseline=_evaluation(result_of(project, StoredRun(before), None)),
-        comparison=_evaluation(compared),
     )
 
 
@@ -201,7 +197,7 @@ class _Script:
             **read_numbers(options, str),
             **switches,
         )
-        self.policy: Policy | None = None if policy is None else load_policy(policy)
+        self._policy = None if policy is None else load_policy(policy)
         self._dataset = open_dataset(dataset, Path(), self.project, format=options.get("format"))
         registry = Registry()
         registry.add_types(BUILT_IN_TYPES, "oloproof")
@@ -210,8 +206,11 @@ class _Script:
             raise SetupError("evaluators is empty, so there is nothing to measure")
         self._warnings: list[str] = []
 
-    def stored(self, run: Run) -> StoredRun:
-        return StoredRun(run, notes=tuple(self._warnings))
+    def gated(self, run: Run, baseline: StoredRun | None) -> Evaluation:
+        found = StoredRun(run, notes=tuple(self._warnings))
+        result = result_of(self.project, found, self._policy, baseline)
+        self.project.note_gate(result)
+        return _evaluation(result)
 
     def execute(
         self,
@@ -221,53 +220,36 @@ class _Script:
         journal: Journal,
     ) -> Run:
         """Make the run. The candidate is the last of the systems."""
-        openers = {name: _opener(system) for name, system in systems.items()}
-        request = RunRequest(settings=self._settings, policy=self.policy, earlier=earlier)
+        self._openers = {name: _opener(system) for name, system in systems.items()}
+        request = RunRequest(settings=self._settings, policy=self._policy, earlier=earlier)
         stop = Stop()
         coordinator = Coordinator(self.project, request, stop, journal)
-        player = Player(
-            self.project,
-            request,
-            coordinator,
-            stop,
-            judge=self._options.get("judge"),
-            cache=self._options.get("cache", True),
-        )
+        judge = self._options.get("judge")
+        cache = self._options.get("cache", True)
+        player = Player(self.project, request, coordinator, stop, judge=judge, cache=cache)
         with player.listening():
-            return self._run(coordinator, player, systems, openers, baseline)
-
-    def _run(
-        self,
-        coordinator: Coordinator,
-        player: Player,
-        systems: Mapping[str, Any],
-        openers: Mapping[str, Opener],
-        baseline: StoredRun | str | None,
-    ) -> Run:
-        earlier = player.request.earlier
-        stop = player.stop
-        plans = self._plans(systems, player)
-        suite = list(plans.values())[-1].suite
-        coordinator.check([suite], baseline)
-        trials = earlier.trials if earlier else ()
-        for (_, name), known in versions(trials).items():
-            if isinstance(system := systems.get(name), System):
-                check_version(name, system.version, known)
-        finished = {trial.key for trial in trials if is_finished(suite, trial)}
-        selected = {key for key in planned_keys([suite]) if key not in finished}
-        coordinator.open([suite], selected)
-        with stop.on_error():
-            self._warnings = coordinator.hopeless_rules()
-            for warning in self._warnings:
-                logging.getLogger("oloproof").warning("oloproof: %s", warning)
-            _play(player, plans, openers, selected)
-        run = coordinator.close(player.close())
+            self._plans = self._make_plans(systems, player)
+            (suite,) = (plan.suite for plan in player.plans.values())
+            coordinator.check([suite], baseline)
+            trials = earlier.trials if earlier else ()
+            for (_, name), known in versions(trials).items():
+                if isinstance(system := systems.get(name), System):
+                    check_version(name, system.version, known)
+            finished = {trial.key for trial in trials if is_finished(suite, trial)}
+            selected = set(planned_keys([suite])) - finished
+            coordinator.open([suite], selected)
+            with stop.on_error():
+                self._warnings = coordinator.hopeless_rules()
+                for warning in self._warnings:
+                    logging.getLogger("oloproof").warning("oloproof: %s", warning)
+                self._play(player, suite, selected)
+            run = coordinator.close(player.close())
         if stop.error is not None:
             stop.error.add_note(f'{_STORED}; go on with resume="{run.id}".')
             raise stop.error
         return run
 
-    def _plans(self, systems: Mapping[str, Any], player: Player) -> dict[str, Plan]:
+    def _make_plans(self, systems: Mapping[str, Any], player: Player) -> dict[str, Plan]:
         """Each system's plan. They differ only where one system is the recorded answers."""
         plans: dict[bool, Plan] = {}
         for system in systems.values():
@@ -288,39 +270,36 @@ class _Script:
             player.add_plan(plans[recorded])
         return {name: plans[system is None] for name, system in systems.items()}
 
+    def _play(self, player: Player, suite: Suite, selected: set[TrialKey]) -> None:
+        """Play the selected trials, with the work before and after."""
+        request = player.request
 
-def _play(
-    player: Player,
-    plans: Mapping[str, Plan],
-    openers: Mapping[str, Opener],
-    selected: Collection[TrialKey],
-) -> None:
-    """Play the selected trials, with the work before and after. The mappings are by system."""
-    request = player.request
-    (suite,) = (plan.suite for plan in player.plans.values())
+        def play(jobs: Iterable[Job], *, stops_early: bool = False) -> Iterator[Job]:
+            opened = ((job, self._openers[job.system]) for job in jobs)
+            return player.schedule.play(opened, player.admit, stops_early=stops_early)
 
-    def planned() -> Iterator[tuple[Job, Opener]]:
-        for case in request.in_order(suite):
-            for name, plan in plans.items():
-                if (suite.name, name, *case.key) in selected:
-                    yield player.planned_job(plan, name, case), openers[name]
+        def play_again(jobs: list[Job]) -> Iterator[Job]:
+            for job in jobs:
+                job.plan = self._plans[job.system]
+            return play(jobs)
 
-    def play_again(jobs: list[Job]) -> Iterator[Job]:
-        for job in jobs:
-            job.plan = plans[job.system]
-        return player.schedule.play(((job, openers[job.system]) for job in jobs), player.admit)
-
-    player.load_replies()
-    before_the_plan(player, play_again)
-    with (
-        switching_rarely(min(len(selected), request.settings.concurrency)),
-        _progress(suite.systems[-1], len(selected)) as advance,
-    ):
-        for job in player.schedule.play(planned(), player.admit, stops_early=request.stops_early):
-            advance()
-            if request.stops_early:
-                player.coordinator.add(Finished(job.key))
-    after_the_plan(player, play_again)
+        player.load_replies()
+        before_the_plan(player, play_again)
+        planned = (
+            player.planned_job(plan, name, case)
+            for case in request.in_order(suite)
+            for name, plan in self._plans.items()
+            if (suite.name, name, *case.key) in selected
+        )
+        with (
+            switching_rarely(min(len(selected), request.settings.concurrency)),
+            _progress(suite.systems[-1], len(selected)) as advance,
+        ):
+            for job in play(planned, stops_early=request.stops_early):
+                advance()
+                if request.stops_early:
+                    player.coordinator.add(Finished(job.key))
+        after_the_plan(player, play_again)
 
 
 def _opener(system: Any) -> Opener:

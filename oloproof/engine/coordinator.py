@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 
@@ -16,8 +16,8 @@ from oloproof.engine.interpreter import never_exiting_with_zero
 from oloproof.engine.job import Sink
 from oloproof.engine.journal import Batch, Journal, Outbox, new_info
 from oloproof.engine.results import known_labels, pair_up
-from oloproof.engine.resume import check_resumable
-from oloproof.engine.settings import RunRequest, Settings
+from oloproof.engine.resume import SHRINKING_CAPPED, resumed
+from oloproof.engine.settings import RunRequest
 from oloproof.engine.threads import Stop
 from oloproof.gate.account import strict_bodies
 from oloproof.gate.pairing import Pairing
@@ -28,8 +28,7 @@ from oloproof.model.calls import Usage
 from oloproof.model.case import Recording, Trial, TrialKey
 from oloproof.model.entries import Entry, Finished, RunBuilder, SecondPlay
 from oloproof.model.errors import OloproofError, SetupError, Unavailable
-from oloproof.model.run import Fault, Replay, Run, Status, Suite
-from oloproof.model.spec import EvaluatorSpec
+from oloproof.model.run import Fault, Replay, Run, RunInfo, Status, Suite
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker, mask_keys, without_keys
 from oloproof.store.labels import read_validations
@@ -43,7 +42,6 @@ _IGNORE_IS_FIXED = (
     "reuse: in oloproof.yaml differs from the baseline's, which is the one that applies; "
     "record the baseline again to change it"
 )
-_SHRINKING_CAPPED = "shrinking stopped at the cap; resume the run to go on with it"
 
 
 @attrs.frozen(kw_only=True)
@@ -54,6 +52,9 @@ class Briefing:
     baseline: StoredRun | None
     live_baseline: str | None
     selected: tuple[TrialKey, ...]
+
+    def pairing(self, policy: Policy | None) -> Pairing:
+        return pair_up(self.run.arms(), self.baseline or self.live_baseline, policy, self.run.info)
 
 
 class CoordinatorLink(Sink, Protocol):
@@ -81,7 +82,9 @@ class Coordinator:
         self._journal = journal or Journal(project)
         self._outbox = Outbox(self._keep, project.root, stop)
         self._exit_guard = contextlib.ExitStack()
-        self._budget = _Budget(request.settings)
+        # The caps count one session, so that a resume can go on.
+        self._conversations = 0
+        self._spent = 0.0
         self._selected: set[TrialKey] = set()
         self._admitted: set[TrialKey] = set()
         self._capped: str | None = None
@@ -105,8 +108,7 @@ class Coordinator:
             )
         self.baseline = baseline
         source = self._source_of_replies()
-        info = new_info(redact=self.request.settings.redact, reuses=source.id if source else None)
-        pairing = self._pairing(Run(info=info, suites=tuple(suites)))
+        pairing = self._pairing(Run(info=self._new_info(), suites=tuple(suites)))
         if source is not None:
             from oloproof.reuse.run import check_recording
 
@@ -126,6 +128,24 @@ class Coordinator:
             )
         return self.baseline.run
 
+    def _new_info(self, **fields: Any) -> RunInfo:
+        settings = self.request.settings
+        source = self._source_of_replies()
+        ignore = settings.ignore if settings.record else ()
+        # A change must not be able to widen the match by which it is itself gated.
+        is_overruled = source is not None and source.info.ignore != settings.ignore
+        return new_info(
+            has_tapes=settings.record,
+            reuses=source.id if source else None,
+            ignore=source.info.ignore if source else ignore,
+            notes=(_IGNORE_IS_FIXED,) if is_overruled else (),
+            baseline=self.baseline if isinstance(self.baseline, str) else None,
+            shard=settings.shard,
+            prices=settings.prices,
+            redact=settings.redact,
+            **fields,
+        )
+
     def open(
         self,
         suites: Sequence[Suite],
@@ -134,10 +154,15 @@ class Coordinator:
     ) -> None:
         """Store the run. `selected` has the trials that this session is to play or evaluate."""
         earlier = self.request.earlier
-        run = self._planned(tuple(map(without_keys, suites)), passed_over)
+        suites = tuple(map(without_keys, suites))
+        self._stopping = self.request.stopping(suites)
+        revision = read_revision(self.project.root)
+        info = self._new_info(stopping=self._stopping, revision=revision, passed_over=passed_over)
+        run = Run(info=info, suites=suites)
+        if earlier is not None:
+            run = resumed(earlier, run, self.project.root)
         rules = self.request.policy.rules if self.request.policy else ()
         self._selected = set(selected)
-        self._info = run.info
         self._builder = RunBuilder(run)
         try:
             compares = any(rule.needs_baseline for rule in rules)
@@ -151,59 +176,6 @@ class Coordinator:
         # Version 1 of the store kept a run's first fault outside its entries.
         if earlier is not None and earlier.info.fault is not None and not earlier.faults:
             self.add(Fault(earlier.info.fault))
-
-    def _planned(self, suites: tuple[Suite, ...], passed_over: tuple[str, ...]) -> Run:
-        settings = self.request.settings
-        earlier = self.request.earlier
-        stopping = self.request.stopping(suites)
-        revision = read_revision(self.project.root)
-        source = self._source_of_replies()
-        reuses = source.id if source else None
-        if earlier is None:
-            ignore = settings.ignore if settings.record else ()
-            # A change must not be able to widen the match by which it is itself gated.
-            is_overruled = source is not None and source.info.ignore != settings.ignore
-            info = new_info(
-                has_tapes=settings.record,
-                reuses=reuses,
-                ignore=source.info.ignore if source else ignore,
-                notes=(_IGNORE_IS_FIXED,) if is_overruled else (),
-                baseline=self.baseline if isinstance(self.baseline, str) else None,
-                shard=settings.shard,
-                stopping=stopping,
-                prices=settings.prices,
-                redact=settings.redact,
-                revision=revision,
-                passed_over=passed_over,
-            )
-            return Run(info=info, suites=suites)
-        check_resumable(earlier, suites, settings.shard, self.project.root)
-        if (earlier.info.has_tapes, earlier.info.reuses) != (settings.record, reuses):
-            had = ["--oloproof-record"] if earlier.info.has_tapes else []
-            if earlier.info.reuses:
-                had.append(f"--oloproof-reuse --oloproof-baseline={earlier.info.reuses}")
-            options = " ".join(had) or "neither --oloproof-record nor --oloproof-reuse"
-            raise SetupError(f"cannot resume {earlier.id} in another way: it had {options}")
-        notes = earlier.info.notes
-        # This session goes on with what these notes say was left undone.
-        gaps = {_SHRINKING_CAPPED, *(one.left_out for one in earlier.validations)}
-        began_on = earlier.info.revision
-        if began_on and revision and began_on.commit != revision.commit:
-            commits = f"{began_on.commit:.12} and went on with {revision.commit:.12}"
-            notes += (f"the run began on commit {commits}",)
-        info = attrs.evolve(
-            earlier.info,
-            status=Status.INCOMPLETE,
-            resumed=earlier.info.resumed + 1,
-            stopping=stopping,
-            passed_over=tuple(dict.fromkeys([*earlier.info.passed_over, *passed_over])),
-            capped=None,
-            shrinking_capped=False,
-            notes=tuple(note for note in notes if note not in gaps),
-            prices=earlier.info.prices | settings.prices,
-            redact=tuple(dict.fromkeys([*earlier.info.redact, *settings.redact])),
-        )
-        return attrs.evolve(earlier, info=info)
 
     def add(self, entry: Entry) -> None:
         self._outbox.add(entry)
@@ -235,9 +207,13 @@ class Coordinator:
 
         run = self.run_so_far()
         validations = known_labels(self.project, run)
-        # A judge that is about to be measured on kept labels may yet turn out valid.
-        specs = [spec for suite in run.suites for spec in (*suite.evaluators, *suite.pairwise)]
-        pending = {metric for spec in specs if self._will_measure(spec) for metric in spec.metrics}
+        pending: set[str] = set()
+        for judge in (spec for suite in run.suites for spec in suite.specs if spec.is_judge):
+            from oloproof.labelling.kept import will_measure  # A run with no judge never loads it.
+
+            # A judge that is about to be measured on kept labels may yet turn out valid.
+            if will_measure(self.project.root, judge):
+                pending.update(judge.metrics)
 
         def is_known(rule: Rule) -> bool:
             named = (series.name for suite in run.suites for series in policy.named(rule, suite))
@@ -247,17 +223,10 @@ class Coordinator:
         redact = Masker(run.info.redact).text  # A slice's name is a value from the dataset.
         return list(map(redact, hopeless_rules(known, self._pairing(run), validations)))
 
-    def _will_measure(self, spec: EvaluatorSpec) -> bool:
-        if not spec.is_judge:
-            return False
-        from oloproof.labelling.kept import will_measure  # A run with no judge never loads it.
-
-        return will_measure(self.project.root, spec)
-
     def prepared(self) -> None:
         """The judges and the baseline are as the gate will find them, so early stopping begins."""
         policy = self.request.policy
-        if policy is None or self._info.stopping is None or not self.request.stops_early:
+        if policy is None or self._stopping is None or not self.request.stops_early:
             return
         from oloproof.gate.stopping import EarlyStop
 
@@ -265,7 +234,7 @@ class Coordinator:
             run = self.run_so_far()
             validations = known_labels(self.project, run)
             planned = self._pairing(attrs.evolve(run, trials=()))
-            self._early = EarlyStop(policy, planned, validations, self._info.stopping)
+            self._early = EarlyStop(policy, planned, validations, self._stopping)
             unselected = [key for key in planned_keys(run.suites) if key not in self._selected]
             for key in (*unselected, *self._finished):
                 self._early.add(key, self._builder.trials.get(key))
@@ -284,38 +253,58 @@ class Coordinator:
                 return False
             if key in self._admitted:
                 return True
-            if cap := self._budget.reached(plays=plays):
+            if cap := self._cap_reached(plays):
                 if needed:
                     self._capped = cap
                 elif plays:
                     self._shrinking_capped = True
                 return False
             if plays:
-                self._budget.start_one()
+                self._conversations += 1
             if key is not None:
                 self._admitted.add(key)
             return True
+
+    def _cap_reached(self, plays: bool) -> str | None:
+        """The cap that forbids more work, in words."""
+        settings = self.request.settings
+        most = settings.max_conversations
+        if plays and most is not None and self._conversations >= most:
+            return f"the cap of {count(most, 'conversation')}"
+        if settings.max_cost is not None and self._spent >= settings.max_cost:
+            return f"the cost cap of {settings.max_cost:g}"
+        return None
 
     def _keep(self, batch: Batch) -> None:
         self._journal.append([pair for pair in batch if not isinstance(pair[0], Finished)])
         self._builder.extend(entry for entry, _ in batch)
         try:
             for entry, _ in batch:
-                self._account_for(entry)
+                if isinstance(entry, Finished) and self._early is not None:
+                    self._early.add(entry.key, self._builder.trials.get(entry.key))
+                elif isinstance(entry, Finished):
+                    self._finished.append(entry.key)
+                elif self.request.settings.max_cost is not None:
+                    self._spent += self._cost_of(entry)
         except SetupError as error:
             self.stop.fail(error)
 
-    def _account_for(self, entry: Entry) -> None:
+    def _cost_of(self, entry: Entry) -> float:
         if isinstance(entry, Usage):
-            self._budget.pay_models(entry)
-        elif isinstance(entry, Trial | SecondPlay | Replay):
-            trial = entry if isinstance(entry, Trial) else entry.trial
-            if trial.key in self._admitted or isinstance(entry, Replay):
-                self._budget.pay_application(trial)
-        elif isinstance(entry, Finished) and self._early is not None:
-            self._early.add(entry.key, self._builder.trials.get(entry.key))
-        elif isinstance(entry, Finished):
-            self._finished.append(entry.key)
+            check_priced(entry.unpriced)
+            return entry.cost
+        trial = entry.trial if isinstance(entry, SecondPlay | Replay) else entry
+        if not isinstance(trial, Trial):
+            return 0
+        if trial.key not in self._admitted and not isinstance(entry, Replay):
+            return 0
+        prices = self.request.settings.prices
+        try:
+            replies = replies_in(_paid_for(trial))
+            return sum(cost_of(reply, prices, trial.system, listed=True) for reply in replies)
+        except Unavailable as gap:
+            where = f'in case "{trial.case_id}"'
+            raise SetupError(f"the cost cap cannot be kept: {where}, {gap}") from None
 
     def close(self, notes: Iterable[str], *, cut_short: bool = False, partial: bool = False) -> Run:
         """Store how the run ended. If even that fails, the failure is in the `Stop`."""
@@ -327,7 +316,7 @@ class Coordinator:
 
             with self.stop.on_error():
                 check_heard(run)
-        stopping = self._info.stopping
+        stopping = self._stopping
         interrupted = cut_short or self.stop.reason is not None
         if stopping and self._early and not interrupted:
             stopping = attrs.evolve(stopping, reached=self._early.reached())
@@ -340,7 +329,7 @@ class Coordinator:
         if self.request.earlier and (kept := self.request.earlier.first_lasting_fault):
             notes.append(f"{kept}, and resuming does not undo that")
         if self._shrinking_capped:
-            notes.append(_SHRINKING_CAPPED)
+            notes.append(SHRINKING_CAPPED)
         played = [*run.trials, *(replay.trial for replay in run.replays)]
         info = attrs.evolve(
             run.info,
@@ -371,42 +360,6 @@ def planned_keys(suites: Iterable[Suite]) -> list[TrialKey]:
         for case in suite.cases
         for system in suite.systems
     ]
-
-
-class _Budget:
-    """The caps on conversations and cost. They count one session, so that a resume can go on."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._started = 0
-        self._cost = 0.0
-
-    def reached(self, *, plays: bool) -> str | None:
-        """The cap that forbids more work, in words. Work that `plays` is a conversation."""
-        most = self._settings.max_conversations
-        if plays and most is not None and self._started >= most:
-            return f"the cap of {count(most, 'conversation')}"
-        if self._settings.max_cost is not None and self._cost >= self._settings.max_cost:
-            return f"the cost cap of {self._settings.max_cost:g}"
-        return None
-
-    def start_one(self) -> None:
-        self._started += 1
-
-    def pay_models(self, usage: Usage) -> None:
-        if self._settings.max_cost is not None:
-            check_priced(usage.unpriced)
-            self._cost += usage.cost
-
-    def pay_application(self, trial: Trial) -> None:
-        if self._settings.max_cost is None:
-            return
-        try:
-            for reply in replies_in(_paid_for(trial)):
-                self._cost += cost_of(reply, self._settings.prices, trial.system, listed=True)
-        except Unavailable as gap:
-            where = f'in case "{trial.case_id}"'
-            raise SetupError(f"the cost cap cannot be kept: {where}, {gap}") from None
 
 
 def _paid_for(trial: Trial) -> Recording:

@@ -32,7 +32,6 @@ from oloproof.systems.waiter import Waiter
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from oloproof.reuse.recorder import Recorder
     from oloproof.reuse.run import Recorders
 
 _SKIPS = ("Skipped", "SkipTest")
@@ -91,6 +90,10 @@ class Session:
     def __init__(self, job: Job) -> None:
         self.wait = Waiter(f'case "{job.case.id}"', job.loop)
         self.play = Play(job.case, job.plan.script, self.wait)
+        if job.recorders is not None:
+            self.play.recorder = job.recorders.for_conversation(
+                job.key, reuses=job.reuses, keeps=job.is_planned
+            )
         self.teardown = contextlib.ExitStack()
         self.has_teardown = False
 
@@ -215,35 +218,12 @@ class Job:
 
         if isinstance(adapter, HttpChat):
             raise unheard(self.system)
-        with self.recorders.playing(self._recorder(session)):
+        with self.recorders.playing(session.play.recorder):
             return session.play.run(adapter)
-
-    def _recorder(self, session: Session) -> Recorder:
-        assert self.recorders is not None
-        recorder: Recorder = session.play.recorder or self.recorders.for_conversation(
-            self.key, reuses=self.reuses, keeps=self.is_planned
-        )
-        session.play.recorder = recorder
-        return recorder
-
-    def _with_calls(self, trial: Trial) -> Trial:
-        """The trial, with the model calls that it recorded and what it reused."""
-        assert self.recorders is not None
-        from oloproof.reuse.run import NO_APPLICATION
-
-        keeps = self.recorders.keeps and self.is_planned
-        if self.session is None or self.plan.recordings is not None:
-            return attrs.evolve(trial, tape=NO_APPLICATION if keeps else None)
-        recorder = self._recorder(self.session)
-        if self.recorders.reuses:
-            recording, reuse = recorder.outcome(trial.recording)
-            trial = attrs.evolve(trial, recording=recording, reuse=reuse)
-        return attrs.evolve(trial, tape=recorder.tape() if keeps else None)
 
     def answered(self, recording: Recording) -> None:
         """Make the trial of a conversation, and store it."""
-        session = self.session
-        self.exception = session.play.exception if session else None
+        self.exception = self.session.play.exception if self.session else None
         if type(self.exception).__name__ in _SKIPS:
             recording = attrs.evolve(recording, skipped=True)
         self.trial = Trial(
@@ -255,7 +235,7 @@ class Job:
             node_id=self.node_id,
         )
         if self.recorders is not None:
-            self.trial = self._with_calls(self.trial)
+            self.trial = self._with_calls(self.trial, self.recorders)
         if self.first_play is not None:
             self.trial = self._with_first_plays_faults(self.first_play, self.trial)
         if self.replay is not None:
@@ -263,6 +243,19 @@ class Job:
             self.sink.add(Replay(trial=self.trial, number=self.replay, shorter_script=script))
         elif self.is_planned:
             self.sink.add(self.trial if self.first_play is None else SecondPlay(self.trial))
+
+    def _with_calls(self, trial: Trial, recorders: Recorders) -> Trial:
+        """The trial, with the model calls that it recorded and what it reused."""
+        from oloproof.reuse.run import NO_APPLICATION
+
+        keeps = recorders.keeps and self.is_planned
+        if self.session is None or self.plan.recordings is not None:
+            return attrs.evolve(trial, tape=NO_APPLICATION if keeps else None)
+        recorder = self.session.play.recorder
+        if recorders.reuses:
+            recording, reuse = recorder.outcome(trial.recording)
+            trial = attrs.evolve(trial, recording=recording, reuse=reuse)
+        return attrs.evolve(trial, tape=recorder.tape() if keeps else None)
 
     def _with_first_plays_faults(self, first: Trial, second: Trial) -> Trial:
         """Whatever counted against the first play still does, or an interrupt could undo it."""
@@ -305,11 +298,10 @@ class Job:
                     for judgment in trial.judgments
                     if judgment.criterion == spec.criterion and is_settled(spec, judgment)
                 }
-                applying = functools.partial(apply, evaluator, spec, self.case, trial.recording)
                 if self.recorders is None:
-                    judgments = applying(wait, done)
+                    judgments = apply(evaluator, spec, self.case, trial.recording, wait, done)
                 else:
-                    judgments = self._heard(spec, applying, wait, done)
+                    judgments = self._heard(evaluator, spec, wait, done)
                 if not spec.is_judge:
                     unpaid += judgments
                     continue
@@ -324,18 +316,15 @@ class Job:
             self.add(unpaid)
 
     def _heard(
-        self,
-        spec: EvaluatorSpec,
-        applying: Callable[..., Iterator[Judgment]],
-        wait: Waiter,
-        done: set[int | None],
+        self, evaluator: Any, spec: EvaluatorSpec, wait: Waiter, done: set[int | None]
     ) -> Iterator[Judgment]:
         """An evaluator's judgments, with its own model calls reused and kept."""
-        assert self.recorders is not None
+        assert self.recorders and self.trial
         with self.recorders.evaluating(
             self.key, spec, reuses=self.reuses, keeps=self.is_planned
         ) as recorder:
-            for judgment in applying(functools.partial(wait_heard, wait, recorder), done):
+            heard = functools.partial(wait_heard, wait, recorder)
+            for judgment in apply(evaluator, spec, self.case, self.trial.recording, heard, done):
                 yield recorder.with_calls(judgment)
 
     def add(self, judgments: list[Judgment]) -> None:

@@ -194,25 +194,24 @@ class SplitJournal(Journal):
         """The baseline's run and the candidate's."""
         (suite,) = run.suites
         old, new = suite.systems
+        baseline_info, candidate_info = self._split_info(run.info)
         baseline = Run(
-            info=self._baseline_info(run.info),
+            info=baseline_info,
             suites=(attrs.evolve(suite, systems=(self._stored_name,)),),
-            trials=tuple(renamed(t, self._stored_name) for t in run.trials if t.system == old),
+            trials=tuple(_renamed(t, self._stored_name) for t in run.trials if t.system == old),
         )
         candidate = attrs.evolve(
             run,
-            info=self._candidate_info(run.info),
+            info=candidate_info,
             suites=(attrs.evolve(suite, systems=(new,)),),
             trials=tuple(trial for trial in run.trials if trial.system == new),
         )
         return baseline, candidate
 
-    def _baseline_info(self, info: RunInfo) -> RunInfo:
+    def _split_info(self, info: RunInfo) -> tuple[RunInfo, RunInfo]:
         shared = ("status", "resumed", "stopping", "capped", "prices", "redact", "revision")
-        return attrs.evolve(self._info, **{name: getattr(info, name) for name in shared})
-
-    def _candidate_info(self, info: RunInfo) -> RunInfo:
-        return attrs.evolve(info, baseline=None, baseline_run=self._info.id)
+        baseline = attrs.evolve(self._info, **{name: getattr(info, name) for name in shared})
+        return baseline, attrs.evolve(info, baseline=None, baseline_run=baseline.id)
 
     def open(self, run: Run, *, resumed: bool, blocked: bool = False) -> None:
         self._name = run.suites[0].systems[0]
@@ -226,26 +225,24 @@ class SplitJournal(Journal):
         for entry, text in batch:
             if isinstance(entry, Assistant):
                 old.append((entry, text))
-            if _system_of(entry) == self._name:
-                old.append((entry, entry_json(renamed(entry, self._stored_name))))
+            if self._is_baselines(entry):
+                old.append((entry, entry_json(_renamed(entry, self._stored_name))))
             else:
                 new.append((entry, text))
         self._baseline.append(old)
         super().append(new)
 
+    def _is_baselines(self, entry: Entry) -> bool:
+        """Only planned trials are. Replays of either system stay with the candidate."""
+        match entry.trial if isinstance(entry, SecondPlay) else entry:
+            case Trial(key=key) | Judgments(key=key, replay=None):
+                return key[1] == self._name
+        return False
+
     def update(self, info: RunInfo) -> None:
-        self._baseline.update(self._baseline_info(info))
-        super().update(self._candidate_info(info))
-
-
-def _system_of(entry: Entry) -> str | None:
-    """Whose planned trial an entry is about. Replays of either system stay with the candidate."""
-    match entry:
-        case Trial() | Judgments(replay=None):
-            return entry.key[1]
-        case SecondPlay():
-            return entry.trial.system
-    return None
+        baseline, candidate = self._split_info(info)
+        self._baseline.update(baseline)
+        super().update(candidate)
 
 
 def joined(baseline: Run, candidate: Run, name: str) -> Run:
@@ -255,14 +252,14 @@ def joined(baseline: Run, candidate: Run, name: str) -> Run:
         candidate,
         info=attrs.evolve(candidate.info, baseline=name, status=Status.INCOMPLETE),
         suites=tuple(suites),
-        trials=(*(renamed(trial, name) for trial in baseline.trials), *candidate.trials),
+        trials=(*(_renamed(trial, name) for trial in baseline.trials), *candidate.trials),
     )
 
 
-def renamed(entry: Any, system: str) -> Any:
+def _renamed(entry: Any, system: str) -> Any:
     """A trial, or an entry about one, as another system's."""
     if isinstance(entry, SecondPlay):
-        return SecondPlay(renamed(entry.trial, system))
+        return SecondPlay(_renamed(entry.trial, system))
     if isinstance(entry, Trial):
         return attrs.evolve(entry, system=system)
     suite, _, case_id, repeat = entry.key

@@ -28,6 +28,11 @@ from oloproof.systems.user import max_turns
 Bound = tuple[Any, EvaluatorSpec]
 """An evaluator as this run uses it, with its description."""
 
+_REPLAYED = (
+    "these scripts come from a log, so their later messages were written for other answers; "
+    "where that matters, give user=SimulatedUser(reenact=True)"
+)
+
 
 @attrs.frozen(kw_only=True)
 class Plan:
@@ -41,6 +46,11 @@ class Plan:
     recordings: dict[tuple[str, int], Recording] | None
     """By `Case.key`, where recorded answers are scored and no application runs."""
 
+    @property
+    def evaluators(self) -> tuple[Bound, ...]:
+        """All but the pairwise judges."""
+        return *self.checks, *self.judges
+
     def check(self, adapter: object) -> None:
         """Refuse an `@system` that cannot give what this suite needs."""
         if not isinstance(adapter, System):
@@ -52,7 +62,7 @@ class Plan:
             )
         if CONVERSATION in adapter.records:
             return
-        for evaluator, spec in (*self.checks, *self.judges):
+        for evaluator, spec in self.evaluators:
             if needs_conversation(evaluator):
                 raise SetupError(
                     f'evaluator "{spec.criterion}" needs a {CONVERSATION}, which system '
@@ -163,12 +173,6 @@ def make_plan(
         ),
         recordings=recordings,
     )
-
-
-_REPLAYED = (
-    "these scripts come from a log, so their later messages were written for other answers; "
-    "where that matters, give user=SimulatedUser(reenact=True)"
-)
 
 
 def _needs_no_session(spec: EvaluatorSpec) -> bool:

@@ -14,7 +14,6 @@ import os
 import re
 import sys
 import tokenize
-from collections.abc import Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -87,12 +86,10 @@ class ProjectFiles:
     """Gives each file once, with its path from the project's root. One thread at a time may ask."""
 
     def __init__(self, root: Path) -> None:
-        self._root = os.path.realpath(root)
+        self._root = root = Path(os.path.realpath(root))
         # pytest's root may be a folder of tests, with the application's prompts beside it.
-        above = Path(self._root).parents
-        checkout = next((folder for folder in above if (folder / ".git").exists()), None)
-        is_checkout = Path(self._root, ".git").exists()
-        self._top = Path(self._root) if is_checkout or checkout is None else checkout
+        checkouts = (folder for folder in (root, *root.parents) if (folder / ".git").exists())
+        self._top = next(checkouts, root)
         self._sizes = (0, 0, 0)
         self._modules: set[str] = set()
         self._read: set[str] = set()
@@ -192,10 +189,3 @@ def _without_session_arguments(source: bytes) -> bytes:
         if not (is_dropping or (is_argument and word == ",")):
             kept.append(word)
     return "\0".join(kept).encode()
-
-
-def changed_files(files: Mapping[str, str | None], root: Path) -> list[str]:
-    """Those of a run's files that have been edited or removed."""
-    return sorted(
-        name for name, digest in files.items() if digest and digest_of(root / name) != digest
-    )

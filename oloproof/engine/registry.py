@@ -22,7 +22,7 @@ class Registry:
     def __init__(self) -> None:
         self._types: dict[str, tuple[Any, str]] = {}
         self._configured: dict[str, tuple[Any, str]] = {}
-        self._listed: list[Any] | None = None
+        self._listed: list[Any] = []
 
     def add_types(self, types: Iterable[Any], owner: str) -> None:
         for kind in types:
@@ -44,7 +44,6 @@ class Registry:
 
     def add_listed(self, listed: Located, root: Path) -> None:
         """The evaluators of oloproof.yaml, which are the default for every suite."""
-        self._listed = []
         for entry in listed.items("evaluators"):
             evaluator = self._from_yaml(entry, root)
             self._listed.append(evaluator)
@@ -91,11 +90,9 @@ class Registry:
         except SetupError:
             raise
         except Exception as error:
-            hint = (
-                "" if arguments else f"; give its arguments in {CONFIG_FILE}, or pass an instance"
-            )
-            problem = f'evaluator type "{name}", from {owner}, cannot be set up'
-            raise SetupError(f"{problem}: {describe(error)}{hint}") from None
+            problem = f'evaluator type "{name}", from {owner}, cannot be set up: {describe(error)}'
+            hint = f"; give its arguments in {CONFIG_FILE}, or pass an instance"
+            raise SetupError(problem if arguments else problem + hint) from None
 
     def _named(self, name: str) -> Any:
         if name in self._configured:
@@ -108,7 +105,7 @@ class Registry:
     def resolve(self, wanted: Any) -> list[Any]:
         """Instances for a list of instances and names; for None, those of the YAML file."""
         if wanted is None:
-            return list(self._listed or ())
+            return list(self._listed)
         if isinstance(wanted, str) or not isinstance(wanted, Iterable):
             wanted = [wanted]
         return [self._named(item) if isinstance(item, str) else item for item in wanted]

@@ -76,8 +76,7 @@ def result_of(
 
 def known_labels(project: Project, run: Run) -> list[Validation]:
     """All that people have said of a run's judges: committed, kept, or only in the label store."""
-    specs = (spec for suite in run.suites for spec in (*suite.evaluators, *suite.pairwise))
-    judges = [spec for spec in specs if spec.is_judge]
+    judges = [spec for suite in run.suites for spec in suite.specs if spec.is_judge]
     if not judges:
         return read_validations(project.root)
     # These load numpy, which a run with no judge does not need until it is measured.
@@ -89,10 +88,7 @@ def known_labels(project: Project, run: Run) -> list[Validation]:
 
 
 def pair_up(
-    arms: Sequence[Arm],
-    baseline: StoredRun | str | None,
-    policy: Policy | None = None,
-    info: RunInfo | None = None,
+    arms: Sequence[Arm], baseline: StoredRun | str | None, policy: Policy | None, info: RunInfo
 ) -> Pairing:
     """`baseline` is a stored run, or the name of a system among `arms`."""
     if not isinstance(baseline, StoredRun):
@@ -103,7 +99,7 @@ def pair_up(
             f"{old.id} ended before it had any case, so it cannot be a baseline; "
             "choose another from: oloproof runs"
         )
-    played_together = info is not None and info.baseline_run == old.id
+    played_together = info.baseline_run == old.id
     if old.status is Status.STOPPED_EARLY and not played_together:
         raise SetupError(
             f"{old.id} stopped early, so it cannot be a baseline; make one with a policy that "
@@ -114,13 +110,16 @@ def pair_up(
             f"{old.id} reused the replies of {old.reuses}, so it is no new sample of the model "
             "and cannot be a baseline; name that one, or make another with --oloproof-record"
         )
-    if info is not None and info.reuses not in (None, old.id):
+    if info.reuses not in (None, old.id):
         raise SetupError(
             f"{info.id} reused the replies of {info.reuses}, so it pairs only with that run, and "
             f"not with {old.id}; name that one as the baseline"
         )
-    patterns = [*old.redact, *(info.redact if info else ())]
-    stored = _match_masked_rows(baseline.arms, arms, patterns)
+    stored = baseline.arms
+    patterns = old.redact + info.redact
+    if patterns and _has_masked([*stored, *arms]):
+        masker = Masker(patterns)
+        stored = [_with_rows_of(arms, one, masker) for one in stored]
     return against_stored(arms, stored, old.id, policy or Policy())
 
 
@@ -131,24 +130,12 @@ def _has_masked(arms: Iterable[Arm]) -> bool:
     return any(trial.recording.masked for arm in arms for trial in arm.trials.values())
 
 
-def _match_masked_rows(
-    stored: Sequence[Arm], arms: Sequence[Arm], patterns: Sequence[str]
-) -> Sequence[Arm]:
-    """The baseline, with the candidate's row wherever the two are the same once masked.
+def _with_rows_of(arms: Sequence[Arm], old: Arm, masker: Masker) -> Arm:
+    """A baseline's arm, with the candidate's row wherever the two are the same once masked.
 
     Either of them may be the masked one. The baseline's conversations stay as they are.
     """
-    if not patterns or not _has_masked([*stored, *arms]):
-        return stored
-    masker = Masker(patterns)
-    matched = []
-    for old in stored:
-        namesakes = [arm for arm in arms if arm.suite.name == old.suite.name]
-        matched.append(_with_rows(old, (namesakes or arms)[0], masker))
-    return matched
-
-
-def _with_rows(old: Arm, new: Arm, masker: Masker) -> Arm:
+    new = next((arm for arm in arms if arm.suite.name == old.suite.name), arms[0])
     by_key = {(masker.id(case.id), case.repeat): case for case in new.suite.cases}
     by_id = {case_id: case for (case_id, _), case in by_key.items()}
     cases = []

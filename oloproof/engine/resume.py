@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import datetime
+import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
+
+import attrs
 
 from oloproof.engine.journal import new_info
 from oloproof.engine.plan import is_finished, is_settled
-from oloproof.engine.project_files import ProjectFiles, changed_files
-from oloproof.model.calls import Usage
+from oloproof.engine.project_files import ProjectFiles, digest_of
 from oloproof.model.case import Trial
 from oloproof.model.entries import Loaded, RunBuilder, follow_ups
 from oloproof.model.errors import SetupError
-from oloproof.model.run import Reevaluation, Replay, Run, Status, Suite
+from oloproof.model.run import Reevaluation, Replay, Run, RunInfo, Status, Suite
 from oloproof.model.spec import changed_parts
 from oloproof.model.words import some
 from oloproof.privacy import mask_keys
 from oloproof.store.project import Project
 
-# Which run to go on with, and whether that can be done without mixing two things in one run.
-
 Versions = dict[tuple[str, str], frozenset[str | None]]
 """By suite and system."""
+
+SHRINKING_CAPPED = "shrinking stopped at the cap; resume the run to go on with it"
 
 
 def find_resumable(project: Project, name: str) -> Run:
@@ -117,8 +120,8 @@ def difference(
             return f"the systems {where} were {some(was.systems)} and are now {some(suite.systems)}"
         if was.user != suite.user:
             return f"the simulated user {where} changed"
-        old_specs = {spec.criterion: spec for spec in (*was.evaluators, *was.pairwise)}
-        new_specs = {spec.criterion: spec for spec in (*suite.evaluators, *suite.pairwise)}
+        old_specs = {spec.criterion: spec for spec in was.specs}
+        new_specs = {spec.criterion: spec for spec in suite.specs}
         if changed := old_specs.keys() ^ new_specs.keys():
             return f"the evaluators {where} changed ({some(sorted(changed))})"
         for criterion, spec in new_specs.items():
@@ -129,20 +132,56 @@ def difference(
     return None
 
 
-def check_resumable(
-    run: Run, suites: Sequence[Suite], shard: tuple[int, int] | None, root: Path
-) -> None:
-    """Refuse to add results to a run that was made of other code or other cases."""
+def resumed(earlier: Run, session: Run, root: Path) -> Run:
+    """The earlier run, going on with the `session` that would else be a run of its own.
+
+    Refuses to add results to a run that was made of other code or cases, or in another way.
+    """
+    old = earlier.info
+    new = session.info
     problems = []
-    if changed := changed_files(run.files, root):
+    files = sorted(earlier.files.items())
+    if changed := [name for name, digest in files if digest and digest_of(root / name) != digest]:
         problems.append(f"{some(changed)} changed since the run loaded it")
-    if problem := difference(run.suites, suites):
+    if problem := difference(earlier.suites, session.suites):
         problems.append(problem)
     if problems:
-        raise SetupError(f"cannot resume {run.id}: {', and '.join(problems)}; start a new run")
-    if shard != run.info.shard:
-        was = "no shard" if run.info.shard is None else "shard {}/{}".format(*run.info.shard)
-        raise SetupError(f"cannot resume {run.id} as another shard: it was {was}")
+        raise SetupError(f"cannot resume {old.id}: {', and '.join(problems)}; start a new run")
+    if new.shard != old.shard:
+        was = "no shard" if old.shard is None else "shard {}/{}".format(*old.shard)
+        raise SetupError(f"cannot resume {old.id} as another shard: it was {was}")
+    if (old.has_tapes, old.reuses) != (new.has_tapes, new.reuses):
+        had = ["--oloproof-record"] if old.has_tapes else []
+        if old.reuses:
+            had.append(f"--oloproof-reuse --oloproof-baseline={old.reuses}")
+        options = " ".join(had) or "neither --oloproof-record nor --oloproof-reuse"
+        raise SetupError(f"cannot resume {old.id} in another way: it had {options}")
+    # This session goes on with what these notes say was left undone.
+    gaps = {SHRINKING_CAPPED, *(one.left_out for one in earlier.validations)}
+    notes = [note for note in old.notes if note not in gaps]
+    if old.revision and new.revision and old.revision.commit != new.revision.commit:
+        commits = f"{old.revision.commit:.12} and went on with {new.revision.commit:.12}"
+        notes.append(f"the run began on commit {commits}")
+    info = attrs.evolve(
+        _added(old, new),
+        status=Status.INCOMPLETE,
+        resumed=old.resumed + 1,
+        stopping=new.stopping,
+        capped=None,
+        shrinking_capped=False,
+        notes=tuple(notes),
+    )
+    return attrs.evolve(earlier, info=info)
+
+
+def _added(info: RunInfo, part: RunInfo) -> RunInfo:
+    """A run's info, with the counts, lists and prices of one more of its parts."""
+    totals: dict[str, Any] = {"prices": info.prices | part.prices}
+    for name in "resumed", "ordinary_failures", "usage":
+        totals[name] = getattr(info, name) + getattr(part, name)
+    for name in "failed_tests", "passed_over", "notes", "redact":
+        totals[name] = tuple(dict.fromkeys(getattr(info, name) + getattr(part, name)))
+    return attrs.evolve(info, **totals)
 
 
 def check_unwatched_files(run: Run, root: Path) -> None:
@@ -160,11 +199,8 @@ def check_unwatched_files(run: Run, root: Path) -> None:
         )
 
 
-# Join the shards of a CI matrix into one run.
-
-
 def merge(shards: Sequence[tuple[str, Run]]) -> Run:
-    """Each shard comes with what to call it in messages. An absent one is missing cases."""
+    """Join shards, each with what to call it in messages. An absent one is missing cases."""
     first_name, first = shards[0]
     seen: dict[int, str] = {}
     total = first.info.shard[1] if first.info.shard else 0
@@ -194,9 +230,6 @@ def merge(shards: Sequence[tuple[str, Run]]) -> Run:
         if len(found) > 1:
             mixed = some(sorted(map(repr, found)))
             raise SetupError(f'the shards ran different versions of system "{system}": {mixed}')
-    notes = [note for run in runs for note in run.info.notes]
-    if absent := [f"{index}/{total}" for index in range(1, total + 1) if index not in seen]:
-        notes.append(f"shard {some(absent)} is absent from the merge, so its cases are missing")
     stopped = [run.info for run in runs if run.info.status is Status.INCOMPLETE]
     commits = {run.info.revision.commit for run in runs if run.info.revision}
     if len(commits) > 1:
@@ -209,17 +242,13 @@ def merge(shards: Sequence[tuple[str, Run]]) -> Run:
         status=Status.INCOMPLETE if stopped else Status.COMPLETE,
         capped=stopped[0].capped if stopped and all(one.capped for one in stopped) else None,
         baseline=first.info.baseline,
-        resumed=sum(run.info.resumed for run in runs),
-        ordinary_failures=sum(run.info.ordinary_failures for run in runs),
-        failed_tests=tuple(dict.fromkeys(name for run in runs for name in run.info.failed_tests)),
-        passed_over=tuple(dict.fromkeys(why for run in runs for why in run.info.passed_over)),
-        usage=sum((run.info.usage for run in runs), Usage()),
-        notes=tuple(dict.fromkeys(notes)),
-        prices={model: price for run in runs for model, price in run.info.prices.items()},
-        redact=tuple(dict.fromkeys(pattern for run in runs for pattern in run.info.redact)),
         revision=first.info.revision,
         **_use_of_replies(first),
     )
+    info = functools.reduce(_added, (run.info for run in runs), info)
+    if absent := [f"{index}/{total}" for index in range(1, total + 1) if index not in seen]:
+        note = f"shard {some(absent)} is absent from the merge, so its cases are missing"
+        info = attrs.evolve(info, notes=(*info.notes, note))
     builder = RunBuilder(Run(info=info, suites=first.suites, trials=trials))
     builder.extend(entry for run in runs for entry in follow_ups(run))
     builder.extend(Loaded(run.files) for run in runs)

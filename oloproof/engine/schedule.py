@@ -6,12 +6,15 @@ that outlives the timeout is given up and replaced.
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
+import itertools
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from oloproof.engine.job import Job, Opener, UsedSessions
 from oloproof.engine.settings import Settings
@@ -19,15 +22,16 @@ from oloproof.engine.threads import Alarm, Halted, Stop, ThreadPool, exit_despit
 from oloproof.model.case import Recording
 from oloproof.model.errors import TimedOut
 
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
-
 T = TypeVar("T")
 R = TypeVar("R")
 
 _INTERRUPT_DELAY = 0.25
 """The seconds in which Ctrl-C is expected to reach us, if it is what killed a child process."""
 _CLOSING_TIME = 1.0
+_BLOCKED_LOOP = (
+    "blocked the event loop that async sessions share; look for a sync call inside an "
+    "`async def`, and await asyncio.to_thread(...) for it, or make the session sync"
+)
 
 
 class Schedule:
@@ -94,7 +98,7 @@ class Schedule:
         if not self.alarm.rang:
             return recording
         if session.wait.task and (blocker := session.wait.task.blocker()):
-            self.notes[_blocked_loop(blocker)] = None
+            self.notes[f"{blocker} {_BLOCKED_LOOP}"] = None
         session.play.abandon()
         return session.play.lost(self.alarm.error)
 
@@ -117,17 +121,14 @@ class Schedule:
         while not (job.evaluated and (job.closed or not until_closed)):
             if self.stop.interrupted.is_set():
                 raise KeyboardInterrupt
-            self._pause(job.loop)
+            if job.loop is None:
+                with contextlib.suppress(queue.Empty):
+                    self._wakes.get(timeout=0.2)
+            else:
+                import asyncio
 
-    def _pause(self, loop: AbstractEventLoop | None) -> None:
-        if loop is None:
-            with contextlib.suppress(queue.Empty):
-                self._wakes.get(timeout=0.2)
-            return
-        import asyncio
-
-        # A fixture's loop runs only while the main thread runs it.
-        loop.run_until_complete(asyncio.sleep(0.002))
+                # A fixture's loop runs only while the main thread runs it.
+                job.loop.run_until_complete(asyncio.sleep(0.002))
 
     def release(self, job: Job) -> None:
         """Let a session that was kept open for its test be torn down."""
@@ -176,22 +177,16 @@ class Schedule:
     ) -> Iterator[Job]:
         """Play jobs that have no test body, and give each back in order once it is closed."""
         coming = iter(jobs)
-        submitted: list[Job | None] = []
-        position = 0
-        while True:
+        waiting: collections.deque[Job] = collections.deque()
+        for position in itertools.count():
             window = self.window(position, stops_early=stops_early)
-            while len(submitted) - position < window and not self.stop.halted:
-                if (pair := next(coming, None)) is None:
-                    break
+            while len(waiting) < window and not self.stop.halted and (pair := next(coming, None)):
                 if admit(pair[0]):
                     self.submit(*pair)
-                    submitted.append(pair[0])
-            if position == len(submitted):
+                    waiting.append(pair[0])
+            if not waiting:
                 break
-            job = submitted[position]
-            assert job is not None
-            submitted[position] = None  # A large run must not keep every job.
-            position += 1
+            job = waiting.popleft()
             if stops_early and not admit(job):
                 self.drop(job)
                 continue
@@ -201,21 +196,22 @@ class Schedule:
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Apply a function on the judges' threads. Raises whatever stops the run meanwhile."""
-        results: queue.SimpleQueue[tuple[int, R | None]] = queue.SimpleQueue()
+        results: dict[int, R] = {}
+        ended: queue.SimpleQueue[None] = queue.SimpleQueue()
 
         def task(index: int) -> None:
-            result = None
             with self.stop.on_error():
                 if not self.stop.halted:
-                    result = function(items[index])
-            results.put((index, result))
+                    results[index] = function(items[index])
+            ended.put(None)
 
         for index in range(len(items)):
-            self._judges.give(lambda index=index: task(index))  # type: ignore[misc]
-        found = dict(results.get() for _ in items)
+            self._judges.give(functools.partial(task, index))
+        for _ in items:
+            ended.get()
         if self.stop.halted:
             raise Halted
-        return [found[index] for index in range(len(items))]  # type: ignore[misc]
+        return [results[index] for index in range(len(items))]
 
     # The rest runs on the pools' threads.
 
@@ -297,9 +293,8 @@ class Schedule:
                         self._time_out(job, started, f"timed out after {timeout:g} s")
 
     def _time_out(self, job: Job, started: float, cause: str) -> None:
-        session = job.session
-        if session is not None and (task := session.wait.task) and (blocker := task.blocker()):
-            self.notes[_blocked_loop(blocker)] = None
+        if (session := job.session) and (task := session.wait.task) and (blocker := task.blocker()):
+            self.notes[f"{blocker} {_BLOCKED_LOOP}"] = None
             if blocker != session.wait.name and task.move():
                 if job in self._clocks:
                     self._clocks[job] = time.monotonic()
@@ -322,10 +317,3 @@ class Schedule:
         session.play.abandon()
         self._mark(job, evaluated=True, closed=True)
         return True
-
-
-def _blocked_loop(blocker: str) -> str:
-    return (
-        f"{blocker} blocked the event loop that async sessions share; look for a sync call inside "
-        "an `async def`, and await asyncio.to_thread(...) for it, or make the session sync"
-    )

@@ -32,28 +32,15 @@ def read_dataset(
     `sessions` keeps only the conversations with these ids. A conversation that cannot be
     understood is refused, or with `on_unknown="skip"` left out.
     """
-    project = Project.find()
-    return open_dataset(
-        source, Path(), project, format=format, sessions=sessions, on_unknown=on_unknown
-    )
+    options: dict[str, Any] = {"format": format, "sessions": sessions, "on_unknown": on_unknown}
+    return open_dataset(source, Path(), Project.find(), **options)
 
 
-def open_dataset(
-    source: Any,
-    base: Path,
-    project: Project,
-    *,
-    format: str | DatasetFormat | None = None,
-    plugins: Iterable[DatasetFormat] = (),
-    sessions: Iterable[str] | None = None,
-    on_unknown: str = "refuse",
-) -> Dataset:
-    """`read_dataset` for the fronts, which know the base folder, the project and the plugins."""
+def open_dataset(source: Any, base: Path, project: Project, **options: Any) -> Dataset:
+    """`read_dataset` for the fronts, which know the base folder, the project and the `plugins`."""
     if isinstance(source, str | os.PathLike) and names_run(os.fspath(source), base):
         source = _run_as_dataset(os.fspath(source), base, project)
-    return read_rows(
-        source, format=format, plugins=plugins, sessions=sessions, base=base, on_unknown=on_unknown
-    )
+    return read_rows(source, base=base, **options)
 
 
 def names_run(name: str, base: Path) -> bool:

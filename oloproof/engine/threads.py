@@ -114,11 +114,9 @@ class ThreadPool:
         if self._stop.start_thread(self._work, self._name):
             return
         # The run has now stopped, so each queued task only reports that it is over.
-        while True:
-            try:
+        with contextlib.suppress(queue.Empty):
+            while True:
                 self._tasks.get_nowait()()
-            except queue.Empty:
-                return
 
     def _work(self) -> None:
         # A new context keeps one conversation's context variables from reaching the next.

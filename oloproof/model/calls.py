@@ -6,7 +6,8 @@ import attrs
 
 from oloproof.model.codec import digest, to_data
 
-# Prices, and the count of what a run's judges and simulated users took.
+MASKED = "a reply that was masked"
+"""Why a tape is empty, where one of its replies held a key or something that `redact:` names."""
 
 
 @attrs.frozen(kw_only=True)
@@ -50,10 +51,7 @@ class Usage:
         )
 
 
-# The model calls that a run recorded, and what a later run made of them.
-
-MASKED = "a reply that was masked"
-"""Why a tape is empty, where one of its replies held a key or something that `redact:` names."""
+# The rest is the model calls that a run recorded, and what a later run made of them.
 
 
 @attrs.frozen(kw_only=True)

@@ -56,6 +56,10 @@ def to_json(record: object) -> str:
     return compact_json(to_data(record))
 
 
+def from_json(text: str, kind: type[T]) -> T:
+    return from_data(json.loads(text), kind)
+
+
 def digest(data: object) -> str:
     """A digest of JSON data that ignores key order and formatting."""
     return hashlib.sha256(_canonical(data).encode()).hexdigest()[:32]

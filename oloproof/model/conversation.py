@@ -25,6 +25,19 @@ NOTHING_TO_APPROVE = "nothing_to_approve"
 CallStatus = Literal["ok", "error", "pending", "denied"]
 CALL_STATUSES: tuple[CallStatus, ...] = get_args(CallStatus)
 _ERROR_AS_TEXT = re.compile(r'\s*(\w*error:|\{\s*"error":\s*("[^"]|\{\s*"|true))', re.IGNORECASE)
+_STORED_AS_THEY_ARE: dict[str, Any] = {
+    "asked": None,
+    "approval": None,
+    "asked_by": "script",
+    "refusal": None,
+    "cut_short": False,
+    "retrieval": None,
+    "usage": None,
+    "latency": None,
+    "first_token": None,
+    "replies_reused": False,
+}
+"""The fields of a turn that are stored under their own names, with their defaults."""
 
 
 class NoResult(enum.Enum):
@@ -263,20 +276,6 @@ class Turn:
         )
 
 
-_STORED_AS_THEY_ARE: dict[str, Any] = {
-    "asked": None,
-    "approval": None,
-    "asked_by": "script",
-    "refusal": None,
-    "cut_short": False,
-    "retrieval": None,
-    "usage": None,
-    "latency": None,
-    "first_token": None,
-    "replies_reused": False,
-}
-
-
 def text_of(parts: Sequence[object]) -> str | None:
     """The texts among some parts, as paragraphs. None if there are none."""
     if len(parts) == 1 and isinstance(parts[0], str):  # This is by far the commonest case.
@@ -394,9 +393,12 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _stored_turn(reply: Any, **known: Any) -> Turn:
+# The rest reads and writes conversation/v1.
+
+
+def _stored_turn(reply: Mapping[str, Any], **known: Any) -> Turn:
     """The turn for a reply as we store it. `known` has the fields that it does not decide."""
-    extra = dict(reply) if isinstance(reply, Mapping) else {"answer": reply}
+    extra = dict(reply)
     for name in ("answer", "retrieval", "usage", "tool_calls"):
         if (value := extra.pop(name, None)) is not None:
             known[name] = value

@@ -8,8 +8,6 @@ import attrs
 
 from oloproof.model.case import TrialKey
 
-# Failures that share a cause.
-
 
 class FailureKind(enum.StrEnum):
     FAILED = "failed"
@@ -79,7 +77,7 @@ class FailureGroup:
         return tuple(dict.fromkeys(case_id for _, _, case_id, _ in self.trials))
 
 
-# What a suite reached of the assistant, and what it would notice of a broken one.
+# The rest is what a suite reached of the assistant, and what it would notice of a broken one.
 
 
 @attrs.frozen(kw_only=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -85,6 +85,17 @@ _TYPES: dict[str, type[Entry]] = {
 }
 _TAGS = {kind: tag for tag, kind in _TYPES.items()}
 
+_FOLLOW_UPS: dict[type, tuple[str, Callable[[Any], object]]] = {
+    Replay: ("replays", lambda one: (one.key, one.number or object())),
+    Preference: ("preferences", lambda one: (one.key, one.judgment.criterion)),
+    Reevaluation: ("reevaluations", lambda one: (one.key, one.baseline_run, one.baseline_system)),
+    Shrunk: ("shrunk", lambda one: (one.key, one.criterion)),
+    Validation: ("validations", lambda one: (one.criterion, one.fingerprint)),
+    Fault: ("faults", lambda one: one.test or one.text),
+    Mutated: ("mutated", lambda one: (one.suite, one.system, one.shard)),
+}
+"""Each kind's field of `Run`, and what a later entry has in common with the one it replaces."""
+
 _INSTANT = 0.02
 """A conversation of fewer seconds called no model."""
 
@@ -116,16 +127,8 @@ def matters(entry: Entry) -> bool:
 
 def follow_ups(run: Run) -> list[FollowUp]:
     """Everything in a run besides its plan and its trials."""
-    return [
-        *run.replays,
-        *run.preferences,
-        *run.reevaluations,
-        *run.shrunk,
-        *run.validations,
-        *run.faults,
-        *run.shrink_plays,
-        *run.mutated,
-    ]
+    fields = [*(field for field, _ in _FOLLOW_UPS.values()), "shrink_plays"]
+    return [entry for field in fields for entry in getattr(run, field)]
 
 
 def describing_once(entries: Iterable[Entry], described: set[str]) -> Iterator[Entry]:
@@ -165,7 +168,7 @@ class RunBuilder:
         self._usage = run.info.usage
         self._files = dict(run.files)
         self._assistants: dict[str, Assistant] = {}
-        self._follow_ups: dict[object, FollowUp] = {}
+        self._follow_ups: dict[type, dict[object, Any]] = {kind: {} for kind in _FOLLOW_UPS}
         self.extend(follow_ups(run))
 
     def extend(self, entries: Iterable[Entry]) -> None:
@@ -177,9 +180,8 @@ class RunBuilder:
             case Trial():
                 self.trials.setdefault(entry.key, self._whole(entry))
             case Judgments(replay=int()):
-                replay = self._follow_ups[Replay, entry.key, entry.replay]
-                assert isinstance(replay, Replay)
-                self.add(attrs.evolve(replay, trial=replay.trial.judged(entry.judgments)))
+                replay = self._follow_ups[Replay][entry.key, entry.replay]
+                self._keep(attrs.evolve(replay, trial=replay.trial.judged(entry.judgments)))
             case Judgments():
                 trial = self.trials[entry.key]
                 if trial.recording.error is None:
@@ -187,8 +189,7 @@ class RunBuilder:
             case SecondPlay():
                 self.trials[entry.trial.key] = self._whole(entry.trial)
             case Replay():
-                whole = attrs.evolve(entry, trial=self._whole(entry.trial))
-                self._follow_ups[_identity(entry)] = whole
+                self._keep(attrs.evolve(entry, trial=self._whole(entry.trial)))
             case Assistant():
                 self._assistants[entry.id] = entry
             case Usage():
@@ -198,11 +199,15 @@ class RunBuilder:
                     if content is None or name not in self._files:
                         self._files[name] = content
             case Rerun():
-                self._follow_ups.pop((Fault, entry.test), None)
+                self._follow_ups[Fault].pop(entry.test, None)
             case Finished():
                 pass
             case _:
-                self._follow_ups[_identity(entry)] = entry
+                self._keep(entry)
+
+    def _keep(self, entry: FollowUp) -> None:
+        _, identity = _FOLLOW_UPS[type(entry)]
+        self._follow_ups[type(entry)][identity(entry)] = entry
 
     def _whole(self, trial: Trial) -> Trial:
         if trial.assistant is None:
@@ -210,39 +215,17 @@ class RunBuilder:
         return _with_assistant(trial, self._assistants[trial.assistant], None)
 
     def build(self) -> Run:
-        def all_of(kind: type[Any]) -> tuple[Any, ...]:
-            return tuple(entry for entry in self._follow_ups.values() if type(entry) is kind)
-
+        kept = {
+            field: tuple(self._follow_ups[kind].values())
+            for kind, (field, _) in _FOLLOW_UPS.items()
+        }
+        replays = kept.pop("replays")
         return Run(
             info=attrs.evolve(self._run.info, usage=self._usage),
             suites=self._run.suites,
             trials=tuple(self.trials.values()),
-            replays=tuple(one for one in all_of(Replay) if one.shorter_script is None),
-            preferences=all_of(Preference),
-            reevaluations=all_of(Reevaluation),
-            shrunk=all_of(Shrunk),
-            validations=all_of(Validation),
-            faults=all_of(Fault),
-            shrink_plays=tuple(one for one in all_of(Replay) if one.shorter_script is not None),
-            mutated=all_of(Mutated),
+            replays=tuple(one for one in replays if one.shorter_script is None),
+            shrink_plays=tuple(one for one in replays if one.shorter_script is not None),
             files=dict(self._files),
+            **kept,
         )
-
-
-def _identity(entry: FollowUp) -> object:
-    """What a later entry has in common with the one that it replaces."""
-    match entry:
-        case Preference():
-            return Preference, entry.key, entry.judgment.criterion
-        case Reevaluation():
-            return Reevaluation, entry.key, entry.baseline_run, entry.baseline_system
-        case Shrunk():
-            return Shrunk, entry.key, entry.criterion
-        case Validation():
-            return Validation, entry.criterion, entry.fingerprint
-        case Mutated():
-            return Mutated, entry.suite, entry.system, entry.shard
-        case Fault():
-            return Fault, entry.test or entry.text
-        case Replay():
-            return object() if entry.number is None else (Replay, entry.key, entry.number)

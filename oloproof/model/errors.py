@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import traceback
 
+_MACHINERY = ("oloproof.", "pytest_oloproof.", "_pytest.", "pluggy.", "contextlib")
+
 
 class OloproofError(Exception):
     """A problem whose message says what happened, where and what to do. Needs no traceback."""
@@ -55,6 +57,3 @@ def trace(error: BaseException) -> str:
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_MACHINERY):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-
-
-_MACHINERY = ("oloproof.", "pytest_oloproof.", "_pytest.", "pluggy.", "contextlib")

@@ -13,6 +13,8 @@ from oloproof.model.diagnosis import Coverage, FailureGroup, Mutated
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.validation import Adjusted, Interval, Trust
 
+_PRECEDENCE = (4, 2, 1, 10, 3)
+
 
 class State(enum.StrEnum):
     PASS = "PASS"
@@ -25,9 +27,6 @@ class Action(enum.StrEnum):
     ALLOW = "ALLOW"
     WARN = "WARN"
     BLOCK = "BLOCK"
-
-
-_PRECEDENCE = (4, 2, 1, 10, 3)
 
 
 def worst_exit(codes: Iterable[int]) -> int:
@@ -251,7 +250,7 @@ class Result:
         return self.gate.decisions if self.gate else ()
 
 
-# Metrics and flaky cases over a series of runs.
+# The rest follows metrics and flaky cases over a series of runs.
 
 
 @attrs.frozen(kw_only=True)

@@ -35,6 +35,11 @@ class Suite:
     """False where the marked test has no body that could fail."""
 
     @property
+    def specs(self) -> tuple[EvaluatorSpec, ...]:
+        """Every evaluator, the pairwise judges included."""
+        return *self.evaluators, *self.pairwise
+
+    @property
     def judges(self) -> set[str]:
         """The criteria of the evaluators that ask a model."""
         return {spec.criterion for spec in self.evaluators if spec.is_judge}

@@ -10,8 +10,10 @@ import attrs
 from oloproof.model.case import Judgment
 from oloproof.model.codec import digest
 
-# An evaluator as data, and the words by which its verdicts speak to the gate.
-
+BODY = "test_body"
+"""The `type_name` of the evaluator that stands for a marked test's own asserts."""
+PAIR = "pair"
+"""The `scope` of a judge that compares two systems' conversations of one case."""
 GLOBAL = "global "
 """Begins the name of each fingerprint part that covers a function or value of the project's."""
 SAID_IN_TURN = "said_in_turn"
@@ -21,6 +23,20 @@ UNREPORTED = (
     '{"answer": ..., "tool_calls": [...]}, with [] where there were none'
 )
 """Why a check cannot say that a tool was not called."""
+
+# Spreadsheets write TRUE and FALSE in their own language.
+_YES = "pass passed p good yes y true t 1 1.0 1,0 wahr vrai verdadero verdadeiro vero waar"
+_NO = "fail failed f bad no n false 0 0.0 0,0 falsch faux falso onwaar"
+_TRUTH = dict.fromkeys(_YES.split(), True) | dict.fromkeys(_NO.split(), False)
+
+TIE = "tie"
+PREFERENCES = {"candidate": 1.0, "baseline": 0.0, TIE: 0.5}
+"""A pair's answers as they are stored. People see and type A and B, in a random order."""
+_SIDES = {
+    **dict.fromkeys(["a", "first", "conversation a"], "A"),
+    **dict.fromkeys(["b", "second", "conversation b"], "B"),
+    **dict.fromkeys([TIE, "t", "equal", "same", "neither", "="], TIE),
+}
 
 
 @attrs.frozen(kw_only=True)
@@ -92,28 +108,7 @@ def changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     return sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
 
 
-BODY = "test_body"
-"""The `type_name` of the evaluator that stands for a marked test's own asserts."""
-
-PAIR = "pair"
-"""The `scope` of a judge that compares two systems' conversations of one case."""
-
-
-# A person's or a judge's answer as one word: `pass`, `fail`, a label or a number.
-
-# Spreadsheets write TRUE and FALSE in their own language.
-_YES = "pass passed p good yes y true t 1 1.0 1,0 wahr vrai verdadero verdadeiro vero waar"
-_NO = "fail failed f bad no n false 0 0.0 0,0 falsch faux falso onwaar"
-_TRUTH = dict.fromkeys(_YES.split(), True) | dict.fromkeys(_NO.split(), False)
-
-TIE = "tie"
-PREFERENCES = {"candidate": 1.0, "baseline": 0.0, TIE: 0.5}
-"""A pair's answers as they are stored. People see and type A and B, in a random order."""
-_SIDES = {
-    **dict.fromkeys(["a", "first", "conversation a"], "A"),
-    **dict.fromkeys(["b", "second", "conversation b"], "B"),
-    **dict.fromkeys([TIE, "t", "equal", "same", "neither", "="], TIE),
-}
+# The rest reads a person's or a judge's answer as one word: `pass`, `fail`, a label or a number.
 
 GOOD_OR_BAD = EvaluatorSpec(
     criterion="",

@@ -10,18 +10,13 @@ import attrs
 
 from oloproof.model.spec import EvaluatorSpec
 
-# The two ends of a confidence interval.
-
 
 @attrs.frozen
 class Interval:
+    """The two ends of a confidence interval."""
+
     lower: float
     upper: float
-
-
-# What is kept of measuring a judge against people. It holds no transcript.
-# A `Validation` is the stored record of labels. `Trust` is what a policy concludes from it, on one
-# metric. `Agreement` is the report that `validate_judge` returns.
 
 
 @attrs.frozen(kw_only=True)

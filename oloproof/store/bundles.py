@@ -10,8 +10,7 @@ from typing import Any
 import attrs
 
 from oloproof.files import read_text
-from oloproof.model.calls import Reuse, Tape
-from oloproof.model.case import Case, Judgment, Recording, Trial
+from oloproof.model.case import Case, Recording, Trial
 from oloproof.model.codec import from_data, to_data
 from oloproof.model.conversation import CONVERSATION, read_conversation, write_conversation
 from oloproof.model.entries import Entry, Loaded, RunBuilder, entry_data, follow_ups, read_entry
@@ -142,14 +141,7 @@ def _trial(case: Case, line: dict[str, Any], suite: Suite) -> Trial:
             raise ValueError(f'"{spec.criterion}" cannot have given {judgment!r:.200}')
     payload = line["artifacts"].pop(CONVERSATION, None)
     conversation = None if payload is None else read_conversation(payload, None)
-    return Trial(
-        suite=line["suite"],
-        system=line["system"],
-        case_id=case.id,
-        repeat=case.repeat,
-        recording=attrs.evolve(from_data(line, Recording), conversation=conversation),
-        judgments=from_data(line["judgments"], tuple[Judgment, ...]),
-        node_id=line["node_id"],
-        tape=from_data(line["tape"], Tape) if "tape" in line else None,
-        reuse=from_data(line["reuse"], Reuse) if "reuse" in line else None,
-    )
+    recording = attrs.evolve(from_data(line, Recording), conversation=conversation)
+    # A line holds the fields of the case, the trial and the recording side by side.
+    trial = from_data({**line, "case_id": case.id, "recording": {}}, Trial)
+    return attrs.evolve(trial, recording=recording)

@@ -11,9 +11,12 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from oloproof.model.codec import from_json
 from oloproof.model.errors import StoreError
+
+T = TypeVar("T")
 
 _APPLICATION_ID = 0x4F4C4F50  # "OLOP"
 _PATIENCE = 60.0
@@ -80,6 +83,11 @@ class Database:
     def read(self, query: str, *values: Any) -> list[Any]:
         with self._lock, self.explaining():
             return self._connection.execute(query, values).fetchall()
+
+    def records(self, kind: type[T], query: str, *values: Any) -> list[T]:
+        """The records whose JSON a query selects."""
+        with self.explaining():
+            return [from_json(text, kind) for (text,) in self.read(query, *values)]
 
     def write(self, statement: str, *values: Any) -> None:
         with self._lock, self.explaining():

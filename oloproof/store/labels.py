@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 
 from oloproof.files import read_text
-from oloproof.model.codec import from_data, to_data, to_json
+from oloproof.model.codec import from_data, from_json, to_data, to_json
 from oloproof.model.errors import SetupError, StoreError, describe
 from oloproof.model.spec import GOOD_OR_BAD, EvaluatorSpec
 from oloproof.model.validation import Audit, Label, Validation
@@ -148,7 +148,7 @@ class LabelStore(Database):
             "SELECT audit, run FROM samples WHERE fingerprint = ? ORDER BY rowid", fingerprint
         )
         with self.explaining():
-            return [(from_data(json.loads(audit), Audit), labelled[run]) for audit, run in rows]
+            return [(from_json(audit, Audit), labelled[run]) for audit, run in rows]
 
     def transcripts(self, wanted: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Any]:
         """Those that were drawn here, by item and scope."""
@@ -163,9 +163,7 @@ class LabelStore(Database):
 
     def judges(self) -> list[EvaluatorSpec]:
         """Newest first, by when each was first sampled."""
-        with self.explaining():
-            rows = self.read("SELECT spec FROM judges ORDER BY rowid DESC")
-            return [from_data(json.loads(spec), EvaluatorSpec) for (spec,) in rows]
+        return self.records(EvaluatorSpec, "SELECT spec FROM judges ORDER BY rowid DESC")
 
     def _by_fingerprint(self) -> dict[str, EvaluatorSpec]:
         return {judge.fingerprint: judge for judge in (*self.judges(), GOOD_OR_BAD)}

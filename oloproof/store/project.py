@@ -249,10 +249,8 @@ class Config:
 
 
 def read_config(root: Path) -> Config:
-    if not (root / CONFIG_FILE).exists():
-        return Config()
-    file = read_yaml(root / CONFIG_FILE, CONFIG_FILE)
-    if file.value is None:
+    path = root / CONFIG_FILE
+    if not path.exists() or (file := read_yaml(path, CONFIG_FILE)).value is None:
         return Config()
     keys = file.keys("the file", ["evaluators", "prices", "redact", "reuse", "version"])
     return Config(

@@ -11,7 +11,7 @@ import attrs
 import filelock
 
 from oloproof.model.case import Case
-from oloproof.model.codec import from_data, to_json
+from oloproof.model.codec import from_json, to_json
 from oloproof.model.entries import (
     Loaded,
     RunBuilder,
@@ -41,6 +41,7 @@ _MIGRATIONS = [
 ]
 _ANSWERS = """(data LIKE '{"type":"trial"%' OR data LIKE '{"suite"%')"""
 _USAGE = """data LIKE '{"type":"usage"%'"""
+_Heads = tuple[Suite, ...]
 _MOST_ROWS = 500
 _OF_RUN = "FROM entries WHERE id >= ?1 << 32 AND id < (?1 + 1) << 32"
 
@@ -58,13 +59,7 @@ class RunStore(Database):
         """Newest first. The suites come without their cases."""
         with self.explaining():
             rows = self.read("SELECT info, suites FROM runs ORDER BY seq DESC")
-            return [
-                (
-                    from_data(json.loads(info), RunInfo),
-                    from_data(json.loads(suites), tuple[Suite, ...]),
-                )
-                for info, suites in rows
-            ]
+            return [(from_json(info, RunInfo), from_json(heads, _Heads)) for info, heads in rows]
 
     def blocked(self) -> set[str]:
         """The ids of the runs that were set against a baseline, and have not been allowed."""
@@ -82,16 +77,14 @@ class RunStore(Database):
 
     def load(self, run_id: str) -> Run:
         with self.explaining():
-            ((seq, info, heads),) = self.read(
-                "SELECT seq, info, suites FROM runs WHERE id = ?", run_id
+            query = "SELECT seq, info, suites FROM runs WHERE id = ?"
+            ((seq, info, heads),) = self.read(query, run_id)
+            query = "SELECT data FROM cases WHERE run = ? AND suite = ? ORDER BY rowid"
+            suites = tuple(
+                attrs.evolve(head, cases=tuple(self.records(Case, query, seq, n)))
+                for n, head in enumerate(from_json(heads, _Heads))
             )
-            suites = []
-            for n, head in enumerate(from_data(json.loads(heads), tuple[Suite, ...])):
-                query = "SELECT data FROM cases WHERE run = ? AND suite = ? ORDER BY rowid"
-                cases = (from_data(json.loads(data), Case) for (data,) in self.read(query, seq, n))
-                suites.append(attrs.evolve(head, cases=tuple(cases)))
-            planned = Run(info=from_data(json.loads(info), RunInfo), suites=tuple(suites))
-            builder = RunBuilder(planned)
+            builder = RunBuilder(Run(info=from_json(info, RunInfo), suites=suites))
             rows = self.read(f"SELECT data {_OF_RUN} ORDER BY id", seq)
             builder.extend(read_entry(json.loads(data)) for (data,) in rows)
             return builder.build()
