@@ -210,28 +210,28 @@ def _check_slices(rule: Rule, cases: Collection[Case]) -> None:
         # A rule may leave out the rows with some tag, while no row has that tag.
         if not holders and NO_VALUE not in wanted:
             raise rule.error(place, f'slices on "{key}", which no row has; {suggest(key, keys)}')
-        _check_spelling(rule, place, "slices on", [key], keys)
+        if slip := _misspelling([key], keys):
+            raise rule.error(place, f"slices on {slip}")
         for value in wanted:
             if value not in values and value != NO_VALUE:
                 hint = suggest(value, values)
                 raise rule.error(place, f'wants {key} "{value}", which no row has; {hint}')
         # `by` wants every value, each as it is first spelt.
         firsts = {_folded(value): value for value in reversed(values)}
-        _check_spelling(rule, place, f"wants {key}", wanted or firsts.values(), values)
+        if slip := _misspelling(wanted or firsts.values(), values):
+            raise rule.error(place, f"wants {key} {slip}{', or list both' if wanted else ''}")
     if rule.where and not any(selects(rule, case) for case in cases):
         raise rule.error("where", "matches no row")
 
 
-def _check_spelling(
-    rule: Rule, place: str, verb: str, right: Collection[str], found: Mapping[str, Case]
-) -> None:
-    """Refuse a word of a case that differs from a right one only by letter case or spaces."""
+def _misspelling(right: Collection[str], found: Mapping[str, Case]) -> str | None:
+    """Describes a word of a case that differs from a right one only by letter case or spaces."""
     spellings = {_folded(word): word for word in right}
     listed = set(right)
     for word, case in found.items():
         if word not in listed and (meant := spellings.get(_folded(word))) is not None:
-            problem = f'{verb} "{meant}", but case "{case.id}" has "{word}"; spell them alike'
-            raise rule.error(place, problem)
+            return f'"{meant}", but case "{case.id}" has "{word}"; spell them alike'
+    return None
 
 
 def _folded(text: str) -> str:

@@ -49,8 +49,11 @@ def test_under_reuse_a_star_leaves_a_latency_check_to_the_account():
 
 
 def test_both_spellings_may_be_listed():
+    arm = with_metadata("PF", {"kind": "it"}, {"kind": "IT"})
+    with refused("spell them alike, or list both"):
+        gate(arm, policy_of({"max_failures": 0, "where": {"kind": "it"}}))
     policy = policy_of({"max_failures": 0, "where": {"kind": ["it", "IT"]}})
-    assert gate(with_metadata("PF", {"kind": "it"}, {"kind": "IT"}), policy).gate.exit_code == 1
+    assert gate(arm, policy).gate.exit_code == 1
 
 
 def test_each_slice_has_its_own_decision(decide):
