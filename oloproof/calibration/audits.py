@@ -111,7 +111,7 @@ def _pools(run_id: str, arms: Iterable[Arm], judge: EvaluatorSpec) -> list[_Pool
     return [
         _Pool(run_id, arm, judge)
         for arm in arms
-        if any(judge.matches(x.fingerprint) for x in (*arm.suite.evaluators, *arm.suite.pairwise))
+        if any(judge.matches(x.fingerprint) for x in arm.suite.specs)
     ]
 
 

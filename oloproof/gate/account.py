@@ -168,7 +168,7 @@ def not_gated(policy: Policy, pairing: Pairing, targets: Sequence[Target]) -> tu
     names = (
         spec.criterion
         for arm, _ in pairing.candidates
-        for spec in (*arm.suite.evaluators, *arm.suite.pairwise)
+        for spec in arm.suite.specs
         if Cover(policy, arm, targets).treatment(spec) is Treatment.NOT_GATED
     )
     return tuple(dict.fromkeys(names))

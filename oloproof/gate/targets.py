@@ -43,7 +43,7 @@ def find_targets(policy: Policy, pairing: Pairing) -> list[Target]:
     """Each rule with each metric and system that it decides on. One that fits none is refused."""
     suites = {arm.suite.name: arm.suite for arm, _ in pairing.candidates}
     every = [*suites.values(), *(old for old, _ in pairing.successors)]
-    known = {spec.criterion for suite in every for spec in (*suite.evaluators, *suite.pairwise)}
+    known = {spec.criterion for suite in every for spec in suite.specs}
     known.update(suite.name for suite in every)
     for name, place in policy.report_only.items():
         if name != EVERY and name not in known:
