@@ -5,8 +5,43 @@ import threading
 from pathlib import Path
 
 import pytest
+import requests
 
 from oloproof.labelling.sitting import ReviewServer
+
+
+class Client:
+    """Makes the requests that the page makes."""
+
+    def __init__(self, server):
+        self.base, _, self.token = getattr(server, "address", server).partition("/?token=")
+
+    def send(self, path, body=None, headers=None, **query):
+        with requests.Session() as session:
+            session.trust_env = False
+            return session.request(
+                "GET" if body is None else "POST",
+                self.base + path,
+                params={"token": self.token, **query},
+                json=body,
+                headers=headers,
+                timeout=60,
+            )
+
+    @property
+    def ids(self):
+        return self.send("/progress").json()["ids"]
+
+    def question(self, label_id):
+        return self.send("/question", id=label_id).json()
+
+    def label(self, label_id, label, note=None, turn=None, **options):
+        body = {"id": label_id, "label": label, "note": note, "turn": turn}
+        return self.send("/label", body, **options)
+
+    def everything(self):
+        questions = [self.send("/question", id=one).text for one in self.ids]
+        return "\n".join([self.send("/").text, self.send("/progress").text, *questions])
 
 
 def chat(name, *texts, **more):

@@ -183,10 +183,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         _echo(wording.printable(line), None if number else "bold")
 
 
-# The rest is how a command takes `--model`, asks that model, and says what it cost.
-
-
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class ModelChoice:
     """The model that a command was told to ask."""
 
@@ -228,10 +225,7 @@ def model_options(*, required: bool, purpose: str) -> _Decorator:
             if model is None:
                 return command(model=None, **others)
             settings = Settings.read("--model", {"model": model, **given})
-            choice = ModelChoice(
-                name=model, settings=settings, concurrency=concurrency, cache=not no_cache
-            )
-            return command(model=choice, **others)
+            return command(model=ModelChoice(model, settings, concurrency, not no_cache), **others)
 
         for option in reversed(options):
             option(run)  # It notes the option on the function.

@@ -19,7 +19,7 @@ from oloproof.engine.results import check_gateable
 from oloproof.gate.policy import Policy
 from oloproof.model.diagnosis import FailureGroup
 from oloproof.model.errors import OloproofError, SetupError
-from oloproof.model.result import FlakyCase, Point, Result, Trend
+from oloproof.model.result import FlakyCase, Metric, Point, Result, Trend
 from oloproof.model.run import Arm, RunInfo
 from oloproof.model.words import count
 from oloproof.reports import coverage as covering
@@ -32,6 +32,7 @@ from oloproof.store.project import Project
 
 _QUOTED = 2
 _FLAKY_SHOWN = 20
+_PLOT_WIDTH = 25
 _TOO_FEW = 1
 _NOT_KNOWN = 3
 """The exit codes of a rule that fails, and of one that lacks the evidence."""
@@ -58,9 +59,11 @@ def failures(
     project: Project,
 ) -> None:
     """Group a run's failures by cause, largest first. With --model, RUN may be a log file."""
-    from oloproof.cli.labels import run_or_log  # It loads the review's server.
+    found = None
+    if model:
+        from oloproof.cli.labels import run_or_log  # It loads the review's server.
 
-    found = run_or_log(project, reference) if model else None
+        found = run_or_log(project, reference)
     arms = found.arms if found else []
     groups: Sequence[FailureGroup] = ()
     data: dict[str, Any] = {"run_id": None, "failure_groups": [], "shrunk": []}
@@ -290,7 +293,9 @@ def _say_trend(trend: Trend) -> None:
     caveat = "the judge's own rate" if trend.by_judge else ""
     detail = "; ".join(filter(None, [wording.place(trend.suite, trend.system), caveat]))
     console.say_lines([(f"{trend.metric} ({detail})" if detail else trend.metric, "bold")])
-    header = "run", "started (UTC)", "estimate [95% interval]", "commit", "notes"
+    low, high = trend.points[-1].measured.value_range
+    scale = f"{low:<{_PLOT_WIDTH - 8}g}{high:>8g}"
+    header = "run", "started (UTC)", "estimate [95% interval]", scale, "commit", "notes"
     console.say_table(header, map(_point_row, trend.points))
     say()
 
@@ -300,9 +305,22 @@ def _point_row(point: Point) -> list[str]:
         point.run.id,
         wording.start_time(point.run.started),
         wording.estimate(point.measured),
+        _plot(point.measured),
         wording.revision_words(point.run.revision),
         "; ".join(wording.point_remarks(point)),
     ]
+
+
+def _plot(metric: Metric) -> str:
+    """The interval on the metric's whole range, such as `.......===o==..`."""
+    low, high = metric.value_range
+
+    def column(value: float) -> int:
+        return round((value - low) / (high - low) * (_PLOT_WIDTH - 1))
+
+    bar = range(column(metric.interval.lower), column(metric.interval.upper) + 1)
+    dot = None if metric.estimate is None else column(metric.estimate)
+    return "".join("o" if x == dot else "=" if x in bar else "." for x in range(_PLOT_WIDTH))
 
 
 def _say_flaky(cases: Sequence[FlakyCase], n_runs: int) -> None:
@@ -311,12 +329,11 @@ def _say_flaky(cases: Sequence[FlakyCase], n_runs: int) -> None:
         return
     say("flaky cases", "bold")
     header = "case", "criterion", "failed", "seen", "suite and system"
-    console.say_table(header, map(_flaky_row, cases[:_FLAKY_SHOWN]))
+    rows = []
+    for case in cases[:_FLAKY_SHOWN]:
+        failed = f"{case.failures:,} of {case.failures + case.passes:,}"
+        place = wording.place(case.suite, case.system)
+        rows.append([case.case_id, case.criterion, failed, case.evidence, place])
+    console.say_table(header, rows)
     if len(cases) > _FLAKY_SHOWN:
         say(f"and {len(cases) - _FLAKY_SHOWN:,} more; --json and --html list them all")
-
-
-def _flaky_row(case: FlakyCase) -> list[str]:
-    failed = f"{case.failures:,} of {case.failures + case.passes:,}"
-    place = wording.place(case.suite, case.system)
-    return [case.case_id, case.criterion, failed, case.evidence, place]

@@ -14,24 +14,14 @@ import attrs
 import click
 
 from oloproof.cli import console
-from oloproof.cli.console import (
-    PATH,
-    ModelChoice,
-    asking,
-    json_option,
-    model_options,
-    run_argument,
-    say,
-    say_json,
-    store_option,
-)
+from oloproof.cli.console import PATH, json_option, run_argument, say, say_json, store_option
 from oloproof.cli.datasets import installed_formats
 from oloproof.engine.interpreter import collecting_rarely
 from oloproof.evaluators.judges.base import read_context
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling import samples, validating
 from oloproof.labelling.given import GivenLabels
-from oloproof.labelling.samples import ToLabel, Typed, read_sheet, write_sheet
+from oloproof.labelling.samples import ToLabel, Typed
 from oloproof.labelling.sitting import FIRST_SAMPLE, ReviewServer, Sitting, next_commands
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import EvaluatorSpec, read_answer
@@ -243,7 +233,7 @@ def export_labels(
     size = _SIZE if sample is None else sample
     drawn = samples.draw(project, found, samples.judge_in(found, criterion), size, seed).to_label()
     _warn_if_fewer(drawn, size)
-    write_new(out, write_sheet(drawn))
+    write_new(out, samples.write_sheet(drawn))
     say(f"wrote {count(len(drawn), 'row')} to {out}; fill in the label column: {drawn[0].choices}")
     say(f"next: oloproof labels import {shlex.quote(str(out))} --by NAME", "bold")
 
@@ -266,17 +256,16 @@ def import_labels(path: Path, by: str, replace: bool, reference: str, project: P
     Its columns are label_id, label and, if you like, note. With case_id in place of label_id, the
     labels are good and bad. Blank labels are passed over.
     """
-
-    def open_run() -> StoredRun:
+    rows, by_case = samples.read_sheet(path)
+    filled = [row for row in rows if row.label]
+    if by_case:
         if reference == "latest" and not project.runs():
             raise SetupError(f"{path} names cases, and there is no run yet; add --run LOG_FILE")
-        return run_or_log(project, reference)
-
-    filled = read_sheet(path, project, open_run)
-    given = samples.store_labels(project, filled.labels, by, replace=replace)
-    blank = len(filled.blanks)
+        filled = samples.with_label_ids(filled, project, run_or_log(project, reference))
+    given = samples.store_labels(project, filled, by, replace=replace)
+    blank = len(rows) - len(filled)
     say(f"{count(given.new, 'new label')}, {given.known:,} already stored, {blank} blank")
-    if notes := sum(bool(row.note) for row in filled.blanks):
+    if notes := sum(bool(row.note) for row in rows if not row.label):
         console.warn(f"not stored for want of a label: {count(notes, 'note')}")
     if given.changed and not replace:
         console.warn(
@@ -284,7 +273,7 @@ def import_labels(path: Path, by: str, replace: bool, reference: str, project: P
             "the judge; if the earlier labels were slips, import again with --replace"
         )
     for judge in given.judges:
-        _say_next(project, judge, by, reference if filled.by_case else "RUN_OR_LOG")
+        _say_next(project, judge, by, reference if by_case else "RUN_OR_LOG")
 
 
 @labels.command("list")
@@ -360,7 +349,8 @@ def validate(
     """
     found = validating.validate_judge(judge, by=by, keep=keep, policy=policy, store=project.store)
     if as_json:
-        say_json({**attrs.asdict(found), "n_labels": found.n_labels})
+        audited = validating.n_audited(project, found.judge)
+        say_json({**attrs.asdict(found), "n_labels": found.n_labels, "audited": audited})
     else:
         console.say_lines(agreement_lines(found))
     return 0 if found.valid else validating.NoLabels.exit_code
@@ -368,7 +358,7 @@ def validate(
 
 @evaluators.command()
 @click.argument("criterion")
-@model_options(required=True, purpose="The model that writes the rubric, and judges by it.")
+@console.model_options(required=True, purpose="The model that writes the rubric, and judges by it.")
 @click.option(
     "--out",
     "--output",
@@ -383,7 +373,7 @@ def validate(
 @store_option
 def draft(
     criterion: str,
-    model: ModelChoice,
+    model: console.ModelChoice,
     out: Path,
     context: Path | None,
     by: str,
@@ -403,7 +393,7 @@ def draft(
     console.add_patterns(drafter.masker.patterns)
     if drafter.borrowed:
         console.warn(f'"{criterion}" has no labels of its own, so it takes the good-or-bad ones')
-    with asking(model, project) as client:
+    with console.asking(model, project) as client:
         drafted = drafter.draft(client, model.concurrency, by)
     if as_json:
         say_json(drafter.masker.data(attrs.asdict(drafted)))

@@ -16,14 +16,14 @@ from oloproof.cli.console import PATH, json_option, run_argument, say, say_json,
 from oloproof.engine.results import result_of, with_project_patterns
 from oloproof.gate.policy import load_policy
 from oloproof.model.calls import MASKED
-from oloproof.model.case import Case, Judgment, Trial
+from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.codec import to_data
 from oloproof.model.errors import SetupError
 from oloproof.model.result import Action, Result, State
 from oloproof.model.run import Arm, Run, RunInfo, Status, Suite
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker, redacted, redacted_run
-from oloproof.reports import wording
+from oloproof.reports import causes, wording
 from oloproof.reports.exports import decision_data, result_data
 from oloproof.reports.files import clear_reports, write_report
 from oloproof.reports.terminal import SCREEN, decision_lines, gate_line, summary, transcript
@@ -32,6 +32,13 @@ from oloproof.store.project import Project, StoredRun
 from oloproof.store.runs import RunStore
 
 _KINDS = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"}
+_BY_TRIAL = "trials", "replays", "preferences", "reevaluations", "shrunk", "shrink_plays"
+"""The fields of a run whose records each belong to one trial."""
+
+_policy_option = click.option("--policy", type=PATH, required=True, help="The policy's YAML file.")
+baseline_option = click.option(
+    "--baseline", metavar="X", help="Compare with a system of this run, or with another RUN."
+)
 
 
 @click.command()
@@ -93,21 +100,12 @@ def _part(found: StoredRun, suite_name: str | None) -> Run:
         for suite in run.suites
     )
     paired = not found.system and any(system == run.info.baseline for _, system in kept)
-
-    def own(records: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(record for record in records if record.key[:2] in kept)
-
-    return attrs.evolve(
-        run,
-        info=run.info if paired else attrs.evolve(run.info, baseline=None),
-        suites=tuple(suite for suite in suites if suite.systems),
-        trials=own(run.trials),
-        replays=own(run.replays),
-        preferences=own(run.preferences),
-        reevaluations=own(run.reevaluations),
-        shrunk=own(run.shrunk),
-        shrink_plays=own(run.shrink_plays),
-    )
+    info = run.info if paired else attrs.evolve(run.info, baseline=None)
+    own: dict[str, Any] = {
+        name: tuple(record for record in getattr(run, name) if record.key[:2] in kept)
+        for name in _BY_TRIAL
+    }
+    return attrs.evolve(run, info=info, suites=tuple(x for x in suites if x.systems), **own)
 
 
 def _write(project: Project, run: Run, folder: Path) -> None:
@@ -204,12 +202,10 @@ def inspect(
     if not found.run.suites:
         console.say_other_failures(found.run.info, has_cases=False)
         return
-    preferences = collections.defaultdict(list)
-    for preference in map(masker.record, found.run.preferences):
-        preferences[preference.key].append(preference.judgment)
+    follow_ups = _follow_ups(found.run, masker)
     for arm, case, trial in chosen:
         if trial is not None:
-            _show(arm, case, trial, preferences[trial.key])
+            _show(arm, case, trial, follow_ups[trial.key])
     absent = [wording.trial_name(case) for _, case, trial in chosen if not trial]
     shown = f"{len(chosen) - len(absent):,} of {count(len(asked), 'conversation')}"
     say(f"{found.run.id}: {shown} {'failed or left a value missing' if failures else 'shown'}")
@@ -227,25 +223,30 @@ def _colour(arm: Arm, trial: Trial | None) -> str:
     return "yellow" if trial is None or trial.missing or arm.suite.unevaluated(trial) else "green"
 
 
-def _show(arm: Arm, case: Case, trial: Trial, preferences: list[Judgment]) -> None:
+def _follow_ups(run: Run, masker: Masker) -> dict[TrialKey, list[str]]:
+    """What the run found out about each trial afterwards, in lines."""
+    lines = collections.defaultdict(list)
+    for preference in map(masker.record, run.preferences):
+        judgment = preference.judgment
+        text = f"{judgment.criterion}: {wording.preference_outcome(judgment)[1]}"
+        reason = wording.one_line(wording.reason(judgment), 600)
+        lines[preference.key].append(f"{text} ({reason})" if reason else text)
+    for replay in map(masker.record, run.replays):
+        lines[replay.key].append(f"played again: {wording.trouble(replay.trial) or 'passed'}")
+    for shrunk in map(masker.record, run.shrunk):
+        lines[shrunk.key].append(f"shrunk: {causes.shrunk_title(shrunk)}")
+        lines[shrunk.key] += [f"  {text}" for text in causes.shrunk_lines(shrunk)]
+    return lines
+
+
+def _show(arm: Arm, case: Case, trial: Trial, follow_ups: list[str]) -> None:
     title = f"=== {wording.trial_name(case)} [{arm.suite.name}, {arm.system}]"
     console.say_lines([(title, _colour(arm, trial))])
     say(transcript(arm.suite, case, trial))
     for criterion in arm.suite.unevaluated(trial):
         say(f"{criterion}: was not evaluated", "yellow")
-    for judgment in preferences:
-        text = f"{judgment.criterion}: {wording.preference_outcome(judgment)[1]}"
-        reason = wording.one_line(wording.reason(judgment), 600)
-        say(f"{text} ({reason})" if reason else text)
+    console.say_lines((text, None) for text in follow_ups)
     say()
-
-
-# The rest are the commands that measure stored runs against a policy.
-
-_policy_option = click.option("--policy", type=PATH, required=True, help="The policy's YAML file.")
-baseline_option = click.option(
-    "--baseline", metavar="X", help="Compare with a system of this run, or with another RUN."
-)
 
 
 class ReportingCommand(click.Command):

@@ -39,6 +39,7 @@ from oloproof.model.validation import Agreement, Draft, Label, Validation
 from oloproof.model.words import count
 from oloproof.providers import Client, Request
 from oloproof.providers.wire import BLOCK_FORMAT, block, object_schema, read_object
+from oloproof.reports.files import write_whole
 from oloproof.store.labels import LabelStore, StoredLabel
 from oloproof.store.project import Project
 
@@ -211,11 +212,10 @@ class Drafter:
         shape = self._shape
         given = {"context": self._context, "present_rubric": self._present}
         given = {name: text for name, text in given.items() if text}
+        answers = "which did better, with neither named" if shape.scope == PAIR else choices(shape)
         system = _SYSTEM.format(
             what=_HOW_JUDGED[shape.scope],
-            answers="which did better, with neither named"
-            if shape.scope == PAIR
-            else choices(shape),
+            answers=answers,
             and_context=" and the context" if self._context else "",
             block_format=BLOCK_FORMAT,
             legend="".join(_LEGEND[name] for name in given),
@@ -231,10 +231,9 @@ class Drafter:
             {"role": "user", "content": "\n\n".join(blocks)},
         ]
         schema = object_schema(rubric={"type": "string"})
+        request = Request(messages=messages, schema=schema, subject=None)
         try:
-            rubric = client.ask(
-                Request(messages=messages, schema=schema, subject=None), _read_rubric
-            )
+            rubric = client.ask(request, _read_rubric)
         except Unavailable as problem:
             raise OloproofError(
                 f"the model wrote no rubric, so no file was changed: {problem}; try again, or name "
@@ -310,16 +309,12 @@ class Drafter:
         out = self._out
         written = {"rubric": out}
         content = f"{rubric}\n".encode(errors="backslashreplace")
-        try:
-            before = out.read_bytes() if out.exists() else b""
-            if before.strip() and before != content:
-                names = (out.with_name(f"{out.stem}.{n}{out.suffix}") for n in itertools.count(1))
-                written["previous"] = next(name for name in names if not name.exists())
-                written["previous"].write_bytes(before)
-            out.parent.mkdir(parents=True, exist_ok=True)
-            out.write_bytes(content)
-        except OSError as error:
-            raise OloproofError(f"{out}: cannot be written: {error.strerror}") from None
+        before = out.read_bytes() if out.exists() else b""
+        if before.strip() and before != content:
+            names = (out.with_name(f"{out.stem}.{n}{out.suffix}") for n in itertools.count(1))
+            written["previous"] = next(name for name in names if not name.exists())
+            write_whole(written["previous"], before)
+        write_whole(out, content)
         return written
 
     def _save_labels(self, judge: EvaluatorSpec, record: Validation) -> dict[str, Path]:

@@ -20,11 +20,12 @@ from oloproof.files import read_text
 from oloproof.labelling.given import GivenLabels, evaluators_of
 from oloproof.labelling.samples import masked, read_transcript, write_transcript
 from oloproof.model.case import Case, Judgment, Recording
-from oloproof.model.errors import DatasetError, StoreError, SystemContractError, describe
+from oloproof.model.errors import DatasetError, SystemContractError, describe
 from oloproof.model.spec import EvaluatorSpec, answer_of, can_give, choices, share
 from oloproof.model.validation import Keeping, Label, Validation
 from oloproof.model.words import count
 from oloproof.privacy import Masker, mask_keys
+from oloproof.reports.files import write_whole
 from oloproof.store.labels import FILE_NAME, LabelStore, read_validations
 from oloproof.store.project import Project, read_config
 
@@ -122,17 +123,10 @@ def _from_data(data: dict[str, Any]) -> Kept:
 def write_kept(path: Path, entries: Iterable[Kept]) -> None:
     """Lines are in the order of their digests, and git is told to keep both sides of a merge."""
     lines = [_line(kept) for kept in sorted(entries, key=lambda kept: kept.key)]
-    try:
-        path.parent.mkdir(exist_ok=True)
-        attributes = path.with_name(".gitattributes")
-        if not attributes.exists():
-            attributes.write_text("*.jsonl merge=union\n", encoding="utf-8")
-        draft = path.with_suffix(".part")
-        # A lone surrogate becomes the JSON escape that stands for it.
-        draft.write_text("".join(lines), "utf-8", "backslashreplace", newline="\n")
-        draft.replace(path)
-    except OSError as error:
-        raise StoreError(f"{path}: cannot be written: {error.strerror}") from None
+    # A lone surrogate becomes the JSON escape that stands for it.
+    write_whole(path, "".join(lines).encode(errors="backslashreplace"))
+    if not (attributes := path.with_name(".gitattributes")).exists():
+        write_whole(attributes, b"*.jsonl merge=union\n")
 
 
 def _line(kept: Kept) -> str:
@@ -231,11 +225,8 @@ def gather(
         # A record's copy of a label never overwrites the kept file's own.
         committed = [x for x in given.committed(spec) if (x.item, x.by) not in filed]
         own = collections.defaultdict(list)
-        for label in (
-            *committed,
-            *given.in_store(spec),
-            *(borrowed if spec is versions[0] else ()),
-        ):
+        taken = borrowed if spec is versions[0] else ()
+        for label in (*committed, *given.in_store(spec), *taken):
             own[(label.item, spec.scope, _scale_of(spec)), label.by].append(label)
         said.update(own)
     keys = {key for key, _ in said}

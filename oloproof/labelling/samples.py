@@ -11,7 +11,7 @@ import csv
 import io
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -443,27 +443,13 @@ def _cells(item: ToLabel) -> dict[str, str]:
     return cells | {"label": "", "note": ""}
 
 
-@attrs.frozen
-class FilledSheet:
-    labels: list[Typed]
-    blanks: list[Typed]
-    """The rows with no label. A note is stored only with one."""
-    by_case: bool
-    """Whether its rows name cases, for want of a `label_id`."""
-
-
-def read_sheet(path: Path, project: Project, open_run: Callable[[], StoredRun]) -> FilledSheet:
-    """A sheet without `label_id` says good or bad of cases in the run that `open_run` gives."""
+def read_sheet(path: Path) -> tuple[list[Typed], bool]:
+    """Every row, the blank ones too, and whether they name cases for want of a `label_id`."""
     text = read_text(path, DatasetError, _LARGEST_SHEET)
     table = list(read_table(text, str(path), ("label_id", "label"), _BY_CASE))
-    rows = [_typed(f"{path}:{line}", row) for line, row in table]
-    labels = [row for row in rows if row.label]
-    if not labels:
+    if not any(row["label"] for _, row in table):
         raise DatasetError(f"{path}: its label column is empty; fill it in and save the file")
-    by_case = "label_id" not in table[0][1]
-    if by_case:
-        labels = _with_label_ids(labels, project, open_run())
-    return FilledSheet(labels, [row for row in rows if not row.label], by_case)
+    return [_typed(f"{path}:{line}", row) for line, row in table], "label_id" not in table[0][1]
 
 
 def _typed(where: str, row: Mapping[str, str]) -> Typed:
@@ -475,7 +461,7 @@ def _typed(where: str, row: Mapping[str, str]) -> Typed:
     return Typed(where, name, row["label"], note or None, int(turn) if turn else None)
 
 
-def _with_label_ids(rows: Iterable[Typed], project: Project, found: StoredRun) -> list[Typed]:
+def with_label_ids(rows: Iterable[Typed], project: Project, found: StoredRun) -> list[Typed]:
     """Give rows that name a case the question about its one conversation instead."""
     masker = Masker(found.run.info.redact)  # An id may be typed as it was printed, which is masked.
     by_case: dict[str, dict[str, Judged]] = collections.defaultdict(dict)

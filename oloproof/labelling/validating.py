@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 
+from oloproof.calibration.audits import labels_to_decide
 from oloproof.calibration.trust import make_record, measure_agreement, trust_in, what_changed
 from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling import kept as keeping
@@ -107,6 +108,17 @@ def _no_labels(given: GivenLabels, spec: EvaluatorSpec) -> str:
         f"the earlier ones with: oloproof evaluators validate {criterion} --by NAME --keep, and "
         f"run again; or give new ones with: {review}"
     )
+
+
+def n_audited(project: Project, spec: EvaluatorSpec) -> int:
+    """The labels in a judge's newest audit, where those are enough to decide a rule on."""
+    record = GivenLabels(project).record(spec)
+    if record is None or not record.audits:
+        return 0
+    audit = record.audits[-1]
+    labelled = {label.item for label in (*record.labels, *record.reading)}
+    size = len(labelled.intersection(draw.item for draw in audit.draws))
+    return size if size >= labels_to_decide(record, audit.n_verdicts, required=True) else 0
 
 
 def standing(

@@ -52,7 +52,9 @@ def _table(found: Agreement) -> Iterator[Line]:
     rows = [["", *(f"judge: {name}" for name in found.classes)]]
     for name, counts in zip(found.classes, found.table, strict=True):
         rows.append([f"people: {name}", *map(str, counts)])
-    return ((f"  {text}", None) for text in aligned(rows))
+    yield from ((f"  {text}", None) for text in aligned(rows))
+    if len(found.classes) > 2 and found.kappa is not None:
+        yield f"  kappa over these {len(found.classes)} classes: {found.kappa:z.3f}", None
 
 
 def _row(name: str, cells: Iterable[str]) -> Line:

@@ -173,6 +173,10 @@ def shrunk_turns(shrunk: Shrunk) -> Iterator[tuple[int, str]]:
         yield number, user_side(entry)["asked"]
 
 
+def shrunk_lines(shrunk: Shrunk) -> list[str]:
+    return [f"turn {number}: {one_line(text)}" for number, text in shrunk_turns(shrunk)]
+
+
 def shrunk_for(cause: Cause, result: Result) -> list[Shrunk]:
     """The shortest scripts that were found for this cause."""
     own = (s for s in shrunk_scripts(result) if s.criterion == cause.first.criterion)
@@ -198,6 +202,9 @@ def why_not_shrunk(cause: Cause, result: Result) -> str:
 
 def pin_command(shrunk: Shrunk, result: Result) -> str:
     """The command that keeps a shrunk script as a case."""
-    _, system, case_id, _ = shrunk.key
+    suite, system, case_id, _ = shrunk.key
     run = result.run.id if system == "default" else f"{result.run.id}:{system}"
-    return shlex.join(["oloproof", "pin", run, "--case", case_id, "--shrunk", "--to", "FILE"])
+    words = ["oloproof", "pin", run, "--case", case_id, "--shrunk"]
+    if any(other.key[0] != suite and other.key[2] == case_id for other in shrunk_scripts(result)):
+        words += ["--suite", suite]
+    return shlex.join([*words, "--to", "FILE"])

@@ -1,4 +1,7 @@
-"""A result for other tools: as JSON, as a pandas data frame, or on MLflow's traces."""
+"""A result for other tools: as JSON, as a pandas data frame, or on MLflow's traces.
+
+The JSON's keys are public. Some may be added, and none is removed or changed.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from oloproof.model.case import Case, Judgment, Trial
 from oloproof.model.codec import as_data, fields_of
 from oloproof.model.diagnosis import Coverage, FailureGroup, Mutated
 from oloproof.model.errors import SetupError, StoreError
-from oloproof.model.result import Decision, Gate, History, Metric, Result, Trend
+from oloproof.model.result import Decision, History, Metric, Result, Trend
 from oloproof.model.run import Arm, Shrunk
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.model.words import count, some
@@ -20,9 +23,28 @@ from oloproof.privacy import Masker, redacted
 from oloproof.reports import causes, coverage
 from oloproof.reports.wording import counted
 
-# A result and a history as JSON data. Keys may be added; none is removed or changed.
-
 Data = dict[str, Any]
+
+_COLUMNS = {
+    "suite": "string",
+    "system": "string",
+    "case_id": "string",
+    "repeat": "Int64",
+    "group_id": "string",
+    "criterion": "string",
+    "turn": "Int64",
+    "status": "string",
+    "passed": "boolean",
+    "score": "Float64",
+    "label": "string",
+    "rationale": "string",
+    "error": "string",
+}
+"""The data frame's. With these types a missing value is NA, and never False or 0."""
+
+_SOURCE = "oloproof"
+_SESSION = "mlflow.trace.session"
+_RUN = "oloproof.run_id"
 
 
 def _some_of(record: object, *names: str) -> Data:
@@ -40,13 +62,14 @@ def result_json(result: Result) -> str:
 def result_data(result: Result) -> Data:
     result = redacted(result)
     run = result.run
+    gate = result.gate
     data = {
         "schema": "oloproof.result/v1",
         "run_id": run.id,
         **_some_of(run, "status", "shard", "capped", "revision", "failed_tests"),
         "resumed": bool(run.resumed),
         "seed": run.stopping.seed if run.stopping else None,
-        "gate": result.gate and _gate(result.gate),
+        "gate": gate and _all_but(gate) | {"decisions": list(map(decision_data, gate.decisions))},
         "metrics": [_metric(metric) for metric in result.metrics],
         "differences": [_metric(metric) for metric in result.differences],
         **_some_of(result, "confidence_level", "comparisons", "stability", "costs", "judges"),
@@ -59,10 +82,6 @@ def result_data(result: Result) -> Data:
         "mutations": _mutations(result.mutated),
     }
     return {**as_data(data), "mutated": [_mutated(mutated) for mutated in result.mutated]}
-
-
-def _gate(gate: Gate) -> Data:
-    return _all_but(gate) | {"decisions": [decision_data(one) for one in gate.decisions]}
 
 
 def _metric(metric: Metric) -> Data:
@@ -145,30 +164,6 @@ def _trend(trend: Trend) -> Data:
     return _some_of(trend, "suite", "system", "metric") | {"points": points}
 
 
-# A result's verdicts for other tools: as a pandas data frame, or on MLflow's traces.
-
-_COLUMNS = {
-    "suite": "string",
-    "system": "string",
-    "case_id": "string",
-    "repeat": "Int64",
-    "group_id": "string",
-    "criterion": "string",
-    "turn": "Int64",
-    "status": "string",
-    "passed": "boolean",
-    "score": "Float64",
-    "label": "string",
-    "rationale": "string",
-    "error": "string",
-}
-"""With these types a missing value is NA, and never False or 0."""
-
-_SOURCE = "oloproof"
-_SESSION = "mlflow.trace.session"
-_RUN = "oloproof.run_id"
-
-
 def result_frame(result: Result) -> Any:
     """A data frame with a row for each verdict."""
     try:
@@ -206,16 +201,10 @@ def _row(arm: Arm, case: Case, judgment: Judgment) -> dict[str, Any]:
         "suite": arm.suite.name,
         "system": arm.system,
         "case_id": case.id,
-        "repeat": case.repeat,
-        "group_id": case.group_id,
-        "criterion": judgment.criterion,
-        "turn": judgment.turn,
+        **_some_of(case, "repeat", "group_id"),
+        **_some_of(judgment, "criterion", "turn", "passed", "score", "label", "error"),
         "status": status if judgment.error is None else "missing",
-        "passed": judgment.passed,
-        "score": judgment.score,
-        "label": judgment.label,
         "rationale": judgment.rationale or None,
-        "error": judgment.error,
         **{f"metadata.{key}": value for key, value in case.metadata.items()},
     }
     return {_storable(key): _storable(value) for key, value in row.items()}
@@ -224,17 +213,6 @@ def _row(arm: Arm, case: Case, judgment: Judgment) -> dict[str, Any]:
 def _storable(value: Any) -> Any:
     """pandas may keep text as UTF-8, which has no lone surrogates."""
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-
-
-# The rest writes a result's verdicts onto the MLflow traces that they are about.
-
-
-@attrs.frozen
-class _Entry:
-    evaluator: EvaluatorSpec
-    judgment: Judgment
-    identity: dict[str, str]
-    """With the criterion, what makes an earlier assessment on the trace the same verdict."""
 
 
 def log_to_mlflow(result: Result) -> int:
@@ -251,37 +229,40 @@ def log_to_mlflow(result: Result) -> int:
             'pip install "mlflow>=3.4"'
         ) from None
 
-    entries: dict[str, list[_Entry]] = {}
-    # Only the verdicts are sent, and masking the rest could spoil a trace's id.
-    masker = Masker(result.run.redact)
-    for arm in result.arms:
-        for trial in arm.trials.values():
-            for trace_id, entry in _entries(trial, arm.suite.evaluators):
-                masked = attrs.evolve(entry, judgment=masker.record(entry.judgment))
-                entries.setdefault(trace_id, []).append(masked)
-    if not entries:
+    verdicts = [
+        verdict
+        for arm in result.arms
+        for trial in arm.trials.values()
+        for verdict in _verdicts_on_traces(trial, arm.suite.evaluators)
+    ]
+    if not verdicts:
         raise SetupError(
             f"no conversation in {result.run.id} has a trace id; score MLflow traces as recorded "
             '(system=None), or have the adapter reply with a "trace_id"'
         )
+    ids = dict.fromkeys(trace_id for trace_id, *_ in verdicts)
+    # Only the verdicts are sent, and masking the rest could spoil a trace's id.
+    masker = Masker(result.run.redact)
     try:
         mlflow.flush_trace_async_logging()  # MLflow writes traces in the background.
-        infos = {key: getattr(mlflow.get_trace(key, silent=True), "info", None) for key in entries}
+        infos = {key: getattr(mlflow.get_trace(key, silent=True), "info", None) for key in ids}
         if absent := [trace_id for trace_id, info in infos.items() if info is None]:
             raise StoreError(
                 f"MLflow's store lacks {count(len(absent), 'trace')} ({some(absent, 3)}), so "
                 "nothing was logged; call mlflow.set_tracking_uri with the store they came from"
             )
         return sum(
-            _log(mlflow, infos[trace_id], entry, result.run.id)
-            for trace_id in entries
-            for entry in entries[trace_id]
+            _log(mlflow, infos[trace_id], evaluator, masker.record(judgment), place, result.run.id)
+            for trace_id, evaluator, judgment, place in verdicts
         )
     except mlflow.MlflowException as error:
         raise StoreError(f"MLflow refused a verdict: {error}; it is safe to call again") from error
 
 
-def _entries(trial: Trial, evaluators: tuple[EvaluatorSpec, ...]) -> Iterator[tuple[str, _Entry]]:
+def _verdicts_on_traces(
+    trial: Trial, evaluators: Sequence[EvaluatorSpec]
+) -> Iterator[tuple[str, EvaluatorSpec, Judgment, Data]]:
+    """Each verdict with its trace's id, and the place by which an earlier one is the same."""
     recording = trial.recording
     traces = dict(enumerate(recording.artifacts.get("trace_ids", ()), 1))
     for turn in recording.conversation.turns if recording.conversation else ():
@@ -293,30 +274,31 @@ def _entries(trial: Trial, evaluators: tuple[EvaluatorSpec, ...]) -> Iterator[tu
             judgment = judgments.get((evaluator.criterion, index)) or Judgment(
                 criterion=evaluator.criterion, error=recording.error or "no verdict was reached"
             )
-            identity = {
+            place = {
                 "oloproof.suite": trial.suite,
                 "oloproof.system": trial.system,
                 "oloproof.repeat": str(trial.repeat),
                 "oloproof.turn": str(index or "all"),
             }
-            yield traces[index or min(traces)], _Entry(evaluator, judgment, identity)
+            yield traces[index or min(traces)], evaluator, judgment, place
 
 
-def _log(mlflow: Any, info: Any, entry: _Entry, run_id: str) -> bool:
-    judgment = entry.judgment
+def _log(
+    mlflow: Any, info: Any, evaluator: EvaluatorSpec, judgment: Judgment, place: Data, run_id: str
+) -> bool:
     entities = mlflow.entities
     earlier = [
         found
         for found in info.assessments
         if (found.name, found.source.source_id) == (judgment.criterion, _SOURCE)
-        and entry.identity.items() <= (found.metadata or {}).items()
+        and place.items() <= (found.metadata or {}).items()
     ]
     is_new = not judgment.excluded and all(found.metadata[_RUN] != run_id for found in earlier)
     if is_new:
-        metadata = {**entry.identity, _RUN: run_id}
+        metadata = {**place, _RUN: run_id}
         if judgment.label is not None:
             metadata["oloproof.label"] = judgment.label
-        if entry.evaluator.scope != "turn" and _SESSION in info.trace_metadata:
+        if evaluator.scope != "turn" and _SESSION in info.trace_metadata:
             metadata[_SESSION] = info.trace_metadata[_SESSION]  # How MLflow marks a session's.
         values = (judgment.passed, judgment.score, judgment.label)
         if judgment.error is None:
@@ -327,7 +309,7 @@ def _log(mlflow: Any, info: Any, entry: _Entry, run_id: str) -> bool:
             trace_id=info.trace_id,
             name=judgment.criterion,
             source=entities.AssessmentSource(
-                "LLM_JUDGE" if entry.evaluator.is_judge else "CODE", _SOURCE
+                "LLM_JUDGE" if evaluator.is_judge else "CODE", _SOURCE
             ),
             rationale=judgment.rationale or None,
             metadata=metadata,

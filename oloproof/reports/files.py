@@ -84,18 +84,18 @@ def write_rendered(path: Path, text: str) -> None:
         _refuse_unless_ours(path, "the report")
     except OSError as error:
         raise OloproofError(f"{path}: cannot be read: {error.strerror}") from None
-    _write_whole(path, text.encode(errors="backslashreplace"))  # Lone surrogates have no UTF-8.
+    write_whole(path, text.encode(errors="backslashreplace"))  # Lone surrogates have no UTF-8.
 
 
 def write_new(path: Path, content: bytes) -> None:
     """For files that people then edit: one that is there, and differs, is never replaced."""
     if not path.exists():
-        _write_whole(path, content)
+        write_whole(path, content)
     elif path.read_bytes() != content:
         raise SetupError(f"{path} exists, and may hold someone's work; name a new file")
 
 
-def _write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     """Write a draft and rename it, so that a full disk or a kill leaves no half of a file."""
     target = path.resolve()
     draft = target.with_name(f".oloproof-{uuid.uuid4().hex[:8]}.part")

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
-from oloproof.model.result import Action, Decision, Result, State
+from oloproof.model.result import Action, Decision, Metric, Result, State
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
 from oloproof.privacy.keys import replaced
@@ -34,7 +34,7 @@ _BREAK = "\N{ZERO WIDTH SPACE}"
 def result_markdown(result: Result) -> str:
     """The gate first. Whole blocks are left off the end where they would not fit."""
     result = redacted(result)
-    sections = _head, _rules, _account, _scoreboard, _failures, _figures
+    sections = _head, _rules, _account, _scoreboard, _failures, _metrics, _judges, _mutated
     blocks = []
     size = 0
     for block in itertools.chain.from_iterable(section(result) for section in sections):
@@ -76,13 +76,22 @@ def _block(text: str) -> str:
 
 
 def _cell(text: str) -> str:
-    return _code(text).replace("\\|", f"\\{_BREAK}|").replace("|", "\\|")
+    return _code(text, 200).replace("\\|", f"\\{_BREAK}|").replace("|", "\\|")
 
 
 def _table(header: Sequence[str], *rows: Sequence[str]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows[:_ROWS])]
     rest = f"\n\nAnd {len(rows) - _ROWS:,} more." if len(rows) > _ROWS else ""
     return "\n".join(lines) + rest
+
+
+def _ids(ids: Iterable[str]) -> str:
+    return some(map(_code, ids), 15)
+
+
+def _listings(lists: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    for what, ids in lists.items():
+        yield f"- {_prose(what)} ({len(ids):,}): {_ids(ids) or 'none'}"
 
 
 def _head(result: Result) -> Iterator[str]:
@@ -120,7 +129,7 @@ def _rule_row(decision: Decision, result: Result) -> list[str]:
     if decision.measured.baseline:
         metric += " difference"
     name = _cell(wording.rule_name(decision, result))
-    return [state, name, metric, _code(wording.finding(decision)), _prose(decision.requirement)]
+    return [state, name, metric, _cell(wording.finding(decision)), _prose(decision.requirement)]
 
 
 def _rules(result: Result) -> Iterator[str]:
@@ -136,8 +145,7 @@ def _rules(result: Result) -> Iterator[str]:
         reasons = _code(", ".join(decision.reasons))
         explanation = f"{name}: {_prose(decision.explanation)} ({reasons})."
         yield " ".join([explanation, *map(_prose, decision.notes)])
-        for what, ids in wording.regressions(decision).items():
-            yield f"- {what} ({len(ids):,}): {some(map(_code, ids), 15)}"
+        yield from _listings(wording.regressions(decision))
         if decision.advice:
             yield _block(f"next: {decision.advice}")
 
@@ -148,7 +156,7 @@ def _account(result: Result) -> Iterator[str]:
         yield "### Outside the rules"
     for fact in facts[:_ROWS]:
         mark = "❌ " if wording.blocks(fact) else ""
-        cases = f" Cases: {some(map(_code, fact.case_ids), 15)}" if fact.case_ids else ""
+        cases = f" Cases: {_ids(fact.case_ids)}" if fact.case_ids else ""
         explanation = _prose(_without_error(fact.explanation))
         yield f"{mark}{wording.treatment(fact)}: {explanation}.{cases}"
         if fact.advice:
@@ -163,10 +171,41 @@ def _scoreboard(result: Result) -> Iterator[str]:
         yield _table(*([text and _cell(text) for text in row] for row in rows))
 
 
-def _figures(result: Result) -> Iterator[str]:
-    if result.arms:
-        yield "### Metrics"
-    yield from (_block("\n".join(lines)) for lines in terminal.figures(result) if lines)
+def _metrics(result: Result) -> Iterator[str]:
+    for pair in result.comparisons:
+        yield f"### {_code(wording.pair_name(pair), 300)}"
+        yield _figures(result, wording.of_arm(result.differences, pair))
+        yield from _listings(wording.pairing(pair))
+    for arm in result.arms:
+        yield f"### {_code(wording.arm_name(arm))}: {wording.size(arm)}"
+        yield _figures(result, wording.of_arm(result.metrics, arm))
+        if spent := wording.spending(result, arm):
+            yield f"- {spent}"
+        yield from _listings(wording.instability(result, arm))
+
+
+def _figures(result: Result, metrics: Iterable[Metric]) -> str:
+    rows = [
+        [_cell(metric.metric), _cell(wording.estimate(metric)), wording.counts_and_tally(metric)]
+        for metric in wording.worth_showing(result, metrics)
+    ]
+    return _table(("Metric", f"Estimate [{wording.level(result)}]", "Counts"), *rows)
+
+
+def _judges(result: Result) -> Iterator[str]:
+    rows = []
+    for trust in result.judges:
+        valid = "yes" if trust.valid else f"no: {_prose(trust.problems[0])}"
+        agreement = _cell(wording.rate(trust.agreement))
+        rows.append([_cell(trust.metric), valid, f"{trust.n_labels:,}", agreement])
+    if rows:
+        yield "### Judges"
+        yield _table(("Metric", "Validated", "Labels", "Agreement with people"), *rows)
+
+
+def _mutated(result: Result) -> Iterator[str]:
+    for lines in terminal.mutation_lines(result):
+        yield _block("\n".join(text for text, _ in lines))
 
 
 def _failures(result: Result) -> Iterator[str]:
@@ -193,7 +232,7 @@ def _cause(cause: causes.Cause, result: Result) -> str:
         title += f": {_without_quotes(group.cause, terminal.evidence(case, trial.recording))}"
     place = causes.place(cause, result)
     where = f" in {_code(place)}" if place else ""
-    details = [f"cases: {some(map(_code, cause.case_ids), 15)}"]
+    details = [f"cases: {_ids(cause.case_ids)}"]
     if concentration := causes.concentration(cause, most_words=_QUOTE - 1):
         details.append(_prose(concentration))
     if group.divergence:

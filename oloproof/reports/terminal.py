@@ -126,10 +126,9 @@ def failure_lines(result: Result, limit: int) -> list[Line]:
     return _lines(_failures(redacted(result), None, limit, with_cases=True))
 
 
-def figures(result: Result) -> Iterator[list[str]]:
-    """The lines of each section that has only figures and case ids, and nothing that was said."""
-    for section in *_differences(result), *_arms(result), *_mutated(result):
-        yield [text for text, _ in _lines([section])]
+def mutation_lines(result: Result) -> list[list[Line]]:
+    """What the checks made of spoiled conversations, for each suite and system."""
+    return [_lines([section]) for section in _mutated(result)]
 
 
 def gate_line(gate: Gate) -> Line:
@@ -192,8 +191,8 @@ def _arms(result: Result) -> Iterator[_Section]:
             continue
         least = _Need.LAST if arm.is_baseline else _Need.SOON
         passages = list(_metrics(result, wording.of_arm(result.metrics, arm), least))
-        texts = _indented(map(wording.spending, wording.of_arm(result.costs, arm)))
-        texts += [_listing(what, ids) for what, ids in wording.instability(result, arm)]
+        texts = _indented([wording.spending(result, arm)])
+        texts += [_listing(what, ids) for what, ids in wording.instability(result, arm).items()]
         passages += [_plain(_Need.LAST, text) for text in texts]
         yield _Section(f"{name}: {wording.size(arm)}, {wording.level(result)}s", passages)
 
@@ -266,8 +265,8 @@ def _failures(
 
     for shrunk in causes.shrunk_scripts(result):
         need = _Need.FIRST if shrunk in causes.shrunk_for(main, result)[:1] else _Need.LATER
-        texts = [f"turn {n}: {wording.one_line(text)}" for n, text in causes.shrunk_turns(shrunk)]
-        texts += [shrunk.note, f"keep it: {causes.pin_command(shrunk, result)}"]
+        keep = f"keep it: {causes.pin_command(shrunk, result)}"
+        texts = [*causes.shrunk_lines(shrunk), shrunk.note, keep]
         yield _Section(f"shrunk: {causes.shrunk_title(shrunk)}", [_plain(need, *_indented(texts))])
 
 
@@ -284,9 +283,8 @@ def _mutated(result: Result) -> Iterator[_Section]:
 
 def _rules(result: Result) -> Iterator[_Passage]:
     """A rule with several blocking decisions, as by slice, is sure to keep only its worst."""
-    worst: dict[str, Decision] = {}
-    for decision in sorted(result.decisions, key=wording.urgency):
-        worst.setdefault(decision.rule_id, decision)
+    rules = wording.by_rule(result)
+    worst = {rule_id: min(own, key=wording.urgency) for rule_id, own in rules.items()}
     of_many = {d.rule_id for d in result.decisions if d.metric != worst[d.rule_id].metric}
     for decision in result.decisions:
         heading, *details = decision_lines(decision, result)

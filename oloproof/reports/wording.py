@@ -115,6 +115,14 @@ def urgency(decision: Decision) -> tuple[bool, bool, bool]:
     return not decision.blocks, decision.state is State.PASS, decision.state is not State.FAIL
 
 
+def by_rule(result: Result) -> dict[str, list[Decision]]:
+    """Each rule's decisions, with the rules that block first."""
+    rules: dict[str, list[Decision]] = {}
+    for decision in result.decisions:
+        rules.setdefault(decision.rule_id, []).append(decision)
+    return dict(sorted(rules.items(), key=lambda rule: min(map(urgency, rule[1]))))
+
+
 def unmet_rules(gate: Gate) -> dict[State, list[Decision]]:
     """The decisions that made the gate block or warn, by their state, the worst first."""
     warns = gate.release_action is Action.WARN
@@ -207,6 +215,10 @@ def preferences(metric: Metric) -> str:
     return tally
 
 
+def counts_and_tally(metric: Metric) -> str:
+    return "; ".join(filter(None, [counts(metric), preferences(metric)]))
+
+
 def preference_outcome(judgment: Judgment) -> tuple[str, str]:
     """A pairwise judge's verdict as `pass`, `fail`, `missing` or nothing, and then in words."""
     if judgment.metadata.get("order_mattered"):
@@ -284,7 +296,11 @@ def money(amount: float) -> str:
     return f"{amount:.{2 - math.floor(math.log10(amount))}f}"
 
 
-def spending(cost: Cost) -> str:
+def spending(result: Result, arm: Arm) -> str:
+    """The application's latency, tokens and cost, as far as they are known."""
+    cost = next(iter(of_arm(result.costs, arm)), None)
+    if cost is None:
+        return ""
     parts = []
     if cost.latency_median is not None and cost.latency_p95 is not None:
         parts.append(
@@ -440,11 +456,14 @@ def level(result: Result) -> str:
     return f"{result.confidence_level * 100:g}% interval"
 
 
-def instability(result: Result, arm: Arm) -> Iterator[tuple[str, tuple[str, ...]]]:
-    for found in of_arm(result.stability, arm):
-        for what, ids in ("flaky", found.flaky), ("always failing", found.always_failing):
-            if ids:
-                yield f"{what} on {found.criterion}", ids
+def instability(result: Result, arm: Arm) -> dict[str, Sequence[str]]:
+    """The repeated cases that fail a criterion, by whether they always do."""
+    return {
+        f"{what} on {found.criterion}": ids
+        for found in of_arm(result.stability, arm)
+        for what, ids in (("flaky", found.flaky), ("always failing", found.always_failing))
+        if ids
+    }
 
 
 def pairing(pair: Comparison) -> dict[str, Sequence[str]]:

@@ -165,6 +165,7 @@ def test_a_gate_that_cannot_decide_leaves_no_old_report(shop, cli):
         ("gate latest --policy release.yaml", "run pytest first"),
         ("inspect run_f00", "oloproof runs"),
         ("report latest --output cases.jsonl", ".html"),
+        ("report latest --output report.txt", "end the name in .html, .md or .json"),
         ("init --example other", "conversation"),
         ("evaluators validate polite --by me", 'no judge "polite"'),
     ],
@@ -250,12 +251,24 @@ def test_the_parts_of_a_run_keep_its_replays_and_pairwise_verdicts(shop, cli):
     shop.policy({"metric": "good", "max_regressions": 0})
     assert shop.run().ret == 0
     cli("export latest --suite test_chat --output both")
+    assert re.search("nicer: tie.*\nplayed again: passed\n", cli("inspect both --case c00").out)
     cli("export latest:baseline --output old")
     cli("export latest:candidate --output new")
     for command in "gate both", "compare new old":
         data = cli(f"{command} --policy release.yaml --json").data
         assert data["gate"]["decisions"][0]["regressions"]["flaky"] == ["c00"]
         assert [m["n_observed"] for m in data["differences"] if m["preferences"]] == [2]
+
+
+def test_a_case_that_two_suites_shrank_is_shown_and_pinned_by_the_printed_commands(shop, cli):
+    other = '@pytest.mark.oloproof("cases.jsonl", evaluators=[good])\ndef test_other(): pass'
+    shop.rows([{"id": "c00", "turns": ["bad 1", "bad 2"]}])
+    shop.suite(prelude=other)
+    shop.run("--oloproof-shrink=2", gate=False)
+    shown = cli("inspect latest --case c00").out
+    assert len(re.findall(r"shrunk: c00 still fails good.*\n  turn \d: bad", shown)) == 2
+    commands = re.findall("keep it: oloproof (.*) FILE", cli("failures latest").out)
+    assert [cli(f"{command} kept.jsonl --force").code for command in commands] == [0, 0]
 
 
 @pytest.mark.parametrize("command", ["init", "history", "runs --store", "history --html"])

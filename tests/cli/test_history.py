@@ -47,7 +47,7 @@ def test_each_metric_is_shown_over_the_runs_with_what_changed(cli):
     ]
     shown = cli("history --limit 3 --html out/history.html")
     assert runs[0] not in shown.out
-    assert "0.750 [0.194, 0.994]" in shown.out
+    assert "0.750 [0.194, 0.994] .....=============o======" in " ".join(shown.out.split())
     assert "left out 1 older run" in shown.out
     assert "The evaluator changed" in Path("out/history.html").read_text("utf-8")
 

@@ -3,13 +3,12 @@ import contextlib
 import mlflow
 import pytest
 
+from oloproof import OloproofError, log_to_mlflow
 from oloproof.datasets import read_dataset
 from oloproof.model.case import Judgment, Recording, Trial
-from oloproof.model.errors import DatasetError, SetupError, StoreError
 from oloproof.model.result import Result
 from oloproof.model.run import Run, RunInfo, Suite
 from oloproof.model.spec import EvaluatorSpec
-from oloproof.reports.exports import log_to_mlflow
 
 EVALUATORS = (
     EvaluatorSpec(criterion="coherent", type_name="judge", is_judge=True, fingerprint="a"),
@@ -74,8 +73,8 @@ def test_searched_traces_are_a_dataset(dataset):
     assert turns[0].tool_calls == [{"name": "look_up", "arguments": {"word": "a"}, "result": "A"}]
     assert bad.script == ["crash", "c"]
     assert bad.recording.conversation.ended == "turn 1 failed: TimeoutError: no backend"
-    with pytest.raises(DatasetError, match='return_type="list"'):
-        read_dataset(mlflow.search_traces())
+    from_frame = read_dataset(mlflow.search_traces())
+    assert [case.script for case in from_frame] == [good.script, bad.script]
 
 
 def test_verdicts_land_on_their_traces_once(dataset):
@@ -111,12 +110,12 @@ def test_turns_that_failed_get_errors(dataset):
 
 
 def test_a_replay_is_not_logged_on_the_recorded_traces(dataset):
-    with pytest.raises(SetupError, match="has a trace id"):
+    with pytest.raises(OloproofError, match="has a trace id"):
         log_to_mlflow(result(dataset[0], recording=Recording(output="new")))
 
 
 def test_an_absent_trace_stops_everything(dataset):
     ids = [*dataset[0].recording.artifacts["trace_ids"], "tr-" + "0" * 32]
-    with pytest.raises(StoreError, match="lacks 1 trace"):
+    with pytest.raises(OloproofError, match="lacks 1 trace"):
         log_to_mlflow(result(dataset[0], recording=Recording(artifacts={"trace_ids": ids})))
     assert logged(dataset[0]) == [[], []]

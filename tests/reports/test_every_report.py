@@ -12,7 +12,6 @@ import oloproof
 from oloproof.evaluators import Contains
 from oloproof.model.calls import Savings, Usage
 from oloproof.model.conversation import read_conversation
-from oloproof.model.errors import SetupError
 from oloproof.model.result import Preferences, Regressions, State
 from oloproof.model.run import Status, Stopping
 from oloproof.model.validation import Adjusted
@@ -114,7 +113,7 @@ def test_a_data_frame_has_a_row_for_each_value_of_each_metric(compared):
 
 def test_without_pandas_it_says_what_to_install(compared, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
-    with pytest.raises(SetupError, match="pip install pandas"):
+    with pytest.raises(oloproof.OloproofError, match="pip install pandas"):
         compared.to_pandas()
 
 

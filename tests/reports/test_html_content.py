@@ -14,7 +14,6 @@ import oloproof
 from oloproof.evaluators import Contains, ConversationCompleted, EndState, PairwiseJudge, evaluator
 from oloproof.model.result import Action, Gate, Result
 from oloproof.model.run import RunInfo
-from oloproof.reports.files import write_report
 from oloproof.reports.html import notebook_html, result_html
 
 
@@ -265,7 +264,7 @@ def test_the_tests_that_fail_outside_any_rule_are_named(shop, metric, named):
     assert ("Cases: yes!" in words) is named
 
 
-def test_a_redacted_report_keeps_its_links(tmp_path):
+def test_a_redacted_report_keeps_its_links(cli, tmp_path):
     addresses = ["ann@example.com", "bob@example.com"]
     result = oloproof.evaluate(
         system=lambda: lambda text: f"no, {text}",
@@ -274,7 +273,8 @@ def test_a_redacted_report_keeps_its_links(tmp_path):
         policy={"rules": [{"metric": "agrees", "max_failures": 0, "by": "kind"}]},
         redact=["email"],
     )
-    write_report(result, "html", tmp_path / "report.html")
+    Path("p.yaml").write_text("rules: [{metric: agrees, max_failures: 0, by: kind}]")
+    cli("report latest --policy p.yaml --output report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
     for text in page, result_html(result), notebook_html(result), result._repr_html_():
         assert "example.com" not in text

@@ -1,12 +1,13 @@
 import collections
 import html.parser
+import json
 import re
 
 import attrs
 from markdown_it import MarkdownIt
 
 import oloproof
-from oloproof.evaluators import Contains, Verdict, evaluator
+from oloproof.evaluators import Contains, ConversationJudge, Verdict, evaluator
 from oloproof.reports.markdown import result_markdown
 
 
@@ -47,6 +48,37 @@ def test_users_text_makes_no_markup_link_or_mention(compared, hostile):
     assert "<i>echo</i>|`" in found.code
     assert "<script>" in found.prose
     assert not re.search(r"@someone|#1|http://", found.prose)
+
+
+def test_users_text_cannot_leave_a_code_block(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pytest.ini").touch()
+    name = "a\n```\n# h\r````\r<b>x</b>\n~~~\n</pre> @someone"
+    oloproof.evaluate(
+        system=lambda: lambda text: "Gladly.",
+        dataset=[{"turns": ["Hello."]}],
+        evaluators=[
+            ConversationJudge(criterion=name, rubric_text="r", provider=lambda _: '{"pass": true}'),
+            Contains(criterion=f"not {name}", text="Gladly"),
+        ],
+        mutate=True,
+    )
+    (tmp_path / "p.yaml").write_text(json.dumps({"rules": [{"metric": name, "min": 0.5}]}))
+    cli("gate latest --policy p.yaml --markdown r.md")
+    text = (tmp_path / "r.md").read_text("utf-8")
+    blocks = [token.content for token in MarkdownIt().parse(text) if token.type == "fence"]
+    assert [block.split()[0] for block in blocks] == ["next:", "mutation"]
+    assert all("@someone" in block for block in blocks)
+    found = Rendered(text)
+    assert not {"b", "h1"} & set(found.tags)
+    assert "@someone" not in found.prose
+
+
+def test_differences_metrics_and_judges_are_tables(compared):
+    text = result_markdown(compared)
+    assert text.count("| Metric | Estimate [95% interval] | Counts |") == 3
+    assert re.search(r"^\| `right` \| `-0\.\d+ \[.*\]` \| \d+ pairs, ", text, re.MULTILINE)
+    assert re.search(r"^\| `kind` \| no: .* \| 0 \| `none` \|$", text, re.MULTILINE)
 
 
 def test_it_fits_a_pull_request_comment_however_large_the_result(compared):

@@ -202,6 +202,15 @@ def test_too_few_labels_cost_no_call(cli, model):
     assert ("too few" in draft(cli).err, model.requests) == (True, [])
 
 
+def test_nothing_is_drafted_from_conversations_that_no_judge_could_be_shown(cli, model):
+    rows = [row(n) for n in range(12)]
+    for one in rows:
+        one["messages"][1]["finish_reason"] = "tool_calls"  # The log has lost those calls.
+    sit(cli, rows)
+    done = draft(cli)
+    assert (done.code, "no judge could be shown" in done.err, model.requests) == (3, True, [])
+
+
 def test_a_judge_with_labels_on_turns_keeps_its_scale(cli, model):
     scale = {"feedback_value_type": Literal["warm", "cold"], "passing": "warm"}
     rows = [row(n) for n in range(60)]

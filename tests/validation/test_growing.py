@@ -3,17 +3,17 @@
 import json
 import re
 import shutil
+import types
 from pathlib import Path
 
 import pytest
 from judged import counts, judge, row, run, truth
+from reviewing import Client, serve  # noqa: F401
 
 import oloproof
 from oloproof.evaluators import make_judge
-from oloproof.gate.policy import Policy, load_policy
-from oloproof.labelling.samples import judge_in
-from oloproof.labelling.sitting import Sitting
-from oloproof.store.project import Project
+
+# ruff: noqa: F811
 
 GOOD = [(True, True)]
 NEAR = counts(both=270, only_people=6, only_judge=6, neither=18)
@@ -37,12 +37,11 @@ def advised(decision):
     return [int(size) for size in re.findall(r"--sample (\d+)", decision["advice"])]
 
 
-def standing(limit):
-    project = Project.find(None)
-    found = project.resolve("latest")
-    rules = load_policy(policy(limit)) if limit else Policy()
-    judge = judge_in(found, "good")
-    return Sitting(project, found, judge, "model", "latest", None, 0, rules).progress()
+def standing(serve, limit):
+    """The size of the sample that a new review page opens with, and what its end screen says."""
+    Path("page.yaml").write_text(json.dumps(policy(limit)))
+    page = Client(serve("latest --criterion good" + (" --policy page.yaml" if limit else "")))
+    return types.SimpleNamespace(size=len(page.ids), **page.send("/ending").json())
 
 
 def test_more_labels_count_only_at_twice_four_and_eight_times_the_first_size(cli):
@@ -100,13 +99,13 @@ def test_the_first_size_outlasts_another_seed_a_rerun_and_another_checkout(cli):
         assert gate(cli, 0.5)["adjusted"]["n_labels"] == 30
 
 
-def test_before_any_label_a_smaller_first_size_replaces_a_larger(cli):
+def test_before_any_label_a_smaller_first_size_replaces_a_larger(cli, serve):
     run(GOOD * 200)
     oloproof.sample_to_label("latest", criterion="good", sample=150)
     assert advised(gate(cli, 0.85)) == [150]
     give(5)  # This is too small to decide, and sets no size.
     give(150, until=0)
-    assert standing(0.85).size == 150
+    assert standing(serve, 0.85).size == 150
     run(GOOD * 200, prefix="other")
     oloproof.sample_to_label("latest", criterion="good", sample=150)
     give(40)
@@ -127,26 +126,33 @@ def test_a_record_without_a_first_size_is_decided_as_it_was_and_grows_from_there
     assert gate(cli, 0.9)["adjusted"]["n_labels"] == 60
 
 
-def test_advice_and_the_page_name_only_sizes_that_are_looked_at_until_it_is_settled(cli):
+def test_advice_and_the_page_name_only_sizes_that_are_looked_at_until_it_is_settled(cli, serve):
     run(NEAR)
     sizes = []
-    while not (step := standing(0.86)).settled:
+    while not (step := standing(serve, 0.86)).settled:
         assert not sizes or set(advised(gate(cli, 0.86))) <= {120, 240, 300}
         sizes.append(step.size)
         give(step.size)
     assert sizes == [60, 120, 240, 300][: len(sizes)]
-    assert (len(sizes) > 1, gate(cli, 0.86)["state"], "PASS" in step.message) == (
-        True,
-        "PASS",
-        True,
-    )
-    assert standing(None).settled
+    assert len(sizes) > 1
+    assert (gate(cli, 0.86)["state"], "PASS" in step.advice) == ("PASS", True)
+    assert standing(serve, None).settled
 
 
-def test_the_page_says_to_stop_where_no_label_is_left_to_give():
+def test_the_page_says_to_stop_where_no_label_is_left_to_give(serve):
     run(counts(both=9, neither=1))
-    give(standing(0.85).size)
-    assert (standing(0.85).settled, "cannot settle" in standing(0.85).message) == (True, True)
+    give(standing(serve, 0.85).size)
+    ending = standing(serve, 0.85)
+    assert (ending.settled, "cannot settle" in ending.advice) == (True, True)
+
+
+def test_a_validation_says_how_many_labels_its_audit_has_once_they_can_decide(cli):
+    run(GOOD * 40)
+    audited = []
+    for size in 19, 20:
+        give(size)
+        audited.append(cli("evaluators validate good --by model --json").data["audited"])
+    assert audited == [0, 20]
 
 
 def test_repeated_transcripts_are_advised_as_the_sample_counts_them(cli):

@@ -226,6 +226,13 @@ def test_answers_are_read_only_where_their_meaning_is_plain(spec, typed, answer)
     assert read_answer(spec, typed) == answer
 
 
+def test_a_judge_with_three_labels_gets_a_kappa_over_all_of_them(cli):
+    run(["aa", "bb", "cc", "ac"], judge(feedback_value_type=Literal["a", "b", "c"]))
+    oloproof.add_labels({item.label_id: truth(item) for item in sample(4)}, by="model")
+    # They agree on 12/16, and chance would give 5/16.
+    assert "kappa over these 3 classes: 0.636" in cli("evaluators validate good --by model").out
+
+
 def test_a_label_may_have_a_moves_name(cli):
     run([("skip", "skip")] * 2, judge(feedback_value_type=Literal["skip", "stay"]))
     assert "labelled 1 of 2" in cli("review latest --criterion good --by m", "skip\n/skip\n").out

@@ -11,9 +11,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import requests
 from judged import AGREEING, judge, parrot, row, run
-from reviewing import chat, listed, serve, write_log  # noqa: F401
+from reviewing import Client, chat, listed, serve, write_log  # noqa: F401
 
 import oloproof
 from oloproof.evaluators import ConversationCompleted, PairwiseJudge, make_judge
@@ -22,40 +21,6 @@ from oloproof.evaluators import ConversationCompleted, PairwiseJudge, make_judge
 
 TESTS = Path(__file__).parents[1]
 KEY = "sk-ant-api03-" + "Zq7" * 30
-
-
-class Client:
-    """Makes the requests that the page makes."""
-
-    def __init__(self, server):
-        self.base, _, self.token = getattr(server, "address", server).partition("/?token=")
-
-    def send(self, path, body=None, headers=None, **query):
-        with requests.Session() as session:
-            session.trust_env = False
-            return session.request(
-                "GET" if body is None else "POST",
-                self.base + path,
-                params={"token": self.token, **query},
-                json=body,
-                headers=headers,
-                timeout=60,
-            )
-
-    @property
-    def ids(self):
-        return self.send("/progress").json()["ids"]
-
-    def question(self, label_id):
-        return self.send("/question", id=label_id).json()
-
-    def label(self, label_id, label, note=None, turn=None, **options):
-        body = {"id": label_id, "label": label, "note": note, "turn": turn}
-        return self.send("/label", body, **options)
-
-    def everything(self):
-        questions = [self.send("/question", id=one).text for one in self.ids]
-        return "\n".join([self.send("/").text, self.send("/progress").text, *questions])
 
 
 def test_a_log_is_labelled_with_no_run_and_no_code(serve, listed, cli):
@@ -200,6 +165,16 @@ def test_the_page_says_when_an_audit_is_settled(serve):
         (40, True, 40),
     ]
     assert "floor is PASS" in endings[1][1]["advice"]
+
+
+def test_the_page_does_not_say_to_stop_where_the_judge_also_lacks_a_validation(serve, cli):
+    run([(True, True)] * 40)
+    Path("release.yaml").write_text("rules: [{metric: good, min: 0.5}]")
+    page = Client(serve("latest --criterion good --sample 20"))
+    (decision,) = cli("gate latest --policy release.yaml --json").data["gate"]["decisions"]
+    assert decision["reasons"] == ["evaluator_not_validated", "audit_needed"]
+    ending = page.send("/ending").json()
+    assert (ending["settled"], "Label on to 20" in ending["advice"]) == (False, True)
 
 
 def test_a_turn_is_shown_without_what_came_after_it(serve):

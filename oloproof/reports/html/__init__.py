@@ -9,7 +9,7 @@ from importlib import resources
 
 import jinja2
 
-from oloproof.model.result import Decision, History, Result
+from oloproof.model.result import History, Result
 from oloproof.model.words import count, some
 from oloproof.privacy import redacted
 from oloproof.reports import causes, coverage, wording
@@ -21,8 +21,7 @@ from oloproof.reports.html.cases import CaseList
 def result_html(result: Result) -> str:
     result = redacted(result, with_rows=True)
     cases = CaseList(result)
-    names = {"result": result, "rules": _rules(result), "links": cases}
-    return _scripted_page("report", ["search", "report"], cases.data, **names)
+    return _scripted_page("report", ["search", "report"], cases.data, result=result, links=cases)
 
 
 def review_html(data: object) -> str:
@@ -45,8 +44,7 @@ def _scripted_page(name: str, scripts: list[str], data: object, **names: object)
 
 def notebook_html(result: Result) -> str:
     """The gate, the rules and the metrics as plain tables, which take the notebook's own style."""
-    result = redacted(result)
-    return wording.printable(_fill("notebook.html", result=result, rules=_rules(result)))
+    return wording.printable(_fill("notebook.html", result=redacted(result)))
 
 
 def history_html(history: History) -> str:
@@ -97,11 +95,3 @@ def _sentence(text: str) -> str:
 def _tone(state: str) -> str:
     """The CSS class that colours a decision's state or the gate's action."""
     return {"PASS": "pass", "ALLOW": "pass", "FAIL": "fail", "BLOCK": "fail"}.get(state, "open")
-
-
-def _rules(result: Result) -> dict[str, list[Decision]]:
-    """Each rule's decisions, the rules that block first."""
-    rules: dict[str, list[Decision]] = {}
-    for decision in result.decisions:
-        rules.setdefault(decision.rule_id, []).append(decision)
-    return dict(sorted(rules.items(), key=lambda rule: min(map(wording.urgency, rule[1]))))

@@ -1,4 +1,8 @@
-"""The data that the pages' scripts draw: conversations, questions, and the report's cases."""
+"""The data that the pages' scripts draw.
+
+First comes a conversation, as both pages show it. Then come the review page's questions, and last
+the report's list of cases. A "play" there is a trial, the baseline's trial or a replay.
+"""
 
 from __future__ import annotations
 
@@ -133,9 +137,6 @@ def _unanswered(case: Case, recording: Recording) -> list[Data]:
     return rest
 
 
-# These give what the review page asks of a labeller.
-
-
 def task_data(judge: EvaluatorSpec, *, rubric: str, context: str) -> Data:
     """What the person is asked of every conversation. Mask the rubric and the context first."""
     return _filled(
@@ -206,9 +207,6 @@ def _instructions(case: Case, recording: Recording) -> str | None:
     own = recording.conversation.instructions if recording.conversation else None
     given = own or case.metadata.get("system")
     return given if isinstance(given, str) else None
-
-
-# The rest makes the report's list of cases. A "play" is a trial, the baseline's trial or a replay.
 
 
 class CaseList:
