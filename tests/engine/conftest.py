@@ -1,4 +1,5 @@
 import pytest
+from commands import cli  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from generators import conture, tau_bench
@@ -31,7 +32,6 @@ from oloproof.evaluators import (
     ToolOrder,
     evaluator,
 )
-from oloproof.store.project import Project
 
 ROWS = [{"id": f"c{n}", "turns": [f"a{n}", f"b{n}"]} for n in range(6)]
 ECHOED = Contains(criterion="echoed", text="b")
@@ -67,7 +67,7 @@ def turns(*indexes, declared=2, **more):
     }
 
 
-def test_the_results_public_shape():
+def test_the_results_public_shape(cli):
     policy = {"rules": [{"id": "floor", "metric": "conversation_completed", "min": 0.9}]}
     result = run(
         recording(turns(1, truncated=True)), [ECHOED, ConversationCompleted()], policy=policy
@@ -87,7 +87,7 @@ def test_the_results_public_shape():
     assert (failure.scenario.id, outcome.passed) == ("c0", False)
     assert outcome.metadata == {"turns_recorded": 1, "turns_declared": 2, "truncated": True}
     assert failure.conversation.turns[0].asked == "a0"
-    assert Project.find().resolve("latest").run.id == result.run.id
+    assert cli("runs --json").data[0]["id"] == result.run.id
     assert "oloproof gate: BLOCK" in str(result)
 
 
@@ -215,6 +215,14 @@ def test_a_reply_is_kept_as_it_was_when_given():
     )
 
 
+def test_a_call_always_gives_its_status_and_no_result_that_it_lacks():
+    reply = {"answer": "b", "tool_calls": [{"name": "pay"}]}
+    (call,) = run(lambda: lambda text: reply).cases()[0].conversation.turns[0].tool_calls
+    assert call["status"] == "ok"
+    with pytest.raises(KeyError):
+        call["result"]
+
+
 def test_timeouts_and_resuming():
     asked, broken = collections.Counter(), {"b3"}
 
@@ -258,7 +266,7 @@ def test_an_argument_of_the_wrong_type_is_named(name):
         run(Echo, **{name: 1.5})
 
 
-def test_comparing_stores_two_runs_and_checks_the_policy_first():
+def test_comparing_stores_two_runs_and_checks_the_policy_first(cli):
     options = {
         "candidate_system": Echo,
         "baseline_system": lambda: lambda text: "no",
@@ -269,7 +277,7 @@ def test_comparing_stores_two_runs_and_checks_the_policy_first():
         evaluate_comparison(
             **options, policy={"rules": [{"metric": "echod", "kind": "superiority"}]}
         )
-    assert Project.find().runs() == []
+    assert cli("runs --json").data == []
     compared = evaluate_comparison(
         **options, policy={"rules": [{"metric": "echoed", "kind": "superiority"}]}
     )
@@ -279,7 +287,7 @@ def test_comparing_stores_two_runs_and_checks_the_policy_first():
         0,
     )
     assert compared.comparison.metric("echoed").estimate == 1
-    assert [info.id for info, _ in Project.find().runs()] == [
+    assert [stored["id"] for stored in cli("runs --json").data] == [
         compared.candidate.run.id,
         compared.baseline.run.id,
     ]
@@ -312,7 +320,7 @@ def test_a_session_may_be_opened_by_async_code():
     assert len(closed) == len(ROWS)
 
 
-def test_both_runs_of_a_comparison_can_be_read_after_shrinking():
+def test_both_runs_of_a_comparison_can_be_read_after_shrinking(cli):
     compared = evaluate_comparison(
         candidate_system=lambda: lambda text: "no",
         baseline_system=Echo,
@@ -320,11 +328,12 @@ def test_both_runs_of_a_comparison_can_be_read_after_shrinking():
         evaluators=[ECHOED],
         shrink=1,
     )
-    baseline = Project.find().load(compared.baseline.run.id)
-    candidate = Project.find().load(compared.candidate.run.id)
-    assert (len(baseline.trials), len(candidate.trials), len(candidate.shrunk)) == (6, 6, 1)
-    assert all(play.trial.judgments for play in candidate.shrink_plays)
-    assert "baseline" in {play.trial.system for play in candidate.shrink_plays}
+    read = []
+    for side in compared.baseline, compared.candidate:
+        assert cli(f"report {side.run.id} --output r.json").code == 0
+        stored = json.loads(Path("r.json").read_text())
+        read.append((stored["metrics"][0]["n_observed"], len(stored["shrunk"])))
+    assert read == [(6, 0), (6, 1)]
 
 
 def test_a_version_that_holds_a_password_can_be_resumed():
@@ -500,14 +509,23 @@ def test_conture_gives_its_clustered_interval(shared_data):
     assert (metric.n_observed, metric.n_clusters) == (1066, 119)
 
 
-def test_a_refused_call_hides_the_older_run():
+def test_a_refused_call_hides_the_older_run(cli):
     run(Echo)
     with pytest.raises(OloproofError, match="no such file"):
         run(Echo, dataset="absent.jsonl")
-    assert "absent.jsonl" in Project.find().resolve("latest").run.info.fault
+    assert "absent.jsonl" in cli("runs --json").data[0]["fault"]
 
 
-def test_a_dataset_that_raises_hides_the_older_run_too():
+def test_a_run_that_never_started_is_no_baseline(cli):
+    run(Echo)
+    with pytest.raises(OloproofError, match="no such file"):
+        run(Echo, dataset="absent.jsonl")
+    assert cli("export latest --output empty").code == 0
+    with pytest.raises(OloproofError, match="ended before it had any case, so it cannot be a"):
+        run(Echo, baseline="empty")
+
+
+def test_a_dataset_that_raises_hides_the_older_run_too(cli):
     def rows():
         yield ROWS[0]
         raise ConnectionError("the warehouse is down")
@@ -515,7 +533,7 @@ def test_a_dataset_that_raises_hides_the_older_run_too():
     run(Echo)
     with pytest.raises(Exception, match="warehouse"):
         evaluate(system=Echo, dataset=rows(), evaluators=[ECHOED])
-    assert "warehouse" in Project.find().resolve("latest").run.info.fault
+    assert "warehouse" in cli("runs --json").data[0]["fault"]
 
 
 def test_an_error_and_an_early_warning_are_redacted(caplog):
@@ -559,11 +577,9 @@ def test_tools_and_instructions_are_stored_once_for_a_run():
         def describe_assistant(self):
             return {"tools": ["refund"], "instructions": "Never promise a date."}
 
-    stored = Project.find().load(run(Described).run.id)
-    had = [
-        (t.recording.conversation.tools, t.recording.conversation.instructions)
-        for t in stored.trials
-    ]
+    stored = read_dataset(run(Described).run.id)
+    conversations = (case.recording.conversation for case in stored)
+    had = [(one.tools, one.instructions) for one in conversations]
     assert had == [({"refund": None}, "Never promise a date.")] * 6
     with contextlib.closing(sqlite3.connect(".oloproof/runs.sqlite")) as store:
         assert "".join(store.iterdump()).count("Never promise") == 1

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import oloproof
+from oloproof import OloproofError
 from oloproof.evaluators import Verdict, evaluator
-from oloproof.model.errors import OloproofError, SetupError
 from oloproof.privacy import Masker
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -76,8 +76,9 @@ def test_masking_twice_or_in_another_order_changes_nothing():
 
 @pytest.mark.parametrize("pattern", ["emails", "Email", "ssn", "credit card", "(", "", 4111])
 def test_a_pattern_that_would_mask_nothing_is_refused(pattern):
-    with pytest.raises(SetupError, match="redact"):
-        Masker([pattern])
+    with pytest.raises(OloproofError, match="redact") as raised:
+        play(redact=[pattern])
+    assert raised.value.exit_code == 4
 
 
 def test_two_keys_that_are_masked_alike_stay_two_entries():
@@ -241,3 +242,13 @@ def test_the_sdks_errors_are_masked(private):
         play(rows=[{"id": EMAIL, "turns": [text]} for text in ("one", "two")])
     shown = "".join(traceback.format_exception(raised.value))
     assert ("[email]" in shown, EMAIL in shown) == (True, False)
+
+
+@pytest.mark.parametrize(("said", "keeps_cause"), [("the warehouse", True), (EMAIL, False)])
+def test_an_error_keeps_its_cause_unless_it_was_masked(private, said, keeps_cause):
+    def ask(text):
+        raise OloproofError(f"no answer from {said}") from ConnectionError(said)
+
+    with pytest.raises(OloproofError) as raised:
+        play(ask)
+    assert isinstance(raised.value.__cause__, ConnectionError) == keeps_cause

@@ -37,7 +37,8 @@ def test_a_blocked_command_is_blocked_again_until_its_run_is_accepted_by_id(brok
     assert (again.ret, f"give its id, {blocked}" in again.text) == (1, True)
     assert broken.run(f"--oloproof-baseline={blocked}").ret == 0
     accepted = broken.result["run_id"]
-    assert broken.project.resolve("latest", as_baseline=True).run.id == accepted
+    assert broken.run(AGAINST_LATEST).ret == 0
+    assert accepted in broken.result["comparisons"][0]["baseline"]
 
 
 def test_a_run_that_never_reached_its_gate_is_passed_over(broken, monkeypatch):

@@ -2,7 +2,23 @@ import subprocess
 
 import pytest
 
-from oloproof.store.project import read_revision
+import oloproof
+
+
+@pytest.fixture
+def read_revision(monkeypatch):
+    """What a run in some folder records."""
+
+    def read(folder):
+        (folder / "pytest.ini").touch()
+        monkeypatch.chdir(folder)
+        return oloproof.evaluate(
+            system=lambda: str.upper,
+            dataset=[{"turns": ["Hello."]}],
+            evaluators=["conversation_completed"],
+        ).run.revision
+
+    return read
 
 
 @pytest.fixture
@@ -19,7 +35,9 @@ def git(tmp_path, monkeypatch):
     return run
 
 
-def test_the_commit_the_branch_and_whether_the_tree_is_clean(git, tmp_path, monkeypatch):
+def test_the_commit_the_branch_and_whether_the_tree_is_clean(
+    git, read_revision, tmp_path, monkeypatch
+):
     assert read_revision(tmp_path) is None
     (tmp_path / "evals").mkdir()
     (tmp_path / "prompt.txt").write_text("Be kind.")
@@ -40,7 +58,7 @@ def test_the_commit_the_branch_and_whether_the_tree_is_clean(git, tmp_path, monk
     assert read_revision(tmp_path).branch == "shorter-prompt"
 
 
-def test_no_revision_without_a_checkout_or_without_git(tmp_path, monkeypatch):
+def test_no_revision_without_a_checkout_or_without_git(read_revision, tmp_path, monkeypatch):
     assert read_revision(tmp_path) is None
     (tmp_path / ".git").write_text("not a checkout")
     assert read_revision(tmp_path) is None

@@ -10,6 +10,7 @@ import attrs
 import pytest
 
 import oloproof
+from oloproof.evaluators import Contains
 from oloproof.model.calls import Usage
 from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, Turn
@@ -19,7 +20,7 @@ from oloproof.model.run import Run, RunInfo, Status, Suite
 from oloproof.model.spec import EvaluatorSpec
 from oloproof.store.bundles import read_bundle, write_bundle
 from oloproof.store.labels import FOLDER, read_validations
-from oloproof.store.project import Project, read_config
+from oloproof.store.project import Project
 from oloproof.store.runs import RunStore
 
 FIXTURES = Path(__file__).with_name("formats")
@@ -246,10 +247,12 @@ def test_there_is_no_baseline_if_every_run_was_blocked(tmp_path):
         ("redact: [[a-z]]", "regular expressions in quotes"),
     ],
 )
-def test_a_bad_setting_is_refused_with_its_line(tmp_path, setting, message):
+def test_a_bad_setting_is_refused_with_its_line(tmp_path, monkeypatch, setting, message):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "oloproof.yaml").write_text(f"reuse: {{}}\n{setting}")
-    with pytest.raises(SetupError, match=rf"oloproof\.yaml:2: .*{message}"):
-        read_config(tmp_path)
+    with pytest.raises(oloproof.OloproofError, match=rf"oloproof\.yaml:2: .*{message}") as raised:
+        oloproof.evaluate(system=None, dataset=[], evaluators=[])
+    assert raised.value.exit_code == 4
 
 
 @pytest.mark.parametrize(
@@ -278,6 +281,20 @@ def test_many_threads_lose_and_double_nothing(tmp_path):
     trials = Project(tmp_path, tmp_path).load(result.run.id).trials
     assert len({trial.case_id for trial in trials}) == 2400
     assert sum(len(trial.judgments) for trial in trials) == 2400
+
+
+def test_shorter_scripts_of_both_systems_are_stored_with_the_candidate(tmp_path):
+    compared = oloproof.evaluate_comparison(
+        candidate_system=lambda: lambda text: "no",
+        baseline_system=lambda: lambda text: text,
+        dataset=[{"turns": ["a", "b"]}],
+        evaluators=[Contains(criterion="echoed", text="b")],
+        shrink=1,
+        store=tmp_path,
+    )
+    plays = Project(tmp_path, tmp_path).load(compared.candidate.run.id).shrink_plays
+    assert all(play.trial.judgments for play in plays)
+    assert {play.trial.system for play in plays} == {"baseline", "candidate"}
 
 
 def test_a_read_only_store_is_read_with_its_log_and_refuses_a_write(tmp_path, monkeypatch):
