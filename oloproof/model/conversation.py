@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import json
 import re
 import sys
@@ -286,17 +287,13 @@ def text_of(parts: Sequence[object]) -> str | None:
 
 def _with_texts_joined(parts: Sequence[TurnPart]) -> tuple[TurnPart, ...]:
     """Neighbouring texts become paragraphs of one. An empty text stays only as the whole answer."""
-    groups: list[list[str] | ToolCall] = []
-    for part in filter(None, parts):
-        if isinstance(part, ToolCall):
-            groups.append(part)
-        elif groups and isinstance(groups[-1], list):
-            groups[-1].append(part)
-        else:
-            groups.append([part])
-    if "" in parts and not any(isinstance(group, list) for group in groups):
-        groups.append([""])
-    return tuple(PARAGRAPH.join(one) if isinstance(one, list) else one for one in groups)
+    joined: list[TurnPart] = []
+    for is_text, group in itertools.groupby(filter(None, parts), lambda one: isinstance(one, str)):
+        neighbours: list[Any] = list(group)
+        joined += [PARAGRAPH.join(neighbours)] if is_text else neighbours
+    if "" in parts and text_of(joined) is None:
+        joined.append("")
+    return tuple(joined)
 
 
 def _call_positions(parts: Sequence[TurnPart]) -> list[int]:

@@ -35,7 +35,8 @@ class Database:
         self.path = path
         self._lock = threading.RLock()
         with self.explaining(), contextlib.ExitStack() as opened:
-            is_read_only = path.exists() and not _can_write(path)
+            places = path, path.parent
+            is_read_only = path.exists() and not all(os.access(one, os.W_OK) for one in places)
             if is_read_only:
                 path = _copy(path, Path(opened.enter_context(tempfile.TemporaryDirectory())))
             else:
@@ -122,10 +123,6 @@ class Database:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _can_write(path: Path) -> bool:
-    return os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
 
 
 def _copy(path: Path, folder: Path) -> Path:
