@@ -8,7 +8,7 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,13 @@ def spare_our_modules(config: pytest.Config) -> None:
     marked -= {name for name in marked if name.partition(".")[0] in ("oloproof", "pytest_oloproof")}
 
 
-@contextlib.contextmanager
-def steady_environment() -> Iterator[None]:
+def until_the_end(config: pytest.Config, manager: contextlib.AbstractContextManager[Any]) -> None:
+    entered = contextlib.ExitStack()
+    entered.enter_context(manager)
+    config.add_cleanup(entered.close)
+
+
+def steady_environment(patch: pytest.MonkeyPatch) -> None:
     """Keep `PYTEST_CURRENT_TEST` set between items, where pytest removes it.
 
     Another thread that is walking `os.environ` at that moment gets a KeyError, and requests and
@@ -35,23 +40,17 @@ def steady_environment() -> Iterator[None]:
         if when:
             update(item, when)
 
-    try:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(runner, "_update_current_test_var", set_only)
-            yield
-    finally:
-        os.environ.pop("PYTEST_CURRENT_TEST", None)
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+    patch.setenv("PYTEST_CURRENT_TEST", "")  # The patch thus removes it after the last item.
+    patch.setattr(runner, "_update_current_test_var", set_only)
 
 
-@contextlib.contextmanager
-def remembering_hook_proxies(session: pytest.Session) -> Iterator[None]:
+def remember_hook_proxies(session: pytest.Session, patch: pytest.MonkeyPatch) -> None:
     """pytest works out which conftest.py files apply to an item fourteen times for each item.
 
     They are all loaded before the first item runs, so once for each file is enough.
     """
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session, "gethookproxy", functools.cache(session.gethookproxy))
-        yield
+    patch.setattr(session, "gethookproxy", functools.cache(session.gethookproxy))
 
 
 def fixture_definitions(item: pytest.Function) -> Mapping[str, Sequence[Any]]:
@@ -96,16 +95,15 @@ def run_unreported(item: pytest.Item, following: Any) -> None:
     item._report_sections.clear()
 
 
-def finalize_last(item: pytest.Item, finalizer: Callable[[], None]) -> bool:
-    """Run this after the item's own fixtures and before any wider one. False if it has none."""
-    entry = item.session._setupstate.stack.get(item)
-    if entry is not None:
+def finalize_last(item: pytest.Item, finalizer: Callable[[], None]) -> None:
+    """Run this after the item's own fixtures and before any wider one: now, if it has none."""
+    if entry := item.session._setupstate.stack.get(item):
         entry[0].insert(0, finalizer)
-    return entry is not None
+    else:
+        finalizer()
 
 
-@contextlib.contextmanager
-def keeping_wider_fixtures(session: pytest.Session) -> Iterator[None]:
+def keep_wider_fixtures(session: pytest.Session, patch: pytest.MonkeyPatch) -> None:
     """Keep the last item from tearing down its module's and the session's fixtures."""
     state = session._setupstate
     tear_down = state.teardown_exact
@@ -116,9 +114,7 @@ def keeping_wider_fixtures(session: pytest.Session) -> Iterator[None]:
             nextitem = collectors[-1] if collectors else None
         tear_down(nextitem)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(state, "teardown_exact", spare)
-        yield
+    patch.setattr(state, "teardown_exact", spare)
 
 
 def tear_down_to(item: pytest.Item, following: Any) -> pytest.CallInfo[None]:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import pytest
 
-from oloproof.engine.job import Job
 from oloproof.privacy import Masker
 from oloproof.reports.wording import printable
 from pytest_oloproof import _compat
+from pytest_oloproof.collect import JOB
+from pytest_oloproof.options import Options
 
 Printed = list[tuple[str, str]]
 """Pieces of text, each after the name of its stream."""
@@ -49,18 +49,15 @@ class _Stream:
         return getattr(self._stream, name)
 
 
-@contextlib.contextmanager
-def capturing_threads(config: pytest.Config) -> Iterator[None]:
+def capture_threads(config: pytest.Config, patch: pytest.MonkeyPatch) -> None:
     """pytest captures nothing between an item's phases, but other threads print then too."""
-    with pytest.MonkeyPatch.context() as patch:
-        for capture in _compat.stream_captures(config):
-            name = capture.name
-            between = _Stream(name, getattr(sys, name), capture.tmpfile.write)
-            _compat.replace_suspended_stream(capture, patch, between)
-            patch.setattr(sys, name, between)
-            during = _Stream(name, capture.tmpfile, capture.tmpfile.write)
-            patch.setattr(capture.tmpfile, "write", during.write)
-        yield
+    for capture in _compat.stream_captures(config):
+        name = capture.name
+        between = _Stream(name, getattr(sys, name), capture.tmpfile.write)
+        _compat.replace_suspended_stream(capture, patch, between)
+        patch.setattr(sys, name, between)
+        during = _Stream(name, capture.tmpfile, capture.tmpfile.write)
+        patch.setattr(capture.tmpfile, "write", during.write)
 
 
 def report_printed(item: pytest.Item, printed: Printed, when: str) -> None:
@@ -73,21 +70,21 @@ def report_printed(item: pytest.Item, printed: Printed, when: str) -> None:
 class MaskedReports:
     """Masks what pytest has gathered, before the terminal, JUnit or any other plugin sees it."""
 
-    def __init__(self, config: pytest.Config, patterns: Sequence[str]) -> None:
-        self._config = config
-        self.job: Job | None = None
-        """The job of the item of ours whose reports are being made."""
-        self._masker = Masker(patterns)
+    def __init__(self, options: Options) -> None:
+        self.item: pytest.Item | None = None
+        """The item of ours whose reports are being made."""
+        self._config = options.config
+        self._masker = Masker(options.settings.redact)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: Any) -> None:
-        job = self.job
-        if job is None or report.nodeid != job.node_id:
+        if self.item is None or report.nodeid != self.item.nodeid:
             return
         if not (report.longrepr or report.sections or report.user_properties):
             return
         if self._masker.patterns:
             # The masker then knows the values of which pytest shows only a piece.
+            job = self.item.stash[JOB]
             self._masker.record((job.case, job.trial))
         report.user_properties = [
             (name, value if self._shown(str(value)) == str(value) else self._shown(str(value)))

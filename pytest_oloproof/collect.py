@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import copy
 import inspect
@@ -32,7 +33,6 @@ from oloproof.model.words import suggest
 from oloproof.privacy import Masker
 from pytest_oloproof import _compat
 from pytest_oloproof.fixtures import (
-    FixtureLoops,
     Fixtures,
     backend_id,
     is_our_fixture,
@@ -88,16 +88,15 @@ class Manifest:
 class Collection:
     """Makes the plan of each marked test, and the job of each of its items."""
 
-    def __init__(self, config: pytest.Config, options: Options, player: Player) -> None:
+    def __init__(self, options: Options, player: Player) -> None:
         self.items: dict[TrialKey, pytest.Function] = {}
         """Every planned item, selected or not."""
-        self.loops = FixtureLoops()
         self.passed_over: list[str] = []
         """Why each file that has a suite gave no item. Such a suite has no plan to miss."""
-        self._config = config
+        self._config = options.config
         self._options = options
         self._player = player
-        self._offers = _Offers(config, options)
+        self._registries: dict[tuple[pluggy.HookImpl, ...], Registry] = {}
         self._plans: dict[str, Plan] = {}
         """By the node id of the marked function."""
         self._parametrizing: Plan | None = None
@@ -132,16 +131,13 @@ class Collection:
                 items = yield
         finally:
             self._parametrizing = None
-        if not isinstance(items, list):
-            return []
-        try:
-            items = on_one_backend(items)
-            self._plans[where] = self._make_jobs(plan, items, mark)
-            self._player.add_plan(self._plans[where])
-        except OloproofError as error:
-            self.refuse(where, error)
-            return []
-        return items
+        if isinstance(items, list):
+            with self._refusing(where):
+                items = on_one_backend(items)
+                self._plans[where] = self._make_jobs(plan, items, mark)
+                self._player.add_plan(self._plans[where])
+                return items
+        return []
 
     def check_marked(self, items: list[pytest.Item]) -> None:
         """Refuse a marker that made no suite, since its test would pass with nothing played."""
@@ -157,6 +153,13 @@ class Collection:
     def refuse(self, where: str, error: OloproofError) -> None:
         if self._problem is None or error.exit_code > self._problem.exit_code:
             self._problem = Problem(f"{where}: {error}", error.exit_code)
+
+    @contextlib.contextmanager
+    def _refusing(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except OloproofError as error:
+            self.refuse(where, error)
 
     def _check_name(self, plan: Plan, where: str) -> None:
         for other, known in self._plans.items():
@@ -180,10 +183,10 @@ class Collection:
         given.pop("parallel_fixtures", None)
         source = mark.args[0] if mark.args else given.pop("dataset")
         name = given.pop("name", None) or name
-        evaluators = self._offers.evaluators(collector).resolve(given.pop("evaluators", None))
+        evaluators = self._registry(collector).resolve(given.pop("evaluators", None))
         if self._options.settings.repeats and not given.get("recorded"):
             given["repeats"] = self._options.settings.repeats
-        formats = self._offers.all_from(collector.ihook.pytest_oloproof_dataset_formats)
+        formats = self._all_from(collector.ihook.pytest_oloproof_dataset_formats)
         try:
             dataset = open_dataset(
                 source,
@@ -203,9 +206,40 @@ class Collection:
             self._player.models,
             body=specify_body(function, criterion=name),
             has_asserts=not _is_empty(function),
-            reply_readers=self._offers.all_from(collector.ihook.pytest_oloproof_reply_readers),
+            reply_readers=self._all_from(collector.ihook.pytest_oloproof_reply_readers),
             **given,
         )
+
+    def _registry(self, node: pytest.Collector) -> Registry:
+        """The evaluators that plugins, and the conftest.py files above a test file, offer."""
+        types = node.ihook.pytest_oloproof_evaluator_types
+        configured = node.ihook.pytest_oloproof_evaluators
+        key = (*types.get_hookimpls(), *configured.get_hookimpls())
+        if key not in self._registries:
+            registry = Registry()
+            for found, owner in self._lists(types):
+                registry.add_types(found, owner)
+            for found, owner in self._lists(configured, config=self._config):
+                registry.add_evaluators(found, owner)
+            if (listed := self._options.file.evaluators) is not None:
+                registry.add_listed(listed, self._config.rootpath)
+            self._registries[key] = registry
+        return self._registries[key]
+
+    def _all_from(self, caller: pluggy.HookCaller) -> tuple[Any, ...]:
+        return tuple(one for found, _ in self._lists(caller) for one in found)
+
+    def _lists(self, caller: pluggy.HookCaller, **arguments: Any) -> Iterator[tuple[Any, str]]:
+        """Each plugin's list with its name, in the order in which they were registered."""
+        results = call_hook(caller, self._config, **arguments)[::-1]
+        plain = [one for one in caller.get_hookimpls() if not (one.wrapper or one.hookwrapper)]
+        owners = [_plugin_name(self._config, one) for one in plain]
+        if len(owners) != len(results):  # One gave None, or a wrapper changed the results.
+            owners = [" or ".join(owners)] * len(results)
+        for found, owner in zip(results, owners, strict=True):
+            if not isinstance(found, list | tuple):
+                raise SetupError(f"{owner}: {caller.name} must return a list; found {found!r:.100}")
+            yield found, owner
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
@@ -228,8 +262,6 @@ class Collection:
         """Give each item its job, and the plan its systems."""
         named = mark.kwargs.get("parallel_fixtures", ())
         fixtures = Fixtures(items[0], named, recorded=plan.recordings is not None)
-        if any(map(fixtures.is_async, fixtures.behind_adapter)):
-            self.loops.watch(self._config)
         names = [_system_of(item) for item in items]
         systems = tuple(dict.fromkeys(names))
         if len(items) != len(systems) * len(plan.suite.cases):
@@ -257,17 +289,13 @@ class Collection:
         yield
         request = self._player.request
         if request.earlier:
-            try:
+            with self._refusing("--oloproof-resume"):
                 check_unwatched_files(request.earlier, self._options.project.root)
-            except OloproofError as error:
-                self.refuse("--oloproof-resume", error)
         if request.settings.shard is not None or request.earlier:
             self._set_aside_others(items)
         if request.stops_early:
-            try:
+            with self._refusing("--oloproof-seed"):
                 self._put_in_seeded_order(items)
-            except OloproofError as error:
-                self.refuse("--oloproof-seed", error)
 
     def _forget_unnamed_suites(self, items: list[pytest.Item]) -> None:
         """pytest looks through a whole file to find a test that is named by its id.
@@ -275,7 +303,9 @@ class Collection:
         The file's other suites were no more asked for than those of other files. One that `-k` or
         a plugin deselects stays in the run, where the gate finds that it was not played.
         """
-        named = {item.stash[JOB].plan.suite.name for item in items if JOB in item.stash}
+        # In a file that is not itself an argument, only `--lf` can have left a suite out.
+        in_folders = [one for one in self.items.values() if not one.session.isinitpath(one.path)]
+        named = {item.stash[JOB].key[0] for item in (*items, *in_folders) if JOB in item.stash}
         for name in self._player.plans.keys() - named:
             del self._player.plans[name]
 
@@ -310,26 +340,19 @@ class Collection:
             return places[suite, case_id, repeat]
 
         # Each suite keeps the positions that it had, so that none is mixed into another.
-        ordered: list[pytest.Item] = []
-        for stretch, group in itertools.groupby(items, stretch_of):
-            neighbours = list(group)
-            if stretch is None:
-                ordered += neighbours
-                continue
-            suites = [item.stash[JOB].key[0] for item in neighbours]
-            by_suite: dict[str, list[pytest.Item]] = {name: [] for name in suites}
-            for item in sorted(neighbours, key=place_of):
-                by_suite[item.stash[JOB].key[0]].append(item)
-            queues = {name: iter(own) for name, own in by_suite.items()}
-            ordered += [next(queues[name]) for name in suites]
-        items[:] = ordered
+        for stretch, group in itertools.groupby(enumerate(items), lambda pair: stretch_of(pair[1])):
+            by_suite = collections.defaultdict[str, dict[int, pytest.Item]](dict)
+            for position, item in group if stretch else ():
+                by_suite[item.stash[JOB].key[0]][position] = item
+            for own in by_suite.values():
+                for position, item in zip(own, sorted(own.values(), key=place_of), strict=True):
+                    items[position] = item
 
     def manifest(self, session: pytest.Session) -> Manifest:
         selected = {item.nodeid: item.stash[JOB].key for item in session.items if JOB in item.stash}
         chosen = {*selected.values(), *self._set_aside}
         suites = [plan.suite for _, plan in sorted(self._player.plans.items())]
         planned = sum(len(suite.cases) * len(suite.systems) for suite in suites)
-        hooks = self._config.hook.pytest_oloproof_result.get_hookimpls()
         return Manifest(
             suites=tuple(suites),
             is_idle=not chosen,
@@ -339,7 +362,7 @@ class Collection:
             passed_over=tuple(self.passed_over),
             collection_failed=bool(session.testsfailed)
             and not self._config.option.continue_on_collection_errors,
-            result_hooks=tuple(plugin_name(self._config, hook) for hook in hooks),
+            result_hooks=result_hooks(self._config),
         )
 
 
@@ -395,7 +418,13 @@ def _using_fixtures(function: FunctionType, names: list[str]) -> Iterator[None]:
             vars(function)["pytestmark"] = marks
 
 
-def plugin_name(config: pytest.Config, implementation: pluggy.HookImpl) -> str:
+def result_hooks(config: pytest.Config) -> tuple[str, ...]:
+    """The plugins in this process that want the result."""
+    hooks = config.hook.pytest_oloproof_result.get_hookimpls()
+    return tuple(_plugin_name(config, hook) for hook in hooks)
+
+
+def _plugin_name(config: pytest.Config, implementation: pluggy.HookImpl) -> str:
     name = implementation.plugin_name
     if os.path.isabs(name):  # A conftest.py is registered under its path.
         name = os.path.relpath(name, config.rootpath)
@@ -408,49 +437,10 @@ def call_hook(caller: pluggy.HookCaller, config: pytest.Config, /, **arguments: 
         return caller(**arguments)
     except (Exception, SystemExit) as error:
         owners = {
-            getattr(one.function, "__code__", None): plugin_name(config, one)
+            getattr(one.function, "__code__", None): _plugin_name(config, one)
             for one in caller.get_hookimpls()
         }
         # A wrapper's frame is in the traceback too, so the innermost plugin is the one to blame.
         codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
         owner = next((owners[code] for code in reversed(codes) if code in owners), "a plugin")
         raise SetupError(f"{owner} failed in {caller.name}: {describe(error)}") from error
-
-
-class _Offers:
-    """What plugins, and the conftest.py files above a test file, offer to its suites."""
-
-    def __init__(self, config: pytest.Config, options: Options) -> None:
-        self._config = config
-        self._listed = options.config.evaluators
-        self._known: dict[tuple[pluggy.HookImpl, ...], Registry] = {}
-
-    def evaluators(self, node: pytest.Collector) -> Registry:
-        types = node.ihook.pytest_oloproof_evaluator_types
-        configured = node.ihook.pytest_oloproof_evaluators
-        key = (*types.get_hookimpls(), *configured.get_hookimpls())
-        if key not in self._known:
-            registry = Registry()
-            for found, owner in self._lists(types):
-                registry.add_types(found, owner)
-            for found, owner in self._lists(configured, config=self._config):
-                registry.add_evaluators(found, owner)
-            if self._listed is not None:
-                registry.add_listed(self._listed, self._config.rootpath)
-            self._known[key] = registry
-        return self._known[key]
-
-    def all_from(self, caller: pluggy.HookCaller) -> tuple[Any, ...]:
-        return tuple(one for found, _ in self._lists(caller) for one in found)
-
-    def _lists(self, caller: pluggy.HookCaller, **arguments: Any) -> Iterator[tuple[Any, str]]:
-        """Each plugin's list with its name, in the order in which they were registered."""
-        results = call_hook(caller, self._config, **arguments)[::-1]
-        plain = [one for one in caller.get_hookimpls() if not (one.wrapper or one.hookwrapper)]
-        owners = [plugin_name(self._config, one) for one in plain]
-        if len(owners) != len(results):  # One gave None, or a wrapper changed the results.
-            owners = [" or ".join(owners)] * len(results)
-        for found, owner in zip(results, owners, strict=True):
-            if not isinstance(found, list | tuple):
-                raise SetupError(f"{owner}: {caller.name} must return a list; found {found!r:.100}")
-            yield found, owner

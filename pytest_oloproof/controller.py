@@ -1,20 +1,20 @@
-"""The one process that checks the plan, keeps the run and sets the exit status.
+"""The one process that checks the plan, keeps the run, sets the exit status and reports.
 
 In a plain run it is also the process that plays. Under xdist the workers play, and each has a
-`ControllerLink` in its place.
+`Worker` in its place.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Generator
-from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
 
 import attrs
 import pytest
 
-from oloproof.engine.coordinator import Coordinator, CoordinatorLink
+from oloproof.engine.coordinator import Coordinator
 from oloproof.engine.journal import store_failed_start
 from oloproof.engine.plan import is_finished
 from oloproof.engine.results import result_of
@@ -27,12 +27,14 @@ from oloproof.model.entries import Rerun
 from oloproof.model.errors import OloproofError, SetupError
 from oloproof.model.result import Action, Result, worst_exit
 from oloproof.model.run import Fault, Run, Status, Suite
-from oloproof.privacy import Masker, mask_keys, redacted
+from oloproof.privacy import Masker, redacted
+from oloproof.reports.terminal import gate_line
 from oloproof.reports.wording import printable
 from oloproof.store.project import StoredRun
 from pytest_oloproof import _compat
 from pytest_oloproof.collect import Manifest, call_hook
-from pytest_oloproof.options import Options, check_root, is_dry
+from pytest_oloproof.options import Options, check_root
+from pytest_oloproof.reporting import Summary, publish, write_line
 
 STOPPED = "oloproof stopped the run"
 """What either side tells pytest. The reason itself is given once, at the end."""
@@ -56,61 +58,34 @@ class Orders:
     """Whether this is the process that does the work before the planned trials."""
 
 
-@attrs.frozen(kw_only=True)
-class Tally:
-    """What one process has to add to the run when it ends."""
-
-    notes: tuple[str, ...]
-    seconds: float = 0.0
-    """Spent waiting for conversations and their judges."""
-
-
-class ControllerLink(CoordinatorLink, Protocol):
-    """The controller as a process that plays sees it: itself, or a worker's channel to it."""
-
-    def announce(self, manifest: Manifest) -> None: ...
-
-    def start(self) -> Orders | None:
-        """The answer to the manifest, or None where no run is opened."""
-
-    def is_last_to_finish(self) -> bool:
-        """This process has no more items. The last to say so does the work that follows them."""
-
-    def finish(self, tally: Tally) -> None: ...
-
-
-def refuse_to_start(config: pytest.Config, store: Path | None, error: OloproofError) -> NoReturn:
-    """End a session whose options or settings are wrong. `store` is one that has runs."""
-    if store and not (is_dry(config) or config.option.oloproof_resume):
-        store_failed_start(store, str(error))
-    message = printable(mask_keys(str(error)))
-    if isinstance(error, SetupError):
-        raise pytest.UsageError(message) from None
-    pytest.exit(f"oloproof: {message}", error.exit_code)
+@contextlib.contextmanager
+def stopping_on_error(stop: Stop) -> Iterator[None]:
+    """An error of ours stops the run. Any other is pytest's to report."""
+    try:
+        yield
+    except OloproofError as error:
+        stop.fail(error)
 
 
 class Controller(Coordinator):
     """The run's coordinator under pytest, which also learns from pytest's own reports."""
 
-    def __init__(self, config: pytest.Config, options: Options, stop: Stop) -> None:
-        check_root(config)
+    def __init__(self, options: Options, stop: Stop) -> None:
+        check_root(options.config)
         policy = None
         if options.policy is not None:
-            path = config.invocation_params.dir / os.path.expanduser(options.policy)
-            policy = load_policy(path, options.policy)
+            policy = load_policy(options.here / os.path.expanduser(options.policy), options.policy)
         earlier = find_resumable(options.project, options.resume) if options.resume else None
         request = RunRequest(settings=options.settings, policy=policy, earlier=earlier)
         super().__init__(options.project, request, stop)
         self.manifest: Manifest | None = None
-        self.run: Run | None = None
-        """The run, once it is closed."""
         self.result: Result | None = None
-        """Its result. Once the hook has had it, it is masked."""
-        self.publish: Callable[[Result], None] = lambda _: None
-        """Is given the masked result, when its gate is final."""
-        self.waited = 0.0
-        """The seconds that all processes spent waiting for conversations and their judges."""
-        self._config = config
+        """Once the hook has had it, it is masked."""
+        self._run: Run | None = None
+        """The run, once it is closed."""
+        self._session: pytest.Session | None = None
+        self._waited = 0.0
+        self._config = options.config
         self._options = options
         self._masker = Masker(options.settings.redact)
         self._warnings: list[str] = []
@@ -123,14 +98,11 @@ class Controller(Coordinator):
         self._any_failed = False
         self._crashed = False
 
-    def announce(self, manifest: Manifest) -> None:
+    def start(self, manifest: Manifest) -> Orders | None:
+        """Check all that can be checked and open the run, if one is due, or end the session."""
         self.manifest = manifest
-
-    def start(self) -> Orders | None:
-        """Check all that can be checked and open the run, or end the session."""
-        assert self.manifest is not None
         try:
-            return self._start(self.manifest)
+            return self._start(manifest)
         except SetupError as error:
             self._refusal = str(error)
             raise pytest.UsageError(printable(self._masker.text(str(error)))) from None
@@ -156,10 +128,8 @@ class Controller(Coordinator):
         self.open(manifest.suites, manifest.selected.values(), manifest.passed_over)
         self._settle_fault(_SESSION)
         self._warnings = self.hopeless_rules()
-        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
-            for warning in self._warnings:
-                reporter.write_line(f"oloproof warning: {printable(warning)}", yellow=True)
-            reporter.flush()
+        for warning in self._warnings:
+            write_line(self._config, (f"oloproof warning: {printable(warning)}", "yellow"))
         return Orders(strict=tuple(sorted(strict)), prepares=True)
 
     def _find_baseline(self, suites: tuple[Suite, ...]) -> StoredRun | str | None:
@@ -168,18 +138,20 @@ class Controller(Coordinator):
         if name is None or name in systems:
             return name
         try:
-            return self.project.resolve(name, self._config.invocation_params.dir, as_baseline=True)
+            return self.project.resolve(name, self._options.here, as_baseline=True)
         except SetupError as error:
             raise SetupError(
                 f"--oloproof-baseline: {error} (this run's systems: {', '.join(sorted(systems))})"
             ) from None
 
     def is_last_to_finish(self) -> bool:
+        """This process has no more items. The last to say so does the work that follows them."""
         return True
 
-    def finish(self, tally: Tally) -> None:
-        self._notes += tally.notes
-        self.waited += tally.seconds
+    def finish(self, notes: Iterable[str], waited: float = 0.0) -> None:
+        """Take a process's notes, and the seconds that it waited for conversations and judges."""
+        self._notes += notes
+        self._waited += waited
 
     # pytest's reports tell of the failures that no metric accounts for.
 
@@ -248,11 +220,12 @@ class Controller(Coordinator):
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         """Outside other plugins' hooks, so that the result is there for them."""
+        self._session = session
         for report in self._measured:
             _compat.remember_as_failed(self._config, report)
         if self.is_open:
-            self.run = self._close(session)
-            self._decide(session, self.run)
+            self._run = self._close(session)
+            self._decide(session, self._run)
         else:
             self._keep_failed_start(session)
         try:
@@ -289,8 +262,8 @@ class Controller(Coordinator):
         elif self.manifest is None and session.exitstatus not in (0, 1, 5):
             why = "pytest stopped while it was collecting"
         elif why is None and self.manifest and not self.manifest.suites:
-            is_by_choice = self._config.getoption("lf", False)
-            why = None if is_by_choice else next(iter(self.manifest.passed_over), None)
+            # What `--lf` passes over is left out by choice, as with `-k`.
+            why = next((one for one in self.manifest.passed_over if not one.endswith("--lf")), None)
         if why is not None:
             store_failed_start(self.project.store, why)
 
@@ -301,32 +274,28 @@ class Controller(Coordinator):
         nothing_left = session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
         if nothing_left and run.info.status is not Status.PARTIAL:
             session.exitstatus = pytest.ExitCode.OK
+        # pytest has not seen the failures of replays, or of the run that was resumed.
         troubled = (trial.failed or trial.missing for trial in run.trials)
-        if self.request.earlier and not self._options.measuring and any(troubled):
+        has_failed = self.request.earlier and not self._options.measuring and any(troubled)
+        if has_failed or run.info.ordinary_failures:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-        if run.info.ordinary_failures:  # pytest has not seen those of replays, or of a resumed run.
-            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-        try:
+        with stopping_on_error(self.stop):
             self.result = result_of(
                 self.project,
                 StoredRun(run, notes=tuple(self._warnings)),
                 self.request.policy,
                 self.baseline,
-                stopped=self.stop_reason(),
+                stopped=self._stop_reason(),
             )
             hook = self._config.hook.pytest_oloproof_result
             call_hook(hook, self._config, config=self._config, result=self._settle_exit(session))
-        except OloproofError as error:
-            self.stop.fail(error)
         self.result = self.result and redacted(self.result)
-        try:
+        with stopping_on_error(self.stop):
             if result := self._settle_exit(session):
                 self.project.note_gate(result)
-                self.publish(result)
-        except OloproofError as error:
-            self.stop.fail(error)
+                publish(self._options, result)
 
-    def stop_reason(self) -> str | None:
+    def _stop_reason(self) -> str | None:
         """Why the run was cut short, as it may be shown."""
         reason = self.stop.reason
         return reason and self._masker.text(reason)
@@ -341,13 +310,13 @@ class Controller(Coordinator):
         stopped = 0
         if isinstance(error, OloproofError):
             stopped = error.exit_code
-        elif self.run and (self.stop.reason or (self.run.info.capped and gate is None)):
+        elif self._run and (self.stop.reason or (self._run.info.capped and gate is None)):
             stopped = pytest.ExitCode.INTERRUPTED
         code = status
         if stopped or status != pytest.ExitCode.NO_TESTS_COLLECTED:
             code = int(worst_exit([status, stopped, gate.exit_code if gate else 0]))
         if self.result and gate and code != gate.exit_code:
-            why = self.stop_reason() or f"pytest exited with {code}"
+            why = self._stop_reason() or f"pytest exited with {code}"
             blockers = gate.blockers
             if not any(why in blocker for blocker in blockers):
                 blockers += (why,)
@@ -358,3 +327,25 @@ class Controller(Coordinator):
         if code != status:
             session.exitstatus = code
         return self.result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:
+        yield  # After pytest's list of failures, so that the summary is what stays on the screen.
+        if self.result and self._run:
+            terminalreporter.write_sep("=", "oloproof")
+            summary = Summary(self._options, self._run, self.baseline, self._waited)
+            for line in summary.lines(self.result):
+                write_line(self._config, line)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_unconfigure(self) -> None:
+        """The gate's line comes last of all."""
+        if self._session is None:
+            return
+        if self.result and self.result.gate:
+            write_line(self._config, gate_line(self.result.gate))
+        elif self.stop.error is not None:
+            write_line(self._config, (f"oloproof: {printable(self._stop_reason() or '')}", "red"))
+        elif self.request.policy and self.manifest and self.manifest.collection_failed:
+            block = f"oloproof gate: BLOCK (exit {int(self._session.exitstatus)})"
+            write_line(self._config, (f"{block}: a test file could not be collected", "red"))

@@ -18,7 +18,7 @@ import tempfile
 import types
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 import pytest
@@ -31,6 +31,9 @@ from pytest_oloproof import _compat
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+ValueOf = Callable[[str], Any]
+"""Gives the value of the fixture of that name."""
 
 _BACKEND = "anyio_backend"
 _RESULTS = ("conversation", "output")
@@ -48,30 +51,41 @@ _NEVER_PARALLEL = ("_pytest", "pytest_mock", "pytest_django")
 
 
 @attrs.define
-class Opened:
-    """What a conversation's thread set up, for pytest to hand to the test."""
+class Ahead:
+    """What a conversation's thread set up and printed, for pytest to hand to its item."""
 
     values: dict[str, Any] = attrs.Factory(dict)
     errors: dict[str, BaseException] = attrs.Factory(dict)
+    printed: list[tuple[str, str]] = attrs.Factory(list)
 
 
-@attrs.frozen
 class _Fixture:
     """A definition as it was collected. Async plugins alter the real one during its set-up."""
 
-    function: Any
-    arguments: tuple[str, ...]
-    is_wide: bool
-    scope: str
-    is_async: bool
-
-    @property
-    def package(self) -> str:
-        return str(self.function.__module__).partition(".")[0]
+    def __init__(self, name: str, definition: Any, item: pytest.Function) -> None:
+        self.definition = definition
+        self.function = definition.func
+        self.arguments: tuple[str, ...] = tuple(definition.argnames)
+        self.package = package = str(self.function.__module__).partition(".")[0]
+        self.is_wide = not per_item(definition, item)
+        self.is_async = is_async(self.function)
+        self.is_tmp_path = (package, name) == ("_pytest", "tmp_path")
+        self.is_inert = (
+            package == "pytest_oloproof"
+            or (package == "_pytest" and name in item.callspec.params)
+            or (package == "pytest_django" and name.startswith("_") and not _uses_django())
+            or (package, name) in _HARMLESS
+        )
+        """Whether it is ours, a plain parameter, or known to be harmless."""
 
     def uses(self, name: str) -> bool:
         code = getattr(inspect.unwrap(self.function), "__code__", None)
         return code is not None and name in code.co_names
+
+    def may_tear_down(self) -> bool:
+        function = self.function
+        yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        return yields or self.uses("addfinalizer")
 
 
 class Fixtures:
@@ -79,13 +93,7 @@ class Fixtures:
 
     def __init__(self, item: pytest.Function, named: Any, *, recorded: bool) -> None:
         self._all = {
-            name: _Fixture(
-                function=definitions[-1].func,
-                arguments=tuple(definitions[-1].argnames),
-                is_wide=not per_item(definitions[-1], item),
-                scope=definitions[-1].scope,
-                is_async=is_async(definitions[-1].func),
-            )
+            name: _Fixture(name, definitions[-1], item)
             for name, definitions in _compat.fixture_definitions(item).items()
             if definitions and name in item.fixturenames
         }
@@ -95,60 +103,42 @@ class Fixtures:
                 "assistant, or use recorded=True to score the dataset's own answers"
             )
         self._named = self._read_names(named)
-        self._plugins = {
-            getattr(plugin, "__name__", "").partition(".")[0]
-            for plugin, _ in item.config.pluginmanager.list_plugin_distinfo()
-        }
-        self._parameters = {
-            name
-            for name in item.callspec.params
-            if name in self._all and self._all[name].package == "_pytest"
-        }
-        self.wide_parameters = [
-            name for name in item.callspec.params if name in self._all and self._all[name].is_wide
-        ]
+        self._wide = {name for name, fixture in self._all.items() if fixture.is_wide}
+        self.wide_parameters = [name for name in item.callspec.params if name in self._wide]
+
         # What only a harmless fixture uses is harmless too.
-        asked = [n for n in _compat.asked_for(item) if n in self._all and not self._is_inert(n)]
-        reached = {*asked, *(used for name in asked for used in self.used_by(name))}
-        own = [name for name in item.fixturenames if name in reached and self._needs_care(name)]
-        followers = [name for name in own if set(_RESULTS) & set(self.used_by(name))]
+        active = {name for name, fixture in self._all.items() if not fixture.is_inert}
+        reached = set(self._with_used(active.intersection(_compat.asked_for(item))))
+        own = [name for name in item.fixturenames if name in (reached & active) - self._wide]
+        followers = [name for name in own if set(_RESULTS) & set(self._used_by(name))]
+        self.has_followers = bool(followers)
         self.before_playing = [name for name in self._named if name not in followers]
         """The named fixtures, which every mode sets up before the conversation."""
         roots = [] if recorded else [n for n in own if n == "adapter" or n in self.before_playing]
-        self.on_thread = list(
-            dict.fromkeys(
-                name for root in roots for name in (*self.used_by(root), root) if name in own
-            )
-        )
+        self.on_thread = [name for name in self._with_used(roots) if name in own]
         """What is set up on a conversation's thread, in order, where it is played ahead."""
-        behind = [] if recorded else [*self.used_by("adapter"), "adapter"]
-        self.behind_adapter = sorted(behind, key=lambda name: not self._all[name].is_wide)
-        """The adapter and all that it uses, the wider fixtures first."""
-        self._for_named = {name for root in self._named for name in self.used_by(root)}
+
+        behind = [] if recorded else self._with_used(["adapter"])
+        behind.sort(key=lambda name: name not in self._wide)
+        self._on_loops = [name for name in behind if self._all[name].is_async]
+        """The async ones among the adapter and all that it uses, the wider first."""
+        self._loops = _watch_loops(item.config) if self._on_loops else {}
+        self.adapter_is_async = "adapter" in self._on_loops
 
         body = _compat.test_arguments(item)
         self.body_needs_thread = bool(set(body) & set(self.on_thread) - {"tmp_path"})
         """Whether the body is given something that may only work on the thread that made it."""
-        for_others = {
-            argument
-            for name, fixture in self._all.items()
-            for argument in fixture.arguments
-            if argument != name
-        }
+        for_others = {used for name in self._all for used in self._used_by(name)}
         self.case_is_used = "case" in (*body, *for_others)
         self.adapter_is_used = "adapter" in (*body, *for_others)
-        self.has_followers = bool(followers)
-        self.handed_over = [name for name in self._ours_at_end(item) if name not in for_others]
+        ours = [name for name, fixture in self._all.items() if is_our_fixture(fixture.definition)]
+        # Only those at the end can wait until all others are set up, with no change of order.
+        can_wait = {"case", *itertools.takewhile(ours.__contains__, reversed(item.fixturenames))}
+        self.handed_over = [name for name in ours if name in can_wait - for_others]
         """Our fixtures that the runner puts among the arguments, which is quicker than pytest."""
-        self.has_teardown = self.body_needs_thread or any(map(self._may_tear_down, own))
+        self.has_teardown = self.body_needs_thread or any(self._all[n].may_tear_down() for n in own)
         self.obstacle = None if recorded else self._find_obstacle(item, own)
         """Why a conversation cannot be played ahead, on another thread, and what to do."""
-
-    def _ours_at_end(self, item: pytest.Function) -> list[str]:
-        """Our own fixtures that can wait until all others are set up, with no change of order."""
-        ours = [name for name in self._all if self._all[name].package == "pytest_oloproof"]
-        last = list(itertools.takewhile(ours.__contains__, reversed(item.fixturenames)))
-        return [name for name in ours if name == "case" or name in last]
 
     def _read_names(self, named: Any) -> list[str]:
         names = [named] if isinstance(named, str) else named
@@ -164,47 +154,28 @@ class Fixtures:
                 )
         return list(names)
 
-    def used_by(self, name: str, seen: tuple[str, ...] = ()) -> Iterator[str]:
+    def _used_by(self, name: str, seen: tuple[str, ...] = ()) -> Iterator[str]:
         """The fixtures that one uses, directly or not, each after those that it uses."""
         for argument in self._all[name].arguments:
             if argument in self._all and argument not in (*seen, name):
-                yield from self.used_by(argument, (*seen, name))
+                yield from self._used_by(argument, (*seen, name))
                 yield argument
 
-    def is_async(self, name: str) -> bool:
-        return self._all[name].is_async
-
-    def check_scope(self, adapter: object) -> None:
-        if self._all["adapter"].is_wide and not isinstance(adapter, System):
-            raise SetupError(
-                f'the "adapter" fixture has {self._all["adapter"].scope} scope, so one session '
-                "would carry history from each conversation into the next; give it function scope "
-                "(and put what is shared in a wider fixture), or make it give an @system function"
-            )
-
-    def _is_inert(self, name: str) -> bool:
-        """Whether a fixture is ours, a plain parameter, or known to be harmless."""
-        package = self._all[name].package
-        if package == "pytest_django" and name.startswith("_"):
-            return not _django_is_configured()  # Its autouse fixtures then do nothing.
-        return (
-            package == "pytest_oloproof" or name in self._parameters or (package, name) in _HARMLESS
-        )
-
-    def _needs_care(self, name: str) -> bool:
-        return name in self._all and not self._all[name].is_wide and not self._is_inert(name)
-
-    def _may_tear_down(self, name: str) -> bool:
-        fixture = self._all[name]
-        function = fixture.function
-        yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-        return yields or fixture.uses("addfinalizer")
+    def _with_used(self, names: Iterable[str]) -> list[str]:
+        """These fixtures and all that they use, in an order in which they can be set up."""
+        return list(dict.fromkeys(used for name in names for used in (*self._used_by(name), name)))
 
     def _find_obstacle(self, item: pytest.Function, own: list[str]) -> str | None:
+        plugins = {
+            getattr(plugin, "__name__", "").partition(".")[0]
+            for plugin, _ in item.config.pluginmanager.list_plugin_distinfo()
+        }
+        for_named = self._with_used(self._named)
+        at_hand = {"request", *own, *self._wide, *item.callspec.params}
         unnamed = []
         for name in own:
             fixture = self._all[name]
-            if (fixture.package, name) == ("_pytest", "tmp_path"):
+            if fixture.is_tmp_path:
                 continue
             if fixture.package in _NEVER_PARALLEL:
                 return (
@@ -215,7 +186,9 @@ class Fixtures:
                 return f'the fixture "{name}" calls request.getfixturevalue; ask for it by name'
             if name in self.on_thread and name in fixture.arguments:
                 return f'the fixture "{name}" extends another of that name; rename one'
-            is_plain = name in self._for_named and fixture.package not in self._plugins
+            if name in self.on_thread and (lacking := set(fixture.arguments) - at_hand):
+                return f'the fixture "{name}" asks for "{min(lacking)}"; let the test ask for it'
+            is_plain = name in for_named and fixture.package not in plugins
             if name not in ("adapter", *self._named) and not is_plain:
                 unnamed.append(name)
         if self.adapter_is_used and "adapter" in own and "adapter" not in self._named:
@@ -228,60 +201,70 @@ class Fixtures:
             return "its async test asks for a fixture that would be made on another thread"
         return None
 
-    def shared_values(self, value_of: Callable[[str], Any]) -> dict[str, Any]:
+    def check_scope(self, adapter: object) -> None:
+        if "adapter" in self._wide and not isinstance(adapter, System):
+            raise SetupError(
+                f'the "adapter" fixture has {self._all["adapter"].definition.scope} scope, so one '
+                "session would carry history from each conversation into the next; give it "
+                "function scope (and put what is shared in a wider fixture), or make it give an "
+                "@system function"
+            )
+
+    def loop(self) -> AbstractEventLoop | None:
+        """The event loop of the widest async fixture behind the adapter that is on one."""
+        for name in self._on_loops:
+            if (definition := self._all[name].definition) not in self._loops:
+                continue
+            if (loop := self._loops[definition]) is None:
+                raise SetupError(
+                    f'the async fixture "{name}" is not on asyncio, where conversations run; '
+                    'make the anyio_backend fixture return "asyncio"'
+                )
+            if not loop.is_closed():
+                return loop
+        return None
+
+    def shared_values(self, value_of: ValueOf) -> dict[str, Any]:
         """The wider fixtures that conversations use. Only the main thread may call this."""
-        wanted = {name for own in self.on_thread for name in self._all[own].arguments}
-        if "adapter" in self._all and self._all["adapter"].is_wide:
-            wanted.add("adapter")
-        values = {
-            name: value_of(name) for name in wanted if name in self._all and self._all[name].is_wide
-        }
+        wanted = {"adapter", *(name for own in self.on_thread for name in self._all[own].arguments)}
+        values = {name: value_of(name) for name in wanted & self._wide}
+        self.check_scope(values.get("adapter"))
         if "tmp_path_factory" in values:
             values["tmp_path_factory"] = _TempPaths(values["tmp_path_factory"])
         return values
 
     def open(
-        self, item: pytest.Function, shared: Mapping[str, Any], opened: Opened, session: Session
+        self, item: pytest.Function, shared: Mapping[str, Any], ahead: Ahead, session: Session
     ) -> Any:
         """Set up an item's own fixtures on this thread, and give the adapter."""
         known = {**item.callspec.params, **shared}
         for name in self.on_thread:
-            arguments = {
-                argument: _Request(item, name, session)
-                if argument == "request"
-                else known[argument]
-                for argument in self._all[name].arguments
-            }
+            known["request"] = _Request(item, name, session)
             try:
-                known[name] = opened.values[name] = self.call(name, item, arguments, session)
+                known[name] = ahead.values[name] = self.call(name, item, known.__getitem__, session)
             except BaseException as error:
                 if name == "adapter" or isinstance(error, KeyboardInterrupt):
                     raise
-                opened.errors[name] = error
+                ahead.errors[name] = error
                 raise NotTheAdapter from None
         return known["adapter"]
 
-    def call(
-        self, name: str, item: pytest.Function, arguments: Mapping[str, Any], session: Session
-    ) -> Any:
+    def call(self, name: str, item: pytest.Function, value_of: ValueOf, session: Session) -> Any:
         """Call one fixture's function as pytest would, leaving its teardown with the session."""
         fixture = self._all[name]
-        if (fixture.package, name) == ("_pytest", "tmp_path"):
-            return arguments["tmp_path_factory"].mktemp(re.sub(r"\W", "_", item.name)[:30])
+        if fixture.is_tmp_path:
+            return value_of("tmp_path_factory").mktemp(re.sub(r"\W", "_", item.name)[:30])
         function = fixture.function
         # pytest makes an instance of the class for each item, and a method must have that one.
         if inspect.ismethod(function) and isinstance(item.instance, type(function.__self__)):
             function = function.__func__.__get__(item.instance)
-        given = {argument: arguments[argument] for argument in fixture.arguments}
+        given = {argument: value_of(argument) for argument in fixture.arguments}
         if inspect.isasyncgenfunction(function):
             return session.enter(contextlib.asynccontextmanager(function)(**given))
         if inspect.isgeneratorfunction(function):
             return session.enter(contextlib.contextmanager(function)(**given))
         value = function(**given)
         return session.wait(value) if inspect.iscoroutinefunction(function) else value
-
-    def arguments(self, name: str) -> tuple[str, ...]:
-        return self._all[name].arguments
 
 
 def per_item(definition: Any, item: pytest.Function) -> bool:
@@ -302,7 +285,8 @@ def _advice(names: list[str]) -> str:
     )
 
 
-def _django_is_configured() -> bool:
+def _uses_django() -> bool:
+    """While Django is not configured, pytest-django's autouse fixtures do nothing."""
     settings = getattr(sys.modules.get("django.conf"), "settings", None)
     return bool(os.environ.get("DJANGO_SETTINGS_MODULE") or getattr(settings, "configured", False))
 
@@ -380,16 +364,18 @@ def backend_id(item: pytest.Function, ids: list[str]) -> str | None:
     return next((one for one in ids if one.startswith((name, _BACKEND))), None)
 
 
-class FixtureLoops:
+def _watch_loops(config: pytest.Config) -> Mapping[Any, AbstractEventLoop | None]:
+    """Only a session with an async fixture behind an adapter pays for the watcher's hook."""
+    if (watcher := config.pluginmanager.get_plugin("oloproof-loops")) is None:
+        config.pluginmanager.register(watcher := _LoopWatcher(), "oloproof-loops")
+    return cast(_LoopWatcher, watcher).loops
+
+
+class _LoopWatcher:
     """Learns each async fixture's loop by looking from inside it, which works for any plugin."""
 
     def __init__(self) -> None:
-        self._loops: dict[Any, AbstractEventLoop | None] = {}
-
-    def watch(self, config: pytest.Config) -> None:
-        """Only a session with an async fixture behind an adapter pays for the hook below."""
-        if not config.pluginmanager.is_registered(self):
-            config.pluginmanager.register(self, "oloproof-loops")
+        self.loops: dict[Any, AbstractEventLoop | None] = {}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
@@ -404,24 +390,9 @@ class FixtureLoops:
         import asyncio
 
         try:
-            self._loops[definition] = asyncio.get_running_loop()
+            self.loops[definition] = asyncio.get_running_loop()
         except RuntimeError:
-            self._loops[definition] = None
-
-    def loop_of(self, item: pytest.Function, names: Iterable[str]) -> AbstractEventLoop | None:
-        """The loop of the first of these fixtures that is on one. Give the widest first."""
-        definitions = _compat.fixture_definitions(item)
-        for name in names if self._loops else ():
-            if definitions[name][-1] not in self._loops:
-                continue
-            if (loop := self._loops[definitions[name][-1]]) is None:
-                raise SetupError(
-                    f'the async fixture "{name}" is not on asyncio, where conversations run; '
-                    'make the anyio_backend fixture return "asyncio"'
-                )
-            if not loop.is_closed():
-                return loop
-        return None
+            self.loops[definition] = None
 
 
 def _calling_first(first: Callable[[], None], function: Any) -> Any:

@@ -7,7 +7,6 @@ import itertools
 import os
 from argparse import Namespace
 from collections.abc import Generator
-from contextlib import AbstractContextManager
 from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -51,6 +50,7 @@ _SWITCHES = {
     "reuse": "give a request the baseline's reply if it made the very same one",
     "offline": "reuse, and let no model request leave the process",
 }
+_UNSET = (None, False)
 _INI_TWINS = ("concurrency", "judge_concurrency", "timeout", "judge", "store")
 
 
@@ -65,7 +65,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         if (twin := name.replace("-", "_")) in _INI_TWINS:
             parser.addini(f"oloproof_{twin}", text)
     for name, text in _SWITCHES.items():
-        group.addoption(f"--oloproof-{name}", action="store_true", default=None, help=text)
+        group.addoption(f"--oloproof-{name}", action="store_true", help=text)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -81,91 +81,44 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _has_our_options(given: Namespace) -> bool:
     options = vars(given).items()
-    return any(name.startswith("oloproof_") and value is not None for name, value in options)
+    return any(name.startswith("oloproof_") and value not in _UNSET for name, value in options)
 
 
 def _load(config: pytest.Config) -> None:
     """Prepare to import the library, and watch from now on which files the project opens."""
     if _IS_LOADED not in config.stash:
         config.stash[_IS_LOADED] = True
-        from pytest_oloproof._compat import spare_our_modules
+        from pytest_oloproof._compat import spare_our_modules, until_the_end
 
         spare_our_modules(config)
         from oloproof.engine.interpreter import collecting_rarely
         from oloproof.engine.project_files import OPENED
 
-        _until_the_end(config, collecting_rarely())
+        until_the_end(config, collecting_rarely())
         OPENED.listen()
 
 
 def activate(config: pytest.Config) -> Collection:
-    """Load and register the rest of the plugin, once."""
+    """Load and register the rest of the plugin, once, or end a session that is set up wrongly."""
     if _COLLECTION in config.stash:
         return config.stash[_COLLECTION]
     _load(config)
-    from oloproof.model.errors import OloproofError
-    from pytest_oloproof.controller import refuse_to_start
+    from oloproof.model.errors import OloproofError, SetupError
+    from oloproof.privacy import mask_keys
+    from oloproof.reports.wording import printable
+    from pytest_oloproof.options import is_dry
+    from pytest_oloproof.runner import register_parts
 
     try:
-        config.stash[_COLLECTION] = _register_parts(config)
+        config.stash[_COLLECTION] = register_parts(config)
     except OloproofError as error:
-        refuse_to_start(config, used_store(config), error)
+        if not (is_dry(config.option) or config.option.oloproof_resume):
+            _keep_failed_start(config, str(error))
+        message = printable(mask_keys(str(error)))
+        if isinstance(error, SetupError):
+            raise pytest.UsageError(message) from None
+        pytest.exit(f"oloproof: {message}", error.exit_code)
     return config.stash[_COLLECTION]
-
-
-def _register_parts(config: pytest.Config) -> Collection:
-    """A plain run has every part. Under xdist the controller decides, and the workers play."""
-    from oloproof.engine.player import Player
-    from oloproof.engine.threads import Stop
-    from pytest_oloproof.capture import MaskedReports
-    from pytest_oloproof.collect import Collection
-    from pytest_oloproof.controller import Controller
-    from pytest_oloproof.options import clear_reports, read_options
-    from pytest_oloproof.reporting import Reporting
-    from pytest_oloproof.runner import RunLoop, Runner
-    from pytest_oloproof.xdist.worker import Worker
-
-    is_worker = hasattr(config, "workerinput")
-    if not is_worker:
-        clear_reports(config, config.option)
-    options = read_options(config)
-    stop = Stop()
-    link = Worker(config, options, stop) if is_worker else Controller(config, options, stop)
-    player = Player(
-        options.project,
-        link.request,
-        link,
-        stop,
-        judge=options.judge,
-        cache=options.cache,
-        check_keys=not options.dry,
-    )
-    _until_the_end(config, player.listening())
-    collection = Collection(config, options, player)
-    masked = MaskedReports(config, options.settings.redact)
-    runner = Runner(options, player, collection.loops, masked)
-    parts = {
-        "collection": collection,
-        "runner": runner,
-        "outcomes": runner.outcomes,
-        "masked-reports": masked,
-        "controller": link,
-    }
-    if isinstance(link, Controller):
-        parts["reporting"] = reporting = Reporting(config, options, link)
-        link.publish = reporting.publish
-    handed = link.items if isinstance(link, Worker) else None
-    # The last to be registered is the outermost, so playing has ended before the run is decided.
-    parts["loop"] = RunLoop(options, player, link, collection, runner, handed)
-    for name, part in parts.items():
-        config.pluginmanager.register(part, f"oloproof-{name}")
-    return collection
-
-
-def _until_the_end(config: pytest.Config, manager: AbstractContextManager[object]) -> None:
-    entered = contextlib.ExitStack()
-    entered.enter_context(manager)
-    config.add_cleanup(entered.close)
 
 
 def used_store(config: pytest.Config) -> Path | None:
@@ -174,6 +127,13 @@ def used_store(config: pytest.Config) -> Path | None:
     if named := getattr(config.known_args_namespace, "oloproof_store", None):
         store = config.invocation_params.dir / named
     return store if (store / "runs.sqlite").exists() else None
+
+
+def _keep_failed_start(config: pytest.Config, why: str) -> None:
+    if store := used_store(config):
+        from oloproof.engine.journal import store_failed_start
+
+        store_failed_start(store, why)
 
 
 def _clear_reports_early(config: pytest.Config) -> None:
@@ -194,15 +154,13 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     if early_config.known_args_namespace.oloproof_offline:
         # A conftest.py may make a client, which wants a key, or even call a model.
         from oloproof.reuse.transports import Listener
+        from pytest_oloproof._compat import until_the_end
 
-        _until_the_end(early_config, Listener(offline=True))
+        until_the_end(early_config, Listener(offline=True))
     try:
         return (yield)
     except (Exception, SystemExit) as error:
-        if store := used_store(early_config):
-            from oloproof.engine.journal import store_failed_start
-
-            store_failed_start(store, "a conftest.py could not be loaded")
+        _keep_failed_start(early_config, "a conftest.py could not be loaded")
         if isinstance(error, SystemExit) and not error.code and _IS_LOADED in early_config.stash:
             raise pytest.UsageError("a conftest.py called sys.exit(), so nothing ran") from None
         raise
@@ -217,7 +175,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
     from pytest_oloproof.options import is_dry
 
     controller = config.pluginmanager.get_plugin("oloproof-controller")
-    if is_dry(config) or getattr(controller, "result", None):
+    if is_dry(config.option) or getattr(controller, "result", None):
         return status
     print("oloproof gate: BLOCK (exit 2): the session was ended before any case was played")
     return pytest.ExitCode.INTERRUPTED
@@ -265,8 +223,11 @@ def _names_our_marker(path: Path) -> bool:
 def pytest_exception_interact(node: pytest.Item | pytest.Collector, call: Any, report: Any) -> None:
     if call.when != "collect":
         return
-    if used_store(node.config):
-        activate(node.config)  # The file may have held a suite, so the failure is kept as a run.
+    # The file may have held a suite, so the failure is kept as a run. If the failure was our own
+    # refusal to start, it comes again here, where pytest shows it with no traceback.
+    is_worker = hasattr(node.config, "workerinput")
+    if used_store(node.config) or (_IS_LOADED in node.config.stash and not is_worker):
+        activate(node.config)
     # An evaluator that refuses its arguments does so while its test file is imported.
     if call.excinfo.type.__module__ == "oloproof.model.errors":
         frames = [frame for frame in call.excinfo.traceback if frame.path == node.path]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
+import attrs
 import pytest
 
 from oloproof.engine.resume import unfinished
@@ -19,7 +20,6 @@ from oloproof.reports.files import write_report
 from oloproof.reports.wording import printable
 from oloproof.store.project import StoredRun
 from pytest_oloproof import _compat
-from pytest_oloproof.controller import Controller
 from pytest_oloproof.options import Options, resume_command
 
 _JUnitCase = tuple[str, Literal["passed", "failed", "skipped"], list[terminal.Line]]
@@ -31,91 +31,64 @@ SLOW = 3.0
 """Seconds of conversation from which a serial run is told about concurrency."""
 
 
-class Reporting:
-    """Only the process that decides has one, so xdist's workers print and write nothing."""
+def write_line(config: pytest.Config, line: terminal.Line) -> None:
+    if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+        text, style = line
+        reporter.write_line(text, **({style: True} if style else {}))
+        reporter.flush()
 
-    def __init__(self, config: pytest.Config, options: Options, controller: Controller) -> None:
-        self._config = config
-        self._options = options
-        self._controller = controller
-        self._session: pytest.Session | None = None
 
-    def publish(self, result: Result) -> None:
-        """Write the reports of a result that is masked, and whose gate is final."""
-        _add_to_junit(self._config, result)
-        for kind, path in self._options.reports.items():
-            write_report(result, kind, path)
+@attrs.frozen
+class Summary:
+    """The section that a session ends with: its result, and what to do next."""
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self._session = session
+    options: Options
+    run: Run
+    baseline: StoredRun | str | None
+    waited: float
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:
-        yield  # After pytest's list of failures, so that the summary is what stays on the screen.
-        if self._controller.result and self._controller.run:
-            next_steps = list(self._next_steps(self._controller.run))
-            room = None
-            if self._config.get_verbosity() <= 0:
-                room = terminal.SCREEN - _AROUND - len(next_steps)
-            terminalreporter.write_sep("=", "oloproof")
-            for line in *terminal.summary(self._controller.result, self._rerun, room), *next_steps:
-                self._write(line)
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_unconfigure(self) -> None:
-        """The gate's line comes last of all."""
-        manifest = self._controller.manifest
-        if self._session is None:
-            return
-        if self._controller.result and self._controller.result.gate:
-            self._write(terminal.gate_line(self._controller.result.gate))
-        elif self._controller.stop.error is not None:
-            self._write((f"oloproof: {printable(self._controller.stop_reason() or '')}", "red"))
-        elif self._controller.request.policy and manifest and manifest.collection_failed:
-            code = int(self._session.exitstatus)
-            why = "a test file could not be collected"
-            self._write((f"oloproof gate: BLOCK (exit {code}): {why}", "red"))
-
-    def _write(self, line: terminal.Line) -> None:
-        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
-            text, style = line
-            reporter.write_line(text, **({style: True} if style else {}))
+    def lines(self, result: Result) -> list[terminal.Line]:
+        next_steps = list(self._next_steps())
+        room = None
+        if self.options.config.get_verbosity() <= 0:
+            room = terminal.SCREEN - _AROUND - len(next_steps)
+        return [*terminal.summary(result, self._rerun, room), *next_steps]
 
     def _rerun(self, trial: Trial) -> str:
-        config = self._config
+        config = self.options.config
         path, separator, rest = (trial.node_id or "").partition("::")
-        path = os.path.relpath(config.rootpath / path, config.invocation_params.dir)
-        needed = {
-            name: getattr(config.option, f"oloproof_{name}")
+        path = os.path.relpath(config.rootpath / path, self.options.here)
+        options = [
+            f"--oloproof-{name}={value}"
             for name in ("repeats", "judge", "timeout")
-        }
-        options = [f"--oloproof-{name}={value}" for name, value in needed.items() if value]
+            if (value := getattr(config.option, f"oloproof_{name}"))
+        ]
         return shlex.join(["pytest", path + separator + rest, *options, *self._same_replies(trial)])
 
     def _same_replies(self, trial: Trial) -> list[str]:
         """The options that give a trial its model's replies again, where a run has them."""
-        assert self._controller.run is not None
-        info = self._controller.run.info
+        info = self.run.info
         if trial.reuse and trial.reuse.untouched:
-            baseline = self._pinned_baseline() or self._options.baseline
+            baseline = self._pinned_baseline() or self.options.baseline
         elif trial.tape and trial.tape.calls and not (info.reuses or info.stopping):
             baseline = info.id
         else:
             return []
-        store = self._config.option.oloproof_store
+        store = self.options.config.option.oloproof_store
         elsewhere = [f"--oloproof-store={store}"] if store else []
         return [f"--oloproof-baseline={baseline}", "--oloproof-offline", *elsewhere]
 
     def _pinned_baseline(self) -> str | None:
         """What `latest` meant as the baseline when the run began."""
-        baseline = self._controller.baseline
-        if isinstance(baseline, StoredRun) and (self._options.baseline or "").startswith("latest"):
+        baseline = self.baseline
+        if isinstance(baseline, StoredRun) and (self.options.baseline or "").startswith("latest"):
             return ":".join(filter(None, [baseline.run.id, baseline.system]))
         return None
 
-    def _next_steps(self, run: Run) -> Iterator[terminal.Line]:
-        options = self._options
-        command = printable(resume_command(self._config, run.id, self._pinned_baseline()))
+    def _next_steps(self) -> Iterator[terminal.Line]:
+        options = self.options
+        run = self.run
+        command = printable(resume_command(options.config, run.id, self._pinned_baseline()))
         if run.info.status is Status.INCOMPLETE:
             yield f"what finished is stored; to go on: {command}", "yellow"
         elif run.info.status is not Status.STOPPED_EARLY and (waiting := unfinished(run)):
@@ -123,15 +96,21 @@ class Reporting:
         if options.settings.shard:
             yield f"a shard decides nothing; next: oloproof export {run.id} --output DIR", None
             yield "  then, with every shard: oloproof merge DIR..., and oloproof gate", None
-        if store := self._config.option.oloproof_store:
+        if store := options.config.option.oloproof_store:
             yield f"give oloproof's commands --store {printable(shlex.quote(store))}", None
         for name, path in options.reports.items():
             yield f"{name} report: {printable(str(path))}", None
-        waited = self._controller.waited
-        is_slow = len(run.trials) > 1 and waited >= max(SLOW, len(run.trials) * SLOW / 1000)
+        is_slow = len(run.trials) > 1 and self.waited >= max(SLOW, len(run.trials) * SLOW / 1000)
         if options.settings.concurrency == 1 and is_slow:
             hint = "--oloproof-concurrency=16 would play 16 at once"
-            yield f"hint: the conversations took {waited:.0f} s, one at a time; {hint}", None
+            yield f"hint: the conversations took {self.waited:.0f} s, one at a time; {hint}", None
+
+
+def publish(options: Options, result: Result) -> None:
+    """Write the reports of a result that is masked, and whose gate is final."""
+    _add_to_junit(options.config, result)
+    for kind, path in options.reports.items():
+        write_report(result, kind, path)
 
 
 def _add_to_junit(config: pytest.Config, result: Result) -> None:

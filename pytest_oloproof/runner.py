@@ -1,9 +1,9 @@
-"""The process that runs items: each one's conversation, body, outcome and teardown.
+"""Puts the plugin's parts together, and runs items: their conversations, bodies and teardowns.
 
 Items run in pytest's order. Serially, pytest sets the fixtures up and the conversation is played
 on the main thread. With concurrency, a thread has done both ahead of time, and pytest is handed
-the values that it made. `RunLoop` surrounds all the items, `Runner` takes each through its phases,
-and `Outcomes` says how it shows as a test.
+the values that it made. `RunLoop` surrounds all the items, `Runner` sets each up and tears it down,
+`Outcomes` runs its body and says how it shows as a test, and `_Lookahead` plays the coming ones.
 """
 
 from __future__ import annotations
@@ -13,37 +13,41 @@ import contextvars
 import queue
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
 import pytest
 
 from oloproof.engine.interpreter import switching_rarely
-from oloproof.engine.job import Job, Session, Sink
+from oloproof.engine.job import Job, Session
 from oloproof.engine.player import Player, after_the_plan, before_the_plan
 from oloproof.engine.threads import Stop
-from oloproof.model.case import Judgment, Recording, Trial
+from oloproof.model.case import Judgment, Recording
 from oloproof.model.entries import Finished
 from oloproof.model.errors import OloproofError, describe
 from oloproof.model.run import Fault
 from oloproof.reports.terminal import transcript
 from oloproof.reports.wording import printable, trouble
 from pytest_oloproof import _compat
-from pytest_oloproof.capture import (
-    PRINTED,
-    MaskedReports,
-    Printed,
-    capturing_threads,
-    report_printed,
-)
+from pytest_oloproof.capture import PRINTED, MaskedReports, capture_threads, report_printed
 from pytest_oloproof.collect import FIXTURES, JOB, Collection, stretch_of
-from pytest_oloproof.controller import ACCOUNTED, FAILING, MISSING, STOPPED, ControllerLink, Tally
-from pytest_oloproof.fixtures import FixtureLoops, Opened, is_async, is_our_fixture, per_item
-from pytest_oloproof.options import Options
+from pytest_oloproof.controller import (
+    ACCOUNTED,
+    FAILING,
+    MISSING,
+    STOPPED,
+    Controller,
+    stopping_on_error,
+)
+from pytest_oloproof.fixtures import Ahead, ValueOf, is_async, is_our_fixture, per_item
+from pytest_oloproof.options import Options, clear_reports
+from pytest_oloproof.xdist.link import Worker
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+_AHEAD = pytest.StashKey[Ahead]()
 
 _NOT_OURS = object()
 _STAND_IN = object()
@@ -52,61 +56,85 @@ _STAND_IN = object()
 _PHASES = {"setup": "set-up", "call": "body", "teardown": "teardown"}
 
 
+def register_parts(config: pytest.Config) -> Collection:
+    """A plain run has every part. Under xdist the controller decides, and the workers play."""
+    is_worker = hasattr(config, "workerinput")
+    if not is_worker:
+        clear_reports(config, config.option)
+    options = Options(config)
+    link = Worker(options, Stop()) if is_worker else Controller(options, Stop())
+    player = Player(
+        options.project,
+        link.request,
+        link,
+        link.stop,
+        judge=options.judge,
+        cache=not config.option.oloproof_no_cache,
+        check_keys=not options.dry,
+    )
+    _compat.until_the_end(config, player.listening())
+    collection = Collection(options, player)
+    runner = Runner(options, player)
+    # The last to be registered is the outermost, so playing has ended before the run is decided.
+    parts = {
+        "collection": collection,
+        "runner": runner,
+        "outcomes": runner.outcomes,
+        "masked-reports": runner.outcomes.masked,
+        "controller": link,
+        "loop": RunLoop(options, player, link, collection, runner),
+    }
+    for name, part in parts.items():
+        config.pluginmanager.register(part, f"oloproof-{name}")
+    return collection
+
+
+@attrs.define(eq=False)
 class RunLoop:
     """Around pytest's loop over the items: opens the run, and does the work outside the plan."""
 
-    def __init__(
-        self,
-        options: Options,
-        player: Player,
-        controller: ControllerLink,
-        collection: Collection,
-        runner: Runner,
-        items: Sequence[pytest.Item] | None,
-    ) -> None:
-        """`items` are those that xdist hands this worker. None means all of the session's."""
-        self._options = options
-        self._player = player
-        self._controller = controller
-        self._collection = collection
-        self._runner = runner
-        self._items = items
-        self._stop = player.stop
-        self._has_begun = False
-        self._is_open = False
-        self._again = _ItemsAgain(collection, runner, controller)
+    _options: Options
+    _player: Player
+    _link: Controller | Worker
+    _collection: Collection
+    _runner: Runner
+    _has_begun: bool = False
+    _is_open: bool = False
+    _last_reported: pytest.Item | None = None
+    """The item that is blamed if a wider fixture fails in its teardown."""
+    _last_replayed: pytest.Item | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         # A worker's manifest must reach the controller before xdist's list of items does.
-        if self._items is not None:
-            self._controller.announce(self._collection.manifest(session))
+        if isinstance(self._link, Worker):
+            self._link.announce(self._collection.manifest(session), session.items)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         if session.config.pluginmanager.has_plugin("dsession"):
             return (yield)
+        stop = self._player.stop
         with self._playing(session):
-            if self._items is None:
-                self._controller.announce(self._collection.manifest(session))
+            if isinstance(self._link, Controller):
                 self._begin(session)
-            with contextlib.ExitStack() as kept:
+            with pytest.MonkeyPatch.context() as patch:
                 # A session's fixture may not survive being set up twice, so it waits for replays.
                 if self._player.request.may_replay and not self._options.dry:
-                    kept.enter_context(_compat.keeping_wider_fixtures(session))
+                    _compat.keep_wider_fixtures(session, patch)
                 result = yield
             self._begin(session)
-            if self._is_open and not self._stop.halted and self._controller.is_last_to_finish():
-                with self._stopping_on_error():
-                    after_the_plan(self._player, self._again.play)
-            self._again.tear_down()
+            if self._is_open and not stop.halted and self._link.is_last_to_finish():
+                with stopping_on_error(stop):
+                    after_the_plan(self._player, self._play_again)
+            self._tear_down()
             return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         self._begin(item.session)
         if JOB not in item.stash or item.stash[JOB].is_planned:
-            self._again.last_reported = item
+            self._last_reported = item
         return (yield)
 
     def _begin(self, session: pytest.Session) -> None:
@@ -114,75 +142,125 @@ class RunLoop:
         if self._has_begun:
             return
         self._has_begun = True
-        if (orders := self._controller.start()) is None:
+        if isinstance(self._link, Worker):
+            orders, items = self._link.orders, self._link.items
+        else:
+            orders, items = self._link.start(self._collection.manifest(session)), session.items
+        if orders is None:
             return
         self._is_open = True
         self._runner.outcomes.strict = set(orders.strict)
-        with self._stopping_on_error():
+        with stopping_on_error(self._player.stop):
             self._player.load_replies()
-        if orders.prepares:
-            with self._stopping_on_error():
-                before_the_plan(self._player, self._again.play)
-            self._again.tear_down(keep=session)
-        self._runner.expect(session.items if self._items is None else self._items)
+            if orders.prepares:
+                before_the_plan(self._player, self._play_again)
+        self._tear_down(keep=session)
+        self._runner.lookahead = _Lookahead(self._player, items)
 
     @contextlib.contextmanager
     def _playing(self, session: pytest.Session) -> Iterator[None]:
         """Whatever this changes in the process is put back when the loop ends."""
         config = session.config
-        with contextlib.ExitStack() as changes:
-            changes.enter_context(_compat.remembering_hook_proxies(session))
+        alarm = self._player.schedule.alarm
+        with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as changes:
+            _compat.remember_hook_proxies(session, patch)
             if self._options.is_concurrent:
-                changes.enter_context(_compat.steady_environment())
-                changes.enter_context(capturing_threads(config))
+                _compat.steady_environment(patch)
+                capture_threads(config, patch)
                 changes.enter_context(switching_rarely(self._options.settings.concurrency))
             if self._options.settings.timeout is not None:
-                if self._player.schedule.alarm.is_possible() and not config.option.usepdb:
-                    changes.enter_context(self._player.schedule.alarm.installed(self._stop))
+                if alarm.is_possible() and not config.option.usepdb:
+                    changes.enter_context(alarm.installed(self._player.stop))
                 elif not self._options.is_concurrent or config.option.usepdb:
                     why = "that takes signals on the main thread, and no debugger"
                     self._player.note(f"the timeout cannot be applied to a serial run here: {why}")
             try:
                 yield
             except KeyboardInterrupt:
-                self._stop.interrupt()
+                self._player.stop.interrupt()
                 raise
 
-    @contextlib.contextmanager
-    def _stopping_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except OloproofError as error:
-            self._stop.fail(error)
+    def _play_again(self, jobs: list[Job]) -> Iterator[Job]:
+        """Run planned items again for jobs outside the plan, with fresh fixtures and no report.
+
+        Each job is given back once its item has run. Its case may have another script.
+        """
+        items = [self._collection.items[job.key] for job in jobs]
+        if not items:
+            return
+        self._last_replayed = items[-1]
+        self._tear_down(keep=items[0].parent)
+        plugins = self._options.config.pluginmanager
+        with contextlib.ExitStack() as undo:
+            plugins.register(unreported := _Unreported(), "oloproof-unreported")
+            undo.callback(plugins.unregister, unreported)
+            for item, job in zip(items, jobs, strict=True):
+                job.node_id = item.nodeid
+                job.has_teardown = item.stash[FIXTURES].has_teardown
+                undo.callback(_assign, item, item.stash[JOB])
+                _assign(item, job)
+            self._runner.lookahead = _Lookahead(self._player, items)
+            # The wider fixtures stay up from one call to the next, until `_tear_down`.
+            for item, following in zip(items, [*items[1:], items[-1].parent], strict=True):
+                # Going through the hook holds a replay to pytest-timeout and to warning filters.
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+                yield item.stash[JOB]
+
+    def _tear_down(self, keep: object = None) -> None:
+        """Close the wider fixtures that are still up, but those of the collector `keep`."""
+        item = self._last_replayed
+        if self._last_reported:
+            _tear_down_and_report(self._last_reported, keep)
+        elif item and (failure := _compat.tear_down_to(item, keep).excinfo):
+            self._link.add(Fault(f"a fixture's teardown raised {describe(failure.value)}"))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None]:
-        self._controller.finish(Tally(notes=self._player.close(), seconds=self._runner.seconds))
+        self._link.finish(self._player.close(), self._runner.seconds)
         return (yield)
 
 
-class Runner:
-    """Takes each item of ours through pytest's phases, with its conversation in the set-up."""
+def _assign(item: pytest.Function, job: Job) -> None:
+    item.stash[JOB] = job
+    item.callspec.params["case"] = job.case
+    _compat.prepare_again(item)
 
-    def __init__(
-        self, options: Options, player: Player, loops: FixtureLoops, masked: MaskedReports
-    ) -> None:
-        self.outcomes = Outcomes(options, player.stop, masked)
+
+class _Unreported:
+    """Runs items with no report. It also stands in for `subtests`, which would make some."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        _compat.run_unreported(item, nextitem)
+        return True
+
+    def test(self, *_: object, **__: object) -> contextlib.nullcontext[None]:
+        """The first subtest that fails ends the body."""
+        return contextlib.nullcontext()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> object:
+        if fixturedef.argname != "subtests":
+            return None
+        _compat.give_fixture_value(fixturedef, request, self)
+        return True
+
+
+class Runner:
+    """Sets each item of ours up and tears it down. Its conversation is part of the set-up."""
+
+    def __init__(self, options: Options, player: Player) -> None:
+        self.outcomes = Outcomes(options, player.stop)
+        self.lookahead = _Lookahead(player, ())
         self.seconds = 0.0
         """Spent waiting for conversations and their judges."""
         self._options = options
         self._player = player
         self._schedule = player.schedule
         self._stop = player.stop
-        self._loops = loops
-        self._lookahead = _Lookahead(player, ())
         self._setting_up: pytest.Function | None = None
         self._adapter_error: BaseException | None = None
         self._set_up_seconds = 0.0
-
-    def expect(self, items: Sequence[pytest.Item]) -> None:
-        """The items that this process will run next, in order."""
-        self._lookahead = _Lookahead(self._player, items)
 
     def _plays_ahead(self, item: pytest.Function) -> bool:
         if not self._options.is_concurrent or self._options.dry:
@@ -241,7 +319,7 @@ class Runner:
         _compat.give_fixture_value(fixturedef, request, value)
         return True
 
-    def _our_value(self, name: str, item: pytest.Function, value_of: Callable[[str], Any]) -> Any:
+    def _our_value(self, name: str, item: pytest.Function, value_of: ValueOf) -> Any:
         """Our fixtures ask for no `request` themselves, since pytest is slow to make one."""
         if name == "case":
             return item.callspec.params["case"]
@@ -251,15 +329,26 @@ class Runner:
     def _users_value(self, item: pytest.Function, definition: Any, request: Any) -> Any:
         if not per_item(definition, item):
             return _NOT_OURS
+        name = definition.argname
         if self._plays_ahead(item):
-            return self._made_ahead(item, definition.argname)
-        if definition.argname != "adapter":
+            self._wait_for(item, _compat.fixture_getter(item))
+            ahead = item.stash[_AHEAD]
+            if name in ahead.errors:
+                raise ahead.errors[name]
+            return ahead.values.get(name, _STAND_IN)
+        if name != "adapter":
             return _NOT_OURS
-        if item.stash[JOB].trial and not item.stash[FIXTURES].adapter_is_used:
+        job = item.stash[JOB]
+        fixtures = item.stash[FIXTURES]
+        if job.trial and not fixtures.adapter_is_used:
             return _STAND_IN
-        if _awaits_adapter(item, definition):
-            return self._open_async_adapter(item, request)
-        return _NOT_OURS
+        # An async adapter goes on its fixtures' loop, unless a plugin's test is to use it.
+        plugin_has_it = fixtures.adapter_is_used and not is_async(definition.func)
+        if not fixtures.adapter_is_async or plugin_has_it:
+            return _NOT_OURS
+        job.loop = fixtures.loop()
+        request.addfinalizer(lambda: self._close_here(job))
+        return fixtures.call("adapter", item, request.getfixturevalue, job.open())
 
     @pytest.hookimpl(wrapper=True, specname="pytest_fixture_setup")
     def pytest_fixture_setup_watch(
@@ -281,14 +370,7 @@ class Runner:
             _compat.settle_failed_fixture(fixturedef, request, error)
             raise
 
-    def _made_ahead(self, item: pytest.Function, name: str) -> Any:
-        self._wait_for(item, _compat.fixture_getter(item))
-        opened = item.stash[_AHEAD].opened
-        if name in opened.errors:
-            raise opened.errors[name]
-        return opened.values.get(name, _STAND_IN)
-
-    def _play(self, item: pytest.Function, value_of: Callable[[str], Any]) -> Recording:
+    def _play(self, item: pytest.Function, value_of: ValueOf) -> Recording:
         """Have the item's conversation played and evaluated, once."""
         if self._options.dry:
             return Recording()
@@ -306,13 +388,13 @@ class Runner:
             self.outcomes.raise_missing(item, job)
         return job.trial.recording
 
-    def _wait_for(self, item: pytest.Function, value_of: Callable[[str], Any]) -> None:
+    def _wait_for(self, item: pytest.Function, value_of: ValueOf) -> None:
         __tracebackhide__ = True
         job = item.stash[JOB]
         started = time.perf_counter()
         try:
             if self._plays_ahead(item):
-                self._lookahead.play(item, lambda: self._share(item, value_of))
+                self.lookahead.play(item, value_of)
                 report_printed(item, item.stash[_AHEAD].printed, "setup")
             elif not job.evaluated:
                 self._play_here(item, value_of)
@@ -326,17 +408,7 @@ class Runner:
         if self._stop.interrupted.is_set():
             raise KeyboardInterrupt
 
-    def _share(self, item: pytest.Function, value_of: Callable[[str], Any]) -> _Shared:
-        context = contextvars.copy_context()
-        if item.stash[JOB].plan.recordings is not None:
-            return _Shared({}, None, context)
-        fixtures = item.stash[FIXTURES]
-        values = fixtures.shared_values(value_of)
-        fixtures.check_scope(values.get("adapter"))
-        loop = self._loops.loop_of(item, fixtures.behind_adapter)
-        return _Shared(values, loop, context)
-
-    def _play_here(self, item: pytest.Function, value_of: Callable[[str], Any]) -> None:
+    def _play_here(self, item: pytest.Function, value_of: ValueOf) -> None:
         """Play on the main thread, with the fixtures that pytest has set up there."""
         job = item.stash[JOB]
         adapter = None
@@ -344,7 +416,7 @@ class Runner:
             fixtures = item.stash[FIXTURES]
             adapter = value_of("adapter")
             fixtures.check_scope(adapter)
-            job.loop = self._loops.loop_of(item, fixtures.behind_adapter)
+            job.loop = fixtures.loop()
             item.addfinalizer(lambda: self._close_here(job))
         used_seconds = self._set_up_seconds
         self._set_up_seconds = 0.0
@@ -362,14 +434,6 @@ class Runner:
         request.addfinalizer(lambda: alarm.set(kind=TimeoutError))
         self._set_up_seconds = time.monotonic() - started
 
-    def _open_async_adapter(self, item: pytest.Function, request: pytest.FixtureRequest) -> Any:
-        job = item.stash[JOB]
-        fixtures = item.stash[FIXTURES]
-        job.loop = self._loops.loop_of(item, fixtures.behind_adapter)
-        arguments = {name: request.getfixturevalue(name) for name in fixtures.arguments("adapter")}
-        request.addfinalizer(lambda: self._close_here(job))
-        return fixtures.call("adapter", item, arguments, job.open())
-
     def _close_here(self, job: Job) -> None:
         if job.session is not None and job.session.has_teardown:
             with self._schedule.alarm.running():
@@ -386,52 +450,14 @@ class Runner:
             item.session.shouldstop = item.session.shouldstop or STOPPED
         pytest.skip(STOPPED)
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self, item: pytest.Function) -> Generator[None]:
-        if (job := item.stash.get(JOB, None)) is None:
-            return (yield)
-        error = None
-        self.outcomes.before_body(item)
-        if job.plan.suite.has_asserts:
-            # pytest only warns of `return a == b`, which can never fail. It undoes this filter.
-            warnings.filterwarnings("error", "Test functions should return None|Expected None, but")
-        try:
-            yield
-        except (KeyboardInterrupt, pytest.exit.Exception):
-            raise
-        except BaseException as raised:
-            error = raised
-        if _AHEAD in item.stash:
-            report_printed(item, item.stash[_AHEAD].printed, "call")
-        self.outcomes.after_body(item, job, error)
-        return None
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> object:
-        item = pyfuncitem
-        if (job := item.stash.get(JOB, None)) is None:
-            return None
-        if self.outcomes.has_earlier_verdict(job):
-            return True  # The session that it looked at is gone, so the body is not run again.
-        if job.errands is None or job.closed or not item.stash[FIXTURES].body_needs_thread:
-            return None
-        _call_on_its_thread(item)
-        return True
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         if item.session.shouldfail or item.session.shouldstop:
             self._stop.halt()
             nextitem = None
-        if JOB not in item.stash:
-            return
-
-        def finish() -> None:
-            self._finish(item, nextitem)
-
-        # The item's other fixtures are torn down first, as they are in a serial run.
-        if not _compat.finalize_last(item, finish):
-            finish()
+        if JOB in item.stash:
+            # The item's other fixtures are torn down first, as they are in a serial run.
+            _compat.finalize_last(item, lambda: self._finish(item, nextitem))
 
     def _finish(self, item: pytest.Item, following: pytest.Item | None) -> None:
         job = item.stash[JOB]
@@ -440,11 +466,11 @@ class Runner:
             self._schedule.wait(job, until_closed=True)
             ahead = item.stash[_AHEAD]
             report_printed(item, ahead.printed, "teardown")
-            ahead.opened.values.clear()  # A large run must not keep every session.
+            ahead.values.clear()  # A large run must not keep every session.
         self.outcomes.discard_if_skipped(job)
         if self._player.request.stops_early:
             job.sink.add(Finished(job.key))
-        self._lookahead.leave(following)
+        self.lookahead.leave(following)
         _raise_teardown_error(job)
 
     @pytest.hookimpl(tryfirst=True)
@@ -457,22 +483,11 @@ class Runner:
             return None
         self._schedule.drop(job)
         item.config.hook.pytest_deselected(items=[item])
-        self._lookahead.leave(nextitem)
+        self.lookahead.leave(nextitem)
         # The item before this one left up the wider fixtures that this one would have used.
         if nextitem is None or nextitem.parent is not item.parent:
-            call = _compat.tear_down_to(item, nextitem)
-            if call.excinfo is not None:
-                _report_teardown(item, call)
+            _tear_down_and_report(item, nextitem)
         return True
-
-
-def _awaits_adapter(item: pytest.Function, definition: Any) -> bool:
-    """An async adapter goes on its fixtures' loop, unless a plugin's test is to use it."""
-    fixtures = item.stash[FIXTURES]
-    if not fixtures.is_async("adapter"):
-        return False
-    plugin_has_it = not is_async(definition.func)
-    return not (plugin_has_it and fixtures.adapter_is_used)
 
 
 def _raise_teardown_error(job: Job) -> None:
@@ -482,24 +497,27 @@ def _raise_teardown_error(job: Job) -> None:
         raise error
 
 
-def _report_teardown(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-    report = item.ihook.pytest_runtest_makereport(item=item, call=call)
-    item.ihook.pytest_runtest_logreport(report=report)
+def _tear_down_and_report(item: pytest.Item, following: object) -> None:
+    """Tear down the wider fixtures that `following` does not use, and blame the item for errors."""
+    call = _compat.tear_down_to(item, following)
+    if call.excinfo is not None:
+        report = item.ihook.pytest_runtest_makereport(item=item, call=call)
+        item.ihook.pytest_runtest_logreport(report=report)
 
 
 class Outcomes:
-    """How a conversation shows as a test: failed by pytest's rules, or measured for the gate.
+    """Runs the body, and says how an item shows: failed as a test, or measured for the gate.
 
     Every failed report of an item of ours ends up on the run's record, as the verdict of its body
     or as a fault. So one that another plugin failed counts just as a plain assert does.
     """
 
-    def __init__(self, options: Options, stop: Stop, masked: MaskedReports) -> None:
+    def __init__(self, options: Options, stop: Stop) -> None:
         self.strict: set[tuple[str, str]] = set()
         """The suites and systems whose failed asserts are ordinary failures under a policy."""
+        self.masked = MaskedReports(options)
         self._measuring = options.measuring
         self._stop = stop
-        self._masked = masked
         self._kind: str | None = None
         """What the phase that has just run showed."""
         self._raised: BaseException | None = None
@@ -524,22 +542,45 @@ class Outcomes:
             error = job.exception
         self._raise(error, MISSING if self._measuring else ACCOUNTED)
 
-    def has_earlier_verdict(self, job: Job) -> bool:
-        """Whether the body's verdict was given before this session."""
-        return job is not self._last_body and _body_verdict(job) is not None
-
     def _is_measured(self, job: Job) -> bool:
         return self._measuring and (job.plan.suite.name, job.system) not in self.strict
 
-    def before_body(self, item: pytest.Item) -> None:
-        """A failed subtest does not raise, but is reported while the body is still running."""
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Function) -> Generator[None]:
+        if (job := item.stash.get(JOB, None)) is None:
+            return (yield)
+        # A failed subtest does not raise, but is reported while the body is still running.
         self._in_body = item
-        self._subtest_error = None
+        self._subtest_error = error = None
+        if job.plan.suite.has_asserts:
+            # pytest only warns of `return a == b`, which can never fail. It undoes this filter.
+            warnings.filterwarnings("error", "Test functions should return None|Expected None, but")
+        try:
+            yield
+        except (KeyboardInterrupt, pytest.exit.Exception):
+            raise
+        except BaseException as raised:
+            error = raised
+        self._in_body = None
+        if _AHEAD in item.stash:
+            report_printed(item, item.stash[_AHEAD].printed, "call")
+        return self._after_body(item, job, error)
 
-    def after_body(self, item: pytest.Item, job: Job, error: BaseException | None) -> None:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> object:
+        item = pyfuncitem
+        if (job := item.stash.get(JOB, None)) is None:
+            return None
+        if job is not self._last_body and _body_verdict(job) is not None:
+            return True  # The verdict is from before this resume, and its session is gone.
+        if job.errands is None or job.closed or not item.stash[FIXTURES].body_needs_thread:
+            return None
+        _call_on_its_thread(item)
+        return True
+
+    def _after_body(self, item: pytest.Item, job: Job, error: BaseException | None) -> None:
         """Record a failed body, and raise if the item is to fail. A pass waits for the report."""
         __tracebackhide__ = True
-        self._in_body = None
         if isinstance(error, pytest.skip.Exception):
             raise error
         error = error or self._subtest_error
@@ -578,7 +619,7 @@ class Outcomes:
         self._kind = self._raised = None
         if (job := item.stash.get(JOB, None)) is None:
             return report
-        self._masked.job = job
+        self.masked.item = item
         if item is self._in_body:
             self._after_subtest(job, call, report)
             return report
@@ -628,12 +669,35 @@ class Outcomes:
                 verdict = attrs.evolve(verdict, rationale=report.longreprtext, metadata=outcome)
             job.add([verdict])
         if job.trial is not None and item.config.option.xmlpath:
-            item.user_properties += [(_property(j), j.word) for j in job.trial.judgments]
+            for one in job.trial.judgments:
+                turn = "" if one.turn is None else f".turn{one.turn}"
+                item.user_properties.append((f"oloproof.{one.criterion}{turn}", one.word))
         if not is_disputed:
             return kind
         if verdict.passed or job.trial is None:
             return None
         return FAILING if self._is_measured(job) else ACCOUNTED
+
+
+def _call_on_its_thread(item: pytest.Function) -> None:
+    """Run a test's body on the thread that holds its session open, and wait for it."""
+    errands = item.stash[JOB].errands
+    assert errands is not None
+    arguments = {name: item.funcargs[name] for name in _compat.test_arguments(item)}
+    outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def body() -> None:
+        try:
+            if (returned := item.obj(**arguments)) is not None:
+                raise TypeError(f"the test returned {returned!r:.80}; use assert, and not return")
+        except BaseException as error:
+            outcome.put(error)
+        else:
+            outcome.put(None)
+
+    errands.put(body)
+    if (error := outcome.get()) is not None:
+        raise error
 
 
 def _is_lasting(job: Job, call: pytest.CallInfo[None]) -> bool:
@@ -643,7 +707,7 @@ def _is_lasting(job: Job, call: pytest.CallInfo[None]) -> bool:
 
 def _details(job: Job) -> str:
     assert job.trial is not None
-    trial: Trial = job.trial
+    trial = job.trial
     if trial.recording.error is None and _body_verdict(job) is None:
         trial = trial.judged([Judgment(criterion=job.plan.suite.name, passed=True)])
     return f"{printable(trouble(trial))}\n\n{transcript(job.plan.suite, job.case, trial)}"
@@ -663,22 +727,6 @@ def _failed_body(item: pytest.Item, job: Job, error: BaseException) -> Judgment:
     if isinstance(error, AssertionError | pytest.fail.Exception):
         return Judgment(criterion=name, passed=False, rationale=str(error), metadata=metadata)
     return Judgment(criterion=name, error=describe(error), metadata=metadata)
-
-
-def _property(judgment: Judgment) -> str:
-    turn = "" if judgment.turn is None else f".turn{judgment.turn}"
-    return f"oloproof.{judgment.criterion}{turn}"
-
-
-@attrs.frozen
-class _Ahead:
-    """What an item's conversation left for the main thread."""
-
-    opened: Opened
-    printed: Printed
-
-
-_AHEAD = pytest.StashKey[_Ahead]()
 
 
 @attrs.frozen
@@ -709,11 +757,14 @@ class _Lookahead:
         self._shared: dict[str, _Shared] = {}
         self._stretch: object = None
 
-    def play(self, item: pytest.Function, share: Callable[[], _Shared]) -> None:
+    def play(self, item: pytest.Function, value_of: ValueOf) -> None:
         """Wait for this item's job, and keep the schedule supplied with those that follow it."""
         job = item.stash[JOB]
         if job.plan.suite.name not in self._shared:
-            self._shared[job.plan.suite.name] = share()
+            fixtures = item.stash[FIXTURES]
+            context = contextvars.copy_context()
+            values = fixtures.shared_values(value_of) if job.plan.recordings is None else {}
+            self._shared[job.plan.suite.name] = _Shared(values, fixtures.loop(), context)
             self._stretch = stretch_of(item)
         try:
             self._position = self._items.index(item, self._position)
@@ -749,7 +800,7 @@ class _Lookahead:
         job = item.stash[JOB]
         fixtures = item.stash[FIXTURES]
         shared = self._shared[job.plan.suite.name]
-        ahead = item.stash[_AHEAD] = _Ahead(Opened(), [])
+        ahead = item.stash[_AHEAD] = Ahead()
         job.loop = shared.loop
         if job.plan.suite.has_asserts or fixtures.has_followers:
             job.errands = queue.SimpleQueue()
@@ -759,7 +810,7 @@ class _Lookahead:
             for variable, value in shared.context.items():
                 variable.set(value)
             PRINTED.set(ahead.printed)
-            return fixtures.open(item, shared.values, ahead.opened, session)
+            return fixtures.open(item, shared.values, ahead, session)
 
         self._schedule.submit(job, opener, urgent=urgent)
 
@@ -768,95 +819,3 @@ class _Lookahead:
         if self._shared and stretch_of(following) != self._stretch:
             self._schedule.drain()
             self._shared.clear()
-
-
-def _call_on_its_thread(item: pytest.Function) -> None:
-    """Run a test's body on the thread that holds its session open, and wait for it."""
-    errands = item.stash[JOB].errands
-    assert errands is not None
-    arguments = {name: item.funcargs[name] for name in _compat.test_arguments(item)}
-    outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-
-    def body() -> None:
-        try:
-            if (returned := item.obj(**arguments)) is not None:
-                raise TypeError(f"the test returned {returned!r:.80}; use assert, and not return")
-        except BaseException as error:
-            outcome.put(error)
-        else:
-            outcome.put(None)
-
-    errands.put(body)
-    if (error := outcome.get()) is not None:
-        raise error
-
-
-class _ItemsAgain:
-    """Runs planned items again for jobs outside the plan, with fresh fixtures and no report."""
-
-    def __init__(self, collection: Collection, runner: Runner, sink: Sink) -> None:
-        self._collection = collection
-        self._runner = runner
-        self._sink = sink
-        self._last: pytest.Function | None = None
-        self.last_reported: pytest.Item | None = None
-        """The item that is blamed if a wider fixture fails in its teardown."""
-
-    def play(self, jobs: list[Job]) -> Iterator[Job]:
-        """Give each job back once its item has run. A job's case may have another script."""
-        items = [self._collection.items[job.key] for job in jobs]
-        if not items:
-            return
-        self._last = items[-1]
-        self.tear_down(keep=items[0].parent)
-        plugins = self._last.config.pluginmanager
-        with contextlib.ExitStack() as undo:
-            plugins.register(unreported := _Unreported(), "oloproof-unreported")
-            undo.callback(plugins.unregister, unreported)
-            for item, job in zip(items, jobs, strict=True):
-                job.node_id = item.nodeid
-                job.has_teardown = item.stash[FIXTURES].has_teardown
-                undo.callback(_assign, item, item.stash[JOB])
-                _assign(item, job)
-            self._runner.expect(items)
-            # The wider fixtures stay up from one call to the next, until `tear_down`.
-            for item, following in zip(items, [*items[1:], self._last.parent], strict=True):
-                # Going through the hook holds a replay to pytest-timeout and to warning filters.
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
-                yield item.stash[JOB]
-
-    def tear_down(self, keep: object = None) -> None:
-        """Close the wider fixtures that are still up, but those of the collector `keep`."""
-        if (item := self.last_reported or self._last) is None:
-            return
-        call = _compat.tear_down_to(item, keep)
-        if call.excinfo is not None and item is self.last_reported:
-            _report_teardown(item, call)
-        elif call.excinfo is not None:
-            self._sink.add(Fault(f"a fixture's teardown raised {describe(call.excinfo.value)}"))
-
-
-def _assign(item: pytest.Function, job: Job) -> None:
-    item.stash[JOB] = job
-    item.callspec.params["case"] = job.case
-    _compat.prepare_again(item)
-
-
-class _Unreported:
-    """Runs items with no report. It also stands in for `subtests`, which would make some."""
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-        _compat.run_unreported(item, nextitem)
-        return True
-
-    def test(self, *_: object, **__: object) -> contextlib.nullcontext[None]:
-        """The first subtest that fails ends the body."""
-        return contextlib.nullcontext()
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> object:
-        if fixturedef.argname != "subtests":
-            return None
-        _compat.give_fixture_value(fixturedef, request, self)
-        return True

@@ -15,7 +15,7 @@ from xdist.scheduler import LoadScheduling
 from pytest_oloproof import _compat
 
 if TYPE_CHECKING:
-    from pytest_oloproof.xdist.controller import Distributor
+    from pytest_oloproof.xdist.link import Distributor
 
 
 class Channels:
@@ -26,12 +26,12 @@ class Channels:
         used_store: Callable[[pytest.Config], object],
     ) -> None:
         """`activate` loads the rest of the plugin, and `used_store` says if there are runs."""
+        self.distributor: Distributor | None = None
         self._config = config
         self._activate = activate
         self._used_store = used_store
         self._channels: dict[Any, Any] = {}
         self._manifests: dict[Any, str] = {}
-        self._distributor: Distributor | None = None
 
     def connect(self, node: Any) -> None:
         channel = node.gateway.newchannel()
@@ -39,23 +39,23 @@ class Channels:
         node.workerinput["oloproof"] = channel
         channel.setcallback(lambda message: self._receive(node, *message))
         if self._config.pluginmanager.has_plugin("oloproof-controller"):
-            node.workerinput["oloproof_request"] = self._start().request()
+            node.workerinput["oloproof_request"] = self._start().sent_request
 
     def _receive(self, node: Any, kind: str, data: Any) -> None:
         """execnet calls this on its own thread, ahead of whatever the worker tells xdist next."""
         if kind == "manifest":
             self._manifests[node] = data
-        elif self._distributor is not None:
-            self._distributor.handle(node, kind, data)
+        elif self.distributor is not None:
+            self.distributor.handle(node, kind, data)
 
     def _start(self) -> Distributor:
-        if self._distributor is None:
+        if self.distributor is None:
             self._activate(self._config)
-            from pytest_oloproof.xdist.controller import Distributor
+            from pytest_oloproof.xdist.link import Distributor
 
-            self._distributor = Distributor(self._config, self._channels)
-            self._config.pluginmanager.register(self._distributor, "oloproof-distributor")
-        return self._distributor
+            self.distributor = Distributor(self._config, self._channels)
+            self._config.pluginmanager.register(self.distributor, "oloproof-distributor")
+        return self.distributor
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> object:
@@ -63,10 +63,10 @@ class Channels:
             getattr(config.option, name) or _compat.ini_value(config, name)
             for name in ("oloproof_concurrency", "oloproof_judge_concurrency")
         ]
-        stops_early = self._distributor is not None and self._distributor.stops_early
+        stops_early = self.distributor and self.distributor.controller.request.stops_early
         if config.option.dist != "load" or (set(widths) <= {"", "1"} and not stops_early):
             return None
-        return ChunkScheduling(config, log, lambda: self._distributor)
+        return ChunkScheduling(config, log, self)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, node: Any) -> None:
@@ -75,7 +75,7 @@ class Channels:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         # A worker that keeps a failed collection as a run has not sent its manifest yet.
-        if report.failed and self._distributor is None and self._used_store(self._config):
+        if report.failed and self.distributor is None and self._used_store(self._config):
             self._start().controller.pytest_collectreport(report)
 
 
@@ -87,14 +87,12 @@ class ChunkScheduling(LoadScheduling):  # type: ignore[misc]
 
     collection: Any
 
-    def __init__(
-        self, config: pytest.Config, log: Any, distributor: Callable[[], Distributor | None]
-    ) -> None:
+    def __init__(self, config: pytest.Config, log: Any, channels: Channels) -> None:
         super().__init__(config, log)
-        self._distributor = distributor
+        self._channels = channels
 
     def schedule(self) -> None:
-        if self._distributor() is None:
+        if self._channels.distributor is None:
             super().schedule()
             return
         if self.collection is None:
@@ -106,7 +104,7 @@ class ChunkScheduling(LoadScheduling):  # type: ignore[misc]
             self.check_schedule(node)
 
     def check_schedule(self, node: Any, duration: float = 0) -> None:
-        if (distributor := self._distributor()) is None:
+        if (distributor := self._channels.distributor) is None:
             super().check_schedule(node, duration)
             return
         if node.shutting_down or node not in self.node2collection:
@@ -125,7 +123,7 @@ class ChunkScheduling(LoadScheduling):  # type: ignore[misc]
 
     def remove_node(self, node: Any) -> str | None:
         """Any conversation that a crashed worker held may have run, so none is played again."""
-        distributor = self._distributor()
+        distributor = self._channels.distributor
         held = self.node2pending[node]
         if distributor and (manifest := distributor.controller.manifest):
             held[1:] = [i for i in held[1:] if self.collection[i] not in manifest.selected]

@@ -167,6 +167,11 @@ def test_a_wide_system_and_plain_parameters_run_ahead(shop):
             "-q",
             "calls request.getfixturevalue",
         ),
+        (
+            {"adapter": adapter("return Bot()", arguments="record_property")},
+            "-q",
+            "record_property",
+        ),
         ({}, "--pdb", "debugger"),
     ],
 )
@@ -177,6 +182,20 @@ def test_where_running_ahead_would_be_wrong_the_reason_is_named(shop, suite, opt
     assert "ran serially" in warning
     assert reason in warning
     assert shop.calls()[:3] == ["hello 0", "fine 0", "hello 1"]
+
+
+def test_a_failed_set_up_is_stored_before_its_item_is_reached(shop):
+    shop.cases("fine", "fine")
+    body = "wait_until_stored(1) if case.id == 'c00' else 1 / 0; return Bot()"
+    shop.suite(adapter=adapter(body, arguments="case"))
+    shop.run("--oloproof-concurrency=2")
+    assert shop.counts() == (1, 1)
+
+
+def test_an_interrupt_that_a_conversations_thread_raises_is_pytests_own(shop):
+    shop.suite(prelude="def ask(text): raise KeyboardInterrupt", adapter=adapter("return ask"))
+    run = shop.run("--oloproof-concurrency=2", interrupted=True)
+    assert (run.ret, "! KeyboardInterrupt !" in run.text) == (2, True)
 
 
 def test_after_exitfirst_no_new_conversation_starts(shop):

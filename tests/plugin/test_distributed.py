@@ -262,6 +262,14 @@ def test_workers_must_share_out_one_plan(shop):
     assert (run.ret, "differs from the first" in run.text, shop.calls()) == (2, True, [])
 
 
+@pytest.mark.processes
+def test_a_worker_without_the_plugin_is_refused(shop, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--oloproof-policy=release.yaml")
+    worker = "--tx=popen//env:PYTEST_ADDOPTS=-pno:oloproof"
+    run = shop.pytester.runpytest_subprocess("--dist=load", worker)
+    assert (run.ret, "gw0 does not have pytest-oloproof" in run.stderr.str()) == (4, True)
+
+
 def test_a_shard_refuses_a_policy_and_says_how_to_gate(shop):
     run = shop.run("--oloproof-shard=1/2")
     assert (run.ret, shop.calls(), "oloproof merge" in run.text) == (4, [], True)

@@ -1,5 +1,6 @@
 """The gate under pytest: exit codes, its line, baselines, and the reports that it writes."""
 
+import json
 import shlex
 import xml.etree.ElementTree as ET
 
@@ -145,7 +146,7 @@ def test_a_file_that_is_skipped_on_import_blocks_if_it_has_a_suite(shop, mode):
 @pytest.mark.parametrize("mode", ALONE_OR_UNDER_XDIST)
 def test_a_skipped_file_also_blocks_a_gate_that_comes_later(shop, cli, mode):  # noqa: F811
     shop.write("test_agent.py", SKIPPED_SUITE)
-    assert shop.pytester.runpytest(*mode).ret == 0
+    assert shop.pytester.runpytest("-pno:asyncio", *mode).ret == 0
     later = cli("gate latest --policy release.yaml")
     assert (later.code, "test_agent.py has a suite" in later.out) == (3, True)
 
@@ -160,13 +161,32 @@ def test_a_skipped_file_outlasts_a_merge_and_a_resume(shop, cli):  # noqa: F811
     assert shop.run("--oloproof-resume=latest", "--ignore=test_agent.py").ret == 3
 
 
-@pytest.mark.parametrize("mode", ALONE_OR_UNDER_XDIST)
+@pytest.mark.parametrize("mode", [*ALONE_OR_UNDER_XDIST, ["--lf"]])
 def test_an_older_run_does_not_stand_for_a_suite_that_is_now_skipped(shop, cli, mode):  # noqa: F811
     assert shop.run().ret == 0
     shop.write("test_chat.py", SKIPPED_SUITE)
-    shop.pytester.runpytest(*mode)
+    shop.pytester.runpytest("-pno:asyncio", *mode)
     later = cli("gate latest --policy release.yaml")
     assert (later.code, "test_chat.py has a suite" in later.out) == (2, True)
+
+
+def test_a_folder_that_its_conftest_skips_blocks_under_the_laxest_policy(shop):
+    shop.write("agents/conftest.py", SKIPPING)
+    shop.write("agents/test_agent.py", "@pytest.mark.oloproof([])\ndef test_agent(): pass")
+    shop.policy(report_only="*")
+    run = shop.run()
+    assert (run.ret, "agents has a suite, and was skipped" in run.text) == (3, True)
+
+
+def test_a_suite_that_last_failed_drops_from_a_folder_blocks_beside_a_named_test(shop):
+    suite = "@pytest.mark.oloproof([{'turns': ['x']}], evaluators=[])\ndef test_agent(): assert 0"
+    others = "@pytest.fixture\ndef adapter(): return str.strip\ndef test_plain(): pass"
+    shop.write("agents/test_agent.py", f"import pytest\n{others}\n{suite}")
+    failed = ["agents/test_agent.py::test_plain"]
+    failed += [f"test_chat.py::test_chat[c{n:02}]" for n in range(12)]
+    shop.write(".pytest_cache/v/cache/lastfailed", json.dumps(dict.fromkeys(failed, True)))
+    run = shop.run("--lf", "test_chat.py::test_chat", "agents")
+    assert (run.ret, shop.counts()) == (3, (12, 0))
 
 
 def test_a_suite_that_last_failed_passes_over_blocks(shop):

@@ -344,6 +344,23 @@ def test_pytest_timeout_makes_a_hung_conversation_missing(shop, width):
     assert (shop.counts(), run.parseoutcomes()) == ((11, 1), {"passed": 11, "missing": 1})
 
 
+def test_pytest_timeout_in_the_wait_for_a_judge_is_an_error_of_the_test(shop):
+    shop.cases("fine")
+    reporting = "import threading\nreported = threading.Event()\n"
+    shop.write("conftest.py", f"{reporting}def pytest_runtest_logreport(): reported.set()")
+    late = """
+    import signal
+    from conftest import reported
+    def late(request):
+        signal.raise_signal(signal.SIGALRM)
+        reported.wait(30)
+        return json.dumps({"rationale": "ok", "pass": True})
+    """
+    shop.suite("[ConversationJudge(criterion='j', rubric_text='r', provider=late)]", prelude=late)
+    run = shop.run("--timeout=60", "--oloproof-concurrency=2", gate=False, plugins=["timeout"])
+    assert (run.ret, "Failed: Timeout" in run.text) == (1, True)
+
+
 def test_a_timeout_that_cannot_be_applied_says_so(shop):
     assert "timeout cannot be applied" in shop.run("--oloproof-timeout=9", "--pdb").text
 

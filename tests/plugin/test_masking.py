@@ -24,6 +24,22 @@ def test_secrets_in_exceptions_reach_neither_the_output_nor_the_store(shop, monk
     assert b"sk-very-secret-1" not in stored + text.encode()
 
 
+def test_an_item_that_a_plugin_renames_is_masked(shop, monkeypatch):
+    """Up to 3.8, xdist does so under `--dist=loadgroup`."""
+    monkeypatch.setenv("SHOP_API_KEY", "sk-very-secret-1")
+    renaming = """
+    def pytest_itemcollected(item):
+        item._nodeid = f"{item.nodeid}@group"
+        if hasattr(item, "_id"):
+            item._id = item.parent.id.child(f"{item.name}@group")
+    """
+    shop.write("conftest.py", renaming)
+    shop.cases("fine")
+    shop.suite(body="print(os.environ['SHOP_API_KEY']); assert False")
+    text = shop.run(gate=False).text
+    assert ("[SHOP_API_KEY]" in text, "sk-very-secret-1" in text) == (True, False)
+
+
 LEAKY = """
 import warnings
 @pytest.fixture

@@ -181,3 +181,28 @@ def test_a_body_that_returns_its_verdict_on_its_sessions_thread_does_not_pass(sh
     shop.suite(marker="parallel_fixtures=['adapter']", arguments="adapter", body="return False")
     run = shop.run("--oloproof-concurrency=2")
     assert (run.ret, "use assert, and not return" in run.text) == (1, True)
+
+
+TWICE = """
+from _pytest.runner import runtestprotocol
+
+def pytest_runtest_protocol(item):
+    runtestprotocol(item, log=False, nextitem=item.parent)
+    item._initrequest()
+"""
+
+
+@pytest.mark.parametrize(
+    "suite",
+    [
+        {"body": "once()"},
+        {"adapter": "@pytest.fixture\ndef adapter(): once(); return Bot()", "arguments": "adapter"},
+    ],
+)
+def test_a_failure_in_a_plugins_second_run_of_an_item_is_not_hidden_by_the_first(shop, suite):
+    shop.cases("fine")
+    shop.write("conftest.py", TWICE)
+    shop.suite(prelude="runs = []\ndef once(): runs.append(1); 1 / (2 - len(runs))", **suite)
+    shop.policy({"metric": "good", "max_failures": 0})
+    run = shop.run()
+    assert (run.ret, "ZeroDivisionError" in run.text) == (1, True)

@@ -8,10 +8,8 @@ import sys
 import textwrap
 
 import pytest
+from commands import cli  # noqa: F401
 from workshop import wait_for
-
-from oloproof.cli import main
-from oloproof.model.run import Status
 
 
 def stored(shop):
@@ -53,7 +51,7 @@ def test_a_stopped_run_keeps_what_finished_and_resumes_the_rest(shop, stop, widt
     process.send_signal(stop)
     output, _ = process.communicate(timeout=60)
     run = stored(shop)
-    assert run.info.status is Status.INCOMPLETE
+    assert run.info.status == "incomplete"
     arguments = shop.arguments(["--oloproof-resume=latest"], True, ())
     if stop == signal.SIGINT:
         assert process.returncode == 2
@@ -66,7 +64,7 @@ def test_a_stopped_run_keeps_what_finished_and_resumes_the_rest(shop, stop, widt
     assert sorted(shop.calls()) == ["block 20", "block 21", "hello 20", "hello 21"]
     assert (shop.result["run_id"], shop.result["resumed"]) == (run.id, True)
     assert (shop.counts(), shop.counts("test_chat")) == ((21, 1), (21, 1))
-    assert stored(shop).info.status is Status.COMPLETE
+    assert shop.result["status"] == "complete"
 
 
 @pytest.mark.processes
@@ -215,6 +213,12 @@ def test_a_finished_system_whose_version_cannot_be_read_is_not_resumed(shop, mon
     monkeypatch.delenv("VERSION")
     run = shop.run(f"--oloproof-resume={shop.result['run_id']}")
     assert (run.ret, "cannot be read" in run.text) == (2, True)
+
+
+def test_a_damaged_store_is_no_usage_error_on_a_resume(shop):
+    shop.write(".oloproof/runs.sqlite", "not a database " * 100)
+    run = shop.run("--oloproof-resume=latest", interrupted=True)
+    assert (run.ret, "Exit: oloproof: " in run.text) == (2, True)
 
 
 def test_a_damaged_store_stops_the_run_before_anything_is_paid_for(shop):
@@ -478,10 +482,10 @@ def test_a_resume_watches_the_whole_checkout_but_for_keys_and_tools(shop, name, 
     assert shop.run("evals", "--oloproof-resume=latest").ret == code
 
 
-def test_a_merged_run_is_not_resumed_after_an_edit(shop, capped):
+def test_a_merged_run_is_not_resumed_after_an_edit(shop, capped, cli):  # noqa: F811
     assert shop.run("--oloproof-shard=1/2", gate=False).ret == 0
-    main(["export", "latest", "--output=first"])
-    main(["merge", "first"])
+    cli("export latest --output=first")
+    cli("merge first")
     shop.write("prompt.txt", "Be bad.")
     run = shop.run(f"--oloproof-resume={stored(shop).id}")
     assert (run.ret, "prompt.txt changed since the run loaded it" in run.text) == (4, True)

@@ -15,6 +15,11 @@ def adapter():
         return "right"
     return bot
 """
+AMBIGUOUS = """
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("x", ["a", "a-b"])
+    metafunc.parametrize("y", ["b-c", "c"])
+"""
 
 
 @pytest.mark.parametrize(
@@ -24,6 +29,11 @@ def adapter():
         ({"marker": "parallel_fixtures=['adaptor']"}, 'did you mean "adapter"'),
         ({"marker": "parallel_fixtures=3"}, "a list of fixtures' names"),
         ({"adapter": "@pytest.fixture\ndef adapter():\n    Bot()"}, "must give a session"),
+        (
+            {"adapter": "@pytest.fixture(scope='module')\ndef adapter(): return Bot()"},
+            "module scope",
+        ),
+        ({"prelude": AMBIGUOUS, "arguments": "x, y"}, "the same ids"),
         ({"marker": "repeat=2"}, 'did you mean "repeats"'),
         ({"marker": "repeats=0"}, "1 or more"),
         ({"marker": "stops_on='Handoff'"}, "exception classes"),
@@ -154,7 +164,15 @@ def test_a_policy_with_no_suite_is_refused(shop):
 
 
 def test_an_empty_policy_option_is_refused(shop):
-    assert shop.run("--oloproof-policy=", gate=False).ret == 4
+    run = shop.run("--oloproof-policy=", gate=False)
+    assert (run.ret, "--oloproof-policy is empty" in run.text) == (4, True)
+
+
+def test_bad_settings_are_refused_plainly_in_a_first_run_with_no_option(shop):
+    shop.write("oloproof.yaml", "price: {}")
+    run = shop.pytester.runpytest_inprocess("-pno:asyncio")
+    assert (run.ret, "UsageError" in run.stdout.str()) == (4, False)
+    assert run.errlines[0].startswith("ERROR: oloproof.yaml:1")
 
 
 def test_a_stale_result_does_not_outlive_a_run_that_stops_early(shop):
