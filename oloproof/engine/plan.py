@@ -19,6 +19,7 @@ from oloproof.model.errors import DatasetError, SetupError
 from oloproof.model.run import Suite
 from oloproof.model.spec import PAIR, EvaluatorSpec
 from oloproof.model.words import count, some
+from oloproof.privacy import holds_key, mask_keys
 from oloproof.providers import Models
 from oloproof.systems.current import System, mocked_tools
 from oloproof.systems.play import Script
@@ -134,6 +135,7 @@ def make_plan(
     names = collections.Counter(n for spec in specs for n in {spec.criterion, *spec.metrics})
     if twice := [metric for metric, times in names.items() if times > 1]:
         raise SetupError(f'two evaluators measure "{twice[0]}"; give each its own criterion')
+    _check_ids(dataset)
     recordings = _recordings(dataset) if recorded else None
     trials = list(_trials(dataset, repeats))
     cases = tuple(case for case, _ in trials)
@@ -173,6 +175,14 @@ def make_plan(
         ),
         recordings=recordings,
     )
+
+
+def _check_ids(dataset: Dataset) -> None:
+    """Records find each other by their ids, so those are stored as they are, and never masked."""
+    ids = [name for case in dataset for name in (case.id, case.group_id) if name]
+    if holds_key("\n".join(ids)):
+        shown = some(map(mask_keys, filter(holds_key, ids)), 3)
+        raise DatasetError(f"an id or a group_id holds a key or a password: {shown}; change it")
 
 
 def _needs_no_session(spec: EvaluatorSpec) -> bool:

@@ -277,8 +277,6 @@ def _gather(
     def enter(case: Case, trial: Trial | None, in_replay: bool) -> None:
         own: dict[_Line, None] = {}  # A conversation counts once, however many turns failed.
         for trouble in troubles(arm.suite, trial):
-            if in_replay and trouble.kind == "missing" and trouble.judgment is None:
-                continue  # A replay is no planned trial, so no verdict is due of it.
             metric = trouble.spec.criterion if trouble.spec else None
             treatment = cover.settle(trouble, case, trial)
             own[_Line(trouble.kind, metric, treatment, in_replay)] = None

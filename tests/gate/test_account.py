@@ -153,13 +153,23 @@ def test_an_unfinished_run_is_blocked_for_that_and_not_for_what_it_left_undone()
     assert (found.exit_code, found.blockers) == (2, ("the run did not finish",))
 
 
-def test_a_replay_that_was_never_evaluated_clears_nothing_and_is_no_fact_of_its_own():
+def test_a_replay_that_was_never_evaluated_clears_nothing():
     arm = arm_of("FP", has_asserts=True, replays={"c0": "P"})
     (replay,) = arm.replays
     bare = attrs.evolve(replay, trial=attrs.evolve(replay.trial, judgments=()))
     policy = policy_of({"max_regressions": 0})
     found = gate(attrs.evolve(arm, replays=(bare,)), policy, arm_of("PP", has_asserts=True)).gate
-    assert (found.decisions[0].regressions.broke, found.blockers) == (("c0",), ())
+    assert found.decisions[0].regressions.broke == ("c0",)
+
+
+def test_a_replay_whose_asserts_never_ran_does_not_let_the_release_through():
+    arm = arm_of("FP", has_asserts=True, replays={"c0": "P"})
+    (replay,) = arm.replays
+    checked_only = attrs.evolve(replay.trial, judgments=replay.trial.judgments[:1])
+    cut_short = attrs.evolve(arm, replays=(attrs.evolve(replay, trial=checked_only),))
+    policy = policy_of({"max_regressions": 0})
+    baseline = arm_of("PP", has_asserts=True)
+    assert [gate(one, policy, baseline).gate.exit_code for one in (arm, cut_short)] == [0, 3]
 
 
 def test_a_replay_counts_in_no_interval():

@@ -77,6 +77,15 @@ def test_a_key_that_a_check_cut_is_in_no_report_and_not_in_the_store(cli, projec
     assert not pieces_in(str(result) + cli("inspect latest").out + everything_in(project))
 
 
+@pytest.mark.parametrize("field", ["id", "group_id"])
+def test_a_key_in_an_id_is_refused(project, field):
+    rows = [{"turns": ["Hi"], field: f"user-{KEY}"}]
+    with pytest.raises(oloproof.OloproofError, match=r"holds a key.*user-\[SHOP_API_KEY\]"):
+        oloproof.evaluate(
+            system=lambda: str.upper, dataset=rows, evaluators=[ExactMatch(criterion="ok")]
+        )
+
+
 def test_a_key_in_a_row_is_not_shown(cli, project):
     rows = [{"id": "a", "turns": ["Hi"], "metadata": {"token": KEY}}]
     result = oloproof.evaluate(
