@@ -162,7 +162,7 @@ def digest_of(path: Path) -> str | None:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache  # Every run reads each module, so a bounded cache would miss on all of them.
 def _without_session_arguments(source: bytes) -> bytes:
     """A script is resumed by adding `resume=` to its call, which is no edit of the application.
 
