@@ -143,6 +143,7 @@ def _file_of(module: object) -> str | None:
     return path if isinstance(path, str) and not _is_installed(path) else None
 
 
+@functools.cache  # Every run asks this of every module.
 def _is_installed(path: str) -> bool:
     return path.startswith(_NOT_THE_PROJECT) or not _INSTALLED.isdisjoint(path.split(os.sep))
 
@@ -157,7 +158,7 @@ def digest_of(path: Path) -> str | None:
         content = path.read_bytes()
     except OSError:
         return None
-    if path.suffix == ".py" and b"oloproof" in content and _SDK_CALL.search(content):
+    if path.suffix == ".py" and b"oloproof" in content:
         content = _without_session_arguments(content)
     return hashlib.sha256(content).hexdigest()[:16]
 
@@ -168,6 +169,8 @@ def _without_session_arguments(source: bytes) -> bytes:
 
     This reads tokens, since `ast.parse` is not safe beside another thread's on Python 3.11.
     """
+    if not _SDK_CALL.search(source):
+        return source
     try:
         tokens = list(tokenize.tokenize(io.BytesIO(source).readline))
     except (SyntaxError, ValueError, tokenize.TokenError):
