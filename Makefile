@@ -14,7 +14,7 @@ demo: .venv/installed
 test: .venv/installed
 	"$(BIN)/pytest" -n 3 -m "not processes"
 
-# Starting pytest again for xdist, kills and whole examples is slow, so those tests are run apart.
+# Starting a browser, or pytest again for xdist, kills and examples, is slow, so those run apart.
 test-processes: .venv/installed
 	"$(BIN)/pytest" -n 2 -m processes
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from _pytest.pytester import SysModulesSnapshot
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from oloproof.privacy import keys
 
@@ -16,7 +16,14 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).resolve().parents[1]

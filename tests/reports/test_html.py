@@ -14,7 +14,10 @@ from oloproof.model.validation import Adjusted
 from oloproof.reports.files import write_report
 from oloproof.reports.html import history_html
 
-pytestmark = pytest.mark.skipif(not browser.is_installed(), reason="needs chromium and its driver")
+pytestmark = [
+    pytest.mark.processes,
+    pytest.mark.skipif(not browser.is_installed(), reason="needs chromium and its driver"),
+]
 
 
 @pytest.fixture(scope="module")

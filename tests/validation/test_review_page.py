@@ -18,7 +18,10 @@ from oloproof.evaluators import ConversationCompleted
 
 # ruff: noqa: F811
 
-pytestmark = pytest.mark.skipif(not browser.is_installed(), reason="needs chromium and its driver")
+pytestmark = [
+    pytest.mark.processes,
+    pytest.mark.skipif(not browser.is_installed(), reason="needs chromium and its driver"),
+]
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- **<b>x</b>**"
 # The lowest contrast of any text that the person must read, against what lies behind it.
