@@ -36,7 +36,7 @@ from oloproof.model.run import Arm
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker
 from oloproof.providers import Client, Request
-from oloproof.providers.wire import BLOCK_FORMAT, block, object_schema, read_object
+from oloproof.providers.text import BLOCK_FORMAT, block, object_schema, read_object
 from oloproof.store.database import make_folder
 
 _MAX_CHARACTERS = 300_000

@@ -15,11 +15,12 @@ from typing import Any, ParamSpec, TypeVar
 import attrs
 
 from oloproof.engine.coordinator import Coordinator, planned_keys
+from oloproof.engine.followups import after_the_plan, before_the_plan
 from oloproof.engine.interpreter import collecting_rarely, switching_rarely
 from oloproof.engine.job import Job, Opener, Session
 from oloproof.engine.journal import Journal, SplitJournal, joined, new_info, store_failed_start
 from oloproof.engine.plan import Plan, is_finished, make_plan
-from oloproof.engine.player import Player, after_the_plan, before_the_plan
+from oloproof.engine.player import Player
 from oloproof.engine.project_files import OPENED
 from oloproof.engine.registry import Registry
 from oloproof.engine.results import result_of

@@ -19,9 +19,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import attrs
 import pytest
 
+from oloproof.engine.followups import after_the_plan, before_the_plan
 from oloproof.engine.interpreter import switching_rarely
 from oloproof.engine.job import Job, Session
-from oloproof.engine.player import Player, after_the_plan, before_the_plan
+from oloproof.engine.player import Player
 from oloproof.engine.threads import Stop
 from oloproof.model.case import Judgment, Recording
 from oloproof.model.entries import Finished

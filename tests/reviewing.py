@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from oloproof.labelling.sitting import ReviewServer
+from oloproof.labelling.server import ReviewServer
 
 
 class Client:

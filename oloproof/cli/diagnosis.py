@@ -24,8 +24,8 @@ from oloproof.model.run import Arm, RunInfo
 from oloproof.model.words import count
 from oloproof.reports import coverage as covering
 from oloproof.reports import wording
-from oloproof.reports.exports import coverage_data, history_data, result_data
 from oloproof.reports.files import write_rendered
+from oloproof.reports.json import coverage_data, history_data, result_data
 from oloproof.reports.terminal import failure_lines
 from oloproof.store.bundles import bundle_at, read_bundle
 from oloproof.store.project import Project

@@ -22,7 +22,8 @@ from oloproof.gate.policy import Policy, load_policy
 from oloproof.labelling import samples, validating
 from oloproof.labelling.given import GivenLabels
 from oloproof.labelling.samples import ToLabel, Typed
-from oloproof.labelling.sitting import FIRST_SAMPLE, ReviewServer, Sitting, next_commands
+from oloproof.labelling.server import ReviewServer
+from oloproof.labelling.sitting import FIRST_SAMPLE, Sitting, next_commands
 from oloproof.model.errors import SetupError
 from oloproof.model.spec import EvaluatorSpec, read_answer
 from oloproof.model.words import count

@@ -24,8 +24,8 @@ from oloproof.model.run import Arm, Run, RunInfo, Status, Suite
 from oloproof.model.words import count, some
 from oloproof.privacy import Masker, redacted, redacted_run
 from oloproof.reports import causes, wording
-from oloproof.reports.exports import decision_data, result_data
 from oloproof.reports.files import clear_reports, write_report
+from oloproof.reports.json import decision_data, result_data
 from oloproof.reports.terminal import SCREEN, decision_lines, gate_line, summary, transcript
 from oloproof.store.bundles import case_line, write_bundle
 from oloproof.store.project import Project, StoredRun

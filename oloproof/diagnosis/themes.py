@@ -22,7 +22,7 @@ from oloproof.model.spec import share
 from oloproof.model.words import count
 from oloproof.privacy import Masker
 from oloproof.providers import Client, Request
-from oloproof.providers.wire import BLOCK_FORMAT, block, object_schema, read_object
+from oloproof.providers.text import BLOCK_FORMAT, block, object_schema, read_object
 from oloproof.reports.wording import one_line
 from oloproof.store.labels import StoredLabel
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import attrs
 
-from oloproof.diagnosis.coverage import combined, coverage_of
+from oloproof.diagnosis.coverage import coverage_of
 from oloproof.diagnosis.groups import failure_groups
+from oloproof.diagnosis.mutation import combined
 from oloproof.gate.pairing import Pairing, against_stored, within_run
 from oloproof.gate.policy import Policy
 from oloproof.model.case import Case

@@ -38,7 +38,7 @@ from oloproof.model.spec import GOOD_OR_BAD, PAIR, EvaluatorSpec, answer_of, cho
 from oloproof.model.validation import Agreement, Draft, Label, Validation
 from oloproof.model.words import count
 from oloproof.providers import Client, Request
-from oloproof.providers.wire import BLOCK_FORMAT, block, object_schema, read_object
+from oloproof.providers.text import BLOCK_FORMAT, block, object_schema, read_object
 from oloproof.reports.files import write_whole
 from oloproof.store.labels import LabelStore, StoredLabel
 from oloproof.store.project import Project

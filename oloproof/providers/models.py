@@ -22,6 +22,7 @@ from oloproof.privacy import Masker, mask_keys
 from oloproof.providers import wire
 from oloproof.providers.connection import OTHER_NAMES, Connection, NotAsked
 from oloproof.providers.settings import OFFLINE, Endpoint, Settings, telling_headers
+from oloproof.providers.text import read_object
 from oloproof.providers.transport import RECORDER, STOPPED, heard_by
 
 T = TypeVar("T")
@@ -171,7 +172,7 @@ class Client(abc.ABC):
 
     def _masked(self, reply: str) -> str:
         """A judge's valid reply, as it may be shared. Its reason quotes the transcript."""
-        return json.dumps(self._models.masker.data(wire.read_object(reply)), ensure_ascii=False)
+        return json.dumps(self._models.masker.data(read_object(reply)), ensure_ascii=False)
 
     @abc.abstractmethod
     def _also_shown(self, request: Request) -> Any:

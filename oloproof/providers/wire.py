@@ -1,28 +1,20 @@
-"""What is sent to a model, and what its reply says.
+"""The OpenAI and Anthropic wire formats: request bodies, and what a successful reply says.
 
-First come a prompt's data and the JSON object in a reply, which judges and simulated users share.
-Then come the wire formats of OpenAI and Anthropic. A verdict is read more strictly than `messages`
-reads an application's reply: no stop reason but the one for a finished reply will do.
+A verdict is read more strictly than `messages` reads an application's reply: no stop reason but
+the one for a finished reply will do.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from oloproof.model.errors import Unavailable
 from oloproof.providers.settings import COMPATIBLE, Endpoint
 from oloproof.providers.transport import quoted
-
-# What could open or close a block, pass for a chat template's control token, or end a line.
-_STRUCTURE = r"<(?! )|<(?= +/)|\[(?=/?INST\])|[\x85\u2028\u2029]"
-
-BLOCK_FORMAT = (
-    "Each line inside a block is one JSON value, in which \\u003c stands for a less-than sign."
-)
 
 _CUT_OFF = "the reply was cut off at the token limit; raise max_tokens, which reasoning also uses"
 _STOPS = {
@@ -41,54 +33,6 @@ _PIECE = rf"[{_MARK}]?[^\s\d{_MARK}]+|\d{{1,3}}|[{_MARK}]+"
 
 class EmptyReply(Unavailable):
     """The model finished, and had written nothing."""
-
-
-def block(name: str, values: Iterable[Any]) -> str:
-    """JSON values, one a line, between tags. No text in them can add a line or close the block."""
-    lines = (json.dumps(value, ensure_ascii=False, default=str) for value in values)
-    escaped = (re.sub(_STRUCTURE, lambda found: f"\\u{ord(found[0]):04x}", line) for line in lines)
-    return "\n".join([f"<{name}>", *escaped, f"</{name}>"])
-
-
-def object_schema(**properties: Any) -> dict[str, Any]:
-    """A schema in the subset that every provider enforces. Models write keys in this order."""
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
-
-
-def unfenced(text: str) -> str:
-    """What is inside a code fence, if the text is one, and otherwise the text."""
-    text = text.strip().removeprefix("\ufeff")
-    fenced = re.fullmatch(r"(?is)```(?:json)?(.*)```", text)
-    return fenced[1] if fenced else text
-
-
-def read_object(reply: str) -> dict[str, Any]:
-    """The JSON object that is the whole reply, but for a leading think block and a fence.
-
-    An object in the middle of prose or of reasoning may be a draft, or quoted from the
-    transcript, so it is never looked for.
-    """
-    # The whole reply comes first, because the object may itself quote the closing tag.
-    starts = [0, *(found.end() for found in re.finditer("</think(?:ing)?>", reply))]
-    for start in starts[:20]:
-        try:
-            value = json.loads(unfenced(reply[start:]), object_pairs_hook=_once, strict=False)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(value, dict):
-            return value
-    raise Unavailable(f"the reply is not one JSON object: {reply!r:.200}")
-
-
-def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise Unavailable("the reply gives one key twice, so it is ambiguous")
-    return found
 
 
 def request_body(

@@ -15,7 +15,7 @@ from oloproof.model.result import Result
 
 _RENDERERS = {
     "html": "oloproof.reports.html:result_html",
-    "json": "oloproof.reports.exports:result_json",
+    "json": "oloproof.reports.json:result_json",
     "markdown": "oloproof.reports.markdown:result_markdown",
 }
 _OUR_REPORT = re.compile(

@@ -11,7 +11,8 @@ import attrs
 
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.providers import Client, Models, Request, Settings
-from oloproof.providers.wire import BLOCK_FORMAT, EmptyReply, block, object_schema, read_object
+from oloproof.providers.text import BLOCK_FORMAT, block, object_schema, read_object
+from oloproof.providers.wire import EmptyReply
 
 DEFAULT_MAX_TURNS = 10
 

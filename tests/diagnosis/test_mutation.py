@@ -17,7 +17,7 @@ from oloproof.evaluators import (
     ToolsMatch,
     evaluator,
 )
-from oloproof.reports.exports import result_data
+from oloproof.reports.json import result_data
 from oloproof.reports.markdown import result_markdown
 
 pytestmark = pytest.mark.usefixtures("project")

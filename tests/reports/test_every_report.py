@@ -15,7 +15,7 @@ from oloproof.model.conversation import read_conversation
 from oloproof.model.result import Preferences, Regressions, State
 from oloproof.model.run import Status, Stopping
 from oloproof.model.validation import Adjusted
-from oloproof.reports.exports import result_json
+from oloproof.reports.json import result_json
 from oloproof.reports.markdown import result_markdown
 from oloproof.reports.terminal import summary_text
 

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from oloproof.model.case import Subject
 from oloproof.model.errors import Unavailable
 from oloproof.model.words import count, suggest
-from oloproof.providers.wire import unfenced
+from oloproof.providers.text import unfenced
 
 _BETWEEN_THOUSANDS = "[ '\u00a0\u2009\u2019\u202f]"
 # Digits after a letter are a name, as in A100 and ORD-100. The dash in 3-5 is no minus sign.

@@ -24,7 +24,7 @@ from oloproof.model.conversation import Conversation, Turn
 from oloproof.model.errors import SetupError, Unavailable
 from oloproof.model.words import suggest
 from oloproof.providers import Client, Models, Request, Settings
-from oloproof.providers.wire import BLOCK_FORMAT, block, object_schema, read_object
+from oloproof.providers.text import BLOCK_FORMAT, block, object_schema, read_object
 
 # Any change of wording here voids every user's validations and cached replies.
 _SYSTEM = """\
