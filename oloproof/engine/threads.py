@@ -16,7 +16,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Self
 
 from oloproof.model.errors import OloproofError, TimedOut
 
@@ -55,17 +54,13 @@ class Stop:
         self.interrupted.set()
         self.halted = True
 
-    def on_error(self) -> Self:
+    @contextlib.contextmanager
+    def on_error(self) -> Iterator[None]:
         """Stop the run on whatever the block raises, where there is no caller to raise it to."""
-        return self
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        if error is not None:
+        try:
+            yield
+        except BaseException as error:
             self.fail(error)
-        return True
 
     @property
     def reason(self) -> str | None:
