@@ -31,7 +31,7 @@ from oloproof.engine.threads import Stop
 from oloproof.evaluators import BUILT_IN_TYPES
 from oloproof.files import Located
 from oloproof.gate.policy import load_policy
-from oloproof.metrics.values import NOT_RUN, trial_key
+from oloproof.metrics.values import NOT_RUN
 from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
 from oloproof.model.conversation import Conversation
 from oloproof.model.entries import Finished
@@ -402,7 +402,7 @@ class Evaluation(Result):
         faults = {fault.key: fault.text for fault in arm.faults}
         found = []
         for case, trial in self._counted():
-            key = trial_key(arm, case)
+            key = arm.key_of(case)
             if key in faults or key in self.failed_by_people or any(troubles(arm.suite, trial)):
                 view = self._view(case, trial)
                 found.append(attrs.evolve(view, error=view.error or faults.get(key)))
@@ -421,7 +421,7 @@ class Evaluation(Result):
     def _counted(self) -> list[tuple[Case, Trial | None]]:
         """A trial that was still in flight when the run stopped early counts for nothing."""
         arm = self.arms[-1]
-        return [(case, t) for case, t in arm if trial_key(arm, case) not in self.not_reached]
+        return [(case, t) for case, t in arm if arm.key_of(case) not in self.not_reached]
 
     def _view(self, case: Case, trial: Trial | None) -> CaseResult:
         judgments = {}

@@ -188,7 +188,7 @@ def inspect(
     not_reached = result.not_reached if result else frozenset()
 
     def is_trouble(arm: Arm, case: Case, trial: Trial | None) -> bool:
-        return _colour(arm, trial) != "green" and wording.trial_key(arm, case) not in not_reached
+        return _colour(arm, trial) != "green" and arm.key_of(case) not in not_reached
 
     masker = Masker(found.run.info.redact)
     chosen = [

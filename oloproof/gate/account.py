@@ -18,7 +18,7 @@ from oloproof.calibration.labels import FailedLabel
 from oloproof.gate.pairing import Pairing
 from oloproof.gate.policy import EVERY, Policy
 from oloproof.gate.targets import Target
-from oloproof.metrics.values import Unknown, cells_of, is_cut_short, trial_key
+from oloproof.metrics.values import Unknown, cells_of, is_cut_short
 from oloproof.model.case import Case, Judgment, Trial, TrialKey
 from oloproof.model.result import Fact, Treatment
 from oloproof.model.run import Arm, RunInfo, Status, Suite
@@ -284,7 +284,7 @@ def _gather(
             lines[line].append(case.id)
 
     for case, trial in arm:
-        if not not_reached or trial_key(arm, case) not in not_reached:
+        if not not_reached or arm.key_of(case) not in not_reached:
             enter(case, trial, in_replay=False)
     cases = {case.id: case for case in arm.suite.cases} if arm.replays else {}
     for replay in arm.replays:

@@ -249,9 +249,7 @@ def _notes(
     arms = {id(arm): arm for arm, _ in played_together(info, pairing)}.values()
     planned = sum(len(arm.suite.cases) for arm in arms)
     saved = sum(
-        trial is None and values.trial_key(arm, case) in not_reached
-        for arm in arms
-        for case, trial in arm
+        trial is None and arm.key_of(case) in not_reached for arm in arms for case, trial in arm
     )
     counted = (
         f"{planned - len(not_reached):,} of {count(planned, 'conversation')} count, in the order "

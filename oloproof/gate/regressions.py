@@ -223,7 +223,7 @@ def suspects(policy: Policy | None, pairing: Pairing) -> dict[TrialKey, bool]:
         chosen = {case.id for case in target.cases()}
         for standing in standings(target):
             if standing.suspect and standing.case.id in chosen:
-                key = values.trial_key(target.arm, standing.case)
+                key = target.arm.key_of(standing.case)
                 keys[key] = keys.get(key, False) or standing.is_in_code
     return keys
 

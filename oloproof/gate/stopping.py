@@ -21,7 +21,7 @@ from oloproof.gate.policy import Policy, Rule
 from oloproof.gate.targets import Target, find_targets, slices
 from oloproof.metrics import values
 from oloproof.metrics.measure import Sampling
-from oloproof.metrics.values import Row, Table, Unknown, trial_key
+from oloproof.metrics.values import Row, Table, Unknown
 from oloproof.model.case import Case, Trial, TrialKey
 from oloproof.model.result import State
 from oloproof.model.run import Arm, RunInfo, Stopping, Suite
@@ -86,7 +86,7 @@ def not_reached(info: RunInfo, pairing: Pairing) -> frozenset[TrialKey]:
         reached = info.stopping.reached.get(leader.suite.name)
         if reached is not None:
             later = play_order(leader.suite, info.stopping)[reached:]
-            keys.update(trial_key(arm, case) for unit in later for case in unit)
+            keys.update(arm.key_of(case) for unit in later for case in unit)
     return frozenset(keys)
 
 
@@ -102,7 +102,7 @@ def required_trials(policy: Policy, pairing: Pairing, targets: Sequence[Target])
         cases = [case for t in targets if t.rule.counts and t.arm is arm for case in t.cases()]
         if arm.suite.name not in on_intervals or Cover(policy, arm, targets).held:
             cases = list(arm.suite.cases)
-        keys.update(trial_key(side, case) for side in (arm, baseline) if side for case in cases)
+        keys.update(side.key_of(case) for side in (arm, baseline) if side for case in cases)
     return keys
 
 
@@ -189,7 +189,7 @@ class _SuiteProgress:
         }
         """A stored baseline's trials, by its arm's identity and the case's id."""
         live = [arm for arm in self._arms.values() if id(arm) not in self._stored]
-        self.waiting = [{trial_key(arm, c) for arm in live for c in unit} for unit in self._units]
+        self.waiting = [{arm.key_of(c) for arm in live for c in unit} for unit in self._units]
 
     def add(self, key: TrialKey, index: int, trial: Trial | None) -> None:
         self.waiting[index].discard(key)
@@ -225,7 +225,7 @@ class _SuiteProgress:
         cases = self._units[self.finished]
         stored = self._stored.get(id(arm))
         if stored is None:
-            found = [(case, self._trials[trial_key(arm, case)]) for case in cases]
+            found = [(case, self._trials[arm.key_of(case)]) for case in cases]
         else:
             rounds = slice(self.finished, self.finished + 1) if self._by_round else slice(None)
             ids = dict.fromkeys(case.id for case in cases)

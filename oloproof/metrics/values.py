@@ -126,11 +126,6 @@ Cell = float | Unknown | Absent
 Row = tuple[Case, tuple[Cell, ...]]
 
 
-def trial_key(arm: Arm, case: Case) -> TrialKey:
-    """What identifies one system's trial of a case within a run."""
-    return arm.suite.name, arm.system, case.id, case.repeat
-
-
 def is_cut_short(trial: Trial) -> bool:
     """Whether the assistant itself ended the conversation, or a reply, before it was complete."""
     conversation = trial.recording.conversation
@@ -179,7 +174,7 @@ class Table:
         rows = []
         for case, trial in arm:
             cells = cells_of(arm.suite, series, case, trial, turns)
-            if self._not_reached and trial_key(arm, case) in self._not_reached:
+            if self._not_reached and arm.key_of(case) in self._not_reached:
                 cells = (Absent.NOT_REACHED,) * len(cells)
             rows.append((case, cells))
         return rows
@@ -209,7 +204,7 @@ class Table:
                     continue
                 lost[case.id] -= 1
                 cell = Unknown(*series.value_range, REMOVED)
-            elif trial_key(arm, case) in self._not_reached:
+            elif arm.key_of(case) in self._not_reached:
                 cell = Absent.NOT_REACHED
             elif planned[case.key].input != case.input:
                 cell = Unknown(*series.value_range, EDITED)

@@ -215,6 +215,10 @@ class Arm:
     reuses: bool = False
     """Whether its run reused the baseline's replies."""
 
+    def key_of(self, case: Case) -> TrialKey:
+        """What identifies this system's trial of a case within a run."""
+        return self.suite.name, self.system, case.id, case.repeat
+
     def __iter__(self) -> Iterator[tuple[Case, Trial | None]]:
         return ((case, self.trials.get(case.key)) for case in self.suite.cases)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import attrs
 
 from oloproof.model.calls import Usage
-from oloproof.model.case import Case, Judgment, Recording, Trial, TrialKey
+from oloproof.model.case import Case, Judgment, Recording, Trial
 from oloproof.model.conversation import Conversation, ToolCall, Turn, as_text
 from oloproof.model.result import (
     Action,
@@ -101,13 +101,9 @@ def worth_showing(result: Result, metrics: Iterable[Metric]) -> Iterator[Metric]
             yield metric
 
 
-def trial_key(arm: Arm, case: Case) -> TrialKey:
-    return arm.suite.name, arm.system, case.id, case.repeat
-
-
 def counted(result: Result, arm: Arm) -> list[tuple[Case, Trial | None]]:
     """The planned trials, less those that a run which stopped early did not need."""
-    return [(case, trial) for case, trial in arm if trial_key(arm, case) not in result.not_reached]
+    return [(case, trial) for case, trial in arm if arm.key_of(case) not in result.not_reached]
 
 
 def urgency(decision: Decision) -> tuple[bool, bool, bool]:

@@ -331,7 +331,7 @@ class _Rule:
             and wording.preference_outcome(preference.judgment)[0] in ("fail", "missing")
         }
         for case, trial in self._arm:
-            key = wording.trial_key(self._arm, case)
+            key = self._arm.key_of(case)
             if self._covers(case) and (case.id in moved or key in lost or self._fails(case, trial)):
                 yield key
 
@@ -423,7 +423,7 @@ class _Candidate:
         others = collections.defaultdict(list)
         for case, trial in self.arm:
             play = self._play(case, trial)
-            play.data.update(_filled(links=links.get(wording.trial_key(self.arm, case))))
+            play.data.update(_filled(links=links.get(self.arm.key_of(case))))
             trials[case.id].append(play)
         for case, trial in self._baseline or ():
             others[case.id].append(self._play(case, trial, "baseline"))
@@ -453,7 +453,7 @@ class _Candidate:
 
     def _play(self, case: Case, trial: Trial | None, kind: str = "") -> _Play:
         """`kind` is `baseline`, `replay`, or empty for a trial. All are held to the same limits."""
-        key = wording.trial_key(self.arm, case)
+        key = self.arm.key_of(case)
         recording = trial.recording if trial else Recording()
         judgments = trial.judgments if trial else ()
         beyond = [self._missed_limit(case, judgment) for judgment in judgments]
